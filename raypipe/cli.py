@@ -1,0 +1,77 @@
+"""The `raypipe` command: parse, call, print."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import raypipe
+from raypipe.config.reading import KEYS
+from raypipe.errors import RaypipeError
+from raypipe.run.api import describe_plan
+
+_INTERRUPTED = 130
+
+app = typer.Typer(
+    help=raypipe.__doc__,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[RUN.yaml] [key=value ...]", help="A config file, and dotted keys with YAML values."),
+]
+# "\b" keeps the lines of the paragraph as they are.
+_SETTINGS = "\b\nSettings:\n" + "\n".join(
+    f"  {key:<23} {(field.description or '').replace('`', '')}" for key, field in KEYS.items()
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"raypipe {raypipe.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command(epilog=_SETTINGS)
+def train(arguments: Arguments = None) -> None:
+    """Fine-tune a model. The same command again resumes the run in `out`."""
+    _call(raypipe.train, arguments or [])
+
+
+@app.command(epilog=_SETTINGS)
+def plan(arguments: Arguments = None) -> None:
+    """Show the cuts, and each stage's memory and idle time. Trains nothing."""
+    print(_call(describe_plan, arguments or []))
+
+
+def _call(function: Callable[[str | None, list[str]], Any], arguments: list[str]) -> Any:
+    has_file = bool(arguments) and ("=" not in arguments[0] or os.path.isfile(arguments[0]))
+    try:
+        return function(arguments[0] if has_file else None, arguments[has_file:])
+    except RaypipeError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(error.exit_status) from None
+    except OSError as error:
+        print(f"Error: {error}. Put that right, and the same command resumes the run.", file=sys.stderr)
+        raise typer.Exit(1) from None
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        print("Interrupted. The same command, with the same out, resumes from the last checkpoint.", file=sys.stderr)
+        raise typer.Exit(_INTERRUPTED) from None
+
+
+def main() -> None:
+    app(prog_name="raypipe")

@@ -1,0 +1,164 @@
+"""From a YAML file or a dict, plus `key=value` overrides, to a validated config."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from raypipe.config.schema import Config, Section
+from raypipe.decoding import open_text
+from raypipe.errors import ConfigError, suggestion
+
+ConfigSource = Mapping[str, Any] | str | os.PathLike[str] | None
+
+_MAX_CHARACTERS = 1 << 20
+_EXAMPLES = {"model": "distilbert/distilgpt2", "task": "causal_lm", "data.train": "book.txt"}
+# These name things, so `out=007` is the folder 007 and not the number 7.
+_TEXT_KEYS = {"model", "out", "data.train", "data.eval"}
+
+
+def _fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
+    found = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            found |= _fields(field.annotation, f"{prefix}{name}.")
+        else:
+            found[prefix + name] = field
+    return found
+
+
+KEYS = _fields(Config)
+_SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
+_MAPPING_KEYS = ("data.columns", "lora")
+
+
+def load_config(source: ConfigSource = None, overrides: Iterable[str] = ()) -> Config:
+    """Read `source`, apply the overrides in order, and validate. Keys may be nested or dotted."""
+    if source is not None and not isinstance(source, Mapping | str | os.PathLike):
+        raise ConfigError(f"A config is a dict or the path of a YAML file, not a {type(source).__name__}.")
+    settings = flatten(source if isinstance(source, Mapping) else _read_file(Path(source)) if source else {})
+    changes = {key: value for override in overrides for key, value in flatten(_read_override(override)).items()}
+    if changes.get("epochs") is not None:
+        settings.pop("steps", None)  # or the file's `steps` would silently win over the command line
+    settings |= changes
+    nested = _nest(settings)
+    for key, example in _EXAMPLES.items():
+        if settings.get(key) is None:
+            raise ConfigError(f"{key} is not set. Add it, for example {key}={example}.")
+    try:
+        return Config.model_validate(nested)
+    except ValidationError as error:
+        raise _explain(error, settings) from None
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Sections as dotted keys: the names used in overrides and messages."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if key not in _SECTIONS:
+            flat[key] = value
+        elif isinstance(value, Mapping):
+            flat |= flatten(value, f"{key}.")
+        elif value is not None:
+            inner = next(known for known in KEYS if known.startswith(f"{key}."))
+            raise ConfigError(f"{key} is a section, not a value. Set one of its keys, as in {inner}={_show(value)}.")
+    return flat
+
+
+def _nest(flat: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        if key not in KEYS and key.rpartition(".")[0] not in _MAPPING_KEYS:
+            raise ConfigError(f"{key} is not a setting.{_nearest(key)} `raypipe train --help` lists them all.")
+        *path, name = key.split(".")
+        section = nested
+        for part in path:
+            section[part] = dict(section[part]) if isinstance(section.get(part), Mapping) else {}
+            section = section[part]
+        section[name] = value
+    return nested
+
+
+def _nearest(key: str) -> str:
+    name = key.rpartition(".")[2].strip().lower().replace("-", "_")
+    in_another_section = [known for known in KEYS if known.rpartition(".")[2] == name]
+    if in_another_section:
+        return f" Did you mean {' or '.join(in_another_section)}?"
+    return suggestion(key, [*KEYS, *sorted(_SECTIONS)])
+
+
+def _explain(error: ValidationError, settings: dict[str, Any]) -> ConfigError:
+    problem = error.errors()[0]
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, ConfigError):
+        return cause
+    path = [str(part) for part in problem["loc"]]
+    key = path[0] if path[0] in KEYS else ".".join(path[:2])
+    reason = str(cause or problem["msg"]).replace("Input should", "it should").partition(", unable")[0]
+    if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
+        reason = "it should be text, so put it in quotes"
+    meaning = (KEYS[key].description or "").replace("`", "")
+    return ConfigError(f"{key}={_show(settings.get(key, problem['input']))} is not valid: {reason}. {key}: {meaning}")
+
+
+def _show(value: Any) -> str:
+    text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return text if len(text) < 80 else f"{text[:77]}..."
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key given twice, of which PyYAML silently keeps the last, and reads 010 as ten."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+
+
+def _parse(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
+        fix = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Correct the YAML."
+        raise ConfigError(f"{origin}{line}: {error.problem}. {fix}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}. Correct it.") from None
+
+
+def _read_file(path: Path) -> Mapping[str, Any]:
+    if not os.path.isfile(path):
+        raise ConfigError(f"There is no config file {path}. Give the path of a YAML file, or settings as key=value.")
+    with open_text(path) as file:
+        text = file.read(_MAX_CHARACTERS + 1)
+    if len(text) > _MAX_CHARACTERS:
+        raise ConfigError(f"{path} is over 1 MiB, too large for a config. If it is data, write data.train={path}.")
+    content = _parse(text, str(path))
+    if content is not None and not isinstance(content, Mapping):
+        raise ConfigError(f"{path} is not a config: it should hold `key: value` lines, such as `batch: 8`.")
+    return content or {}
+
+
+def _read_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise ConfigError(f"{override} is not a setting. Write settings as key=value with no spaces, as in batch=8.")
+    if key in _TEXT_KEYS and text != "null":
+        quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+        return {key: text[1:-1] if quoted else text}
+    return {key: _parse(text, override)}

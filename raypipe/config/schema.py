@@ -1,0 +1,165 @@
+"""Every config key, with its type, default and meaning. Names that live in tables are checked in `run.checks`."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+
+from raypipe.errors import ConfigError
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _auto_as_none(value: Any) -> Any:
+    return None if value == "auto" else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) and value != "auto" else _auto_as_none(value)
+
+
+Number = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Positive = Annotated[Number, Field(gt=0)]
+Fraction = Annotated[Number, Field(lt=1)]
+Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean)]
+Count = Annotated[Whole, Field(ge=1)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+Auto = BeforeValidator(_auto_as_none)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class DataConfig(Section):
+    train: Text
+    """A file, a glob or a folder."""
+    eval: Text | None = None
+    """The same, for evaluation."""
+    max_length: Annotated[Annotated[Whole, Field(ge=2)] | None, Auto] = None
+    """Tokens per row. Default: the model's positions, and at most 1024 for plain text."""
+    shuffle: bool = True
+    """False keeps the file's order."""
+    columns: dict[str, str] = {}
+    """Role to column, where the names differ: `{text: body}`."""
+    pack: bool = False
+    """Only false is supported."""
+
+
+class OptimizerConfig(Section):
+    name: str = "adamw"
+    """`sgd`, `adam` or `adamw`."""
+    lr: Number = 5e-5
+    """The peak learning rate."""
+    momentum: Fraction = 0.0
+    """For `sgd`."""
+    nesterov: bool = False
+    """For `sgd` with momentum."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """For `adam` and `adamw`."""
+    eps: Positive = 1e-8
+    """For `adam` and `adamw`."""
+    weight_decay: Number = 0.0
+    """Applied to every parameter."""
+    clip: Positive | None = 1.0
+    """The largest gradient norm, over all stages; null for no clipping."""
+    schedule: str = "linear"
+    """`constant`, `linear` or `cosine`."""
+    warmup: Number = 0
+    """Steps, or below 1 a fraction of the run."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.warmup > 1 and self.warmup % 1:
+            raise ConfigError(f"optimizer.warmup={self.warmup} should be a whole number of steps, or below 1.")
+        if self.nesterov and not self.momentum:
+            raise ConfigError("optimizer.nesterov=true needs momentum. Set optimizer.momentum, to 0.9 say.")
+        return self
+
+
+class CheckpointConfig(Section):
+    every: Count | None = None
+    """Steps between checkpoints. Default: each epoch and every 500 steps. The last step always has one."""
+    keep: Count | Literal["all"] = 2
+    """How many of the newest to keep, or `all`."""
+
+
+class Config(Section):
+    model: Text
+    """A hub id or a folder."""
+    task: str
+    """`causal_lm`."""
+    data: DataConfig
+    alg: str = "sync"
+    """`seq`, `gpipe`, `1f1b`, or `sync` for the fastest pipelined one that fits."""
+    schedule: Annotated[str | None, Auto] = None
+    """Fixes the choice that `alg: sync` makes. Any other `alg` overrides it."""
+    device: Annotated[Literal["cpu", "cuda"] | None, Auto] = None
+    """`cpu` or `cuda`. Default: `cuda` if the cluster has a GPU."""
+    stages: Annotated[Count | None, Auto] = None
+    """Ray actors. Default: one per GPU, or 2 on CPUs."""
+    gpus_per_stage: Annotated[Positive, Field(le=1)] = 1
+    """Below 1, stages share a GPU and talk through host memory."""
+    cpus_per_stage: Annotated[Positive | None, Auto] = None
+    """Default: an equal share of the cluster's cores, and at most one beside a GPU."""
+    replicas: Count = 1
+    """Only 1 is supported."""
+    cuts: Annotated[list[str] | None, BeforeValidator(_listed)] = None
+    """The modules at which segments 1, 2, ... begin. Default: balanced by measured cost."""
+    placement: Annotated[list[Whole] | None, Auto] = None
+    """The stage of each segment. Default with `cuts`: segment i goes to stage i mod `stages`."""
+    recompute: bool = False
+    """Keep only each segment's inputs, and repeat its forward pass during the backward pass."""
+    batch: Count = 8
+    """Rows per optimizer step."""
+    agg: Annotated[Count | None, Auto] = None
+    """Micro-batches per step. Default: twice `stages`, at least 4, more if memory is short, at most `batch`."""
+    epochs: Count | None = 1
+    """Passes over the data. The last, smaller batch of each is trained on."""
+    steps: Whole | None = None
+    """Optimizer steps; overrides `epochs`. With 0 the run only evaluates."""
+    seed: Whole = 0
+    """Fixes the row order, dropout and any new weights."""
+    optimizer: OptimizerConfig = OptimizerConfig()
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """Only `fp32` is supported."""
+    lora: dict[str, Any] | None = None
+    """Only null is supported."""
+    memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    """A cap on each stage's predicted tensor memory, as `12GiB`. Default: what the device has."""
+    transport: Annotated[str | None, Auto] = None
+    """`nccl`, `gloo` or `ray`. Default: `nccl` if each stage has a GPU to itself, else `gloo`."""
+    eval_every: Count | None = None
+    """Steps between evaluations. Default: each epoch. The last step always has one."""
+    eval_at_start: bool = False
+    """Also evaluate the untrained model, as step 0."""
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    retries: Whole = 3
+    """Restarts from the last checkpoint after a stage's process dies."""
+    out: Text | None = None
+    """The run folder. Default: a new one under `runs/`."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.agg is not None and self.agg > self.batch:
+            raise ConfigError(
+                f"agg={self.agg} is more than batch={self.batch}, so some micro-batches would be empty. "
+                f"Set agg to {self.batch} or less."
+            )
+        if self.steps is None and self.epochs is None:
+            raise ConfigError("Neither steps nor epochs is set. Set one of them.")
+        if self.data.eval is None and (self.eval_every or self.eval_at_start):
+            key = "eval_every" if self.eval_every else "eval_at_start"
+            raise ConfigError(f"{key} is set, but there is nothing to evaluate on. Set data.eval.")
+        return self
+
+    def updated(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)

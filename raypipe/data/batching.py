@@ -1,0 +1,79 @@
+"""Which rows make up each step and each micro-batch. Every stage works this out alone, and gets the same answer."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from raypipe.data.rows import Array
+
+
+@dataclass(frozen=True)
+class Order:
+    """The rows of every step of a run. Steps and epochs count from 1."""
+
+    rows: int
+    batch: int
+    shuffle: bool
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.rows // self.batch)
+
+    def epoch(self, step: int) -> int:
+        return -(-step // self.steps_per_epoch)
+
+    def rows_of(self, step: int) -> Array:
+        start = (step - 1) % self.steps_per_epoch * self.batch
+        if not self.shuffle:
+            return np.arange(start, min(start + self.batch, self.rows))
+        return _permutation(self.rows, self.seed, self.epoch(step))[start : start + self.batch]
+
+
+@lru_cache(maxsize=2)
+def _permutation(rows: int, seed: int, epoch: int) -> Array:
+    return np.random.default_rng([seed, epoch]).permutation(rows)
+
+
+def micro_batches(rows: Array, lengths: Array, agg: int) -> list[Array]:
+    """Divide a step's rows into `agg` micro-batches, or one for each row if there are fewer.
+
+    Rows of like length go together, and the largest micro-batch, padding included, is as small as it can be.
+    """
+    rows = rows[np.argsort(-lengths[rows], kind="stable")]
+    widths, count = lengths[rows].astype(np.int64), min(agg, len(rows))
+    if widths[0] == widths[-1]:
+        return np.array_split(rows, count)
+    low, high = int(widths[0]), int(widths[0]) * len(rows)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(_starts(widths, middle)) <= count else (middle + 1, high)
+    starts = _starts(widths, low)
+    while len(starts) < count:
+        starts = sorted([*starts, _best_split(widths, starts)])
+    return np.split(rows, starts[1:])
+
+
+def _starts(widths: Array, limit: int) -> list[int]:
+    """Where each micro-batch starts if each takes as many rows as fit in `limit` tokens."""
+    starts = [0]
+    while (following := starts[-1] + limit // int(widths[starts[-1]])) < len(widths):
+        starts.append(following)
+    return starts
+
+
+def _best_split(widths: Array, starts: list[int]) -> int:
+    """The new start that most lowers the sum of squared sizes, which rewards both balance and less padding."""
+    at = np.setdiff1d(np.arange(len(widths)), starts)
+    borders = np.array([*starts, len(widths)])
+    after = np.searchsorted(borders, at)
+    first, end = borders[after - 1], borders[after]
+    whole, left, right = widths[first] * (end - first), widths[first] * (at - first), widths[at] * (end - at)
+    return int(at[np.argmax(whole**2 - left**2 - right**2)])
+
+
+def evaluation_batches(lengths: Array, batch: int, agg: int) -> list[Array]:
+    """Every row once, longest first, in micro-batches of as many rows as those of training."""
+    rows, size = np.argsort(-lengths, kind="stable"), -(-batch // agg)
+    return [rows[start : start + size] for start in range(0, len(rows), size)]

@@ -1,0 +1,1 @@
+"""A stage executing its program. Start with `worker`, which holds one whole training step."""

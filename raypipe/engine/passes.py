@@ -1,0 +1,124 @@
+"""The forward and backward passes of one segment, and what it keeps between them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raypipe.errors import SplitError
+from raypipe.models.ghost import Ghost
+from raypipe.models.graph import ModelGraph, Value
+from raypipe.models.segment import SegmentModel
+from raypipe.models.units import Units
+from raypipe.plan import Plan
+from raypipe.tasks.base import MicroBatch, Task
+from raypipe.transports.base import Message
+
+Buffers = list[tuple[nn.Module, str, Tensor]]
+
+
+@dataclass
+class Flight:
+    """One micro-batch in one segment, from its forward pass to its backward pass."""
+
+    batch: MicroBatch
+    seed: int
+    scale: float | None
+    """The weight of its loss in the step, or None when evaluating."""
+    received: dict[int, Message]
+    """By the segment that sent it."""
+    outlines: list[Any] = field(default_factory=list)
+    values: dict[Value, Tensor] = field(default_factory=dict)
+    loss: Tensor | None = None
+    objective: Tensor | None = None
+    buffers: Buffers | None = None
+    """Set if the backward pass has to run the forward pass: the buffers as an earlier run of it found them."""
+
+
+class Passes:
+    def __init__(
+        self, units: Units, graph: ModelGraph, task: Task, plan: Plan, index: int, device: torch.device
+    ) -> None:
+        segment = plan.segments[index]
+        self.index, self.task, self.device, self.recompute = index, task, device, segment.recompute
+        self.model = SegmentModel(units, graph, segment.first, segment.end, device)
+        self.wanted = {
+            target: sorted(
+                value
+                for value in graph.inputs(plan.segments[target].first, plan.segments[target].end)
+                if segment.first <= value.unit < segment.end
+            )
+            for target in plan.targets(index)
+        }
+        own = (units.model.get_submodule(unit.module) for unit in graph.units[segment.first : segment.end])
+        self._modules = list(dict.fromkeys(inner for module in own for inner in module.modules()))
+
+    def forward(self, flight: Flight) -> dict[int, Message]:
+        """Return the message for each later segment that needs one."""
+        training = flight.scale is not None
+        if training and self.recompute:
+            if self.model.is_last:  # it sends nothing on, so its only forward pass can wait for the backward pass
+                flight.buffers = []
+                return {}
+            flight.buffers = [(module, name, buffer.clone()) for module, name, buffer in self._buffers()]
+        self._run(flight, with_graph=training and not self.recompute)
+        messages = {
+            target: Message(
+                {value: flight.values[value].detach() for value in values},
+                flight.outlines if target == self.index + 1 else None,
+            )
+            for target, values in self.wanted.items()
+        }
+        if flight.buffers is not None:
+            flight.values = {}
+        return messages
+
+    def backward(self, flight: Flight, gradients: list[Message]) -> dict[int, Message]:
+        """Add to the weights' gradients. Return the gradients for each earlier segment that sent something."""
+        if flight.buffers is not None:
+            with _swapped_in(flight.buffers):
+                self._run(flight, with_graph=True)
+        roots: list[tuple[Tensor, Tensor | None]] = [] if flight.objective is None else [(flight.objective, None)]
+        roots += [(flight.values[key], each) for message in gradients for key, each in message.tensors.items()]
+        if roots := [root for root in roots if root[0].requires_grad]:
+            torch.autograd.backward([output for output, _ in roots], [gradient for _, gradient in roots])  # type: ignore[misc]
+        return {
+            source: Message({value: each.grad for value, each in message.tensors.items() if each.grad is not None})
+            for source, message in flight.received.items()
+        }
+
+    def _run(self, flight: Flight, with_graph: bool) -> None:
+        received = {
+            value: tensor.requires_grad_(with_graph and tensor.is_floating_point())
+            for message in flight.received.values()
+            for value, tensor in message.tensors.items()
+        }
+        outlines = flight.received[self.index - 1].note if self.index else []
+        batch = flight.batch.to(self.device)
+        with torch.set_grad_enabled(with_graph):
+            output = self.model(batch.inputs, outlines, received, flight.seed)
+            flight.outlines, flight.values = output.outlines, output.values
+            if self.model.is_last:
+                prediction = self.task.prediction(output.result)
+                if isinstance(prediction, Ghost):
+                    raise SplitError("The model's output uses a tensor that its dry run did not. Move the last cut.")
+                flight.loss, flight.objective = self.task.loss(prediction, batch.labels, flight.scale)
+
+    def _buffers(self) -> Buffers:
+        return [(module, *named) for module in self._modules for named in module.named_buffers(recurse=False)]
+
+
+@contextmanager
+def _swapped_in(buffers: Buffers) -> Iterator[None]:
+    """A repeated pass works on copies, so that it never updates a buffer twice."""
+    current = [(module, name, getattr(module, name)) for module, name, _ in buffers]
+    try:
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer)
+        yield
+    finally:
+        for module, name, buffer in current:
+            setattr(module, name, buffer)

@@ -1,0 +1,118 @@
+"""Running one segment: the model's own `forward`, with the units before it skipped and those after it never reached."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raypipe.errors import SplitError
+from raypipe.models.ghost import Ghost
+from raypipe.models.graph import ModelGraph, Value
+from raypipe.models.outline import Form, leaves, rebuild, run_outlined
+from raypipe.models.units import Call, Units
+from raypipe.seeds import derive_seed
+
+
+@dataclass
+class SegmentOutput:
+    outlines: list[Any]
+    """One for each unit so far."""
+    values: dict[Value, Tensor] = field(default_factory=dict)
+    """What later segments need."""
+    result: Any = None
+    """From the last segment, the model's output."""
+
+
+class _Leave(BaseException):
+    """Ends the model's forward pass early. A model's own `except Exception` does not catch it."""
+
+
+class SegmentModel:
+    """Units `first` to `end - 1` of a model."""
+
+    def __init__(self, units: Units, graph: ModelGraph, first: int, end: int, device: torch.device) -> None:
+        self.units, self.graph, self.first, self.end, self.device = units, graph, first, end, device
+        self.is_last = end == len(graph.units)
+        self.exports: dict[int, list[Value]] = {}
+        for value in sorted(graph.inputs(end, len(graph.units))):
+            self.exports.setdefault(value.unit, []).append(value)
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            torch.cuda.init()
+            self._generators.append(torch.cuda.default_generators[device.index or 0])
+
+    def __call__(
+        self, inputs: dict[str, Any], outlines: list[Any], received: dict[Value, Tensor], seed: int
+    ) -> SegmentOutput:
+        """Run on one micro-batch, given the outlines of all earlier units and the values that cross into this segment.
+
+        Each unit, and the glue after it, draws from a seed of its own: the cuts don't change what dropout does.
+        """
+        output = SegmentOutput(list(outlines))
+        index = -1
+
+        def handle(call: Call) -> Any:
+            nonlocal index
+            index += 1
+            self._expect(index, call.name)
+            if index < self.first:
+                result = self._skip(index, call, outlines[index], received)
+            else:
+                self._seed(seed, index, "unit")
+                result = self._compute(index, call, output)
+                if index == self.end - 1 and not self.is_last:
+                    raise _Leave
+            self._seed(seed, index, "glue")
+            return result
+
+        self._seed(seed, index, "glue")
+        try:
+            with self.units.handled_by(handle):
+                output.result = self.units.model(**inputs)
+            self._expect(index + 1, None)
+        except _Leave:
+            pass
+        except SplitError as error:
+            where = self.graph.units[min(max(index, 0), self.end - 1)].name
+            raise SplitError(f"The model can't be split like this: near {where}, {error}.") from error
+        return output
+
+    def _expect(self, index: int, module: str | None) -> None:
+        expected = self.graph.units[index].module if index < len(self.graph.units) else None
+        if module != expected:
+            raise SplitError(
+                f"it ran {module or 'nothing more'} where its dry run ran {expected or 'nothing more'}. "
+                "If it drops layers at random, set `layerdrop` to 0 in its config.json"
+            )
+
+    def _seed(self, *position: int | str) -> None:
+        seed = derive_seed(*position)
+        for generator in self._generators:
+            generator.manual_seed(seed)
+
+    def _skip(self, index: int, call: Call, outlined: Any, received: dict[Value, Tensor]) -> Any:
+        def tensor(position: int, form: Form) -> Tensor:
+            real = received.get(Value(index, position))
+            if real is None:
+                return Ghost(form.shape, form.dtype, self.device, form.strides)
+            # A copy, because models change their inputs in place.
+            if form.strides is None:
+                return real.clone(memory_format=torch.contiguous_format)
+            return real.new_empty_strided(form.shape, form.strides).copy_(real)
+
+        return rebuild(outlined, call, tensor)
+
+    def _compute(self, index: int, call: Call, output: SegmentOutput) -> Any:
+        result, outlined = run_outlined(call)
+        output.outlines.append(outlined)
+        flat, forms = list(leaves(result)), list(leaves(outlined))
+        if any(isinstance(leaf, Ghost) and isinstance(form, Form) for leaf, form in zip(flat, forms, strict=True)):
+            raise SplitError("it used a tensor that its dry run did not use, and another stage holds it")
+        for value in self.exports.get(index, ()):
+            if value.position >= len(forms) or not isinstance(forms[value.position], Form):
+                raise SplitError("it did not return a tensor that it returned in its dry run")
+            # The receiver repeats the glue that follows, so it must get the value before that glue changes it.
+            tensor = flat[value.position]
+            output.values[value] = tensor if index == self.end - 1 else tensor.clone()
+        return result

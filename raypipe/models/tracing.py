@@ -1,0 +1,130 @@
+"""The dry run: one forward pass on a tiny input, with zeros for weights, that records what depends on what."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import flop_registry
+
+from raypipe.models.ghost import SHAPE_ONLY, Ghost, steering_inputs, written_inputs
+from raypipe.models.graph import ModelGraph, Unit, Value
+from raypipe.models.outline import Form, leaves, map_leaves, run_outlined
+from raypipe.models.units import Call, Units
+
+
+class _Inside(NamedTuple):
+    """Marks a tensor that a unit made or changed, and did not return."""
+
+    unit: int
+
+
+_Source = Value | _Inside | str
+"""Where a tensor's data comes from: a unit's output, a unit's inside, or the parameter of that name."""
+
+
+@dataclass
+class _Record:
+    module: str
+    sources: set[_Source] = field(default_factory=set)
+    flops: int = 0
+
+
+def trace(units: Units, inputs: dict[str, Any], result: Callable[[Any], Any]) -> ModelGraph:
+    """The graph of a model whose parameters are all ghosts. `result` picks the part of its output that is used."""
+    tracer = _Tracer(units.model)
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), tracer, units.handled_by(tracer.unit):
+        used = result(units.model(**inputs))
+    return tracer.graph(leaves(used))
+
+
+class _Tracer(TorchDispatchMode):
+    """Follows sources from storage to storage, so that views and in-place operations are seen too."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self.sources: dict[StorageWeakRef, frozenset[_Source]] = {}
+        self.records: list[_Record] = []
+        self.in_unit = False
+        self.glue_parameters: set[str] = set()
+        # What the glue has branched on so far. Every later segment runs that glue too, and needs the same data.
+        self.steering: set[_Source] = set()
+
+    def unit(self, call: Call) -> Any:
+        index = len(self.records)
+        own = {self.names[id(parameter)] for parameter in call.module.parameters()}
+        self.records.append(_Record(call.name, self.steering | own))
+        self.in_unit = True
+        output, outlined = run_outlined(call)
+        forms = list(leaves(outlined))
+
+        def publish(position: int, leaf: Any) -> Any:
+            if not isinstance(forms[position], Form):
+                return leaf
+            copy = leaf.clone()  # the original keeps its mark, in case the unit also stored it somewhere
+            self.sources[_storage(copy)] = frozenset({Value(index, position)})
+            return copy
+
+        output = map_leaves(output, publish)
+        self.in_unit = False
+        return output
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Ghost, self._zeros, (args, kwargs or {}))
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        result = op(*args, **kwargs)
+        if op.overloadpacket in SHAPE_ONLY:
+            return result
+        sources = self._sources_of(inputs)
+        if self.in_unit:
+            self.records[-1].sources |= sources
+            if counter := flop_registry.get(op.overloadpacket):
+                self.records[-1].flops += counter(*args, **kwargs, out_val=result)
+            sources = {_Inside(len(self.records) - 1)} if sources else set()
+        else:
+            self.glue_parameters |= {source for source in sources if isinstance(source, str)}
+            self.steering |= self._sources_of(steering_inputs(op, args, kwargs))
+        existing = {_storage(tensor) for tensor in inputs}
+        made = {_storage(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor)} - existing
+        for storage in made | {_storage(tensor) for tensor in written_inputs(op, args, kwargs)}:
+            self.sources[storage] = self.sources.get(storage, frozenset()) | sources
+        return result
+
+    def graph(self, used: Iterable[Any]) -> ModelGraph:
+        self.records[-1].sources |= self.steering | self._sources_of(x for x in used if isinstance(x, Tensor))
+        units: list[Unit] = []
+        bonds: set[int] = set()
+        calls: Counter[str] = Counter()
+        for index, record in enumerate(self.records):
+            reads = frozenset(each for each in record.sources if isinstance(each, Value) and each.unit < index)
+            parameters = frozenset(each for each in record.sources if isinstance(each, str))
+            units.append(Unit(record.module, calls[record.module], reads, parameters, record.flops))
+            calls[record.module] += 1
+            earliest = min((each.unit for each in record.sources if isinstance(each, _Inside)), default=index)
+            bonds.update(range(earliest + 1, index + 1))
+        sizes = {name: parameter.numel() for name, parameter in self.model.named_parameters()}
+        unused = set(sizes).difference(*(unit.parameters for unit in units))
+        units[0] = replace(units[0], parameters=units[0].parameters | unused)  # some stage has to save them
+        return ModelGraph(tuple(units), sizes, frozenset(self.glue_parameters), frozenset(bonds))
+
+    def _sources_of(self, tensors: Iterable[Tensor]) -> set[_Source]:
+        return {source for tensor in tensors for source in self.sources.get(_storage(tensor), ())}
+
+    def _zeros(self, parameter: Ghost) -> Tensor:
+        # NumPy's zeros take no memory until they are written to.
+        raw = torch.from_numpy(np.zeros(max(parameter.nbytes, 8), np.uint8))
+        zeros = raw[: parameter.nbytes].view(parameter.dtype).view(parameter.shape)
+        self.sources[_storage(zeros)] = frozenset({self.names[id(parameter)]})
+        return zeros
+
+
+def _storage(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())

@@ -1,0 +1,18 @@
+"""The squared norm of gradients, accurately."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """A float64 scalar on `device`."""
+    if not tensors:
+        return torch.zeros((), dtype=torch.float64, device=device)
+    if device.type == "cuda":
+        norms = torch.stack(torch._foreach_norm(list(tensors)))
+    else:
+        # Row by row: over a whole tensor the CPU kernel keeps one float32 sum, 0.3% short for GPT-2's embedding.
+        norms = torch.cat([torch.linalg.vector_norm(tensor, dim=-1).reshape(-1) for tensor in tensors])
+    return norms.double().square().sum()

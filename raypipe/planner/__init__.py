@@ -1,0 +1,1 @@
+"""Choosing cuts, placement and schedule from measured costs."""

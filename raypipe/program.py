@@ -1,0 +1,74 @@
+"""A program: for each stage, the instructions that it executes in order."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Op(StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    RELEASE = "release"
+    """Evaluation's stand-in for a backward pass. It does no work, and keeps early stages from running far ahead."""
+    SEND = "send"
+    RECEIVE = "receive"
+    OFFER = "offer"
+    """Hand the gradients of tied weights to the stage that sums them."""
+    REDUCE = "reduce"
+    """Sum the offered gradients, and measure this stage's share of the gradient norm."""
+    TOTAL = "total"
+    """Add up the shares of the norm."""
+    STEP = "step"
+
+
+class Content(StrEnum):
+    ACTIVATIONS = "activations"
+    GRADIENTS = "gradients"
+    TIED_PART = "tied part"
+    TIED_SUM = "tied sum"
+    NORM_PART = "norm part"
+    NORM = "norm"
+
+
+class Parcel(NamedTuple):
+    """The name of something that one instruction gives and exactly one other takes."""
+
+    content: Content
+    source: int
+    target: int
+    """Segments for the parcels of a micro-batch, stages for those of a whole step."""
+    step: int = 0
+    micro: int | None = None
+
+
+@dataclass(frozen=True)
+class Instruction:
+    op: Op
+    stage: int
+    step: int = 0
+    """Counted from the start of the program."""
+    micro: int | None = None
+    """The slot within the step. A short batch leaves the last slots empty, and every stage skips their instructions."""
+    segment: int | None = None
+    peer: int | None = None
+    takes: tuple[Parcel, ...] = ()
+    gives: tuple[Parcel, ...] = ()
+
+    def __str__(self) -> str:
+        details = {"segment": self.segment, "peer": self.peer, "step": self.step, "micro": self.micro}
+        return f"{self.op}({', '.join(f'{key}={value}' for key, value in details.items() if value is not None)})"
+
+
+@dataclass(frozen=True)
+class Program:
+    """Instructions for `steps` steps of `slots` micro-batches. A longer stretch repeats them."""
+
+    stages: tuple[tuple[Instruction, ...], ...]
+    slots: int
+    steps: int = 1
+
+    @property
+    def links(self) -> set[tuple[int, int]]:
+        """The (sender, receiver) pairs of stages that carry a message."""
+        sends = (each for stage in self.stages for each in stage if each.op is Op.SEND)
+        return {(send.stage, send.peer) for send in sends if send.peer is not None}

@@ -1,0 +1,139 @@
+"""A run's folder: who may write to it, and which run it holds."""
+
+import fcntl
+import json
+import os
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from raypipe.config import Config, flatten
+from raypipe.disk import PARTIAL, write_json, write_text
+from raypipe.errors import ConfigError
+from raypipe.plan import Plan
+
+RUN_FORMAT = 1
+
+_MAY_CHANGE = {
+    "stages",
+    "replicas",
+    "cuts",
+    "placement",
+    "transport",
+    "memory",
+    "retries",
+    "steps",
+    "epochs",
+    "out",
+} | {"schedule", "recompute", "gpus_per_stage", "cpus_per_stage"}
+_KEPT_IF_UNSET = {"agg", "device", "data.max_length"}
+_ELSEWHERE = "Choose another out, or delete that folder."
+
+
+def new_folder_name() -> str:
+    return os.path.join("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
+
+
+class RunFolder:
+    """Nothing is written before `start`. The lock is the kernel's, on the folder itself, so it dies with the run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.logs, self.model = path, path / "logs", path / "model"
+        self.record: dict[str, Any] | None = None
+        """run.json, if the folder holds a run."""
+        self._lock: int | None = None
+
+    def __enter__(self) -> "RunFolder":
+        nearest = next(each for each in (self.path, *self.path.parents) if os.path.lexists(each))
+        if not nearest.is_dir():
+            raise ConfigError(f"out={self.path} can't be a folder, because {nearest} is a file. Choose another out.")
+        if nearest == self.path:
+            self._open()
+        elif not os.access(nearest, os.W_OK):
+            raise ConfigError(f"out={self.path} can't be created: {nearest} is not writable. Choose another out.")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def check_settings(self, config: Config) -> None:
+        """Refuse `config` unless it continues the run that is here."""
+        if self.record is None:
+            return
+        stored = flatten(Config.model_validate(self.record["config"]).model_dump(mode="json"))
+        for key, value in flatten(config.model_dump(mode="json")).items():
+            if key not in _MAY_CHANGE and value != stored[key] and not (value is None and key in _KEPT_IF_UNSET):
+                was, now = (json.dumps(each).strip('"') for each in (stored[key], value))
+                raise ConfigError(f"out={self.path} holds another run: its {key} is {was}, not {now}. {_ELSEWHERE}")
+
+    def check_work(self, data: str, steps: int) -> None:
+        if self.record is not None and self.record["data"] != data:
+            raise ConfigError(f"out={self.path} holds another run: the data has changed since. {_ELSEWHERE}")
+        if self.record is not None and steps < self.record["steps"]:
+            raise ConfigError(
+                f"out={self.path} holds another run: it has {self.record['steps']} steps, not {steps}. {_ELSEWHERE}"
+            )
+
+    def is_finished(self, steps: int) -> bool:
+        return self.record is not None and self.record["finished"] == steps and self.model.is_dir()
+
+    def start(self, config: Config, plan: Plan, data: str, steps: int) -> None:
+        try:
+            if self._lock is None:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._open()
+                if self.record is not None:
+                    raise ConfigError(f"out={self.path} was just taken by another run. Choose another out.")
+            settings = config.model_dump(mode="json")
+            self._write_record(
+                {"format": RUN_FORMAT, "config": settings, "data": data, "steps": steps, "finished": None}
+            )
+        except OSError as error:
+            raise ConfigError(f"out={self.path} can't be written: {error.strerror}. Choose another out.") from None
+        write_text(self.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        write_json(self.path / "plan.json", plan.to_json())
+        self.logs.mkdir(exist_ok=True)
+
+    def finish(self) -> None:
+        assert self.record is not None
+        self._write_record(self.record | {"finished": self.record["steps"]})
+
+    def _write_record(self, record: dict[str, Any]) -> None:
+        write_json(self.path / "run.json", record)
+        self.record = record
+
+    def _open(self) -> None:
+        try:
+            self._lock = os.open(self.path, os.O_RDONLY)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.record = self._read_record()
+        except BaseException as error:
+            self.__exit__()
+            if isinstance(error, BlockingIOError):
+                raise ConfigError(
+                    f"out={self.path} holds a run that is still going. Wait for it, or choose another out."
+                ) from None
+            if isinstance(error, OSError):
+                raise ConfigError(f"out={self.path} can't be opened: {error.strerror}. Choose another out.") from None
+            raise
+
+    def _read_record(self) -> dict[str, Any] | None:
+        if all(entry.name.endswith(PARTIAL) for entry in self.path.iterdir()):
+            return None
+        try:
+            record: dict[str, Any] = json.loads((self.path / "run.json").read_bytes())
+            newer = record["format"] > RUN_FORMAT
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            raise ConfigError(
+                f"out={self.path} holds files that are not a raypipe run. Name a new or empty folder."
+            ) from None
+        if newer:
+            raise ConfigError(
+                f"out={self.path} was written by a newer raypipe. Upgrade raypipe, or choose another out."
+            )
+        return record

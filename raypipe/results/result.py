@@ -1,0 +1,20 @@
+"""What `raypipe.train` returns."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Result:
+    path: Path
+    """The run folder. The trained model is in `path / "model"`."""
+    metrics: dict[str, float]
+    """The last evaluation's `eval_loss` and task metrics, the last finite training `loss`, and `total_time`."""
+    steps: "pd.DataFrame" = field(repr=False)
+    """steps.parquet: a row per optimizer step."""
+    evals: "pd.DataFrame" = field(repr=False)
+    """evals.parquet: a row per evaluation."""

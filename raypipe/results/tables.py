@@ -1,0 +1,76 @@
+"""The Parquet tables of a run."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raypipe.disk import replacing
+from raypipe.results.result import Result
+
+TABLES_FORMAT = 1
+Row = dict[str, Any]
+
+# Any other column is a float64 too: tasks add their metrics to the evaluations.
+_INTEGERS = {"step", "epoch", "stage", "tokens", "labels", "peak_memory"}
+_COLUMNS = {
+    "steps": ("step", "epoch", "loss", "lr", "grad_norm", "tokens", "labels", "seconds"),
+    "stages": ("step", "stage", "grad_norm", "gap", "idle", "peak_memory"),
+    "evals": ("step", "epoch", "total_time", "eval_loss"),
+}
+
+
+class StageReport(NamedTuple):
+    """One stage's account of one step."""
+
+    step: int
+    stage: int
+    loss: float
+    """The sum over the step's labels; zero on a stage that computes no loss."""
+    norm: float
+    own_norm: float
+    elapsed: float
+    """Seconds from the start of the stretch to the end of this step."""
+    idle: float
+    peak_memory: int
+
+
+@dataclass
+class Tables:
+    folder: Path
+    steps: list[Row] = field(default_factory=list)
+    stages: list[Row] = field(default_factory=list)
+    evals: list[Row] = field(default_factory=list)
+
+    @staticmethod
+    def read(folder: Path, up_to: float = math.inf) -> "Tables":
+        """The rows in `folder` up to and including a step."""
+        tables = Tables(folder)
+        for name in _COLUMNS:
+            if (path := folder / f"{name}.parquet").exists():
+                getattr(tables, name).extend(row for row in pq.read_table(path).to_pylist() if row["step"] <= up_to)
+        return tables
+
+    @property
+    def total_time(self) -> float:
+        return math.fsum(row["seconds"] for row in self.steps)
+
+    def write(self) -> None:
+        for name in _COLUMNS:
+            with replacing(self.folder / f"{name}.parquet") as scratch:
+                pq.write_table(self._table(name), scratch)
+
+    def result(self) -> Result:
+        metrics = {key: value for row in self.evals[-1:] for key, value in row.items() if key not in ("step", "epoch")}
+        losses = [row["loss"] for row in self.steps if row["labels"] and math.isfinite(row["loss"])]
+        metrics |= {"total_time": self.total_time} | ({"loss": losses[-1]} if losses else {})
+        return Result(self.folder, metrics, self._table("steps").to_pandas(), self._table("evals").to_pandas())
+
+    def _table(self, name: str) -> Any:
+        rows = getattr(self, name)
+        columns = dict.fromkeys([*_COLUMNS[name], *(rows[-1] if rows else ())])
+        fields = [(column, pa.int64() if column in _INTEGERS else pa.float64()) for column in columns]
+        return pa.Table.from_pylist(rows, pa.schema(fields, metadata={"raypipe.format": str(TABLES_FORMAT)}))

@@ -1,0 +1,48 @@
+"""Sending the log messages and warnings of Ray and transformers to the run's log, instead of the terminal."""
+
+import io
+import logging
+import shutil
+import sys
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+_LOGGERS = ("raypipe", "ray", "transformers", "huggingface_hub", "py.warnings")
+
+
+class Chatter(ExitStack):
+    """Holds messages in memory until the run has a folder. On exit, logging is as it was."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._early = io.StringIO()
+        self._handler: logging.StreamHandler[Any] = logging.StreamHandler(self._early)
+        self._handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+
+    def capture(self) -> None:
+        """Call this after importing the libraries, which install their handlers then."""
+        for logger in map(logging.getLogger, _LOGGERS):
+            self.callback(vars(logger).update, {"handlers": logger.handlers, "propagate": logger.propagate})
+            logger.handlers, logger.propagate = [self._handler], False
+        self.enter_context(warnings.catch_warnings())
+        warnings.showwarning = _log_warning
+        bars = sys.modules["transformers"].utils.logging
+        if bars.is_progress_bar_enabled():
+            bars.disable_progress_bar()
+            self.callback(bars.enable_progress_bar)
+
+    def write_to(self, path: Path) -> None:
+        if self._handler.stream is self._early:
+            file = self.enter_context(path.open("a", encoding="utf-8"))
+            self.callback(self._handler.setStream, self._early)
+            self._early.seek(0)
+            shutil.copyfileobj(self._early, file)
+            self._handler.setStream(file)
+
+
+def _log_warning(
+    message: Any, category: type[Warning], filename: str, lineno: int, file: Any = None, line: Any = None
+) -> None:
+    logging.getLogger("py.warnings").warning("%s:%d: %s: %s", filename, lineno, category.__name__, message)

@@ -1,0 +1,92 @@
+"""Joining the stages' reports into a row per step, and noticing a run whose loss has stopped being a number."""
+
+import math
+from collections import defaultdict
+
+from raypipe.engine.job import Job
+from raypipe.engine.stage import Progress
+from raypipe.errors import RunError
+from raypipe.optim.rates import learning_rate
+from raypipe.results.tables import StageReport, Tables
+from raypipe.run.display import Display
+
+_MOST_SKIPPED = 10
+_RECENT = 10
+
+
+class StepLog:
+    def __init__(self, job: Job, stages: int, tables: Tables, display: Display) -> None:
+        self._job, self._stages, self._tables, self._display = job, stages, tables, display
+        self._partial: dict[int, list[StageReport]] = defaultdict(list)
+        self._elapsed = 0.0
+        self._skipped: list[int] = []
+        # A short run can't wait for ten.
+        self._patience = min(_MOST_SKIPPED, max(2, job.steps // 2 + 1), job.steps)
+
+    @property
+    def in_trouble(self) -> bool:
+        """Whether the latest step was skipped."""
+        return bool(self._skipped)
+
+    def begin_stretch(self) -> None:
+        self._elapsed = 0.0
+        self._show()
+
+    def add(self, progress: list[Progress]) -> None:
+        for report in (report for stage in progress for report in stage.reports):
+            self._partial[report.step].append(report)
+        for step in sorted(step for step, reports in self._partial.items() if len(reports) == self._stages):
+            self._record(step, sorted(self._partial.pop(step)))
+            self._show()
+
+    def _record(self, step: int, reports: list[StageReport]) -> None:
+        job, rows = self._job, self._job.order.rows_of(step)
+        labels, end = int(job.train.labels[rows].sum()), max(report.elapsed for report in reports)
+        self._tables.steps.append(
+            {
+                "step": step,
+                "epoch": job.order.epoch(step),
+                "loss": sum(report.loss for report in reports) / max(labels, 1),
+                "lr": learning_rate(job.config.optimizer, step, job.steps),
+                "grad_norm": reports[0].norm,
+                "tokens": int(job.train.tokens[rows].sum()),
+                "labels": labels,
+                "seconds": end - self._elapsed,
+            }
+        )
+        self._elapsed = end
+        self._tables.stages += [
+            {
+                "step": step,
+                "stage": each.stage,
+                "grad_norm": each.own_norm,
+                "idle": each.idle,
+                "peak_memory": each.peak_memory,
+            }
+            for each in reports
+        ]
+        if not math.isfinite(reports[0].norm):
+            self._skip(step)
+        elif labels:
+            self._skipped.clear()
+
+    def _skip(self, step: int) -> None:
+        self._skipped.append(step)
+        if len(self._skipped) >= self._patience:
+            raise RunError(
+                f"The loss or its gradient has been NaN or infinite since step {self._skipped[0]}, so the run was "
+                "stopped. No such step changed the weights. Lower optimizer.lr, or check the model and the data."
+            )
+        if len(self._skipped) == 1:
+            self._display.warn(f"Step {step} was skipped: its loss or gradient is NaN or infinite.")
+
+    def _show(self) -> None:
+        recent, done = self._tables.steps[-_RECENT:], len(self._tables.steps)
+        details, left = [], None
+        if recent:
+            seconds = sum(row["seconds"] for row in recent)
+            left = (self._job.steps - done) * seconds / len(recent)
+            if losses := [row["loss"] for row in recent if row["labels"] and math.isfinite(row["loss"])]:
+                details.append(f"loss {sum(losses) / len(losses):.3f}")
+            details.append(f"{sum(row['tokens'] for row in recent) / seconds:,.0f} tokens/s")
+        self._display.advance("Training", done, self._job.steps, "  ".join(details), left)

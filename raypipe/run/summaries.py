@@ -1,0 +1,57 @@
+"""Plans and results in words."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+
+from raypipe.engine.job import Job
+from raypipe.plan import Plan, Segment
+from raypipe.planner.choose import show_bytes
+from raypipe.results.result import Result
+
+
+def plan_line(job: Job, plan: Plan) -> str:
+    config = job.config
+    link = f" over {config.transport}" if plan.stages > 1 else ""
+    return (
+        f"Plan: {plan.stages} stage{'s' * (plan.stages > 1)} on {config.device}{link}, schedule {plan.schedule}, "
+        f"batch {config.batch}, agg {plan.agg}, cuts [{', '.join(plan.cuts)}], placement {plan.placement}"
+    )
+
+
+def plan_table(job: Job, plan: Plan) -> str:
+    def span(segment: Segment) -> str:
+        last = job.graph.units[segment.end - 1].name
+        return last if last == segment.begins_at else f"{segment.begins_at} to {last}"
+
+    table = [("stage", "parameters", "memory", "idle", "modules")]
+    for stage, forecast in enumerate(plan.forecast):
+        modules = "; ".join(span(plan.segments[index]) for index in plan.segments_on(stage))
+        table.append(
+            (str(stage), f"{forecast.parameters:,}", show_bytes(forecast.memory), f"{forecast.idle:.0%}", modules)
+        )
+    widths = [max(len(row[column]) for row in table) for column in range(4)]
+    lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in table]
+    ties = [f"Stages {list(tie.stages)} each hold a copy of {', '.join(tie.parameters)}." for tie in plan.ties]
+    whole = _duration(plan.step_seconds * job.steps)
+    time = f"Predicted: {plan.step_seconds:.3g} s a step, {whole} for {job.steps:,} steps."
+    return "\n".join([plan_line(job, plan), "", *lines, "", *ties, time])
+
+
+def scores(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.5g}" for name, value in metrics.items() if name != "total_time")
+
+
+def result_summary(result: Result) -> str:
+    steps, seconds = len(result.steps), result.metrics["total_time"]
+    speed = f" ({result.steps['tokens'].sum() / seconds:,.0f} tokens/s)" if seconds else ""
+    return "\n".join(
+        [
+            f"Trained {steps:,} step{'s' * (steps != 1)} in {_duration(seconds)}{speed}: {scores(result.metrics)}",
+            f"Model:   {result.path / 'model'}",
+            f"Results: {result.path} (steps.parquet, evals.parquet, config.yaml, logs/)",
+        ]
+    )
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))

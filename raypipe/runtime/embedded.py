@@ -1,0 +1,76 @@
+"""A private Ray for one run: it listens on loopback only, calls nothing outside, and leaves no process behind.
+
+This file relies on private names of Ray. pyproject.toml bounds the version for it.
+"""
+
+import os
+import secrets
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+from ray._raylet import AuthenticationTokenLoader
+
+ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this is what binds Ray to loopback
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+@contextmanager
+def embedded_ray(gpus: int, **options: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        # A token for this run alone keeps the machine's other users out, and nothing is written to ~/.ray.
+        tokens = AuthenticationTokenLoader.instance()
+        stack.callback(tokens.reset_cache)
+        stack.enter_context(patch.dict(os.environ, ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32)))
+        tokens.reset_cache()
+        os.environ.pop("GLOO_SOCKET_IFNAME", None)  # gloo then takes the node's address, which is loopback
+        # Ray read the variable when it was imported.
+        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # The dashboard's process asks three cloud metadata addresses who hosts it, even with usage stats off and
+        # include_dashboard=False. A run needs nothing from it.
+        stack.enter_context(patch.object(Node, "start_api_server", lambda *_, **__: None))
+        stack.callback(_shut_down, set(psutil.Process().children()))
+        ray.init(
+            address="local",
+            num_gpus=gpus,
+            include_dashboard=False,
+            _system_config={"enable_worker_prestart": False, "enable_metrics_collection": False},
+            **options,
+        )
+        yield
+
+
+def _shut_down(not_ours: set[psutil.Process]) -> None:
+    """`ray.shutdown` misses what a half-finished `ray.init` started, and does not wait for the workers."""
+    with _uninterrupted():
+        ours = []
+        for child in set(psutil.Process().children()) - not_ours:
+            with suppress(psutil.Error):
+                if any(f"{os.sep}ray{os.sep}" in part for part in child.cmdline()[:3]):
+                    ours += [child, *child.children(recursive=True)]
+        try:
+            ray.shutdown()
+        finally:
+            for process in ours:
+                with suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(ours, timeout=3)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A second Ctrl-C must not cut the clean-up short."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+        yield

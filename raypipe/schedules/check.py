@@ -1,0 +1,52 @@
+"""The proof that a program runs to its end on any transport."""
+
+from collections import deque
+
+from raypipe.program import Instruction, Op, Parcel, Program
+
+
+class ProgramError(Exception):
+    """A program would hang or lose a parcel. This is a fault in a schedule, never in a user's config."""
+
+
+def check(program: Program) -> None:
+    """Execute `program` under the harshest rules: no tags, no buffers, and a send and its receive block each other.
+
+    No step of this execution involves a choice, so one success covers every timing. Skipping the empty slots of a
+    short batch removes both ends of their transfers, and leaves a program that passes too.
+    """
+    queues = [deque(stage) for stage in program.stages]
+    held: list[set[Parcel]] = [set() for _ in queues]
+
+    def execute(stage: int) -> None:
+        instruction = queues[stage].popleft()
+        if not held[stage].issuperset(instruction.takes):
+            raise ProgramError(f"Stage {stage} reaches {instruction} without all of {instruction.takes}")
+        held[stage].difference_update(instruction.takes)
+        held[stage].update(instruction.gives)
+
+    def advance(stage: int) -> bool:
+        instruction = queues[stage][0]
+        if instruction.peer is not None:
+            other = queues[instruction.peer]
+            if not (other and _meet(instruction, other[0])):
+                return False
+            execute(instruction.peer)
+        execute(stage)
+        return True
+
+    while any(queues):
+        moved = [advance(stage) for stage, queue in enumerate(queues) if queue]
+        if not any(moved):
+            stuck = "; ".join(f"stage {stage} at {queue[0]}" for stage, queue in enumerate(queues) if queue)
+            raise ProgramError(f"Deadlock: {stuck}")
+    if any(held):
+        raise ProgramError(f"Parcels are never taken: {[sorted(parcels) for parcels in held]}")
+
+
+def _meet(send: Instruction, receive: Instruction) -> bool:
+    if (send.op, receive.op, receive.peer) != (Op.SEND, Op.RECEIVE, send.stage):
+        return False
+    if send.takes != receive.gives:
+        raise ProgramError(f"Stage {send.stage} sends {send.takes} where stage {receive.stage} expects {receive.gives}")
+    return True

@@ -1,0 +1,24 @@
+"""The pass that adds a send and a receive for every parcel that changes stage."""
+
+from raypipe.program import Instruction, Op
+from raypipe.schedules.merge import Timed
+
+
+def add_communication(timeline: list[Timed], stages: int) -> tuple[tuple[Instruction, ...], ...]:
+    """Each stage's instructions, with both ends of a transfer placed at the moment when its parcel is made.
+
+    So receives are posted early. And as every stage's list is a part of one global sequence, no cycle of waits can
+    form, even where a send blocks until its receive.
+    """
+    taker = {parcel: timed.instruction.stage for timed in timeline for parcel in timed.instruction.takes}
+    events: list[tuple[float, bool, Instruction]] = []
+    for instruction, start, end in timeline:
+        events.append((start, True, instruction))
+        for parcel in instruction.gives:
+            here, there = instruction.stage, taker[parcel]
+            if here != there:
+                step, micro = instruction.step, instruction.micro
+                events.append((end, False, Instruction(Op.SEND, here, step, micro, peer=there, takes=(parcel,))))
+                events.append((end, False, Instruction(Op.RECEIVE, there, step, micro, peer=here, gives=(parcel,))))
+    events.sort(key=lambda event: event[:2])
+    return tuple(tuple(each for _, _, each in events if each.stage == stage) for stage in range(stages))

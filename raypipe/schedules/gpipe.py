@@ -1,0 +1,8 @@
+"""GPipe (Huang et al. 2019): all forward passes, then all backward passes."""
+
+from raypipe.plan import Plan
+from raypipe.schedules.base import Order, alternate
+
+
+def order(plan: Plan, segment: int) -> Order:
+    return alternate(plan.agg, ahead=plan.agg)

@@ -1,0 +1,41 @@
+"""Checking rows that a user has tokenized."""
+
+from typing import Any
+
+import numpy as np
+
+from raypipe.data.rows import Array
+from raypipe.errors import ConfigError
+
+IGNORED = -100
+
+
+def token_ids(value: Any, where: str, column: str, vocabulary: int, may_ignore: bool = False) -> Array:
+    ids = _integers(value, where, column)
+    wrong = ((ids < 0) | (ids >= vocabulary)) & ~(may_ignore & (ids == IGNORED))
+    if wrong.any():
+        raise ConfigError(
+            f"{where}: {column} holds {ids[wrong][0]}, but the model's token ids go from 0 to {vocabulary - 1}. "
+            f"Use this model's tokenizer{f', and {IGNORED} for a label to ignore' if may_ignore else ''}."
+        )
+    return ids
+
+
+def attention_mask(value: Any, where: str) -> Array:
+    numbers = [int(each) if isinstance(each, bool) else each for each in value] if isinstance(value, list) else value
+    mask = _integers(numbers, where, "attention_mask")
+    if ((mask != 0) & (mask != 1)).any():
+        raise ConfigError(f"{where}: attention_mask holds other values than 0 and 1. Use 1 for a token, 0 for padding.")
+    return mask
+
+
+def _integers(value: Any, where: str, column: str) -> Array:
+    if isinstance(value, np.ndarray):
+        return value
+    # Tools that know only one kind of number write 5 as 5.0.
+    if isinstance(value, list) and all(type(x) is int or (type(x) is float and x.is_integer()) for x in value):
+        try:
+            return np.array(value, np.int64)
+        except OverflowError:
+            pass
+    raise ConfigError(f"{where}: {column} should be a list of whole numbers, such as [464, 3290], not {value!r:.40}.")
