@@ -19,7 +19,7 @@ from raypipe.results.tables import Tables
 from raypipe.run.chatter import Chatter
 from raypipe.run.display import Display
 from raypipe.run.loop import Loop
-from raypipe.run.preparation import prepare
+from raypipe.run.preparation import Prepared, prepare
 from raypipe.run.summaries import plan_line, plan_table, result_summary
 from raypipe.runtime.actors import actor_pipeline
 from raypipe.runtime.cluster import Cluster, connect, stage_resources, with_devices

@@ -1,0 +1,73 @@
+import functools
+import itertools
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("RAY_ADDRESS", None)
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings as hypothesis_settings
+
+from tests import zoo
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis_settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["RAYPIPE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """From the name of a model in the zoo to its folder."""
+
+    @functools.cache
+    def save(name, with_tokenizer=False):
+        folder = tmp_path_factory.mktemp(name)
+        zoo.build(name).save_pretrained(folder)
+        if with_tokenizer:
+            zoo.tokenizer().save_pretrained(folder)
+        return str(folder)
+
+    return save
+
+
+@pytest.fixture
+def rows():
+    """Three full batches of 10, and a last batch of one row."""
+    return zoo.ragged_rows(31)
+
+
+@pytest.fixture
+def settings_for(saved, tmp_path):
+    """Five steps of SGD in file order, with a clip that bites, into a new folder each time."""
+    numbers = itertools.count()
+
+    def make(model, rows, eval_rows=None, optimizer=None, **changes):
+        number = next(numbers)
+        data = {"train": zoo.write_rows(tmp_path / "train.jsonl", rows), "shuffle": False}
+        if eval_rows is not None:
+            data["eval"] = zoo.write_rows(tmp_path / "eval.jsonl", eval_rows)
+        return {
+            "model": saved(model) if model in zoo.ARCHITECTURES else str(model),
+            "task": "causal_lm",
+            "data": data,
+            "batch": 10,
+            "agg": 4,
+            "steps": 5,
+            "optimizer": {"name": "sgd", "lr": 0.5, "clip": 0.3, "schedule": "constant"} | (optimizer or {}),
+            "out": str(tmp_path / f"run-{number}"),
+        } | changes
+
+    return make

@@ -1,0 +1,50 @@
+"""Running raypipe on a given pipeline, and comparing what it wrote with the reference."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from raypipe.config import load_config
+from raypipe.engine.pipeline import LocalPipeline
+from raypipe.results.folder import RunFolder
+from raypipe.run.chatter import Chatter
+from raypipe.run.checks import checked
+from raypipe.run.display import Display
+from raypipe.run.preparation import prepare
+from raypipe.run.session import train_on
+
+TOLERANCE = 1e-5
+
+
+def job_of(settings):
+    return prepare(checked(load_config(settings)), Display()).job
+
+
+def run(settings, pipeline=None):
+    """Train as `raypipe.train` does, with all stages in this thread unless `pipeline` is given."""
+    config = checked(load_config({"device": "cpu", "transport": "gloo", "stages": 2} | settings))
+    with RunFolder(Path(config.out)) as folder, Chatter() as chatter:
+        prepared = prepare(config, Display())
+        folder.check_settings(prepared.job.config)
+        return train_on(pipeline or LocalPipeline(config.device), prepared, folder, Display(), chatter)
+
+
+def weights(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, use_kernels=False)
+    assert not any(report.values()), report
+    return model.state_dict()
+
+
+def assert_same_weights(folder, expected, tolerance=TOLERANCE):
+    expected = {key: tensor.cpu() for key, tensor in expected.items()}
+    torch.testing.assert_close(weights(folder), expected, rtol=0, atol=tolerance)
+
+
+def assert_matches(result, reference):
+    assert_same_weights(result.path / "model", reference.model.state_dict())
+    assert list(result.steps["step"]) == list(range(1, len(reference.losses) + 1))
+    assert list(result.steps["loss"]) == pytest.approx(reference.losses, rel=TOLERANCE)
+    assert list(result.steps["grad_norm"]) == pytest.approx(reference.norms, rel=1e-4)
+    assert list(result.steps["lr"]) == pytest.approx(reference.rates)

@@ -1,0 +1,85 @@
+"""Tiny models with random weights, and rows for them."""
+
+import json
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCABULARY = 300
+POSITIONS = 320
+END = 0
+TEXT = "\n".join(topics.values())
+
+_GPT2 = {"n_embd": 16, "n_layer": 4, "n_head": 2, "n_positions": POSITIONS}
+_NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+_PLAIN = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": POSITIONS}
+_LLAMA = _PLAIN | {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
+_BART = {"d_model": 16, "decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 32, "dropout": 0.0}
+
+ARCHITECTURES = {
+    "gpt2": ("gpt2", _GPT2 | _NO_DROPOUT),
+    "llama": ("llama", _LLAMA | {"num_hidden_layers": 4}),
+    "gpt2-dropout": ("gpt2", _GPT2),
+    "llama-dropout": ("llama", _LLAMA | {"num_hidden_layers": 4, "attention_dropout": 0.2}),
+    "qwen3": ("qwen3", _LLAMA | {"tie_word_embeddings": True}),
+    "gemma2": ("gemma2", _LLAMA | {"final_logit_softcapping": 0.5, "sliding_window": 4}),
+    "granite": ("granite", _LLAMA | {"logits_scaling": 4.0, "embedding_multiplier": 3.0}),
+    "cohere": ("cohere", _LLAMA),
+    "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 3, "num_experts_per_tok": 2}),
+    "phi": ("phi", _PLAIN | {"intermediate_size": 32}),
+    "gpt_neox": ("gpt_neox", _PLAIN | {"intermediate_size": 32}),
+    "opt": ("opt", _PLAIN | {"ffn_dim": 32, "word_embed_proj_dim": 8, "dropout": 0.0}),
+    "bloom": ("bloom", {"hidden_size": 16, "n_layer": 2, "n_head": 2}),
+    "mamba": ("mamba", {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4}),
+    "bart": ("bart", _BART | {"max_position_embeddings": POSITIONS}),
+    "bert": (
+        "bert",
+        _PLAIN
+        | {
+            "intermediate_size": 32,
+            "is_decoder": True,
+            "hidden_dropout_prob": 0.0,
+            "attention_probs_dropout_prob": 0.0,
+        },
+    ),
+}
+
+
+def build(name, **changes):
+    kind, settings = ARCHITECTURES[name]
+    special = {"bos_token_id": END, "eos_token_id": END, "pad_token_id": END if kind != "gpt2" else None}
+    config = AutoConfig.for_model(kind, **({"vocab_size": VOCABULARY} | special | settings | changes))
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():  # fresh biases and norms are all zeros and ones, which would hide a mix-up
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.05)
+    return model
+
+
+def tokenizer(prefix_space=False):
+    """Byte-level like GPT-2's, or with `prefix_space` one that marks the start of a text like Llama 2's."""
+    inner = Tokenizer(models.BPE())
+    if prefix_space:
+        inner.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        inner.pre_tokenizer = pre_tokenizers.Split("▁", "merged_with_next")
+    else:
+        inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = [] if prefix_space else pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=["<end>"], initial_alphabet=alphabet)
+    inner.train_from_iterator([TEXT[:30_000]], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>", pad_token="<end>")
+
+
+def ragged_rows(count, seed=0, shortest=2, longest=24):
+    random = np.random.default_rng(seed)
+    lengths = random.integers(shortest, longest + 1, count)
+    return [{"input_ids": random.integers(1, VOCABULARY, length).tolist()} for length in lengths]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
