@@ -1,7 +1,10 @@
 """Running raypipe on a given pipeline, and comparing what it wrote with the reference."""
 
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -48,3 +51,20 @@ def assert_matches(result, reference):
     assert list(result.steps["loss"]) == pytest.approx(reference.losses, rel=TOLERANCE)
     assert list(result.steps["grad_norm"]) == pytest.approx(reference.norms, rel=1e-4)
     assert list(result.steps["lr"]) == pytest.approx(reference.rates)
+
+
+def stage_processes(parent=None):
+    """The live stage actors under a process, by default this one."""
+    found = []
+    for process in psutil.Process(parent).children(recursive=True):
+        with suppress(psutil.Error):
+            if "".join(process.cmdline()).startswith("ray::StageActor"):
+                found.append(process)
+    return found
+
+
+def wait_until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)

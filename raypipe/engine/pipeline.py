@@ -36,6 +36,17 @@ class Pipeline(Protocol):
         """
 
 
+def run_to_end(result: Any) -> Any:
+    """The value of a stage's method, for a stage with a thread to itself, which blocks wherever it has to wait."""
+    if not isinstance(result, Generator):
+        return result
+    try:
+        while True:
+            next(result).result()
+    except StopIteration as end:
+        return end.value
+
+
 class LocalPipeline:
     """For tests and debuggers: no Ray, no threads between the stages, and the rules of NCCL."""
 

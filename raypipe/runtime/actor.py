@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from raypipe.engine.job import Job
+from raypipe.engine.pipeline import run_to_end
 from raypipe.engine.stage import Progress, Stage
 from raypipe.plan import Plan
 from raypipe.schedules.build import evaluation_program, training_program
@@ -96,14 +97,7 @@ class StageActor:
 
     def run(self, method: Callable[[Stage], Any]) -> Any:
         assert self._stage is not None
-        result = method(self._stage)
-        if not isinstance(result, Generator):
-            return result
-        try:
-            while True:
-                next(result).result()
-        except StopIteration as end:
-            return end.value
+        return run_to_end(method(self._stage))
 
     @ray.method(concurrency_group="control")
     def progress(self) -> Progress:

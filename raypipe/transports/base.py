@@ -54,7 +54,8 @@ class Header(NamedTuple):
 
 def payload(message: Message) -> list[Tensor]:
     """The message's data as flat bytes, in the header's order. For contiguous tensors these are views."""
-    return [each.detach().contiguous().view(-1).view(torch.uint8) for each in message.tensors.values() if each.numel()]
+    dense = (each.detach().contiguous() for each in message.tensors.values() if each.numel())
+    return [each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in dense]
 
 
 class Inbox:

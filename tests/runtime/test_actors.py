@@ -1,0 +1,32 @@
+"""Real Ray actors give the weights and losses of one process, over each transport."""
+
+import pytest
+
+from tests import reference, zoo
+from tests.harness import assert_matches, assert_same_weights, run, weights
+
+
+@pytest.fixture(scope="module", params=[1, 2, 3, 4])
+def stages(request):
+    return request.param
+
+
+@pytest.mark.parametrize("transport", ["gloo", "ray"])
+@pytest.mark.parametrize("alg", ["seq", "gpipe", "1f1b"])
+@pytest.mark.parametrize("model", ["gpt2", "llama"])
+def test_actors_give_the_plain_loop(actors, settings_for, rows, stages, model, alg, transport):
+    eval_rows = zoo.ragged_rows(13, seed=1)
+    settings = settings_for(model, rows, eval_rows, stages=stages, alg=alg, transport=transport)
+    if model == "gpt2" and alg != "1f1b":  # these part the tied weights; the others take the planner's cuts
+        settings["cuts"] = [f"transformer.h.{layer}" for layer in range(1, stages)]
+    expected, result = reference.train(settings, rows), run(settings, actors(stages))
+    assert_matches(result, expected)
+    assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected.model, eval_rows), rel=1e-5)
+
+
+@pytest.mark.parametrize(("transport", "alg"), [("gloo", "1f1b"), ("ray", "gpipe")])
+def test_with_dropout_actors_give_the_one_stage_result(actors, settings_for, rows, stages, transport, alg):
+    whole = run(settings_for("gpt2-dropout", rows, stages=1))
+    cuts = ["transformer.h.0", "transformer.h.1", "transformer.h.3", "lm_head"]
+    settings = settings_for("gpt2-dropout", rows, stages=stages, cuts=cuts, alg=alg, transport=transport)
+    assert_same_weights(run(settings, actors(stages)).path / "model", weights(whole.path / "model"), tolerance=1e-6)

@@ -1,0 +1,105 @@
+"""`raypipe.train` on a cluster that it is given, with stages that fail."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+
+import raypipe
+from raypipe.config import load_config
+from raypipe.engine.stage import Stage
+from raypipe.runtime.actors import actor_pipeline
+from tests import reference, zoo
+from tests.harness import assert_matches, assert_same_weights, run, stage_processes, wait_until, weights
+
+
+@pytest.mark.parametrize("transport", ["gloo", "ray"])
+def test_an_exception_in_a_middle_stage_is_reported_at_once_and_ends_every_actor(
+    cluster, settings_for, rows, transport
+):
+    cuts = ["model.layers.1", "model.layers.2"]
+    settings = settings_for("llama", rows, stages=3, cuts=cuts, device="cpu", transport=transport)
+
+    def break_a_layer(stage: Stage):
+        def fail(*_):
+            raise ArithmeticError("the layer gave up")
+
+        stage.model.get_submodule("model.layers.1.mlp").register_forward_hook(fail)
+
+    with (
+        pytest.raises(raypipe.RunError) as caught,
+        actor_pipeline(load_config(settings), {"CPU": 0.25}, print) as pipeline,
+    ):
+        run(settings, pipeline)
+        pipeline.each(break_a_layer)
+        assert len(stage_processes()) == 3
+        started = time.monotonic()
+        pipeline.each(lambda stage: stage.train(range(1, 100)))
+    assert str(caught.value) == "Stage 1 failed: ArithmeticError: the layer gave up"
+    assert time.monotonic() - started < 30, "the driver waited for the blocked stages"
+    wait_until(lambda: not stage_processes())
+
+
+def test_a_killed_stage_restarts_from_the_last_checkpoint_and_loses_nothing(cluster, settings_for, rows, capsys):
+    common = {"steps": 60, "checkpoint": {"every": 10}, "cuts": ["transformer.h.2"], "schedule": "1f1b"}
+    undisturbed = run(settings_for("gpt2-dropout", rows, **common))
+    settings = settings_for("gpt2-dropout", rows, device="cpu", cpus_per_stage=0.5, **common)
+
+    def kill_one():
+        wait_until(Path(settings["out"], "checkpoints/step-10/manifest.json").exists)
+        os.kill(stage_processes()[-1].pid, signal.SIGKILL)
+
+    threading.Thread(target=kill_one, daemon=True).start()
+    result = raypipe.train(settings)
+    assert "Restarting from the last checkpoint (1 of 3)" in capsys.readouterr().err
+    assert list(result.steps["step"]) == list(range(1, 61))
+    assert_same_weights(result.path / "model", weights(undisturbed.path / "model"), tolerance=0)
+    assert ray.is_initialized(), "raypipe shut down a Ray that was not its own"
+
+
+def test_a_run_waits_for_a_busy_cluster_and_says_what_for(cluster, settings_for, rows, capsys):
+    wait_until(lambda: ray.available_resources().get("CPU") == sum(cluster.cpus))
+    occupant = ray.util.placement_group([{"CPU": sum(cluster.cpus)}])
+    assert occupant.wait(60)
+    settings = settings_for("llama", rows, device="cpu", stages=1, cpus_per_stage=1)
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(raypipe.train, settings)
+        try:
+            wait_until(lambda: "Waiting for the cluster to provide 1 CPU" in capsys.readouterr().err)
+        finally:
+            ray.util.remove_placement_group(occupant)
+        assert_matches(running.result(), reference.train(settings, rows))
+
+
+def test_the_private_ray_listens_on_loopback_alone_and_has_no_dashboard(cluster):
+    config = load_config({"model": "-", "task": "-", "data.train": "-", "stages": 1, "device": "cpu"})
+    with actor_pipeline(config, {"CPU": 0.25}, print):
+        processes = psutil.Process().children(recursive=True)
+        commands = [" ".join(process.cmdline()) for process in processes if process.status() != "zombie"]
+        listeners = {
+            (process.name(), connection.laddr.ip)
+            for process in [psutil.Process(), *processes]
+            if process.status() != "zombie"
+            for connection in process.net_connections()
+            if connection.status == "LISTEN"
+        }
+    assert any("gcs_server" in command for command in commands)
+    assert not [command for command in commands if "dashboard/dashboard.py" in command]
+    assert listeners
+    assert not {each for each in listeners if each[1] not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")}
+    assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+
+
+def test_stages_on_several_nodes_meet_through_a_tcp_store(cluster, settings_for, rows):
+    settings = settings_for("gpt2", rows, zoo.ragged_rows(3), stages=2, device="cpu")
+    with actor_pipeline(load_config(settings), {"CPU": 0.25}, print) as pipeline:
+        pipeline._places = [place._replace(node=str(index)) for index, place in enumerate(pipeline._places)]
+        assert_matches(run(settings, pipeline), reference.train(settings, rows))
+        with pytest.raises(raypipe.ConfigError, match=r"Stage 0 runs on a node that can't see /no/such"):
+            pipeline.require([Path("/no/such")])

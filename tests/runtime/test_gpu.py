@@ -1,0 +1,98 @@
+"""The CUDA path. One card is enough, except for the tests of NCCL between cards."""
+
+import warnings
+
+import pandas as pd
+import pytest
+import torch
+
+import raypipe
+from raypipe.engine.pipeline import LocalPipeline
+from tests import reference, zoo
+from tests.harness import assert_matches, assert_same_weights, run, weights
+
+pytestmark = pytest.mark.gpu
+CUDA = {"device": "cuda", "precision": "fp32"}
+APART = ["transformer.h.2"]
+LOOP = ["transformer.h.0", "transformer.h.2", "lm_head"]
+ADAMW = {"name": "adamw", "lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}
+
+
+@pytest.mark.parametrize("model", [name for name in zoo.ARCHITECTURES if "dropout" not in name])
+def test_every_architecture_gives_the_plain_loop(settings_for, rows, model):
+    settings = settings_for(model, rows, stages=3, **CUDA)
+    assert_matches(run(settings), reference.train(settings, rows, "cuda"))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("cuts", [APART, LOOP], ids=["apart", "loop"])
+def test_dropout_does_not_depend_on_the_cuts_or_on_recomputation(settings_for, rows, cuts, recompute):
+    whole = run(settings_for("gpt2-dropout", rows, stages=1, **CUDA))
+    split = run(settings_for("gpt2-dropout", rows, cuts=cuts, recompute=recompute, **CUDA))
+    assert_same_weights(split.path / "model", weights(whole.path / "model"), tolerance=1e-6)
+
+
+def test_a_resumed_run_has_the_bits_of_an_unbroken_one(settings_for, rows):
+    whole = run(settings_for("gpt2-dropout", rows, optimizer=ADAMW, cuts=APART, **CUDA))
+    settings = settings_for("gpt2-dropout", rows, optimizer=ADAMW, cuts=APART, **CUDA)
+    run(settings | {"steps": 2})
+    assert_same_weights(run(settings).path / "model", weights(whole.path / "model"), tolerance=0)
+
+
+def test_raypipe_itself_never_waits_for_the_device_during_steps(settings_for, rows):
+    pipeline = LocalPipeline("cuda")
+    run(settings_for("gpt2", rows, optimizer=ADAMW, cuts=APART, **CUDA), pipeline)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            pipeline.each(lambda stage: stage.train(range(1, 4)))
+            torch.ones(1, device="cuda").item()  # shows that a sync would be noticed
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    syncs = {each.filename for each in caught if "called a synchronizing" in str(each.message)}
+    assert {name for name in syncs if "transformers" not in name} == {__file__}
+
+
+def test_train_finds_the_gpu_and_shares_it(cluster, settings_for, rows):
+    settings = settings_for("gpt2", rows, optimizer=ADAMW, stages=2, gpus_per_stage=0.5, precision="fp32")
+    result = raypipe.train(settings)
+    assert_matches(result, reference.train(settings, rows, "cuda"))
+    assert "device: cuda" in (result.path / "config.yaml").read_text()
+    stages = pd.read_parquet(result.path / "stages.parquet")
+    assert stages["idle"].between(0, 1).all()
+    assert (stages["peak_memory"] > 0).all()
+    assert (result.steps["seconds"] > 0).all()
+
+
+@pytest.mark.parametrize("cuts", [APART, LOOP], ids=["apart", "loop"])
+@pytest.mark.parametrize("alg", ["seq", "gpipe", "1f1b"])
+@pytest.mark.parametrize("transport", ["gloo", "ray", "nccl"])
+def test_actors_give_the_plain_loop(actors, settings_for, rows, transport, alg, cuts):
+    if transport == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("NCCL between cards needs two GPUs")
+    pipeline = actors(2, "cuda", gpus=1.0 if transport == "nccl" else 0.5)
+    check(pipeline, settings_for, rows, transport=transport, alg=alg, cuts=cuts)
+
+
+@pytest.mark.parametrize("cuts", [APART, LOOP], ids=["apart", "loop"])
+@pytest.mark.parametrize("alg", ["seq", "gpipe", "1f1b"])
+def test_nccl_on_one_card_whose_stages_pass_for_two_hosts(actors, settings_for, rows, alg, cuts):
+    """NCCL refuses two ranks on one card of one host. With a host id each, they talk over loopback sockets."""
+
+    def name_host(_):
+        import os
+
+        os.environ["NCCL_HOSTID"] = f"stage-{os.getpid()}"
+
+    pipeline = actors(2, "cuda", gpus=0.5)
+    pipeline._call(pipeline.actors, "on_device", name_host)
+    check(pipeline, settings_for, rows, transport="nccl", alg=alg, cuts=cuts)
+
+
+def check(pipeline, settings_for, rows, **changes):
+    eval_rows = zoo.ragged_rows(13, seed=1)
+    settings = settings_for("gpt2", rows, eval_rows, **CUDA, **changes)
+    expected, result = reference.train(settings, rows, "cuda"), run(settings, pipeline)
+    assert_matches(result, expected)
+    assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected.model, eval_rows), rel=1e-5)
