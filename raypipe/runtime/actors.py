@@ -28,11 +28,13 @@ _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 5.0  # how long a broken link may wait for its cause to be reported
 _REMIND_SECONDS = 60.0
 
-# glibc gives large blocks back to the system at once, so every step would fault its tensors in again.
+# glibc gives large blocks back to the system at once, so every step would fault its tensors in again. These keep
+# the blocks, and ask for huge pages.
 CPU_ALLOCATOR = {
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
 

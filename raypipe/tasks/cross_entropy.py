@@ -10,6 +10,7 @@ from raypipe.tasks.base import Loss
 
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 26}
 """Logits held at once. Much smaller chunks slow the matrix products down."""
+_CPU_TILE = 1024  # words per product; with GPT-2's whole vocabulary at once, MKL takes a quarter longer
 
 
 def cross_entropy(logits: Tensor, positions: Tensor, targets: Tensor, scale: float | None) -> Loss:
@@ -32,7 +33,7 @@ def _chunked(logits: LazyLogits, positions: Tensor, targets: Tensor, scale: floa
     for_hidden, for_bias = [], []
     with torch.no_grad():
         for rows, wanted in zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
-            projected = F.linear(rows, weight, bias)
+            projected = _project(rows, weight, bias)
             loss, gradient = (_through_tail if logits.tail else _in_place)(logits, projected, wanted, scale is not None)
             total += loss
             if scale is not None:
@@ -49,6 +50,15 @@ def _chunked(logits: LazyLogits, positions: Tensor, targets: Tensor, scale: floa
     if bias is not None:
         objective = objective + (bias * torch.stack(for_bias).sum(0)).sum()
     return Loss(total, objective)
+
+
+def _project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if rows.is_cuda:
+        return F.linear(rows, weight, bias)
+    projected = rows.new_empty(len(rows), len(weight))
+    for words, part in zip(weight.split(_CPU_TILE), projected.split(_CPU_TILE, dim=1), strict=True):
+        torch.mm(rows, words.T, out=part)
+    return projected if bias is None else projected.add_(bias)
 
 
 def _in_place(_: LazyLogits, projected: Tensor, targets: Tensor, training: bool) -> tuple[Tensor, Tensor]:
