@@ -29,7 +29,9 @@ def main() -> None:
     text = options.text.read_text(encoding="utf-8") if options.text else "\n".join(topics.values())
     tokens = AutoTokenizer.from_pretrained(options.model)(text, verbose=False)["input_ids"]
     with tempfile.TemporaryDirectory() as folder:
-        workload = Workload(options.model, Path(folder, "rows.jsonl"), options.batch, options.device, WARM_UP + options.steps)
+        workload = Workload(
+            options.model, Path(folder, "rows.jsonl"), options.batch, options.device, WARM_UP + options.steps
+        )
         write_blocks(tokens, options.length, workload.batch * workload.steps, workload.rows)
         contenders = choose_contenders(workload)
         runs: dict[str, list[Timing]] = {name: [] for name in contenders}
@@ -38,7 +40,11 @@ def main() -> None:
                 runs[name].append(contenders[name]())
                 print(f"Round {repeat + 1}: {pace(runs[name][-1]):.3f} s  {name}", flush=True)
     cuda = options.device == "cuda"
-    where = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if cuda else f"{len(os.sched_getaffinity(0))} cores"
+    where = (
+        f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+        if cuda
+        else f"{len(os.sched_getaffinity(0))} cores"
+    )
     print(f"\n{options.model}, {options.batch} x {options.length} tokens, {where}, torch {torch.__version__}\n")
     report(runs, options.batch * options.length)
 

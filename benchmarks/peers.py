@@ -35,7 +35,9 @@ class Pipelining:
     processes = DEVICES
 
     def __str__(self) -> str:
-        return f"torch.distributed.pipelining {self.schedule}, cuts {list(self.cuts)}, {self.micro_batches} micro-batches"
+        return (
+            f"torch.distributed.pipelining {self.schedule}, cuts {list(self.cuts)}, {self.micro_batches} micro-batches"
+        )
 
     @property
     def placement(self) -> list[int]:
@@ -46,8 +48,8 @@ class Pipelining:
         own = {index: _Piece(model, *spans[index]).to(device) for index, at in enumerate(self.placement) if at == rank}
         stages = [pipelining.PipelineStage(piece, index, len(spans), device) for index, piece in own.items()]
         schedule = get_schedule_class(self.schedule)(
-            stages[0] if self.schedule in SINGLE else stages,  # type: ignore[arg-type]
-            self.micro_batches,  # type: ignore[arg-type]
+            stages[0] if self.schedule in SINGLE else stages,
+            self.micro_batches,
             loss_fn=lambda logits, targets: _mean_loss(logits, targets) / self.micro_batches,
             scale_grads=False,  # it would scale a weight that two pieces share twice
         )

@@ -22,7 +22,7 @@ _TEXT_KEYS = {"model", "out", "data.train", "data.eval"}
 
 
 def _fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
-    found = {}
+    found: dict[str, FieldInfo] = {}
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             found |= _fields(field.annotation, f"{prefix}{name}.")

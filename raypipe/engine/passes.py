@@ -84,7 +84,7 @@ class Passes:
         roots: list[tuple[Tensor, Tensor | None]] = [] if flight.objective is None else [(flight.objective, None)]
         roots += [(flight.values[key], each) for message in gradients for key, each in message.tensors.items()]
         if roots := [root for root in roots if root[0].requires_grad]:
-            torch.autograd.backward([output for output, _ in roots], [gradient for _, gradient in roots])  # type: ignore[misc]
+            torch.autograd.backward([output for output, _ in roots], [gradient for _, gradient in roots])
         return {
             source: Message({value: each.grad for value, each in message.tensors.items() if each.grad is not None})
             for source, message in flight.received.items()

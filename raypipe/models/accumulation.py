@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 
-def accumulate_in_place(model: nn.Module) -> None:
+def accumulate_in_place(model: Any) -> None:
     """Switch every plain linear and embedding layer of `model` over. Results stay those of autograd."""
     for module in model.modules():
         if type(module).forward in (nn.Linear.forward, Conv1D.forward):
@@ -53,7 +53,7 @@ class _Linear(torch.autograd.Function):
         return rows @ matrix if bias is None else torch.addmm(bias, rows, matrix)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
         (rows,), weight = ctx.saved_tensors, ctx.weight
         if ctx.inputs_first:
             add_product(weight, rows.T, gradient)
@@ -86,7 +86,7 @@ class _LookUp(torch.autograd.Function):
         return F.embedding(ids, weight).detach()  # not a view, so that the model may change it in place
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
         ids, weight = ctx.saved_tensors[0].reshape(-1), ctx.weight
         rows = gradient.reshape(-1, weight.shape[1])
         if ctx.padding is not None:

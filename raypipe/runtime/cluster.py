@@ -37,7 +37,8 @@ def connect() -> Iterator[Cluster]:
                 stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
             stack.enter_context(_joined(address) if given else embedded_ray(torch.cuda.device_count(), **_QUIET))
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        yield Cluster(*(tuple(node.get(kind, 0.0) for node in nodes) for kind in ("CPU", "GPU")), may_grow=given)
+        cpus, gpus = (tuple(node.get(kind, 0.0) for node in nodes) for kind in ("CPU", "GPU"))
+        yield Cluster(cpus, gpus, may_grow=given)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ def evaluation_program(plan: Plan) -> Program:
     plan = replace(plan, agg=EVALUATION_SLOTS)
     lanes = []
     for index in range(len(plan.segments)):
-        order = [(op if op is Op.FORWARD else Op.RELEASE, micro) for op, micro in one_f_one_b.order(plan, index)]
+        order: Order = [(op if op is Op.FORWARD else Op.RELEASE, micro) for op, micro in one_f_one_b.order(plan, index)]
         lanes.append(_lane(plan, index, order))
     return Program(add_communication(merge(lanes, plan, closing=[]), plan.stages), slots=plan.agg)
 
