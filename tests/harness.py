@@ -68,3 +68,8 @@ def wait_until(condition, seconds=240):
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.05)
+
+
+def snapshot(folder):
+    """Every file under `folder`, with its content and the time of its last change."""
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}

@@ -21,7 +21,7 @@ def accumulate_in_place(model: Any) -> None:
         if type(module).forward in (nn.Linear.forward, Conv1D.forward):
             module.forward = partial(_linear, module, module.forward)
         elif isinstance(module, nn.Embedding):
-            module.forward = partial(_embedding, module.forward)
+            module.forward = partial(_embedding, module.forward)  # type: ignore[method-assign]
 
 
 def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:

@@ -40,19 +40,22 @@ def embedded_ray(gpus: int, **options: Any) -> Iterator[None]:
         # include_dashboard=False. A run needs nothing from it.
         stack.enter_context(patch.object(Node, "start_api_server", lambda *_, **__: None))
         stack.callback(_shut_down, set(psutil.Process().children()))
-        ray.init(
-            address="local",
-            num_gpus=gpus,
-            include_dashboard=False,
-            _system_config={"enable_worker_prestart": False, "enable_metrics_collection": False},
-            **options,
-        )
+        with _holding_ctrl_c() as pressed:  # Ray's retries swallow a KeyboardInterrupt
+            ray.init(
+                address="local",
+                num_gpus=gpus,
+                include_dashboard=False,
+                _system_config={"enable_worker_prestart": False, "enable_metrics_collection": False},
+                **options,
+            )
+        if pressed:
+            signal.raise_signal(signal.SIGINT)
         yield
 
 
 def _shut_down(not_ours: set[psutil.Process]) -> None:
     """`ray.shutdown` misses what a half-finished `ray.init` started, and does not wait for the workers."""
-    with _uninterrupted():
+    with _holding_ctrl_c():  # a second one must not cut the clean-up short
         ours = []
         for child in set(psutil.Process().children()) - not_ours:
             with suppress(psutil.Error):
@@ -68,9 +71,11 @@ def _shut_down(not_ours: set[psutil.Process]) -> None:
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """A second Ctrl-C must not cut the clean-up short."""
+def _holding_ctrl_c() -> Iterator[list[int]]:
+    """Note each Ctrl-C in a list, and carry on."""
+    pressed: list[int] = []
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
-        yield
+            before = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+            stack.callback(signal.signal, signal.SIGINT, before)
+        yield pressed

@@ -1,0 +1,42 @@
+"""Which rows make a step and a micro-batch."""
+
+from itertools import combinations, pairwise
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raypipe.data.batching import Order, evaluation_batches, micro_batches
+
+lengths = st.lists(st.integers(1, 300), min_size=1, max_size=9).map(np.array)
+
+
+@given(st.integers(1, 60), st.integers(1, 12), st.booleans(), st.integers(0, 5))
+def test_every_epoch_has_every_row_once(rows, batch, shuffle, seed):
+    order = Order(rows, batch, shuffle, seed)
+    for epoch in (1, 2):
+        steps = [step for step in range(1, 2 * order.steps_per_epoch + 1) if order.epoch(step) == epoch]
+        seen = np.concatenate([order.rows_of(step) for step in steps]).tolist()
+        assert (sorted(seen) if shuffle else seen) == list(range(rows))
+
+
+def test_the_order_changes_with_the_seed_and_the_epoch():
+    orders = {tuple(Order(50, 50, True, seed).rows_of(step)) for seed in (0, 1) for step in (1, 2)}
+    assert len(orders) == 4
+
+
+@given(lengths, st.integers(1, 10))
+def test_no_division_of_the_sorted_rows_has_a_smaller_largest_micro_batch(lengths, agg):
+    groups = micro_batches(np.arange(len(lengths)), lengths, agg)
+    assert sorted(np.concatenate(groups)) == list(range(len(lengths)))
+    assert len(groups) == min(agg, len(lengths))
+
+    widths = sorted(lengths, reverse=True)
+    divisions = ([0, *borders, len(widths)] for borders in combinations(range(1, len(widths)), len(groups) - 1))
+    best = min(max(widths[first] * (end - first) for first, end in pairwise(each)) for each in divisions)
+    assert max(lengths[group].max() * len(group) for group in groups) == best
+
+
+@given(lengths, st.integers(1, 8))
+def test_evaluation_has_every_row_once(lengths, batch):
+    assert sorted(np.concatenate(evaluation_batches(lengths, batch, 1))) == list(range(len(lengths)))

@@ -1,0 +1,119 @@
+"""The `raypipe` command, in processes of its own."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from raypipe.cli import app
+from tests import reference
+from tests.harness import assert_same_weights, run, snapshot, stage_processes, wait_until
+
+
+@pytest.fixture
+def config_file(settings_for, rows, tmp_path):
+    def write(model="gpt2", **changes):
+        settings = settings_for(model, rows, rows, device="cpu", **changes)
+        path = tmp_path / f"{os.path.basename(settings['out'])}.yaml"
+        path.write_text(yaml.safe_dump(settings))
+        return path, settings
+
+    return write
+
+
+def start(*arguments):
+    command = [sys.executable, "-m", "raypipe", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
+
+
+def test_importing_raypipe_imports_neither_ray_nor_torch():
+    code = (
+        "import sys, raypipe, raypipe.cli; print(sorted({'ray', 'torch'} & set(sys.modules)), callable(raypipe.train))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[] True\n"
+
+
+@pytest.mark.parametrize(
+    ("override", "fix"),
+    [
+        ("stagse=2", "Did you mean stages?"),
+        ("data.train=absent.txt", "Name a file, a glob or a folder"),
+        ("data.train=empty.txt", "Name a file that holds text or rows"),
+        ("model=nobody/no-such-model", "Check the spelling"),
+        ("model=./absent", "there is no such folder"),
+        ("agg=11", "Set agg to 10 or less"),
+        ("stages=50", "Set stages to 8 or less"),
+        ("alg=gpip", "Did you mean gpipe?"),
+        ("task=causal", "Did you mean causal_lm?"),
+        ("data.max_length=999", "Set data.max_length to 320 or less"),
+        ("out=other", "Choose another out"),
+        ("out=.", "Name a new or empty folder"),
+        ("out=empty.txt/run", "Choose another out"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message_and_writes_nothing(config_file, tmp_path, monkeypatch, override, fix):
+    path, settings = config_file()
+    run(settings | {"out": str(tmp_path / "other"), "seed": 1, "steps": 1})
+    (tmp_path / "empty.txt").touch()
+    monkeypatch.chdir(tmp_path)
+    before = snapshot(tmp_path)
+    result = CliRunner().invoke(app, ["train", str(path), override])
+    assert result.exit_code == 2
+    (message,) = [line for line in result.stderr.splitlines() if line.startswith("Error")]
+    assert fix in message
+    assert result.stderr.endswith(f"{message}\n")
+    assert snapshot(tmp_path) == before
+    assert not os.path.exists(settings["out"])
+
+
+def test_two_runs_on_one_machine_do_not_clash_and_each_prints_only_its_own_lines(config_file, rows):
+    runs = [config_file("gpt2"), config_file("llama")]
+    for process, (_, settings) in zip([start("train", path) for path, _ in runs], runs, strict=True):
+        summary, progress = process.communicate()
+        assert process.returncode == 0, progress
+        assert_same_weights(f"{settings['out']}/model", reference.train(settings, rows).model.state_dict())
+        assert f"Model:   {settings['out']}/model" in summary
+        assert re.search(r"^Training 5/5  loss [\d.]+  [\d,]+ tokens/s  0:00:00 left$", progress, re.MULTILINE)
+        ours = (
+            "Loading",
+            "Reading",
+            "Preparing",
+            "data.",
+            "Starting",
+            "Plan",
+            "Training",
+            "Evaluat",
+            "Saving",
+            "Writing",
+        )
+        assert [line for line in progress.splitlines() if not line.startswith(ours)] == []
+
+
+@pytest.mark.parametrize("moment", ["Starting Ray", "Training"])
+def test_ctrl_c_leaves_no_process_behind(config_file, moment):
+    process = start("train", config_file(steps=100_000, eval_every=100_000)[0])
+    assert any(line.startswith(moment) for line in process.stderr)
+    parent = psutil.Process(process.pid)
+    wait_until(lambda: len(stage_processes(process.pid)) == 2 if moment == "Training" else len(parent.children()) > 1)
+    family = parent.children(recursive=True)
+    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+    _, rest = process.communicate()
+    assert process.returncode == 130
+    assert "Traceback" not in rest
+    wait_until(lambda: not [each for each in family if each.is_running() and each.status() != "zombie"], seconds=10)
+
+
+def test_plan_shows_each_stage_and_writes_nothing(config_file):
+    path, settings = config_file(cuts=["transformer.h.2"])
+    process = start("plan", path)
+    table, errors = process.communicate()
+    assert process.returncode == 0, errors
+    assert re.search(r"^ +0 +16,480 +[\d.]+ .iB +\d+% +transformer.wte to transformer.h.1$", table, re.MULTILINE)
+    assert "each hold a copy of transformer.wte.weight" in table
+    assert not os.path.exists(settings["out"])

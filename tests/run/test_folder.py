@@ -1,0 +1,87 @@
+"""What a run writes, and what the same folder means the second time."""
+
+import json
+
+import pandas as pd
+import pytest
+import yaml
+
+import raypipe
+from raypipe.results.folder import RunFolder
+from tests import zoo
+from tests.harness import assert_same_weights, run, snapshot, weights
+
+ADAMW = {"name": "adamw", "lr": 0.01, "eps": 1e-4}
+
+
+def test_the_tables_have_their_columns_and_add_up(settings_for, rows):
+    result = run(settings_for("gpt2", rows, zoo.ragged_rows(3), steps=None, epochs=2))
+    steps, stages, evals = (pd.read_parquet(result.path / f"{name}.parquet") for name in ("steps", "stages", "evals"))
+    assert {"step", "epoch", "loss", "lr", "grad_norm", "tokens", "seconds"} <= set(steps)
+    assert list(stages) == ["step", "stage", "grad_norm", "gap", "idle", "peak_memory"]
+    assert list(evals) == ["step", "epoch", "total_time", "eval_loss", "ppl"]
+    assert list(steps["epoch"]) == [1] * 4 + [2] * 4
+    assert len(stages) == 16
+    assert list(evals["total_time"]) == pytest.approx(list(steps["seconds"].cumsum()[[3, 7]]))
+    assert sorted(path.name for path in (result.path / "checkpoints").iterdir()) == ["step-4", "step-8"]
+
+
+def test_the_saved_config_repeats_the_run_bit_for_bit(settings_for, rows, tmp_path):
+    settings = settings_for("gpt2-dropout", rows, optimizer=ADAMW, stages=3, agg=None)
+    settings["data"]["shuffle"] = True
+    first = run(settings)
+    saved = yaml.safe_load((first.path / "config.yaml").read_text())
+    assert saved["alg"] == "sync"
+    assert all(saved[key] for key in ("cuts", "placement", "agg", "schedule"))
+    again = run(saved | {"out": str(tmp_path / "again")})
+    assert_same_weights(again.path / "model", weights(first.path / "model"), tolerance=0)
+
+
+@pytest.mark.parametrize(("stages", "tolerance"), [(2, 0), (3, 1e-6), (1, 1e-6)])
+def test_a_run_resumed_mid_epoch_ends_like_an_unbroken_one(settings_for, rows, stages, tolerance):
+    common = {"optimizer": ADAMW, "cuts": ["transformer.h.1", "transformer.h.3"], "alg": "1f1b"}
+    whole, settings = run(settings_for("gpt2-dropout", rows, **common)), settings_for("gpt2-dropout", rows, **common)
+    run(settings | {"steps": 2})
+    resumed = run(settings | {"stages": stages})
+    assert list(resumed.steps["step"]) == [1, 2, 3, 4, 5]
+    assert_same_weights(resumed.path / "model", weights(whole.path / "model"), tolerance)
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(settings_for, rows, capsys):
+    settings = settings_for("gpt2", rows, optimizer=ADAMW, checkpoint={"every": 2})
+    whole = run(settings)
+    expected = {key: tensor.clone() for key, tensor in weights(whole.path / "model").items()}
+    (whole.path / "checkpoints/step-5/stage-0.safetensors").write_bytes(b"cut short")
+    assert_same_weights(run(settings).path / "model", expected, tolerance=0)
+    assert "step-5 is damaged" in capsys.readouterr().err
+
+
+def test_a_finished_run_is_returned_and_left_as_it_is(settings_for, rows):
+    settings = settings_for("gpt2", rows, zoo.ragged_rows(3))
+    first = run(settings)
+    before = snapshot(first.path)
+    assert raypipe.train(settings).metrics == first.metrics
+    assert snapshot(first.path) == before
+
+
+def test_another_run_in_the_same_folder_is_refused_and_writes_nothing(settings_for, rows, tmp_path):
+    settings = settings_for("gpt2", rows)
+    out = run(settings).path
+    before = snapshot(out)
+    for change, message in (({"seed": 1}, "its seed is 0, not 1"), ({"steps": 3}, "it has 5 steps, not 3")):
+        with pytest.raises(raypipe.ConfigError, match=message):
+            raypipe.train(settings | change)
+    with RunFolder(out), pytest.raises(raypipe.ConfigError, match="still going"):
+        raypipe.train(settings)
+    zoo.write_rows(tmp_path / "train.jsonl", rows[1:])
+    with pytest.raises(raypipe.ConfigError, match="the data has changed"):
+        raypipe.train(settings)
+    assert snapshot(out) == before
+
+
+def test_a_folder_from_a_newer_raypipe_is_refused(settings_for, rows):
+    settings = settings_for("gpt2", rows, steps=1)
+    record = run(settings).path / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 99}))
+    with pytest.raises(raypipe.ConfigError, match="Upgrade raypipe"):
+        raypipe.train(settings)
