@@ -53,7 +53,7 @@ def train(arguments: Arguments = None) -> None:
 
 @app.command(epilog=_SETTINGS)
 def plan(arguments: Arguments = None) -> None:
-    """Show the cuts, and each stage's memory and idle time. Trains nothing."""
+    """Show the cuts, the schedule, and each stage's memory and idle time. Needs no weights, and trains nothing."""
     print(_call(describe_plan, arguments or []))
 
 

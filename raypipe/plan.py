@@ -1,9 +1,20 @@
 """A plan: the segments of a model, the stage that holds each, and the schedule. Saved as plan.json."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 PLAN_FORMAT = 1
+
+
+class Work(NamedTuple):
+    """The cost of a forward pass, and of the two halves of its backward pass."""
+
+    forward: float = 1.0
+    inputs: float = 1.0
+    weights: float = 1.0
+
+
+EVEN_WORK = Work()
 
 
 @dataclass(frozen=True)
@@ -16,8 +27,8 @@ class Segment:
     stage: int
     sources: tuple[int, ...]
     """The earlier segments that send to this one: the one before it, and any whose values skip ahead."""
-    work: float = 1.0
-    """Relative arithmetic. It is counted, not timed, because it decides the order in which gradients add up."""
+    work: Work = EVEN_WORK
+    """Relative. It is counted, not timed, because it decides the order in which gradients add up."""
     recompute: bool = False
 
 
@@ -33,7 +44,7 @@ class Tie:
 class StageForecast:
     parameters: int
     memory: int
-    """Peak bytes of tensors."""
+    """Peak bytes, counted as `peak_memory` in stages.parquet is."""
     idle: float
     """The share of a step spent waiting."""
 
@@ -44,8 +55,11 @@ class Plan:
     schedule: str
     agg: int
     ties: tuple[Tie, ...] = ()
+    replicas: int = 1
     forecast: tuple[StageForecast, ...] = ()
     step_seconds: float = 0.0
+    chart: tuple[str, ...] = ()
+    """The predicted step, drawn with a line for each stage."""
 
     @property
     def stages(self) -> int:
@@ -58,6 +72,15 @@ class Plan:
     @property
     def cuts(self) -> list[str]:
         return [segment.begins_at for segment in self.segments[1:]]
+
+    @property
+    def workers(self) -> int:
+        """Worker i runs stage i mod `stages` of replica i // `stages`."""
+        return self.stages * self.replicas
+
+    @property
+    def recomputed(self) -> list[int]:
+        return [index for index, segment in enumerate(self.segments) if segment.recompute]
 
     def segments_on(self, stage: int) -> list[int]:
         return [index for index, segment in enumerate(self.segments) if segment.stage == stage]

@@ -8,10 +8,16 @@ from typing import NamedTuple
 class Op(StrEnum):
     FORWARD = "forward"
     BACKWARD = "backward"
+    WEIGHTS = "weights"
+    """The weight gradients that a split backward pass left for later."""
     RELEASE = "release"
     """Evaluation's stand-in for a backward pass. It does no work, and keeps early stages from running far ahead."""
     SEND = "send"
     RECEIVE = "receive"
+    SHARE = "share"
+    """Start summing the gradients over the replicas."""
+    GATHER = "gather"
+    """Wait for those sums."""
     OFFER = "offer"
     """Hand the gradients of tied weights to the stage that sums them."""
     REDUCE = "reduce"
@@ -41,8 +47,7 @@ class Parcel(NamedTuple):
     micro: int | None = None
 
 
-@dataclass(frozen=True)
-class Instruction:
+class Instruction(NamedTuple):
     op: Op
     stage: int
     step: int = 0
@@ -53,6 +58,8 @@ class Instruction:
     peer: int | None = None
     takes: tuple[Parcel, ...] = ()
     gives: tuple[Parcel, ...] = ()
+    split: bool = False
+    """Whether this pass leaves its weight gradients to a WEIGHTS instruction."""
 
     def __str__(self) -> str:
         details = {"segment": self.segment, "peer": self.peer, "step": self.step, "micro": self.micro}

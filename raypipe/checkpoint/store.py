@@ -24,8 +24,8 @@ class Checkpoints:
     def begin(self, step: int) -> Path:
         return fresh_folder(self.folder(step))
 
-    def commit(self, step: int, files: list[Path], keep: int | Literal["all"]) -> None:
-        sizes = {path.name: {"bytes": path.stat().st_size} for path in files}
+    def commit(self, step: int, files: list[Path | None], keep: int | Literal["all"]) -> None:
+        sizes = {path.name: {"bytes": path.stat().st_size} for path in files if path is not None}
         write_json(self.folder(step) / _MANIFEST, {"format": CHECKPOINT_FORMAT, "step": step, "files": sizes})
         kept = [each for each in self.whole() if each <= step][0 if keep == "all" else -keep :]
         for other in set(self._steps()) - set(kept):

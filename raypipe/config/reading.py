@@ -36,8 +36,17 @@ _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 _MAPPING_KEYS = ("data.columns", "lora")
 
 
-def load_config(source: ConfigSource = None, overrides: Iterable[str] = ()) -> Config:
-    """Read `source`, apply the overrides in order, and validate. Keys may be nested or dotted."""
+def load_config(
+    source: ConfigSource = None,
+    overrides: Iterable[str] = (),
+    *,
+    given: Mapping[str, Any] | None = None,
+    needs_data: bool = True,
+) -> Config:
+    """Read `source`, apply the overrides in order, and validate. Keys may be nested or dotted.
+
+    `given` holds the settings that stand for Python objects, which the user must leave out.
+    """
     if source is not None and not isinstance(source, Mapping | str | os.PathLike):
         raise ConfigError(f"A config is a dict or the path of a YAML file, not a {type(source).__name__}.")
     settings = flatten(source if isinstance(source, Mapping) else _read_file(Path(source)) if source else {})
@@ -45,9 +54,12 @@ def load_config(source: ConfigSource = None, overrides: Iterable[str] = ()) -> C
     if changes.get("epochs") is not None:
         settings.pop("steps", None)  # or the file's `steps` would silently win over the command line
     settings |= changes
+    for key, value in (given or {}).items():
+        if settings.setdefault(key, value) != value:
+            raise ConfigError(f"{key} is set in the config, but it is also given as an argument. Leave {key} out.")
     nested = _nest(settings)
     for key, example in _EXAMPLES.items():
-        if settings.get(key) is None:
+        if settings.get(key) is None and (needs_data or key != "data.train"):
             raise ConfigError(f"{key} is not set. Add it, for example {key}={example}.")
     try:
         return Config.model_validate(nested)
@@ -99,11 +111,14 @@ def _explain(error: ValidationError, settings: dict[str, Any]) -> ConfigError:
         return cause
     path = [str(part) for part in problem["loc"]]
     key = path[0] if path[0] in KEYS else ".".join(path[:2])
+    named = ".".join(path[:2]) if key == "lora" else key
     reason = str(cause or problem["msg"]).replace("Input should", "it should").partition(", unable")[0]
     if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
         reason = "it should be text, so put it in quotes"
     meaning = (KEYS[key].description or "").replace("`", "")
-    return ConfigError(f"{key}={_show(settings.get(key, problem['input']))} is not valid: {reason}. {key}: {meaning}")
+    return ConfigError(
+        f"{named}={_show(settings.get(named, problem['input']))} is not valid: {reason}. {key}: {meaning}"
+    )
 
 
 def _show(value: Any) -> str:

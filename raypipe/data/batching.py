@@ -2,10 +2,24 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from raypipe.data.rows import Array
+
+
+class Shape(NamedTuple):
+    """Of a micro-batch."""
+
+    rows: int
+    length: int
+    targets: int
+    """In each row, the positions at which the model's head has work."""
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.length
 
 
 @dataclass(frozen=True)
@@ -73,7 +87,7 @@ def _best_split(widths: Array, starts: list[int]) -> int:
     return int(at[np.argmax(whole**2 - left**2 - right**2)])
 
 
-def evaluation_batches(lengths: Array, batch: int, agg: int) -> list[Array]:
-    """Every row once, longest first, in micro-batches of as many rows as those of training."""
-    rows, size = np.argsort(-lengths, kind="stable"), -(-batch // agg)
+def evaluation_batches(lengths: Array, batch: int, parts: int) -> list[Array]:
+    """Every row once, longest first, in micro-batches of as many rows as a `batch` in `parts` has."""
+    rows, size = np.argsort(-lengths, kind="stable"), -(-batch // parts)
     return [rows[start : start + size] for start in range(0, len(rows), size)]

@@ -8,6 +8,7 @@ from raypipe.data.batching import evaluation_batches, micro_batches
 from raypipe.data.rows import Array, Rows
 from raypipe.engine.job import Job
 from raypipe.optim.rates import learning_rate
+from raypipe.plan import Plan
 from raypipe.seeds import derive_seed
 from raypipe.tasks.base import MicroBatch
 
@@ -29,27 +30,34 @@ class Batch:
         return None if self.rate is None else 1 / max(self.labels, 1)
 
 
-def training_batches(job: Job, agg: int, steps: range, labelled: bool) -> Iterator[Batch]:
-    def prepare(step: int) -> Batch:
-        groups = micro_batches(job.order.rows_of(step), job.train.lengths, agg)
-        return _batch(job, job.train, step, groups, labelled, learning_rate(job.config.optimizer, step, job.steps))
+@dataclass(frozen=True)
+class Feed:
+    """Micro-batch i of a step goes to replica i mod `replicas`, and has the same seed whatever their number."""
 
-    return _ahead(prepare, steps)
+    job: Job
+    plan: Plan
+    replica: int
+    labelled: bool
 
+    def training(self, steps: range) -> Iterator[Batch]:
+        job = self.job
 
-def evaluation_rounds(job: Job, rows: Rows, agg: int, slots: int, labelled: bool) -> Iterator[Batch]:
-    groups = evaluation_batches(rows.lengths, job.config.batch, agg)
+        def prepare(step: int) -> Batch:
+            groups = micro_batches(job.order.rows_of(step), job.train.lengths, self.plan.agg * self.plan.replicas)
+            return self._batch(job.train, step, groups, learning_rate(job.config.optimizer, step, job.steps))
 
-    def prepare(start: int) -> Batch:
-        return _batch(job, rows, start, groups[start : start + slots], labelled, None)
+        return _ahead(prepare, steps)
 
-    return _ahead(prepare, range(0, len(groups), slots))
+    def evaluation(self, rows: Rows, slots: int) -> Iterator[Batch]:
+        groups = evaluation_batches(rows.lengths, self.job.config.batch, self.plan.agg * self.plan.replicas)
+        size = slots * self.plan.replicas
+        return _ahead(lambda at: self._batch(rows, at, groups[at : at + size], None), range(0, len(groups), size))
 
-
-def _batch(job: Job, rows: Rows, number: int, groups: list[Array], labelled: bool, rate: float | None) -> Batch:
-    collated = [job.task.collate(rows, group, labelled) for group in groups]
-    seeds = [derive_seed(job.config.seed, number, micro) for micro in range(len(groups))]
-    return Batch(number, collated, seeds, sum(int(rows.labels[group].sum()) for group in groups), rate)
+    def _batch(self, rows: Rows, number: int, groups: list[Array], rate: float | None) -> Batch:
+        own = range(self.replica, len(groups), self.plan.replicas)
+        collated = [self.job.task.collate(rows, groups[micro], self.labelled) for micro in own]
+        seeds = [derive_seed(self.job.config.seed, number, micro) for micro in own]
+        return Batch(number, collated, seeds, sum(int(rows.labels[group].sum()) for group in groups), rate)
 
 
 def _ahead(prepare: Callable[[int], Batch], numbers: Iterable[int]) -> Iterator[Batch]:

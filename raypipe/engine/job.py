@@ -2,28 +2,33 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from raypipe.config import Config
-from raypipe.data.batching import Order
+from raypipe.data.batching import Order, Shape
 from raypipe.data.rows import Rows
 from raypipe.models.graph import ModelGraph
-from raypipe.models.loading import Aliases
-from raypipe.models.source import ModelSource
-from raypipe.tasks import TASKS
+from raypipe.models.source import Source
+from raypipe.models.training_set import DTYPES
 from raypipe.tasks.base import Task
+
+SMALL = Shape(rows=2, length=8, targets=5)
+"""The micro-batch of trial runs."""
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config
-    model: ModelSource
+    model: Source
     graph: ModelGraph
-    aliases: Aliases
+    task: Task
     train: Rows
     eval: Rows | None
 
     @property
-    def task(self) -> Task:
-        return TASKS[self.config.task]
+    def dtype(self) -> torch.dtype:
+        """That of the arithmetic."""
+        return DTYPES[self.config.precision or "fp32"]
 
     @property
     def order(self) -> Order:

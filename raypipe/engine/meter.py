@@ -1,7 +1,5 @@
 """Timing steps and carrying their numbers to the host, without making the stage wait for its device."""
 
-import resource
-import sys
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -11,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from raypipe.results.tables import StageReport
+from raypipe.engine.memory import peak_memory
+from raypipe.program import Instruction
+from raypipe.results.tables import Span, StageReport
 
 
 class _HostEvent:
@@ -35,15 +35,15 @@ class _Step(NamedTuple):
     values: Tensor
     previous: Any
     end: Any
-    busy: list[tuple[Any, Any]]
+    busy: list[tuple[Instruction, Any, Any]]
     peak_memory: int
 
 
 class Meter:
     """The stage's thread records; another thread collects what the device has finished."""
 
-    def __init__(self, stage: int, device: torch.device) -> None:
-        self._stage, self._device = stage, device
+    def __init__(self, worker: int, device: torch.device, traced_steps: int) -> None:
+        self._worker, self._device, self._traced_steps = worker, device, traced_steps
         self._steps: deque[_Step] = deque()
         self._elapsed = 0.0
         self.start()
@@ -51,19 +51,20 @@ class Meter:
     def start(self) -> None:
         """Begin a stretch of steps. All earlier reports must have been collected."""
         self._previous, self._elapsed = self._event(), 0.0
-        self._busy: list[tuple[Any, Any]] = []
+        self._began = time.time()
+        self._busy: list[tuple[Instruction, Any, Any]] = []
 
     @contextmanager
-    def busy(self, timed: bool) -> Iterator[None]:
+    def busy(self, instruction: Instruction, timed: bool) -> Iterator[None]:
         start = self._event() if timed else None
         yield
         if timed:
-            self._busy.append((start, self._event()))
+            self._busy.append((instruction, start, self._event()))
 
-    def end_step(self, number: int, loss: Tensor, norm: Tensor, own_norm: Tensor) -> None:
-        values = torch.stack([loss, norm, own_norm]).to("cpu", non_blocking=True)
+    def end_step(self, number: int, loss: Tensor, norm: Tensor, own_norm: Tensor, loss_scale: Tensor) -> None:
+        values = torch.stack([loss, norm, own_norm, loss_scale]).to("cpu", non_blocking=True)
         end = self._event()
-        self._steps.append(_Step(number, values, self._previous, end, self._busy, self._peak_memory()))
+        self._steps.append(_Step(number, values, self._previous, end, self._busy, peak_memory(self._device)))
         self._previous, self._busy = end, []
 
     def finish(self) -> None:
@@ -75,12 +76,14 @@ class Meter:
         while self._steps and self._steps[0].end.query():
             step = self._steps.popleft()
             seconds = step.previous.elapsed_time(step.end) / 1000
-            busy = sum(start.elapsed_time(end) for start, end in step.busy) / 1000
+            busy = sum(start.elapsed_time(end) for _, start, end in step.busy) / 1000
+            spans = self._spans(step) if self._traced_steps > 0 else []
+            self._traced_steps -= 1
             self._elapsed += seconds
-            loss, norm, own_norm = step.values.tolist()
-            idle = max(0.0, 1 - busy / seconds)
+            loss, norm, own_norm, scale = step.values.tolist()
+            times = self._elapsed, max(0.0, 1 - busy / seconds)
             reports.append(
-                StageReport(step.number, self._stage, loss, norm, own_norm, self._elapsed, idle, step.peak_memory)
+                StageReport(step.number, self._worker, loss, norm, own_norm, scale, *times, step.peak_memory, spans)
             )
         return reports
 
@@ -89,7 +92,15 @@ class Meter:
             return _HostEvent()
         return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
 
-    def _peak_memory(self) -> int:
-        if self._device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self._device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    def _spans(self, step: _Step) -> list[Span]:
+        origin = self._began + self._elapsed
+        return [
+            Span(
+                each.op,
+                each.segment,
+                each.micro,
+                origin + step.previous.elapsed_time(start) / 1000,
+                start.elapsed_time(end) / 1000,
+            )
+            for each, start, end in step.busy
+        ]

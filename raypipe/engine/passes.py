@@ -1,7 +1,7 @@
 """The forward and backward passes of one segment, and what it keeps between them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from raypipe.errors import SplitError
 from raypipe.models.ghost import Ghost
 from raypipe.models.graph import ModelGraph, Value
+from raypipe.models.outline import leaves
 from raypipe.models.segment import SegmentModel
 from raypipe.models.units import Units
 from raypipe.plan import Plan
-from raypipe.tasks.base import MicroBatch, Task
+from raypipe.tasks.base import MicroBatch, Scale, Task
 from raypipe.transports.base import Message
 
 Buffers = list[tuple[nn.Module, str, Tensor]]
@@ -26,12 +27,12 @@ class Flight:
 
     batch: MicroBatch
     seed: int
-    scale: float | None
-    """The weight of its loss in the step, or None when evaluating."""
+    scale: Scale
     received: dict[int, Message]
     """By the segment that sent it."""
     outlines: list[Any] = field(default_factory=list)
     values: dict[Value, Tensor] = field(default_factory=dict)
+    ran: set[int] = field(default_factory=set)
     loss: Tensor | None = None
     objective: Tensor | None = None
     buffers: Buffers | None = None
@@ -40,19 +41,21 @@ class Flight:
 
 class Passes:
     def __init__(
-        self, units: Units, graph: ModelGraph, task: Task, plan: Plan, index: int, device: torch.device
+        self,
+        units: Units,
+        graph: ModelGraph,
+        task: Task,
+        plan: Plan,
+        index: int,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         segment = plan.segments[index]
-        self.index, self.task, self.device, self.recompute = index, task, device, segment.recompute
+        self.index, self.graph, self.task, self.device, self.dtype = index, graph, task, device, dtype
+        self.recompute = segment.recompute and not graph.learning.isdisjoint(range(segment.first, segment.end))
         self.model = SegmentModel(units, graph, segment.first, segment.end, device)
-        self.wanted = {
-            target: sorted(
-                value
-                for value in graph.inputs(plan.segments[target].first, plan.segments[target].end)
-                if segment.first <= value.unit < segment.end
-            )
-            for target in plan.targets(index)
-        }
+        self._targets = {target: plan.segments[target] for target in plan.targets(index)}
+        self._wanted = self._wanted_after(set(range(segment.first, segment.end)))
         own = (units.model.get_submodule(unit.module) for unit in graph.units[segment.first : segment.end])
         self._modules = list(dict.fromkeys(inner for module in own for inner in module.modules()))
 
@@ -70,7 +73,7 @@ class Passes:
                 {value: flight.values[value].detach() for value in values},
                 flight.outlines if target == self.index + 1 else None,
             )
-            for target, values in self.wanted.items()
+            for target, values in (self._wanted_after(flight.ran) if self.graph.drops_layers else self._wanted).items()
         }
         if flight.buffers is not None:
             flight.values = {}
@@ -92,23 +95,35 @@ class Passes:
 
     def _run(self, flight: Flight, with_graph: bool) -> None:
         received = {
-            value: tensor.requires_grad_(with_graph and tensor.is_floating_point())
+            value: tensor.requires_grad_(
+                with_graph and tensor.is_floating_point() and value.unit in self.graph.learning
+            )
             for message in flight.received.values()
             for value, tensor in message.tensors.items()
         }
         outlines = flight.received[self.index - 1].note if self.index else []
         batch = flight.batch.to(self.device)
-        with torch.set_grad_enabled(with_graph):
+        with torch.set_grad_enabled(with_graph), autocast(self.device, self.dtype):
             output = self.model(batch.inputs, outlines, received, flight.seed)
-            flight.outlines, flight.values = output.outlines, output.values
+            flight.outlines, flight.values, flight.ran = output.outlines, output.values, output.ran
             if self.model.is_last:
                 prediction = self.task.prediction(output.result)
-                if isinstance(prediction, Ghost):
+                if any(isinstance(leaf, Ghost) for leaf in leaves(prediction)):
                     raise SplitError("The model's output uses a tensor that its dry run did not. Move the last cut.")
                 flight.loss, flight.objective = self.task.loss(prediction, batch.labels, flight.scale)
 
+    def _wanted_after(self, ran: set[int]) -> dict[int, list[Value]]:
+        return {
+            target: sorted(value for value in self.graph.inputs(later.first, later.end, ran) if value.unit in ran)
+            for target, later in self._targets.items()
+        }
+
     def _buffers(self) -> Buffers:
         return [(module, *named) for module in self._modules for named in module.named_buffers(recurse=False)]
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    return nullcontext() if dtype is torch.float32 else torch.autocast(device.type, dtype, cache_enabled=False)
 
 
 @contextmanager

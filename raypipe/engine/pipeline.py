@@ -1,27 +1,63 @@
 """The stages of a run as the driver sees them, and a form of that in which they all share the caller's thread."""
 
+import platform
+import re
 from collections.abc import Callable, Generator
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from raypipe.engine.job import Job
 from raypipe.engine.stage import Progress, Stage
+from raypipe.models.products import uses_onednn
 from raypipe.plan import Plan
 from raypipe.transports.base import Pending
 from raypipe.transports.local import local_transports
+from raypipe.transports.teams import ExchangeTeam
 
 T = TypeVar("T")
 Watcher = Callable[[list[Progress]], None]
 
 
-class Pipeline(Protocol):
-    def on_first_device(self, function: Callable[[torch.device], T]) -> T:
-        """Call `function` where the first stage runs. This works before `load`."""
+class Device(NamedTuple):
+    """Where one worker runs."""
 
-    def memory(self) -> int:
-        """The bytes that the smallest stage may use."""
+    kind: str
+    """The same for devices of the same speed."""
+    node: str
+    memory: int
+    """This worker's share of the device's bytes."""
+    has_bf16: bool
+
+
+class Link(NamedTuple):
+    latency: float
+    bytes_per_second: float
+
+    def seconds(self, size: float) -> float:
+        return self.latency + size / self.bytes_per_second
+
+
+def device_kind(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    facts = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
+    kind = f"{name[1] if name else platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return f"{kind}, {torch.get_num_threads()} threads, {'oneDNN, ' * uses_onednn()}torch {torch.__version__}"
+
+
+class Pipeline(Protocol):
+    """All workers of a run: the stages of the first replica, then those of the second, and so on."""
+
+    devices: list[Device]
+
+    def on_device(self, worker: int, function: Callable[[torch.device], T]) -> T:
+        """Call `function` where that worker runs. This works before `load`."""
+
+    def time_link(self, transport: str, first: int, second: int) -> Link:
+        """Measure the way between two workers. This works before `load`."""
 
     def require(self, paths: list[Path]) -> None:
         """Refuse the run unless every stage can see `paths`."""
@@ -50,22 +86,28 @@ def run_to_end(result: Any) -> Any:
 class LocalPipeline:
     """For tests and debuggers: no Ray, no threads between the stages, and the rules of NCCL."""
 
-    def __init__(self, device: str = "cpu") -> None:
+    def __init__(self, device: str = "cpu", workers: int = 64) -> None:
         self.device = torch.device(device)
+        self.devices = [Device(f"one thread: {device_kind(self.device)}", "", 1 << 60, device == "cuda")] * workers
         self.stages: list[Stage] = []
 
-    def on_first_device(self, function: Callable[[torch.device], T]) -> T:
+    def on_device(self, worker: int, function: Callable[[torch.device], T]) -> T:
         return function(self.device)
 
-    def memory(self) -> int:
-        return 1 << 62
+    def time_link(self, transport: str, first: int, second: int) -> Link:
+        return Link(0.0, 1e10)  # a copy in memory
 
     def require(self, paths: list[Path]) -> None:
         """These stages see what their caller sees."""
 
     def load(self, job: Job, plan: Plan, logs: Path) -> None:
-        transports = local_transports(plan.stages)
-        self.stages = [Stage(job, plan, index, self.device, each) for index, each in enumerate(transports)]
+        rows = [local_transports(plan.stages) for _ in range(plan.replicas)]
+        columns = [local_transports(plan.replicas) for _ in range(plan.stages)]
+        self.stages = []
+        for worker in range(plan.workers):
+            replica, stage = divmod(worker, plan.stages)
+            team = ExchangeTeam(columns[stage][replica], replica, plan.replicas) if plan.replicas > 1 else None
+            self.stages.append(Stage(job, plan, worker, self.device, rows[replica][stage], team))
 
     def each(self, method: Callable[[Stage], Any], watch: Watcher | None = None) -> list[Any]:
         results = [method(stage) for stage in self.stages]

@@ -7,22 +7,24 @@ import torch
 from torch import Tensor
 
 from raypipe.checkpoint.shards import read_state, write_state
-from raypipe.engine.feed import evaluation_rounds, training_batches
+from raypipe.engine.feed import Feed
 from raypipe.engine.job import Job
 from raypipe.engine.meter import Meter
 from raypipe.engine.passes import Passes
+from raypipe.engine.replicas import Replicas
 from raypipe.engine.ties import Ties
-from raypipe.engine.worker import Waiting, Worker
-from raypipe.models.accumulation import accumulate_in_place
+from raypipe.engine.worker import Worker
+from raypipe.models import lora
 from raypipe.models.export import write_shard
 from raypipe.models.loading import load_share
-from raypipe.models.logits import defer_logits
-from raypipe.models.units import Units
+from raypipe.models.tuning import tune
 from raypipe.optim.optimizers import Optimizer
+from raypipe.optim.scaling import LossScale
 from raypipe.plan import Plan
 from raypipe.results.tables import StageReport
 from raypipe.schedules.build import evaluation_program, training_program
-from raypipe.transports.base import Transport
+from raypipe.transports.base import Transport, Waiting
+from raypipe.transports.teams import Team
 
 
 class Progress(NamedTuple):
@@ -33,36 +35,55 @@ class Progress(NamedTuple):
 
 
 class Stage:
-    def __init__(self, job: Job, plan: Plan, index: int, device: torch.device, transport: Transport) -> None:
-        self.job, self.plan, self.index = job, plan, index
-        own = plan.segments_on(index)
-        self.has_loss = len(plan.segments) - 1 in own
+    def __init__(
+        self, job: Job, plan: Plan, worker: int, device: torch.device, transport: Transport, team: Team | None = None
+    ) -> None:
+        self.job, self.plan, config = job, plan, job.config
+        self.replica, self.index = divmod(worker, plan.stages)
+        own = plan.segments_on(self.index)
         names = job.graph.parameters(plan.segments[segment] for segment in own)
-        share = {name: group for name, group in job.aliases.items() if name in names}
-        self.model, self.new_weights = load_share(job.model, share, device, job.config.seed)
-        accumulate_in_place(self.model)
-        defer_logits(self.model, job.graph)
-        units = Units(self.model)
-        self.parameters: dict[str, Tensor] = {name: self.model.get_parameter(name) for name in share}
-        self.optimizer = Optimizer(self.parameters, job.config.optimizer)
-        self.ties = Ties(plan.ties, index, self.parameters)
-        self.meter = Meter(index, device)
-        passes = {segment: Passes(units, job.graph, job.task, plan, segment, device) for segment in own}
-        self.worker = Worker(index, passes, self.optimizer, self.ties, transport, self.meter, device)
+        self.model, self.new_weights = load_share(job.model, config, job.graph.weights, names, device)
+        units, backlog = tune(self.model, job.graph, job.task.lazy_logits)
+
+        self.parameters: dict[str, Tensor] = {
+            name: self.model.get_parameter(name) for name in job.graph.weights if name in names
+        }
+        self.trained = {name: each for name, each in self.parameters.items() if each.requires_grad}
+        self.optimizer = Optimizer(self.trained, config.optimizer)
+        self.loss_scale = LossScale(config.loss_scale, device) if job.dtype is torch.float16 else None
+        self.ties = Ties(plan.ties, self.index, self.parameters)
+        self.replicas = None if team is None else Replicas(team, self.replica, self.trained.values(), backlog)
+        self.meter = Meter(worker, device, config.trace)
+        self.feed = Feed(job, plan, self.replica, labelled=len(plan.segments) - 1 in own)
+        passes = {segment: Passes(units, job.graph, job.task, plan, segment, device, job.dtype) for segment in own}
+        self.worker = Worker(
+            self.index,
+            passes,
+            backlog,
+            self.optimizer,
+            self.loss_scale,
+            self.ties,
+            self.replicas,
+            transport,
+            self.meter,
+            device,
+        )
         self._training, self._evaluation = training_program(plan), evaluation_program(plan)
 
     def train(self, steps: range) -> Waiting:
         self.model.train()
         self.meter.start()
-        yield from self.worker.run(self._training, training_batches(self.job, self.plan.agg, steps, self.has_loss))
+        yield from self.worker.run(self._training, self.feed.training(steps))
         self.meter.finish()
 
     def evaluate(self) -> Waiting:
         """Return this stage's part of the summed loss over the evaluation set."""
         assert self.job.eval is not None
         self.model.eval()
-        rounds = evaluation_rounds(self.job, self.job.eval, self.plan.agg, self._evaluation.slots, self.has_loss)
         self.worker.evaluated = 0
+        if self.replicas is not None:
+            yield from self.replicas.align(self._buffers().values())
+        rounds = self.feed.evaluation(self.job.eval, self._evaluation.slots)
         return float((yield from self.worker.run(self._evaluation, rounds)))
 
     def progress(self) -> Progress:
@@ -74,27 +95,49 @@ class Stage:
         return self.new_weights
 
     def is_finite(self) -> bool:
-        return all(bool(each.detach().sum(dtype=torch.float32).isfinite()) for each in self.parameters.values())
+        return all(bool(each.detach().sum(dtype=torch.float32).isfinite()) for each in self.trained.values())
 
-    def save(self, folder: Path) -> Path:
-        state = self.optimizer.state()
-        weights = self._saved_parameters()
-        return write_state(folder, self.index, weights | self._saved_buffers(), {name: state[name] for name in weights})
+    def save(self, folder: Path) -> Path | None:
+        """Frozen weights are left out: a resumed run reads them from the model again."""
+        if self.replica:
+            return None
+        state, weights = self.optimizer.state(), self._own(self.trained)
+        others = self._saved_buffers() | (self._scale_state() if self.index == 0 else {})
+        return write_state(folder, self.index, weights | others, {name: state[name] for name in weights})
 
     def restore(self, folder: Path) -> None:
-        tensors = self.parameters | self._buffers()
+        tensors = self.trained | self._buffers() | self._scale_state()
         for name, tensor, state in read_state(folder, tensors):
             tensors[name].detach().copy_(tensor)
             if state:
                 self.optimizer.restore(name, state)
 
     def export(self, folder: Path) -> tuple[Path, dict[str, int]]:
-        tensors = {alias: each for name, each in self._saved_parameters().items() for alias in self.job.aliases[name]}
-        path = folder / f"stage-{self.index}.safetensors"
-        return path, write_shard(self.model, tensors | self._saved_buffers(), path)
+        """Write this stage's shard of the whole model, with any adapters merged."""
+        tensors = {
+            alias: each
+            for name, each in self._own(self.parameters).items()
+            for alias in self.job.graph.weights[name].names
+        }
+        merged = {} if self.replica else lora.merged(self.model, tensors | self._saved_buffers())
+        path = folder / f"stage-{self.index}-{self.replica}.safetensors"
+        return path, write_shard(self.job.model.as_saved(self.model, merged) if merged else {}, path)
 
-    def _saved_parameters(self) -> dict[str, Tensor]:
-        return {name: each for name, each in self.parameters.items() if name not in self.ties.borrowed}
+    def adapter(self, whole: list[str]) -> dict[str, Tensor]:
+        """This stage's part of the adapter file, which also holds the modules `whole`."""
+        prefixes, weights = tuple(f"{module}." for module in whole), self.job.graph.weights
+        tensors = {alias: each for name, each in self._own(self.parameters).items() for alias in weights[name].names}
+        return {
+            lora.saved_name(name): each.detach().cpu()
+            for name, each in (tensors | self._saved_buffers()).items()
+            if not self.replica and (lora.is_adapter(name) or name.startswith(prefixes))
+        }
+
+    def _own(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: each for name, each in parameters.items() if name not in self.ties.borrowed}
+
+    def _scale_state(self) -> dict[str, Tensor]:
+        return {} if self.loss_scale is None else self.loss_scale.state()
 
     def _buffers(self) -> dict[str, Tensor]:
         persistent = self.model.state_dict(keep_vars=True).keys()

@@ -1,7 +1,8 @@
-"""Linear and embedding layers that add their weight gradients straight into `.grad`.
+"""Linear and embedding layers that add their weight gradients straight into `.grad`, at once or through a backlog.
 
 Autograd would build each micro-batch's gradient as a new tensor and then add it: for GPT-2's embedding, 154 MB of
-mostly zeros each time.
+mostly zeros each time. These layers also cast their weights only while they use them, so a weight may be held in
+another precision than that of the arithmetic, and no micro-batch keeps a copy.
 """
 
 from collections.abc import Callable
@@ -14,88 +15,108 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from raypipe.models.backlog import Backlog
+from raypipe.models.products import add_product, gradient_room, product
 
-def accumulate_in_place(model: Any) -> None:
+
+def is_linear(module: nn.Module) -> bool:
+    return type(module).forward in (nn.Linear.forward, Conv1D.forward)
+
+
+def accumulate_in_place(model: nn.Module, backlog: Backlog) -> None:
     """Switch every plain linear and embedding layer of `model` over. Results stay those of autograd."""
+    module: Any
     for module in model.modules():
-        if type(module).forward in (nn.Linear.forward, Conv1D.forward):
-            module.forward = partial(_linear, module, module.forward)
+        if is_linear(module):
+            module.forward = partial(_linear, backlog, module, module.forward)
         elif isinstance(module, nn.Embedding):
-            module.forward = partial(_embedding, module.forward)  # type: ignore[method-assign]
+            module.forward = partial(_embedding, backlog, module.forward)  # type: ignore[method-assign]
+    for weight in model.parameters():
+        if weight.requires_grad and weight.ndim == 2:
+            backlog.guard(weight)
 
 
-def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
-    """`weight.grad += left @ right`."""
-    if weight.grad is None:
-        weight.grad = left @ right
-    else:
-        weight.grad.addmm_(left, right)
+def arithmetic_dtype(weight: Tensor) -> torch.dtype:
+    kind = weight.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else _widened(weight.dtype)
 
 
-def is_trained(weight: Tensor) -> bool:
-    """Whether this pass should leave a gradient in `weight.grad`."""
-    return torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype is torch.float64 else torch.float32
 
 
-def _linear(module: Any, plain: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    if not is_trained(module.weight) or type(input) is not Tensor:
+def _linear(backlog: Backlog, module: Any, plain: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    weight, bias = module.weight, module.bias
+    if type(input) is not Tensor or type(weight) is not nn.Parameter:
         return plain(input)
-    rows = _Linear.apply(input.reshape(-1, input.shape[-1]), module.weight, module.bias, isinstance(module, Conv1D))
+    dtype = arithmetic_dtype(weight)
+    rows = input.reshape(input.shape[:-1].numel(), input.shape[-1]).to(dtype)
+    rows = _Linear.apply(rows, weight, None if bias is None else bias.to(dtype), isinstance(module, Conv1D), backlog)
     return rows.view(*input.shape[:-1], rows.shape[-1])
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
-        ctx.save_for_backward(rows)
-        ctx.weight, ctx.inputs_first = weight, inputs_first
-        matrix = weight if inputs_first else weight.T
-        return rows @ matrix if bias is None else torch.addmm(bias, rows, matrix)
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Any, inputs_first: bool, backlog: Backlog) -> Tensor:
+        ctx.save_for_backward(rows if weight.requires_grad else None)
+        ctx.weight, ctx.inputs_first, ctx.backlog = weight, inputs_first, backlog
+        return product(rows, (weight if inputs_first else weight.T).to(rows.dtype), bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (rows,), weight = ctx.saved_tensors, ctx.weight
-        if ctx.inputs_first:
-            add_product(weight, rows.T, gradient)
-        else:
-            add_product(weight, gradient.T, rows)
-        for_rows = gradient @ (weight.T if ctx.inputs_first else weight) if ctx.needs_input_grad[0] else None
-        return for_rows, None, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
+        if rows is not None:
+            rows = rows.detach()
+            left, right = (rows.T, gradient) if ctx.inputs_first else (gradient.T, rows)
+            ctx.backlog.add(weight, partial(add_product, weight, left, right))
+        for_rows = None
+        if ctx.needs_input_grad[0]:
+            for_rows = product(gradient, (weight.T if ctx.inputs_first else weight).to(gradient.dtype))
+        return for_rows, None, gradient.sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 
-def _embedding(plain: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _embedding(backlog: Backlog, plain: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     # Subclasses scale the rows or shift the positions, so their own code runs and only the look-up is replaced.
-    with _LookUpMode():
+    with _LookUpMode(backlog):
         return plain(*args, **kwargs)
 
 
 class _LookUpMode(TorchFunctionMode):
+    def __init__(self, backlog: Backlog) -> None:
+        super().__init__()
+        self.backlog = backlog
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         plain = kwargs.get("max_norm") is None and not kwargs.get("scale_grad_by_freq")
-        if func is F.embedding and plain and is_trained(args[1]) and type(args[0]) is Tensor:
-            return _LookUp.apply(args[0], args[1], kwargs.get("padding_idx"))
+        if func is F.embedding and plain and type(args[1]) is nn.Parameter and type(args[0]) is Tensor:
+            return _LookUp.apply(args[0], args[1], kwargs.get("padding_idx"), self.backlog)
         return func(*args, **kwargs)
 
 
 class _LookUp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, backlog: Backlog) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.weight, ctx.padding = weight, padding
-        return F.embedding(ids, weight).detach()  # not a view, so that the model may change it in place
+        ctx.weight, ctx.padding, ctx.backlog = weight, padding, backlog
+        # Not a view, so that the model may change it in place.
+        return F.embedding(ids, weight).to(_widened(weight.dtype)).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
         ids, weight = ctx.saved_tensors[0].reshape(-1), ctx.weight
         rows = gradient.reshape(-1, weight.shape[1])
         if ctx.padding is not None:
             rows = rows.masked_fill((ids == ctx.padding % len(weight))[:, None], 0)
-        if weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
-        # On each device, the one of the two that adds repeated ids in a fixed order.
-        if weight.is_cuda:
-            weight.grad.index_put_((ids,), rows, accumulate=True)
-        else:
-            weight.grad.index_add_(0, ids, rows)
-        return None, None, None
+        ctx.backlog.add(weight, partial(_add_rows, weight, ids, rows))
+        return None, None, None, None
+
+
+def _add_rows(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
+    if weight.grad is None:
+        weight.grad = gradient_room(weight).zero_()
+    # On each device, the one of the two that adds repeated ids in a fixed order.
+    if weight.is_cuda:
+        weight.grad.index_put_((ids.long(),), rows, accumulate=True)
+    else:
+        weight.grad.index_add_(0, ids, rows)

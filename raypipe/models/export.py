@@ -1,14 +1,11 @@
-"""Writing a Hugging Face folder, each stage its own shard, so that no process holds the whole model."""
+"""Writing weights as a Hugging Face folder has them, each stage its own shard."""
 
-import copy
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
 
 from raypipe.disk import flush, write_json
-from raypipe.models import internals
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
@@ -25,16 +22,15 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     flush(path)
 
 
-def write_shard(model: Any, tensors: dict[str, Tensor], path: Path) -> dict[str, int]:
-    """Write this stage's tensors, given under all their names. Return the bytes of each key written."""
-    saved = internals.as_saved(model, {key: each.detach().cpu() for key, each in tensors.items()})
-    if saved:
-        write_tensors(saved, path)
-    return {key: tensor.nbytes for key, tensor in saved.items()}
+def write_shard(tensors: dict[str, Tensor], path: Path) -> dict[str, int]:
+    """Return the bytes of each key written."""
+    if tensors:
+        write_tensors(tensors, path)
+    return {key: tensor.nbytes for key, tensor in tensors.items()}
 
 
-def finish_folder(folder: Path, shards: dict[Path, dict[str, int]], skeleton: Any, tokenizer: Any | None) -> None:
-    """Name the shards as transformers does, and add the index, the configs and the tokenizer."""
+def name_shards(folder: Path, shards: dict[Path, dict[str, int]]) -> None:
+    """Name the shards as transformers does, and add their index."""
     shards = {path: sizes for path, sizes in shards.items() if sizes}
     if len(shards) == 1:
         next(iter(shards)).rename(folder / "model.safetensors")
@@ -46,11 +42,3 @@ def finish_folder(folder: Path, shards: dict[Path, dict[str, int]], skeleton: An
             files |= dict.fromkeys(sizes, name)
         total = sum(sum(sizes.values()) for sizes in shards.values())
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
-    config = copy.deepcopy(skeleton.config)
-    config.architectures = [type(skeleton).__name__]
-    config.save_pretrained(folder)
-    if skeleton.can_generate():
-        # Not `save_pretrained`, which refuses settings that it merely warned of when loading them.
-        skeleton.generation_config.to_json_file(folder / "generation_config.json")
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)

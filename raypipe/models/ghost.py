@@ -57,7 +57,7 @@ class Ghost(Tensor):
         if written := written_inputs(op, args, kwargs):
             return _write(op, written)
         device = kwargs.get("device") or next(x.device for x in tree_leaves((args, kwargs)) if isinstance(x, Ghost))
-        args, kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
         result = op(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
         return tree_map_only(Tensor, lambda meta: Ghost(meta.shape, meta.dtype, device, meta.stride()), result)
 
@@ -93,13 +93,13 @@ def _write(op: Any, written: list[Tensor]) -> Tensor | tuple[Tensor, ...]:
     return written[0] if len(written) == 1 else tuple(written)
 
 
-def _on_meta(tensor: Tensor) -> Tensor:
+def on_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _on_zeros(op: Any, args: Any, kwargs: Any) -> Any:
     def zeros(ghost: Ghost) -> Tensor:
-        return torch.zeros_like(_on_meta(ghost), device=ghost.device)
+        return torch.zeros_like(on_meta(ghost), device=ghost.device)
 
     args, kwargs = tree_map_only(Ghost, zeros, (args, kwargs))
     return op(*args, **kwargs)

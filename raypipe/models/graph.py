@@ -1,12 +1,28 @@
 """A model as a list of units, with the values that pass between them and the parameters that each uses."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
+import torch
+
 from raypipe.errors import ConfigError, suggestion
 from raypipe.plan import Segment, Tie
+
+
+class Weight(NamedTuple):
+    names: tuple[str, ...]
+    """More than one if it is tied."""
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    trained: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 class Value(NamedTuple):
@@ -25,6 +41,8 @@ class Unit:
     reads: frozenset[Value]
     parameters: frozenset[str]
     flops: int
+    optional: bool = False
+    """Whether LayerDrop may skip it. What would have read its output then gets its input."""
 
     @property
     def name(self) -> str:
@@ -34,8 +52,8 @@ class Unit:
 @dataclass(frozen=True)
 class ModelGraph:
     units: tuple[Unit, ...]
-    sizes: dict[str, int]
-    """The elements of each parameter. Tied parameters appear once, under their first name."""
+    weights: dict[str, Weight]
+    """Tied parameters appear once, under their first name."""
     glue_parameters: frozenset[str]
     """Those that the code between units uses."""
     bonds: frozenset[int]
@@ -45,22 +63,41 @@ class ModelGraph:
     def cut_points(self) -> list[int]:
         return [index for index in range(1, len(self.units)) if index not in self.bonds]
 
-    def inputs(self, first: int, end: int) -> set[Value]:
-        """The values that units `first` to `end - 1` need from earlier units."""
-        return {value for unit in self.units[first:end] for value in unit.reads if value.unit < first}
+    @cached_property
+    def learning(self) -> frozenset[int]:
+        """The units whose outputs depend on a trained weight. No backward pass has to reach the others."""
+        found: set[int] = set()
+        for index, unit in enumerate(self.units):
+            earlier = {value.unit for value in self.inputs(index, index + 1)} | (
+                {index - 1} if index in self.bonds else set()
+            )
+            if found & earlier or any(self.weights[name].trained for name in unit.parameters):
+                found.add(index)
+        return frozenset(found)
+
+    def inputs(self, first: int, end: int, ran: Collection[int] = ()) -> set[Value]:
+        """The values that units `first` to `end - 1` may need from earlier units, of which `ran` were not skipped."""
+        found = {value for unit in self.units[first:end] for value in unit.reads}
+        for index in reversed(range(end)) if self.drops_layers else ():
+            if self.units[index].optional and index not in ran and any(value.unit == index for value in found):
+                found |= self.units[index].reads
+        return {value for value in found if value.unit < first}
+
+    @cached_property
+    def drops_layers(self) -> bool:
+        return any(unit.optional for unit in self.units)
 
     def parameters(self, segments: Iterable[Segment]) -> set[str]:
         return {name for each in segments for unit in self.units[each.first : each.end] for name in unit.parameters}
 
-    def segments(self, cuts: Sequence[int], placement: Sequence[int], recompute: bool = False) -> tuple[Segment, ...]:
+    def segments(self, cuts: Sequence[int], placement: Sequence[int]) -> tuple[Segment, ...]:
         """The segments that begin at unit 0 and at each of `cuts`."""
         spans = list(pairwise([0, *cuts, len(self.units)]))
         segment_of = [index for index, (first, end) in enumerate(spans) for _ in range(first, end)]
         segments = []
         for index, ((first, end), stage) in enumerate(zip(spans, placement, strict=True)):
             sources = {segment_of[value.unit] for value in self.inputs(first, end)} | ({index - 1} if index else set())
-            work = float(sum(unit.flops for unit in self.units[first:end]))
-            segments.append(Segment(first, end, self.units[first].name, stage, tuple(sorted(sources)), work, recompute))
+            segments.append(Segment(first, end, self.units[first].name, stage, tuple(sorted(sources))))
         return tuple(segments)
 
     def ties(self, segments: Sequence[Segment]) -> tuple[Tie, ...]:

@@ -7,21 +7,23 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, initialization
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils.output_capturing import _active_collector
 
 
 def load_only(
-    model_class: Any, source: str, wanted: Collection[str] | None, **options: Any
+    model_class: Any, location: str | None, wanted: Collection[str] | None, **options: Any
 ) -> tuple[nn.Module, list[str]]:
     """`from_pretrained`, reading only the buffers and the `wanted` parameters; the rest stay on the meta device.
 
     transformers loads the keys of `state_dict()`, so hiding keys there keeps all its renaming and conversion. It also
     decides on ties by comparing the weights, so a wanted parameter brings its declared partners, and `wanted=None`
-    reads just the tied ones. Also returns the keys that the checkpoint lacks.
+    reads just the tied ones. With no `location` it reads nothing. Also returns the keys that the checkpoint lacks.
     """
 
     def state_dict(self: Any, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         ties = self.all_tied_weights_keys
         sources = {source for target, source in ties.items() if wanted is None or {target, source} & {*wanted}}
+        sources = sources if location else set()
         keep = {*(wanted or ()), *sources, *(target for target, source in ties.items() if source in sources)}
         hidden = {name for name, _ in self.named_parameters(remove_duplicate=False)} - keep
         self._keys_to_ignore_on_load_unexpected = {".*"}  # or every hidden key is logged as a surprise
@@ -30,9 +32,10 @@ def load_only(
     # transformers looks a model's features up by its class name and module.
     members = {"state_dict": state_dict, "__module__": model_class.__module__, "__doc__": model_class.__doc__}
     partial_class: Any = type(model_class.__name__, (model_class,), members)
-    model, report = partial_class.from_pretrained(source, output_loading_info=True, **options)
+    options |= {} if location else {"state_dict": {}}
+    model, report = partial_class.from_pretrained(location, output_loading_info=True, **options)
     model.__class__ = model_class
-    return model, sorted(report["missing_keys"])
+    return model, sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
 
 
 def initialize(model: nn.Module, keys: Collection[str], seed_for: Callable[[str], int]) -> None:
@@ -45,6 +48,11 @@ def initialize(model: nn.Module, keys: Collection[str], seed_for: Callable[[str]
         with torch.random.fork_rng(devices=[]), torch.no_grad(), initialization.guard_torch_init_functions():
             torch.default_generator.manual_seed(seed_for(name))
             owner._init_weights(ancestors[-1])
+
+
+def router_logits() -> list[Tensor] | None:
+    """The list to which hooks inside the layers add their routers' logits, if the running model collects them."""
+    return (_active_collector.get() or {}).get("router_logits")
 
 
 def as_saved(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

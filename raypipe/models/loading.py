@@ -1,81 +1,75 @@
 """Loading a model with only some of its weights. Every other parameter is a ghost."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from raypipe.errors import ConfigError, first_line
-from raypipe.models import internals
+from raypipe.config import Config
+from raypipe.models import lora
 from raypipe.models.ghost import Ghost
-from raypipe.models.source import ModelSource
+from raypipe.models.graph import Weight
+from raypipe.models.randomness import private_randomness
+from raypipe.models.source import Source
+from raypipe.models.training_set import select, weights_of
 from raypipe.seeds import derive_seed
 
-# Kernels from the hub would be code fetched at run time, with numbers of its own.
-_OPTIONS = {"dtype": torch.float32, "use_kernels": False}
-
-Aliases = dict[str, list[str]]
-"""Each parameter's first name, with all its names."""
+CPU = torch.device("cpu")
 
 
-def load_skeleton(source: ModelSource, device: torch.device) -> nn.Module:
-    """The model with no weights at all, tied as its checkpoint ties it."""
-    model, _ = _load(source, None)
-    replace_parameters(model, aliases(model), lambda parameter: as_ghost(parameter, device))
-    return _with_buffers_on(model, device)
+def load_skeleton(source: Source, config: Config, device: torch.device = CPU) -> tuple[nn.Module, dict[str, Weight]]:
+    """The model with no weights at all, tied as its checkpoint ties it, and the description of its weights."""
+    with private_randomness():
+        model, _ = source.load(None, config.seed)
+        select(model, config, source.heads(model))
+    weights = weights_of(model, config)
+    set_weights(model, weights, lambda name, _: as_ghost(model.get_parameter(name), device))
+    return _with_buffers_on(model.train(), device), weights
 
 
-def load_share(source: ModelSource, names: Aliases, device: torch.device, seed: int) -> tuple[nn.Module, list[str]]:
-    """The model with the parameters `names` on `device`. Also returns those of them that the checkpoint lacks."""
-    model, missing = _load(source, {alias for group in names.values() for alias in group})
-    internals.initialize(model, missing, lambda module: derive_seed(seed, "initialize", module))
-    by_name = dict(model.named_parameters(remove_duplicate=False))
-    # A copy even on the CPU, where the loaded tensor is a mapping of the checkpoint file.
-    loaded = {
-        name: nn.Parameter(by_name[name].detach().to(device, copy=True), by_name[name].requires_grad) for name in names
-    }
-    first_name = {alias: name for name, group in names.items() for alias in group}
-    for alias, parameter in by_name.items():
-        _assign(model, alias, loaded[first_name[alias]] if alias in first_name else as_ghost(parameter, device))
-    return _with_buffers_on(model, device), [key for key in missing if key in names]
+def load_share(
+    source: Source, config: Config, weights: Mapping[str, Weight], own: Collection[str], device: torch.device
+) -> tuple[nn.Module, list[str]]:
+    """The model with the parameters `own` on `device`. Also returns those of them that the checkpoint lacks."""
+    stored = {lora.base_name(alias) for name in own for alias in weights[name].names if not lora.is_adapter(alias)}
+    with private_randomness():
+        model, missing = source.load(stored, config.seed)
+        select(model, config, source.heads(model))
+
+    def make(name: str, weight: Weight) -> Tensor:
+        if name not in own:
+            return as_ghost(weight, device)
+        if lora.is_adapter(name):
+            return nn.Parameter(torch.zeros(weight.shape), weight.trained)
+        # A copy even on the CPU, where the loaded tensor is a mapping of the checkpoint file.
+        return nn.Parameter(model.get_parameter(name).detach().to(device, weight.dtype, copy=True), weight.trained)
+
+    set_weights(model, weights, make)
+    _initialize_adapters(model, own, config.seed, device)
+    return _with_buffers_on(model.train(), device), sorted({*missing} & {*map(lora.base_name, own)})
 
 
-def aliases(model: nn.Module) -> Aliases:
-    groups: dict[int, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        groups.setdefault(id(parameter), []).append(name)
-    return {group[0]: group for group in groups.values()}
+def set_weights(model: nn.Module, weights: Mapping[str, Weight], make: Callable[[str, Weight], Tensor]) -> None:
+    """Put `make(name, weight)` in the place of each of `weights`, keeping ties."""
+    for name, weight in weights.items():
+        parameter = make(name, weight)
+        for alias in weight.names:
+            module, _, leaf = alias.rpartition(".")
+            setattr(model.get_submodule(module), leaf, parameter)
 
 
-def replace_parameters(model: nn.Module, names: Aliases, change: Callable[[Tensor], Tensor]) -> None:
-    """Put `change(parameter)` in the place of each of the parameters `names`, keeping ties."""
-    for name, group in names.items():
-        replacement = change(model.get_parameter(name))
-        for alias in group:
-            _assign(model, alias, replacement)
+def as_ghost(like: Tensor | Weight, device: torch.device) -> Tensor:
+    return nn.Parameter(Ghost(like.shape, like.dtype, device), requires_grad=False)
 
 
-def as_ghost(parameter: Tensor, device: torch.device) -> Tensor:
-    return nn.Parameter(Ghost(parameter.shape, parameter.dtype, device), requires_grad=False)
-
-
-def _load(source: ModelSource, wanted: Collection[str] | None) -> tuple[nn.Module, list[str]]:
-    try:
-        with torch.random.fork_rng(devices=[]):
-            model, missing = internals.load_only(source.model_class, source.location, wanted, **_OPTIONS)
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise ConfigError(
-            f"The weights of model={source.name} can't be loaded: {first_line(error)}. "
-            "Check that they are complete and match config.json."
-        ) from error
-    return model.train(), missing
-
-
-def _assign(model: nn.Module, name: str, parameter: Tensor) -> None:
-    module, _, leaf = name.rpartition(".")
-    setattr(model.get_submodule(module), leaf, parameter)
+def _initialize_adapters(model: nn.Module, own: Collection[str], seed: int, device: torch.device) -> None:
+    """On the CPU and from a seed for each layer, so that neither the device nor the cuts matter."""
+    adapters = [name for name in own if lora.is_adapter(name)]
+    for path in sorted({name.partition(".lora_")[0] for name in adapters}):
+        with private_randomness(derive_seed(seed, "adapter", path)):
+            lora.initialize(model.get_submodule(path))
+    for parameter in map(model.get_parameter, adapters):
+        parameter.data = parameter.data.to(device)
 
 
 def _with_buffers_on(model: nn.Module, device: torch.device) -> nn.Module:

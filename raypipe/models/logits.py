@@ -9,7 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from raypipe.models.accumulation import arithmetic_dtype
+from raypipe.models.backlog import Backlog
 from raypipe.models.graph import ModelGraph
+
+Tail = tuple[Callable[[Tensor], Tensor], ...]
 
 _ELEMENTWISE = {"add", "sub", "mul", "div", "true_divide", "tanh", "sigmoid", "clamp", "float", "to", "contiguous"}
 _OPERATORS = {"__radd__", "__rmul__", "__add__", "__sub__", "__mul__", "__truediv__"}
@@ -28,16 +32,19 @@ class LazyLogits(Tensor):
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
-    tail: tuple[Callable[[Tensor], Tensor], ...]
+    backlog: Backlog
+    tail: Tail
     whole: Tensor | None
 
     @staticmethod
     def of(
-        hidden: Tensor, weight: Tensor, bias: Tensor | None, tail: tuple[Callable[[Tensor], Tensor], ...] = ()
+        hidden: Tensor, weight: Tensor, bias: Tensor | None, backlog: Backlog, tail: Tail = (), dtype: Any = None
     ) -> "LazyLogits":
+        """`hidden` has the dtype of the arithmetic."""
         shape = (*hidden.shape[:-1], len(weight))
-        lazy = Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=hidden.dtype, device=hidden.device)
-        lazy.hidden, lazy.weight, lazy.bias, lazy.tail, lazy.whole = hidden, weight, bias, tail, None
+        lazy = Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=dtype or hidden.dtype, device=hidden.device)
+        lazy.hidden, lazy.weight, lazy.bias, lazy.backlog = hidden, weight, bias, backlog
+        lazy.tail, lazy.whole = tail, None
         return lazy
 
     def finish(self, projected: Tensor) -> Tensor:
@@ -48,7 +55,7 @@ class LazyLogits(Tensor):
 
     def compute(self) -> Tensor:
         if self.whole is None:
-            self.whole = self.finish(F.linear(self.hidden, self.weight, self.bias))
+            self.whole = self.finish(F.linear(self.hidden, self.weight.to(self.hidden.dtype), self.bias))
         return self.whole
 
     @classmethod
@@ -59,11 +66,12 @@ class LazyLogits(Tensor):
                 return func(*args, **kwargs)
         lazy, operands = (args[0], args[1:]) if args else (None, ())
         if isinstance(lazy, LazyLogits) and lazy.whole is None and _defers(func, lazy, (*operands, *kwargs.values())):
-            if func.__name__ in ("float", "to", "contiguous"):
-                return lazy
             operands = tree_map_only(Tensor, Tensor.flatten, operands)
+            dtype = func(lazy.hidden.new_empty(0, len(lazy.weight), dtype=lazy.dtype), *operands, **kwargs).dtype
+            if func.__name__ in ("float", "to", "contiguous") and dtype is lazy.dtype:
+                return lazy
             tail = (*lazy.tail, lambda rows: func(rows, *operands, **kwargs))
-            return cls.of(lazy.hidden, lazy.weight, lazy.bias, tail)
+            return cls.of(lazy.hidden, lazy.weight, lazy.bias, lazy.backlog, tail, dtype)
         args, kwargs = tree_map_only(LazyLogits, LazyLogits.compute, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -73,12 +81,12 @@ class LazyLogits(Tensor):
 
 
 def _defers(func: Any, lazy: LazyLogits, operands: tuple[Any, ...]) -> bool:
-    """Whether `func` treats every position alike, keeps the dtype and involves nothing that is trained."""
+    """Whether `func` treats every position alike and involves nothing that is trained."""
     name = getattr(func, "__name__", "")
     if name not in _ELEMENTWISE and name not in _OPERATORS:
         return False
     if name in ("float", "to"):
-        return lazy.dtype is torch.float32 and all(each in (lazy.dtype, lazy.device) for each in operands)
+        return all(isinstance(each, torch.dtype) or each == lazy.device for each in operands)
     return all(
         isinstance(each, int | float)
         or (type(each) is Tensor and not each.requires_grad and each.shape[:-1].numel() == 1 and each.ndim <= lazy.ndim)
@@ -86,17 +94,17 @@ def _defers(func: Any, lazy: LazyLogits, operands: tuple[Any, ...]) -> bool:
     )
 
 
-def defer_logits(model: Any, graph: ModelGraph) -> None:
+def defer_logits(model: Any, graph: ModelGraph, backlog: Backlog) -> None:
     """Make the vocabulary projection give lazy logits, if it is a plain linear layer and nothing but glue follows."""
     head = model.get_output_embeddings()
     if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
         return
     holders = [unit for unit in graph.units if any(head is each for each in model.get_submodule(unit.module).modules())]
     if holders == [graph.units[-1]]:
-        head.forward = partial(_project, head)  # type: ignore[method-assign]
+        head.forward = partial(_project, backlog, head)  # type: ignore[method-assign]
 
 
-def _project(head: nn.Linear, input: Tensor) -> Tensor:
-    if type(input) is not Tensor or not isinstance(head.weight, nn.Parameter):
+def _project(backlog: Backlog, head: nn.Linear, input: Tensor) -> Tensor:
+    if type(input) is not Tensor or type(head.weight) is not nn.Parameter:
         return F.linear(input, head.weight, head.bias)
-    return LazyLogits.of(input, head.weight, head.bias)
+    return LazyLogits.of(input.to(arithmetic_dtype(head.weight)), head.weight, head.bias, backlog)

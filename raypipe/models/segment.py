@@ -1,5 +1,6 @@
 """Running one segment: the model's own `forward`, with the units before it skipped and those after it never reached."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from raypipe.errors import SplitError
 from raypipe.models.ghost import Ghost
 from raypipe.models.graph import ModelGraph, Value
 from raypipe.models.outline import Form, leaves, rebuild, run_outlined
+from raypipe.models.randomness import seed_python
 from raypipe.models.units import Call, Units
 from raypipe.seeds import derive_seed
 
@@ -17,9 +19,11 @@ from raypipe.seeds import derive_seed
 @dataclass
 class SegmentOutput:
     outlines: list[Any]
-    """One for each unit so far."""
+    """One for each unit so far; None for one that LayerDrop skipped."""
     values: dict[Value, Tensor] = field(default_factory=dict)
     """What later segments need."""
+    ran: set[int] = field(default_factory=set)
+    """The units that this segment computed."""
     result: Any = None
     """From the last segment, the model's output."""
 
@@ -33,6 +37,8 @@ class SegmentModel:
 
     def __init__(self, units: Units, graph: ModelGraph, first: int, end: int, device: torch.device) -> None:
         self.units, self.graph, self.first, self.end, self.device = units, graph, first, end, device
+        self.observe: Callable[[int, Any], None] = lambda index, output: None
+        """Sees the output of each unit that is computed."""
         self.is_last = end == len(graph.units)
         self.exports: dict[int, list[Value]] = {}
         for value in sorted(graph.inputs(end, len(graph.units))):
@@ -43,7 +49,7 @@ class SegmentModel:
             self._generators.append(torch.cuda.default_generators[device.index or 0])
 
     def __call__(
-        self, inputs: dict[str, Any], outlines: list[Any], received: dict[Value, Tensor], seed: int
+        self, inputs: dict[Any, Any], outlines: list[Any], received: dict[Value, Tensor], seed: int
     ) -> SegmentOutput:
         """Run on one micro-batch, given the outlines of all earlier units and the values that cross into this segment.
 
@@ -54,8 +60,10 @@ class SegmentModel:
 
         def handle(call: Call) -> Any:
             nonlocal index
-            index += 1
-            self._expect(index, call.name)
+            index = self._next(index, call.name)
+            output.outlines += [None] * (min(index, self.end) - len(output.outlines))
+            if index >= self.end:
+                raise _Leave
             if index < self.first:
                 result = self._skip(index, call, outlines[index], received)
             else:
@@ -67,10 +75,12 @@ class SegmentModel:
             return result
 
         self._seed(seed, index, "glue")
+        seed_python(seed)
         try:
             with self.units.handled_by(handle):
-                output.result = self.units.model(**inputs)
-            self._expect(index + 1, None)
+                output.result = self.units.call_model(inputs)
+            self._next(index, None)
+            output.outlines += [None] * (self.end - len(output.outlines))
         except _Leave:
             pass
         except SplitError as error:
@@ -78,13 +88,18 @@ class SegmentModel:
             raise SplitError(f"The model can't be split like this: near {where}, {error}.") from error
         return output
 
-    def _expect(self, index: int, module: str | None) -> None:
-        expected = self.graph.units[index].module if index < len(self.graph.units) else None
+    def _next(self, index: int, module: str | None) -> int:
+        """The unit after `index` that a call of `module` is. None stands for the model's end."""
+        units, index = self.graph.units, index + 1
+        while index < len(units) and units[index].optional and units[index].module != module:
+            index += 1
+        expected = units[index].module if index < len(units) else None
         if module != expected:
             raise SplitError(
-                f"it ran {module or 'nothing more'} where its dry run ran {expected or 'nothing more'}. "
-                "If it drops layers at random, set `layerdrop` to 0 in its config.json"
+                f"it ran {module or 'nothing more'} where its dry run ran {expected or 'nothing more'}, "
+                "so its layers depend on the data"
             )
+        return index
 
     def _seed(self, *position: int | str) -> None:
         seed = derive_seed(*position)
@@ -106,6 +121,8 @@ class SegmentModel:
     def _compute(self, index: int, call: Call, output: SegmentOutput) -> Any:
         result, outlined = run_outlined(call)
         output.outlines.append(outlined)
+        output.ran.add(index)
+        self.observe(index, result)
         flat, forms = list(leaves(result)), list(leaves(outlined))
         if any(isinstance(leaf, Ghost) and isinstance(form, Form) for leaf, form in zip(flat, forms, strict=True)):
             raise SplitError("it used a tensor that its dry run did not use, and another stage holds it")

@@ -1,78 +1,35 @@
-"""Finding a model in a folder or on the hub, and reading its config and tokenizer."""
+"""What a model's origin has to offer. `hub` reads a Hugging Face model, and `module` any `torch.nn.Module`."""
 
-import os
-from dataclasses import dataclass, replace
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import transformers
-from huggingface_hub import try_to_load_from_cache
-
-from raypipe.errors import ConfigError, first_line
+from torch import Tensor, nn
 
 
-@dataclass(frozen=True)
-class ModelSource:
-    name: str
-    """The hub id or the absolute folder."""
-    config: Any
-    model_class: Any
-    snapshot: str | None = None
+class Source(Protocol):
+    @property
+    def name(self) -> str: ...
 
     @property
-    def vocabulary(self) -> int:
-        return int(self.config.get_text_config().vocab_size)
+    def identity(self) -> Any:
+        """Plain data that changes with the model's structure."""
 
     @property
-    def positions(self) -> int | None:
-        """The longest row that the model takes, if it has a limit."""
-        text = self.config.get_text_config()
-        limits = (
-            getattr(text, key, None) for key in ("max_position_embeddings", "max_target_positions", "max_seq_len")
-        )
-        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    def files(self) -> list[Path]:
+        """What every stage must be able to see."""
 
-    @property
-    def location(self) -> str:
-        """Where this machine loads it from."""
-        return self.snapshot if self.snapshot and os.path.isdir(self.snapshot) else self.name
+    def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
+        """The model with its buffers and at least the `wanted` parameters; others may be on the meta device.
 
-    def pinned(self) -> "ModelSource":
-        """Call this once the weights are downloaded. Stages then read that very copy, and don't ask the hub again."""
-        config = None if os.path.isdir(self.name) else try_to_load_from_cache(self.name, "config.json")
-        return replace(self, snapshot=os.path.dirname(config)) if isinstance(config, str) else self
+        With None, it only needs to be tied as it will be in training. Also returns the names drawn from `seed`.
+        """
 
-    def tokenizer(self) -> Any | None:
-        """The model's tokenizer, or None if it comes without one."""
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
-        except Exception:  # each kind of tokenizer fails in its own way when its files are absent
-            return None
-        # Without files, some kinds come up with nothing but their special tokens.
-        return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+    def heads(self, model: nn.Module) -> list[str]:
+        """The modules that belong to the task and not to the pretrained model."""
 
+    def as_saved(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`tensors`, given under all their names, as they go into the exported files."""
 
-def find_model(name: str, classes: Any, task: str) -> ModelSource:
-    """`classes` is the mapping of transformers from a config's type to the model class for `task`."""
-    if os.path.isdir(name) and not Path(name, "config.json").is_file():
-        raise ConfigError(f"model={name} has no config.json. Name a folder written by save_pretrained, or a hub id.")
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        if os.path.isdir(name) or not isinstance(error, OSError):
-            raise ConfigError(
-                f"model={name} can't be used: {first_line(error)}. Name a model that transformers "
-                f"{transformers.__version__} loads without custom code."
-            ) from None
-        raise ConfigError(
-            f"model={name} is not a folder, and was not found on the Hugging Face hub or in its cache. Check the "
-            "spelling and the network; for a private or gated model, run `hf auth login`."
-        ) from None
-    if type(config) not in classes:
-        raise ConfigError(
-            f"model={name} is a {config.model_type} model, which transformers does not offer for task={task}. "
-            "Choose another model."
-        )
-    if getattr(config, "quantization_config", None):
-        raise ConfigError(f"model={name} is quantized, so its weights can't be trained. Name the unquantized model.")
-    return ModelSource(name, config, classes[type(config)])
+    def write_configs(self, skeleton: nn.Module, folder: Path) -> None:
+        """Add to the exported folder all but the weights."""

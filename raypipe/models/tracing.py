@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.flop_counter import flop_registry
 
+from raypipe.errors import ConfigError
 from raypipe.models.ghost import SHAPE_ONLY, Ghost, steering_inputs, written_inputs
-from raypipe.models.graph import ModelGraph, Unit, Value
+from raypipe.models.graph import ModelGraph, Unit, Value, Weight
+from raypipe.models.hollow import Hollow, flops, hollow_zeros
 from raypipe.models.outline import Form, leaves, map_leaves, run_outlined
+from raypipe.models.randomness import LayerDraws, private_randomness
 from raypipe.models.units import Call, Units
 
 
@@ -36,12 +37,40 @@ class _Record:
     flops: int = 0
 
 
-def trace(units: Units, inputs: dict[str, Any], result: Callable[[Any], Any]) -> ModelGraph:
+def trace(units: Units, weights: dict[str, Weight], inputs: dict[Any, Any], result: Callable[[Any], Any]) -> ModelGraph:
     """The graph of a model whose parameters are all ghosts. `result` picks the part of its output that is used."""
+    draws = LayerDraws(keep=True)
+    graph = _trace(units, weights, inputs, result, draws)
+    if not draws.drawn:
+        return graph
+    always = {unit.module for unit in _trace(units, weights, inputs, result, LayerDraws(keep=False)).units}
+    marked: list[Unit] = []
+    for unit in graph.units:
+        # In the place of a dropped layer's output it may get what the code before that layer made of some parameters.
+        before = [marked[value.unit] for value in unit.reads if marked[value.unit].optional]
+        inherited = graph.glue_parameters & {name for each in before for name in each.parameters}
+        marked.append(replace(unit, optional=unit.module not in always, parameters=unit.parameters | inherited))
+    return replace(graph, units=tuple(marked))
+
+
+def _trace(
+    units: Units, weights: dict[str, Weight], inputs: dict[Any, Any], result: Callable[[Any], Any], draws: LayerDraws
+) -> ModelGraph:
     tracer = _Tracer(units.model)
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), tracer, units.handled_by(tracer.unit):
-        used = result(units.model(**inputs))
-    return tracer.graph(leaves(used))
+    buffers = {buffer: buffer.clone() for buffer in units.model.buffers()}
+    try:
+        with private_randomness(), torch.no_grad(), draws, Hollow(), tracer, units.handled_by(tracer.unit):
+            used = result(units.call_model(inputs))
+    except Exception as error:
+        where = (
+            f"{'in' if tracer.in_unit else 'after'} {tracer.records[-1].module}" if tracer.records else "at its start"
+        )
+        error.add_note(where)
+        raise
+    finally:
+        for buffer, before in buffers.items():
+            buffer.copy_(before)
+    return tracer.graph(leaves(used), weights)
 
 
 class _Tracer(TorchDispatchMode):
@@ -86,8 +115,7 @@ class _Tracer(TorchDispatchMode):
         sources = self._sources_of(inputs)
         if self.in_unit:
             self.records[-1].sources |= sources
-            if counter := flop_registry.get(op.overloadpacket):
-                self.records[-1].flops += counter(*args, **kwargs, out_val=result)
+            self.records[-1].flops += flops(op, args, kwargs, result)
             sources = {_Inside(len(self.records) - 1)} if sources else set()
         else:
             self.glue_parameters |= {source for source in sources if isinstance(source, str)}
@@ -98,7 +126,12 @@ class _Tracer(TorchDispatchMode):
             self.sources[storage] = self.sources.get(storage, frozenset()) | sources
         return result
 
-    def graph(self, used: Iterable[Any]) -> ModelGraph:
+    def graph(self, used: Iterable[Any], weights: dict[str, Weight]) -> ModelGraph:
+        if not self.records:
+            raise ConfigError(
+                f"{type(self.model).__name__} calls no submodule that has weights, so it can't be cut. Put its layers "
+                "in submodules, or wrap it in torch.nn.Sequential."
+            )
         self.records[-1].sources |= self.steering | self._sources_of(x for x in used if isinstance(x, Tensor))
         units: list[Unit] = []
         bonds: set[int] = set()
@@ -110,18 +143,15 @@ class _Tracer(TorchDispatchMode):
             calls[record.module] += 1
             earliest = min((each.unit for each in record.sources if isinstance(each, _Inside)), default=index)
             bonds.update(range(earliest + 1, index + 1))
-        sizes = {name: parameter.numel() for name, parameter in self.model.named_parameters()}
-        unused = set(sizes).difference(*(unit.parameters for unit in units))
+        unused = set(weights).difference(*(unit.parameters for unit in units))
         units[0] = replace(units[0], parameters=units[0].parameters | unused)  # some stage has to save them
-        return ModelGraph(tuple(units), sizes, frozenset(self.glue_parameters), frozenset(bonds))
+        return ModelGraph(tuple(units), weights, frozenset(self.glue_parameters), frozenset(bonds))
 
     def _sources_of(self, tensors: Iterable[Tensor]) -> set[_Source]:
         return {source for tensor in tensors for source in self.sources.get(_storage(tensor), ())}
 
     def _zeros(self, parameter: Ghost) -> Tensor:
-        # NumPy's zeros take no memory until they are written to.
-        raw = torch.from_numpy(np.zeros(max(parameter.nbytes, 8), np.uint8))
-        zeros = raw[: parameter.nbytes].view(parameter.dtype).view(parameter.shape)
+        zeros = hollow_zeros(parameter.shape, parameter.dtype)
         self.sources[_storage(zeros)] = frozenset({self.names[id(parameter)]})
         return zeros
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
+
+from raypipe.models.internals import router_logits
 
 
 class Call(NamedTuple):
@@ -22,6 +25,8 @@ class Call(NamedTuple):
 
 Handler = Callable[[Call], Any]
 
+_LISTS = (nn.ModuleList, nn.Sequential)
+
 
 class Units:
     """Routes a model's unit calls to a handler. The model's code and its parameter names stay as they are."""
@@ -34,6 +39,11 @@ class Units:
             if module not in seen:
                 seen.add(module)
                 module.forward = self._intercept(name, module, module.forward)
+
+    def call_model(self, inputs: dict[Any, Any]) -> Any:
+        """The inputs whose keys are numbers go by position."""
+        args = [value for key, value in inputs.items() if isinstance(key, int)]
+        return self.model(*args, **{key: value for key, value in inputs.items() if isinstance(key, str)})
 
     @contextmanager
     def handled_by(self, handler: Handler | None) -> Iterator[None]:
@@ -50,7 +60,11 @@ class Units:
                 return forward(*args, **kwargs)
             self._handler = None  # a shared module called from inside a unit is part of that unit
             try:
-                return handler(Call(name, module, forward, args, kwargs))
+                if (collected := router_logits()) is None:
+                    return handler(Call(name, module, forward, args, kwargs))
+                output, logits = handler(Call(name, module, partial(_collecting, forward, collected), args, kwargs))
+                collected += logits
+                return output
             finally:
                 self._handler = handler
 
@@ -58,13 +72,22 @@ class Units:
         return intercepted
 
 
+def _collecting(forward: Callable[..., Any], collected: list[Any], *args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:
+    """Make what hooks collect inside a unit a part of its output, so that it can cross a cut."""
+    before = len(collected)
+    output = forward(*args, **kwargs)
+    own, collected[before:] = collected[before:], []
+    return output, own
+
+
 def _unit_modules(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     for name, child in parent.named_children():
-        if next(child.parameters(), None) is None:
+        if not child.state_dict(keep_vars=True):
             continue
         is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
-        holds_blocks = any(isinstance(inner, nn.ModuleList) for inner in child.modules())
-        if is_container or (holds_blocks and not isinstance(parent, nn.ModuleList)):
+        # An element of a list is a block, whatever it holds. The list that is the model itself is the exception.
+        kinds = (nn.ModuleList if not prefix else ()) if isinstance(parent, _LISTS) else _LISTS
+        if is_container or any(isinstance(inner, kinds) for inner in child.modules()):
             yield from _unit_modules(child, f"{prefix}{name}.")
-        else:
+        elif not isinstance(child, nn.ParameterList | nn.ParameterDict):
             yield prefix + name, child

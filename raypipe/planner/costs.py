@@ -1,49 +1,83 @@
-"""Measured costs, and the cache that makes the same command get the same plan."""
+"""What each unit costs, and the cache that makes the same command get the same plan."""
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from raypipe.disk import cache_folder, fingerprint, write_json
+from raypipe.plan import Work
 
-COSTS_FORMAT = 1
+COSTS_FORMAT = 2
 
 
-class UnitCost(NamedTuple):
-    forward: float
-    backward: float
-    """Seconds."""
+class Effort(NamedTuple):
+    flops: int
+    traffic: int
+    """Bytes read and written."""
+    operations: int
+
+
+class UnitCount(NamedTuple):
+    """Counted, so it is the same every time. Sizes are in bytes."""
+
+    efforts: list[Effort]
+    """Of the forward pass, and of the two halves of the backward pass."""
     kept: int
-    """Bytes held from the forward pass to the backward pass."""
+    """From the forward pass to a whole backward pass."""
+    kept_split: int
+    """From the forward pass to a split backward pass."""
+    deferred: int
+    """From that to its weight gradients."""
     scratch: int
-    """Bytes held only while it runs."""
+    """Held only while it runs."""
     outputs: list[int]
-    """Bytes at each position of its output."""
+    """At each position of its output."""
 
 
-@dataclass(frozen=True)
-class Costs:
-    """For one micro-batch of `tokens` tokens."""
+class Timings(NamedTuple):
+    """Seconds on one device."""
 
-    tokens: int
-    units: list[UnitCost]
+    units: list[Work]
     update: float
-    """Seconds per parameter for the gradient norm and the optimizer's step."""
+    """For each trained number: the gradient norm and the optimizer's step."""
 
 
-def cached_costs(key: Any, measure: Callable[[], Costs]) -> Costs:
+class Speed(NamedTuple):
+    """A device in three figures."""
+
+    flops: float
+    bytes_per_second: float
+    operation_seconds: float
+
+    def timings(self, counts: list[UnitCount]) -> Timings:
+        def seconds(effort: Effort) -> float:
+            busy = effort.flops / self.flops + effort.traffic / self.bytes_per_second
+            return busy + effort.operations * self.operation_seconds
+
+        return Timings([Work(*map(seconds, count.efforts)) for count in counts], 32 / self.bytes_per_second)
+
+
+NOMINAL = {"cpu": Speed(1.2e11, 1.5e10, 5e-6), "cuda": Speed(13e12, 6e11, 4e-6)}
+"""One core, and an 11 GiB card of 2018."""
+
+
+def cached(key: Any, measure: Callable[[], Any]) -> Any:
+    """The result of `measure` as JSON gives it back."""
     path = cache_folder("costs") / f"{fingerprint(COSTS_FORMAT, key)}.json"
 
-    def read() -> Costs | None:
+    def read() -> Any:
         try:
-            saved = json.loads(path.read_bytes())
-            return Costs(saved["tokens"], [UnitCost(*unit) for unit in saved["units"]], saved["update"])
-        except (OSError, ValueError, KeyError, TypeError):
+            return json.loads(path.read_bytes())
+        except (OSError, ValueError):
             return None
 
-    costs = read() or measure()
-    if earlier := read():  # perhaps from a run that measured at the same time
-        return earlier
-    write_json(path, asdict(costs))
-    return costs
+    if (result := read()) is None:
+        result = json.loads(json.dumps(measure()))
+        if (earlier := read()) is not None:  # from a run that measured at the same time
+            return earlier
+        write_json(path, result)
+    return result
+
+
+def as_counts(plain: Any) -> list[UnitCount]:
+    return [UnitCount([Effort(*each) for each in efforts], *sizes) for efforts, *sizes in plain]

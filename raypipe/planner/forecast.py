@@ -1,81 +1,183 @@
 """What a plan will cost: its step time, and each stage's memory and idle time."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
-from raypipe.models.graph import ModelGraph
-from raypipe.plan import Plan, StageForecast
-from raypipe.planner.costs import Costs
+from raypipe.engine.job import Job
+from raypipe.engine.pipeline import Link
+from raypipe.engine.replicas import BUCKET_BYTES
+from raypipe.optim.optimizers import OPTIMIZERS
+from raypipe.plan import Plan, Segment, StageForecast, Work
+from raypipe.planner.costs import Timings, UnitCount
 from raypipe.program import Content, Instruction, Op, Parcel
-from raypipe.schedules.build import training_program
-from raypipe.schedules.simulate import simulate
+from raypipe.schedules.build import training_timeline
+from raypipe.schedules.simulate import Simulation, simulate
 
-_PASS_SECONDS = 5e-4  # the Python of entering the model and skipping to a segment
-_LATENCY_SECONDS = 2e-4
-_WEIGHT_BYTES = 4
+# The Python of entering the model, and of skipping one unit.
+PASS_SECONDS, SKIP_SECONDS = 5e-4, 5e-5
 
 
 @dataclass(frozen=True)
 class Setting:
-    """All that a forecast needs besides the plan."""
+    """All that a forecast needs besides the cuts and the schedule."""
 
-    graph: ModelGraph
-    costs: Costs
-    typical_tokens: int
-    most_tokens: int
-    """In a micro-batch. Costs are taken to grow in proportion."""
-    state_copies: int
-    bytes_per_second: float
+    job: Job
+    agg: int
+    typical: list[UnitCount]
+    pace: float
+    """From the micro-batch that was measured to a typical one."""
+    largest: list[UnitCount]
+    bulk: float
+    """From the micro-batch that was counted to the largest."""
+    work: list[Work]
+    """Counted, never timed."""
+    timings: list[Timings]
+    memory: list[int]
+    baseline: list[int]
+    """These three by stage."""
+    link: Callable[[int, int], Link]
+
+    @property
+    def stages(self) -> int:
+        return len(self.memory)
+
+    @property
+    def replicas(self) -> int:
+        return self.job.config.workers // self.stages
+
+    @cached_property
+    def resident(self) -> dict[str, int]:
+        """The bytes of each weight, with its gradient and its optimizer state."""
+        config = self.job.config.optimizer
+        state = OPTIMIZERS[config.name].state_size
+        return {
+            name: each.dtype.itemsize * (each.size + each.trained * (each.size + state(config, each.shape)))
+            for name, each in self.job.graph.weights.items()
+        }
+
+    def trained(self, names: Iterable[str]) -> int:
+        weights = self.job.graph.weights
+        return sum(weights[name].size for name in names if weights[name].trained)
+
+    def plan(self, schedule: str, cuts: Sequence[int], placement: Sequence[int], recompute: Iterable[int]) -> Plan:
+        graph, recomputed = self.job.graph, set(recompute)
+        segments = tuple(
+            replace(each, work=_total(self.work[each.first : each.end]), recompute=index in recomputed)
+            for index, each in enumerate(graph.segments(cuts, placement))
+        )
+        return Plan(segments, schedule, self.agg, graph.ties(segments), self.replicas)
 
 
-def forecast(plan: Plan, setting: Setting) -> Plan:
+def forecast(plan: Plan, setting: Setting) -> tuple[Plan, Simulation]:
     """`plan` with its predictions filled in."""
-    graph, costs = setting.graph, setting.costs
-    pace, bulk = setting.typical_tokens / costs.tokens, setting.most_tokens / costs.tokens
-    units = [costs.units[segment.first : segment.end] for segment in plan.segments]
-    forward = [sum(unit.forward for unit in each) * pace + _PASS_SECONDS for each in units]
-    backward = [sum(unit.backward for unit in each) * pace for each in units]
-    activations = [sum(unit.kept for unit in each) for each in units]
-    inputs = [graph.inputs(segment.first, segment.end) for segment in plan.segments]
-    held = [[plan.segments[index] for index in plan.segments_on(stage)] for stage in range(plan.stages)]
-    parameters = [sum(graph.sizes[name] for name in graph.parameters(segments)) for segments in held]
-
-    def crossing(source: int, target: int) -> int:
-        span = range(plan.segments[source].first, plan.segments[source].end)
-        return sum(costs.units[unit].outputs[position] for unit, position in inputs[target] if unit in span)
+    graph = setting.job.graph
+    held = [graph.parameters(plan.segments[index] for index in plan.segments_on(stage)) for stage in range(plan.stages)]
+    trained = [setting.trained(names) for names in held]
+    costs = [_segment_cost(segment, setting) for segment in plan.segments]
+    unit_of = [index for index, segment in enumerate(plan.segments) for _ in range(segment.first, segment.end)]
+    crossing: dict[tuple[int, int], float] = {}
+    for target, segment in enumerate(plan.segments):
+        for unit, position in graph.inputs(segment.first, segment.end):
+            size = sum(setting.typical[unit].outputs[position : position + 1]) * setting.pace
+            crossing[unit_of[unit], target] = crossing.get((unit_of[unit], target), 0.0) + size
 
     def tied(*stages: int) -> int:
-        ties = (tie for tie in plan.ties if set(stages) <= set(tie.stages))
-        return _WEIGHT_BYTES * sum(graph.sizes[name] for tie in ties for name in tie.parameters)
+        return 4 * sum(setting.trained(tie.parameters) for tie in plan.ties if set(stages) <= set(tie.stages))
 
-    def size(parcel: Parcel) -> float:
-        if parcel.content in (Content.ACTIVATIONS, Content.GRADIENTS):
-            return crossing(*sorted((parcel.source, parcel.target))) * pace
-        return tied(parcel.source, parcel.target) if parcel.content in (Content.TIED_PART, Content.TIED_SUM) else 0
+    def transit(parcel: Parcel, sender: int, receiver: int) -> float:
+        if parcel.micro is not None:
+            size = crossing.get((min(parcel.source, parcel.target), max(parcel.source, parcel.target)), 0.0)
+        else:
+            size = tied(sender, receiver) if parcel.content in (Content.TIED_PART, Content.TIED_SUM) else 0
+        return setting.link(sender, receiver).seconds(size)
 
     def seconds(instruction: Instruction) -> float:
-        index = instruction.segment
-        if instruction.op is Op.SEND:
-            return _LATENCY_SECONDS + size(instruction.takes[0]) / setting.bytes_per_second
-        if index is None:
-            return parameters[instruction.stage] * costs.update if instruction.op is Op.STEP else 0.0
-        recomputes = plan.segments[index].recompute
-        if instruction.op is Op.FORWARD:
-            return 0.0 if recomputes and index == len(plan.segments) - 1 else forward[index]
-        return backward[index] + (forward[index] if recomputes else 0.0)
+        stage = instruction.stage
+        if instruction.segment is not None:
+            return costs[instruction.segment].seconds(instruction)
+        if instruction.op is Op.GATHER:  # a ring, less the part that runs behind the last weight pass
+            ring = setting.link(stage, stage + plan.stages).seconds(8 * trained[stage] * (1 - 1 / plan.replicas))
+            return max(0.0, ring - costs[plan.segments_on(stage)[0]].times.weights)
+        if instruction.op is Op.REDUCE:  # adding the other stages' parts to its own
+            return (
+                sum(tied(stage, parcel.source) for parcel in instruction.takes) / 4 * setting.timings[stage].update / 2
+            )
+        return trained[stage] * setting.timings[stage].update if instruction.op is Op.STEP else 0.0
 
-    def scratch(index: int) -> int:
-        return max(unit.scratch for unit in units[index]) + (
-            activations[index] if plan.segments[index].recompute else 0
+    def memory(instruction: Instruction) -> tuple[float, float]:
+        if instruction.segment is not None:
+            return costs[instruction.segment].memory(instruction)
+        if instruction.op is Op.STEP:
+            largest = max((setting.trained([name]) for name in held[instruction.stage]), default=0)
+            copies = OPTIMIZERS[setting.job.config.optimizer.name].scratch_copies
+            return 4 * largest * copies + tied(instruction.stage), 0
+        return min(BUCKET_BYTES, 4 * trained[instruction.stage]) if instruction.op is Op.SHARE else 0, 0
+
+    instructions = (timed.instruction for timed in training_timeline(plan))
+    simulation = simulate(instructions, plan.stages, seconds, transit, memory)
+    stages = tuple(
+        StageForecast(
+            sum(graph.weights[name].size for name in names),
+            round(
+                setting.baseline[stage] + sum(setting.resident[name] for name in names) + simulation.peak_bytes[stage]
+            ),
+            simulation.idle[stage],
         )
+        for stage, names in enumerate(held)
+    )
+    return replace(plan, forecast=stages, step_seconds=simulation.seconds), simulation
 
-    kept = [
-        sum(crossing(source, index) for source in segment.sources) + (0 if segment.recompute else activations[index])
-        for index, segment in enumerate(plan.segments)
-    ]
-    simulation = simulate(training_program(plan), seconds, kept)
-    stages = []
-    for stage, count in enumerate(parameters):
-        state = count * _WEIGHT_BYTES * (2 + setting.state_copies) + tied(stage)
-        passing = simulation.peak_activations[stage] + max(scratch(index) for index in plan.segments_on(stage))
-        stages.append(StageForecast(count, state + round(passing * bulk), simulation.idle[stage]))
-    return replace(plan, forecast=tuple(stages), step_seconds=simulation.seconds)
+
+class _SegmentCost(NamedTuple):
+    times: Work
+    recompute: bool
+    is_last: bool
+    inputs: float
+    kept: float
+    kept_split: float
+    deferred: float
+    scratch: float
+    """In bytes, as in `UnitCount`."""
+
+    def seconds(self, instruction: Instruction) -> float:
+        forward, inputs, weights = self.times
+        if instruction.op is Op.FORWARD:
+            return 0.0 if self.recompute and self.is_last else forward
+        if instruction.op is Op.BACKWARD:
+            return inputs + (0.0 if instruction.split else weights) + (forward if self.recompute else 0.0)
+        return weights
+
+    def memory(self, instruction: Instruction) -> tuple[float, float]:
+        kept, deferred = (self.kept_split, self.deferred) if instruction.split else (self.kept, 0.0)
+        held = self.inputs + (0.0 if self.recompute else kept)
+        if instruction.op is Op.FORWARD:
+            return held + self.scratch, held
+        if instruction.op is Op.BACKWARD:
+            return self.inputs + max(kept, deferred) - held + self.scratch, deferred - held
+        return 0.0, -self.deferred
+
+
+def _segment_cost(segment: Segment, setting: Setting) -> _SegmentCost:
+    graph, span = setting.job.graph, slice(segment.first, segment.end)
+    forward, inputs, weights = (each * setting.pace for each in _total(setting.timings[segment.stage].units[span]))
+    counts = setting.largest[span]
+    received = sum(
+        sum(setting.largest[unit].outputs[at : at + 1]) for unit, at in graph.inputs(segment.first, segment.end)
+    )
+    sizes = (
+        2 * received,  # and the copy that the model gets
+        sum(each.kept for each in counts),
+        sum(each.kept_split for each in counts),
+        sum(each.deferred for each in counts),
+        max(each.scratch for each in counts),
+    )
+    times = Work(forward + PASS_SECONDS + SKIP_SECONDS * segment.first, inputs, weights)
+    return _SegmentCost(
+        times, segment.recompute, segment.end == len(graph.units), *(each * setting.bulk for each in sizes)
+    )
+
+
+def _total(works: Sequence[Work]) -> Work:
+    return Work(*map(sum, zip(*works, strict=True)))

@@ -7,11 +7,23 @@ from raypipe.models.graph import ModelGraph
 
 def given_layout(config: Config, graph: ModelGraph, stages: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     """The cuts and the placement that the user fixed, or None if they are for the planner to choose."""
+    if config.alg == "ddp":
+        return (), (0,)
     most = len(graph.cut_points) + 1
-    if stages > most:
+    for key, count in (("stages", stages), ("segments", config.segments or 1)):
+        if count > most:
+            bound = min(graph.bonds, default=None)
+            reason = f", since {graph.units[bound].name} shares hidden state with earlier layers" if bound else ""
+            raise ConfigError(
+                f"{key}={count} is more than the {most} pieces that this model can be cut into{reason}. "
+                f"Set {key} to {most} or less."
+            )
+    if config.segments and config.segments < stages:
+        raise ConfigError(f"segments={config.segments} is too few for stages={stages}. Set it to {stages} or more.")
+    if isinstance(config.recompute, list) and any(index > len(config.cuts or ()) for index in config.recompute):
         raise ConfigError(
-            f"stages={stages} is more than the {most} pieces that this model can be cut into. "
-            f"Set stages to {most} or less."
+            f"recompute={config.recompute} names a segment that cuts does not make. "
+            "Give the cuts, or set recompute=auto."
         )
     if config.cuts is None:
         return None

@@ -1,84 +1,122 @@
-"""The search for the fastest cuts and placement that fit."""
+"""The search for the fastest cuts, placement, schedule and recomputation that fit."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
 
 from raypipe.plan import Plan
-from raypipe.planner.forecast import Setting
+from raypipe.planner.balance import Balancer, Layout, Load
+from raypipe.planner.forecast import Setting, forecast
+from raypipe.planner.placements import PLACEMENTS, segment_counts
+from raypipe.schedules import SCHEDULES
 
-Cuts = tuple[int, ...]
-Candidate = Callable[[Cuts, tuple[int, ...]], Plan]
-"""From cuts and a placement to a plan with its forecast."""
-
+# The effort is bounded by a count and not by a clock, so that the result repeats.
+_SIMULATED_PASSES = 400_000
+_POLISHED = 3
 _WORTHWHILE = 0.99  # a later, less simple candidate must beat this share of the time
+_SEGMENT_TAX = 0.01  # for each further segment a stage: they add transfers and noise that no forecast sees
 
 
-def best_cuts(candidate: Candidate, setting: Setting, stages: int, memory: int) -> Plan:
-    """Try a segment per stage, and then a loop whose last segment returns to the first stage.
+class Search:
+    def __init__(self, setting: Setting, recompute: bool | list[int] | None) -> None:
+        self.setting, self.recompute = setting, recompute
+        self._plans: dict[tuple[str, Layout], Plan] = {}
+        self._balanced: dict[tuple[str, int], list[tuple[Load, Layout]]] = {}
+        self._balancers = [
+            Balancer(setting, each) for each in ([False, True] if recompute is None else [bool(recompute)])
+        ]
+        self._budget = _SIMULATED_PASSES
 
-    The loop keeps a tied embedding and head together, and the stage with the heavy head gets work from the start.
-    """
-    points = setting.graph.cut_points
-    loads = [unit.forward + unit.backward for unit in setting.costs.units]
-    starts = [(_balanced(loads, points, stages, 0.0), tuple(range(stages)))]
-    if 1 < stages <= len(points):
-        last = points[-1]
-        starts.append(((*_balanced(loads[:last], points[:-1], stages, sum(loads[last:])), last), (*range(stages), 0)))
-    return best(
-        [_improve(cuts, points, partial(_placed, candidate, placement), memory) for cuts, placement in starts], memory
-    )
+    def run(self, schedules: Sequence[str], segments: int | None, polish: bool = True) -> Plan:
+        """Balance every family of placements, simulate the promising ones, and polish the best of those."""
+        counts = (
+            [segments] if segments else segment_counts(self.setting.stages, len(self.setting.job.graph.cut_points) + 1)
+        )
+        starts = {name: self._starts(SCHEDULES[name].placements, counts) for name in schedules}
+        if not any(starts.values()):  # too few pieces for this schedule's own placements
+            starts = {name: self._starts(["straight", "mixed"], counts) for name in schedules}
+        # Each schedule's best-balanced layout comes first, so that a large model's budget is spread over them.
+        queue = sorted(
+            (turn, at, name, each) for at, name in enumerate(schedules) for turn, each in enumerate(starts[name])
+        )
+        tried = []
+        for turn, at, name, layout in queue:
+            if turn == 0 or self._budget > _SIMULATED_PASSES // 3:
+                tried.append((self.score(self.plan(name, layout)), at, name, layout))
+        finalists = sorted(sorted(tried)[:_POLISHED], key=lambda each: each[1])
+        return self.best([(self._polish if polish else self.plan)(name, layout) for *_, name, layout in finalists])
+
+    def plan(self, schedule: str, layout: Layout) -> Plan:
+        """If recomputation is open, each stage that is short of memory turns it on, a segment at a time."""
+        if (schedule, layout) not in self._plans:
+            every = range(len(layout.placement))
+            chosen = set(self.recompute if isinstance(self.recompute, list) else every if self.recompute else ())
+            plan = best = self._forecast(schedule, layout, chosen)
+            while self.recompute is None and (more := set(self._to_recompute(plan))):
+                plan = self._forecast(schedule, layout, chosen := chosen | more)
+                best = min(best, plan, key=self.score)
+            self._plans[schedule, layout] = best
+        return self._plans[schedule, layout]
+
+    def best(self, plans: Sequence[Plan]) -> Plan:
+        """The fastest plan that fits, or else the one that comes nearest. Of near equals, the first."""
+        chosen = plans[0]
+        for plan in plans[1:]:
+            over, seconds = self.score(chosen)
+            chosen = plan if self.score(plan) < (over, seconds * _WORTHWHILE) else chosen
+        return chosen
+
+    def score(self, plan: Plan) -> tuple[int, float]:
+        over = excess(plan, self.setting.memory)
+        return max(over) + sum(over), plan.step_seconds * (1 + _SEGMENT_TAX * len(plan.segments) / plan.stages)
+
+    def _starts(self, families: Iterable[str], counts: list[int]) -> list[Layout]:
+        found = sorted(each for family in families for count in counts for each in self._balance(family, count))
+        return list(dict.fromkeys(layout for _, layout in found))
+
+    def _balance(self, family: str, count: int) -> list[tuple[Load, Layout]]:
+        if (family, count) not in self._balanced:
+            found = self._balanced[family, count] = []
+            for balancer in self._balancers:
+                for start in PLACEMENTS[family](balancer, self.setting.stages, count):
+                    layout, _ = balancer.improve(start)
+                    found.append((self._balancers[-1].load(layout)[0], layout))
+                # Recomputation is worth a search of its own only where memory had a say.
+                if all(balancer.load(layout)[0].excess == 0 for _, layout in found) and self._roomy(count):
+                    break
+        return self._balanced[family, count]
+
+    def _roomy(self, count: int) -> bool:
+        setting = self.setting
+        activations = sum(each.kept for each in setting.largest) * setting.bulk * min(setting.agg, count)
+        return (
+            sum(setting.resident.values()) + activations
+            < (min(setting.memory) - max(setting.baseline)) * setting.stages / 2
+        )
+
+    def _polish(self, schedule: str, layout: Layout) -> Plan:
+        """Move borders for as long as the simulated step gets faster: one, or all up to it, or all from it on."""
+        count, floor = len(layout.cuts), self._budget - max(self._budget, 0) // 2
+        spans = sorted({span for i in range(count) for span in ((i, i + 1), (0, i + 1), (i, count))})
+        improved = True
+        while improved:
+            improved = False
+            for other in list(self._balancers[0].shifts(layout, spans)):
+                if self._budget > floor and self.score(self.plan(schedule, other)) < self.score(
+                    self.plan(schedule, layout)
+                ):
+                    layout, improved = other, True
+        return self.plan(schedule, layout)
+
+    def _forecast(self, schedule: str, layout: Layout, recompute: set[int]) -> Plan:
+        self._budget -= 3 * self.setting.agg * len(layout.placement) + 200
+        return forecast(self.setting.plan(schedule, *layout, recompute), self.setting)[0]
+
+    def _to_recompute(self, plan: Plan) -> Iterable[int]:
+        """A stage's earliest segment has the most micro-batches in flight."""
+        for stage, over in enumerate(excess(plan, self.setting.memory)):
+            if over:
+                yield from [index for index in plan.segments_on(stage) if not plan.segments[index].recompute][:1]
 
 
-def best(plans: Sequence[Plan], memory: int) -> Plan:
-    """The fastest plan that fits, or else the one that comes nearest. Of near equals, the first."""
-    chosen = plans[0]
-    for plan in plans[1:]:
-        if (excess(plan, memory), plan.step_seconds) < (excess(chosen, memory), chosen.step_seconds * _WORTHWHILE):
-            chosen = plan
-    return chosen
-
-
-def excess(plan: Plan, memory: int) -> int:
-    """The bytes by which the stages, together, exceed `memory` each."""
-    return sum(max(0, stage.memory - memory) for stage in plan.forecast)
-
-
-def _placed(candidate: Candidate, placement: tuple[int, ...], cuts: Cuts) -> Plan:
-    return candidate(cuts, placement)
-
-
-def _balanced(loads: Sequence[float], points: Sequence[int], parts: int, head_start: float) -> Cuts:
-    """Cuts into `parts` of about equal load, the first of which already carries `head_start`."""
-    before = list(accumulate(loads, initial=head_start))
-    cuts: list[int] = []
-    for left in range(parts - 1, 0, -1):
-        done = before[cuts[-1]] if cuts else 0.0
-        target = done + (before[-1] - done) / (left + 1)
-        free = [point for point in points[: len(points) - left + 1] if not cuts or point > cuts[-1]]
-        cuts.append(min((abs(before[point] - target), point) for point in free)[1])
-    return tuple(cuts)
-
-
-def _improve(cuts: Cuts, points: Sequence[int], plan_of: Callable[[Cuts], Plan], memory: int) -> Plan:
-    """Move borders for as long as the simulated step gets faster."""
-
-    @cache
-    def score(cuts: Cuts) -> tuple[int, float]:
-        plan = plan_of(cuts)
-        return excess(plan, memory), plan.step_seconds
-
-    while (better := min([cuts, *_neighbours(cuts, points)], key=score)) != cuts:
-        cuts = better
-    return plan_of(cuts)
-
-
-def _neighbours(cuts: Cuts, points: Sequence[int]) -> Iterator[Cuts]:
-    """Shift one border, or all up to it, or all from it on. Two places at once gets past a unit that costs nothing."""
-    places, count = [points.index(cut) for cut in cuts], len(cuts)
-    spans = {span for i in range(count) for span in ((i, i + 1), (0, i + 1), (i, count))}
-    for first, end in sorted(spans):
-        for shift in (-1, 1, -2, 2):
-            moved = [place + shift * (first <= i < end) for i, place in enumerate(places)]
-            if moved == sorted(set(moved)) and moved[0] >= 0 and moved[-1] < len(points):
-                yield tuple(points[place] for place in moved)
+def excess(plan: Plan, memory: Sequence[int]) -> list[int]:
+    """The bytes by which each stage exceeds its memory."""
+    return [max(0, stage.memory - room) for stage, room in zip(plan.forecast, memory, strict=True)]

@@ -18,18 +18,20 @@ from raypipe.plan import Plan
 RUN_FORMAT = 1
 
 _MAY_CHANGE = {
-    "stages",
-    "replicas",
-    "cuts",
-    "placement",
-    "transport",
-    "memory",
-    "retries",
-    "steps",
-    "epochs",
-    "out",
-} | {"schedule", "recompute", "gpus_per_stage", "cpus_per_stage"}
-_KEPT_IF_UNSET = {"agg", "device", "data.max_length"}
+    *("stages", "replicas", "cuts", "placement", "segments", "schedule", "recompute", "transport", "memory"),
+    *(
+        "gpus_per_stage",
+        "cpus_per_stage",
+        "retries",
+        "steps",
+        "epochs",
+        "out",
+        "trace",
+        "hardware.tflops",
+        "hardware.link",
+    ),
+}
+_KEPT_IF_UNSET = {"agg", "device", "precision", "data.max_length"}
 _ELSEWHERE = "Choose another out, or delete that folder."
 
 
@@ -41,7 +43,7 @@ class RunFolder:
     """Nothing is written before `start`. The lock is the kernel's, on the folder itself, so it dies with the run."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.logs, self.model = path, path / "logs", path / "model"
+        self.path, self.logs, self.model, self.adapter = path, path / "logs", path / "model", path / "adapter"
         self.record: dict[str, Any] | None = None
         """run.json, if the folder holds a run."""
         self._lock: int | None = None

@@ -15,27 +15,40 @@ TABLES_FORMAT = 1
 Row = dict[str, Any]
 
 # Any other column is a float64 too: tasks add their metrics to the evaluations.
-_INTEGERS = {"step", "epoch", "stage", "tokens", "labels", "peak_memory"}
+_INTEGERS = {"step", "epoch", "stage", "replica", "tokens", "labels", "peak_memory"}
 _COLUMNS = {
-    "steps": ("step", "epoch", "loss", "lr", "grad_norm", "tokens", "labels", "seconds"),
-    "stages": ("step", "stage", "grad_norm", "gap", "idle", "peak_memory"),
+    "steps": ("step", "epoch", "loss", "lr", "grad_norm", "tokens", "labels", "seconds", "loss_scale"),
+    "stages": ("step", "stage", "grad_norm", "gap", "idle", "peak_memory", "replica"),
     "evals": ("step", "epoch", "total_time", "eval_loss"),
 }
 
 
+class Span(NamedTuple):
+    """One instruction, for the trace."""
+
+    op: str
+    segment: int | None
+    micro: int | None
+    start: float
+    """Seconds since 1970."""
+    seconds: float
+
+
 class StageReport(NamedTuple):
-    """One stage's account of one step."""
+    """One worker's account of one step."""
 
     step: int
-    stage: int
+    worker: int
     loss: float
     """The sum over the step's labels; zero on a stage that computes no loss."""
     norm: float
     own_norm: float
+    loss_scale: float
     elapsed: float
     """Seconds from the start of the stretch to the end of this step."""
     idle: float
     peak_memory: int
+    spans: list[Span]
 
 
 @dataclass

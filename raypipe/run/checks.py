@@ -8,17 +8,18 @@ from raypipe.errors import ConfigError, unknown_name
 from raypipe.optim.rates import RATE_SCHEDULES
 from raypipe.schedules import SCHEDULES
 
-_ONLY_SUPPORTED = {"replicas": 1, "precision": "fp32", "lora": None, "data.pack": False}
 
-
-def checked(config: Config) -> Config:
+def checked(config: Config, has_paths: bool = True) -> Config:
     """`config` with absolute paths, so that it means the same in every process and folder."""
     settings = flatten(config.model_dump())
-    for key, value in _ONLY_SUPPORTED.items():
-        if settings[key] != value:
-            raise ConfigError(f"{key}={settings[key]} is not supported by this version of raypipe. Leave {key} out.")
+    if config.data.pack:
+        raise ConfigError("data.pack=true is not supported by this version of raypipe. Leave data.pack out.")
+    if config.replicas > config.batch:
+        raise ConfigError(
+            f"replicas={config.replicas} is more than batch={config.batch}, so some would have no rows. Raise batch."
+        )
     for key, table in {
-        "alg": ["sync", *SCHEDULES],
+        "alg": ["sync", *SCHEDULES, "ddp"],
         "schedule": SCHEDULES,
         "optimizer.schedule": RATE_SCHEDULES,
     }.items():
@@ -28,13 +29,15 @@ def checked(config: Config) -> Config:
         raise ConfigError("placement is set, but cuts is not. Give the cuts that it places, or set placement=auto.")
     if config.out and "://" in config.out:
         raise ConfigError(f"out={config.out} is a URI, and this version of raypipe writes to folders. Name a folder.")
-    paths = {name: _data_path(name, path) for name in ("train", "eval") if (path := getattr(config.data, name))}
-    return config.updated(
-        model=_model_path(config.model),
-        data=config.data.model_copy(update=paths),
-        epochs=config.epochs if config.steps is None else None,
-        out=config.out and _absolute(config.out),
+    if config.frozen_precision != "fp32" and config.lora is None and not config.freeze:
+        raise ConfigError("frozen_precision is set, but no weight is frozen. Set lora or freeze, or use precision.")
+    config = config.updated(
+        epochs=config.epochs if config.steps is None else None, out=config.out and _absolute(config.out)
     )
+    if not has_paths:
+        return config
+    paths = {name: _data_path(name, path) for name in ("train", "eval") if (path := getattr(config.data, name))}
+    return config.updated(model=_model_path(config.model), data=config.data.model_copy(update=paths))
 
 
 def _data_path(name: str, path: str) -> str:

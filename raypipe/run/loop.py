@@ -1,20 +1,18 @@
 """The driver's loop: stretches of steps, with an evaluation or a checkpoint between them, and then the export."""
 
-import shutil
 from functools import partial
 
 from raypipe.checkpoint.store import Checkpoints
 from raypipe.data.batching import evaluation_batches
-from raypipe.disk import PARTIAL, fresh_folder
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Progress, Stage
 from raypipe.errors import RunError
-from raypipe.models.export import finish_folder
 from raypipe.plan import Plan
 from raypipe.results.folder import RunFolder
 from raypipe.results.result import Result
 from raypipe.results.tables import Tables
 from raypipe.run.display import Display
+from raypipe.run.exporting import export
 from raypipe.run.preparation import Prepared
 from raypipe.run.step_log import StepLog
 from raypipe.run.summaries import scores
@@ -29,7 +27,7 @@ class Loop:
         self.checkpoints = Checkpoints(folder.path / "checkpoints")
         self.step = max(self.checkpoints.whole(), default=0)
         self.tables = Tables.read(folder.path, up_to=self.step or -1)
-        self.log = StepLog(self.job, plan.stages, self.tables, display)
+        self.log = StepLog(self.job, plan, self.tables, display)
 
     def run(self) -> Result:
         self._load()
@@ -40,7 +38,9 @@ class Loop:
                 self._stretch()
         finally:
             self.tables.write()  # of a failed or interrupted run too
-        self._export()
+            self.log.trace.write(self.folder.path / "trace.json")
+        self.display.status("Writing the model")
+        export(self.prepared, self.pipeline, self.folder)
         self.folder.finish()
         return self.tables.result()
 
@@ -56,6 +56,13 @@ class Loop:
         elif new := sorted({name for names in self.pipeline.each(Stage.initialized) for name in names}):
             listed = ", ".join(new[:3]) + (f" and {len(new) - 3} more" if len(new) > 3 else "")
             self.display.warn(f"The model's checkpoint lacks {listed}. They start from random values.")
+            if frozen := [
+                name for name in new if name in self.job.graph.weights and not self.job.graph.weights[name].trained
+            ]:
+                key = (
+                    "Take its module out of freeze" if self.job.config.lora is None else "Add its module to lora.train"
+                )
+                self.display.warn(f"{frozen[0]} is frozen, so it stays random, and is in no adapter. {key}.")
 
     def _stretch(self) -> None:
         config, epoch = self.job.config, self.job.order.steps_per_epoch
@@ -74,7 +81,7 @@ class Loop:
         rows = self.job.eval
         if rows is None:
             return
-        total = len(evaluation_batches(rows.lengths, self.job.config.batch, self.plan.agg))
+        total = len(evaluation_batches(rows.lengths, self.job.config.batch, self.plan.agg * self.plan.replicas))
 
         def watch(progress: list[Progress]) -> None:
             self.display.advance("Evaluating", sum(each.evaluated for each in progress), total)
@@ -97,11 +104,3 @@ class Loop:
         files = self.pipeline.each(partial(Stage.save, folder=self.checkpoints.begin(self.step)))
         self.tables.write()
         self.checkpoints.commit(self.step, files, self.job.config.checkpoint.keep)
-
-    def _export(self) -> None:
-        self.display.status("Writing the model")
-        scratch = fresh_folder(self.folder.path / f".model{PARTIAL}")
-        shards = dict(self.pipeline.each(partial(Stage.export, folder=scratch)))
-        finish_folder(scratch, shards, self.prepared.skeleton, self.prepared.tokenizer)
-        shutil.rmtree(self.folder.model, ignore_errors=True)
-        scratch.rename(self.folder.model)

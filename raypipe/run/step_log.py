@@ -7,7 +7,9 @@ from raypipe.engine.job import Job
 from raypipe.engine.stage import Progress
 from raypipe.errors import RunError
 from raypipe.optim.rates import learning_rate
+from raypipe.plan import Plan
 from raypipe.results.tables import StageReport, Tables
+from raypipe.results.trace import Trace
 from raypipe.run.display import Display
 
 _MOST_SKIPPED = 10
@@ -15,8 +17,10 @@ _RECENT = 10
 
 
 class StepLog:
-    def __init__(self, job: Job, stages: int, tables: Tables, display: Display) -> None:
-        self._job, self._stages, self._tables, self._display = job, stages, tables, display
+    def __init__(self, job: Job, plan: Plan, tables: Tables, display: Display) -> None:
+        self._job, self._plan, self._tables, self._display = job, plan, tables, display
+        self._stages = job.config.workers // job.config.replicas
+        self.trace = Trace(self._stages)
         self._partial: dict[int, list[StageReport]] = defaultdict(list)
         self._elapsed = 0.0
         self._skipped: list[int] = []
@@ -35,30 +39,34 @@ class StepLog:
     def add(self, progress: list[Progress]) -> None:
         for report in (report for stage in progress for report in stage.reports):
             self._partial[report.step].append(report)
-        for step in sorted(step for step, reports in self._partial.items() if len(reports) == self._stages):
+        for step in sorted(step for step, reports in self._partial.items() if len(reports) == self._plan.workers):
             self._record(step, sorted(self._partial.pop(step)))
             self._show()
 
     def _record(self, step: int, reports: list[StageReport]) -> None:
         job, rows = self._job, self._job.order.rows_of(step)
         labels, end = int(job.train.labels[rows].sum()), max(report.elapsed for report in reports)
+        loss = sum(report.loss for report in reports[: self._plan.stages])  # each replica has the sum over all
+        self.trace.reports += [report for report in reports if report.spans]
         self._tables.steps.append(
             {
                 "step": step,
                 "epoch": job.order.epoch(step),
-                "loss": sum(report.loss for report in reports) / max(labels, 1),
+                "loss": loss / max(labels, 1),
                 "lr": learning_rate(job.config.optimizer, step, job.steps),
                 "grad_norm": reports[0].norm,
                 "tokens": int(job.train.tokens[rows].sum()),
                 "labels": labels,
                 "seconds": end - self._elapsed,
+                "loss_scale": reports[0].loss_scale,
             }
         )
         self._elapsed = end
         self._tables.stages += [
             {
                 "step": step,
-                "stage": each.stage,
+                "stage": each.worker % self._stages,
+                "replica": each.worker // self._stages,
                 "grad_norm": each.own_norm,
                 "idle": each.idle,
                 "peak_memory": each.peak_memory,
@@ -66,7 +74,8 @@ class StepLog:
             for each in reports
         ]
         if not math.isfinite(reports[0].norm):
-            self._skip(step)
+            if reports[0].loss_scale == 1 or not math.isfinite(loss):  # or it is how fp16 finds its scale
+                self._skip(step)
         elif labels:
             self._skipped.clear()
 

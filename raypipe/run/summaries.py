@@ -1,24 +1,32 @@
 """Plans and results in words."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 from raypipe.engine.job import Job
 from raypipe.plan import Plan, Segment
-from raypipe.planner.choose import show_bytes
+from raypipe.planner.chart import LEGEND
+from raypipe.planner.shortage import show_bytes
 from raypipe.results.result import Result
 
 
 def plan_line(job: Job, plan: Plan) -> str:
     config = job.config
-    link = f" over {config.transport}" if plan.stages > 1 else ""
+    devices = f"{plan.stages} stage{'s' * (plan.stages > 1)}" + (f" x {plan.replicas} replicas" * (plan.replicas > 1))
+    link = f" over {config.transport}" if plan.workers > 1 else ""
+    layout = f", cuts {_listed(plan.cuts)}, placement {_listed(plan.placement)}" if plan.cuts else ""
+    recompute = f", recompute {_listed(plan.recomputed)}" if plan.recomputed else ""
     return (
-        f"Plan: {plan.stages} stage{'s' * (plan.stages > 1)} on {config.device}{link}, schedule {plan.schedule}, "
-        f"batch {config.batch}, agg {plan.agg}, cuts [{', '.join(plan.cuts)}], placement {plan.placement}"
+        f"Plan: {devices} on {config.device}{link}, {config.precision}, schedule {plan.schedule}, "
+        f"batch {config.batch}, agg {plan.agg}{layout}{recompute}"
     )
 
 
-def plan_table(job: Job, plan: Plan) -> str:
+def _listed(items: Sequence[object]) -> str:
+    return f"[{', '.join(map(str, items))}]"
+
+
+def plan_table(job: Job, plan: Plan, described: bool) -> str:
     def span(segment: Segment) -> str:
         last = job.graph.units[segment.end - 1].name
         return last if last == segment.begins_at else f"{segment.begins_at} to {last}"
@@ -32,9 +40,11 @@ def plan_table(job: Job, plan: Plan) -> str:
     widths = [max(len(row[column]) for row in table) for column in range(4)]
     lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in table]
     ties = [f"Stages {list(tie.stages)} each hold a copy of {', '.join(tie.parameters)}." for tie in plan.ties]
-    whole = _duration(plan.step_seconds * job.steps)
-    time = f"Predicted: {plan.step_seconds:.3g} s a step, {whole} for {job.steps:,} steps."
-    return "\n".join([plan_line(job, plan), "", *lines, "", *ties, time])
+    drawing = [f"{stage:>3} {line}" for stage, line in enumerate(plan.chart)]
+    total = f", {_duration(plan.step_seconds * job.steps)} for {job.steps:,} steps" if job.config.data.train else ""
+    basis = "Simulated from counted arithmetic, for devices that are not at hand" if described else "Predicted"
+    time = f"{basis}: {plan.step_seconds:.3g} s a step{total}."
+    return "\n".join([plan_line(job, plan), "", *lines, "", *drawing, f"    {LEGEND}", "", *ties, time])
 
 
 def scores(metrics: Mapping[str, float]) -> str:
@@ -48,6 +58,7 @@ def result_summary(result: Result) -> str:
         [
             f"Trained {steps:,} step{'s' * (steps != 1)} in {_duration(seconds)}{speed}: {scores(result.metrics)}",
             f"Model:   {result.path / 'model'}",
+            *([f"Adapter: {result.path / 'adapter'}"] if (result.path / "adapter").is_dir() else []),
             f"Results: {result.path} (steps.parquet, evals.parquet, config.yaml, logs/)",
         ]
     )

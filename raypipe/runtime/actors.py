@@ -4,7 +4,7 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,12 +14,13 @@ import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raypipe.config import Config
+from raypipe.disk import cache_folder
 from raypipe.engine.job import Job
-from raypipe.engine.pipeline import Watcher
+from raypipe.engine.pipeline import Device, Link, Watcher
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError, PeerLostError, RaypipeError, RunError, StageLostError, first_line
 from raypipe.plan import Plan
-from raypipe.runtime.actor import CONCURRENCY_GROUPS, Failure, Place, StageActor
+from raypipe.runtime.actor import CONCURRENCY_GROUPS, Failure, Meeting, StageActor
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -42,21 +43,20 @@ CPU_ALLOCATOR = {
 def actor_pipeline(
     config: Config, resources: dict[str, float], say: Callable[[str], None]
 ) -> Iterator["ActorPipeline"]:
-    """Start an actor for each stage, and end them all however the block ends."""
-    assert config.stages is not None
-    group = ray.util.placement_group([resources] * config.stages, strategy="PACK")
+    """Start an actor for each stage of each replica, and end them all however the block ends."""
+    group = ray.util.placement_group([resources] * config.workers, strategy="PACK")
     actors: list[Any] = []
     try:
         patience = 5.0
         while not group.wait(patience):
             wanted = " and ".join(f"{amount:g} {kind}" for kind, amount in resources.items())
             free = " and ".join(f"{ray.available_resources().get(kind, 0):g} {kind}" for kind in resources)
-            say(f"Waiting for the cluster to provide {wanted} for each of {config.stages} stages; {free} are free.")
+            say(f"Waiting for the cluster to provide {wanted} for each of {config.workers} stages; {free} are free.")
             patience = _REMIND_SECONDS
         threads = max(1, int(resources["CPU"]))
         environment = {"OMP_NUM_THREADS": str(threads)} | (CPU_ALLOCATOR if config.device == "cpu" else {})
         actor_class = ray.remote(concurrency_groups=CONCURRENCY_GROUPS)(StageActor)
-        for index in range(config.stages):
+        for index in range(config.workers):
             options = actor_class.options(
                 num_cpus=resources["CPU"],
                 num_gpus=resources.get("GPU", 0),
@@ -74,17 +74,20 @@ def actor_pipeline(
 class ActorPipeline:
     def __init__(self, actors: list[Any]) -> None:
         self.actors = actors
-        self._places: list[Place] = self._call(actors, "place")
+        described = self._call(range(len(actors)), "describe")
+        sharing = Counter(pool for _, pool in described)
+        self.devices: list[Device] = [each._replace(memory=each.memory // sharing[pool]) for each, pool in described]
 
-    def on_first_device(self, function: Callable[[torch.device], T]) -> T:
-        return self._call(self.actors[:1], "on_device", function)[0]
+    def on_device(self, worker: int, function: Callable[[torch.device], T]) -> T:
+        return self._call([worker], "on_device", function)[0]
 
-    def memory(self) -> int:
-        sharing = Counter(place.device for place in self._places)
-        return min(place.memory // sharing[place.device] for place in self._places)
+    def time_link(self, transport: str, first: int, second: int) -> Link:
+        pair = [first, second]
+        with self._meeting() as meeting:
+            return Link(*self._call(pair, "time_link", transport, pair, meeting, [self.actors[i] for i in pair])[0])
 
     def require(self, paths: list[Path]) -> None:
-        for stage, missing in enumerate(self._call(self.actors, "missing", paths)):
+        for stage, missing in enumerate(self._call(self._all, "missing", paths)):
             if missing:
                 raise ConfigError(
                     f"Stage {stage} runs on a node that can't see {missing[0]}. Put `out`, a model's folder and "
@@ -92,21 +95,28 @@ class ActorPipeline:
                 )
 
     def load(self, job: Job, plan: Plan, logs: Path) -> None:
-        # torch's TCP store is one more open port, so stages on one node meet in a file.
-        file = logs / f".meeting-{uuid.uuid4().hex}"
-        one_node = len({place.node for place in self._places}) == 1
-        meeting = file if one_node else self._call(self.actors[:1], "serve_store")[0]
+        with self._meeting() as meeting:
+            self._call(self._all, "load", job, plan, logs, meeting, self.actors)
+
+    def each(self, method: Callable[[Stage], Any], watch: Watcher | None = None) -> list[Any]:
+        return self._call(self._all, "run", method, watch=watch)
+
+    @property
+    def _all(self) -> range:
+        return range(len(self.actors))
+
+    @contextmanager
+    def _meeting(self) -> Iterator[Meeting]:
+        """torch's TCP store is one more open port, so stages on one node meet in a file."""
+        file = cache_folder("meetings") / uuid.uuid4().hex
         try:
-            self._call(self.actors, "load", job, plan, logs, meeting, self.actors)
+            yield file if len({each.node for each in self.devices}) == 1 else self._call([0], "serve_store")[0]
         finally:
             file.unlink(missing_ok=True)
 
-    def each(self, method: Callable[[Stage], Any], watch: Watcher | None = None) -> list[Any]:
-        return self._call(self.actors, "run", method, watch=watch)
-
-    def _call(self, actors: list[Any], method: str, *args: Any, watch: Watcher | None = None) -> list[Any]:
+    def _call(self, workers: Sequence[int], method: str, *args: Any, watch: Watcher | None = None) -> list[Any]:
         """Wait on all stages at once: when one fails, its peers stay blocked for good."""
-        calls = {actor.attempt.remote(method, *args): stage for stage, actor in enumerate(actors)}
+        calls = {self.actors[worker].attempt.remote(method, *args): worker for worker in workers}
         results: dict[int, Any] = {}
         symptom: tuple[float, PeerLostError] | None = None
         while calls:
@@ -120,9 +130,9 @@ class ActorPipeline:
             if symptom and (not calls or time.monotonic() - symptom[0] > _GRACE_SECONDS):
                 raise StageLostError(str(symptom[1]))
             if watch is not None and not (done and calls):
-                asked = [actor.progress.remote() for actor in actors]
+                asked = [actor.progress.remote() for actor in self.actors]
                 watch([_get(stage, call) for stage, call in enumerate(asked)])
-        return [results[stage] for stage in range(len(actors))]
+        return [results[stage] for stage in workers]
 
 
 def _get(stage: int, call: Any) -> Any:

@@ -22,6 +22,8 @@ class Cluster:
     cpus: tuple[float, ...]
     gpus: tuple[float, ...]
     """Of each node."""
+    memory: float
+    """Of all nodes together."""
     may_grow: bool
     """Whether it is worth waiting for what it lacks."""
 
@@ -38,7 +40,8 @@ def connect() -> Iterator[Cluster]:
             stack.enter_context(_joined(address) if given else embedded_ray(torch.cuda.device_count(), **_QUIET))
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         cpus, gpus = (tuple(node.get(kind, 0.0) for node in nodes) for kind in ("CPU", "GPU"))
-        yield Cluster(cpus, gpus, may_grow=given)
+        memory = sum(node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes)
+        yield Cluster(cpus, gpus, memory, may_grow=given)
 
 
 @contextmanager
@@ -63,16 +66,18 @@ def with_devices(config: Config, cluster: Cluster) -> Config:
     if device == "cuda" and not gpus and not (cluster.may_grow and config.stages):
         fix = "Set stages to wait for GPU nodes" if cluster.may_grow else "Install a CUDA build of torch and a driver"
         raise ConfigError(f"device=cuda, but no GPU was found. {fix}, or set device=cpu.")
-    stages = config.stages or (gpus if device == "cuda" else 2)
-    if device == "cuda" and not cluster.may_grow and stages > gpus * int(1 / config.gpus_per_stage):
-        share = int(100 / -(-stages // gpus)) / 100
+    stages = config.stages or (max(1, gpus // config.replicas) if device == "cuda" else 2)
+    workers = stages * config.replicas
+    wanted = f"stages={stages}" + (f" replicas={config.replicas}" if config.replicas > 1 else "")
+    if device == "cuda" and not cluster.may_grow and workers > gpus * int(1 / config.gpus_per_stage):
+        share = int(100 / -(-workers // gpus)) / 100
         raise ConfigError(
-            f"stages={stages} with gpus_per_stage={config.gpus_per_stage:g} needs more than the {gpus} GPU"
+            f"{wanted} with gpus_per_stage={config.gpus_per_stage:g} needs more than the {gpus} GPU"
             f"{'s' * (gpus > 1)} here. Lower stages, or share them with gpus_per_stage={share:g}."
         )
-    if not cluster.may_grow and stages * (config.cpus_per_stage or 0) > sum(cluster.cpus):
+    if not cluster.may_grow and workers * (config.cpus_per_stage or 0) > sum(cluster.cpus):
         raise ConfigError(
-            f"stages={stages} with cpus_per_stage={config.cpus_per_stage:g} needs more than the "
+            f"{wanted} with cpus_per_stage={config.cpus_per_stage:g} needs more than the "
             f"{sum(cluster.cpus):g} cores here. Lower cpus_per_stage, or leave it out."
         )
     own_gpus = device == "cuda" and config.gpus_per_stage > 0.5
@@ -83,11 +88,10 @@ def with_devices(config: Config, cluster: Cluster) -> Config:
 
 def stage_resources(config: Config, cluster: Cluster) -> dict[str, float]:
     """What each stage reserves."""
-    assert config.stages is not None
     if config.device == "cpu":
-        return {"CPU": config.cpus_per_stage or _share(cluster.cpus, config.stages)}
+        return {"CPU": config.cpus_per_stage or _share(cluster.cpus, config.workers)}
     beside_gpus = tuple(cpus for cpus, gpus in zip(cluster.cpus, cluster.gpus, strict=True) if gpus)
-    return {"CPU": config.cpus_per_stage or min(1.0, _share(beside_gpus, config.stages)), "GPU": config.gpus_per_stage}
+    return {"CPU": config.cpus_per_stage or min(1.0, _share(beside_gpus, config.workers)), "GPU": config.gpus_per_stage}
 
 
 def _share(nodes: tuple[float, ...], stages: int) -> float:

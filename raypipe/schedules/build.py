@@ -1,48 +1,92 @@
 """From a plan to its training and evaluation programs."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 from raypipe.plan import Plan
 from raypipe.program import Content, Instruction, Op, Parcel, Program
-from raypipe.schedules import SCHEDULES, one_f_one_b
-from raypipe.schedules.base import Order
+from raypipe.schedules import SCHEDULES
+from raypipe.schedules.base import Schedule
 from raypipe.schedules.communication import add_communication
-from raypipe.schedules.merge import merge
+from raypipe.schedules.merge import Timed, merge
 
 # The pipeline drains after this many micro-batches of evaluation, which costs about (stages - 1) / 64 of its time.
 EVALUATION_SLOTS = 64
+_TICKS = 1 << 20  # in a micro-batch's work. Whole ticks add up exactly, so equal passes end at equal times.
 
 
 def training_program(plan: Plan) -> Program:
     """One synchronous step."""
-    order = SCHEDULES[plan.schedule].order
-    lanes = [_lane(plan, index, order(plan, index)) for index in range(len(plan.segments))]
-    timeline = merge(lanes, plan, closing=_closing(plan))
-    return Program(add_communication(timeline, plan.stages), slots=plan.agg)
+    return Program(add_communication(training_timeline(plan), plan.stages), slots=plan.agg)
+
+
+def training_timeline(plan: Plan) -> list[Timed]:
+    """That step without its transfers, in an order in which one thread could run it."""
+    timeline = _passes(plan, SCHEDULES[plan.schedule], Op.BACKWARD, split_last=plan.replicas > 1)
+    if plan.replicas > 1:
+        timeline = _sharing(timeline)
+    end = max(timed.end for timed in timeline)
+    return timeline + [Timed(each, end + tick, end + tick + 1) for tick, each in enumerate(_closing(plan))]
 
 
 def evaluation_program(plan: Plan) -> Program:
     """One round of forward passes, with no more in flight than 1F1B has."""
     plan = replace(plan, agg=EVALUATION_SLOTS)
-    lanes = []
+    timeline = _passes(plan, SCHEDULES["1f1b"], Op.RELEASE, split_last=False)
+    return Program(add_communication(timeline, plan.stages), slots=plan.agg)
+
+
+def _passes(plan: Plan, schedule: Schedule, back: Op, split_last: bool) -> list[Timed]:
+    instructions: list[Instruction] = []
+    before: list[tuple[int, int]] = []
     for index in range(len(plan.segments)):
-        order: Order = [(op if op is Op.FORWARD else Op.RELEASE, micro) for op, micro in one_f_one_b.order(plan, index)]
-        lanes.append(_lane(plan, index, order))
-    return Program(add_communication(merge(lanes, plan, closing=[]), plan.stages), slots=plan.agg)
+        orders, slots = schedule.orders(plan, index), range(plan.agg)
+        split = {micro for order in orders for op, micro in order if op is Op.WEIGHTS}
+        split |= {slots[-1]} if split_last else set()
+        lanes = [[(op, micro) for micro in slots] for op in (Op.FORWARD, Op.BACKWARD)]
+        lanes.append([(Op.WEIGHTS, micro) for micro in sorted(split)])
+        trips = [[(Op.FORWARD, i), (Op.BACKWARD, i), *[(Op.WEIGHTS, i)] * (i in split)] for i in slots]
+        position = {each: len(instructions) + at for at, each in enumerate(each for lane in lanes for each in lane)}
+        make = partial(_pass, plan, index, plan.targets(index))
+        instructions += [make(back if op is Op.BACKWARD else op, micro, micro in split) for op, micro in position]
+        before += [(position[a], position[b]) for order in (*orders, *lanes, *trips) for a, b in pairwise(order)]
+    stages = plan.stages
+    return merge(instructions, before, _ticks(plan), lambda each: schedule.rank(each, stages))
 
 
-def _lane(plan: Plan, index: int, order: Order) -> list[Instruction]:
-    """One segment's passes, each with the parcels that it takes and gives."""
+def _pass(plan: Plan, index: int, targets: list[int], op: Op, micro: int, split: bool) -> Instruction:
+    """One pass, with the parcels that it takes and gives."""
     segment = plan.segments[index]
-    before, after = list(segment.sources), plan.targets(index)
-    lane = []
-    for op, micro in order:
-        senders, receivers = (before, after) if op is Op.FORWARD else (after, before)
-        content = Content.ACTIVATIONS if op is Op.FORWARD else Content.GRADIENTS
-        takes = tuple(Parcel(content, other, index, micro=micro) for other in senders)
-        gives = tuple(Parcel(content, index, other, micro=micro) for other in receivers)
-        lane.append(Instruction(op, segment.stage, micro=micro, segment=index, takes=takes, gives=gives))
-    return lane
+    if op is Op.WEIGHTS:
+        return Instruction(op, segment.stage, 0, micro, index)
+    senders, receivers = (segment.sources, targets) if op is Op.FORWARD else (targets, segment.sources)
+    content = Content.ACTIVATIONS if op is Op.FORWARD else Content.GRADIENTS
+    takes = tuple(Parcel(content, other, index, 0, micro) for other in senders)
+    gives = tuple(Parcel(content, index, other, 0, micro) for other in receivers)
+    return Instruction(op, segment.stage, 0, micro, index, None, takes, gives, split)
+
+
+def _ticks(plan: Plan) -> Callable[[Instruction], float]:
+    tick = sum(sum(segment.work) for segment in plan.segments) / _TICKS or 1.0
+    work = [[round(part / tick) + 1 for part in segment.work] for segment in plan.segments]
+
+    def ticks(instruction: Instruction) -> float:
+        index = instruction.segment or 0
+        forward, inputs, weights = work[index]
+        if instruction.op is Op.BACKWARD:
+            return inputs + (0 if instruction.split else weights) + (forward if plan.segments[index].recompute else 0)
+        return {Op.FORWARD: forward, Op.WEIGHTS: weights}.get(instruction.op, 1)
+
+    return ticks
+
+
+def _sharing(timeline: list[Timed]) -> list[Timed]:
+    """Start each stage's sums over the replicas after its last backward pass, so they run behind its weight passes."""
+    last = {timed.instruction.stage: timed for timed in timeline if timed.instruction.op is Op.BACKWARD}
+    shares = [Timed(Instruction(Op.SHARE, stage), timed.end, timed.end) for stage, timed in last.items()]
+    return sorted(shares + timeline, key=lambda timed: timed.start)
 
 
 def _closing(plan: Plan) -> list[Instruction]:
@@ -64,6 +108,7 @@ def _closing(plan: Plan) -> list[Instruction]:
         )
 
     return [
+        *(at(Op.GATHER, stage, [], []) for stage in stages if plan.replicas > 1),
         *(at(Op.OFFER, stage, [], offers) for stage in sorted({holder for holder, _ in pairs})),
         *(at(Op.REDUCE, stage, offers, sums + shares) for stage in stages),
         at(Op.TOTAL, hub, shares, totals),

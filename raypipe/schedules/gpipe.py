@@ -4,5 +4,5 @@ from raypipe.plan import Plan
 from raypipe.schedules.base import Order, alternate
 
 
-def order(plan: Plan, segment: int) -> Order:
-    return alternate(plan.agg, ahead=plan.agg)
+def orders(plan: Plan, segment: int) -> list[Order]:
+    return [alternate(plan.agg, ahead=plan.agg)]

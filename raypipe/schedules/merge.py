@@ -1,12 +1,11 @@
-"""Interleaving the passes of segments that share a stage, by playing the step through on counted costs."""
+"""Putting each stage's passes in one order, by playing the step through on counted costs."""
 
-from collections import deque
+from collections.abc import Callable, Iterable
+from heapq import heappop, heappush
 from typing import NamedTuple
 
-from raypipe.plan import Plan
-from raypipe.program import Instruction, Op, Parcel
-
-_INSTANT = 1e-6  # of the model's work. Nothing takes no time, so that times alone order what depends on what.
+from raypipe.program import Instruction
+from raypipe.schedules.check import ProgramError
 
 
 class Timed(NamedTuple):
@@ -15,35 +14,46 @@ class Timed(NamedTuple):
     end: float
 
 
-def merge(lanes: list[list[Instruction]], plan: Plan, closing: list[Instruction]) -> list[Timed]:
-    """Time every instruction. Each lane keeps its order, and `closing` follows all of them.
+def merge(
+    instructions: list[Instruction],
+    orders: Iterable[tuple[int, int]],
+    duration: Callable[[Instruction], float],
+    rank: Callable[[Instruction], tuple[int, ...]],
+) -> list[Timed]:
+    """Time every instruction, in the order of their starts. A free stage never waits if it has one that can start.
 
-    A free stage takes whatever can start first. Of several it takes a backward pass, which frees memory, and then the
-    earliest segment's, which feeds the other stages.
+    An instruction follows those whose parcels it takes, and each of `orders` puts one position before another.
     """
-    total = sum(segment.work for segment in plan.segments) or 1.0
-    free = [0.0] * plan.stages
-    ready: dict[Parcel, float] = {}
-    timeline: list[Timed] = []
+    giver = {parcel: index for index, each in enumerate(instructions) for parcel in each.gives}
+    parcels = ((giver[parcel], index) for index, each in enumerate(instructions) for parcel in each.takes)
+    followers: list[list[int]] = [[] for _ in instructions]
+    awaited = [0] * len(instructions)
+    for before, after in (*orders, *parcels):
+        followers[before].append(after)
+        awaited[after] += 1
 
-    def start_of(instruction: Instruction) -> float:
-        return max([free[instruction.stage], *(ready[parcel] for parcel in instruction.takes)])
-
-    def place(instruction: Instruction) -> None:
-        work = 0.0 if instruction.segment is None else plan.segments[instruction.segment].work / total
-        start = start_of(instruction)
-        end = start + _INSTANT + work * {Op.FORWARD: 1, Op.BACKWARD: 2}.get(instruction.op, 0)
-        free[instruction.stage] = end
-        ready.update(dict.fromkeys(instruction.gives, end))
-        timeline.append(Timed(instruction, start, end))
-
-    queues = [deque(lane) for lane in lanes]
-    while any(queues):
-        possible = [queue for queue in queues if queue and all(parcel in ready for parcel in queue[0].takes)]
-        if not possible:
-            waiting = ", ".join(str(queue[0]) for queue in queues if queue)
-            raise ValueError(f"The passes of schedule {plan.schedule} wait for each other: {waiting}")
-        place(min(possible, key=lambda queue: (start_of(queue[0]), queue[0].op is Op.FORWARD)).popleft())
-    for instruction in closing:
-        place(instruction)
+    ready: dict[int, list[tuple[tuple[int, ...], int]]] = {each.stage: [] for each in instructions}
+    free, running, timeline = set(ready), list[tuple[float, int]](), list[Timed]()
+    now, released = 0.0, [index for index, count in enumerate(awaited) if not count]
+    while True:
+        for index in released:
+            heappush(ready[instructions[index].stage], (rank(instructions[index]), index))
+        for stage in sorted(stage for stage in free if ready[stage]):
+            _, index = heappop(ready[stage])
+            timeline.append(Timed(instructions[index], now, now + duration(instructions[index])))
+            heappush(running, (timeline[-1].end, index))
+            free.remove(stage)
+        if not running:
+            break
+        now, released = running[0][0], []
+        while running and running[0][0] == now:
+            _, index = heappop(running)
+            free.add(instructions[index].stage)
+            for follower in followers[index]:
+                awaited[follower] -= 1
+                if not awaited[follower]:
+                    released.append(follower)
+    if len(timeline) < len(instructions):
+        stuck = next(each for each, count in zip(instructions, awaited, strict=True) if count)
+        raise ProgramError(f"The schedule's passes wait for each other, starting with {stuck}")
     return timeline

@@ -4,11 +4,11 @@ from raypipe.plan import Plan
 from raypipe.schedules.base import Order, alternate
 
 
-def order(plan: Plan, segment: int) -> Order:
+def orders(plan: Plan, segment: int) -> list[Order]:
     later_stages = plan.placement[segment + 1 :]
     if all(stage == plan.placement[segment] for stage in later_stages):
-        return alternate(plan.agg, ahead=0)
+        return [alternate(plan.agg, ahead=0)]
     # A stage that holds several segments may be busy with another when a micro-batch arrives. Twice as many in
     # flight cover that wait.
     slack = 1 if len(plan.segments) == plan.stages else 2
-    return alternate(plan.agg, ahead=slack * len(later_stages))
+    return [alternate(plan.agg, ahead=slack * len(later_stages))]

@@ -1,52 +1,53 @@
-"""What a program costs: its duration, and each stage's idle time and peak of activations."""
+"""What a step costs: its duration, and each stage's idle time and peak of activations."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from raypipe.program import Instruction, Op, Parcel, Program
-from raypipe.schedules.check import ProgramError
+from raypipe.program import Instruction, Parcel
+from raypipe.schedules.merge import Timed
 
 
 @dataclass(frozen=True)
 class Simulation:
+    timeline: list[Timed]
     seconds: float
     idle: tuple[float, ...]
     """Per stage, the share of `seconds` spent waiting."""
-    peak_activations: tuple[int, ...]
+    peak_bytes: tuple[float, ...]
 
 
-def simulate(program: Program, seconds: Callable[[Instruction], float], kept: Sequence[int]) -> Simulation:
-    """Play `program` through once.
+def simulate(
+    instructions: Iterable[Instruction],
+    stages: int,
+    seconds: Callable[[Instruction], float],
+    transit: Callable[[Parcel, int, int], float] = lambda *_: 0.0,
+    memory: Callable[[Instruction], tuple[float, float]] = lambda _: (0, 0),
+) -> Simulation:
+    """Play through a step's instructions, which are in running order and hold no transfers.
 
-    `seconds` gives an instruction's time on its stage. For a send it gives the time in transit, during which the
-    stage works on. `kept[segment]` is the memory held from a forward pass until its backward pass.
+    `transit(parcel, sender, receiver)` is a parcel's time on its way, during which both stages work on. `memory` gives
+    the most bytes that an instruction adds while it runs, and those that it has added at its end.
     """
-    queues = [deque(each for each in stage if each.op is not Op.RECEIVE) for stage in program.stages]
-    clock, busy = [0.0] * len(queues), [0.0] * len(queues)
-    held, peak = [0] * len(queues), [0] * len(queues)
-    ready: dict[tuple[int, Parcel], float] = {}
-
-    def advance(stage: int) -> bool:
-        queue, before = queues[stage], len(queues[stage])
-        while queue and all((stage, parcel) in ready for parcel in queue[0].takes):
-            instruction = queue.popleft()
-            start = max([clock[stage], *(ready[stage, parcel] for parcel in instruction.takes)])
-            duration = seconds(instruction)
-            if instruction.peer is not None:
-                ready[instruction.peer, instruction.takes[0]] = start + duration
-                continue
-            clock[stage] = start + duration
-            busy[stage] += duration
-            ready.update({(stage, parcel): clock[stage] for parcel in instruction.gives})
-            if instruction.segment is not None:
-                held[stage] += kept[instruction.segment] * (1 if instruction.op is Op.FORWARD else -1)
-                peak[stage] = max(peak[stage], held[stage])
-        return len(queue) < before
-
-    while any(queues):
-        moved = [advance(stage) for stage in range(len(queues))]
-        if not any(moved):
-            raise ProgramError("The program does not run to its end")
+    clock, busy, held, peak = ([0.0] * stages for _ in range(4))
+    made: dict[Parcel, tuple[int, float]] = {}
+    link_free: dict[tuple[int, int], float] = {}
+    timeline = []
+    for instruction in instructions:
+        stage = instruction.stage
+        start = clock[stage]
+        for parcel in instruction.takes:
+            sender, arrival = made.pop(parcel)
+            if sender != stage:
+                arrival = max(arrival, link_free.get((sender, stage), 0.0)) + transit(parcel, sender, stage)
+                link_free[sender, stage] = arrival
+            start = max(start, arrival)
+        clock[stage] = end = start + seconds(instruction)
+        busy[stage] += end - start
+        for parcel in instruction.gives:
+            made[parcel] = stage, end
+        during, after = memory(instruction)
+        peak[stage] = max(peak[stage], held[stage] + during)
+        held[stage] += after
+        timeline.append(Timed(instruction, start, end))
     total = max(clock)
-    return Simulation(total, tuple(1 - each / total if total else 0.0 for each in busy), tuple(peak))
+    return Simulation(timeline, total, tuple(1 - each / total if total else 0.0 for each in busy), tuple(peak))

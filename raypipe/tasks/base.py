@@ -1,23 +1,23 @@
-"""What a task is."""
+"""What a task is to the engine and the planner."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from raypipe.config import DataConfig
-from raypipe.data.rows import Array, Example, Rows
-from raypipe.models.source import ModelSource
+from raypipe.data.batching import Shape
+from raypipe.data.rows import Array, Rows
+
+Scale = float | Tensor | None
+"""The weight of a label in the step: one over their count, times any loss scale. None when evaluating."""
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    inputs: dict[str, Any]
-    """The model's keyword arguments."""
-    labels: dict[str, Tensor]
+    inputs: dict[Any, Any]
+    """The model's arguments, by name or by position."""
+    labels: dict[Any, Tensor]
     """Empty on a stage that computes no loss."""
 
     def to(self, device: torch.device) -> "MicroBatch":
@@ -37,29 +37,20 @@ class Loss(NamedTuple):
 
 
 class Task(Protocol):
-    model_classes: Any
-    """The mapping of transformers from a config's type to the model class."""
-    roles: tuple[str, ...]
-    """The columns that a user's rows may have."""
-    columns: tuple[str, ...]
-    """The columns of prepared rows."""
-
-    def default_length(self, files: list[Path], model: ModelSource) -> int | None:
-        """The value of `data.max_length` if the user gives none."""
-
-    def examples(self, files: list[Path], data: DataConfig, model: ModelSource, tokenizer: Any) -> Iterator[Example]:
-        """Read, check and tokenize."""
+    lazy_logits: bool
+    """Whether `loss` takes `LazyLogits`."""
+    peft_type: str | None
+    """The task's name in an adapter's config."""
 
     def collate(self, rows: Rows, indices: Array, labelled: bool) -> MicroBatch: ...
 
-    def sample(self, model: ModelSource, rows: int, length: int, padded: bool) -> MicroBatch:
+    def sample(self, shape: Shape, padded: bool) -> MicroBatch:
         """A made-up micro-batch, for the dry run and for measuring costs."""
 
-    def prediction(self, output: Any) -> Tensor:
+    def prediction(self, output: Any) -> Any:
         """The part of the model's output that the loss reads."""
 
-    def loss(self, prediction: Tensor, labels: dict[str, Tensor], scale: float | None) -> Loss:
-        """`scale` is one over the step's label count, or None when evaluating."""
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: Scale) -> Loss: ...
 
     def metrics(self, loss: float) -> dict[str, float]:
         """The task's scores, from the mean evaluation loss."""

@@ -1,77 +1,86 @@
 """Cross-entropy over a vocabulary, without ever holding all the logits."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raypipe.models.accumulation import add_product, is_trained
 from raypipe.models.logits import LazyLogits
-from raypipe.tasks.base import Loss
+from raypipe.models.products import add_product, product, uses_onednn
+from raypipe.tasks.base import Loss, Scale
 
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 26}
 """Logits held at once. Much smaller chunks slow the matrix products down."""
 _CPU_TILE = 1024  # words per product; with GPT-2's whole vocabulary at once, MKL takes a quarter longer
 
 
-def cross_entropy(logits: Tensor, positions: Tensor, targets: Tensor, scale: float | None) -> Loss:
+def cross_entropy(logits: Tensor, positions: Tensor, targets: Tensor, scale: Scale) -> Loss:
     """The summed loss of `targets` at `positions`, which index the logits' flattened leading dimensions."""
     if isinstance(logits, LazyLogits):
         if logits.whole is None:
-            return _chunked(logits, positions, targets, scale)
+            with torch.autocast(logits.device.type, enabled=False):
+                return _chunked(logits, positions, targets, scale)
         logits = logits.whole
     total = F.cross_entropy(logits.flatten(0, -2).index_select(0, positions).float(), targets, reduction="sum")
     return Loss(total.detach(), None if scale is None else total * scale)
 
 
-def _chunked(logits: LazyLogits, positions: Tensor, targets: Tensor, scale: float | None) -> Loss:
+def _chunked(logits: LazyLogits, positions: Tensor, targets: Tensor, scale: Scale) -> Loss:
     """Each chunk's gradients are taken at once, while its logits exist. The projection's go straight into `.grad`."""
     hidden = logits.hidden.flatten(0, -2).index_select(0, positions)
     weight, bias = logits.weight, logits.bias
-    trains_weight = scale is not None and is_trained(weight)
     chunks = max(1, -(-len(positions) * len(weight) // CHUNK_ELEMENTS[hidden.device.type]))
-    total = hidden.new_zeros(())
+    total = hidden.new_zeros((), dtype=torch.float32)
     for_hidden, for_bias = [], []
     with torch.no_grad():
-        for rows, wanted in zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
-            projected = _project(rows, weight, bias)
-            loss, gradient = (_through_tail if logits.tail else _in_place)(logits, projected, wanted, scale is not None)
+        matrix, offset = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        for rows, wanted in zip(hidden.detach().tensor_split(chunks), targets.tensor_split(chunks), strict=True):
+            projected = _project(rows, matrix, offset)
+            loss, gradient, owed = (_through_tail if logits.tail else _in_place)(logits, projected, wanted, scale)
             total += loss
-            if scale is not None:
-                # The scale goes on the small factor of each product, which saves a pass over the logits.
-                for_hidden.append((gradient @ weight).mul_(scale))
-                if trains_weight:
-                    add_product(weight, gradient.T, rows * scale)
+            if owed is not None:
+                for_hidden.append(product(gradient, matrix).mul_(owed))
+                if weight.requires_grad:
+                    # Of several chunks none may wait, or all the logits would be held after all.
+                    logits.backlog.add(weight, partial(add_product, weight, gradient.T, rows * owed), chunks == 1)
                 if bias is not None:
-                    for_bias.append(gradient.sum(0) * scale)
+                    for_bias.append(gradient.sum(0, dtype=torch.float32) * owed)
             del projected, gradient
     if scale is None:
         return Loss(total, None)
-    objective = (hidden * torch.cat(for_hidden)).sum()
+    objective = (hidden * torch.cat(for_hidden)).sum(dtype=torch.float32)
     if bias is not None:
         objective = objective + (bias * torch.stack(for_bias).sum(0)).sum()
     return Loss(total, objective)
 
 
 def _project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if rows.is_cuda:
-        return F.linear(rows, weight, bias)
+    if rows.is_cuda or rows.dtype is not torch.float32 or uses_onednn():
+        return product(rows, weight.T, bias)
     projected = rows.new_empty(len(rows), len(weight))
     for words, part in zip(weight.split(_CPU_TILE), projected.split(_CPU_TILE, dim=1), strict=True):
         torch.mm(rows, words.T, out=part)
     return projected if bias is None else projected.add_(bias)
 
 
-def _in_place(_: LazyLogits, projected: Tensor, targets: Tensor, training: bool) -> tuple[Tensor, Tensor]:
-    """The loss, and if `training` its gradient, written over `projected`."""
-    torch.log_softmax(projected, dim=1, out=projected)
-    loss = -projected.gather(1, targets[:, None]).sum()
-    if training:
-        projected.exp_()
-        projected.scatter_(1, targets[:, None], projected.gather(1, targets[:, None]) - 1)
-    return loss, projected
+def _in_place(_: LazyLogits, projected: Tensor, targets: Tensor, scale: Scale) -> tuple[Tensor, Tensor, Scale]:
+    """The loss; if training, its gradient, written over `projected`; and the factor that this gradient still lacks."""
+    wide = projected.float()
+    torch.log_softmax(wide, dim=1, out=wide)
+    loss = -wide.gather(1, targets[:, None]).sum()
+    if scale is not None:
+        wide.exp_()
+        wide.scatter_(1, targets[:, None], wide.gather(1, targets[:, None]) - 1)
+        if wide is not projected:  # in half precision, small gradients need their scale before they are rounded
+            return loss, torch.mul(wide, scale, out=projected), 1.0
+    return loss, projected, scale  # on the small factor of each product, the scale saves a pass over the logits
 
 
-def _through_tail(logits: LazyLogits, projected: Tensor, targets: Tensor, training: bool) -> tuple[Tensor, Tensor]:
-    with torch.set_grad_enabled(training):
-        loss = F.cross_entropy(logits.finish(projected.requires_grad_(training)), targets, reduction="sum")
-    return loss.detach(), torch.autograd.grad(loss, projected)[0] if training else projected
+def _through_tail(logits: LazyLogits, projected: Tensor, targets: Tensor, scale: Scale) -> tuple[Tensor, Tensor, Scale]:
+    with torch.set_grad_enabled(scale is not None):
+        finished = logits.finish(projected.requires_grad_(scale is not None))
+        loss = F.cross_entropy(finished.float(), targets, reduction="sum")
+        if scale is None:
+            return loss, projected, None
+        return loss.detach(), torch.autograd.grad(loss * scale, projected)[0], 1.0

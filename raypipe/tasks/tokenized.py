@@ -14,8 +14,9 @@ def token_ids(value: Any, where: str, column: str, vocabulary: int, may_ignore: 
     ids = _integers(value, where, column)
     wrong = ((ids < 0) | (ids >= vocabulary)) & ~(may_ignore & (ids == IGNORED))
     if wrong.any():
+        kind = "token types" if column == "token_type_ids" else "token ids"
         raise ConfigError(
-            f"{where}: {column} holds {ids[wrong][0]}, but the model's token ids go from 0 to {vocabulary - 1}. "
+            f"{where}: {column} holds {ids[wrong][0]}, but the model's {kind} go from 0 to {vocabulary - 1}. "
             f"Use this model's tokenizer{f', and {IGNORED} for a label to ignore' if may_ignore else ''}."
         )
     return ids

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -24,6 +24,16 @@ class Pending(Protocol):
         """Whether `result` would return without blocking this thread."""
 
     def result(self) -> Any: ...
+
+
+Waiting = Generator[Pending, None, Any]
+"""Work that yields whatever it has to wait for."""
+
+
+def wait_for(pending: Pending) -> Waiting:
+    if not pending.done():
+        yield pending
+    return pending.result()
 
 
 class Transport(Protocol):

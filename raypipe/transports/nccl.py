@@ -18,14 +18,11 @@ from raypipe.transports.gloo import PATIENCE, GlooTransport
 _SENDER, _RECEIVER = 0, 1
 
 
-def connect(wiring: Wiring) -> "NcclTransport":
-    def communicator(store: Any, rank: int) -> Any:
-        nccl: Any = getattr(dist, "ProcessGroupNCCL")  # noqa: B009 (CPU builds of torch lack it)
-        options = nccl.Options(is_high_priority_stream=True)
-        options._timeout = PATIENCE
-        return nccl(store, rank, 2, options)
-
-    return NcclTransport(wiring, communicator)
+def nccl_group(store: Any, rank: int, size: int) -> Any:
+    nccl: Any = getattr(dist, "ProcessGroupNCCL")  # noqa: B009 (CPU builds of torch lack it)
+    options = nccl.Options(is_high_priority_stream=True)
+    options._timeout = PATIENCE
+    return nccl(store, rank, size, options)
 
 
 @dataclass

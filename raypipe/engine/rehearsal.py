@@ -1,0 +1,139 @@
+"""The check before training: on a small input, the plan's segments must give the unsplit model's loss and gradients.
+
+Both run on stand-in weights, which are windows on one block of random numbers. So the check needs the memory of the
+largest weight, and not that of the model.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raypipe.engine.job import SMALL, Job
+from raypipe.engine.passes import Flight, Passes
+from raypipe.errors import ConfigError, first_line
+from raypipe.models.graph import Weight
+from raypipe.models.loading import CPU, as_ghost, load_skeleton, set_weights
+from raypipe.models.outline import leaves
+from raypipe.models.randomness import private_randomness
+from raypipe.models.segment import SegmentModel
+from raypipe.models.tuning import tune
+from raypipe.models.units import Units
+from raypipe.plan import Plan
+from raypipe.seeds import derive_seed
+from raypipe.transports.base import Message
+
+_MOST_PARAMETERS = 3e9
+_MOST_FLOPS = 1e11
+_PERIOD = 1_000_003
+_SMALL_WEIGHT = 1 << 16  # only these get gradients, which is enough to show that gradients cross every cut
+_TOLERANCE = 1e-3
+_SEED = 1
+
+Findings = dict[str, Tensor]
+"""By module in running order: its output, then the loss, then the gradients."""
+
+
+def is_affordable(job: Job) -> bool:
+    parameters = sum(weight.size for weight in job.graph.weights.values())
+    return parameters <= _MOST_PARAMETERS and sum(unit.flops for unit in job.graph.units) <= _MOST_FLOPS
+
+
+def rehearse(job: Job, plan: Plan) -> bool:
+    """Refuse the run if the split changes the result. Return whether there was a result to compare with."""
+    with private_randomness(), torch.enable_grad():
+        largest = max(weight.size for weight in job.graph.weights.values())
+        pool = (torch.randn(min(_PERIOD, 2 * largest)) * 0.03).repeat(largest // _PERIOD + 2)
+        try:
+            expected = _unsplit(job, pool)
+        except Exception:  # the model itself does not run on made-up weights
+            return False
+        try:
+            found = _split(job, plan, pool)
+        except Exception as error:
+            raise _refusal(job, first_line(error)) from error
+    scale = max((each.norm() for name, each in expected.items() if "gradient" in name), default=0)
+    for name, wanted in expected.items():
+        distance = (found.get(name, torch.zeros(())) - wanted).norm()
+        allowed = _TOLERANCE * (wanted.norm() + (0.01 * scale if "gradient" in name else 0))
+        if wanted.isfinite().all() and not distance <= allowed:
+            raise _refusal(job, f"on a trial input, {name} differs from that of the unsplit model")
+    return bool(expected["the loss"].isfinite())
+
+
+def _refusal(job: Job, reason: str) -> ConfigError:
+    return ConfigError(
+        f"model={job.model.name} can't be trained with these cuts: {reason}. Give cuts that keep that module with the "
+        "ones before it, or use alg=ddp."
+    )
+
+
+def _unsplit(job: Job, pool: Tensor) -> Findings:
+    model = _with_stand_ins(job, pool, set(job.graph.weights))
+    whole = SegmentModel(Units(model), job.graph, 0, len(job.graph.units), CPU)  # for its seeds
+    findings: Findings = {}
+    _observe(whole, findings)
+    batch = job.task.sample(SMALL, padded=True)
+    loss = job.task.loss(job.task.prediction(whole(batch.inputs, [], {}, _SEED).result), batch.labels, 1.0)
+    if loss.objective is not None and loss.objective.requires_grad:
+        loss.objective.backward()
+    # Lazy logits have no numbers to look at. The loss speaks for them.
+    findings.pop(f"the output of {job.graph.units[-1].name}", None)
+    return _with_gradients(findings | {"the loss": loss.total}, job, [model])
+
+
+def _split(job: Job, plan: Plan, pool: Tensor) -> Findings:
+    plan = replace(plan, segments=tuple(replace(each, recompute=False) for each in plan.segments))
+    models, passes, findings = [], {}, Findings()
+    for stage in range(plan.stages):
+        own = plan.segments_on(stage)
+        models.append(_with_stand_ins(job, pool, job.graph.parameters(plan.segments[index] for index in own)))
+        units, _ = tune(models[-1], job.graph, job.task.lazy_logits)
+        for index in own:
+            passes[index] = Passes(units, job.graph, job.task, plan, index, CPU, torch.float32)
+            _observe(passes[index].model, findings)
+
+    flights = [Flight(job.task.sample(SMALL, padded=True), _SEED, 1.0, {}) for _ in plan.segments]
+    for index, flight in enumerate(flights):
+        for target, (tensors, note) in passes[index].forward(flight).items():
+            flights[target].received[index] = Message({key: each.clone() for key, each in tensors.items()}, note)
+    gradients: list[list[Message]] = [[] for _ in flights]
+    for index in reversed(range(len(flights))):
+        for source, message in passes[index].backward(flights[index], gradients[index]).items():
+            gradients[source].append(message)
+    assert flights[-1].loss is not None
+    return _with_gradients(findings | {"the loss": flights[-1].loss}, job, models)
+
+
+def _with_stand_ins(job: Job, pool: Tensor, own: set[str]) -> nn.Module:
+    def make(name: str, weight: Weight) -> Tensor:
+        weight = weight._replace(dtype=torch.float32) if weight.dtype in (torch.bfloat16, torch.float16) else weight
+        if name not in own:
+            return as_ghost(weight, CPU)
+        start = derive_seed(name) % min(_PERIOD, len(pool) - weight.size)
+        values = pool[start : start + weight.size].view(weight.shape).to(weight.dtype)
+        if weight.size > _SMALL_WEIGHT or not values.is_floating_point():
+            return nn.Parameter(values, requires_grad=False)
+        return nn.Parameter(values + (len(weight.shape) == 1 and not name.endswith("bias")), weight.trained)
+
+    model, _ = load_skeleton(job.model, job.config)
+    set_weights(model, job.graph.weights, make)
+    return model
+
+
+def _observe(segment: SegmentModel, findings: Findings) -> None:
+    def observe(index: int, output: Any) -> None:
+        tensors = [each.detach().flatten() for each in leaves(output) if type(each) is Tensor]
+        if tensors := [each.float() for each in tensors[:1] if each.is_floating_point()]:
+            findings[f"the output of {segment.graph.units[index].name}"] = tensors[0].clone()
+
+    segment.observe = observe
+
+
+def _with_gradients(findings: Findings, job: Job, models: list[nn.Module]) -> Findings:
+    for unit in reversed(job.graph.units):
+        for name in sorted(unit.parameters):
+            if parts := [grad for model in models if (grad := model.get_parameter(name).grad) is not None]:
+                findings[f"the gradient of {name}"] = torch.stack(parts).sum(0)
+    return findings

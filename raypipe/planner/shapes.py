@@ -1,0 +1,29 @@
+"""The shapes of a run's micro-batches. The seed plays no part, so runs that differ in it alone share a plan."""
+
+import numpy as np
+
+from raypipe.data.batching import Shape, micro_batches
+from raypipe.data.rows import Rows
+
+_SAMPLED_STEPS = 64
+
+
+def typical_and_largest(rows: Rows, batch: int, parts: int) -> tuple[Shape, Shape]:
+    """For steps of `batch` rows in `parts` micro-batches."""
+    order = np.random.default_rng(0).permutation(len(rows))[: _SAMPLED_STEPS * batch]
+    steps = [step for step in np.split(order, range(batch, len(order), batch)) if len(step) == min(batch, len(order))]
+    groups = [group for step in steps for group in micro_batches(step, rows.lengths, parts)]
+    sizes = np.array([(len(each), rows.lengths[each].max(), rows.targets[each].max()) for each in groups], np.int64)
+    count = max(1, round(sizes[:, 0].mean()))
+    length, targets = (round((sizes[:, 0] * sizes[:, column]).mean() / count) for column in (1, 2))
+    longest, most = int(rows.lengths.max()), int(rows.targets.max())
+    typical = Shape(count, min(length, longest), min(targets, most))
+
+    worst = Shape(*sizes[np.argmax(sizes[:, 0] * (sizes[:, 1] + sizes[:, 2]))].tolist())
+    alone = Shape(1, longest, most)
+    largest = max(worst, alone, key=lambda shape: shape.rows * (shape.length + shape.targets))
+    return _usable(typical), _usable(largest)
+
+
+def _usable(shape: Shape) -> Shape:
+    return Shape(shape.rows, max(shape.length, 2), max(shape.targets, 1))

@@ -1,0 +1,113 @@
+"""Going through a model one unit at a time, on made-up weights, so that it never has to fit."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from raypipe.data.batching import Shape
+from raypipe.engine.job import Job
+from raypipe.engine.passes import autocast
+from raypipe.models.graph import Weight
+from raypipe.models.hollow import hollow_zeros
+from raypipe.models.loading import as_ghost, load_skeleton, set_weights
+from raypipe.models.logits import LazyLogits
+from raypipe.models.outline import leaves, map_leaves
+from raypipe.models.randomness import LayerDraws, private_randomness
+from raypipe.models.tuning import tune
+from raypipe.models.units import Call
+
+T = TypeVar("T")
+
+Trial = Callable[[bool], Iterator[None]]
+"""Runs a unit, with a split or a whole backward pass. It yields when ready, and after each of the three phases."""
+
+
+class Walk(Generic[T]):
+    """`examine(trial, output)` is called once for each distinct unit. Like blocks share its result."""
+
+    def __init__(
+        self, job: Job, shape: Shape, device: torch.device, examine: Callable[[Trial, Any], T], hollow: bool = False
+    ) -> None:
+        self.job, self.device, self.examine, self.hollow = job, device, examine, hollow
+        self.model, _ = load_skeleton(job.model, job.config, device)
+        self.units, self.backlog = tune(self.model, job.graph, job.task.lazy_logits)
+        self.batch = job.task.sample(shape, padded=job.train.lengths.min() < job.train.lengths.max()).to(device)
+        self.results: list[T] = []
+        self.seen: dict[Any, tuple[T, Any]] = {}
+
+    def run(self) -> list[T]:
+        draws = LayerDraws(keep=True) if self.job.graph.drops_layers else torch.enable_grad()
+        with private_randomness(), torch.enable_grad(), draws, autocast(self.device, self.job.dtype):
+            self._set(self.job.graph.glue_parameters, self._made_up)
+            with self.units.handled_by(self._unit):
+                self.units.call_model(self.batch.inputs)
+        return self.results
+
+    def _unit(self, call: Call) -> Any:
+        graph, index = self.job.graph, len(self.results)
+        unit = graph.units[index]
+        weights = sorted((graph.weights[name][1:] for name in unit.parameters), key=str)
+        inputs = [(each.shape, each.requires_grad) for each in _tensors((call.args, call.kwargs))]
+        # Units that pass hidden state along all have to run.
+        key = index if {index, index + 1} & graph.bonds else repr((type(call.module), unit.flops, weights, inputs))
+        if key not in self.seen:
+            self._set(unit.parameters - graph.glue_parameters, self._made_up)
+            with torch.no_grad():
+                output = call._replace(args=map_leaves(call.args, _fresh)).run()
+            self.seen[key] = self.examine(lambda split: self._trial(call, split), output), output
+            if index + 1 < len(graph.units):  # or lazy logits may still want them
+                self._set(unit.parameters - graph.glue_parameters, lambda _, weight: as_ghost(weight, self.device))
+        result, output = self.seen[key]
+        self.results.append(result)
+        passed = {id(each) for each in _tensors((call.args, call.kwargs))}
+
+        def onward(_: int, leaf: Any) -> Any:
+            if type(leaf) is not Tensor or not leaf.is_floating_point() or id(leaf) in passed:
+                return leaf
+            return leaf.detach().requires_grad_(index in graph.learning).clone()
+
+        return map_leaves(output, onward)
+
+    def _trial(self, call: Call, split: bool) -> Iterator[None]:
+        args, kwargs = map_leaves((call.args, call.kwargs), _fresh)
+        with self.backlog.holding("trial" if split else None):
+            yield
+            output = call.forward(*args, **kwargs)
+            if isinstance(output, LazyLogits):
+                output = self.job.task.loss((output, None), self.batch.labels, 1.0).objective
+            yield
+            with torch.autocast(self.device.type, enabled=False):
+                if roots := [each for each in _tensors(output) if each.requires_grad]:
+                    # Hidden state may lead back into an earlier unit's graph.
+                    torch.autograd.backward(
+                        roots, [*map(torch.ones_like, roots)], retain_graph=bool(self.job.graph.bonds)
+                    )
+                del output, roots, args, kwargs
+                yield
+                self.backlog.finish("trial")
+        yield
+
+    def _set(self, names: Iterable[str], make: Callable[[str, Weight], Tensor]) -> None:
+        set_weights(self.model, {name: self.job.graph.weights[name] for name in sorted(names)}, make)
+
+    def _made_up(self, _: str, weight: Weight) -> Tensor:
+        if self.hollow or not weight.dtype.is_floating_point:
+            parameter = nn.Parameter(hollow_zeros(weight.shape, weight.dtype).to(self.device), weight.trained)
+        else:
+            values = torch.empty(weight.shape, dtype=weight.dtype, device=self.device)
+            parameter = nn.Parameter(values.uniform_(-0.02, 0.02), weight.trained)
+        if self.hollow and weight.trained:
+            parameter.grad = hollow_zeros(weight.shape, weight.dtype)
+        return parameter
+
+
+def _fresh(_: int, leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor) or not leaf.is_floating_point():
+        return leaf
+    return leaf.detach().requires_grad_(leaf.requires_grad).clone()
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]

@@ -1,0 +1,44 @@
+"""From a user's own module, loss function and rows to a job."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from torch import nn
+
+from raypipe.config import Config
+from raypipe.data.files import digest
+from raypipe.data.rows import Rows, write_rows
+from raypipe.disk import cache_folder, fingerprint
+from raypipe.engine.job import Job
+from raypipe.errors import ConfigError
+from raypipe.models.module import ModuleSource
+from raypipe.run.display import Display
+from raypipe.run.objects import Objects
+from raypipe.run.preparation import Prepared, check_names, examined
+from raypipe.tasks.custom import CustomTask
+
+
+@contextmanager
+def prepared_objects(config: Config, objects: Objects, display: Display) -> Iterator[Prepared]:
+    """The stages read the weights and the rows from files that last as long as this block."""
+    check_names(config, display)
+    if not isinstance(objects.model, nn.Module):
+        raise ConfigError(
+            f"model is a {type(objects.model).__name__}. Pass a torch.nn.Module, or name a model in the config."
+        )
+    given = {"data": objects.data} | ({} if objects.eval_data is None else {"eval_data": objects.eval_data})
+    for name, rows in given.items():
+        if not hasattr(rows, "__getitem__") or not hasattr(rows, "__len__") or not len(rows):
+            raise ConfigError(f"{name} has no rows to index. Pass a list or a Dataset of (inputs, target) pairs.")
+    task = CustomTask.of(objects.loss, objects.data[0])
+    with TemporaryDirectory(dir=cache_folder("objects")) as folder:
+        source = ModuleSource.of(objects.model, Path(folder))
+        skeleton, graph = examined(source, task, config)
+        paths = [Path(folder, f"{name}.arrow") for name in given]
+        for path, (name, rows) in zip(paths, given.items(), strict=True):
+            write_rows(path, task.columns, task.examples((rows[index] for index in range(len(rows))), name))
+        train, *others = map(Rows.open, paths)
+        job = Job(config, source, graph, task, train, others[0] if others else None)
+        yield Prepared(job, skeleton, None, fingerprint(source.identity, [digest(path) for path in paths]))

@@ -1,0 +1,89 @@
+"""Getting a checked plan for stages that are up, or for `raypipe plan` one for hardware that is not at hand."""
+
+from dataclasses import replace
+
+import raypipe
+from raypipe.config import Config, HardwareConfig
+from raypipe.engine.job import Job
+from raypipe.engine.pipeline import Pipeline
+from raypipe.engine.rehearsal import is_affordable, rehearse
+from raypipe.errors import ConfigError
+from raypipe.plan import Plan
+from raypipe.planner.choose import choose_plan
+from raypipe.planner.costs import cached
+from raypipe.planner.hardware import Described, Hardware, Measured
+from raypipe.planner.layout import given_layout
+from raypipe.planner.shortage import shortage
+from raypipe.run.chatter import Chatter
+from raypipe.run.display import Display
+from raypipe.run.objects import CUSTOM
+from raypipe.run.preparation import prepare
+from raypipe.run.summaries import plan_table
+from raypipe.runtime.actors import actor_pipeline
+from raypipe.runtime.cluster import Cluster, connect, stage_resources, with_devices
+
+_PROCESS_BYTES = 500 << 20
+
+
+def plan_on(job: Job, pipeline: Pipeline, display: Display) -> tuple[Job, Plan]:
+    """The plan, and the job with that plan's choices written into its config."""
+    pipeline.require([rows.path for rows in (job.train, job.eval) if rows is not None] + job.model.files)
+    display.status("Planning")
+    half = job.config.device == "cuda" and all(device.has_bf16 for device in pipeline.devices)
+    job = replace(job, config=job.config.updated(precision=job.config.precision or ("bf16" if half else "fp32")))
+    job, plan = _fitted(job, Measured(job, pipeline), display)
+    if is_affordable(job):
+        display.status("Checking the split")
+        if job.config.task == CUSTOM:  # its code may have changed
+            rehearse(job, plan)
+        else:
+            key = "rehearsed", raypipe.__version__, job.model.identity, job.config.lora, plan.cuts, plan.placement
+            cached(key, lambda: rehearse(job, plan))
+    return job, plan
+
+
+def run_planning(config: Config, display: Display, chatter: Chatter) -> str:
+    chatter.capture()
+    job = prepare(config, display, only_to_plan=True).job
+    if config.hardware == HardwareConfig():
+        display.status("Starting Ray")
+        with connect() as cluster:
+            if _is_at_hand(job, cluster):
+                job = replace(job, config=with_devices(job.config, cluster))
+                given_layout(job.config, job.graph, job.config.pipeline_stages)
+                with actor_pipeline(job.config, stage_resources(job.config, cluster), display.say) as pipeline:
+                    return plan_table(*plan_on(job, pipeline, display), described=False)
+    display.status("Planning for devices that are not at hand")
+    listed = [len(each) for each in (config.memory, config.hardware.tflops) if isinstance(each, list)]
+    if not (stages := config.stages or max(listed, default=0)):
+        raise ConfigError("This run needs devices that are not at hand. Describe them, as in stages=8 memory=11GiB.")
+    device = config.device or "cuda"
+    transport = config.transport or ("nccl" if device == "cuda" else "gloo")
+    settings = job.config.updated(
+        stages=stages, device=device, transport=transport, precision=config.precision or "fp32"
+    )
+    job = replace(job, config=settings)
+    return plan_table(*_fitted(job, Described(job), display), described=True)
+
+
+def _fitted(job: Job, hardware: Hardware, display: Display) -> tuple[Job, Plan]:
+    """A forecast can be wrong, so only a cap that the user set makes it refuse."""
+    plan = choose_plan(job, hardware)
+    if problem := shortage(plan, job, hardware.memory):
+        if job.config.memory is not None:
+            raise ConfigError(problem)
+        display.warn(problem)
+    choices = {"cuts": plan.cuts, "placement": plan.placement, "agg": plan.agg, "schedule": plan.schedule}
+    recompute = len(plan.recomputed) == len(plan.segments) or plan.recomputed or False
+    return replace(job, config=job.config.updated(**choices, recompute=recompute)), plan
+
+
+def _is_at_hand(job: Job, cluster: Cluster) -> bool:
+    config, gpus = job.config, sum(cluster.gpus)
+    if config.device == "cuda" or (config.device is None and gpus):
+        return 0 < (config.stages or gpus / config.replicas) * config.replicas * config.gpus_per_stage <= gpus
+    workers = (config.stages or 2) * config.replicas
+    caps = sum(config.memory) * config.replicas if isinstance(config.memory, list) else (config.memory or 0) * workers
+    weights = sum(each.size * each.dtype.itemsize * (1 + each.trained) for each in job.graph.weights.values())
+    too_large = weights * config.replicas + workers * _PROCESS_BYTES > cluster.memory
+    return not too_large and not (caps > cluster.memory and workers > sum(cluster.cpus))

@@ -1,0 +1,16 @@
+"""Interleaved 1F1B (Narayanan et al. 2021): several segments a stage, so that the pipeline fills sooner."""
+
+from raypipe.plan import Plan
+from raypipe.program import Instruction, Op
+from raypipe.schedules.base import Order, at_most
+
+
+def orders(plan: Plan, segment: int) -> list[Order]:
+    later = len(plan.segments) - 1 - segment
+    return at_most(2 * later + 1, plan.agg, until=Op.BACKWARD)
+
+
+def rank(instruction: Instruction, stages: int) -> tuple[int, ...]:
+    """Micro-batches go through the segments in groups of one for each stage."""
+    backward, segment = instruction.op is not Op.FORWARD, instruction.segment or 0
+    return backward, (instruction.micro or 0) // stages, -segment if backward else segment
