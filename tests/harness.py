@@ -7,18 +7,22 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
 
 from raypipe.config import load_config
 from raypipe.engine.pipeline import LocalPipeline
+from raypipe.models.module import load_exported
 from raypipe.results.folder import RunFolder
 from raypipe.run.chatter import Chatter
 from raypipe.run.checks import checked
+from raypipe.run.custom import prepared_objects
 from raypipe.run.display import Display
+from raypipe.run.objects import Objects
 from raypipe.run.preparation import prepare
 from raypipe.run.session import train_on
 
 TOLERANCE = 1e-5
+LOCAL = {"device": "cpu", "transport": "gloo", "stages": 2}
 
 
 def job_of(settings):
@@ -27,15 +31,39 @@ def job_of(settings):
 
 def run(settings, pipeline=None):
     """Train as `raypipe.train` does, with all stages in this thread unless `pipeline` is given."""
-    config = checked(load_config({"device": "cpu", "transport": "gloo", "stages": 2} | settings))
-    with RunFolder(Path(config.out)) as folder, Chatter() as chatter:
-        prepared = prepare(config, Display())
+    config = checked(load_config(LOCAL | settings))
+    return _train(prepare(config, Display()), pipeline or LocalPipeline(config.device))
+
+
+def run_module(settings, model, loss, data, eval_data=None):
+    objects = Objects(model, loss, data, eval_data)
+    config = checked(load_config(LOCAL | settings, given=objects.settings()), has_paths=False)
+    with prepared_objects(config, objects, Display()) as prepared:
+        result = _train(prepared, LocalPipeline())
+    load_exported(model, result.path / "model")
+    return result
+
+
+def _train(prepared, pipeline):
+    with RunFolder(Path(prepared.job.config.out)) as folder, Chatter() as chatter:
         folder.check_settings(prepared.job.config)
-        return train_on(pipeline or LocalPipeline(config.device), prepared, folder, Display(), chatter)
+        return train_on(pipeline, prepared, folder, Display(), chatter)
+
+
+def observed(hook):
+    """A pipeline in this thread that calls `hook(pipeline)` once the stages exist."""
+
+    class Observed(LocalPipeline):
+        def load(self, *arguments):
+            super().load(*arguments)
+            hook(self)
+
+    return Observed()
 
 
 def weights(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, use_kernels=False)
+    (kind,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    model, report = getattr(transformers, kind).from_pretrained(folder, output_loading_info=True, use_kernels=False)
     assert not any(report.values()), report
     return model.state_dict()
 

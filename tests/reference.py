@@ -2,10 +2,25 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, get_scheduler
+import transformers
+from transformers import get_scheduler
+
+AUTO = {
+    "causal_lm": transformers.AutoModelForCausalLM,
+    "masked_lm": transformers.AutoModelForMaskedLM,
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "classification": transformers.AutoModelForSequenceClassification,
+}
+OPTIMIZERS = {
+    "sgd": partial(torch.optim.SGD, foreach=False),
+    "adam": partial(torch.optim.Adam, foreach=False),
+    "adamw": partial(torch.optim.AdamW, foreach=False),
+    "adafactor": partial(transformers.Adafactor, scale_parameter=False, relative_step=False),
+}
 
 
 @dataclass
@@ -16,37 +31,48 @@ class Reference:
     rates: list = field(default_factory=list)
 
 
-def summed_loss(model, rows):
-    """The loss over all labels of `rows`, and their count."""
-    width = max(len(row["input_ids"]) for row in rows)
-    ids, mask = torch.zeros(2, len(rows), width, dtype=torch.long)
-    labels = torch.full_like(ids, -100)
-    for line, row in enumerate(rows):
-        length = len(row["input_ids"])
-        ids[line, :length] = torch.tensor(row["input_ids"])
-        mask[line, :length] = torch.tensor(row.get("attention_mask", [1] * length))
-        default = ids[line, :length].masked_fill(mask[line, :length] == 0, -100)
-        labels[line, :length] = torch.tensor(row["labels"]) if "labels" in row else default
-    logits = model(input_ids=ids.to(model.device), attention_mask=mask.to(model.device), use_cache=False).logits
-    targets = labels[:, 1:].flatten().to(model.device)
-    return F.cross_entropy(logits[:, :-1].flatten(0, 1), targets, reduction="sum"), int((targets != -100).sum())
+def summed_loss(model, rows, task="causal_lm", router_loss=0.0):
+    """The loss over all labels of `rows`, and their count. Beyond `causal_lm` it is the model's own."""
+
+    def padded(lists, filler):
+        tensors = [torch.tensor(each, device=model.device) for each in lists]
+        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
+
+    pad = getattr(model.config.get_text_config(), "pad_token_id", None)
+    ids = padded([row["input_ids"] for row in rows], pad or 0)
+    mask = padded([row.get("attention_mask", [1] * len(row["input_ids"])) for row in rows], 0)
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    if "token_type_ids" in rows[0]:
+        inputs["token_type_ids"] = padded([row["token_type_ids"] for row in rows], 0)
+    if task == "classification":
+        return model(**inputs, labels=padded([[row["label"]] for row in rows], 0)[:, 0]).loss * len(rows), len(rows)
+    if task != "causal_lm":
+        labels = padded([row["labels"] for row in rows], -100)
+        count = int((labels != -100).sum())
+        return model(**inputs, labels=labels).loss * count, count
+    defaults = ids.masked_fill(mask == 0, -100).tolist()
+    targets = padded([row.get("labels", default) for row, default in zip(rows, defaults, strict=True)], -100)
+    targets = F.pad(targets, (0, ids.shape[1] - targets.shape[1]), value=-100)[:, 1:].flatten()
+    output, count = model(**inputs, use_cache=False), int((targets != -100).sum())
+    total = F.cross_entropy(output.logits[:, :-1].flatten(0, 1).float(), targets, reduction="sum")
+    return total + (router_loss * output.aux_loss * count if router_loss else 0), count
 
 
 @torch.no_grad()
-def evaluation_loss(model, rows):
-    sums = [summed_loss(model.eval(), [row]) for row in rows]
+def evaluation_loss(model, rows, task="causal_lm"):
+    sums = [summed_loss(model.eval(), [row], task) for row in rows]
     return sum(total.item() for total, _ in sums) / sum(count for _, count in sums)
 
 
-def train(settings, rows, device="cpu", skip=(), prepare=None):
+def train(settings, rows, device="cpu", skip=(), prepare=None, autocast=None, parts=1, loss_scale=1, router_loss=0.0):
     """Follow a raypipe config over `rows` in file order. The steps in `skip` make no update."""
-    model = AutoModelForCausalLM.from_pretrained(settings["model"], use_kernels=False).to(device).train()
+    task = settings.get("task", "causal_lm")
+    model = AUTO[task].from_pretrained(settings["model"], use_kernels=False).to(device).train()
     if prepare:
-        prepare(model)
+        model = prepare(model) or model
     wanted = settings["optimizer"]
-    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[wanted["name"]]
     options = {key: wanted[key] for key in ("lr", "momentum", "nesterov", "betas", "eps") if key in wanted}
-    optimizer = kind(model.parameters(), weight_decay=wanted.get("weight_decay", 0), foreach=False, **options)
+    optimizer = OPTIMIZERS[wanted["name"]](model.parameters(), weight_decay=wanted.get("weight_decay", 0), **options)
     steps, size, schedule = settings["steps"], settings["batch"], wanted["schedule"]
     name = "constant_with_warmup" if schedule == "constant" else schedule
     rates = get_scheduler(name, torch.optim.SGD([torch.zeros(1)], wanted["lr"]), wanted.get("warmup", 0), steps)
@@ -54,9 +80,17 @@ def train(settings, rows, device="cpu", skip=(), prepare=None):
     reference = Reference(model)
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = rates.get_last_lr()[0]
-        total, count = summed_loss(model, batches[step % len(batches)])
-        loss = total / max(count, 1)
-        loss.backward()
+        batch = batches[step % len(batches)]
+        sums = []
+        for start in range(0, len(batch), -(-size // parts)):
+            with torch.autocast(device, autocast, enabled=autocast is not None):
+                sums.append(summed_loss(model, batch[start : start - (-size // parts)], task, router_loss))
+        count = sum(count for _, count in sums)
+        loss = sum(total for total, _ in sums) / max(count, 1)
+        (loss * loss_scale).backward()
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.grad /= loss_scale
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), wanted["clip"] or math.inf)
         if count and step + 1 not in skip:
             optimizer.step()

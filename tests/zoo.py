@@ -80,6 +80,21 @@ def ragged_rows(count, seed=0, shortest=2, longest=24):
     return [{"input_ids": random.integers(1, VOCABULARY, length).tolist()} for length in lengths]
 
 
+def task_rows(task, count, seed=0, shortest=4, longest=24):
+    """Ragged rows with that task's labels. They end with token 2, and hold no other special one."""
+    random, rows = np.random.default_rng(seed), []
+    for length in random.integers(shortest, longest + 1, count):
+        ids = np.append(random.integers(5, VOCABULARY - 30, length - 1), 2)
+        labels = {
+            "causal_lm": {},
+            "masked_lm": {"labels": np.where(np.arange(length) % 3 == 1, ids + 1, -100).tolist()},
+            "seq2seq": {"labels": [*random.integers(5, VOCABULARY - 30, random.integers(2, 9)).tolist(), 2]},
+            "classification": {"label": int(random.integers(2))},
+        }
+        rows.append({"input_ids": ids.tolist()} | labels[task])
+    return rows
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)

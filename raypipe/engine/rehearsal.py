@@ -47,6 +47,8 @@ def rehearse(job: Job, plan: Plan) -> bool:
         pool = (torch.randn(min(_PERIOD, 2 * largest)) * 0.03).repeat(largest // _PERIOD + 2)
         try:
             expected = _unsplit(job, pool)
+        except ConfigError:
+            raise
         except Exception:  # the model itself does not run on made-up weights
             return False
         try:
@@ -78,8 +80,17 @@ def _unsplit(job: Job, pool: Tensor) -> Findings:
     loss = job.task.loss(job.task.prediction(whole(batch.inputs, [], {}, _SEED).result), batch.labels, 1.0)
     if loss.objective is not None and loss.objective.requires_grad:
         loss.objective.backward()
-    # Lazy logits have no numbers to look at. The loss speaks for them.
-    findings.pop(f"the output of {job.graph.units[-1].name}", None)
+    if (labels := job.task.own_labels(batch)) is not None and loss.objective is not None:
+        whole.observe = lambda index, output: None
+        with torch.no_grad():
+            own = whole(batch.inputs | {"labels": labels}, [], {}, _SEED).result["loss"]
+        if abs(own * len(batch.labels["targets"]) / loss.objective - 1) > _TOLERANCE:
+            raise ConfigError(
+                f"{type(model).__name__} defines a loss of its own, which is not that of task={job.config.task}. "
+                "Choose another model, or pass this one and a loss function to raypipe.train."
+            )
+    if job.task.lazy_logits:  # those have no numbers to look at, so the loss speaks for them
+        findings.pop(f"the output of {job.graph.units[-1].name}", None)
     return _with_gradients(findings | {"the loss": loss.total}, job, [model])
 
 

@@ -92,6 +92,8 @@ class HubSource:
                 f"The weights of model={self.name} can't be loaded: {first_line(error)}. "
                 "Check that they are complete and match config.json."
             ) from error
+        for parameter in model.parameters():  # as transformers leaves those that it has read, even if built frozen
+            parameter.requires_grad_(parameter.is_floating_point())
         internals.initialize(model, missing, lambda module: derive_seed(seed, "initialize", module))
         return model, missing
 

@@ -53,7 +53,7 @@ def is_adapter(name: str) -> bool:
 
 def base_name(name: str) -> str:
     """The name that a weight had before the adapters were added."""
-    return name.replace(".base_layer.", ".")
+    return re.sub(r"\.base_layer(?=\.)", "", name)
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:

@@ -5,15 +5,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
 from torch import nn
 
 from raypipe.config import Config
 from raypipe.data.files import digest
 from raypipe.data.rows import Rows, write_rows
 from raypipe.disk import cache_folder, fingerprint
-from raypipe.engine.job import Job
-from raypipe.errors import ConfigError
+from raypipe.engine.job import SMALL, Job
+from raypipe.errors import ConfigError, first_line
+from raypipe.models.hollow import Hollow, hollow_zeros
+from raypipe.models.loading import load_skeleton, set_weights
 from raypipe.models.module import ModuleSource
+from raypipe.models.randomness import private_randomness
+from raypipe.models.units import Units
 from raypipe.run.display import Display
 from raypipe.run.objects import Objects
 from raypipe.run.preparation import Prepared, check_names, examined
@@ -36,9 +41,32 @@ def prepared_objects(config: Config, objects: Objects, display: Display) -> Iter
     with TemporaryDirectory(dir=cache_folder("objects")) as folder:
         source = ModuleSource.of(objects.model, Path(folder))
         skeleton, graph = examined(source, task, config)
+        _try_loss(source, config, task)
         paths = [Path(folder, f"{name}.arrow") for name in given]
         for path, (name, rows) in zip(paths, given.items(), strict=True):
             write_rows(path, task.columns, task.examples((rows[index] for index in range(len(rows))), name))
         train, *others = map(Rows.open, paths)
         job = Job(config, source, graph, task, train, others[0] if others else None)
         yield Prepared(job, skeleton, None, fingerprint(source.identity, [digest(path) for path in paths]))
+
+
+def _try_loss(source: ModuleSource, config: Config, task: CustomTask) -> None:
+    """On the model's output for made-up weights, so that a mistake shows before any stage starts."""
+    batch = task.sample(SMALL, padded=False)
+    model, weights = load_skeleton(source, config)
+    set_weights(
+        model,
+        weights,
+        lambda name, each: nn.Parameter(hollow_zeros(each.shape, model.get_parameter(name).dtype), False),
+    )
+    with private_randomness(), torch.no_grad(), Hollow():
+        output = Units(model).call_model(batch.inputs)
+        try:
+            task.loss(output, batch.labels, None)
+        except ConfigError:
+            raise
+        except Exception as error:
+            raise ConfigError(
+                f"The loss function failed on the first row: {type(error).__name__}: {first_line(error)}. "
+                "It is called as loss(output, targets)."
+            ) from error

@@ -23,7 +23,8 @@ def plan_line(job: Job, plan: Plan) -> str:
 
 
 def _listed(items: Sequence[object]) -> str:
-    return f"[{', '.join(map(str, items))}]"
+    shown = items if len(items) <= 9 else [*items[:3], f"... {len(items) - 4} more ...", items[-1]]
+    return f"[{', '.join(map(str, shown))}]"
 
 
 def plan_table(job: Job, plan: Plan, described: bool) -> str:

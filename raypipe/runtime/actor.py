@@ -1,5 +1,6 @@
 """The Ray actor that hosts one stage."""
 
+import gc
 import os
 import socket
 import sys
@@ -99,6 +100,8 @@ class StageActor:
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
                 os.dup2(log.fileno(), stream.fileno())
+        self._stage = None
+        gc.collect()  # an earlier stage in this actor makes room
         assert job.config.transport is not None
         medium, (replica, stage) = TRANSPORTS[job.config.transport], divmod(self._index, plan.stages)
         transport: Any = local_transports(1)[0]

@@ -47,6 +47,9 @@ class Task(Protocol):
     def sample(self, shape: Shape, padded: bool) -> MicroBatch:
         """A made-up micro-batch, for the dry run and for measuring costs."""
 
+    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+        """For a sample, the `labels` with which the model itself should find this task's loss. None skips the check."""
+
     def prediction(self, output: Any) -> Any:
         """The part of the model's output that the loss reads."""
 

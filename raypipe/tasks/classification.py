@@ -71,6 +71,9 @@ class Classification(TokenTask):
             inputs["input_ids"][:, -2] = self._end_token
         return micro_batch(inputs, np.arange(shape.rows) % 2, **self._options)
 
+    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+        return batch.labels["targets"]
+
     def prediction(self, output: Any) -> tuple[Tensor, None]:
         return output["logits"], None
 

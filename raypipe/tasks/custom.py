@@ -67,6 +67,9 @@ class CustomTask:
         )
         return MicroBatch(*sides)
 
+    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+        return None
+
     def prediction(self, output: Any) -> Any:
         return output
 

@@ -1,11 +1,18 @@
 """Predicting masked tokens, on rows that are tokenized and masked already."""
 
+from pathlib import Path
+
 import numpy as np
+import torch
+from torch import Tensor
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
+from raypipe.config import Config
 from raypipe.data.batching import Shape
 from raypipe.data.records import Record
 from raypipe.data.rows import Array, Example, Rows
+from raypipe.errors import ConfigError
+from raypipe.models.hub import HubSource
 from raypipe.tasks.base import MicroBatch
 from raypipe.tasks.token_task import INPUTS, Columns, Reading, TokenTask, micro_batch, padded, trimmed
 from raypipe.tasks.tokenized import IGNORED
@@ -14,6 +21,18 @@ from raypipe.tasks.tokenized import IGNORED
 class MaskedLM(TokenTask):
     model_classes = MODEL_FOR_MASKED_LM_MAPPING
     columns = roles = (*INPUTS, "labels")
+
+    def __init__(self, config: Config, model: HubSource, files: list[Path]) -> None:
+        if model.config.is_encoder_decoder:
+            raise ConfigError(
+                f"model={model.name} is an encoder-decoder, which learns from whole targets. Use task=seq2seq."
+            )
+        super().__init__(config, model, files)
+
+    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+        labels = torch.full_like(batch.inputs["input_ids"], IGNORED)
+        labels.view(-1)[batch.labels["positions"]] = batch.labels["targets"]
+        return labels
 
     def assumed_targets(self, length: int) -> int:
         return max(1, round(0.15 * length))

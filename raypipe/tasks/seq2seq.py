@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 
 from raypipe.data.batching import Shape
@@ -22,6 +23,9 @@ class Seq2Seq(TokenTask):
 
     def assumed_targets(self, length: int) -> int:
         return self.config.data.max_target_length or length
+
+    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+        return batch.labels["targets"].view(batch.inputs["decoder_input_ids"].shape)
 
     def example(self, record: Record, row: Columns, reading: Reading) -> Example:
         where, vocabulary = record.where, self._target_vocabulary

@@ -72,6 +72,9 @@ class TokenTask(ABC):
     @abstractmethod
     def sample(self, shape: Shape, padded: bool) -> MicroBatch: ...
 
+    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+        return None
+
     def prediction(self, output: Any) -> tuple[Tensor, Tensor | None]:
         """The logits, and the weighted router loss of a mixture of experts whose config asks for one."""
         text = self.model.config.get_text_config()

@@ -6,7 +6,7 @@ import torch
 from tests import reference, zoo
 from tests.harness import assert_matches, assert_same_weights, run, weights
 
-SCHEDULES = ["seq", "gpipe", "1f1b"]
+SCHEDULES = ["seq", "gpipe", "1f1b", "interleaved", "zero_bubble"]
 GPT2_LAYOUTS = {
     "apart": {"stages": 2, "cuts": ["transformer.h.2"]},
     "loop": {"stages": 2, "cuts": ["transformer.h.0", "lm_head"]},
@@ -16,7 +16,7 @@ GPT2_LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("alg", [*SCHEDULES, "sync"])
+@pytest.mark.parametrize("alg", [*SCHEDULES, "sync", "ddp"])
 @pytest.mark.parametrize("stages", [1, 2, 3, 4])
 @pytest.mark.parametrize("model", ["gpt2", "llama"])
 def test_every_schedule_and_stage_count_gives_the_plain_loop(settings_for, rows, model, stages, alg):
@@ -50,6 +50,12 @@ def test_optimizers_and_rates_are_those_of_torch_and_transformers(settings_for, 
     assert_matches(run(settings), reference.train(settings, rows))
 
 
+def test_adafactor_is_that_of_transformers(settings_for, rows):
+    settings = settings_for("llama", rows, optimizer={"name": "adafactor", "lr": 0.01, "weight_decay": 0.1}, stages=3)
+    run(settings | {"steps": 2})
+    assert_matches(run(settings), reference.train(settings, rows))
+
+
 @pytest.mark.parametrize("model", [name for name in zoo.ARCHITECTURES if "dropout" not in name])
 def test_other_architectures_train_and_export_with_no_code_of_their_own(settings_for, rows, model):
     settings = settings_for(model, rows, stages=3, steps=2)
@@ -63,7 +69,7 @@ def test_with_dropout_the_cuts_and_the_schedule_change_nothing(settings_for, row
     assert whole.steps["loss"][0] != pytest.approx(plain.steps["loss"][0], rel=1e-5), "dropout is off"
     layouts = list(GPT2_LAYOUTS.values()) if "gpt2" in model else [{"stages": stages} for stages in (2, 3, 4)]
     for index, layout in enumerate(layouts):
-        split = run(settings_for(model, rows, alg=SCHEDULES[index % 3], **layout))
+        split = run(settings_for(model, rows, alg=SCHEDULES[-1 - index], **layout))
         assert_same_weights(split.path / "model", weights(whole.path / "model"), tolerance=1e-6)
         assert list(split.steps["loss"]) == pytest.approx(list(whole.steps["loss"]), rel=1e-6)
 

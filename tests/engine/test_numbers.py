@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from raypipe import RunError
-from raypipe.engine.pipeline import LocalPipeline
 from tests import reference, zoo
-from tests.harness import assert_matches, assert_same_weights, run, weights
+from tests.harness import assert_matches, assert_same_weights, observed, run, weights
 
 APART = {"stages": 2, "cuts": ["transformer.h.2"]}
 MOVING = {"momentum": 0.9, "weight_decay": 0.1, "lr": 0.1}  # these move a weight even when its gradient is zero
@@ -19,18 +18,6 @@ MOVING = {"momentum": 0.9, "weight_decay": 0.1, "lr": 0.1}  # these move a weigh
 
 def unlabelled(rows):
     return [row | {"labels": [-100] * len(row["input_ids"])} for row in rows]
-
-
-class Observed(LocalPipeline):
-    """Calls `hook(pipeline)` once the stages exist."""
-
-    def __init__(self, hook):
-        super().__init__()
-        self.hook = hook
-
-    def load(self, *arguments):
-        super().load(*arguments)
-        self.hook(self)
 
 
 @pytest.mark.parametrize("agg", [1, 2, 3, 4])
@@ -87,7 +74,7 @@ def test_tied_copies_stay_bit_identical_and_count_once_in_the_norm(settings_for,
             stage.optimizer.step = step
 
     settings = settings_for("gpt2", rows, optimizer={"name": "adamw", "lr": 0.01, "eps": 1e-4}, **APART)
-    result = run(settings, Observed(watch))
+    result = run(settings, observed(watch))
     assert len(copies[0]) == 5
     assert all(torch.equal(first, second) for first, second in zip(*copies, strict=True))
     assert_matches(result, reference.train(settings, rows))
@@ -131,20 +118,6 @@ def test_recomputation_draws_the_same_dropout_masks(settings_for, rows):
     layout = {"stages": 3, "cuts": ["transformer.h.1", "transformer.h.3"], "alg": "1f1b"}
     kept, recomputed = (run(settings_for("gpt2-dropout", rows, recompute=on, **layout)) for on in (False, True))
     assert_same_weights(recomputed.path / "model", weights(kept.path / "model"), tolerance=0)
-
-
-@pytest.mark.parametrize("frozen", [("model.embed_tokens", "model.layers.0"), ("model.layers.1", "model.layers.2")])
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_wholly_frozen_stage_neither_hangs_nor_stops_the_others(settings_for, rows, frozen, recompute):
-    def freeze(model):
-        for name, parameter in model.named_parameters():
-            if name.startswith(frozen):
-                parameter.requires_grad_(False)
-
-    cuts = ["model.layers.1", "model.layers.3"]
-    settings = settings_for("llama", rows, stages=3, cuts=cuts, recompute=recompute)
-    result = run(settings, Observed(lambda pipeline: [freeze(stage.model) for stage in pipeline.stages]))
-    assert_matches(result, reference.train(settings, rows, prepare=freeze))
 
 
 @pytest.fixture
@@ -213,7 +186,7 @@ def test_a_step_asks_the_device_for_no_value(settings_for, rows):
             return op(*args, **(kwargs or {}))
 
     seen = set()
-    run(settings_for("gpt2", rows, optimizer={"name": "adamw"}, **APART), Observed(guard))
+    run(settings_for("gpt2", rows, optimizer={"name": "adamw"}, **APART), observed(guard))
     assert torch.ops.aten._fused_adamw_.default in seen
     assert not [op for op in seen if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}]
 
@@ -245,7 +218,7 @@ def test_memory_is_flat_over_2000_steps(settings_for, tmp_path):
         meter.end_step = end_step
 
     settings = settings_for(tmp_path / "small", zoo.ragged_rows(4000), batch=2, agg=2, steps=2000, cuts=["lm_head"])
-    run(settings | {"optimizer": {"name": "adamw"}}, Observed(watch))
+    run(settings | {"optimizer": {"name": "adamw"}}, observed(watch))
     (early_tensors, early_bytes), (late_tensors, late_bytes) = samples
     assert late_tensors <= early_tensors + 10
     assert late_bytes - early_bytes < 8 * 2**20  # the log's rows take about 2 MiB

@@ -5,59 +5,92 @@ import json
 import pytest
 
 from raypipe import ConfigError
-from raypipe.engine.pipeline import LocalPipeline
-from raypipe.planner import choose
-from raypipe.planner.costs import Costs, UnitCost
+from raypipe.engine.pipeline import Link, LocalPipeline
+from raypipe.plan import Work
+from raypipe.planner import hardware
+from raypipe.planner.choose import choose_plan
+from raypipe.planner.costs import Timings
 from tests import zoo
-from tests.harness import job_of, run
+from tests.harness import LOCAL, job_of, run
 
 
 def plan_of(settings):
-    return choose.choose_plan(job_of({"device": "cpu", "transport": "gloo", "stages": 2} | settings), LocalPipeline())
+    job = job_of(LOCAL | settings)
+    return choose_plan(job, hardware.Measured(job, LocalPipeline()))
 
 
-@pytest.fixture
-def known_costs(monkeypatch):
-    """Seconds by module name, in the place of timings, which are too noisy on a tiny model to test against."""
-
-    def use(seconds):
-        def costs(job, *_):
-            times = [next((each for key, each in seconds.items() if key in unit.name), 0.0) for unit in job.graph.units]
-            return Costs(40, [UnitCost(time, 2 * time, 10_000, 0, [1000]) for time in times], 0.0)
-
-        monkeypatch.setattr(choose, "_costs", costs)
-
-    return use
+def plan_with(settings, seconds, bytes_per_second=1e12):
+    """With seconds by module name in the place of timings, which on a tiny model are too noisy to test against."""
+    job = job_of(LOCAL | settings)
+    times = [next((each for key, each in seconds.items() if key in unit.name), 0.0) for unit in job.graph.units]
+    known = hardware.Measured(job, LocalPipeline())
+    known.timings = lambda shape: [Timings([Work(time, time, time) for time in times], 0.0)] * 2
+    known.link = lambda *_: Link(0.0, bytes_per_second)
+    return choose_plan(job, known)
 
 
-def test_cuts_follow_cost_and_not_the_layer_count(settings_for, rows, known_costs):
-    known_costs({"layers.0": 3.0, "layers": 1.0})
-    plan = plan_of(settings_for("llama", rows, alg="1f1b", agg=10))
-    assert plan.cuts[0] == "model.layers.1"
-    assert max(stage.idle for stage in plan.forecast) < 0.1
+def test_cuts_follow_cost_and_not_the_layer_count(settings_for, rows):
+    plan = plan_with(settings_for("llama", rows, alg="1f1b", agg=10, segments=2), {"layers.0": 3.0, "layers": 1.0})
+    assert plan.cuts == ["model.layers.1"]
+    assert max(stage.idle for stage in plan.forecast) == pytest.approx(1 / 11, abs=1e-3)
 
 
-def test_a_heavy_tied_head_stays_with_the_embedding(settings_for, rows, known_costs, monkeypatch):
-    known_costs({"lm_head": 4.0, ".h.": 1.0})
-    monkeypatch.setitem(choose._BYTES_PER_SECOND, "gloo", 1e4)  # two seconds for the embedding's gradient
-    plan = plan_of(settings_for("gpt2", rows))
-    assert (plan.placement, plan.ties) == ([0, 1, 0], ())
+def test_mixed_pipe_balances_what_no_single_cut_can(settings_for, rows):
+    seconds, settings = {"layers.1": 3.0, "layers": 1.0}, settings_for("llama", rows, agg=10)
+    mixed, contiguous = plan_with(settings, seconds), plan_with(settings | {"segments": 2}, seconds)
+    assert len(mixed.segments) > 2
+    assert mixed.step_seconds < 0.85 * contiguous.step_seconds
+
+
+def test_over_a_slow_link_tied_weights_stay_together(settings_for, rows):
+    plan = plan_with(settings_for("gpt2", rows), {"lm_head": 4.0, ".h.": 1.0}, bytes_per_second=5e3)
+    assert plan.placement[0] == plan.placement[-1]
+    assert plan.ties == ()
+
+
+def test_sync_takes_the_fastest_schedule(settings_for, rows):
+    settings, seconds = settings_for("llama", rows), {"layers": 1.0}
+    times = {
+        alg: plan_with(settings | {"alg": alg}, seconds).step_seconds
+        for alg in ("seq", "1f1b", "interleaved", "zero_bubble")
+    }
+    assert list(times.values()) == sorted(times.values(), reverse=True)
+    assert plan_with(settings, seconds).step_seconds == times["zero_bubble"]
 
 
 def test_the_same_command_gets_the_same_plan_without_measuring_again(settings_for, rows, monkeypatch):
     first = plan_of(settings_for("gpt2", rows, stages=3))
-    monkeypatch.setattr(choose, "measure", None)
+    monkeypatch.setattr(hardware, "time_units", pytest.fail)
     assert plan_of(settings_for("gpt2", rows, stages=3, seed=1)) == first
 
 
-def test_agg_grows_until_the_plan_fits_and_a_plan_that_cannot_is_refused(settings_for):
-    rows = zoo.ragged_rows(32, shortest=200, longest=200)
-    settings = settings_for("llama", rows, batch=32, agg=None)
-    roomy = plan_of(settings)
-    tight = plan_of(settings | {"memory": max(stage.memory for stage in roomy.forecast) // 2})
-    assert roomy.agg < tight.agg
+@pytest.fixture
+def long_rows(settings_for, monkeypatch):
+    monkeypatch.setattr(hardware, "_baseline", lambda device: 0)
+    monkeypatch.setattr(hardware, "cached", lambda key, measure: json.loads(json.dumps(measure())))
+    return settings_for("llama", zoo.ragged_rows(32, shortest=200, longest=200), batch=32, alg="1f1b")
+
+
+def test_agg_grows_until_the_plan_fits(long_rows):
+    roomy = plan_of(long_rows | {"agg": None})
+    cap = max(stage.memory for stage in roomy.forecast) // 2
+    tight = plan_of(long_rows | {"agg": None, "memory": cap})
+    assert (roomy.agg, roomy.recomputed) == (4, [])
+    assert tight.agg > 4
+    assert max(stage.memory for stage in tight.forecast) <= cap
+
+
+def test_only_the_stage_that_is_short_of_memory_recomputes(long_rows):
+    settings = long_rows | {"cuts": ["model.layers.2"], "alg": "gpipe"}
+    needs = [stage.memory for stage in plan_of(settings).forecast]
+    assert plan_of(settings | {"memory": [needs[0] // 2, needs[1]]}).recomputed == [0]
+    assert plan_of(settings | {"memory": needs}).recomputed == []
+
+
+def test_a_plan_that_cannot_fit_is_refused_with_the_shortfall_and_remedies(long_rows, tmp_path):
     with pytest.raises(ConfigError, match=r"which is [\d.]+ .iB more than its 10.0 KiB of memory. To fit, use more"):
-        plan_of(settings | {"memory": "10KiB"})
+        run(long_rows | {"memory": "10KiB"})
+    assert not (tmp_path / "run-0").exists()
 
 
 def test_the_run_folder_holds_the_plan(settings_for, rows):

@@ -82,6 +82,7 @@ def test_two_runs_on_one_machine_do_not_clash_and_each_prints_only_its_own_lines
         assert re.search(r"^Training 5/5  loss [\d.]+  [\d,]+ tokens/s  0:00:00 left$", progress, re.MULTILINE)
         ours = (
             "Loading",
+            "Checking",
             "Reading",
             "Preparing",
             "data.",

@@ -18,12 +18,25 @@ def test_the_tables_have_their_columns_and_add_up(settings_for, rows):
     result = run(settings_for("gpt2", rows, zoo.ragged_rows(3), steps=None, epochs=2))
     steps, stages, evals = (pd.read_parquet(result.path / f"{name}.parquet") for name in ("steps", "stages", "evals"))
     assert {"step", "epoch", "loss", "lr", "grad_norm", "tokens", "seconds"} <= set(steps)
-    assert list(stages) == ["step", "stage", "grad_norm", "gap", "idle", "peak_memory"]
+    assert list(stages) == ["step", "stage", "grad_norm", "gap", "idle", "peak_memory", "replica"]
     assert list(evals) == ["step", "epoch", "total_time", "eval_loss", "ppl"]
     assert list(steps["epoch"]) == [1] * 4 + [2] * 4
     assert len(stages) == 16
     assert list(evals["total_time"]) == pytest.approx(list(steps["seconds"].cumsum()[[3, 7]]))
     assert sorted(path.name for path in (result.path / "checkpoints").iterdir()) == ["step-4", "step-8"]
+
+
+def test_a_trace_has_a_track_for_each_stage_with_its_passes_in_order(settings_for, rows):
+    settings = settings_for("gpt2", rows, alg="zero_bubble", cuts=["transformer.h.2"], trace=2)
+    events = json.loads((run(settings).path / "trace.json").read_text())["traceEvents"]
+    assert [each["args"]["name"] for each in events if each["ph"] == "M"] == ["stage 0", "stage 1"]
+    spans = pd.json_normalize([each for each in events if each["ph"] == "X"])
+    assert set(spans["args.step"]) == {1, 2}
+    for _, track in spans.groupby("tid"):
+        assert list(track["name"].value_counts()[["forward", "backward", "step"]]) == [8, 8, 2]
+        assert (track["ts"].diff().dropna().to_numpy() >= track["dur"][:-1].to_numpy() - 1).all()
+    first = spans[spans["name"] == "forward"].groupby("tid")["ts"].min()
+    assert first[0] < first[1]
 
 
 def test_the_saved_config_repeats_the_run_bit_for_bit(settings_for, rows, tmp_path):

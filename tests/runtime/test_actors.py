@@ -12,12 +12,12 @@ def stages(request):
 
 
 @pytest.mark.parametrize("transport", ["gloo", "ray"])
-@pytest.mark.parametrize("alg", ["seq", "gpipe", "1f1b"])
+@pytest.mark.parametrize("alg", ["seq", "gpipe", "1f1b", "interleaved", "zero_bubble"])
 @pytest.mark.parametrize("model", ["gpt2", "llama"])
 def test_actors_give_the_plain_loop(actors, settings_for, rows, stages, model, alg, transport):
     eval_rows = zoo.ragged_rows(13, seed=1)
     settings = settings_for(model, rows, eval_rows, stages=stages, alg=alg, transport=transport)
-    if model == "gpt2" and alg != "1f1b":  # these part the tied weights; the others take the planner's cuts
+    if model == "gpt2" and alg in ("seq", "gpipe"):  # these part the tied weights; the others take the planner's cuts
         settings["cuts"] = [f"transformer.h.{layer}" for layer in range(1, stages)]
     expected, result = reference.train(settings, rows), run(settings, actors(stages))
     assert_matches(result, expected)
@@ -30,3 +30,15 @@ def test_with_dropout_actors_give_the_one_stage_result(actors, settings_for, row
     cuts = ["transformer.h.0", "transformer.h.1", "transformer.h.3", "lm_head"]
     settings = settings_for("gpt2-dropout", rows, stages=stages, cuts=cuts, alg=alg, transport=transport)
     assert_same_weights(run(settings, actors(stages)).path / "model", weights(whole.path / "model"), tolerance=1e-6)
+
+
+@pytest.mark.parametrize("transport", ["gloo", "ray"])
+@pytest.mark.parametrize("alg", ["zero_bubble", "ddp"])
+def test_replicas_give_the_plain_loop(actors, settings_for, rows, stages, alg, transport):
+    replicas = 2 if stages == 4 else stages
+    settings = settings_for(
+        "gpt2", rows, rows, stages=stages // replicas, replicas=replicas, alg=alg, transport=transport
+    )
+    expected, result = reference.train(settings, rows), run(settings, actors(stages))
+    assert_matches(result, expected)
+    assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected.model, rows), rel=1e-5)

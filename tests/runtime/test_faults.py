@@ -99,7 +99,7 @@ def test_the_private_ray_listens_on_loopback_alone_and_has_no_dashboard(cluster)
 def test_stages_on_several_nodes_meet_through_a_tcp_store(cluster, settings_for, rows):
     settings = settings_for("gpt2", rows, zoo.ragged_rows(3), stages=2, device="cpu")
     with actor_pipeline(load_config(settings), {"CPU": 0.25}, print) as pipeline:
-        pipeline._places = [place._replace(node=str(index)) for index, place in enumerate(pipeline._places)]
+        pipeline.devices = [device._replace(node=str(index)) for index, device in enumerate(pipeline.devices)]
         assert_matches(run(settings, pipeline), reference.train(settings, rows))
         with pytest.raises(raypipe.ConfigError, match=r"Stage 0 runs on a node that can't see /no/such"):
             pipeline.require([Path("/no/such")])

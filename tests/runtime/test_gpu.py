@@ -86,7 +86,8 @@ def test_nccl_on_one_card_whose_stages_pass_for_two_hosts(actors, settings_for, 
         os.environ["NCCL_HOSTID"] = f"stage-{os.getpid()}"
 
     pipeline = actors(2, "cuda", gpus=0.5)
-    pipeline._call(pipeline.actors, "on_device", name_host)
+    for worker in range(2):
+        pipeline.on_device(worker, name_host)
     check(pipeline, settings_for, rows, transport="nccl", alg=alg, cuts=cuts)
 
 

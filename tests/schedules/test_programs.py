@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raypipe.plan import Plan, Segment, Tie
+from raypipe.plan import Plan, Segment, Tie, Work
 from raypipe.program import Op
 from raypipe.schedules import SCHEDULES
-from raypipe.schedules.build import evaluation_program, training_program
+from raypipe.schedules.build import evaluation_program, training_program, training_timeline
 from raypipe.schedules.check import ProgramError, check
 from raypipe.schedules.simulate import simulate
 
@@ -28,12 +28,16 @@ def plans(draw):
     segments = []
     for index, stage in enumerate(placement):
         sources = {index - 1, *draw(st.sets(st.integers(0, index - 1), max_size=2))} if index else set()
-        segments.append(Segment(index, index + 1, "", stage, tuple(sorted(sources)), draw(st.integers(0, 9))))
+        work = Work(*(draw(st.integers(0, 9)) for _ in range(3)))
+        segments.append(Segment(index, index + 1, "", stage, tuple(sorted(sources)), work, draw(st.booleans())))
     holders = draw(st.lists(st.sets(st.integers(0, stages - 1)), max_size=2))
     ties = tuple(Tie(tuple(sorted(each)), ("w",)) for each in holders if len(each) > 1)
-    return Plan(tuple(segments), draw(st.sampled_from(list(SCHEDULES))), draw(st.integers(1, 17)), ties)
+    return Plan(
+        tuple(segments), draw(st.sampled_from(list(SCHEDULES))), draw(st.integers(1, 17)), ties, draw(st.integers(1, 2))
+    )
 
 
+@settings(max_examples=300)
 @given(plans())
 def test_a_training_program_runs_each_pass_once_and_never_deadlocks(plan):
     program = training_program(plan)
@@ -42,6 +46,17 @@ def test_a_training_program_runs_each_pass_once_and_never_deadlocks(plan):
         wanted = Counter((segment, micro) for segment in plan.segments_on(stage) for micro in range(plan.agg))
         for op in (Op.FORWARD, Op.BACKWARD):
             assert Counter((each.segment, each.micro) for each in instructions if each.op is op) == wanted
+        last = {(each.op, each.segment, each.micro): at for at, each in enumerate(instructions)}
+        split = [(each.segment, each.micro) for each in instructions if each.op is Op.BACKWARD and each.split]
+        assert Counter(split) == Counter((each.segment, each.micro) for each in instructions if each.op is Op.WEIGHTS)
+        assert all(last[Op.FORWARD, *trip] < last[Op.BACKWARD, *trip] for trip in wanted)
+        assert all(last[Op.BACKWARD, *trip] < last[Op.WEIGHTS, *trip] for trip in split)
+        if plan.replicas > 1:
+            assert (
+                max(last[Op.BACKWARD, *trip] for trip in wanted)
+                < last[Op.SHARE, None, None]
+                < last[Op.GATHER, None, None]
+            )
         assert [each.op for each in instructions].count(Op.STEP) == 1
         assert instructions[-1].op is Op.STEP
 
@@ -70,10 +85,25 @@ def test_the_checker_catches_a_deadlock_a_mix_up_and_a_lost_parcel():
 
 
 @pytest.mark.parametrize(
-    ("schedule", "idle", "in_flight"), [("seq", 3 / 4, 1), ("gpipe", 3 / 11, 8), ("1f1b", 3 / 11, 4)]
+    ("schedule", "placement", "idle", "in_flight"),
+    [
+        ("seq", [0, 1, 2, 3], 3 / 4, 1),
+        ("gpipe", [0, 1, 2, 3], 3 / 11, 8),
+        ("1f1b", [0, 1, 2, 3], 3 / 11, 4),
+        ("interleaved", [0, 1, 2, 3] * 2, 3 / 19, 15),
+        ("zero_bubble", [0, 1, 2, 3], 1 / 9, 4),
+        ("zero_bubble", [0, 1, 2, 3, 3, 2, 1, 0], 1 / 17, 16),
+    ],
 )
-def test_the_simulator_gives_the_published_idle_time_and_memory(schedule, idle, in_flight):
-    program = training_program(chain(range(4), schedule, 8))
-    simulation = simulate(program, lambda each: {Op.FORWARD: 1, Op.BACKWARD: 2}.get(each.op, 0), [1] * 4)
+def test_the_simulator_gives_the_published_idle_time(schedule, placement, idle, in_flight):
+    def seconds(each):
+        return {Op.FORWARD: 1, Op.BACKWARD: 2 - each.split, Op.WEIGHTS: 1}.get(each.op, 0)
+
+    def memory(each):
+        change = {Op.FORWARD: 1, Op.BACKWARD: each.split - 1, Op.WEIGHTS: -1}.get(each.op, 0)
+        return change, change
+
+    instructions = [timed.instruction for timed in training_timeline(chain(placement, schedule, 8))]
+    simulation = simulate(instructions, 4, seconds, memory=memory)
     assert simulation.idle == pytest.approx([idle] * 4)
-    assert max(simulation.peak_activations) == in_flight
+    assert max(simulation.peak_bytes) == in_flight

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from raypipe.models.backlog import Backlog
 from raypipe.models.logits import LazyLogits
 from raypipe.tasks import cross_entropy as module
 
@@ -25,7 +26,7 @@ def test_chunks_give_the_whole_loss(monkeypatch, tail, chunk):
     whole = F.cross_entropy(TAILS[tail](F.linear(*leaves)).flatten(0, 1)[positions], targets, reduction="sum")
     expected = torch.autograd.grad(whole * 0.25, leaves)
 
-    logits = TAILS[tail](LazyLogits.of(*leaves))
+    logits = TAILS[tail](LazyLogits.of(*leaves, Backlog()))
     assert isinstance(logits, LazyLogits) == (tail != "not elementwise")
     loss = module.cross_entropy(logits, positions, targets, 0.25)
     loss.objective.backward()

@@ -1,0 +1,129 @@
+"""LoRA and frozen layers give the loop of peft and torch, and export what those load."""
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from raypipe import ConfigError
+from tests import reference, zoo
+from tests.harness import assert_same_weights, job_of, observed, run, weights
+from tests.splitting import Case
+
+ALGS = ["sync", "seq", "gpipe", "1f1b", "interleaved", "zero_bubble", "ddp"]
+LORA = {"r": 2, "alpha": 8}
+
+
+def assert_follows_peft(settings, rows, prepare=lambda model: None):
+    """The reference starts from the adapter that a run of no steps exports."""
+    start = run(settings | {"steps": 0, "alg": "sync", "stages": 1, "replicas": 1, "out": f"{settings['out']}-start"})
+
+    def adapt(model):
+        prepare(model)
+        return peft.PeftModel.from_pretrained(model, start.path / "adapter", is_trainable=True).train()
+
+    expected, result = reference.train(settings, rows, prepare=adapt), run(settings)
+    assert list(result.steps["loss"]) == pytest.approx(expected.losses, rel=1e-5)
+    assert list(result.steps["grad_norm"]) == pytest.approx(expected.norms, rel=1e-4)
+    adapter = load_file(result.path / "adapter/adapter_model.safetensors")
+    wanted = peft.get_peft_model_state_dict(expected.model, save_embedding_layers=False)
+    torch.testing.assert_close(adapter, wanted, rtol=0, atol=1e-5)
+    assert all(each.any() for each in adapter.values())
+    return result, expected.model
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("alg", ALGS)
+def test_every_alg_gives_the_loop_of_peft_and_merges_as_peft_does(settings_for, rows, alg, replicas):
+    result, model = assert_follows_peft(settings_for("gpt2", rows, alg=alg, replicas=replicas, lora=LORA), rows)
+    assert_same_weights(result.path / "model", model.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("task", "kind"),
+    [
+        ("seq2seq", "t5"),
+        ("masked_lm", "bert"),
+        ("classification", "distilbert"),
+        ("classification", "bert"),
+        ("causal_lm", "mixtral"),
+    ],
+)
+def test_other_tasks_train_their_adapters_and_a_classifier_its_whole_head(settings_for, tmp_path, task, kind):
+    Case.build(task, kind, tmp_path)
+    rows = zoo.task_rows(task, 20)
+    settings = settings_for(tmp_path / "model", rows, task=task, stages=3, lora=LORA, recompute=True)
+    result, model = assert_follows_peft(settings, rows)
+    assert_same_weights(result.path / "model", model.merge_and_unload().state_dict())
+
+
+def test_frozen_weights_held_in_half_precision_act_as_their_rounded_values(settings_for, rows):
+    def round_off(model):
+        for parameter in model.parameters():
+            parameter.data = parameter.data.bfloat16().float() if parameter.ndim == 2 else parameter.data
+
+    settings = settings_for("llama", rows, lora=LORA | {"targets": ["q_proj", "down_proj"]}, frozen_precision="bf16")
+    result, model = assert_follows_peft(settings, rows, round_off)
+    assert_same_weights(result.path / "model", model.merge_and_unload().state_dict())
+    held = {}
+    run(
+        settings | {"out": f"{settings['out']}-2"},
+        observed(lambda pipeline: held.update(pipeline.stages[0].parameters)),
+    )
+    assert {each.dtype for each in held.values() if each.ndim == 2 and not each.requires_grad} == {torch.bfloat16}
+
+
+def test_an_unmerged_model_loads_with_its_adapter_and_a_checkpoint_holds_only_that(settings_for, rows):
+    settings = settings_for("llama", rows, rows, lora=LORA | {"merge": False, "dropout": 0.3})
+    whole = run(settings | {"out": f"{settings['out']}-whole"})
+    run(settings | {"steps": 2})
+    resumed = run(settings | {"stages": 3})
+    model = reference.AUTO["causal_lm"].from_pretrained(resumed.path / "model")
+    assert reference.evaluation_loss(model, rows) == pytest.approx(whole.metrics["eval_loss"], rel=1e-6)
+    assert all("lora_" in key for path in resumed.path.glob("checkpoints/*/*.safetensors") for key in load_file(path))
+
+
+@pytest.mark.parametrize(
+    "frozen", [["model.embed_tokens", "model.layers.0"], ["model.layers.[12]"], ["*.3", "model.norm", "lm_head"]]
+)
+@pytest.mark.parametrize(("alg", "recompute"), [("1f1b", False), ("zero_bubble", True)])
+def test_a_wholly_frozen_stage_neither_hangs_nor_stops_the_others(settings_for, rows, frozen, alg, recompute):
+    layout = {
+        "stages": 3,
+        "cuts": ["model.layers.1", "model.layers.3"],
+        "alg": alg,
+        "recompute": recompute,
+        "replicas": 2,
+    }
+    settings = settings_for("llama", rows, freeze=frozen, optimizer={"weight_decay": 0.1}, **layout)
+    before, empty = weights(settings["model"]), []
+    result = run(
+        settings, observed(lambda pipeline: empty.extend(stage for stage in pipeline.stages if not stage.trained))
+    )
+    assert len(empty) == 2
+
+    def freeze(model):
+        for name in empty[0].parameters:
+            model.get_parameter(name).requires_grad_(False)
+
+    assert_same_weights(result.path / "model", reference.train(settings, rows, prepare=freeze).model.state_dict())
+    assert all(
+        torch.equal(weights(result.path / "model")[name], before[name]) for name in list(empty[0].parameters)[:2]
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"lora": {"targets": ["c_attn", "q_proj"]}}, "has no layer q_proj. Its linear layers are: c_attn, c_fc"),
+        ({"lora": {"rank": 4}}, "lora.rank is not a setting"),
+        ({"lora": {"r": 0}}, "lora.r=0 is not valid"),
+        ({"lora": {"targets": ["lm_head"]}}, "Set lora.merge=false"),
+        ({"freeze": ["transformer.wtee"]}, "Did you mean transformer.wte?"),
+        ({"freeze": "*"}, "nothing to train"),
+        ({"frozen_precision": "bf16"}, "no weight is frozen"),
+    ],
+)
+def test_a_bad_choice_of_weights_is_refused(settings_for, rows, changes, message):
+    with pytest.raises(ConfigError, match=message):
+        job_of(settings_for("gpt2", rows, **changes))

@@ -1,0 +1,72 @@
+"""bf16 and fp16 are torch's autocast over float32 weights."""
+
+import pytest
+import torch
+
+from tests import reference, zoo
+from tests.harness import assert_same_weights, observed, run, weights
+
+APART = {"stages": 2, "cuts": ["model.layers.2"]}
+
+
+def changes(folder, start):
+    after = folder if isinstance(folder, dict) else weights(folder)
+    return torch.cat([(after[key] - start[key]).flatten() for key in start])
+
+
+@pytest.mark.parametrize("model", ["llama", "gemma2"])
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_half_precision_follows_autocast_over_the_same_micro_batches(settings_for, model, precision, dtype):
+    rows = zoo.ragged_rows(8, shortest=12, longest=12)
+    settings = settings_for(model, rows, batch=8, steps=1, precision=precision, loss_scale=1024, alg="zero_bubble")
+    result, start = run(settings), weights(settings["model"])
+    half, full = (reference.train(settings, rows, autocast=each, parts=4, loss_scale=1024) for each in (dtype, None))
+    ours, theirs, exact = (
+        changes(each, start) for each in (result.path / "model", half.model.state_dict(), full.model.state_dict())
+    )
+    assert (ours - theirs).norm() < (exact - theirs).norm() / 4
+    assert list(result.steps["loss"]) == pytest.approx(half.losses, rel=1e-5)
+
+
+def test_bf16_sums_gradients_and_keeps_weights_in_float32(settings_for):
+    row = zoo.ragged_rows(1, shortest=12)
+    tiny = {"lr": 1e-3, "clip": None}  # most such steps are below the spacing of bf16 numbers
+    one, many = (
+        run(
+            settings_for(
+                "llama", row * count, batch=count, agg=count, steps=1, precision="bf16", optimizer=tiny, **APART
+            )
+        )
+        for count in (1, 512)  # in bf16, a sum stops growing at 256 terms
+    )
+    assert many.steps["grad_norm"][0] == pytest.approx(one.steps["grad_norm"][0], rel=1e-4)
+    moved = changes(one.path / "model", zoo.build("llama").state_dict())
+    assert moved.norm() == pytest.approx(1e-3 * one.steps["grad_norm"][0], rel=1e-2)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw", "adafactor"])
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_an_fp16_overflow_on_one_stage_skips_the_step_on_every_stage(settings_for, rows, name, replicas):
+    def overflow_once(pipeline):
+        first = iter([float("inf")])
+        pipeline.stages[-2].parameters["model.layers.0.input_layernorm.weight"].register_hook(
+            lambda g: g * next(first, 1)
+        )
+
+    common = {"precision": "fp16", "optimizer": {"name": name, "lr": 0.01}, "replicas": replicas, **APART}
+    skipped = run(settings_for("llama", rows[:10], steps=2, loss_scale=256, **common), observed(overflow_once))
+    plain = run(settings_for("llama", rows[:10], steps=1, loss_scale=128, **common))
+    assert list(skipped.steps["loss_scale"]) == [256, 128]
+    assert_same_weights(skipped.path / "model", weights(plain.path / "model"), tolerance=0)
+
+
+def test_the_loss_scale_finds_its_level_quietly_and_survives_a_resume(settings_for, rows, capsys):
+    common = {"precision": "fp16", "loss_scale": 2**32, "steps": 24, "optimizer": {"lr": 0.1}, **APART}
+    whole, settings = run(settings_for("llama", rows, **common)), settings_for("llama", rows, **common)
+    assert whole.steps["grad_norm"][:11].isna().all()
+    assert whole.steps["grad_norm"].iloc[-1] > 0
+    assert "skipped" not in capsys.readouterr().err
+    run(settings | {"steps": 8})
+    resumed = run(settings)
+    assert list(resumed.steps["loss_scale"]) == list(whole.steps["loss_scale"])
+    assert_same_weights(resumed.path / "model", weights(whole.path / "model"), tolerance=0)

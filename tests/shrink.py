@@ -1,0 +1,88 @@
+"""A tiny model of any architecture, from its default config with every size made small."""
+
+import re
+from contextlib import suppress
+
+import torch
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+VOCABULARY = 300
+_MOST_PARAMETERS = 30e6
+_SIZES = {
+    r"(?!type)(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
+    r"(\w+_)?(hidden_size|embedding_size|embedding_dim)|d_model|n_embd|dim|emb_dim|embed_dim": 32,
+    r"word_embed_proj_dim|d_embed": 32,
+    r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size)(_\w+)?": 48,
+    r"d_ff|dff|n_inner|d_inner|hidden_dim|dim_ff|feed_forward_size": 48,
+    r"(num_|n_)?(hidden_|encoder_|decoder_)?layers?": 2,
+    r"(\w+_)?(attention_heads|key_value_heads|kv_heads)|n_heads?|num_heads": 2,
+    r"(\w+_)?head_dim|d_kv|d_head|mamba_d_head|(attention_)?head_size|kv_channels|hidden_size_per_layer_input": 16,
+    r"mamba_n_heads": 4,
+    r"qk_(rope|nope)_head_dim|rotary_dim|\w+_lora_rank|sliding_window": 8,
+    r"(mamba_)?(d_state|chunk_size)|(ssm_)?state_size": 8,
+    r"(moe_)?(num|n)_(local_|routed_)?experts": 4,
+    r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|num_selected_experts": 2,
+    r"n_groups?|topk_group|first_k_dense_replace|(encoder_|decoder_)?sparse_step": 1,
+    r"num_kv_shared_layers|num_nextn_predict_layers": 0,
+    r"image_size": 32,
+    r"patch_size": 8,
+    r"num_mel_bins": 8,
+    r"max_source_positions": 10,
+}
+_RANDOM = r"\w*(dropout|pdrop|drop_path|layerdrop|jitter|drop_rate|dropconnect)\w*"
+_NEEDED = r"vocab_size|head_dim|num_key_value_heads|\w*experts\w*"  # some defaults leave these open, and do not run
+_DECODER = {"is_decoder": True, "add_cross_attention": True}
+_TOKENS = {"pad": 0, "bos": 1, "eos": 2, "decoder_start": 1}
+# What is left as it was, in each attempt.
+_ATTEMPTS = [
+    "",
+    "layer",
+    "head",
+    "head|layer",
+    "image|patch",
+    "image|patch|head|hidden|dim",
+    "head|hidden_size|dim|d_model|rank|state|group",
+]
+
+
+def tiny_models(model_class, kind, **changes):
+    """Some attempts at a small model. Which of them runs is for the caller to find out."""
+    for kept in _ATTEMPTS:
+        with suppress(Exception):
+            config = CONFIG_MAPPING[kind](**_shrunk(CONFIG_MAPPING[kind](), kept) | changes)
+            with torch.device("meta"):
+                size = model_class._from_config(config).num_parameters()
+            if size <= _MOST_PARAMETERS:
+                torch.manual_seed(0)
+                model = model_class._from_config(config, dtype=torch.float32)
+                with torch.no_grad():  # fresh biases and norms are all zeros and ones, which would hide a mix-up
+                    for parameter in model.parameters():
+                        parameter.add_(torch.randn_like(parameter) * 0.02 if parameter.is_floating_point() else 0)
+                yield model
+
+
+def _shrunk(config, kept):
+    settings, layers = {}, getattr(config, "num_hidden_layers", None)
+    for key, value in vars(config).items():
+        size = next((size for names, size in reversed(_SIZES.items()) if re.fullmatch(names, key)), None)
+        if isinstance(value, PreTrainedConfig):
+            settings[key] = type(value)(**_shrunk(value, kept) | (_DECODER if key == "decoder" else {})).to_dict()
+        elif kept and re.search(kept, key) and "vocab" not in key:
+            continue
+        elif size is not None and (type(value) is int or (value is None and re.fullmatch(_NEEDED, key))):
+            settings[key] = size
+        elif isinstance(value, float) and re.fullmatch(_RANDOM, key):
+            settings[key] = 0.0
+        elif key.removesuffix("_token_id") in _TOKENS:
+            settings[key] = _TOKENS[key.removesuffix("_token_id")]
+        elif re.fullmatch(r"\w+_token_(id|index)", key) and type(value) is int:
+            settings[key] = VOCABULARY - 1 - value % 20
+        elif key == "hidden_sizes" and value and "hidden" not in kept:
+            settings[key] = [8 * (index + 1) for index in range(len(value))]
+        elif key == "depths":
+            settings[key] = [min(each, 2) for each in value]
+        elif isinstance(value, list | tuple) and len(value) == layers and "layer" in key:
+            settings[key] = [value[0], next((each for each in value if each != value[0]), value[0])]
+    if config.is_encoder_decoder:
+        settings["decoder_start_token_id"] = _TOKENS["decoder_start"]
+    return settings

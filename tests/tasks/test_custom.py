@@ -1,0 +1,112 @@
+"""A plain `torch.nn.Module`, with its user's loss function."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import raypipe
+from tests.harness import run_module
+
+SETTINGS = {
+    "batch": 6,
+    "steps": 4,
+    "data.shuffle": False,
+    "optimizer": {"name": "sgd", "lr": 0.1, "clip": None, "schedule": "constant"},
+}
+
+
+class TwoHeads(nn.Module):
+    """A skip connection, a layer called twice, a weight used directly, and a dict for an output."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.shared, self.gain = nn.Embedding(9, 8), nn.Linear(8, 8), nn.Parameter(torch.ones(8))
+        layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+        self.encoder, self.score = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), nn.Linear(8, 1)
+
+    def forward(self, ids, *, shift):
+        first = self.shared(self.words(ids)) * self.gain
+        last = self.shared(self.encoder(first + shift[:, None]) + first).mean(1)
+        return {"kind": last @ self.words.weight.T, "score": self.score(last)[:, 0]}
+
+
+def two_losses(output, targets):
+    return F.cross_entropy(output["kind"], targets["kind"]) + F.mse_loss(output["score"], targets["score"])
+
+
+def plain_loop(model, loss, rows, parts=1):
+    model, losses = copy.deepcopy(model), []
+    optimizer, batches = torch.optim.SGD(model.parameters(), 0.1), [rows[:6], rows[6:]] * 2
+    for batch in batches:
+        optimizer.zero_grad()
+        losses.append(0)
+        for part in torch.arange(len(batch)).tensor_split(parts):
+            inputs, targets = torch.utils.data.default_collate([batch[index] for index in part])
+            share = (
+                loss(model(**inputs) if isinstance(inputs, dict) else model(inputs), targets) * len(part) / len(batch)
+            )
+            share.backward()
+            losses[-1] += share.item()
+        optimizer.step()
+    return model, losses
+
+
+@pytest.mark.parametrize(
+    "layout", [{"stages": 4, "segments": 6}, {"alg": "interleaved", "replicas": 2}, {"alg": "ddp"}], ids=str
+)
+def test_any_module_gives_the_plain_loop(tmp_path, layout):
+    torch.manual_seed(0)
+    rows = [
+        ({"ids": torch.randint(9, (5,)), "shift": torch.randn(8)}, {"kind": i % 9, "score": torch.randn(())})
+        for i in range(11)
+    ]
+    model = TwoHeads()
+    expected, losses = plain_loop(model, two_losses, rows)
+    result = run_module(SETTINGS | layout | {"out": tmp_path / "run"}, model, two_losses, rows)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-5)
+    assert list(result.steps["loss"]) == pytest.approx(losses, rel=1e-5)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_batch_norm_is_updated_once_for_each_micro_batch_by_its_own_stage(tmp_path, recompute):
+    torch.manual_seed(0)
+    layers = [
+        nn.Conv2d(1, 3, 3),
+        nn.BatchNorm2d(3),
+        nn.ReLU(inplace=True),
+        nn.Flatten(),
+        nn.BatchNorm1d(12, affine=False),
+    ]
+    model, rows = nn.Sequential(*layers, nn.Linear(12, 2)), [(torch.randn(1, 4, 4), i % 2) for i in range(12)]
+    expected, _ = plain_loop(model, F.cross_entropy, rows, parts=2)
+    settings = SETTINGS | {"stages": 4, "agg": 2, "recompute": recompute, "out": tmp_path / "run"}
+    result = run_module(settings, model, F.cross_entropy, rows, rows[:7])
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-5)
+    inputs, targets = torch.utils.data.default_collate(rows[:7])
+    assert result.metrics["eval_loss"] == pytest.approx(
+        F.cross_entropy(expected.eval()(inputs), targets).item(), rel=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"loss": None}, "Also pass loss"),
+        ({"data": []}, "data has no rows"),
+        ({"data": [torch.ones(2)]}, r"row 1 is a Tensor. Give each row as a pair"),
+        ({"data": [(torch.ones(2), 0), (torch.ones(3), 0)]}, r"row 2 is \(float32\[3\]; int64\[\]\)"),
+        ({"loss": nn.CrossEntropyLoss(reduction="none")}, "should return one number"),
+        ({"loss": nn.BCELoss()}, "The loss function failed"),
+        ({"model": nn.Linear(2, 2)}, "calls no submodule that has weights"),
+        ({"config": {"model": "gpt2"}}, "Leave model out"),
+    ],
+)
+def test_bad_objects_are_refused_before_ray_starts(tmp_path, monkeypatch, changes, message):
+    monkeypatch.chdir(tmp_path)
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    with pytest.raises(raypipe.ConfigError, match=message):
+        raypipe.train(**{"model": model, "loss": F.cross_entropy, "data": [(torch.ones(2), 0)]} | changes)
+    assert not list(tmp_path.iterdir())
