@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import TypeVar
+from unittest.mock import patch
 
 import torch
 from transformers import AutoConfig, AutoTokenizer
@@ -17,10 +18,11 @@ from transformers import AutoConfig, AutoTokenizer
 from benchmarks.contenders import layouts, time_peers, time_raypipe
 from benchmarks.peers import V_SHAPED, Peer, Pipelining, Unsplit
 from benchmarks.workload import DEVICES, Timing, Workload, write_blocks
+from raypipe.models.products import uses_onednn
 from raypipe.runtime.actors import CPU_ALLOCATOR
 
 P = TypeVar("P", Pipelining, Unsplit)
-WARM_UP = 2
+WARM_UP = 3
 FINALISTS = 3
 
 
@@ -81,6 +83,8 @@ def choose_contenders(workload: Workload) -> dict[str, Callable[[], Timing]]:
         peers += fastest(allowed, workload)[:2]
     contenders |= {str(peer): partial(time_one, peer, workload, {}) for peer in peers}
     if workload.device == "cpu":
+        if uses_onednn():
+            contenders["raypipe, on the peers' matrix library"] = partial(time_without_onednn, workload)
         tuned = {f"{peer}, with raypipe's allocator settings": peer for peer in peers[1:3]}
         contenders |= {name: partial(time_one, peer, workload, CPU_ALLOCATOR) for name, peer in tuned.items()}
     return contenders
@@ -98,6 +102,11 @@ def fastest(peers: Sequence[P], workload: Workload) -> list[P]:
 def time_one(peer: Peer, workload: Workload, environment: dict[str, str]) -> Timing:
     (timing,) = time_peers([peer], workload, environment)
     return timing
+
+
+def time_without_onednn(workload: Workload) -> Timing:
+    with patch.dict(os.environ, RAYPIPE_ONEDNN="0"):
+        return time_raypipe(workload)
 
 
 def pace(timing: Timing) -> float:

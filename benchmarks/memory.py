@@ -28,9 +28,8 @@ def main() -> None:
     parser.add_argument("--large", action="store_true", help="train models of 400M and 1B parameters; needs 22 GiB")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    print(
-        f"| Run | Predicted, MiB by stage | Measured | Predicted / measured | Largest process | Driver |\n{'| --- ' * 6}|"
-    )
+    print("| Run | Predicted, MiB by stage | Measured | Predicted / measured | Largest process | Driver |")
+    print(f"{'| --- ' * 6}|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for name in () if options.large else MODELS:

@@ -42,7 +42,8 @@ run in training mode, unless the unsplit model then disagrees with itself when t
 randomness that no config key turns off or with ill-conditioned BatchNorm.
 
 - **Exact**: no gradient differs by more than 1e-5, or by 1e-5 of the largest gradient where that is above 1.
-- **Refused**: raypipe stops before training and says why. **Failed**: it stops later. **Wrong**: it gives other numbers.
+- **Refused**: raypipe stops before training and says why.
+- **Failed**: it stops later. **Wrong**: it gives other numbers.
 - **Not built**: no shrunk config ran in transformers alone, on this task's inputs. These are not counted.
 
 """

@@ -11,16 +11,25 @@ APART = {"stages": 2, "cuts": ["model.layers.2"]}
 
 def changes(folder, start):
     after = folder if isinstance(folder, dict) else weights(folder)
-    return torch.cat([(after[key] - start[key]).flatten() for key in start])
+    return torch.cat([(after[key].cpu() - start[key]).flatten() for key in start])
 
 
 @pytest.mark.parametrize("model", ["llama", "gemma2"])
-@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-def test_half_precision_follows_autocast_over_the_same_micro_batches(settings_for, model, precision, dtype):
-    rows = zoo.ragged_rows(8, shortest=12, longest=12)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_follows_autocast_over_the_same_micro_batches(settings_for, model, precision):
+    assert_follows_autocast(settings_for, model, precision, "cpu")
+
+
+def assert_follows_autocast(settings_for, model, precision, device):
+    rows, dtype = (
+        zoo.ragged_rows(8, shortest=12, longest=12),
+        {"bf16": torch.bfloat16, "fp16": torch.float16}[precision],
+    )
     settings = settings_for(model, rows, batch=8, steps=1, precision=precision, loss_scale=1024, alg="zero_bubble")
-    result, start = run(settings), weights(settings["model"])
-    half, full = (reference.train(settings, rows, autocast=each, parts=4, loss_scale=1024) for each in (dtype, None))
+    result, start = run(settings | {"device": device}), weights(settings["model"])
+    half, full = (
+        reference.train(settings, rows, device, autocast=each, parts=4, loss_scale=1024) for each in (dtype, None)
+    )
     ours, theirs, exact = (
         changes(each, start) for each in (result.path / "model", half.model.state_dict(), full.model.state_dict())
     )

@@ -1,5 +1,6 @@
 """The CUDA path. One card is enough, except for the tests of NCCL between cards."""
 
+import json
 import warnings
 
 import pandas as pd
@@ -9,12 +10,15 @@ import torch
 import raypipe
 from raypipe.engine.pipeline import LocalPipeline
 from tests import reference, zoo
+from tests.engine.test_adapters import LORA, assert_follows_peft
+from tests.engine.test_precision import assert_follows_autocast
 from tests.harness import assert_matches, assert_same_weights, run, weights
 
 pytestmark = pytest.mark.gpu
 CUDA = {"device": "cuda", "precision": "fp32"}
 APART = ["transformer.h.2"]
 LOOP = ["transformer.h.0", "transformer.h.2", "lm_head"]
+ALGS = ["seq", "gpipe", "1f1b", "zero_bubble", "ddp"]
 ADAMW = {"name": "adamw", "lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}
 
 
@@ -39,9 +43,24 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(settings_for, rows):
     assert_same_weights(run(settings).path / "model", weights(whole.path / "model"), tolerance=0)
 
 
-def test_raypipe_itself_never_waits_for_the_device_during_steps(settings_for, rows):
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_follows_autocast(settings_for, precision):
+    assert_follows_autocast(settings_for, "llama", precision, "cuda")
+
+
+def test_adapters_follow_peft(settings_for, rows):
+    result, model = assert_follows_peft(settings_for("gpt2", rows, lora=LORA, **CUDA), rows)
+    assert_same_weights(result.path / "model", model.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"alg": "1f1b"}, {"alg": "zero_bubble", "precision": "fp16", "optimizer": {"name": "adafactor"}, "replicas": 2}],
+    ids=["plain", "fp16"],
+)
+def test_raypipe_itself_never_waits_for_the_device_during_steps(settings_for, rows, changes):
     pipeline = LocalPipeline("cuda")
-    run(settings_for("gpt2", rows, optimizer=ADAMW, cuts=APART, **CUDA), pipeline)
+    run(settings_for("gpt2", rows, **CUDA | {"optimizer": ADAMW, "cuts": APART} | changes), pipeline)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -65,8 +84,23 @@ def test_train_finds_the_gpu_and_shares_it(cluster, settings_for, rows):
     assert (result.steps["seconds"] > 0).all()
 
 
+@pytest.mark.parametrize(
+    "changes", [{}, {"precision": "fp32", "alg": "gpipe", "recompute": True}, {"lora": True}], ids=str
+)
+def test_the_forecast_of_memory_holds(actors, settings_for, tmp_path, changes):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 64, "num_attention_heads": 8}
+    zoo.build("llama", vocab_size=16000, **sizes).save_pretrained(tmp_path / "model")
+    rows = zoo.ragged_rows(32, shortest=256, longest=256)
+    settings = settings_for(tmp_path / "model", rows, optimizer=ADAMW, batch=32, device="cuda", **changes)
+    path = run(settings, actors(2, "cuda", gpus=0.5)).path
+    predicted = [stage["memory"] for stage in json.loads((path / "plan.json").read_text())["forecast"]]
+    ratios = predicted / pd.read_parquet(path / "stages.parquet").groupby("stage")["peak_memory"].max()
+    assert ratios.between(0.9, 1.3).all(), ratios
+    assert f"precision: {changes.get('precision', 'bf16')}" in (path / "config.yaml").read_text()
+
+
 @pytest.mark.parametrize("cuts", [APART, LOOP], ids=["apart", "loop"])
-@pytest.mark.parametrize("alg", ["seq", "gpipe", "1f1b"])
+@pytest.mark.parametrize("alg", ALGS)
 @pytest.mark.parametrize("transport", ["gloo", "ray", "nccl"])
 def test_actors_give_the_plain_loop(actors, settings_for, rows, transport, alg, cuts):
     if transport == "nccl" and torch.cuda.device_count() < 2:
@@ -76,7 +110,7 @@ def test_actors_give_the_plain_loop(actors, settings_for, rows, transport, alg, 
 
 
 @pytest.mark.parametrize("cuts", [APART, LOOP], ids=["apart", "loop"])
-@pytest.mark.parametrize("alg", ["seq", "gpipe", "1f1b"])
+@pytest.mark.parametrize("alg", ALGS)
 def test_nccl_on_one_card_whose_stages_pass_for_two_hosts(actors, settings_for, rows, alg, cuts):
     """NCCL refuses two ranks on one card of one host. With a host id each, they talk over loopback sockets."""
 
