@@ -14,7 +14,7 @@ demo: $(INSTALLED)
 	$(BIN)/raypipe train examples/demo.yaml $(if $(HAS_GPU),gpus_per_stage=0.5) $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

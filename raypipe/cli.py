@@ -65,7 +65,7 @@ def _call(function: Callable[[str | None, list[str]], Any], arguments: list[str]
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(error.exit_status) from None
     except OSError as error:
-        print(f"Error: {error}. Put that right, and the same command resumes the run.", file=sys.stderr)
+        print(f"Error: {error}. Put that right, and the same command and out resume the run.", file=sys.stderr)
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -54,6 +54,15 @@ def fingerprint(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
+def sampled_digest(path: Path) -> str:
+    """A digest of 256 evenly spaced pages, for files of weights: they are large, and change all over."""
+    size, digest = path.stat().st_size, hashlib.sha256()
+    with path.open("rb") as file:
+        for start in range(0, size, max(4096, size // 256)):
+            digest.update(os.pread(file.fileno(), 4096, start))
+    return f"{size} {digest.hexdigest()}"
+
+
 def cache_folder(kind: str) -> Path:
     """The folder for one kind of cached result. Deleting it loses nothing but time."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raypipe"

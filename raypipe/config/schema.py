@@ -171,6 +171,8 @@ class Config(Section):
     """Optimizer steps; overrides `epochs`. With 0 the run only evaluates."""
     seed: Whole = 0
     """Fixes the row order, dropout and any new weights."""
+    deterministic: bool = False
+    """On GPUs, use only kernels that repeat bit for bit. They are slower."""
     optimizer: OptimizerConfig = OptimizerConfig()
     precision: Annotated[Literal["fp32", "bf16", "fp16"] | None, Auto] = None
     """Of the arithmetic; trained weights stay fp32. Default: `bf16` on GPUs that have it, else `fp32`."""

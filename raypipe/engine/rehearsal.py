@@ -29,6 +29,7 @@ _MOST_FLOPS = 1e11
 _PERIOD = 1_000_003
 _SMALL_WEIGHT = 1 << 16  # only these get gradients, which is enough to show that gradients cross every cut
 _TOLERANCE = 1e-3
+_LEAK = 1e-5
 _SEED = 1
 
 Findings = dict[str, Tensor]
@@ -89,9 +90,30 @@ def _unsplit(job: Job, pool: Tensor) -> Findings:
                 f"{type(model).__name__} defines a loss of its own, which is not that of task={job.config.task}. "
                 "Choose another model, or pass this one and a loss function to raypipe.train."
             )
+    if job.task.causal_input is not None:
+        _require_causal(job, model, job.task.causal_input)
     if job.task.lazy_logits:  # those have no numbers to look at, so the loss speaks for them
         findings.pop(f"the output of {job.graph.units[-1].name}", None)
     return _with_gradients(findings | {"the loss": loss.total}, job, [model])
+
+
+@torch.no_grad()
+def _require_causal(job: Job, model: nn.Module, key: str) -> None:
+    """A model that sees the token that it is to predict would reach a perfect loss, and learn nothing."""
+    inputs = job.task.sample(SMALL, padded=False).inputs
+    changed = inputs | {key: torch.cat([inputs[key][:, :-2], inputs[key][:, -2:] + 1], dim=1)}
+
+    def early_logits(arguments: dict[Any, Any]) -> Tensor:
+        with private_randomness():
+            return model.eval()(**arguments)["logits"][:, :-2]
+
+    first, second = early_logits(inputs), early_logits(changed)
+    if (first - second).norm() > _LEAK * first.norm():
+        fix = "Use task=masked_lm, or set is_decoder to true in its config.json"
+        raise ConfigError(
+            f"model={job.model.name} lets each token see the later ones, so with task={job.config.task} it would be "
+            f"shown the answers. {fix if hasattr(model.config, 'is_decoder') else 'Choose another model'}."
+        )
 
 
 def _split(job: Job, plan: Plan, pool: Tensor) -> Findings:

@@ -95,7 +95,8 @@ class Stage:
         return self.new_weights
 
     def is_finite(self) -> bool:
-        return all(bool(each.detach().sum(dtype=torch.float32).isfinite()) for each in self.trained.values())
+        weights = all(bool(each.detach().sum(dtype=torch.float32).isfinite()) for each in self.trained.values())
+        return weights and not any(each.isnan().any() for each in self._saved_buffers().values())  # masks hold -inf
 
     def save(self, folder: Path) -> Path | None:
         """Frozen weights are left out: a resumed run reads them from the model again."""

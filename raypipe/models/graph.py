@@ -58,6 +58,8 @@ class ModelGraph:
     """Those that the code between units uses."""
     bonds: frozenset[int]
     """Units at which no segment can begin, because state reaches them by some other way than a unit's output."""
+    draws_in_python: bool = False
+    """Whether it uses the generators of Python or NumPy, which are slow to seed."""
 
     @property
     def cut_points(self) -> list[int]:

@@ -12,6 +12,7 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 
+from raypipe.disk import fingerprint, sampled_digest
 from raypipe.errors import ConfigError, first_line
 from raypipe.models import internals
 from raypipe.seeds import derive_seed
@@ -48,6 +49,12 @@ class HubSource:
         if os.path.isdir(self.name):
             return any(Path(self.name, file).exists() for file in _WEIGHT_FILES)
         return any(isinstance(try_to_load_from_cache(self.name, file), str) for file in _WEIGHT_FILES)
+
+    def content(self) -> str:
+        """Changes with the weights. They must have been downloaded."""
+        folder = Path(self.location)
+        files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+        return fingerprint([sampled_digest(path) for path in files])
 
     @property
     def vocabulary(self) -> int:
@@ -92,6 +99,9 @@ class HubSource:
                 f"The weights of model={self.name} can't be loaded: {first_line(error)}. "
                 "Check that they are complete and match config.json."
             ) from error
+        for module in model.modules():
+            if vars(module).get("gradient_checkpointing"):  # an old config can ask for it; `recompute` does its job
+                vars(module)["gradient_checkpointing"] = False
         for parameter in model.parameters():  # as transformers leaves those that it has read, even if built frozen
             parameter.requires_grad_(parameter.is_floating_point())
         internals.initialize(model, missing, lambda module: derive_seed(seed, "initialize", module))

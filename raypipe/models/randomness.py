@@ -1,5 +1,6 @@
 """Keeping trial runs of a model from disturbing, or depending on, the caller's random numbers."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,10 @@ def seed_python(seed: int) -> None:
     """Some models draw from these generators too, as Whisper does for SpecAugment."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
+
+
+def python_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 class LayerDraws(TorchFunctionMode):

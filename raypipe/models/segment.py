@@ -105,6 +105,8 @@ class SegmentModel:
         seed = derive_seed(*position)
         for generator in self._generators:
             generator.manual_seed(seed)
+        if self.graph.draws_in_python:
+            seed_python(seed)
 
     def _skip(self, index: int, call: Call, outlined: Any, received: dict[Value, Tensor]) -> Any:
         def tensor(position: int, form: Form) -> Tensor:

@@ -16,7 +16,7 @@ from raypipe.models.ghost import SHAPE_ONLY, Ghost, steering_inputs, written_inp
 from raypipe.models.graph import ModelGraph, Unit, Value, Weight
 from raypipe.models.hollow import Hollow, flops, hollow_zeros
 from raypipe.models.outline import Form, leaves, map_leaves, run_outlined
-from raypipe.models.randomness import LayerDraws, private_randomness
+from raypipe.models.randomness import LayerDraws, private_randomness, python_state
 from raypipe.models.units import Call, Units
 
 
@@ -60,7 +60,9 @@ def _trace(
     buffers = {buffer: buffer.clone() for buffer in units.model.buffers()}
     try:
         with private_randomness(), torch.no_grad(), draws, Hollow(), tracer, units.handled_by(tracer.unit):
+            untouched = python_state()
             used = result(units.call_model(inputs))
+            draws_in_python = python_state() != untouched
     except Exception as error:
         where = (
             f"{'in' if tracer.in_unit else 'after'} {tracer.records[-1].module}" if tracer.records else "at its start"
@@ -70,7 +72,7 @@ def _trace(
     finally:
         for buffer, before in buffers.items():
             buffer.copy_(before)
-    return tracer.graph(leaves(used), weights)
+    return replace(tracer.graph(leaves(used), weights), draws_in_python=draws_in_python)
 
 
 class _Tracer(TorchDispatchMode):
@@ -83,6 +85,8 @@ class _Tracer(TorchDispatchMode):
         self.sources: dict[StorageWeakRef, frozenset[_Source]] = {}
         self.records: list[_Record] = []
         self.in_unit = False
+        self.buffers = {_storage(each) for each in model.buffers()}
+        self.glue_keeps_state = False
         self.glue_parameters: set[str] = set()
         # What the glue has branched on so far. Every later segment runs that glue too, and needs the same data.
         self.steering: set[_Source] = set()
@@ -120,6 +124,8 @@ class _Tracer(TorchDispatchMode):
         else:
             self.glue_parameters |= {source for source in sources if isinstance(source, str)}
             self.steering |= self._sources_of(steering_inputs(op, args, kwargs))
+            written = {_storage(tensor) for tensor in written_inputs(op, args, kwargs)}
+            self.glue_keeps_state |= bool(sources and written & self.buffers)
         existing = {_storage(tensor) for tensor in inputs}
         made = {_storage(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor)} - existing
         for storage in made | {_storage(tensor) for tensor in written_inputs(op, args, kwargs)}:
@@ -134,7 +140,8 @@ class _Tracer(TorchDispatchMode):
             )
         self.records[-1].sources |= self.steering | self._sources_of(x for x in used if isinstance(x, Tensor))
         units: list[Unit] = []
-        bonds: set[int] = set()
+        # Every segment repeats the glue, so a buffer that the glue updates would be updated many times.
+        bonds = set(range(1, len(self.records))) if self.glue_keeps_state else set()
         calls: Counter[str] = Counter()
         for index, record in enumerate(self.records):
             reads = frozenset(each for each in record.sources if isinstance(each, Value) and each.unit < index)

@@ -38,6 +38,10 @@ def trained_whole(model: nn.Module, config: Config, heads: list[str]) -> list[st
         if not matches:
             raise _unknown("lora.train", pattern, model)
         found |= matches
+    # An adapter file must hold each use of a tied weight, since peft loads these modules as separate copies.
+    moved = {id(each) for name in found for each in model.get_submodule(name).parameters()}
+    aliases = (name for name, each in model.named_parameters(remove_duplicate=False) if id(each) in moved)
+    found |= {name.rpartition(".")[0] for name in aliases}
     return sorted(name for name in found if not any(name.startswith(f"{other}.") for other in found))
 
 

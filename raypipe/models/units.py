@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
+from raypipe.errors import ConfigError
 from raypipe.models.internals import router_logits
 
 
@@ -57,6 +59,10 @@ class Units:
         def intercepted(*args: Any, **kwargs: Any) -> Any:
             handler = self._handler
             if handler is None:
+                if torch._C._current_graph_task_id() != -1:  # in a backward pass, where it would draw other numbers
+                    raise ConfigError(
+                        f"The model runs {name} under torch.utils.checkpoint. Take that out, and set recompute=true."
+                    )
                 return forward(*args, **kwargs)
             self._handler = None  # a shared module called from inside a unit is part of that unit
             try:

@@ -62,7 +62,7 @@ NOMINAL = {"cpu": Speed(1.2e11, 1.5e10, 5e-6), "cuda": Speed(13e12, 6e11, 4e-6)}
 
 
 def cached(key: Any, measure: Callable[[], Any]) -> Any:
-    """The result of `measure` as JSON gives it back."""
+    """The result of `measure` as JSON gives it back. None is measured again the next time."""
     path = cache_folder("costs") / f"{fingerprint(COSTS_FORMAT, key)}.json"
 
     def read() -> Any:

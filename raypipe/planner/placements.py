@@ -23,7 +23,7 @@ def _loop(balancer: Balancer, stages: int, segments: int) -> Iterator[Layout]:
 
 def _v(balancer: Balancer, stages: int, segments: int) -> Iterator[Layout]:
     """Down the stages and back up. Where the turn is one segment, it is the same layout with one cut less."""
-    if segments in (2 * stages, 2 * stages - 1):
+    if segments > 1 and segments in (2 * stages, 2 * stages - 1):
         placement = [*range(stages), *reversed(range(segments - stages))]
         yield from (balancer.spread(placement, fixed_last) for fixed_last in (True, False))
 

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import time
 import uuid
 from pathlib import Path
@@ -19,17 +20,8 @@ RUN_FORMAT = 1
 
 _MAY_CHANGE = {
     *("stages", "replicas", "cuts", "placement", "segments", "schedule", "recompute", "transport", "memory"),
-    *(
-        "gpus_per_stage",
-        "cpus_per_stage",
-        "retries",
-        "steps",
-        "epochs",
-        "out",
-        "trace",
-        "hardware.tflops",
-        "hardware.link",
-    ),
+    *("gpus_per_stage", "cpus_per_stage", "hardware.tflops", "hardware.link"),
+    *("retries", "steps", "epochs", "out", "trace"),
 }
 _KEPT_IF_UNSET = {"agg", "device", "precision", "data.max_length"}
 _ELSEWHERE = "Choose another out, or delete that folder."
@@ -47,6 +39,7 @@ class RunFolder:
         self.record: dict[str, Any] | None = None
         """run.json, if the folder holds a run."""
         self._lock: int | None = None
+        self._created = not os.path.lexists(path)
 
     def __enter__(self) -> "RunFolder":
         nearest = next(each for each in (self.path, *self.path.parents) if os.path.lexists(each))
@@ -73,9 +66,10 @@ class RunFolder:
                 was, now = (json.dumps(each).strip('"') for each in (stored[key], value))
                 raise ConfigError(f"out={self.path} holds another run: its {key} is {was}, not {now}. {_ELSEWHERE}")
 
-    def check_work(self, data: str, steps: int) -> None:
-        if self.record is not None and self.record["data"] != data:
-            raise ConfigError(f"out={self.path} holds another run: the data has changed since. {_ELSEWHERE}")
+    def check_work(self, contents: dict[str, str], steps: int) -> None:
+        for name, content in contents.items():
+            if self.record is not None and self.record["contents"].get(name) != content:
+                raise ConfigError(f"out={self.path} holds another run: the {name} has changed since. {_ELSEWHERE}")
         if self.record is not None and steps < self.record["steps"]:
             raise ConfigError(
                 f"out={self.path} holds another run: it has {self.record['steps']} steps, not {steps}. {_ELSEWHERE}"
@@ -84,7 +78,7 @@ class RunFolder:
     def is_finished(self, steps: int) -> bool:
         return self.record is not None and self.record["finished"] == steps and self.model.is_dir()
 
-    def start(self, config: Config, plan: Plan, data: str, steps: int) -> None:
+    def start(self, config: Config, plan: Plan, contents: dict[str, str], steps: int) -> None:
         try:
             if self._lock is None:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -93,13 +87,22 @@ class RunFolder:
                     raise ConfigError(f"out={self.path} was just taken by another run. Choose another out.")
             settings = config.model_dump(mode="json")
             self._write_record(
-                {"format": RUN_FORMAT, "config": settings, "data": data, "steps": steps, "finished": None}
+                {"format": RUN_FORMAT, "config": settings, "contents": contents, "steps": steps, "finished": None}
             )
         except OSError as error:
             raise ConfigError(f"out={self.path} can't be written: {error.strerror}. Choose another out.") from None
         write_text(self.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
         write_json(self.path / "plan.json", plan.to_json())
         self.logs.mkdir(exist_ok=True)
+
+    def abandon(self) -> None:
+        """Undo the `start` of a new run."""
+        shutil.rmtree(self.logs)
+        for name in ("config.yaml", "plan.json", "run.json"):
+            (self.path / name).unlink()
+        self.record = None
+        if self._created:
+            self.path.rmdir()
 
     def finish(self) -> None:
         assert self.record is not None

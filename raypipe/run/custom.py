@@ -1,9 +1,11 @@
 """From a user's own module, loss function and rows to a job."""
 
+import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from torch import nn
@@ -47,7 +49,20 @@ def prepared_objects(config: Config, objects: Objects, display: Display) -> Iter
             write_rows(path, task.columns, task.examples((rows[index] for index in range(len(rows))), name))
         train, *others = map(Rows.open, paths)
         job = Job(config, source, graph, task, train, others[0] if others else None)
-        yield Prepared(job, skeleton, None, fingerprint(source.identity, [digest(path) for path in paths]))
+        # Not the trained weights, which a resumed run takes from its checkpoint.
+        frozen = [each.detach().double().sum().item() for each in objects.model.parameters() if not each.requires_grad]
+        contents = {
+            "data": fingerprint([digest(path) for path in paths]),
+            "model": fingerprint(source.identity, [f"{each:.9g}" for each in frozen]),
+            "loss function": fingerprint(_code(objects.loss)),
+        }
+        yield Prepared(job, skeleton, None, contents)
+
+
+def _code(function: Any) -> str:
+    with suppress(OSError, TypeError):
+        return inspect.getsource(function)
+    return repr(function) if isinstance(function, nn.Module) else type(function).__name__
 
 
 def _try_loss(source: ModuleSource, config: Config, task: CustomTask) -> None:

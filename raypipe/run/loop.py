@@ -30,10 +30,9 @@ class Loop:
         self.log = StepLog(self.job, plan, self.tables, display)
 
     def run(self) -> Result:
-        self._load()
+        self._restore()
         try:
-            if self.step == 0 and (self.job.config.eval_at_start or self.job.steps == 0):
-                self._evaluate()
+            self._evaluate_if_due()
             while self.step < self.job.steps:
                 self._stretch()
         finally:
@@ -44,10 +43,7 @@ class Loop:
         self.folder.finish()
         return self.tables.result()
 
-    def _load(self) -> None:
-        self.display.status("Loading the weights")
-        self.pipeline.require([self.folder.logs])
-        self.pipeline.load(self.job, self.plan, self.folder.logs)
+    def _restore(self) -> None:
         for step in self.checkpoints.damaged():
             self.display.warn(f"{self.checkpoints.folder(step)} is damaged, and is not used.")
         if self.step:
@@ -72,14 +68,15 @@ class Loop:
         self.log.begin_stretch()
         self.pipeline.each(partial(Stage.train, steps=range(self.step + 1, end + 1)), self.log.add)
         self.step = end
-        if end == self.job.steps or any(end % period == 0 for period in evaluations):
-            self._evaluate()
         if end == self.job.steps or any(end % period == 0 for period in saves):
-            self._save()
+            self._save()  # first, so that an evaluation that fails loses nothing
+        self._evaluate_if_due()
 
-    def _evaluate(self) -> None:
-        rows = self.job.eval
-        if rows is None:
+    def _evaluate_if_due(self) -> None:
+        rows, config = self.job.eval, self.job.config
+        period = config.eval_every or self.job.order.steps_per_epoch
+        due = self.step == self.job.steps or (self.step % period == 0 if self.step else config.eval_at_start)
+        if rows is None or not due or any(row["step"] == self.step for row in self.tables.evals):
             return
         total = len(evaluation_batches(rows.lengths, self.job.config.batch, self.plan.agg * self.plan.replicas))
 
@@ -91,12 +88,14 @@ class Loop:
         metrics = {"eval_loss": loss, **self.job.task.metrics(loss)}
         position = {"step": self.step, "epoch": self.job.order.epoch(self.step), "total_time": self.tables.total_time}
         self.tables.evals.append(position | metrics)
+        self.tables.write()
         self.display.say(f"Evaluation at step {self.step}: {scores(metrics)}")
 
     def _save(self) -> None:
         if not all(self.pipeline.each(Stage.is_finite)):
             raise RunError(
-                f"By step {self.step} some weights are not finite, so they were not saved. Lower optimizer.lr."
+                f"By step {self.step} some weights are not finite, so they were not saved. "
+                "Start in a new out with a lower optimizer.lr."
             )
         if self.log.in_trouble and self.step < self.job.steps:
             return  # these weights may be the cause, and must not push good ones out

@@ -32,14 +32,20 @@ def plan_on(job: Job, pipeline: Pipeline, display: Display) -> tuple[Job, Plan]:
     half = job.config.device == "cuda" and all(device.has_bf16 for device in pipeline.devices)
     job = replace(job, config=job.config.updated(precision=job.config.precision or ("bf16" if half else "fp32")))
     job, plan = _fitted(job, Measured(job, pipeline), display)
-    if is_affordable(job):
-        display.status("Checking the split")
-        if job.config.task == CUSTOM:  # its code may have changed
-            rehearse(job, plan)
-        else:
-            key = "rehearsed", raypipe.__version__, job.model.identity, job.config.lora, plan.cuts, plan.placement
-            cached(key, lambda: rehearse(job, plan))
+    _check_split(job, plan, display)
     return job, plan
+
+
+def _check_split(job: Job, plan: Plan, display: Display) -> None:
+    if not is_affordable(job):
+        display.say("The model is too large to rehearse, so only its dry run vouches for these cuts.")
+        return
+    display.status("Checking the split")
+    config = job.config
+    key = "rehearsed", raypipe.__version__, job.model.identity, config.lora, config.freeze, plan.cuts, plan.placement
+    # A user's own code may have changed since the last time.
+    if not (rehearse(job, plan) if config.task == CUSTOM else cached(key, lambda: rehearse(job, plan) or None)):
+        display.warn("The model does not run on stand-in weights, so only its dry run vouches for these cuts.")
 
 
 def run_planning(config: Config, display: Display, chatter: Chatter) -> str:

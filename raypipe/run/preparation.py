@@ -38,8 +38,8 @@ class Prepared:
     skeleton: Any
     tokenizer: Any | None
     """These two stay on the driver, for the exported model's folder."""
-    data_name: str
-    """Changes when the content of the data files does."""
+    contents: dict[str, str]
+    """Fingerprints of what the settings only name, such as the data."""
 
 
 def prepare(config: Config, display: Display, only_to_plan: bool = False) -> Prepared:
@@ -62,7 +62,7 @@ def prepare(config: Config, display: Display, only_to_plan: bool = False) -> Pre
     config, tokenizer = config.updated(data=data), model.tokenizer()
     if only_to_plan and ("train" not in files or (tokenizer is None and not holds_records(files["train"][0]))):
         config = config.updated(data=data.model_copy(update={"train": None}))
-        return Prepared(Job(config, model, graph, task, _assumed_rows(config, task, display), None), skeleton, None, "")
+        return Prepared(Job(config, model, graph, task, _assumed_rows(config, task, display), None), skeleton, None, {})
 
     contents = {name: [digest(path) for path in paths] for name, paths in files.items()}
     recipe = [
@@ -79,7 +79,7 @@ def prepare(config: Config, display: Display, only_to_plan: bool = False) -> Pre
             write_rows(cached, dict.fromkeys(task.columns, np.int32), _counted(examples, name, display))
         rows[name] = _opened(cached, name, data, display)
     job = Job(config, model, graph, task, rows["train"], rows.get("eval"))
-    return Prepared(job, skeleton, tokenizer, fingerprint(contents))
+    return Prepared(job, skeleton, tokenizer, {"data": fingerprint(contents), "model": model.content()})
 
 
 def check_names(config: Config, display: Display) -> None:

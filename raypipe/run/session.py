@@ -6,7 +6,7 @@ from itertools import count
 from raypipe.config import Config
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
-from raypipe.errors import RunError, StageLostError
+from raypipe.errors import ConfigError, RunError, StageLostError
 from raypipe.models.module import load_exported
 from raypipe.planner.layout import given_layout
 from raypipe.results.folder import RunFolder
@@ -39,7 +39,7 @@ def run_training(
 def _supervise(prepared: Prepared, folder: RunFolder, display: Display, chatter: Chatter) -> Result:
     job, config = prepared.job, prepared.job.config
     folder.check_settings(job.config)
-    folder.check_work(prepared.data_name, job.steps)
+    folder.check_work(prepared.contents, job.steps)
     if folder.is_finished(job.steps):
         result = Tables.read(folder.path).result()
         display.conclude(f"This run had already finished.\n{result_summary(result)}")
@@ -56,7 +56,7 @@ def _supervise(prepared: Prepared, folder: RunFolder, display: Display, chatter:
             except StageLostError as error:
                 if restarts == config.retries:
                     raise RunError(
-                        f"{error} It has had its {restarts} retries; the same command resumes the run."
+                        f"{error} It has had its {restarts} retries; resume with out={folder.path}."
                     ) from None
                 display.warn(f"{error} Restarting from the last checkpoint ({restarts + 1} of {config.retries}).")
     display.conclude(result_summary(result))
@@ -67,8 +67,18 @@ def train_on(pipeline: Pipeline, prepared: Prepared, folder: RunFolder, display:
     """Plan, claim the folder and train, on stages that are up."""
     job, plan = plan_on(prepared.job, pipeline, display)
     display.say(plan_line(job, plan))
-    folder.start(job.config, plan, prepared.data_name, job.steps)
+    is_new = folder.record is None
+    folder.start(job.config, plan, prepared.contents, job.steps)
     chatter.write_to(folder.logs / "driver.log")
+    display.status("Loading the weights")
+    try:
+        pipeline.require([folder.logs])
+        pipeline.load(job, plan, folder.logs)
+    except ConfigError:
+        if is_new:
+            folder.abandon()
+        raise
+    display.say(f"Writing to out={folder.path}")
     return Loop(replace(prepared, job=job), plan, pipeline, folder, display).run()
 
 

@@ -84,7 +84,8 @@ class StepLog:
         if len(self._skipped) >= self._patience:
             raise RunError(
                 f"The loss or its gradient has been NaN or infinite since step {self._skipped[0]}, so the run was "
-                "stopped. No such step changed the weights. Lower optimizer.lr, or check the model and the data."
+                "stopped. No such step changed the weights. Check the model and the data, "
+                "or start in a new out with a lower optimizer.lr."
             )
         if len(self._skipped) == 1:
             self._display.warn(f"Step {step} was skipped: its loss or gradient is NaN or infinite.")

@@ -100,6 +100,7 @@ class StageActor:
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
                 os.dup2(log.fileno(), stream.fileno())
+        torch.use_deterministic_algorithms(job.config.deterministic and self._device.type == "cuda")
         self._stage = None
         gc.collect()  # an earlier stage in this actor makes room
         assert job.config.transport is not None

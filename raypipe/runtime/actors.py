@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import ray
@@ -46,15 +47,20 @@ def actor_pipeline(
     """Start an actor for each stage of each replica, and end them all however the block ends."""
     group = ray.util.placement_group([resources] * config.workers, strategy="PACK")
     actors: list[Any] = []
+    meetings = TemporaryDirectory(dir=cache_folder("meetings"), ignore_cleanup_errors=True)
     try:
         patience = 5.0
         while not group.wait(patience):
             wanted = " and ".join(f"{amount:g} {kind}" for kind, amount in resources.items())
             free = " and ".join(f"{ray.available_resources().get(kind, 0):g} {kind}" for kind in resources)
-            say(f"Waiting for the cluster to provide {wanted} for each of {config.workers} stages; {free} are free.")
+            say(
+                f"Waiting for the cluster to provide {wanted} for each of {config.workers} stages; {free} are free. "
+                "To ask for less, lower stages or cpus_per_stage."
+            )
             patience = _REMIND_SECONDS
         threads = max(1, int(resources["CPU"]))
         environment = {"OMP_NUM_THREADS": str(threads)} | (CPU_ALLOCATOR if config.device == "cpu" else {})
+        environment |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if config.deterministic else {}
         actor_class = ray.remote(concurrency_groups=CONCURRENCY_GROUPS)(StageActor)
         for index in range(config.workers):
             options = actor_class.options(
@@ -64,16 +70,17 @@ def actor_pipeline(
                 runtime_env={"env_vars": environment},
             )
             actors.append(options.remote(index, config.device, threads))
-        yield ActorPipeline(actors)
+        yield ActorPipeline(actors, Path(meetings.name))
     finally:
         for actor in actors:
             ray.kill(actor)
         ray.util.remove_placement_group(group)
+        meetings.cleanup()
 
 
 class ActorPipeline:
-    def __init__(self, actors: list[Any]) -> None:
-        self.actors = actors
+    def __init__(self, actors: list[Any], meetings: Path) -> None:
+        self.actors, self._meetings = actors, meetings
         described = self._call(range(len(actors)), "describe")
         sharing = Counter(pool for _, pool in described)
         self.devices: list[Device] = [each._replace(memory=each.memory // sharing[pool]) for each, pool in described]
@@ -83,8 +90,7 @@ class ActorPipeline:
 
     def time_link(self, transport: str, first: int, second: int) -> Link:
         pair = [first, second]
-        with self._meeting() as meeting:
-            return Link(*self._call(pair, "time_link", transport, pair, meeting, [self.actors[i] for i in pair])[0])
+        return Link(*self._call(pair, "time_link", transport, pair, self._meeting(), [self.actors[i] for i in pair])[0])
 
     def require(self, paths: list[Path]) -> None:
         for stage, missing in enumerate(self._call(self._all, "missing", paths)):
@@ -95,8 +101,7 @@ class ActorPipeline:
                 )
 
     def load(self, job: Job, plan: Plan, logs: Path) -> None:
-        with self._meeting() as meeting:
-            self._call(self._all, "load", job, plan, logs, meeting, self.actors)
+        self._call(self._all, "load", job, plan, logs, self._meeting(), self.actors)
 
     def each(self, method: Callable[[Stage], Any], watch: Watcher | None = None) -> list[Any]:
         return self._call(self._all, "run", method, watch=watch)
@@ -105,14 +110,11 @@ class ActorPipeline:
     def _all(self) -> range:
         return range(len(self.actors))
 
-    @contextmanager
-    def _meeting(self) -> Iterator[Meeting]:
+    def _meeting(self) -> Meeting:
         """torch's TCP store is one more open port, so stages on one node meet in a file."""
-        file = cache_folder("meetings") / uuid.uuid4().hex
-        try:
-            yield file if len({each.node for each in self.devices}) == 1 else self._call([0], "serve_store")[0]
-        finally:
-            file.unlink(missing_ok=True)
+        if len({each.node for each in self.devices}) == 1:
+            return self._meetings / uuid.uuid4().hex
+        return self._call([0], "serve_store")[0]
 
     def _call(self, workers: Sequence[int], method: str, *args: Any, watch: Watcher | None = None) -> list[Any]:
         """Wait on all stages at once: when one fails, its peers stay blocked for good."""
@@ -161,7 +163,10 @@ def _error(stage: int, failure: Failure) -> BaseException:
         return PeerLostError(f"Stage {stage} lost its peer.")
     message = f"Stage {stage} failed: {failure.name}: {failure.message.strip()}"
     if failure.name == "OutOfMemoryError":
-        message = f"Stage {stage} ran out of GPU memory. Raise agg, set recompute=true, or use more stages."
+        message = (
+            f"Stage {stage} ran out of GPU memory. Resume with recompute=true or more stages, "
+            "or start in a new out with a higher agg."
+        )
     error = RunError(message)
     error.add_note(failure.trace)
     return error

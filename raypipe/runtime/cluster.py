@@ -22,6 +22,7 @@ class Cluster:
     cpus: tuple[float, ...]
     gpus: tuple[float, ...]
     """Of each node."""
+    free_cpus: float
     memory: float
     """Of all nodes together."""
     may_grow: bool
@@ -41,7 +42,7 @@ def connect() -> Iterator[Cluster]:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         cpus, gpus = (tuple(node.get(kind, 0.0) for node in nodes) for kind in ("CPU", "GPU"))
         memory = sum(node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes)
-        yield Cluster(cpus, gpus, memory, may_grow=given)
+        yield Cluster(cpus, gpus, ray.available_resources().get("CPU", 0.0), memory, may_grow=given)
 
 
 @contextmanager
@@ -89,7 +90,11 @@ def with_devices(config: Config, cluster: Cluster) -> Config:
 def stage_resources(config: Config, cluster: Cluster) -> dict[str, float]:
     """What each stage reserves."""
     if config.device == "cpu":
-        return {"CPU": config.cpus_per_stage or _share(cluster.cpus, config.workers)}
+        # Cores that are taken may be the caller's own, and never come free. If most are taken, it pays to wait.
+        taken = sum(cluster.cpus) - cluster.free_cpus
+        nodes = sorted(cluster.cpus)
+        nodes[-1] -= min(taken, nodes[-1]) if taken <= cluster.free_cpus else 0
+        return {"CPU": config.cpus_per_stage or _share(tuple(nodes), config.workers)}
     beside_gpus = tuple(cpus for cpus, gpus in zip(cluster.cpus, cluster.gpus, strict=True) if gpus)
     return {"CPU": config.cpus_per_stage or min(1.0, _share(beside_gpus, config.workers)), "GPU": config.gpus_per_stage}
 

@@ -39,6 +39,8 @@ class Loss(NamedTuple):
 class Task(Protocol):
     lazy_logits: bool
     """Whether `loss` takes `LazyLogits`."""
+    causal_input: str | None
+    """The input whose later tokens must be hidden from the logits of earlier ones."""
     peft_type: str | None
     """The task's name in an adapter's config."""
 

@@ -24,6 +24,7 @@ class CausalLM(TokenTask):
     model_classes = MODEL_FOR_CAUSAL_LM_MAPPING
     columns = ("input_ids", "attention_mask", "labels")
     roles = ("text", *columns)
+    causal_input = "input_ids"
     peft_type = "CAUSAL_LM"
 
     def default_length(self, files: list[Path], positions: int | None) -> int | None:

@@ -25,6 +25,7 @@ class CustomTask:
     """Every row has the shapes of this one."""
     target_kind: type
     lazy_logits = False
+    causal_input: str | None = None
     peft_type: str | None = None
 
     @staticmethod

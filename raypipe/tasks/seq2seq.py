@@ -19,6 +19,7 @@ from raypipe.tasks.tokenized import IGNORED, token_ids
 class Seq2Seq(TokenTask):
     model_classes = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     columns = roles = ("input_ids", "attention_mask", "decoder_input_ids", "labels")
+    causal_input = "decoder_input_ids"
     peft_type = "SEQ_2_SEQ_LM"
 
     def assumed_targets(self, length: int) -> int:

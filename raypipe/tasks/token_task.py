@@ -44,6 +44,7 @@ class TokenTask(ABC):
     columns: ClassVar[tuple[str, ...]]
     """The columns of prepared rows."""
     lazy_logits = True
+    causal_input: str | None = None
     peft_type: str | None = None
 
     def __init__(self, config: Config, model: HubSource, files: list[Path]) -> None:

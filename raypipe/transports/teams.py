@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -22,9 +23,11 @@ class RingTeam:
 
     def __init__(self, wiring: Wiring, nccl: bool = False) -> None:
         self._host = gloo_group(dist.PrefixStore("gloo", wiring.store), wiring.stage, wiring.stages, wiring.host)
-        self._device = (
-            nccl_group(dist.PrefixStore("nccl", wiring.store), wiring.stage, wiring.stages) if nccl else self._host
-        )
+        self._device = self._host
+        if nccl:
+            self._device = nccl_group(dist.PrefixStore("nccl", wiring.store), wiring.stage, wiring.stages)
+            # NCCL connects at its first operation, which blocks the host.
+            self.add_up(torch.zeros(1, device=wiring.device)).result()
 
     def add_up(self, tensor: Tensor) -> Pending:
         return _Reducing((self._device if tensor.is_cuda else self._host).allreduce([tensor]))

@@ -5,6 +5,7 @@ import pytest
 from raypipe import ConfigError
 from raypipe.config import flatten, load_config
 from raypipe.config.reading import KEYS
+from tests.config import page
 
 BASE = {"model": "m", "task": "causal_lm", "data": {"train": "t.txt"}}
 FILE = "model: m\ntask: causal_lm\ndata:\n  train: café.txt\noptimizer:\n  lr: 3e-4\nsteps: 7\n"
@@ -81,3 +82,7 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(ConfigError, match=message):
         load_config(tmp_path / "run.yaml")
+
+
+def test_the_manual_lists_every_setting_as_it_is():
+    assert page.PAGE.read_text() == page.page(), "Run: python -m tests.config.page"

@@ -127,3 +127,12 @@ def test_a_wholly_frozen_stage_neither_hangs_nor_stops_the_others(settings_for, 
 def test_a_bad_choice_of_weights_is_refused(settings_for, rows, changes, message):
     with pytest.raises(ConfigError, match=message):
         job_of(settings_for("gpt2", rows, **changes))
+
+
+def test_a_tied_module_that_is_trained_whole_is_in_the_adapter_for_each_of_its_uses(settings_for, rows):
+    settings = settings_for("gpt2", rows, lora=LORA | {"train": ["lm_head"]})
+    path, ids = run(settings).path, torch.tensor([rows[0]["input_ids"]])
+    base, merged = (reference.AUTO["causal_lm"].from_pretrained(each) for each in (settings["model"], path / "model"))
+    assert not torch.allclose(base.lm_head.weight, merged.lm_head.weight, atol=1e-3)
+    adapted = peft.PeftModel.from_pretrained(base, path / "adapter")
+    torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, rtol=0, atol=1e-5)

@@ -1,8 +1,11 @@
 """Models that drop layers, collect router losses, or hide state from the dry run."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import raypipe
 from raypipe.errors import SplitError
@@ -61,13 +64,16 @@ class Tricky(nn.Module):
     def __init__(self, mode):
         super().__init__()
         self.mode, self.layers = mode, nn.ModuleList(Layer() for _ in range(2))
+        self.register_buffer("mean", torch.zeros(()))
 
     def forward(self, x):
         if self.mode == "data" and x[0, 0] > 100:
             x = self.layers[1](x, {})
         notes = {"mode": self.mode}
         for layer in self.layers:
-            x = layer(x, notes)
+            x = checkpoint(layer, x, notes, use_reentrant=False) if self.mode == "checkpoint" else layer(x, notes)
+            if self.mode == "buffer":
+                self.mean.lerp_(x.detach().mean(), 0.1)
         return x
 
 
@@ -79,6 +85,8 @@ class Layer(nn.Linear):
         x = super().forward(x) * notes.get("note", 1)
         if notes.get("mode") == "broken":
             raise NotImplementedError("no such kernel")
+        if notes.get("mode") == "python":
+            x = x * random.random()
         notes["note"] = {"tensor": x.tanh(), "number": 3}.get(notes.get("mode"), 1)
         return x
 
@@ -88,6 +96,8 @@ class Layer(nn.Linear):
     [
         ("tensor", "layers.1 shares hidden state with earlier layers"),
         ("number", "the output of layers.1 differs from that of the unsplit model"),
+        ("buffer", "layers.1 shares hidden state with earlier layers"),
+        ("checkpoint", "runs layers.1 under torch.utils.checkpoint"),
         ("broken", "its dry run failed in layers.0: NotImplementedError: no such kernel"),
     ],
 )
@@ -96,6 +106,29 @@ def test_a_model_that_cannot_be_split_is_refused_before_training_with_the_module
     with pytest.raises(raypipe.ConfigError, match=message):
         run_module({"out": tmp_path / "run"}, Tricky(mode), nn.MSELoss(), rows)
     assert not (tmp_path / "run").exists()
+
+
+def test_draws_from_pythons_generator_do_not_depend_on_the_cuts(tmp_path):
+    rows, losses = [(torch.randn(4), torch.randn(4)) for _ in range(16)], []
+    for stages in (1, 2):
+        torch.manual_seed(0)
+        result = run_module({"out": tmp_path / str(stages), "stages": stages}, Tricky("python"), nn.MSELoss(), rows)
+        losses.append(list(result.steps["loss"]))
+    assert losses[0] == pytest.approx(losses[1], rel=1e-6)
+
+
+def test_a_model_that_sees_later_tokens_is_not_taught_to_predict_them(settings_for, rows, tmp_path):
+    zoo.build("bert", is_decoder=False).save_pretrained(tmp_path / "model")
+    with pytest.raises(raypipe.ConfigError, match=r"shown the answers. Use task=masked_lm"):
+        run(settings_for(tmp_path / "model", rows))
+
+
+def test_statistics_that_are_nan_are_never_saved(tmp_path):
+    rows = [(torch.full((2,), value), torch.zeros(2)) for value in (1.0, 2.0, float("nan"), 3.0, 4.0, 5.0)]
+    settings = {"out": tmp_path / "run", "batch": 2, "agg": 1, "data.shuffle": False, "checkpoint.every": 1}
+    with pytest.raises(raypipe.RunError, match="were not saved"):
+        run_module(settings, nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), nn.MSELoss(), rows)
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step-1"]
 
 
 def test_layers_that_depend_on_the_data_stop_the_run(tmp_path):

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import psutil
 import pytest
@@ -29,7 +30,11 @@ def config_file(settings_for, rows, tmp_path):
 
 def start(*arguments):
     command = [sys.executable, "-m", "raypipe", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    # A shell's background job ignores Ctrl-C, and its children would too.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heeding
+    )
 
 
 def test_importing_raypipe_imports_neither_ray_nor_torch():

@@ -4,12 +4,13 @@ import json
 
 import pandas as pd
 import pytest
+import torch
 import yaml
 
 import raypipe
 from raypipe.results.folder import RunFolder
 from tests import zoo
-from tests.harness import assert_same_weights, run, snapshot, weights
+from tests.harness import assert_same_weights, observed, run, snapshot, weights
 
 ADAMW = {"name": "adamw", "lr": 0.01, "eps": 1e-4}
 
@@ -98,3 +99,37 @@ def test_a_folder_from_a_newer_raypipe_is_refused(settings_for, rows):
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 99}))
     with pytest.raises(raypipe.ConfigError, match="Upgrade raypipe"):
         raypipe.train(settings)
+
+
+def test_an_evaluation_that_fails_loses_no_step_and_is_made_up_for(settings_for, rows):
+    def break_evaluation(pipeline):
+        pipeline.stages[0].model.eval = lambda: 1 / 0
+
+    def forbid_training(pipeline):
+        pipeline.stages[0].optimizer.step = pytest.fail
+
+    settings = settings_for("gpt2", rows, rows, steps=3)
+    with pytest.raises(ZeroDivisionError):
+        run(settings, observed(break_evaluation))
+    resumed, whole = run(settings, observed(forbid_training)), run(settings_for("gpt2", rows, rows, steps=3))
+    assert resumed.evals["eval_loss"].tolist() == whole.evals["eval_loss"].tolist()
+
+
+def test_a_model_whose_weights_have_changed_is_another_run(settings_for, rows, tmp_path):
+    model = zoo.build("gpt2")
+    model.save_pretrained(tmp_path / "model")
+    settings = settings_for(tmp_path / "model", rows, steps=1, lora=True)
+    run(settings)
+    model.apply(lambda module: isinstance(module, torch.nn.Embedding) and module.reset_parameters())
+    model.save_pretrained(tmp_path / "model")
+    with pytest.raises(raypipe.ConfigError, match="the model has changed since"):
+        raypipe.train(settings | {"steps": 2})
+
+
+def test_a_run_that_is_refused_while_loading_leaves_no_folder(settings_for, rows, tmp_path):
+    def refuse(pipeline):
+        raise raypipe.ConfigError("no weights")
+
+    with pytest.raises(raypipe.ConfigError, match="no weights"):
+        run(settings_for("gpt2", rows), observed(refuse))
+    assert not (tmp_path / "run-0").exists()

@@ -10,13 +10,17 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
+import torch
+from torch import nn
 
 import raypipe
 from raypipe.config import load_config
 from raypipe.engine.stage import Stage
 from raypipe.runtime.actors import actor_pipeline
+from raypipe.runtime.cluster import Cluster, stage_resources
 from tests import reference, zoo
 from tests.harness import assert_matches, assert_same_weights, run, stage_processes, wait_until, weights
+from tests.tasks.test_custom import SETTINGS, plain_loop
 
 
 @pytest.mark.parametrize("transport", ["gloo", "ray"])
@@ -75,6 +79,24 @@ def test_a_run_waits_for_a_busy_cluster_and_says_what_for(cluster, settings_for,
         finally:
             ray.util.remove_placement_group(occupant)
         assert_matches(running.result(), reference.train(settings, rows))
+
+
+def test_a_core_that_the_caller_holds_is_not_waited_for():
+    config = load_config({"model": "-", "task": "-", "data.train": "-", "stages": 2, "device": "cpu"})
+    shares = [stage_resources(config, Cluster((8,), (0,), free, 0, True))["CPU"] for free in (8, 7, 1)]
+    assert shares == [4, 3, 4]
+
+
+def test_a_plain_module_trains_on_actors(cluster, tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2))
+    rows, loss = [(torch.randn(3), index % 2) for index in range(11)], nn.CrossEntropyLoss()
+    expected, _ = plain_loop(model, loss, rows)
+    settings = SETTINGS | {"device": "cpu", "out": tmp_path / "run"}
+    raypipe.train(settings, model=model, loss=loss, data=rows)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-5)
+    with pytest.raises(raypipe.ConfigError, match="the loss function has changed"):
+        raypipe.train(settings, model=model, loss=nn.MultiMarginLoss(), data=rows)
 
 
 def test_the_private_ray_listens_on_loopback_alone_and_has_no_dashboard(cluster):

@@ -1,0 +1,50 @@
+"""`raypipe plan` for devices that are not at hand, from a model's config alone."""
+
+import re
+
+import pytest
+from transformers import LlamaConfig
+
+from raypipe import ConfigError
+from raypipe.run.api import describe_plan
+
+PARAMETERS = 24 * (4 * 2048**2 + 3 * 2048 * 8192 + 2 * 2048) + 2 * 32000 * 2048 + 2048
+
+
+@pytest.fixture
+def plan(tmp_path):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "num_attention_heads": 16}
+    LlamaConfig(**sizes).save_pretrained(tmp_path)
+    settings = {
+        "model": str(tmp_path),
+        "task": "causal_lm",
+        "data.max_length": 256,
+        "alg": "1f1b",
+        "hardware.link": "10GB",
+    }
+    return lambda *overrides: describe_plan(settings, overrides)
+
+
+def stages_of(text):
+    rows = re.findall(r"^ +\d+ +([\d,]+) +([\d.]+) GiB", text, re.MULTILINE)
+    return [int(parameters.replace(",", "")) for parameters, _ in rows], [float(memory) for _, memory in rows]
+
+
+def test_a_model_with_no_weights_is_spread_over_cards_that_are_not_here(plan):
+    text = plan("stages=4", "memory=11GiB")
+    parameters, memory = stages_of(text)
+    assert sum(parameters) == PARAMETERS
+    assert all(16 * count / 2**30 < need <= 11 for count, need in zip(parameters, memory, strict=True))
+    assert "Simulated" in text
+
+
+def test_a_faster_device_gets_more_of_the_model_unless_it_has_no_room(plan):
+    (fast, slow), _ = stages_of(plan("hardware.tflops=[40,10]"))
+    assert fast > 2 * slow
+    (fast, slow), _ = stages_of(plan("hardware.tflops=[40,10]", "memory=[11GiB,40GiB]"))
+    assert fast < slow
+
+
+def test_too_few_cards_are_refused(plan):
+    with pytest.raises(ConfigError, match=r"GiB more than its 11.0 GiB of memory. To fit, use more stages"):
+        plan("stages=2", "memory=11GiB")
