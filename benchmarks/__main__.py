@@ -57,7 +57,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--text", type=Path, help="default: Python's own reference manual")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--length", type=int, default=128)
-    parser.add_argument("--steps", type=int, default=4, help=f"timed in each run, after {WARM_UP} to warm up")
+    parser.add_argument("--steps", type=int, default=3, help=f"timed in each run, after {WARM_UP} to warm up")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     return parser.parse_args()
@@ -85,7 +85,7 @@ def choose_contenders(workload: Workload) -> dict[str, Callable[[], Timing]]:
     if workload.device == "cpu":
         if uses_onednn():
             contenders["raypipe, on the peers' matrix library"] = partial(time_without_onednn, workload)
-        tuned = {f"{peer}, with raypipe's allocator settings": peer for peer in peers[1:3]}
+        tuned = {f"{peer}, with raypipe's allocator settings": peer for peer in peers[2:3]}
         contenders |= {name: partial(time_one, peer, workload, CPU_ALLOCATOR) for name, peer in tuned.items()}
     return contenders
 

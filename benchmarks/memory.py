@@ -35,7 +35,7 @@ def main() -> None:
         for name in () if options.large else MODELS:
             for variant in VARIANTS:
                 label = ", ".join([name, *(f"`{key}={value}`" for key, value in variant.items())])
-                measure(label, settings_for(name, folder) | variant | {"steps": 8}, options.overrides)
+                measure(label, settings_for(name, folder) | variant | {"steps": 6}, options.overrides)
         for name, (sizes, counts) in LARGE.items() if options.large else ():
             settings, parameters = save_llama(folder / name, *sizes)
             for stages in counts:
@@ -72,7 +72,7 @@ def watch(driver: Any) -> dict[int, int]:
         try:
             for process in [driver, *driver.children(recursive=True)]:
                 status = Path(f"/proc/{process.pid}/status").read_text()
-                kibibytes = int((status.partition("VmHWM:")[2].split() or [0])[0])
+                kibibytes = int((status.partition("VmHWM:")[2].split() or ["0"])[0])
                 peaks[process.pid] = max(peaks.get(process.pid, 0), 1024 * kibibytes)
         except (psutil.Error, OSError):
             pass

@@ -18,6 +18,8 @@ from raypipe.schedules import SCHEDULES
 from raypipe.schedules.build import evaluation_program, training_program
 from raypipe.schedules.check import check
 
+_HEAP_WASTE = 1.15  # activations come and go, and leave holes
+
 
 def choose_plan(job: Job, hardware: Hardware) -> Plan:
     """The fastest plan that fits, or else the one that comes nearest. `job.config` has its devices resolved."""
@@ -64,7 +66,7 @@ def _counted(job: Job, hardware: Hardware, agg: int) -> Setting:
         typical=counts,
         pace=typical.rows / usual.rows,
         largest=hardware.counts(worst),
-        bulk=largest.rows / worst.rows,
+        bulk=largest.rows / worst.rows * (_HEAP_WASTE if config.device == "cpu" else 1),
         work=nominal.units,
         timings=[nominal] * stages,
         memory=hardware.memory,

@@ -19,6 +19,8 @@ from raypipe.planner.timing import time_units
 UNLIMITED = 1 << 60
 _MEASURED_TOKENS = 4096  # more rows than this are extrapolated, so that measuring fits where training does
 _BASELINE_STEP = 16 << 20
+# What training adds to an idle process besides tensors: kernels' code and scratch space, and messages on their way.
+_OVERHEAD = {"cpu": 176 << 20, "cuda": 0}
 
 
 class Hardware(Protocol):
@@ -47,7 +49,7 @@ class Measured:
         self.job, self.pipeline, self.devices = job, pipeline, pipeline.devices[: config.workers]
         self._teams = [range(stage, config.workers, stages) for stage in range(stages)]
         self.memory = _caps(config) or [min(self.devices[worker].memory for worker in team) for team in self._teams]
-        self.baseline = [self._on(team[0], "baseline", _baseline) for team in self._teams]
+        self.baseline = [self._on(team[0], ("baseline", _OVERHEAD), _baseline) for team in self._teams]
         self._links: dict[bool, Link] = {}
 
     def bounded(self, shape: Shape) -> Shape:
@@ -113,7 +115,7 @@ def _by_stage(key: str, value: Any, config: Config) -> list[Any] | None:
 
 
 def _baseline(device: torch.device) -> int:
-    return -(-memory_in_use(device) // _BASELINE_STEP) * _BASELINE_STEP
+    return -(-memory_in_use(device) // _BASELINE_STEP) * _BASELINE_STEP + _OVERHEAD[device.type]
 
 
 def _recipe(job: Job) -> Any:
