@@ -28,7 +28,7 @@ Arguments = Annotated[
 ]
 # "\b" keeps the lines of the paragraph as they are.
 _SETTINGS = "\b\nSettings:\n" + "\n".join(
-    f"  {key:<23} {(field.description or '').replace('`', '')}" for key, field in KEYS.items()
+    f"  {key:<23} {' '.join((field.description or '').replace('`', '').split())}" for key, field in KEYS.items()
 )
 
 

@@ -82,6 +82,10 @@ class Plan:
     def recomputed(self) -> list[int]:
         return [index for index, segment in enumerate(self.segments) if segment.recompute]
 
+    def depth(self, segment: int) -> int:
+        """The number of segments after it."""
+        return len(self.segments) - 1 - segment
+
     def segments_on(self, stage: int) -> list[int]:
         return [index for index, segment in enumerate(self.segments) if segment.stage == stage]
 

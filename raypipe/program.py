@@ -51,7 +51,7 @@ class Instruction(NamedTuple):
     op: Op
     stage: int
     step: int = 0
-    """Counted from the start of the program."""
+    """In a program, 0 or for the work of an earlier step less. Once `shifted`, counted from the first round."""
     micro: int | None = None
     """The slot within the step. A short batch leaves the last slots empty, and every stage skips their instructions."""
     segment: int | None = None
@@ -61,6 +61,12 @@ class Instruction(NamedTuple):
     split: bool = False
     """Whether this pass leaves its weight gradients to a WEIGHTS instruction."""
 
+    def shifted(self, turn: int) -> "Instruction":
+        """This instruction in round `turn` of its program."""
+        step = self.step + turn
+        takes, gives = (tuple([each._replace(step=step) for each in side]) for side in (self.takes, self.gives))
+        return self._replace(step=step, takes=takes, gives=gives)
+
     def __str__(self) -> str:
         details = {"segment": self.segment, "peer": self.peer, "step": self.step, "micro": self.micro}
         return f"{self.op}({', '.join(f'{key}={value}' for key, value in details.items() if value is not None)})"
@@ -68,11 +74,27 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """Instructions for `steps` steps of `slots` micro-batches. A longer stretch repeats them."""
+    """One round, which begins a step of `slots` micro-batches. A stretch of steps repeats it.
+
+    Instructions for a step outside the stretch are skipped. That is how an asynchronous pipeline fills and drains.
+    """
 
     stages: tuple[tuple[Instruction, ...], ...]
     slots: int
-    steps: int = 1
+
+    @property
+    def lag(self) -> int:
+        """The rounds that a step lasts beyond its first."""
+        return -min(each.step for stage in self.stages for each in stage)
+
+    def unrolled(self, steps: int) -> "Program":
+        """A stretch of `steps` as a single round."""
+        turns = range(steps + self.lag)
+        stages = (
+            tuple(each.shifted(turn) for turn in turns for each in stage if 0 <= each.step + turn < steps)
+            for stage in self.stages
+        )
+        return Program(tuple(stages), self.slots)
 
     @property
     def links(self) -> set[tuple[int, int]]:

@@ -42,7 +42,7 @@ def saved(tmp_path_factory):
     @functools.cache
     def save(name, with_tokenizer=False):
         folder = tmp_path_factory.mktemp(name)
-        zoo.build(name).save_pretrained(folder)
+        (zoo.build_t5() if name == "t5" else zoo.build(name)).save_pretrained(folder)
         if with_tokenizer:
             zoo.tokenizer().save_pretrained(folder)
         return str(folder)
@@ -67,7 +67,7 @@ def settings_for(saved, tmp_path):
         if eval_rows is not None:
             data["eval"] = zoo.write_rows(tmp_path / "eval.jsonl", eval_rows)
         return {
-            "model": saved(model) if model in zoo.ARCHITECTURES else str(model),
+            "model": saved(model) if model in (*zoo.ARCHITECTURES, "t5") else str(model),
             "task": "causal_lm",
             "data": data,
             "batch": 10,

@@ -19,6 +19,7 @@ OPTIMIZERS = {
     "sgd": partial(torch.optim.SGD, foreach=False),
     "adam": partial(torch.optim.Adam, foreach=False),
     "adamw": partial(torch.optim.AdamW, foreach=False),
+    "nadamw": partial(torch.optim.NAdam, foreach=False, decoupled_weight_decay=True),
     "adafactor": partial(transformers.Adafactor, scale_parameter=False, relative_step=False),
 }
 

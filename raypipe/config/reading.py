@@ -115,7 +115,7 @@ def _explain(error: ValidationError, settings: dict[str, Any]) -> ConfigError:
     reason = str(cause or problem["msg"]).replace("Input should", "it should").partition(", unable")[0]
     if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
         reason = "it should be text, so put it in quotes"
-    meaning = (KEYS[key].description or "").replace("`", "")
+    meaning = " ".join((KEYS[key].description or "").replace("`", "").split())
     return ConfigError(
         f"{named}={_show(settings.get(named, problem['input']))} is not valid: {reason}. {key}: {meaning}"
     )

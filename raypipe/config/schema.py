@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
+from raypipe.algorithms import ALGORITHMS
 from raypipe.errors import ConfigError, suggestion
 
 
@@ -68,7 +69,7 @@ class DataConfig(Section):
 
 class OptimizerConfig(Section):
     name: str = "adamw"
-    """`sgd`, `adam`, `adamw` or `adafactor`."""
+    """`sgd`, `adam`, `adamw`, `nadamw` or `adafactor`."""
     lr: Number = 5e-5
     """The peak learning rate."""
     momentum: Fraction = 0.0
@@ -76,13 +77,13 @@ class OptimizerConfig(Section):
     nesterov: bool = False
     """For `sgd` with momentum."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """For `adam` and `adamw`."""
+    """For `adam`, `adamw` and `nadamw`."""
     eps: Positive = 1e-8
-    """For `adam` and `adamw`."""
+    """For the same three."""
     weight_decay: Number = 0.0
     """Applied to every parameter."""
     clip: Positive | None = 1.0
-    """The largest gradient norm, over all stages; null for no clipping."""
+    """The largest gradient norm, over all stages; null for none. An asynchronous `alg` clips by segment."""
     schedule: str = "linear"
     """`constant`, `linear` or `cosine`."""
     warmup: Number = 0
@@ -140,7 +141,12 @@ class Config(Section):
     """For `classification`. Default: those of the model's head, or for a new head those of the data."""
     data: DataConfig = DataConfig()
     alg: str = "sync"
-    """`seq`, `gpipe`, `1f1b`, `interleaved`, `zero_bubble`, `ddp`, or `sync` for the fastest pipeline that fits."""
+    """`seq`, `gpipe`, `1f1b`, `interleaved`, `zero_bubble`, `ddp`, or `sync` for the fastest pipeline that fits.
+
+    Asynchronous: `2bw`, `pipedream`, or `stale`, `msnag` or `aggmsnag` with an optional `_ws` and `_ga`.
+    """
+    log_gap: bool = False
+    """Log the gap of an asynchronous `alg` that has no stash. That holds as many copies as a stash would."""
     schedule: Annotated[str | None, Auto] = None
     """Fixes the choice that `alg: sync` makes. Any other `alg` overrides it."""
     device: Annotated[Literal["cpu", "cuda"] | None, Auto] = None
@@ -225,6 +231,10 @@ class Config(Section):
     def pipeline_stages(self) -> int:
         """The stages that one copy of the model is spread over."""
         return 1 if self.alg == "ddp" else self.workers // self.replicas
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.alg in ALGORITHMS
 
     def updated(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

@@ -50,11 +50,14 @@ def _permutation(rows: int, seed: int, epoch: int) -> Array:
     return np.random.default_rng([seed, epoch]).permutation(rows)
 
 
-def micro_batches(rows: Array, lengths: Array, agg: int) -> list[Array]:
+def micro_batches(rows: Array, lengths: Array, agg: int, regroup: bool = True) -> list[Array]:
     """Divide a step's rows into `agg` micro-batches, or one for each row if there are fewer.
 
-    Rows of like length go together, and the largest micro-batch, padding included, is as small as it can be.
+    With `regroup`, rows of like length go together, and the largest micro-batch, padding included, is as small as it
+    can be. Without it they keep their order.
     """
+    if not regroup:
+        return np.array_split(rows, min(agg, len(rows)))
     rows = rows[np.argsort(-lengths[rows], kind="stable")]
     widths, count = lengths[rows].astype(np.int64), min(agg, len(rows))
     if widths[0] == widths[-1]:

@@ -1,1 +1,1 @@
-"""A stage executing its program. Start with `worker`, which holds one whole training step."""
+"""A stage executing its program. Start with `worker`, then `synchronous` for the end of a step."""

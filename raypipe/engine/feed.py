@@ -20,6 +20,8 @@ class Batch:
     number: int
     micro_batches: list[MicroBatch]
     seeds: list[int]
+    parts: int
+    """The number of micro-batches over all replicas."""
     labels: int
     """The count that divides the loss. It is known from the data, so no stage has to ask another."""
     rate: float | None
@@ -43,7 +45,8 @@ class Feed:
         job = self.job
 
         def prepare(step: int) -> Batch:
-            groups = micro_batches(job.order.rows_of(step), job.train.lengths, self.plan.agg * self.plan.replicas)
+            parts, regroup = self.plan.agg * self.plan.replicas, not job.config.is_asynchronous
+            groups = micro_batches(job.order.rows_of(step), job.train.lengths, parts, regroup)
             return self._batch(job.train, step, groups, learning_rate(job.config.optimizer, step, job.steps))
 
         return _ahead(prepare, steps)
@@ -57,7 +60,7 @@ class Feed:
         own = range(self.replica, len(groups), self.plan.replicas)
         collated = [self.job.task.collate(rows, groups[micro], self.labelled) for micro in own]
         seeds = [derive_seed(self.job.config.seed, number, micro) for micro in own]
-        return Batch(number, collated, seeds, sum(int(rows.labels[group].sum()) for group in groups), rate)
+        return Batch(number, collated, seeds, len(groups), sum(int(rows.labels[group].sum()) for group in groups), rate)
 
 
 def _ahead(prepare: Callable[[int], Batch], numbers: Iterable[int]) -> Iterator[Batch]:

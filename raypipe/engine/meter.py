@@ -14,6 +14,16 @@ from raypipe.program import Instruction
 from raypipe.results.tables import Span, StageReport
 
 
+class Figures(NamedTuple):
+    """A stage's numbers of one step, still on its device."""
+
+    loss: Tensor
+    norm: Tensor
+    loss_scale: Tensor | None
+    gap: Tensor | None = None
+    staleness: float = 0.0
+
+
 class _HostEvent:
     """On a CPU, what `torch.cuda.Event` is on a GPU."""
 
@@ -33,6 +43,8 @@ class _HostEvent:
 class _Step(NamedTuple):
     number: int
     values: Tensor
+    has_gap: bool
+    staleness: float
     previous: Any
     end: Any
     busy: list[tuple[Instruction, Any, Any]]
@@ -61,10 +73,11 @@ class Meter:
         if timed:
             self._busy.append((instruction, start, self._event()))
 
-    def end_step(self, number: int, loss: Tensor, norm: Tensor, own_norm: Tensor, loss_scale: Tensor) -> None:
-        values = torch.stack([loss, norm, own_norm, loss_scale]).to("cpu", non_blocking=True)
-        end = self._event()
-        self._steps.append(_Step(number, values, self._previous, end, self._busy, peak_memory(self._device)))
+    def end_step(self, number: int, figures: Figures) -> None:
+        filled = [torch.ones_like(figures.loss) if each is None else each for each in figures[:4]]
+        values, end = torch.stack(filled).to("cpu", non_blocking=True), self._event()
+        facts = figures.gap is not None, figures.staleness, self._previous, end, self._busy, peak_memory(self._device)
+        self._steps.append(_Step(number, values, *facts))
         self._previous, self._busy = end, []
 
     def finish(self) -> None:
@@ -80,11 +93,10 @@ class Meter:
             spans = self._spans(step) if self._traced_steps > 0 else []
             self._traced_steps -= 1
             self._elapsed += seconds
-            loss, norm, own_norm, scale = step.values.tolist()
+            loss, norm, scale, gap = step.values.tolist()
+            numbers = loss, norm, scale, gap if step.has_gap else None, step.staleness
             times = self._elapsed, max(0.0, 1 - busy / seconds)
-            reports.append(
-                StageReport(step.number, self._worker, loss, norm, own_norm, scale, *times, step.peak_memory, spans)
-            )
+            reports.append(StageReport(step.number, self._worker, *numbers, *times, step.peak_memory, spans))
         return reports
 
     def _event(self) -> Any:

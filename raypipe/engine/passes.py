@@ -30,6 +30,8 @@ class Flight:
     scale: Scale
     received: dict[int, Message]
     """By the segment that sent it."""
+    recompute: bool = False
+    """Whether its backward pass will see other weights, and so must run forward again whatever the plan says."""
     outlines: list[Any] = field(default_factory=list)
     values: dict[Value, Tensor] = field(default_factory=dict)
     ran: set[int] = field(default_factory=set)
@@ -62,12 +64,13 @@ class Passes:
     def forward(self, flight: Flight) -> dict[int, Message]:
         """Return the message for each later segment that needs one."""
         training = flight.scale is not None
-        if training and self.recompute:
+        recompute = self.recompute or flight.recompute
+        if training and recompute:
             if self.model.is_last:  # it sends nothing on, so its only forward pass can wait for the backward pass
                 flight.buffers = []
                 return {}
             flight.buffers = [(module, name, buffer.clone()) for module, name, buffer in self._buffers()]
-        self._run(flight, with_graph=training and not self.recompute)
+        self._run(flight, with_graph=training and not recompute)
         messages = {
             target: Message(
                 {value: flight.values[value].detach() for value in values},

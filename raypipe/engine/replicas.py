@@ -19,6 +19,10 @@ class Replicas:
         self._pending: list[Pending] = []
         self._used = torch.zeros(0)
 
+    def of(self, parameters: Iterable[Tensor]) -> "Replicas":
+        """The same team, for some of the parameters."""
+        return Replicas(self._team, self._replica, parameters, self._backlog)
+
     def share(self, loss: Tensor) -> None:
         """Start to replace the gradients and `loss` by their sums. Each bucket finishes its backlog first."""
         used = [True]

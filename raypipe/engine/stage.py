@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from raypipe.checkpoint.shards import read_state, write_state
+from raypipe.engine.asynchronous import Asynchronous
 from raypipe.engine.feed import Feed
 from raypipe.engine.job import Job
 from raypipe.engine.meter import Meter
 from raypipe.engine.passes import Passes
 from raypipe.engine.replicas import Replicas
+from raypipe.engine.synchronous import Synchronous
 from raypipe.engine.ties import Ties
+from raypipe.engine.updater import Updater
 from raypipe.engine.worker import Worker
 from raypipe.models import lora
 from raypipe.models.export import write_shard
@@ -56,24 +59,19 @@ class Stage:
         self.meter = Meter(worker, device, config.trace)
         self.feed = Feed(job, plan, self.replica, labelled=len(plan.segments) - 1 in own)
         passes = {segment: Passes(units, job.graph, job.task, plan, segment, device, job.dtype) for segment in own}
-        self.worker = Worker(
-            self.index,
-            passes,
-            backlog,
-            self.optimizer,
-            self.loss_scale,
-            self.ties,
-            self.replicas,
-            transport,
-            self.meter,
-            device,
+        self.updater: Updater = (
+            Asynchronous(job, plan, self.index, self.model, self.optimizer, backlog, self.replicas, device)
+            if config.is_asynchronous
+            else Synchronous(self.optimizer, self.loss_scale, self.ties, self.replicas, device)
         )
+        self.worker = Worker(self.index, passes, backlog, self.updater, transport, self.meter, device)
         self._training, self._evaluation = training_program(plan), evaluation_program(plan)
 
     def train(self, steps: range) -> Waiting:
         self.model.train()
         self.meter.start()
         yield from self.worker.run(self._training, self.feed.training(steps))
+        self.updater.drain()
         self.meter.finish()
 
     def evaluate(self) -> Waiting:
@@ -102,7 +100,7 @@ class Stage:
         """Frozen weights are left out: a resumed run reads them from the model again."""
         if self.replica:
             return None
-        state, weights = self.optimizer.state(), self._own(self.trained)
+        state, weights = self.updater.state(), self._own(self.trained)
         others = self._saved_buffers() | (self._scale_state() if self.index == 0 else {})
         return write_state(folder, self.index, weights | others, {name: state[name] for name in weights})
 
@@ -111,7 +109,7 @@ class Stage:
         for name, tensor, state in read_state(folder, tensors):
             tensors[name].detach().copy_(tensor)
             if state:
-                self.optimizer.restore(name, state)
+                self.updater.restore(name, state)
 
     def export(self, folder: Path) -> tuple[Path, dict[str, int]]:
         """Write this stage's shard of the whole model, with any adapters merged."""

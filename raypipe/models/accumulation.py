@@ -32,8 +32,7 @@ def accumulate_in_place(model: nn.Module, backlog: Backlog) -> None:
         elif isinstance(module, nn.Embedding):
             module.forward = partial(_embedding, backlog, module.forward)  # type: ignore[method-assign]
     for weight in model.parameters():
-        if weight.requires_grad and weight.ndim == 2:
-            backlog.guard(weight)
+        backlog.guard(weight)
 
 
 def arithmetic_dtype(weight: Tensor) -> torch.dtype:

@@ -32,8 +32,9 @@ class Backlog:
 
     def guard(self, weight: Tensor) -> None:
         """Keep that order even where autograd adds a term of its own, as when a model uses a weight directly."""
-        key = id(weight)
-        weight.register_hook(lambda term: None if term is None else self._add(key))
+        if weight.requires_grad and weight.ndim == 2:
+            key = id(weight)
+            weight.register_hook(lambda term: None if term is None else self._add(key))
 
     def add(self, weight: Tensor, addition: Addition, may_wait: bool = True) -> None:
         key = id(weight)
@@ -69,3 +70,6 @@ class Backlog:
             with torch.no_grad():
                 waiting.popleft()()
             self._added[key] += 1
+        if not waiting:  # the weights of an asynchronous pass come and go
+            del self._by_weight[key]
+            self._added.pop(key, None)

@@ -114,6 +114,17 @@ class ModelGraph:
                 groups.setdefault(tuple(sorted(stages)), []).append(name)
         return tuple(Tie(stages, tuple(names)) for stages, names in groups.items())
 
+    def bundles(self, segments: Sequence[Segment]) -> dict[tuple[int, ...], list[str]]:
+        """The trained parameters, by the segments that use them."""
+        users: dict[str, list[int]] = {name: [] for name, weight in self.weights.items() if weight.trained}
+        for index, segment in enumerate(segments):
+            for name in self.parameters([segment]) & users.keys():
+                users[name].append(index)
+        groups: dict[tuple[int, ...], list[str]] = {}
+        for name, indices in users.items():
+            groups.setdefault(tuple(indices), []).append(name)
+        return groups
+
     def find_cuts(self, names: Sequence[str]) -> list[int]:
         """The units that a user's `cuts` name. A module that holds units stands for the first of them."""
         cuts = [self._find_cut(name) for name in names]

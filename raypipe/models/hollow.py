@@ -64,7 +64,7 @@ def flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
         return int(2 * left.numel() * right.shape[0 if name == "_linear_pointwise" else -1])
     if name == "addmm_":
         return int(2 * args[1].numel() * args[2].shape[1])
-    if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
+    if name.startswith("_scaled_dot_product_"):  # torch's own count lacks the CPU's, and grouped queries in 2.11
         backward = name.endswith("backward")
         return int((10 if backward else 4) * args[backward].numel() * args[backward + 1].shape[-2])
     counter = flop_registry.get(op.overloadpacket)

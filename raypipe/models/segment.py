@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from raypipe.errors import SplitError
 from raypipe.models.ghost import Ghost
@@ -132,6 +132,8 @@ class SegmentModel:
             if value.position >= len(forms) or not isinstance(forms[value.position], Form):
                 raise SplitError("it did not return a tensor that it returned in its dry run")
             # The receiver repeats the glue that follows, so it must get the value before that glue changes it.
+            # And a view of a weight would change with an asynchronous step.
             tensor = flat[value.position]
-            output.values[value] = tensor if index == self.end - 1 else tensor.clone()
+            is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+            output.values[value] = tensor if index == self.end - 1 and not is_weight else tensor.clone()
         return result

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from raypipe.config import OptimizerConfig
 from raypipe.optim import adafactor
+from raypipe.optim.nadamw import NAdamW
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ def _adam(kind: Any, parameters: list[Tensor], config: OptimizerConfig) -> torch
     return kind(parameters, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
 
 
+def _nadamw(parameters: list[Tensor], config: OptimizerConfig) -> torch.optim.Optimizer:
+    return NAdamW(parameters, config.lr, config.betas, config.eps, config.weight_decay)
+
+
 def _adafactor(parameters: list[Tensor], config: OptimizerConfig) -> torch.optim.Optimizer:
     return adafactor.Adafactor(parameters, config.lr, config.weight_decay)
 
@@ -47,6 +52,7 @@ OPTIMIZERS = {
     "sgd": Kind(_sgd, lambda config, shape: math.prod(shape) if config.momentum else 0, ("momentum", "nesterov")),
     "adam": Kind(partial(_adam, torch.optim.Adam), lambda _, shape: 2 * math.prod(shape), ("betas", "eps")),
     "adamw": Kind(partial(_adam, torch.optim.AdamW), lambda _, shape: 2 * math.prod(shape), ("betas", "eps")),
+    "nadamw": Kind(_nadamw, lambda _, shape: 2 * math.prod(shape), ("betas", "eps"), scratch_copies=1),
     "adafactor": Kind(_adafactor, lambda _, shape: adafactor.state_size(shape), (), scratch_copies=1),
 }
 
@@ -55,19 +61,18 @@ class Optimizer:
     """Updates one stage's trained parameters."""
 
     def __init__(self, parameters: dict[str, Tensor], config: OptimizerConfig) -> None:
-        self.parameters, self.clip = parameters, config.clip
+        self.parameters, self.config = parameters, config
         # torch refuses an empty list, which a wholly frozen stage has.
         self._inner: Any = OPTIMIZERS[config.name].build(list(parameters.values()) or [torch.zeros(0)], config)
 
-    def step(self, rate: float, norm: Tensor, loss_scale: Tensor | None = None) -> None:
-        """Update with gradients that are `loss_scale` times too large, and whose true norm over all stages is `norm`.
+    def step(self, rate: float, norm: Tensor, loss_scale: Tensor | None = None, share: float = 1.0) -> None:
+        """Update the parameters that have a gradient, which is `loss_scale` times too large.
 
-        If that is not finite, nothing changes.
+        `norm` is the true gradient norm of `share` of the model. If that is not finite, nothing changes.
         """
-        norm = norm.float()
-        divisor = loss_scale
-        if self.clip is not None:
-            divisor = ((norm + 1e-6) / self.clip).clamp(min=1) * (1 if loss_scale is None else loss_scale)
+        norm, divisor = norm.float(), self.divisor(norm, share)
+        if loss_scale is not None:
+            divisor = loss_scale if divisor is None else divisor * loss_scale
         self._inner.param_groups[0]["lr"] = rate
         # The two attributes through which torch's GradScaler drives a fused optimizer.
         self._inner.found_inf, self._inner.grad_scale = (~norm.isfinite()).float(), divisor
@@ -76,9 +81,21 @@ class Optimizer:
     def zero_grad(self) -> None:
         self._inner.zero_grad(set_to_none=True)
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
-        """By parameter name, so that it can follow a parameter to another stage."""
-        return {name: dict(self._inner.state.get(parameter, {})) for name, parameter in self.parameters.items()}
+    def divisor(self, norm: Tensor, share: float) -> Tensor | None:
+        """What clipping divides by. The limits of all shares add up to `clip`, as their norms do to the whole norm."""
+        if self.config.clip is None:
+            return None
+        return ((norm.float() + 1e-6) / (self.config.clip * math.sqrt(share))).clamp(min=1)
+
+    def state_of(self, name: str) -> dict[str, Tensor]:
+        return dict(self._inner.state.get(self.parameters[name], {}))
+
+    def copy(self, names: list[str]) -> "Optimizer":
+        """With copies of these parameters, and of their state."""
+        twin = Optimizer({name: self.parameters[name].detach().clone() for name in names}, self.config)
+        for name in names:
+            twin.restore(name, self.state_of(name))
+        return twin
 
     def restore(self, name: str, state: dict[str, Tensor]) -> None:
         parameter = self.parameters[name]

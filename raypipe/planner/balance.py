@@ -7,6 +7,8 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from raypipe.planner.forecast import PASS_SECONDS, SKIP_SECONDS, Setting
+from raypipe.planner.layout import is_delayed
+from raypipe.planner.tying import parts_ties, reunited, tied_units
 
 
 class Layout(NamedTuple):
@@ -28,6 +30,8 @@ class Balancer:
         """With `recompute`, a stage needs room for the activations of just one micro-batch in one segment."""
         self.setting, self.recompute, graph = setting, recompute, setting.job.graph
         self.points, self.units = graph.cut_points, len(graph.units)
+        self.tied = tied_units(graph) if setting.job.config.is_asynchronous else []
+        """Groups of units that must share a stage."""
         uses = Counter(name for unit in graph.units for name in unit.parameters)
         private = [[name for name in unit.parameters if uses[name] == 1] for unit in graph.units]
         self._seconds = [
@@ -97,6 +101,13 @@ class Balancer:
             seconds[stage] += _between(self._seconds[stage], spans[index]) + PASS_SECONDS
         return Layout(cuts, tuple(placement))
 
+    def allowed(self, layout: Layout) -> Layout | None:
+        """The nearest layout that the algorithm can run, if there is one."""
+        config, setting = self.setting.job.config, self.setting
+        layout = Layout(*reunited(setting.job.graph, self.tied, *layout))
+        too_deep = is_delayed(config) and len(layout.cuts) > setting.agg
+        return None if too_deep or len(set(layout.placement)) < setting.stages else layout
+
     def improve(self, layout: Layout) -> tuple[Layout, Load]:
         """Move work off the worst stage for as long as that helps."""
         load, worst = self.load(layout)
@@ -116,7 +127,9 @@ class Balancer:
             for shift in (-1, 1, -2, 2):
                 if before < places[first] + shift and places[end - 1] + shift < after:
                     moved = (self.points[place + shift] for place in places[first:end])
-                    yield Layout((*layout.cuts[:first], *moved, *layout.cuts[end:]), layout.placement)
+                    cuts = (*layout.cuts[:first], *moved, *layout.cuts[end:])
+                    if not parts_ties(self.tied, cuts, layout.placement):
+                        yield Layout(cuts, layout.placement)
 
     def load(self, layout: Layout) -> tuple[Load, int]:
         """Also returns the stage that is worst off."""

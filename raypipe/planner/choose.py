@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from raypipe.algorithms import ASYNC
 from raypipe.config import Config
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Link
@@ -11,7 +12,7 @@ from raypipe.planner.chart import chart
 from raypipe.planner.costs import NOMINAL
 from raypipe.planner.forecast import Setting, forecast
 from raypipe.planner.hardware import Hardware
-from raypipe.planner.layout import given_layout
+from raypipe.planner.layout import given_layout, is_delayed
 from raypipe.planner.search import Search, excess
 from raypipe.planner.shapes import typical_and_largest
 from raypipe.schedules import SCHEDULES
@@ -25,9 +26,10 @@ def choose_plan(job: Job, hardware: Hardware) -> Plan:
     """The fastest plan that fits, or else the one that comes nearest. `job.config` has its devices resolved."""
     config = job.config
     agg = config.agg or _default_agg(job, hardware)
+    given_layout(config.updated(agg=agg), job.graph, config.pipeline_stages)
     setting = _counted(job, hardware, agg)
     if sum(setting.resident.values()) <= sum(setting.memory):  # or even one unit may be too much to time
-        shape = hardware.bounded(typical_and_largest(job.train, config.batch, agg * setting.replicas)[0])
+        shape = hardware.bounded(typical_and_largest(job, agg * setting.replicas)[0])
         setting = replace(setting, timings=hardware.timings(shape), link=hardware.link)
     plan = _search(setting, _schedules(config), config.recompute, config.segments)
     check(training_program(plan))
@@ -39,15 +41,17 @@ def _default_agg(job: Job, hardware: Hardware) -> int:
     """Doubled while plain 1F1B does not fit. No timing has a say, because `agg` decides what dropout draws."""
     config, stages = job.config, job.config.pipeline_stages
     most = max(1, config.batch // (config.workers // stages))
-    options = [min(most, max(4, 2 * stages))]
+    needed = (len(config.cuts or ()) or (config.segments or 1) - 1) if is_delayed(config) else 0
+    options = [min(most, max(4, 2 * stages, needed))]
     while options[-1] < most:
         options.append(min(most, 2 * options[-1]))
+    least = None if config.is_asynchronous else stages  # tied weights may need more
     for recompute in [False, True] if config.recompute is None else [config.recompute]:
         for agg in options if len(options) > 1 else ():
             setting = _counted(job, hardware, agg)
             if sum(setting.resident.values()) > sum(setting.memory):
                 return most
-            plan = _search(setting, _schedules(config)[:1], recompute, config.segments or stages, polish=False)
+            plan = _search(setting, _schedules(config)[:1], recompute, config.segments or least, polish=False)
             if not any(excess(plan, setting.memory)):
                 return agg
     return most
@@ -56,7 +60,7 @@ def _default_agg(job: Job, hardware: Hardware) -> int:
 def _counted(job: Job, hardware: Hardware, agg: int) -> Setting:
     """A setting in which all devices are nominal ones."""
     config, stages = job.config, job.config.pipeline_stages
-    typical, largest = typical_and_largest(job.train, config.batch, agg * config.workers // stages)
+    typical, largest = typical_and_largest(job, agg * config.workers // stages)
     usual, worst = hardware.bounded(typical), hardware.bounded(largest)
     counts = hardware.counts(usual)
     nominal = NOMINAL[config.device or "cpu"].timings(counts)
@@ -89,8 +93,10 @@ def _search(
 
 
 def _schedules(config: Config) -> list[str]:
+    if config.is_asynchronous:
+        return [ASYNC]
     if config.alg in SCHEDULES:
         return [config.alg]
-    if config.schedule:
+    if config.schedule in SCHEDULES:
         return [config.schedule]
     return ["1f1b"] if config.pipeline_stages == 1 else [name for name, each in SCHEDULES.items() if each.pipelined]

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from raypipe.algorithms import ASYNC
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Link
 from raypipe.engine.replicas import BUCKET_BYTES
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.plan import Plan, Segment, StageForecast, Work
 from raypipe.planner.costs import Timings, UnitCount
+from raypipe.planner.staleness import Staleness
 from raypipe.program import Content, Instruction, Op, Parcel
 from raypipe.schedules.build import training_timeline
 from raypipe.schedules.simulate import Simulation, simulate
@@ -72,7 +74,7 @@ class Setting:
 
 def forecast(plan: Plan, setting: Setting) -> tuple[Plan, Simulation]:
     """`plan` with its predictions filled in."""
-    graph = setting.job.graph
+    graph, stale = setting.job.graph, Staleness(setting.job, plan) if plan.schedule == ASYNC else None
     held = [graph.parameters(plan.segments[index] for index in plan.segments_on(stage)) for stage in range(plan.stages)]
     trained = [setting.trained(names) for names in held]
     costs = [_segment_cost(segment, setting) for segment in plan.segments]
@@ -93,10 +95,20 @@ def forecast(plan: Plan, setting: Setting) -> tuple[Plan, Simulation]:
             size = tied(sender, receiver) if parcel.content in (Content.TIED_PART, Content.TIED_SUM) else 0
         return setting.link(sender, receiver).seconds(size)
 
+    def cost(instruction: Instruction) -> _SegmentCost:
+        planned = costs[instruction.segment or 0]
+        return planned._replace(recompute=True) if stale and stale.recomputes(instruction) else planned
+
     def seconds(instruction: Instruction) -> float:
         stage = instruction.stage
-        if instruction.segment is not None:
-            return costs[instruction.segment].seconds(instruction)
+        updates = stale.updates(instruction) * setting.timings[stage].update if stale else 0.0
+        if instruction.micro is not None:
+            return cost(instruction).seconds(instruction) + updates
+        if stale and instruction.op is Op.GATHER:
+            size = 8 * stale.led[instruction.segment or 0] * (1 - 1 / plan.replicas)
+            return setting.link(stage, stage + plan.stages).seconds(size)
+        if stale:
+            return updates
         if instruction.op is Op.GATHER:  # a ring, less the part that runs behind the last weight pass
             ring = setting.link(stage, stage + plan.stages).seconds(8 * trained[stage] * (1 - 1 / plan.replicas))
             return max(0.0, ring - costs[plan.segments_on(stage)[0]].times.weights)
@@ -107,27 +119,27 @@ def forecast(plan: Plan, setting: Setting) -> tuple[Plan, Simulation]:
         return trained[stage] * setting.timings[stage].update if instruction.op is Op.STEP else 0.0
 
     def memory(instruction: Instruction) -> tuple[float, float]:
-        if instruction.segment is not None:
-            return costs[instruction.segment].memory(instruction)
+        if instruction.micro is not None:
+            return cost(instruction).memory(instruction)
         if instruction.op is Op.STEP:
             largest = max((setting.trained([name]) for name in held[instruction.stage]), default=0)
             copies = OPTIMIZERS[setting.job.config.optimizer.name].scratch_copies
             return 4 * largest * copies + tied(instruction.stage), 0
         return min(BUCKET_BYTES, 4 * trained[instruction.stage]) if instruction.op is Op.SHARE else 0, 0
 
-    instructions = (timed.instruction for timed in training_timeline(plan))
+    instructions = stale.instructions() if stale else [timed.instruction for timed in training_timeline(plan)]
     simulation = simulate(instructions, plan.stages, seconds, transit, memory)
+    simulation, step_seconds = stale.steady(simulation) if stale else (simulation, simulation.seconds)
+    fixed = [setting.baseline[stage] + (stale.extra_bytes(stage) if stale else 0) for stage in range(plan.stages)]
     stages = tuple(
         StageForecast(
             sum(graph.weights[name].size for name in names),
-            round(
-                setting.baseline[stage] + sum(setting.resident[name] for name in names) + simulation.peak_bytes[stage]
-            ),
+            round(fixed[stage] + sum(setting.resident[name] for name in names) + simulation.peak_bytes[stage]),
             simulation.idle[stage],
         )
         for stage, names in enumerate(held)
     )
-    return replace(plan, forecast=stages, step_seconds=simulation.seconds), simulation
+    return replace(plan, forecast=stages, step_seconds=step_seconds), simulation
 
 
 class _SegmentCost(NamedTuple):

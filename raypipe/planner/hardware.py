@@ -19,8 +19,8 @@ from raypipe.planner.timing import time_units
 UNLIMITED = 1 << 60
 _MEASURED_TOKENS = 4096  # more rows than this are extrapolated, so that measuring fits where training does
 _BASELINE_STEP = 16 << 20
-# What training adds to an idle process besides tensors: kernels' code and scratch space, and messages on their way.
-_OVERHEAD = {"cpu": 176 << 20, "cuda": 0}
+# What training adds to an idle process besides the model: kernels' code and scratch space, and messages on their way.
+_OVERHEAD = {"cpu": 176 << 20, "cuda": 64 << 20}
 
 
 class Hardware(Protocol):

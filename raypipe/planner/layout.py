@@ -1,8 +1,12 @@
 """Checking `stages`, `cuts` and `placement` against the model."""
 
+from collections.abc import Iterable
+
+from raypipe.algorithms import ALGORITHMS
 from raypipe.config import Config
 from raypipe.errors import ConfigError
 from raypipe.models.graph import ModelGraph
+from raypipe.planner.tying import parts_ties, reunited, tied_placement, tied_units
 
 
 def given_layout(config: Config, graph: ModelGraph, stages: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
@@ -26,6 +30,7 @@ def given_layout(config: Config, graph: ModelGraph, stages: int) -> tuple[tuple[
             "Give the cuts, or set recompute=auto."
         )
     if config.cuts is None:
+        _check_delay(config, config.segments or stages)
         return None
     cuts = tuple(graph.find_cuts(config.cuts))
     segments = len(cuts) + 1
@@ -44,4 +49,42 @@ def given_layout(config: Config, graph: ModelGraph, stages: int) -> tuple[tuple[
             f"placement={list(placement)} does not match stages={stages}: it should use each stage from 0 to "
             f"{stages - 1}, and no other. Correct it, or set cuts=auto placement=auto."
         )
+    _check_delay(config, segments)
+    if config.is_asynchronous:
+        _check_ties(config, graph, cuts, placement)
     return cuts, placement
+
+
+def _check_ties(config: Config, graph: ModelGraph, cuts: tuple[int, ...], placement: tuple[int, ...]) -> None:
+    groups, stages = tied_units(graph), max(placement) + 1
+    if not parts_ties(groups, cuts, placement):
+        return
+    parted = (name for tie in graph.ties(graph.segments(cuts, placement)) for name in tie.parameters)
+    name = next(name for name in parted if graph.weights[name].trained)
+    more_cuts, returning = reunited(graph, groups, cuts, placement)
+    if working := tied_placement(groups, cuts, stages):
+        fix = f"Set placement={_listed(working)}, or cuts=auto"
+    elif len(set(returning)) == stages:
+        fix = f"Set cuts={_listed(graph.units[cut].name for cut in more_cuts)} placement={_listed(returning)}"
+    else:
+        fix = "Set cuts=auto"
+    raise ConfigError(
+        f"These cuts put the tied weight {name} on several stages, and alg={config.alg} has no moment at which copies "
+        f"could agree. {fix}."
+    )
+
+
+def _listed(items: Iterable[object]) -> str:
+    return f"[{','.join(map(str, items))}]"
+
+
+def is_delayed(config: Config) -> bool:
+    return config.is_asynchronous and ALGORITHMS[config.alg].delayed
+
+
+def _check_delay(config: Config, segments: int) -> None:
+    if is_delayed(config) and config.agg is not None and config.agg < segments - 1:
+        raise ConfigError(
+            f"alg={config.alg} keeps two versions of the weights, which for {segments} segments needs "
+            f"agg={segments - 1} or more, not {config.agg}. Raise agg (and batch with it), or use fewer segments."
+        )

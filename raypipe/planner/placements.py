@@ -1,6 +1,7 @@
 """Families of placements, each with cuts to start the search from."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 from raypipe.planner.balance import Balancer, Layout
 
@@ -39,7 +40,25 @@ def _mixed(balancer: Balancer, stages: int, segments: int) -> Iterator[Layout]:
         yield balancer.heaviest_first(segments)
 
 
-PLACEMENTS: dict[str, Family] = {"straight": _straight, "loop": _loop, "v": _v, "rounds": _rounds, "mixed": _mixed}
+def _between_ties(balancer: Balancer, stages: int, segments: int) -> Iterator[Layout]:
+    """The first stage has all tied units, and the others share one of the stretches between them."""
+    tied = sorted({unit for group in balancer.tied for unit in group})
+    for before, after in pairwise([*tied, balancer.units]):
+        points = [point for point in balancer.points if before < point <= after]
+        count = stages - (after == balancer.units)
+        if stages > 1 and len(points) >= count == segments - 1:
+            cuts = (points[index * (len(points) - 1) // max(count - 1, 1)] for index in range(count))
+            yield Layout(tuple(cuts), (*range(stages), 0)[: count + 1])
+
+
+PLACEMENTS: dict[str, Family] = {
+    "straight": _straight,
+    "loop": _loop,
+    "v": _v,
+    "rounds": _rounds,
+    "mixed": _mixed,
+    "between ties": _between_ties,
+}
 
 
 def segment_counts(stages: int, most: int) -> list[int]:

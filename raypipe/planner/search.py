@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from raypipe.algorithms import ASYNC
+from raypipe.errors import ConfigError
 from raypipe.plan import Plan
 from raypipe.planner.balance import Balancer, Layout, Load
 from raypipe.planner.forecast import Setting, forecast
@@ -11,6 +13,7 @@ from raypipe.schedules import SCHEDULES
 # The effort is bounded by a count and not by a clock, so that the result repeats.
 _SIMULATED_PASSES = 400_000
 _POLISHED = 3
+_UNFLUSHED = ("straight", "loop", "between ties", "v", "mixed")
 _WORTHWHILE = 0.99  # a later, less simple candidate must beat this share of the time
 _SEGMENT_TAX = 0.01  # for each further segment a stage: they add transfers and noise that no forecast sees
 
@@ -30,9 +33,16 @@ class Search:
         counts = (
             [segments] if segments else segment_counts(self.setting.stages, len(self.setting.job.graph.cut_points) + 1)
         )
-        starts = {name: self._starts(SCHEDULES[name].placements, counts) for name in schedules}
+        families = {name: _UNFLUSHED if name == ASYNC else SCHEDULES[name].placements for name in schedules}
+        starts = {name: self._starts(families[name], counts, segments) for name in schedules}
         if not any(starts.values()):  # too few pieces for this schedule's own placements
-            starts = {name: self._starts(["straight", "mixed"], counts) for name in schedules}
+            starts = {name: self._starts(["straight", "mixed"], counts, segments) for name in schedules}
+        if not any(starts.values()):
+            raise ConfigError(
+                f"alg={self.setting.job.config.alg} needs all uses of a tied weight on one stage, and no way was found "
+                f"to do that with stages={self.setting.stages}{f' and segments={segments}' * bool(segments)}. "
+                "Use fewer stages, a higher agg with 2bw, or a synchronous alg."
+            )
         # Each schedule's best-balanced layout comes first, so that a large model's budget is spread over them.
         queue = sorted(
             (turn, at, name, each) for at, name in enumerate(schedules) for turn, each in enumerate(starts[name])
@@ -68,15 +78,19 @@ class Search:
         over = excess(plan, self.setting.memory)
         return max(over) + sum(over), plan.step_seconds * (1 + _SEGMENT_TAX * len(plan.segments) / plan.stages)
 
-    def _starts(self, families: Iterable[str], counts: list[int]) -> list[Layout]:
+    def _starts(self, families: Iterable[str], counts: list[int], segments: int | None) -> list[Layout]:
+        if segments and self._balancers[0].tied:  # keeping tied weights together may add some
+            counts = list(range(self.setting.stages, segments + 1))
         found = sorted(each for family in families for count in counts for each in self._balance(family, count))
-        return list(dict.fromkeys(layout for _, layout in found))
+        return list(dict.fromkeys(layout for _, layout in found if segments in (None, len(layout.placement))))
 
     def _balance(self, family: str, count: int) -> list[tuple[Load, Layout]]:
         if (family, count) not in self._balanced:
             found = self._balanced[family, count] = []
             for balancer in self._balancers:
-                for start in PLACEMENTS[family](balancer, self.setting.stages, count):
+                for start in filter(
+                    None, map(balancer.allowed, PLACEMENTS[family](balancer, self.setting.stages, count))
+                ):
                     layout, _ = balancer.improve(start)
                     found.append((self._balancers[-1].load(layout)[0], layout))
                 # Recomputation is worth a search of its own only where memory had a say.
@@ -107,7 +121,8 @@ class Search:
         return self.plan(schedule, layout)
 
     def _forecast(self, schedule: str, layout: Layout, recompute: set[int]) -> Plan:
-        self._budget -= 3 * self.setting.agg * len(layout.placement) + 200
+        slots = self.setting.agg if schedule != ASYNC else 3 * (len(layout.placement) + 2 * self.setting.agg)
+        self._budget -= 3 * slots * len(layout.placement) + 200
         return forecast(self.setting.plan(schedule, *layout, recompute), self.setting)[0]
 
     def _to_recompute(self, plan: Plan) -> Iterable[int]:

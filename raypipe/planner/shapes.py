@@ -3,16 +3,17 @@
 import numpy as np
 
 from raypipe.data.batching import Shape, micro_batches
-from raypipe.data.rows import Rows
+from raypipe.engine.job import Job
 
 _SAMPLED_STEPS = 64
 
 
-def typical_and_largest(rows: Rows, batch: int, parts: int) -> tuple[Shape, Shape]:
-    """For steps of `batch` rows in `parts` micro-batches."""
+def typical_and_largest(job: Job, parts: int) -> tuple[Shape, Shape]:
+    """For steps in `parts` micro-batches."""
+    rows, batch, regroup = job.train, job.config.batch, not job.config.is_asynchronous
     order = np.random.default_rng(0).permutation(len(rows))[: _SAMPLED_STEPS * batch]
     steps = [step for step in np.split(order, range(batch, len(order), batch)) if len(step) == min(batch, len(order))]
-    groups = [group for step in steps for group in micro_batches(step, rows.lengths, parts)]
+    groups = [group for step in steps for group in micro_batches(step, rows.lengths, parts, regroup)]
     sizes = np.array([(len(each), rows.lengths[each].max(), rows.targets[each].max()) for each in groups], np.int64)
     count = max(1, round(sizes[:, 0].mean()))
     length, targets = (round((sizes[:, 0] * sizes[:, column]).mean() / count) for column in (1, 2))

@@ -19,6 +19,7 @@ def shortage(plan: Plan, job: Job, memory: Sequence[int]) -> str | None:
         "set cuts=auto": config.cuts is not None and config.alg != "ddp",
         "leave out recompute": config.recompute not in (None, True),
         "leave out alg": config.alg in ("gpipe", "interleaved", "zero_bubble"),
+        "use alg=stale, which holds no copies": config.is_asynchronous and config.alg != "stale",
         "raise agg": plan.agg * plan.replicas < config.batch,
         "train adapters (lora=true)": config.lora is None,
         "set frozen_precision=bf16": frozen and config.frozen_precision == "fp32",

@@ -21,7 +21,7 @@ RUN_FORMAT = 1
 _MAY_CHANGE = {
     *("stages", "replicas", "cuts", "placement", "segments", "schedule", "recompute", "transport", "memory"),
     *("gpus_per_stage", "cpus_per_stage", "hardware.tflops", "hardware.link"),
-    *("retries", "steps", "epochs", "out", "trace"),
+    *("retries", "steps", "epochs", "out", "trace", "log_gap"),
 }
 _KEPT_IF_UNSET = {"agg", "device", "precision", "data.max_length"}
 _ELSEWHERE = "Choose another out, or delete that folder."

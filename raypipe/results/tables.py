@@ -18,7 +18,7 @@ Row = dict[str, Any]
 _INTEGERS = {"step", "epoch", "stage", "replica", "tokens", "labels", "peak_memory"}
 _COLUMNS = {
     "steps": ("step", "epoch", "loss", "lr", "grad_norm", "tokens", "labels", "seconds", "loss_scale"),
-    "stages": ("step", "stage", "grad_norm", "gap", "idle", "peak_memory", "replica"),
+    "stages": ("step", "stage", "grad_norm", "gap", "idle", "peak_memory", "replica", "staleness"),
     "evals": ("step", "epoch", "total_time", "eval_loss"),
 }
 
@@ -42,8 +42,10 @@ class StageReport(NamedTuple):
     loss: float
     """The sum over the step's labels; zero on a stage that computes no loss."""
     norm: float
-    own_norm: float
+    """Of the gradients that this stage counts."""
     loss_scale: float
+    gap: float | None
+    staleness: float
     elapsed: float
     """Seconds from the start of the stretch to the end of this step."""
     idle: float

@@ -2,6 +2,7 @@
 
 import os
 
+from raypipe.algorithms import ALGORITHMS, ASYNC
 from raypipe.config import Config, flatten
 from raypipe.data.files import find_files
 from raypipe.errors import ConfigError, unknown_name
@@ -19,12 +20,17 @@ def checked(config: Config, has_paths: bool = True) -> Config:
             f"replicas={config.replicas} is more than batch={config.batch}, so some would have no rows. Raise batch."
         )
     for key, table in {
-        "alg": ["sync", *SCHEDULES, "ddp"],
-        "schedule": SCHEDULES,
+        "alg": ["sync", *SCHEDULES, "ddp", *ALGORITHMS],
+        "schedule": [*SCHEDULES, ASYNC],
         "optimizer.schedule": RATE_SCHEDULES,
     }.items():
         if settings[key] is not None and settings[key] not in table:
             raise unknown_name(key, settings[key], table)
+    if config.is_asynchronous and config.precision == "fp16":
+        raise ConfigError(
+            f"alg={config.alg} can't use precision=fp16: an overflow must skip the step on every stage, and they would "
+            "have to wait for each other to learn of it. Use precision=bf16 or fp32, or a synchronous alg."
+        )
     if config.placement is not None and config.cuts is None:
         raise ConfigError("placement is set, but cuts is not. Give the cuts that it places, or set placement=auto.")
     if config.out and "://" in config.out:

@@ -47,6 +47,7 @@ class StepLog:
         job, rows = self._job, self._job.order.rows_of(step)
         labels, end = int(job.train.labels[rows].sum()), max(report.elapsed for report in reports)
         loss = sum(report.loss for report in reports[: self._plan.stages])  # each replica has the sum over all
+        norm = math.hypot(*(report.norm for report in reports[: self._plan.stages])) + 0 * loss
         self.trace.reports += [report for report in reports if report.spans]
         self._tables.steps.append(
             {
@@ -54,7 +55,7 @@ class StepLog:
                 "epoch": job.order.epoch(step),
                 "loss": loss / max(labels, 1),
                 "lr": learning_rate(job.config.optimizer, step, job.steps),
-                "grad_norm": reports[0].norm,
+                "grad_norm": norm,
                 "tokens": int(job.train.tokens[rows].sum()),
                 "labels": labels,
                 "seconds": end - self._elapsed,
@@ -67,13 +68,15 @@ class StepLog:
                 "step": step,
                 "stage": each.worker % self._stages,
                 "replica": each.worker // self._stages,
-                "grad_norm": each.own_norm,
+                "grad_norm": each.norm,
+                "gap": each.gap,
+                "staleness": each.staleness,
                 "idle": each.idle,
                 "peak_memory": each.peak_memory,
             }
             for each in reports
         ]
-        if not math.isfinite(reports[0].norm):
+        if not math.isfinite(norm):
             if reports[0].loss_scale == 1 or not math.isfinite(loss):  # or it is how fp16 finds its scale
                 self._skip(step)
         elif labels:

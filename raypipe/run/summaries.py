@@ -16,8 +16,9 @@ def plan_line(job: Job, plan: Plan) -> str:
     link = f" over {config.transport}" if plan.workers > 1 else ""
     layout = f", cuts {_listed(plan.cuts)}, placement {_listed(plan.placement)}" if plan.cuts else ""
     recompute = f", recompute {_listed(plan.recomputed)}" if plan.recomputed else ""
+    order = f"{config.alg} with no flush" if config.is_asynchronous else f"schedule {plan.schedule}"
     return (
-        f"Plan: {devices} on {config.device}{link}, {config.precision}, schedule {plan.schedule}, "
+        f"Plan: {devices} on {config.device}{link}, {config.precision}, {order}, "
         f"batch {config.batch}, agg {plan.agg}{layout}{recompute}"
     )
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
+from raypipe.algorithms import ASYNC
 from raypipe.plan import Plan
 from raypipe.program import Content, Instruction, Op, Parcel, Program
-from raypipe.schedules import SCHEDULES
+from raypipe.schedules import SCHEDULES, asynchronous
 from raypipe.schedules.base import Schedule
 from raypipe.schedules.communication import add_communication
 from raypipe.schedules.merge import Timed, merge
@@ -18,12 +19,14 @@ _TICKS = 1 << 20  # in a micro-batch's work. Whole ticks add up exactly, so equa
 
 
 def training_program(plan: Plan) -> Program:
-    """One synchronous step."""
+    """One round."""
     return Program(add_communication(training_timeline(plan), plan.stages), slots=plan.agg)
 
 
 def training_timeline(plan: Plan) -> list[Timed]:
-    """That step without its transfers, in an order in which one thread could run it."""
+    """That round without its transfers, in an order in which one thread could run it."""
+    if plan.schedule == ASYNC:
+        return _unflushed(plan)
     timeline = _passes(plan, SCHEDULES[plan.schedule], Op.BACKWARD, split_last=plan.replicas > 1)
     if plan.replicas > 1:
         timeline = _sharing(timeline)
@@ -54,6 +57,22 @@ def _passes(plan: Plan, schedule: Schedule, back: Op, split_last: bool) -> list[
         before += [(position[a], position[b]) for order in (*orders, *lanes, *trips) for a, b in pairwise(order)]
     stages = plan.stages
     return merge(instructions, before, _ticks(plan), lambda each: schedule.rank(each, stages))
+
+
+def _unflushed(plan: Plan) -> list[Timed]:
+    timeline, ticks, clocks = list[Timed](), _ticks(plan), [0.0] * plan.stages
+    targets = [plan.targets(index) for index in range(len(plan.segments))]
+    for beat in asynchronous.beats(plan):
+        clocks = [max(clocks)] * plan.stages
+        for op, index, slot in beat:
+            (step, micro), stage = divmod(slot, plan.agg), plan.segments[index].stage
+            if op in (Op.FORWARD, Op.BACKWARD, Op.WEIGHTS):
+                instruction = _pass(plan, index, targets[index], op, micro, split=True).shifted(step)
+            else:
+                instruction = Instruction(op, stage, step, segment=index)
+            timeline.append(Timed(instruction, clocks[stage], clocks[stage] + ticks(instruction)))
+            clocks[stage] = timeline[-1].end
+    return sorted(timeline, key=lambda timed: timed.start)
 
 
 def _pass(plan: Plan, index: int, targets: list[int], op: Op, micro: int, split: bool) -> Instruction:

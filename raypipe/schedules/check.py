@@ -15,6 +15,8 @@ def check(program: Program) -> None:
     No step of this execution involves a choice, so one success covers every timing. Skipping the empty slots of a
     short batch removes both ends of their transfers, and leaves a program that passes too.
     """
+    if program.lag:  # enough steps to fill the pipeline, go round once more, and drain
+        program = program.unrolled(program.lag + 2)
     queues = [deque(stage) for stage in program.stages]
     held: list[set[Parcel]] = [set() for _ in queues]
 

@@ -10,12 +10,13 @@ def add_communication(timeline: list[Timed], stages: int) -> tuple[tuple[Instruc
     So receives are posted early. And as every stage's list is a part of one global sequence, no cycle of waits can
     form, even where a send blocks until its receive.
     """
-    taker = {parcel: timed.instruction.stage for timed in timeline for parcel in timed.instruction.takes}
+    # A parcel may be taken in a later round, which counts its step differently.
+    taker = {parcel._replace(step=0): each.stage for each, _, _ in timeline for parcel in each.takes}
     events: list[tuple[float, bool, Instruction]] = []
     for instruction, start, end in timeline:
         events.append((start, True, instruction))
         for parcel in instruction.gives:
-            here, there = instruction.stage, taker[parcel]
+            here, there = instruction.stage, taker[parcel._replace(step=0)]
             if here != there:
                 step, micro = instruction.step, instruction.micro
                 events.append((end, False, Instruction(Op.SEND, here, step, micro, peer=there, takes=(parcel,))))

@@ -16,7 +16,7 @@ def page():
         hidden = field.is_required() or field.default is None or isinstance(field.default, BaseModel)
         return "" if hidden else "`" + json.dumps(field.default).strip('"') + "`"
 
-    rows = [f"| `{key}` | {default(field)} | {field.description} |\n" for key, field in KEYS.items()]
+    rows = [f"| `{key}` | {default(field)} | {' '.join(field.description.split())} |\n" for key, field in KEYS.items()]
     return "".join([PAGE.read_text().partition(HEADER)[0], HEADER, "| --- | --- | --- |\n", *rows])
 
 

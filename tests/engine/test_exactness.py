@@ -42,6 +42,7 @@ def test_any_placement_gives_the_plain_loop(settings_for, rows, layout, alg, rec
         # With the default eps, Adam blows the rounding noise of a zero gradient (a key's bias) up to a full step.
         {"name": "adam", "lr": 0.01, "eps": 1e-4, "weight_decay": 0.1, "schedule": "linear", "warmup": 2},
         {"name": "adamw", "lr": 0.01, "eps": 1e-4, "betas": [0.8, 0.9], "weight_decay": 0.1, "schedule": "linear"},
+        {"name": "nadamw", "lr": 0.01, "eps": 1e-4, "weight_decay": 0.1, "schedule": "linear"},
     ],
     ids=lambda optimizer: f"{optimizer['name']}-{optimizer['schedule']}",
 )

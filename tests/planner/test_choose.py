@@ -24,7 +24,7 @@ def plan_with(settings, seconds, bytes_per_second=1e12):
     job = job_of(LOCAL | settings)
     times = [next((each for key, each in seconds.items() if key in unit.name), 0.0) for unit in job.graph.units]
     known = hardware.Measured(job, LocalPipeline())
-    known.timings = lambda shape: [Timings([Work(time, time, time) for time in times], 0.0)] * 2
+    known.timings = lambda shape: [Timings([Work(time, time, time) for time in times], 0.0)] * job.config.stages
     known.link = lambda *_: Link(0.0, bytes_per_second)
     return choose_plan(job, known)
 

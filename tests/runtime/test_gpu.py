@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from itertools import product
 
 import pandas as pd
 import pytest
@@ -13,6 +14,7 @@ from tests import reference, zoo
 from tests.engine.test_adapters import LORA, assert_follows_peft
 from tests.engine.test_precision import assert_follows_autocast
 from tests.harness import assert_matches, assert_same_weights, run, weights
+from tests.unflushed import PARTS, assert_follows_replay, case
 
 pytestmark = pytest.mark.gpu
 CUDA = {"device": "cuda", "precision": "fp32"}
@@ -48,6 +50,12 @@ def test_half_precision_follows_autocast(settings_for, precision):
     assert_follows_autocast(settings_for, "llama", precision, "cuda")
 
 
+@pytest.mark.parametrize("alg", PARTS)
+def test_asynchronous_algorithms_follow_their_definitions(settings_for, alg):
+    settings, rows = case(settings_for, alg, stages=3, optimizer="adamw", **CUDA)
+    assert_follows_replay(run(settings), settings, rows)
+
+
 def test_adapters_follow_peft(settings_for, rows):
     result, model = assert_follows_peft(settings_for("gpt2", rows, lora=LORA, **CUDA), rows)
     assert_same_weights(result.path / "model", model.merge_and_unload().state_dict())
@@ -55,8 +63,12 @@ def test_adapters_follow_peft(settings_for, rows):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"alg": "1f1b"}, {"alg": "zero_bubble", "precision": "fp16", "optimizer": {"name": "adafactor"}, "replicas": 2}],
-    ids=["plain", "fp16"],
+    [
+        {"alg": "1f1b"},
+        {"alg": "zero_bubble", "precision": "fp16", "optimizer": {"name": "adafactor"}, "replicas": 2},
+        {"alg": "aggmsnag_ws_ga", "cuts": LOOP, "placement": [0, 1, 1, 0], "optimizer": {"name": "nadamw"}},
+    ],
+    ids=["plain", "fp16", "asynchronous"],
 )
 def test_raypipe_itself_never_waits_for_the_device_during_steps(settings_for, rows, changes):
     pipeline = LocalPipeline("cuda")
@@ -85,7 +97,15 @@ def test_train_finds_the_gpu_and_shares_it(cluster, settings_for, rows):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"precision": "fp32", "alg": "gpipe", "recompute": True}, {"lora": True}], ids=str
+    "changes",
+    [
+        {},
+        {"precision": "fp32", "alg": "gpipe", "recompute": True},
+        {"lora": True},
+        {"alg": "pipedream", "agg": 2},
+        {"alg": "aggmsnag_ws_ga"},
+    ],
+    ids=str,
 )
 def test_the_forecast_of_memory_holds(actors, settings_for, tmp_path, changes):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 64, "num_attention_heads": 8}
@@ -109,8 +129,7 @@ def test_actors_give_the_plain_loop(actors, settings_for, rows, transport, alg, 
     check(pipeline, settings_for, rows, transport=transport, alg=alg, cuts=cuts)
 
 
-@pytest.mark.parametrize("cuts", [APART, LOOP], ids=["apart", "loop"])
-@pytest.mark.parametrize("alg", ALGS)
+@pytest.mark.parametrize(("alg", "cuts"), [*product(ALGS, [APART, LOOP]), ("stale", None), ("msnag_ws", None)], ids=str)
 def test_nccl_on_one_card_whose_stages_pass_for_two_hosts(actors, settings_for, rows, alg, cuts):
     """NCCL refuses two ranks on one card of one host. With a host id each, they talk over loopback sockets."""
 
@@ -122,7 +141,11 @@ def test_nccl_on_one_card_whose_stages_pass_for_two_hosts(actors, settings_for, 
     pipeline = actors(2, "cuda", gpus=0.5)
     for worker in range(2):
         pipeline.on_device(worker, name_host)
-    check(pipeline, settings_for, rows, transport="nccl", alg=alg, cuts=cuts)
+    if alg in PARTS:
+        settings, rows = case(settings_for, alg, transport="nccl", **CUDA)
+        assert_follows_replay(run(settings, pipeline), settings, rows)
+    else:
+        check(pipeline, settings_for, rows, transport="nccl", alg=alg, cuts=cuts)
 
 
 def check(pipeline, settings_for, rows, **changes):

@@ -68,6 +68,27 @@ def test_a_short_batch_never_deadlocks(plan, filled):
         check(replace(program, stages=kept))
 
 
+@given(plans(), st.integers(1, 6), st.integers(0, 16))
+def test_an_unflushed_program_keeps_each_segments_order_and_never_deadlocks(plan, steps, filled):
+    plan = replace(plan, schedule="async", agg=plan.agg % 5 + 1)
+    program = training_program(plan).unrolled(steps)
+    check(program)
+    short = (tuple(x for x in stage if x.step != 1 or (x.micro or 0) <= filled) for stage in program.stages)
+    check(replace(program, stages=tuple(short)))
+    for index, segment in enumerate(plan.segments):
+        forwards, backwards, expected = 0, 0, []
+        while backwards < steps * plan.agg:
+            if forwards - backwards <= len(plan.segments) - 1 - index and forwards < steps * plan.agg:
+                expected.append((Op.FORWARD, *divmod(forwards, plan.agg)))
+                forwards += 1
+            else:
+                expected.append((Op.BACKWARD, *divmod(backwards, plan.agg)))
+                backwards += 1
+                expected += [(Op.STEP, backwards // plan.agg - 1, None)] * (backwards % plan.agg == 0)
+        own = (x for x in program.stages[segment.stage] if x.segment == index)
+        assert [(x.op, x.step, x.micro) for x in own if x.op in (Op.FORWARD, Op.BACKWARD, Op.STEP)] == expected
+
+
 def test_the_checker_catches_a_deadlock_a_mix_up_and_a_lost_parcel():
     program = training_program(chain([0, 1], "gpipe", 2))
     first, second = program.stages

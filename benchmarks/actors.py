@@ -1,0 +1,70 @@
+"""Trying many plans on one set of actors, which saves starting them each time."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from benchmarks.cases import settings_for
+from raypipe.config import load_config
+from raypipe.engine.job import Job
+from raypipe.engine.pipeline import Pipeline
+from raypipe.engine.stage import Stage
+from raypipe.plan import Plan
+from raypipe.planner.choose import choose_plan
+from raypipe.planner.hardware import Measured
+from raypipe.results.tables import StageReport
+from raypipe.run.chatter import Chatter
+from raypipe.run.checks import checked
+from raypipe.run.display import Display
+from raypipe.run.preparation import prepare
+from raypipe.runtime.actors import actor_pipeline
+from raypipe.runtime.cluster import connect, stage_resources, with_devices
+
+
+class Pace(NamedTuple):
+    seconds: float
+    """Of a step."""
+    busy: list[float]
+    memory: list[int]
+    """These two by stage: the share of the time spent computing, and the peak bytes."""
+
+
+class Bench(NamedTuple):
+    pipeline: Pipeline
+    jobs: dict[str, Job]
+    logs: Path
+
+    def plan(self, name: str, **changes: Any) -> tuple[Job, Plan]:
+        job = replace(self.jobs[name], config=self.jobs[name].config.updated(**changes))
+        return job, choose_plan(job, Measured(job, self.pipeline))
+
+    def time(self, job: Job, plan: Plan, before: int, timed: int, after: int = 0) -> Pace:
+        """One stretch of steps, of which those in the middle are timed."""
+        reports: list[StageReport] = []
+        self.pipeline.load(job, plan, self.logs)
+        self.pipeline.each(
+            partial(Stage.train, steps=range(1, before + timed + after + 1)),
+            lambda stages: reports.extend(report for stage in stages for report in stage.reports),
+        )
+        table = pd.DataFrame(reports).pivot(index="step", columns="worker")
+        ends, middle = table["elapsed"].astype(float), slice(before + 1, before + timed)
+        seconds = ends.diff().loc[middle]
+        busy = (seconds * (1 - table["idle"].loc[middle])).sum() / seconds.sum()
+        pace = (ends.loc[before + timed].max() - ends.loc[before].max()) / timed
+        return Pace(pace, list(busy), list(table["peak_memory"].max()))
+
+
+@contextmanager
+def bench(names: list[str], overrides: list[str]) -> Iterator[Bench]:
+    with tempfile.TemporaryDirectory() as scratch, Chatter() as chatter, connect() as cluster:
+        chatter.capture()
+        configs = (load_config(settings_for(name, Path(scratch)), overrides) for name in names)
+        jobs = [prepare(with_devices(checked(each), cluster), Display()).job for each in configs]
+        with actor_pipeline(jobs[0].config, stage_resources(jobs[0].config, cluster), print) as pipeline:
+            yield Bench(pipeline, dict(zip(names, jobs, strict=True)), Path(scratch))
