@@ -59,7 +59,7 @@ class Algorithm:
 
 
 def _table() -> dict[str, Algorithm]:
-    table = {}
+    table: dict[str, Algorithm] = {}
     for name, predictor in {"stale": None, "msnag": Predictor.MOMENTUM, "aggmsnag": Predictor.AGGREGATE}.items():
         table |= {name: Algorithm(False, predictor), f"{name}_ws": Algorithm(True, predictor)}
     table |= {"pipedream": table["stale_ws"], "ws": table["stale_ws"], "wp": table["msnag"], "wp_ws": table["msnag_ws"]}

@@ -22,7 +22,7 @@ def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 
 def squared_distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
     """A float64 scalar. There must be a tensor."""
-    norms = []
+    norms: list[Tensor] = []
     for one, other in zip(first, second, strict=True):
         size = _CPU_PIECE if one.is_cpu else max(one.numel(), 1)
         norms += map(torch.dist, one.reshape(-1).split(size), other.reshape(-1).split(size))

@@ -46,10 +46,10 @@ class Penalty:
     def watching(self, before: dict[str, Tensor], divisor: Tensor | None) -> Iterator[None]:
         """Around a step of the weights `before`, whose gradients clipping divides by `divisor`."""
         weights = self._optimizer.parameters
-        stepped = [name for name in before if weights[name].grad is not None]
+        stepped = {name: gradient for name in before if (gradient := weights[name].grad) is not None}
         for name in stepped if self._of_momentum and not self._config.momentum else ():
             # With no momentum there is no buffer, and this is what it would hold.
-            gradient = (weights[name].grad / (1 if divisor is None else divisor)).nan_to_num_(0, 0, 0)  # type: ignore[operator]
+            gradient = (stepped[name] / (1 if divisor is None else divisor)).nan_to_num_(0, 0, 0)
             self._observe(name, gradient.add_(before[name], alpha=self._config.weight_decay))
         yield
         for name in stepped:
