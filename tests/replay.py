@@ -135,7 +135,7 @@ class Replay:
             return gradient
         now, mean = self._now()[name], self.segments[self.user[name]].means[name]
         if self.wanted["name"] != "sgd":
-            return gradient / (1 + (now - used[name]).abs() / ((mean / (1 - 0.999**step)).sqrt() + self._eps))
+            return gradient / (1 + (now - used[name]).abs() / ((mean / (1 - self._beta**step)).sqrt() + self._eps))
         usual = self.wanted["lr"] * ((mean / (1 - 0.999 ** (step + 1))).sqrt() + 1e-8)
         decay = self.wanted.get("weight_decay", 0) * now / parts  # which the optimizer adds again
         return (gradient + decay) / (1 + (now - used[name]).abs() / usual) - decay
@@ -151,7 +151,11 @@ class Replay:
                     sample = (
                         segment.optimizer.state[weight]["momentum_buffer"] if self.wanted.get("momentum") else plain
                     )
-                segment.means[name] = 0.999 * segment.means[name] + 0.001 * sample**2
+                segment.means[name] = self._beta * segment.means[name] + (1 - self._beta) * sample**2
+
+    @property
+    def _beta(self):
+        return self.wanted.get("betas", (0.9, 0.999))[1]
 
     @property
     def _eps(self):

@@ -39,7 +39,7 @@ OPTIMIZERS = {
     "momentum": {"name": "sgd", "lr": 0.3, "momentum": 0.9, "weight_decay": 0.05},
     "nesterov": {"name": "sgd", "lr": 0.3, "momentum": 0.9, "nesterov": True},
     "sgd": {"name": "sgd", "lr": 0.3, "weight_decay": 0.05},
-    "adam": {"name": "adam"} | ADAM,
+    "adam": {"name": "adam", "betas": (0.8, 0.9)} | ADAM,
     "adamw": {"name": "adamw"} | ADAM,
     "nadamw": {"name": "nadamw"} | ADAM,
     "adafactor": {"name": "adafactor", "lr": 0.003, "weight_decay": 0.1},

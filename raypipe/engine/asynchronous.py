@@ -1,7 +1,7 @@
 """Training with no flush: each segment steps by itself, while later micro-batches are already on their way."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ from raypipe.engine.updater import Action
 from raypipe.engine.versions import Bundle, Loan, Tensors
 from raypipe.errors import SplitError
 from raypipe.models.backlog import Backlog
-from raypipe.optim.norm import squared_distance, squared_norm
+from raypipe.optim.norm import squared_norm
 from raypipe.optim.optimizers import Optimizer
 from raypipe.optim.penalty import Penalty
 from raypipe.optim.prediction import predict
@@ -101,17 +101,18 @@ class Asynchronous:
         (segment, slot), tally = self._place(instruction), self._tallies[instruction.step]
         for loan in self._loans.pop((segment, slot)):
             loan.close()
-            if not self.keeps and loan.bundle.users[1:2] == (segment,):
+            if not self.keeps and loan.bundle.users[1:2] == (segment,):  # the last to go back on that version
                 del loan.bundle.used[slot]
         staleness = self._staleness(segment, slot) if self._led[segment] else 0
         tally.staleness[slot] = max(staleness, tally.staleness.get(slot, 0))
         for bundle in self._led[segment]:
-            used, apart = bundle.used.pop(slot, None), bundle.sums.pop(("slot", slot), {})
+            used, apart = bundle.used.pop(slot, None), bundle.apart.pop(slot, {})
             if used is not None and staleness:
-                gap = squared_distance(list(bundle.current.values()), [used[name] for name in bundle.current])
-                tally.gaps[slot] = tally.gaps.get(slot, 0) + gap
-                for name, gradient in apart.items() if self.penalty else ():
-                    self.penalty.apply(name, gradient, bundle.current[name], used[name], 1 / batch.parts)  # type: ignore[union-attr]
+                source = self.algorithm.source(slot, self.plan.depth(segment), self.plan.agg)
+                tally.gaps[slot] = tally.gaps.get(slot, 0) + bundle.squared_gap(source, used)
+                if self.penalty:
+                    for name, gradient in apart.items():
+                        self.penalty.apply(name, gradient, bundle.current[name], used[name], 1 / batch.parts)
             total = bundle.sums.setdefault(instruction.step, {})
             for name, gradient in apart.items():
                 total[name] = total[name].add_(gradient) if name in total else gradient
@@ -126,6 +127,10 @@ class Asynchronous:
         slots = max(len(tally.staleness), 1)
         gap = sum((each.sqrt() for each in tally.gaps.values()), self._zero()) / slots if self.keeps else None
         return Figures(tally.loss, tally.square.sqrt(), None, gap, sum(tally.staleness.values()) / slots)
+
+    def begin(self) -> None:
+        for bundle in self.bundles:
+            bundle.begin()
 
     def drain(self) -> None:
         for bundle in self.bundles:
@@ -147,8 +152,9 @@ class Asynchronous:
         if source not in bundle.spare:
             bundle.spare.clear()
             steps, so_far = range(batch.number - ahead, batch.number), Tensors()
-            for each in self._led[segment] if algorithm.predictor is Predictor.AGGREGATE else ():
-                so_far |= each.sums.get(slot // self.plan.agg - ahead, {})
+            if algorithm.predictor is Predictor.AGGREGATE:
+                for each in self._led[segment]:
+                    so_far |= each.sums.get(slot // self.plan.agg - ahead, {})
             rates = [learning_rate(self.job.config.optimizer, step, self.job.steps) for step in steps]
             norm = squared_norm(list(so_far.values()), self.device).sqrt()
             bundle.spare[source] = predict(self.optimizer, bundle.current, rates, so_far, norm, self._shares[segment])
@@ -168,11 +174,13 @@ class Asynchronous:
                     loan.add_to(self._sum_for(loan.bundle, slot))
             yield
 
-    def _sum_for(self, bundle: Bundle, slot: int) -> Hashable:
+    def _sum_for(self, bundle: Bundle, slot: int) -> Tensors:
         """A slot's gradient stays apart if it will be penalized, or if a prediction must not see a part of it early."""
         penalized = self.algorithm.penalty and self._staleness(bundle.users[0], slot)
         early = self.algorithm.predictor is Predictor.AGGREGATE and bundle.users[1:]
-        return ("slot", slot) if penalized or early else slot // self.plan.agg
+        if penalized or early:
+            return bundle.apart.setdefault(slot, {})
+        return bundle.sums.setdefault(slot // self.plan.agg, {})
 
     def _share(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
         segment = self._hand_over(instruction)
@@ -185,6 +193,8 @@ class Asynchronous:
         bundles, share = self._led[segment], self._shares[segment]
         gradients = [each.grad for bundle in bundles for each in bundle.parameters.values() if each.grad is not None]
         square = squared_norm(gradients, self.device)
+        if not self.plan.depth(segment):  # zero times a loss that is not finite is NaN, which skips the step
+            square = square + 0 * self._tallies[instruction.step].loss
         self._tallies[instruction.step].square += square
         penalty = self.penalty if self.plan.depth(segment) else None  # the last segment is never stale
         before = Tensors()
@@ -204,8 +214,8 @@ class Asynchronous:
     def _hand_over(self, instruction: Instruction) -> int:
         """Give the optimizer a segment's gradients of this step, and no others. Return the segment."""
         segment = self._place(instruction)[0]
-        for name in (name for name, each in self.optimizer.parameters.items() if each.grad is not None):
-            raise SplitError(f"The model holds {name} outside its modules, so it has no versions. Use alg=sync.")
+        if stray := [name for name, each in self.optimizer.parameters.items() if each.grad is not None]:
+            raise SplitError(f"The model holds {stray[0]} outside its modules, so it has no versions. Use alg=sync.")
         for bundle in self._led[segment]:
             for name, gradient in bundle.sums.pop(instruction.step, {}).items():
                 bundle.parameters[name].grad = gradient

@@ -69,6 +69,7 @@ class Stage:
 
     def train(self, steps: range) -> Waiting:
         self.model.train()
+        self.updater.begin()
         self.meter.start()
         yield from self.worker.run(self._training, self.feed.training(steps))
         self.updater.drain()

@@ -63,6 +63,9 @@ class Synchronous:
         loss, self._loss = self._loss, self._zero()
         return Figures(loss, self._own_norm, self._scale)
 
+    def begin(self) -> None:
+        """Every step begins that way."""
+
     def drain(self) -> None:
         """Every step ends that way."""
 

@@ -34,6 +34,9 @@ class Updater(Protocol):
     def figures(self, instruction: Instruction) -> Figures | None:
         """After a STEP instruction: the step's numbers, if this stage has now finished it."""
 
+    def begin(self) -> None:
+        """The pipeline is about to fill."""
+
     def drain(self) -> None:
         """The pipeline is empty."""
 

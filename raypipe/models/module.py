@@ -50,9 +50,14 @@ class ModuleSource:
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
         model = cloudpickle.loads(self.structure)
         with safe_open(self.weights, framework="pt") as file:
-            for name, parameter in model.named_parameters():
-                if name in (wanted or ()):
-                    torch.utils.swap_tensors(parameter, nn.Parameter(file.get_tensor(name), parameter.requires_grad))
+            loaded = {
+                parameter: nn.Parameter(file.get_tensor(name), parameter.requires_grad)
+                for name, parameter in model.named_parameters()
+                if name in (wanted or ())
+            }
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, loaded.get(parameter, parameter))
         return model, []
 
     def heads(self, model: nn.Module) -> list[str]:

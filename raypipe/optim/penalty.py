@@ -47,10 +47,10 @@ class Penalty:
         """Around a step of the weights `before`, whose gradients clipping divides by `divisor`."""
         weights = self._optimizer.parameters
         stepped = {name: gradient for name in before if (gradient := weights[name].grad) is not None}
-        for name in stepped if self._of_momentum and not self._config.momentum else ():
-            # With no momentum there is no buffer, and this is what it would hold.
-            gradient = (stepped[name] / (1 if divisor is None else divisor)).nan_to_num_(0, 0, 0)
-            self._observe(name, gradient.add_(before[name], alpha=self._config.weight_decay))
+        if self._of_momentum and not self._config.momentum:  # there is no buffer, and this is what it would hold
+            for name, gradient in stepped.items():
+                clipped = (gradient / (1 if divisor is None else divisor)).nan_to_num_(0, 0, 0)
+                self._observe(name, clipped.add_(before[name], alpha=self._config.weight_decay))
         yield
         for name in stepped:
             if not self._of_momentum:

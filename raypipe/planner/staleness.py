@@ -56,13 +56,13 @@ class Staleness:
         """Its work on the weights, as a count of numbers that the optimizer could step in that time."""
         segment, algorithm, ahead = instruction.segment or 0, self.algorithm, self._of(instruction)
         depth, slot, agg = self.plan.depth(segment), self._slot(instruction), self.plan.agg
-        steps = 0.0
+        steps, is_new = 0.0, algorithm.source(slot, depth, agg) != algorithm.source(slot - 1, depth, agg)
         if instruction.op is Op.STEP:
-            steps = 1 + _COPY * (self.keeps and depth > 0) + _WATCH * (algorithm.penalty and depth > 0)
+            copies = algorithm.delayed or (self.keeps and depth > 0)
+            steps = 1 + _COPY * copies + _WATCH * (algorithm.penalty and depth > 0)
         elif instruction.op is Op.WEIGHTS and ahead:
-            steps = _GAP * self.keeps + _PENALTY * algorithm.penalty
+            steps = _GAP * (self.keeps and (is_new or not slot % agg)) + _PENALTY * algorithm.penalty
         elif instruction.op is Op.FORWARD and ahead and algorithm.predictor:
-            is_new = algorithm.source(slot, depth, agg) != algorithm.source(slot - 1, depth, agg)
             steps = (_PREDICTION + ahead) * is_new
         return steps * self.led[segment]
 

@@ -84,14 +84,15 @@ class StepLog:
 
     def _skip(self, step: int) -> None:
         self._skipped.append(step)
+        where = " by the segments that it reached" if self._job.config.is_asynchronous else ""
         if len(self._skipped) >= self._patience:
             raise RunError(
                 f"The loss or its gradient has been NaN or infinite since step {self._skipped[0]}, so the run was "
-                "stopped. No such step changed the weights. Check the model and the data, "
+                f"stopped. Each such step was skipped{where}. Check the model and the data, "
                 "or start in a new out with a lower optimizer.lr."
             )
         if len(self._skipped) == 1:
-            self._display.warn(f"Step {step} was skipped: its loss or gradient is NaN or infinite.")
+            self._display.warn(f"Step {step} was skipped{where}: its loss or gradient is NaN or infinite.")
 
     def _show(self) -> None:
         recent, done = self._tables.steps[-_RECENT:], len(self._tables.steps)

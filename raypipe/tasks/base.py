@@ -21,10 +21,12 @@ class MicroBatch:
     """Empty on a stage that computes no loss."""
 
     def to(self, device: torch.device) -> "MicroBatch":
+        """Always a copy: a model may change its inputs in place, and several passes read one micro-batch."""
+
         def move(value: Any) -> Any:
-            if not isinstance(value, Tensor) or device.type == "cpu":
+            if not isinstance(value, Tensor):
                 return value
-            return value.pin_memory().to(device, non_blocking=True)
+            return value.clone() if device.type == "cpu" else value.pin_memory().to(device, non_blocking=True)
 
         return MicroBatch(*({key: move(each) for key, each in part.items()} for part in (self.inputs, self.labels)))
 

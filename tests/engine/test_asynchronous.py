@@ -13,7 +13,7 @@ from raypipe.engine import asynchronous
 from raypipe.engine.pipeline import LocalPipeline
 from raypipe.engine.versions import Bundle
 from raypipe.optim import prediction
-from tests import zoo
+from tests import reference, zoo
 from tests.harness import assert_same_weights, observed, run, weights
 from tests.replay import Replay
 from tests.unflushed import OPTIMIZERS, PARTS, assert_follows_replay, case
@@ -53,6 +53,23 @@ def test_adapters_follow_the_definition_and_frozen_ties_may_be_parted(settings_f
 
     expected = Replay(settings, rows, prepare=adapt, **PARTS[alg])
     assert_same_weights(run(settings).path / "model", expected.model.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("alg", ["stale", "aggmsnag_ga"])
+def test_frozen_layers_and_an_evaluation_between_stretches_follow_the_definition(settings_for, tmp_path, alg):
+    frozen = ["transformer.h.0", "transformer.h.1"]
+    settings, rows = case(settings_for, alg, stages=3, agg=2, freeze=frozen)
+    settings["data"]["eval"] = zoo.write_rows(tmp_path / "eval.jsonl", rows[:3])
+
+    def freeze(model):
+        for name in frozen:
+            model.get_submodule(name).requires_grad_(False)
+        return model
+
+    expected = Replay(settings, rows, prepare=freeze, **PARTS[alg]).model
+    result = run(settings | {"checkpoint": {"every": 7}, "eval_every": 5})
+    assert_same_weights(result.path / "model", expected.state_dict())
+    assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected, rows[:3]), rel=1e-5)
 
 
 @pytest.mark.parametrize("alg", ["stale", "msnag_ws"])
@@ -213,5 +230,5 @@ def test_nothing_is_left_over_once_the_pipeline_has_drained(settings_for):
     pipeline = LocalPipeline()
     run(case(settings_for, "aggmsnag_ws_ga", stages=3)[0], pipeline)
     for stage in pipeline.stages:
-        assert not any(bundle.used or bundle.spare or bundle.sums for bundle in stage.updater.bundles)
+        assert not any(bundle.used or bundle.spare or bundle.sums or bundle.apart for bundle in stage.updater.bundles)
         assert not (stage.updater._loans or stage.updater._tallies or stage.worker.backlog._by_weight)

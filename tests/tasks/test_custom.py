@@ -91,6 +91,31 @@ def test_batch_norm_is_updated_once_for_each_micro_batch_by_its_own_stage(tmp_pa
     )
 
 
+class Recurrent(nn.Module):
+    """It also changes its input in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            [nn.GRU(4, 4, batch_first=True), nn.LSTM(4, 4, batch_first=True), nn.GRU(4, 2, batch_first=True)]
+        )
+
+    def forward(self, x):
+        x /= 2
+        for layer in self.layers:
+            x, _ = layer(x)
+        return x[:, -1]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_recurrent_layers_and_an_input_changed_in_place_give_the_plain_loop(tmp_path, recompute):
+    torch.manual_seed(0)
+    model, rows = Recurrent(), [(torch.randn(3, 4), i % 2) for i in range(12)]
+    expected, _ = plain_loop(model, F.cross_entropy, rows)
+    run_module(SETTINGS | {"stages": 3, "recompute": recompute, "out": tmp_path / "run"}, model, F.cross_entropy, rows)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
