@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 
@@ -18,11 +19,32 @@ transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every case of the tests marked `sampled`")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_in_sample(item)])
+        items[:] = filter(_is_in_sample, items)
     for item in items:
         if "cluster" in item.fixturenames:  # they share one Ray, and so one process
             item.add_marker(pytest.mark.xdist_group("ray"))
+
+
+def _is_in_sample(item):
+    """`sampled(n)` keeps a diagonal of a test's grid: one case in n, with every value of each parameter."""
+    mark = item.get_closest_marker("sampled")
+    if mark is None:
+        return True
+    grids = [each.args for each in item.iter_markers("parametrize")]
+    places = [list(values).index(item.callspec.params[name]) for name, values in grids]
+    return (sum(places) + item.callspec.params["stages"]) % mark.args[0] == 0
+
+
+def pytest_collection_finish():
+    gc.freeze()  # raypipe collects garbage in every run, which is slow with all the imports to go through
 
 
 def pytest_runtest_setup(item):

@@ -38,7 +38,7 @@ def choose_plan(job: Job, hardware: Hardware) -> Plan:
 
 
 def _default_agg(job: Job, hardware: Hardware) -> int:
-    """Doubled while plain 1F1B does not fit. No timing has a say, because `agg` decides what dropout draws."""
+    """Doubled while the fastest schedule does not fit. No timing has a say, as `agg` decides what dropout draws."""
     config, stages = job.config, job.config.pipeline_stages
     most = max(1, config.batch // (config.workers // stages))
     needed = (len(config.cuts or ()) or (config.segments or 1) - 1) if is_delayed(config) else 0
@@ -46,12 +46,14 @@ def _default_agg(job: Job, hardware: Hardware) -> int:
     while options[-1] < most:
         options.append(min(most, 2 * options[-1]))
     least = None if config.is_asynchronous else stages  # tied weights may need more
+    schedules = _schedules(config)
     for recompute in [False, True] if config.recompute is None else [config.recompute]:
+        schedule = schedules[0] if recompute else schedules[-1]  # the leanest, or the fastest
         for agg in options if len(options) > 1 else ():
             setting = _counted(job, hardware, agg)
             if sum(setting.resident.values()) > sum(setting.memory):
                 return most
-            plan = _search(setting, _schedules(config)[:1], recompute, config.segments or least, polish=False)
+            plan = _search(setting, [schedule], recompute, config.segments or least, polish=False)
             if not any(excess(plan, setting.memory)):
                 return agg
     return most

@@ -52,7 +52,13 @@ class Search:
             if turn == 0 or self._budget > _SIMULATED_PASSES // 3:
                 tried.append((self.score(self.plan(name, layout)), at, name, layout))
         finalists = sorted(sorted(tried)[:_POLISHED], key=lambda each: each[1])
-        return self.best([(self._polish if polish else self.plan)(name, layout) for *_, name, layout in finalists])
+        plans = [(self._polish if polish else self.plan)(name, layout) for *_, name, layout in finalists]
+        if segments is None and self.recompute is None and any(each.recomputed for each in self._plans.values()):
+            # A start that recomputes looks slow, though moving a cut may free it. Few segments are cheap to polish.
+            contiguous = [each for each in sorted(tried) if len(each[-1].placement) == self.setting.stages]
+            self._budget = _SIMULATED_PASSES // 2
+            plans[:0] = [self._polish(name, layout) for *_, name, layout in contiguous[: _POLISHED * polish]]
+        return self.best(plans)
 
     def plan(self, schedule: str, layout: Layout) -> Plan:
         """If recomputation is open, each stage that is short of memory turns it on, a segment at a time."""

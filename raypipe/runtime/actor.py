@@ -6,6 +6,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import permutations
@@ -24,7 +25,7 @@ from raypipe.engine.stage import Progress, Stage
 from raypipe.plan import Plan
 from raypipe.schedules.build import evaluation_program, training_program
 from raypipe.transports import TRANSPORTS, object_refs
-from raypipe.transports.base import Inbox, Wiring
+from raypipe.transports.base import Inbox, Transport, Wiring
 from raypipe.transports.local import local_transports
 from raypipe.transports.probe import probe
 
@@ -57,6 +58,8 @@ class StageActor:
         self._inboxes: dict[str, Inbox] = {}
         self._stage: Stage | None = None
         self._stores: list[Any] = []
+        self._transport: Transport = local_transports(1)[0]
+        gc.freeze()  # the imports' objects, which every full collection would otherwise go through
 
     def attempt(self, method: str, *args: Any) -> Any:
         try:
@@ -101,26 +104,27 @@ class StageActor:
                 stream.flush()
                 os.dup2(log.fileno(), stream.fileno())
         torch.use_deterministic_algorithms(job.config.deterministic and self._device.type == "cuda")
-        self._stage = None
+        self._transport.close()
+        self._stage, self._transport = None, local_transports(1)[0]
         gc.collect()  # an earlier stage in this actor makes room
         assert job.config.transport is not None
         medium, (replica, stage) = TRANSPORTS[job.config.transport], divmod(self._index, plan.stages)
-        transport: Any = local_transports(1)[0]
         if plan.stages > 1:
             links = training_program(plan).links | evaluation_program(plan).links
             row = actors[replica * plan.stages :][: plan.stages]
-            transport = medium.transport(self._wiring(f"replica {replica}", stage, row, links, meeting))
+            self._transport = medium.transport(self._wiring(f"replica {replica}", stage, row, links, meeting))
         team = None
         if plan.replicas > 1:
             pairs = set(permutations(range(plan.replicas), 2))
             team = medium.team(self._wiring(f"stage {stage}", replica, actors[stage :: plan.stages], pairs, meeting))
-        self._stage = Stage(job, plan, self._index, self._device, transport, team)
+        self._stage = Stage(job, plan, self._index, self._device, self._transport, team)
         release_memory(self._device)
 
     def time_link(self, transport: str, workers: list[int], meeting: Meeting, actors: list[Any]) -> tuple[float, float]:
         end = workers.index(self._index)
         wiring = self._wiring("probe", end, actors, {(0, 1), (1, 0)}, meeting)
-        return self.on_device(partial(probe, TRANSPORTS[transport].transport(wiring), end))
+        with closing(TRANSPORTS[transport].transport(wiring)) as link:
+            return self.on_device(partial(probe, link, end))
 
     def run(self, method: Callable[[Stage], Any]) -> Any:
         assert self._stage is not None

@@ -45,6 +45,9 @@ class Transport(Protocol):
     def receive(self, peer: int) -> Pending:
         """Start receiving the next message from `peer`. The result is the `Message`, on this stage's device."""
 
+    def close(self) -> None:
+        """Send nothing more. Once all stages have done this, their threads and sockets are gone."""
+
 
 class Header(NamedTuple):
     """All of a message but its data, which a receiver needs in order to make room for that."""

@@ -18,6 +18,7 @@ from raypipe.transports.base import Header, Message, OnDevice, Pending, Wiring, 
 
 PATIENCE = timedelta(days=20)
 """A link is silent for as long as a stage loads, saves or computes. It is the driver that notices a dead stage."""
+_GOODBYE = 0  # in the place of a header's size
 
 
 def gloo_group(store: Any, rank: int, size: int, host: str) -> Any:
@@ -49,6 +50,11 @@ class GlooTransport:
     def receive(self, peer: int) -> Pending:
         return OnDevice(self._wiring.inbox.next_from(peer), self._wiring.device)
 
+    def close(self) -> None:
+        for peer in (receiver for sender, receiver in self._wiring.links if sender == self._wiring.stage):
+            self._writers[peer].submit(self._transfer, self._group.send, peer, [torch.tensor([_GOODBYE])])
+            self._writers[peer].shutdown(wait=False)
+
     def _write(self, peer: int, header: Header, parts: list[Tensor], copied: Any) -> None:
         # gloo takes a message of the wrong size without complaint, so the receiver is told every size first.
         encoded = torch.frombuffer(bytearray(pickle.dumps(header)), dtype=torch.uint8)
@@ -62,12 +68,14 @@ class GlooTransport:
             try:
                 slot.set_result(self._read(peer))
             except Exception as error:
-                slot.set_exception(error)
+                slot.set_exception(error.with_traceback(None))  # whose frames would keep this transport alive
                 return
 
     def _read(self, peer: int) -> Message:
         size = torch.empty(1, dtype=torch.int64)
         self._transfer(self._group.recv, peer, [size])
+        if int(size) == _GOODBYE:
+            raise PeerLostError(f"Stage {peer} has closed its link.")
         encoded = torch.empty(int(size), dtype=torch.uint8)
         self._transfer(self._group.recv, peer, [encoded])
         message: Message = pickle.loads(encoded.numpy().tobytes()).allocate("cpu")

@@ -42,6 +42,9 @@ class LocalTransport:
         link.match()
         return received
 
+    def close(self) -> None:
+        """It holds nothing of its own."""
+
 
 def local_transports(stages: int) -> list[LocalTransport]:
     links: dict[tuple[int, int], _Link] = defaultdict(_Link)

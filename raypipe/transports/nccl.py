@@ -71,3 +71,6 @@ class NcclTransport:
         """Blocks until the peer's host has reached its send. The checker proves that every program allows that."""
         message = self._headers.receive(peer).result().note.allocate(self._device)
         return _Queued([self._from[peer].recv([part], _SENDER, 0) for part in payload(message)], message)
+
+    def close(self) -> None:
+        self._headers.close()

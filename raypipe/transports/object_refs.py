@@ -24,6 +24,9 @@ class ObjectRefTransport:
     def receive(self, peer: int) -> Pending:
         return OnDevice(self._wiring.inbox.next_from(peer), self._wiring.device)
 
+    def close(self) -> None:
+        """It holds nothing of its own."""
+
 
 def deliver(inbox: Inbox, sender: int, number: int, header: Header, arrays: list[Any]) -> None:
     """The receiving end. It copies, because the arrays are the object store's own memory."""

@@ -80,6 +80,15 @@ def test_agg_grows_until_the_plan_fits(long_rows):
     assert max(stage.memory for stage in tight.forecast) <= cap
 
 
+@pytest.mark.parametrize("share", [0.5, 0.7, 0.9])
+def test_when_memory_is_short_the_free_choice_is_no_slower_than_contiguous_stages(long_rows, share):
+    settings, seconds = long_rows | {"alg": "sync", "agg": 8, "stages": 3}, {"layers": 1.0, "lm_head": 0.5}
+    cap = int(share * max(stage.memory for stage in plan_with(settings, seconds).forecast))
+    free, contiguous = (plan_with(settings | {"memory": cap, "segments": each}, seconds) for each in (None, 3))
+    assert max(stage.memory for stage in free.forecast) <= cap
+    assert free.step_seconds <= contiguous.step_seconds * 1.01
+
+
 def test_only_the_stage_that_is_short_of_memory_recomputes(long_rows):
     settings = long_rows | {"cuts": ["model.layers.2"], "alg": "gpipe"}
     needs = [stage.memory for stage in plan_of(settings).forecast]

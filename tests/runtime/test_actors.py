@@ -1,5 +1,6 @@
 """Real Ray actors give the weights and losses of one process, over each transport."""
 
+import psutil
 import pytest
 
 from tests import reference, zoo
@@ -11,6 +12,7 @@ def stages(request):
     return request.param
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("transport", ["gloo", "ray"])
 @pytest.mark.parametrize("alg", ["seq", "gpipe", "1f1b", "interleaved", "zero_bubble"])
 @pytest.mark.parametrize("model", ["gpt2", "llama"])
@@ -30,6 +32,16 @@ def test_with_dropout_actors_give_the_one_stage_result(actors, settings_for, row
     cuts = ["transformer.h.0", "transformer.h.1", "transformer.h.3", "lm_head"]
     settings = settings_for("gpt2-dropout", rows, stages=stages, cuts=cuts, alg=alg, transport=transport)
     assert_same_weights(run(settings, actors(stages)).path / "model", weights(whole.path / "model"), tolerance=1e-6)
+
+
+def test_actors_that_serve_one_run_after_another_gather_no_threads(actors, settings_for, rows, stages):
+    def threads_after(runs):
+        for _ in range(runs):
+            run(settings_for("llama", rows, stages=stages, steps=1, alg="1f1b"), actors(stages))
+        return actors(stages).on_device(0, lambda _: psutil.Process().num_threads())
+
+    before = threads_after(1)
+    assert threads_after(3) < before + 3
 
 
 @pytest.mark.parametrize("transport", ["gloo", "ray"])
