@@ -34,6 +34,10 @@ def test_with_dropout_actors_give_the_one_stage_result(actors, settings_for, row
     assert_same_weights(run(settings, actors(stages)).path / "model", weights(whole.path / "model"), tolerance=1e-6)
 
 
+def test_a_private_ray_runs_stages_at_the_priority_of_their_driver(actors, stages):
+    assert actors(stages).on_device(0, lambda _: psutil.Process().nice()) == psutil.Process().nice()
+
+
 def test_actors_that_serve_one_run_after_another_gather_no_threads(actors, settings_for, rows, stages):
     def threads_after(runs):
         for _ in range(runs):
