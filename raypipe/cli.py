@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import raypipe
-from raypipe.config.reading import KEYS
+from raypipe.config.reading import described_keys
 from raypipe.errors import RaypipeError
 from raypipe.run.api import describe_plan
 
@@ -24,12 +24,16 @@ app = typer.Typer(
 )
 Arguments = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[RUN.yaml] [key=value ...]", help="A config file, and dotted keys with YAML values."),
+    typer.Argument(
+        metavar="SETTINGS", help="A YAML file if you have one, then dotted key=value pairs with YAML values."
+    ),
 ]
 # "\b" keeps the lines of the paragraph as they are.
 _SETTINGS = "\b\nSettings:\n" + "\n".join(
-    f"  {key:<23} {' '.join((field.description or '').replace('`', '').split())}" for key, field in KEYS.items()
+    f"  {key:<23} {meaning.replace('`', '')}{f' Default: {default}.' * bool(default)}"
+    for key, default, meaning in described_keys()
 )
+_PASS_ON = {"ignore_unknown_options": True}  # so that --steps gets told about steps=
 
 
 def _show_version(wanted: bool) -> None:
@@ -45,20 +49,22 @@ def _options(
     pass
 
 
-@app.command(epilog=_SETTINGS)
+@app.command(epilog=_SETTINGS, context_settings=_PASS_ON)
 def train(arguments: Arguments = None) -> None:
     """Fine-tune a model. The same command again resumes the run in `out`."""
     _call(raypipe.train, arguments or [])
 
 
-@app.command(epilog=_SETTINGS)
+@app.command(epilog=_SETTINGS, context_settings=_PASS_ON)
 def plan(arguments: Arguments = None) -> None:
     """Show the cuts, the schedule, and each stage's memory and idle time. Needs no weights, and trains nothing."""
     print(_call(describe_plan, arguments or []))
 
 
 def _call(function: Callable[[str | None, list[str]], Any], arguments: list[str]) -> Any:
-    has_file = bool(arguments) and ("=" not in arguments[0] or os.path.isfile(arguments[0]))
+    has_file = bool(arguments) and (
+        os.path.isfile(arguments[0]) or not ("=" in arguments[0] or arguments[0].startswith("-"))
+    )
     try:
         return function(arguments[0] if has_file else None, arguments[has_file:])
     except RaypipeError as error:
@@ -67,9 +73,9 @@ def _call(function: Callable[[str | None, list[str]], Any], arguments: list[str]
     except OSError as error:
         print(f"Error: {error}. Put that right, and the same command and out resume the run.", file=sys.stderr)
         raise typer.Exit(1) from None
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        print("Interrupted. The same command, with the same out, resumes from the last checkpoint.", file=sys.stderr)
+        print("Interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
         raise typer.Exit(_INTERRUPTED) from None
 
 

@@ -32,9 +32,9 @@ class PeerLostError(RunError):
     """The link to another stage broke. This is a symptom: the cause is on that stage."""
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """Return " Did you mean X?" for the known name nearest to `name`, or "" if none is near."""
-    near = difflib.get_close_matches(name, list(known), n=1)
+    near = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {near[0]}?" if near else ""
 
 

@@ -1,12 +1,13 @@
 """From a YAML file or a dict, plus `key=value` overrides, to a validated config."""
 
+import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from raypipe.config.schema import Config, Section
@@ -34,6 +35,13 @@ def _fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
 KEYS = _fields(Config)
 _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 _MAPPING_KEYS = ("data.columns", "lora")
+
+
+def described_keys() -> Iterator[tuple[str, str, str]]:
+    """Each key, with its default if that is fixed, and its meaning."""
+    for key, field in KEYS.items():
+        hidden = field.is_required() or field.default is None or isinstance(field.default, BaseModel)
+        yield key, "" if hidden else json.dumps(field.default).strip('"'), " ".join((field.description or "").split())
 
 
 def load_config(

@@ -56,6 +56,6 @@ def digest(path: Path) -> str:
 def _near(pattern: str) -> str:
     folder, name = os.path.split(pattern)
     try:
-        return suggestion(name, os.listdir(folder or "."))
+        return suggestion(name, os.listdir(folder or "."), cutoff=0.8)  # a shared suffix alone scores 0.6
     except OSError:
         return ""

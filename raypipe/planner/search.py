@@ -88,6 +88,8 @@ class Search:
         if segments and self._balancers[0].tied:  # keeping tied weights together may add some
             counts = list(range(self.setting.stages, segments + 1))
         found = sorted(each for family in families for count in counts for each in self._balance(family, count))
+        if segments is None and self.setting.job.config.is_asynchronous:  # every cut adds staleness
+            found = [(load, layout.joined()) for load, layout in found]
         return list(dict.fromkeys(layout for _, layout in found if segments in (None, len(layout.placement))))
 
     def _balance(self, family: str, count: int) -> list[tuple[Load, Layout]]:

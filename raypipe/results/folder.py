@@ -24,7 +24,7 @@ _MAY_CHANGE = {
     *("retries", "steps", "epochs", "out", "trace", "log_gap"),
 }
 _KEPT_IF_UNSET = {"agg", "device", "precision", "data.max_length"}
-_ELSEWHERE = "Choose another out, or delete that folder."
+_ELSEWHERE = "Choose another out."
 
 
 def new_folder_name() -> str:
@@ -64,7 +64,10 @@ class RunFolder:
         for key, value in flatten(config.model_dump(mode="json")).items():
             if key not in _MAY_CHANGE and value != stored[key] and not (value is None and key in _KEPT_IF_UNSET):
                 was, now = (json.dumps(each).strip('"') for each in (stored[key], value))
-                raise ConfigError(f"out={self.path} holds another run: its {key} is {was}, not {now}. {_ELSEWHERE}")
+                raise ConfigError(
+                    f"out={self.path} holds another run: its {key} is {was}, not {now}. "
+                    "Set that back to resume it, or choose another out."
+                )
 
     def check_work(self, contents: dict[str, str], steps: int) -> None:
         for name, content in contents.items():

@@ -43,7 +43,14 @@ def train(
             display.status("Loading torch and transformers")
             from raypipe.run.session import run_training
 
-            return run_training(settings.updated(out=str(path)), objects if given else None, folder, display, chatter)
+            try:
+                return run_training(
+                    settings.updated(out=str(path)), objects if given else None, folder, display, chatter
+                )
+            except KeyboardInterrupt as interrupt:
+                if folder.record is not None:
+                    interrupt.add_note(f"The same settings, with out={path}, resume from the last checkpoint.")
+                raise
 
 
 def describe_plan(config: ConfigSource = None, overrides: Iterable[str] = ()) -> str:

@@ -68,6 +68,11 @@ def train_on(pipeline: Pipeline, prepared: Prepared, folder: RunFolder, display:
     job, plan = plan_on(prepared.job, pipeline, display)
     display.say(plan_line(job, plan))
     is_new = folder.record is None
+    if folder.record and folder.record["steps"] < job.steps and job.config.optimizer.schedule != "constant":
+        display.warn(
+            f"The run grows from {folder.record['steps']} to {job.steps} steps, so its learning rate jumps to the "
+            f"longer {job.config.optimizer.schedule} schedule."
+        )
     folder.start(job.config, plan, prepared.contents, job.steps)
     chatter.write_to(folder.logs / "driver.log")
     display.status("Loading the weights")

@@ -101,6 +101,6 @@ class StepLog:
             seconds = sum(row["seconds"] for row in recent)
             left = (self._job.steps - done) * seconds / len(recent)
             if losses := [row["loss"] for row in recent if row["labels"] and math.isfinite(row["loss"])]:
-                details.append(f"loss {sum(losses) / len(losses):.3f}")
+                details.append(f"recent loss {sum(losses) / len(losses):.3f}")
             details.append(f"{sum(row['tokens'] for row in recent) / seconds:,.0f} tokens/s")
         self._display.advance("Training", done, self._job.steps, "  ".join(details), left)

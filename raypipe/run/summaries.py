@@ -9,6 +9,8 @@ from raypipe.planner.chart import LEGEND
 from raypipe.planner.shortage import show_bytes
 from raypipe.results.result import Result
 
+_LISTED = 9
+
 
 def plan_line(job: Job, plan: Plan) -> str:
     config = job.config
@@ -24,7 +26,7 @@ def plan_line(job: Job, plan: Plan) -> str:
 
 
 def _listed(items: Sequence[object]) -> str:
-    shown = items if len(items) <= 9 else [*items[:3], f"... {len(items) - 4} more ...", items[-1]]
+    shown = items if len(items) <= _LISTED else [*items[:3], f"... {len(items) - 4} more ...", items[-1]]
     return f"[{', '.join(map(str, shown))}]"
 
 
@@ -46,7 +48,10 @@ def plan_table(job: Job, plan: Plan, described: bool) -> str:
     total = f", {_duration(plan.step_seconds * job.steps)} for {job.steps:,} steps" if job.config.data.train else ""
     basis = "Simulated from counted arithmetic, for devices that are not at hand" if described else "Predicted"
     time = f"{basis}: {plan.step_seconds:.3g} s a step{total}."
-    return "\n".join([plan_line(job, plan), "", *lines, "", *drawing, f"    {LEGEND}", "", *ties, time])
+    lists = {"cuts": plan.cuts, "placement": plan.placement, "recompute": plan.recomputed}
+    whole = " ".join(f"{key}=[{','.join(map(str, items))}]" for key, items in lists.items() if items)
+    footer = [*ties, *[f"In full: {whole}"] * (len(plan.segments) > _LISTED), time]
+    return "\n".join([plan_line(job, plan), "", *lines, "", *drawing, f"    {LEGEND}", "", *footer])
 
 
 def scores(metrics: Mapping[str, float]) -> str:

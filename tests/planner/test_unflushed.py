@@ -1,6 +1,7 @@
 """Plans for the asynchronous algorithms."""
 
 import re
+from itertools import pairwise
 
 import pytest
 import yaml
@@ -19,6 +20,7 @@ def test_the_planner_keeps_tied_weights_together(settings_for, alg, model, stage
     plan = plan_of(case(settings_for, alg, model, stages, cuts=None, placement=None)[0] | {"agg": stages})
     assert (plan.stages, plan.ties, plan.schedule) == (stages, (), "async")
     assert alg != "2bw" or len(plan.segments) <= stages + 1
+    assert all(before != after for before, after in pairwise(plan.placement))
 
 
 def test_the_saved_config_holds_the_plan_that_ran(settings_for):

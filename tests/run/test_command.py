@@ -47,6 +47,7 @@ def test_importing_raypipe_imports_neither_ray_nor_torch():
 @pytest.mark.parametrize(
     ("override", "fix"),
     [
+        ("--steps", "Write settings as key=value"),
         ("stagse=2", "Did you mean stages?"),
         ("data.train=absent.txt", "Name a file, a glob or a folder"),
         ("data.train=empty.txt", "Name a file that holds text or rows"),
@@ -84,7 +85,7 @@ def test_two_runs_on_one_machine_do_not_clash_and_each_prints_only_its_own_lines
         assert process.returncode == 0, progress
         assert_same_weights(f"{settings['out']}/model", reference.train(settings, rows).model.state_dict())
         assert f"Model:   {settings['out']}/model" in summary
-        assert re.search(r"^Training 5/5  loss [\d.]+  [\d,]+ tokens/s  0:00:00 left$", progress, re.MULTILINE)
+        assert re.search(r"^Training 5/5  recent loss [\d.]+  [\d,]+ tokens/s  0:00:00 left$", progress, re.MULTILINE)
         ours = (
             "Loading",
             "Checking",
@@ -112,6 +113,7 @@ def test_ctrl_c_leaves_no_process_behind(config_file, moment):
     _, rest = process.communicate()
     assert process.returncode == 130
     assert "Traceback" not in rest
+    assert ("with out=" in rest) == (moment == "Training")
     wait_until(lambda: not [each for each in family if each.is_running() and each.status() != "zombie"], seconds=10)
 
 

@@ -61,6 +61,14 @@ def test_a_run_resumed_mid_epoch_ends_like_an_unbroken_one(settings_for, rows, s
     assert_same_weights(resumed.path / "model", weights(whole.path / "model"), tolerance)
 
 
+@pytest.mark.parametrize("schedule", ["linear", "constant"])
+def test_a_run_made_longer_says_if_its_rate_jumps(settings_for, rows, capsys, schedule):
+    settings = settings_for("llama", rows, optimizer={"schedule": schedule})
+    for steps in (1, 2):
+        run(settings | {"steps": steps})
+    assert ("grows from 1 to 2 steps" in capsys.readouterr().err) == (schedule == "linear")
+
+
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(settings_for, rows, capsys):
     settings = settings_for("gpt2", rows, optimizer=ADAMW, checkpoint={"every": 2})
     whole = run(settings)
