@@ -48,7 +48,7 @@ def plan_table(job: Job, plan: Plan, described: bool) -> str:
     total = f", {_duration(plan.step_seconds * job.steps)} for {job.steps:,} steps" if job.config.data.train else ""
     basis = "Simulated from counted arithmetic, for devices that are not at hand" if described else "Predicted"
     time = f"{basis}: {plan.step_seconds:.3g} s a step{total}."
-    lists = {"cuts": plan.cuts, "placement": plan.placement, "recompute": plan.recomputed}
+    lists: dict[str, Sequence[object]] = {"cuts": plan.cuts, "placement": plan.placement, "recompute": plan.recomputed}
     whole = " ".join(f"{key}=[{','.join(map(str, items))}]" for key, items in lists.items() if items)
     footer = [*ties, *[f"In full: {whole}"] * (len(plan.segments) > _LISTED), time]
     return "\n".join([plan_line(job, plan), "", *lines, "", *drawing, f"    {LEGEND}", "", *footer])
