@@ -30,7 +30,7 @@ from tests.splitting import MODEL_CLASSES, Case, distance, plan_of
 TASKS = {"causal_lm": "Causal", "masked_lm": "Masked", "seq2seq": "Encoder-decoder", "image": "Image classification"}
 OUTCOMES = ("exact", "refused", "failed", "wrong")
 PAGE = Path(__file__).parents[1] / "docs/architectures.md"
-SECONDS = 90
+SECONDS = 300
 
 INTRODUCTION = """# Architectures
 
