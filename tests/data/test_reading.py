@@ -23,7 +23,7 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_text_reads_the_same_in_every_encoding(tmp_path, encoding, ending, zipped):
     content = TEXT.replace("\n", ending).encode(encoding)
-    (tmp_path / "a.txt").write_bytes(gzip.compress(content) if zipped else content)
+    (tmp_path / "a.txt").write_bytes(gzip.compress(content, mtime=0) if zipped else content)
     with open_text(tmp_path / "a.txt") as file:
         assert file.read() == TEXT
 
@@ -34,7 +34,7 @@ def test_text_reads_the_same_in_every_encoding(tmp_path, encoding, ending, zippe
         (b"fine\n" + "Привет, мир".encode("cp1251"), "line 2: this is not UTF-8"),
         ("é\né\n".encode() + b"caf\xe9", "line 3: this is not UTF-8"),
         (b"text, and then\n\0", "line 2"),
-        (gzip.compress(b"some text" * 99)[:-12], "can't be read"),
+        (gzip.compress(b"some text" * 99, mtime=0)[:-12], "can't be read"),
     ],
 )
 def test_text_that_may_be_misread_is_refused(tmp_path, content, message):
