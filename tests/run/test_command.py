@@ -58,7 +58,7 @@ def test_importing_raypipe_imports_neither_ray_nor_torch():
         ("alg=gpip", "Did you mean gpipe?"),
         ("task=causal", "Did you mean causal_lm?"),
         ("data.max_length=999", "Set data.max_length to 320 or less"),
-        ("out=other", "Choose another out"),
+        ("out=other", "Set that back to resume it, or choose another out"),
         ("out=.", "Name a new or empty folder"),
         ("out=empty.txt/run", "Choose another out"),
     ],
