@@ -44,6 +44,11 @@ def unknown_name(key: str, name: str, known: Iterable[str]) -> ConfigError:
     return ConfigError(f"{key}={name} is not available.{suggestion(name, names)} Choose from: {', '.join(names)}.")
 
 
+def typed_list(items: Iterable[object]) -> str:
+    """A list as a user would type it after `key=`."""
+    return f"[{','.join(map(str, items))}]"
+
+
 def first_line(error: BaseException) -> str:
     """A library's error in one line, to quote in a message of ours."""
     lines = str(error).strip().splitlines()

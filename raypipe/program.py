@@ -61,6 +61,10 @@ class Instruction(NamedTuple):
     split: bool = False
     """Whether this pass leaves its weight gradients to a WEIGHTS instruction."""
 
+    def slot(self, agg: int) -> int:
+        """Its micro-batch's place over all steps, or for work on a whole step that of the step's first."""
+        return self.step * agg + (self.micro or 0)
+
     def shifted(self, turn: int) -> "Instruction":
         """This instruction in round `turn` of its program."""
         step = self.step + turn

@@ -41,7 +41,11 @@ def described_keys() -> Iterator[tuple[str, str, str]]:
     """Each key, with its default if that is fixed, and its meaning."""
     for key, field in KEYS.items():
         hidden = field.is_required() or field.default is None or isinstance(field.default, BaseModel)
-        yield key, "" if hidden else json.dumps(field.default).strip('"'), " ".join((field.description or "").split())
+        yield key, "" if hidden else json.dumps(field.default).strip('"'), _meaning(key)
+
+
+def _meaning(key: str) -> str:
+    return " ".join((KEYS[key].description or "").split())
 
 
 def load_config(
@@ -123,7 +127,7 @@ def _explain(error: ValidationError, settings: dict[str, Any]) -> ConfigError:
     reason = str(cause or problem["msg"]).replace("Input should", "it should").partition(", unable")[0]
     if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
         reason = "it should be text, so put it in quotes"
-    meaning = " ".join((KEYS[key].description or "").replace("`", "").split())
+    meaning = _meaning(key).replace("`", "")
     return ConfigError(
         f"{named}={_show(settings.get(named, problem['input']))} is not valid: {reason}. {key}: {meaning}"
     )

@@ -84,7 +84,7 @@ class Asynchronous:
         if not flight.recompute:
             self._loans[segment, slot] = loans
         # The loss adds to the head's gradient as it goes. The last segment's backward pass follows at once.
-        with self._running(loans, slot, adding=segment == len(self.plan.segments) - 1):
+        with self._running(loans, slot, adding=self.plan.depth(segment) == 0):
             yield
 
     @contextmanager
@@ -184,7 +184,7 @@ class Asynchronous:
 
     def _share(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
         segment = self._hand_over(instruction)
-        is_last = segment == len(self.plan.segments) - 1
+        is_last = self.plan.depth(segment) == 0
         self._replicas[segment].share(self._tallies[instruction.step].loss if is_last else self._zero())
         return []
 
@@ -224,7 +224,7 @@ class Asynchronous:
     def _place(self, instruction: Instruction) -> tuple[int, int]:
         """Its segment and its slot."""
         assert instruction.segment is not None
-        return instruction.segment, instruction.step * self.plan.agg + (instruction.micro or 0)
+        return instruction.segment, instruction.slot(self.plan.agg)
 
     def _staleness(self, segment: int, slot: int) -> int:
         return self.algorithm.staleness(slot, self.plan.depth(segment), self.plan.agg)

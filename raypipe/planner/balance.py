@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from raypipe.planner.forecast import PASS_SECONDS, SKIP_SECONDS, Setting
@@ -14,13 +14,6 @@ from raypipe.planner.tying import parts_ties, reunited, tied_units
 class Layout(NamedTuple):
     cuts: tuple[int, ...]
     placement: tuple[int, ...]
-
-    def joined(self) -> "Layout":
-        """Without the cuts that have one stage on both sides."""
-        cuts = (
-            cut for cut, (before, after) in zip(self.cuts, pairwise(self.placement), strict=True) if before != after
-        )
-        return Layout(tuple(cuts), tuple(stage for stage, _ in groupby(self.placement)))
 
 
 class Load(NamedTuple):

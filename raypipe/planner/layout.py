@@ -1,10 +1,8 @@
 """Checking `stages`, `cuts` and `placement` against the model."""
 
-from collections.abc import Iterable
-
 from raypipe.algorithms import ALGORITHMS
 from raypipe.config import Config
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, typed_list
 from raypipe.models.graph import ModelGraph
 from raypipe.planner.tying import parts_ties, reunited, tied_placement, tied_units
 
@@ -63,19 +61,15 @@ def _check_ties(config: Config, graph: ModelGraph, cuts: tuple[int, ...], placem
     name = next(name for name in parted if graph.weights[name].trained)
     more_cuts, returning = reunited(graph, groups, cuts, placement)
     if working := tied_placement(groups, cuts, stages):
-        fix = f"Set placement={_listed(working)}, or cuts=auto"
+        fix = f"Set placement={typed_list(working)}, or cuts=auto"
     elif len(set(returning)) == stages:
-        fix = f"Set cuts={_listed(graph.units[cut].name for cut in more_cuts)} placement={_listed(returning)}"
+        fix = f"Set cuts={typed_list(graph.units[cut].name for cut in more_cuts)} placement={typed_list(returning)}"
     else:
         fix = "Set cuts=auto"
     raise ConfigError(
         f"These cuts put the tied weight {name} on several stages, and alg={config.alg} has no moment at which copies "
         f"could agree. {fix}."
     )
-
-
-def _listed(items: Iterable[object]) -> str:
-    return f"[{','.join(map(str, items))}]"
 
 
 def is_delayed(config: Config) -> bool:

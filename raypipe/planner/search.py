@@ -8,6 +8,7 @@ from raypipe.plan import Plan
 from raypipe.planner.balance import Balancer, Layout, Load
 from raypipe.planner.forecast import Setting, forecast
 from raypipe.planner.placements import PLACEMENTS, segment_counts
+from raypipe.planner.tying import without_inner_cuts
 from raypipe.schedules import SCHEDULES
 
 # The effort is bounded by a count and not by a clock, so that the result repeats.
@@ -53,11 +54,12 @@ class Search:
                 tried.append((self.score(self.plan(name, layout)), at, name, layout))
         finalists = sorted(sorted(tried)[:_POLISHED], key=lambda each: each[1])
         plans = [(self._polish if polish else self.plan)(name, layout) for *_, name, layout in finalists]
-        if segments is None and self.recompute is None and any(each.recomputed for each in self._plans.values()):
+        pinched = self.recompute is None and any(each.recomputed for each in self._plans.values())
+        if polish and segments is None and pinched:
             # A start that recomputes looks slow, though moving a cut may free it. Few segments are cheap to polish.
             contiguous = [each for each in sorted(tried) if len(each[-1].placement) == self.setting.stages]
             self._budget = _SIMULATED_PASSES // 2
-            plans[:0] = [self._polish(name, layout) for *_, name, layout in contiguous[: _POLISHED * polish]]
+            plans[:0] = [self._polish(name, layout) for *_, name, layout in contiguous[:_POLISHED]]
         return self.best(plans)
 
     def plan(self, schedule: str, layout: Layout) -> Plan:
@@ -89,7 +91,7 @@ class Search:
             counts = list(range(self.setting.stages, segments + 1))
         found = sorted(each for family in families for count in counts for each in self._balance(family, count))
         if segments is None and self.setting.job.config.is_asynchronous:  # every cut adds staleness
-            found = [(load, layout.joined()) for load, layout in found]
+            found = [(load, Layout(*without_inner_cuts(*layout))) for load, layout in found]
         return list(dict.fromkeys(layout for _, layout in found if segments in (None, len(layout.placement))))
 
     def _balance(self, family: str, count: int) -> list[tuple[Load, Layout]]:

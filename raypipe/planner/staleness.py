@@ -55,7 +55,7 @@ class Staleness:
     def updates(self, instruction: Instruction) -> float:
         """Its work on the weights, as a count of numbers that the optimizer could step in that time."""
         segment, algorithm, ahead = instruction.segment or 0, self.algorithm, self._of(instruction)
-        depth, slot, agg = self.plan.depth(segment), self._slot(instruction), self.plan.agg
+        depth, slot, agg = self.plan.depth(segment), instruction.slot(self.plan.agg), self.plan.agg
         steps, is_new = 0.0, algorithm.source(slot, depth, agg) != algorithm.source(slot - 1, depth, agg)
         if instruction.op is Op.STEP:
             copies = algorithm.delayed or (self.keeps and depth > 0)
@@ -92,9 +92,6 @@ class Staleness:
             scratch = max(scratch, 8 * largest.size * penalized)
         return held + scratch
 
-    def _slot(self, instruction: Instruction) -> int:
-        return instruction.step * self.plan.agg + (instruction.micro or 0)
-
     def _of(self, instruction: Instruction) -> int:
         depth = self.plan.depth(instruction.segment or 0)
-        return self.algorithm.staleness(self._slot(instruction), depth, self.plan.agg)
+        return self.algorithm.staleness(instruction.slot(self.plan.agg), depth, self.plan.agg)

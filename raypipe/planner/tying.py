@@ -41,8 +41,13 @@ def reunited(
     for pieces in _sets(groups, graph.cut_points):
         for piece in pieces:
             stages[piece] = stages[min(pieces)]
-    borders = [piece for piece, (before, stage) in enumerate(pairwise(stages), start=1) if stage != before]
-    return tuple(starts[piece] for piece in borders), tuple(stages[piece] for piece in (0, *borders))
+    return without_inner_cuts(graph.cut_points, stages)
+
+
+def without_inner_cuts(cuts: Sequence[int], placement: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The same layout, less the cuts that have one stage on both sides."""
+    kept = [index for index, (before, after) in enumerate(pairwise(placement)) if before != after]
+    return tuple(cuts[index] for index in kept), (placement[0], *(placement[index + 1] for index in kept))
 
 
 def _sets(groups: list[set[int]], cuts: Sequence[int]) -> list[set[int]]:

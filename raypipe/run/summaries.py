@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 from raypipe.engine.job import Job
+from raypipe.errors import typed_list
 from raypipe.plan import Plan, Segment
 from raypipe.planner.chart import LEGEND
 from raypipe.planner.shortage import show_bytes
@@ -49,7 +50,7 @@ def plan_table(job: Job, plan: Plan, described: bool) -> str:
     basis = "Simulated from counted arithmetic, for devices that are not at hand" if described else "Predicted"
     time = f"{basis}: {plan.step_seconds:.3g} s a step{total}."
     lists: dict[str, Sequence[object]] = {"cuts": plan.cuts, "placement": plan.placement, "recompute": plan.recomputed}
-    whole = " ".join(f"{key}=[{','.join(map(str, items))}]" for key, items in lists.items() if items)
+    whole = " ".join(f"{key}={typed_list(items)}" for key, items in lists.items() if items)
     footer = [*ties, *[f"In full: {whole}"] * (len(plan.segments) > _LISTED), time]
     return "\n".join([plan_line(job, plan), "", *lines, "", *drawing, f"    {LEGEND}", "", *footer])
 

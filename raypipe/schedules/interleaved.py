@@ -6,8 +6,7 @@ from raypipe.schedules.base import Order, at_most
 
 
 def orders(plan: Plan, segment: int) -> list[Order]:
-    later = len(plan.segments) - 1 - segment
-    return at_most(2 * later + 1, plan.agg, until=Op.BACKWARD)
+    return at_most(2 * plan.depth(segment) + 1, plan.agg, until=Op.BACKWARD)
 
 
 def rank(instruction: Instruction, stages: int) -> tuple[int, ...]:
