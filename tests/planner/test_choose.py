@@ -72,9 +72,10 @@ def long_rows(settings_for, monkeypatch):
 
 
 def test_agg_grows_until_the_plan_fits(long_rows):
-    roomy = plan_of(long_rows | {"agg": None})
+    seconds = {"layers": 1.0, "lm_head": 0.5}
+    roomy = plan_with(long_rows | {"agg": None}, seconds)
     cap = max(stage.memory for stage in roomy.forecast) // 2
-    tight = plan_of(long_rows | {"agg": None, "memory": cap})
+    tight = plan_with(long_rows | {"agg": None, "memory": cap}, seconds)
     assert (roomy.agg, roomy.recomputed) == (4, [])
     assert tight.agg > 4
     assert max(stage.memory for stage in tight.forecast) <= cap
