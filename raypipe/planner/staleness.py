@@ -69,7 +69,7 @@ class Staleness:
     def extra_bytes(self, stage: int) -> int:
         """Beyond one set of weights, one of gradients, and the optimizer's state."""
         algorithm, agg, optimizer = self.algorithm, self.plan.agg, self.job.config.optimizer
-        held = scratch = 0
+        held = scratch = hole = 0
         for users, names in self.bundles.items():
             if self.plan.segments[users[0]].stage != stage:
                 continue
@@ -90,7 +90,9 @@ class Staleness:
                 group = min(max(4 * largest.size, GROUP_BYTES), 4 * sum(each.size for each in weights))
                 scratch = max(scratch, round(group * (1 + state)))
             scratch = max(scratch, 8 * largest.size * penalized)
-        return held + scratch
+            if self.job.config.device == "cpu":  # versions and gradients come and go, and leave holes in the heap
+                hole = max(hole, 4 * largest.size)
+        return held + scratch + hole
 
     def _of(self, instruction: Instruction) -> int:
         depth = self.plan.depth(instruction.segment or 0)
