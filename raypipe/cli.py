@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +12,7 @@ import typer
 import raypipe
 from raypipe.config.reading import described_keys
 from raypipe.errors import RaypipeError
-from raypipe.run.api import describe_plan
+from raypipe.run.api import describe_data, describe_plan
 
 _INTERRUPTED = 130
 
@@ -33,6 +34,7 @@ _SETTINGS = "\b\nSettings:\n" + "\n".join(
     f"  {key:<23} {meaning.replace('`', '')}{f' Default: {default}.' * bool(default)}"
     for key, default, meaning in described_keys()
 )
+Step = Annotated[int | None, typer.Option("--step", metavar="N", help="This checkpoint. Default: the latest.")]
 _PASS_ON = {"ignore_unknown_options": True}  # so that --steps gets told about steps=
 
 
@@ -61,17 +63,50 @@ def plan(arguments: Arguments = None) -> None:
     print(_call(describe_plan, arguments or []))
 
 
+@app.command("eval", epilog=_SETTINGS, context_settings=_PASS_ON)
+def evaluate(
+    arguments: Arguments = None,
+    step: Step = None,
+    all_steps: Annotated[bool, typer.Option("--all", help="Every checkpoint.")] = False,
+) -> None:
+    """Score `model` on `data.eval`; or, given a run folder in the place of a YAML file, its checkpoints."""
+    _call(partial(raypipe.evaluate, step=step, all_steps=all_steps), arguments or [])
+
+
+@app.command()
+def export(run_folder: str, destination: str, step: Step = None) -> None:
+    """Write a run's checkpoint as a Hugging Face folder. Needs no GPU."""
+    _reporting(partial(raypipe.export, run_folder, destination, step=step))
+
+
+@app.command(epilog=_SETTINGS, context_settings=_PASS_ON)
+def data(arguments: Arguments = None) -> None:
+    """Show each split's lengths, how many examples are truncated, and padding against packing."""
+    print(_call(describe_data, arguments or []))
+
+
+@app.command()
+def score(predictions: str, questions: str) -> None:
+    """Mark a JSON file of answers by id against SQuAD-like questions: exact match and F1."""
+    metrics = _reporting(partial(raypipe.score, predictions, questions))
+    print("\n".join(f"{name} {value:.3f}" for name, value in metrics.items()))
+
+
 def _call(function: Callable[[str | None, list[str]], Any], arguments: list[str]) -> Any:
     has_file = bool(arguments) and (
-        os.path.isfile(arguments[0]) or not ("=" in arguments[0] or arguments[0].startswith("-"))
+        os.path.exists(arguments[0]) or not ("=" in arguments[0] or arguments[0].startswith("-"))
     )
+    return _reporting(partial(function, arguments[0] if has_file else None, arguments[has_file:]))
+
+
+def _reporting(function: Callable[[], Any]) -> Any:
     try:
-        return function(arguments[0] if has_file else None, arguments[has_file:])
+        return function()
     except RaypipeError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(error.exit_status) from None
     except OSError as error:
-        print(f"Error: {error}. Put that right, and the same command and out resume the run.", file=sys.stderr)
+        print(f"Error: {error}. Put that right, and run the same command again, with the same out.", file=sys.stderr)
         raise typer.Exit(1) from None
     except KeyboardInterrupt as interrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -67,10 +67,10 @@ class Case:
         settings |= {"optimizer": {"name": "sgd"}, "data.shuffle": False}
         if self.task not in ("image", "speech"):
             return job_of(settings | {"data.train": zoo.write_rows(self.folder / "rows.jsonl", self.rows)})
-        config = load_config(settings, needs_data=False)
+        config = load_config(settings, needs=None)
         source, task = find_model(config.model, MODEL_CLASSES[self.task], self.task), CustomTask.of(_loss, self.rows[0])
         write_rows(self.folder / "rows.arrow", task.columns, task.examples(self.rows, "data"))
-        return Job(config, source, examined(source, task, config)[1], task, Rows.open(self.folder / "rows.arrow"), None)
+        return Job(config, source, examined(source, task, config)[1], task, Rows.open(self.folder / "rows.arrow"), {})
 
     def split(self, job, plan):
         """The gradients that the engine hands its optimizers."""

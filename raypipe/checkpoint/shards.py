@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from raypipe.errors import RunError
+from raypipe.errors import RunError, first_line
 from raypipe.models.export import write_tensors
 
 State = dict[str, Tensor]
@@ -34,3 +34,20 @@ def read_state(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Tens
                 missing.remove(name)
     if missing:
         raise RunError(f"{folder} has no weight {min(missing)}, so it belongs to another model. Choose another out.")
+
+
+def read_weights(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+    """Those of `names` that it has."""
+    for path in sorted(folder.glob("stage-*.safetensors")):
+        with safe_open(path, framework="pt") as file:
+            yield from ((name, file.get_tensor(name)) for name in file.keys() if name in names)  # noqa: SIM118
+
+
+def why_unreadable(folder: Path) -> str | None:
+    for path in sorted(folder.glob("stage-*.safetensors")):
+        try:
+            with safe_open(path, framework="pt"):
+                pass
+        except (OSError, SafetensorError) as error:
+            return f"{path.name}: {first_line(error)}"
+    return None

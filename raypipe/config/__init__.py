@@ -1,6 +1,15 @@
 """The settings of a run: their schema, and reading them from YAML, overrides and dicts."""
 
 from raypipe.config.reading import flatten, load_config
-from raypipe.config.schema import Config, DataConfig, HardwareConfig, LoraConfig, OptimizerConfig
+from raypipe.config.schema import UNNAMED_SET, Config, DataConfig, HardwareConfig, LoraConfig, OptimizerConfig
 
-__all__ = ["Config", "DataConfig", "HardwareConfig", "LoraConfig", "OptimizerConfig", "flatten", "load_config"]
+__all__ = [
+    "UNNAMED_SET",
+    "Config",
+    "DataConfig",
+    "HardwareConfig",
+    "LoraConfig",
+    "OptimizerConfig",
+    "flatten",
+    "load_config",
+]

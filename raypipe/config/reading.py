@@ -17,9 +17,12 @@ from raypipe.errors import ConfigError, suggestion
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str] | None
 
 _MAX_CHARACTERS = 1 << 20
+_MAX_DEPTH = 32
+_MAX_VALUES = 200_000  # with each alias counted in full
 _EXAMPLES = {"model": "distilbert/distilgpt2", "task": "causal_lm", "data.train": "book.txt"}
+_EXAMPLES |= {"data.eval": "dev.csv"}
 # These name things, so `out=007` is the folder 007 and not the number 7.
-_TEXT_KEYS = {"model", "out", "data.train", "data.eval"}
+_TEXT_KEYS = {"model", "out", "data.train", "data.eval", "data.subset", "data.prefix"}
 
 
 def _fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
@@ -34,7 +37,7 @@ def _fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
 
 KEYS = _fields(Config)
 _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
-_MAPPING_KEYS = ("data.columns", "lora")
+_MAPPING_KEYS = ("data.columns", "data.eval", "lora", "generate")
 
 
 def described_keys() -> Iterator[tuple[str, str, str]]:
@@ -53,30 +56,41 @@ def load_config(
     overrides: Iterable[str] = (),
     *,
     given: Mapping[str, Any] | None = None,
-    needs_data: bool = True,
+    needs: str | None = "data.train",
 ) -> Config:
     """Read `source`, apply the overrides in order, and validate. Keys may be nested or dotted.
 
-    `given` holds the settings that stand for Python objects, which the user must leave out.
+    `given` holds the settings that stand for Python objects, which the user must leave out. `needs` is the data that
+    the command can't do without.
     """
-    if source is not None and not isinstance(source, Mapping | str | os.PathLike):
-        raise ConfigError(f"A config is a dict or the path of a YAML file, not a {type(source).__name__}.")
-    settings = flatten(source if isinstance(source, Mapping) else _read_file(Path(source)) if source else {})
-    changes = {key: value for override in overrides for key, value in flatten(_read_override(override)).items()}
+    settings, changes = read_settings(source), read_overrides(overrides)
     if changes.get("epochs") is not None:
         settings.pop("steps", None)  # or the file's `steps` would silently win over the command line
     settings |= changes
     for key, value in (given or {}).items():
         if settings.setdefault(key, value) != value:
             raise ConfigError(f"{key} is set in the config, but it is also given as an argument. Leave {key} out.")
+    if settings.get("task") is None and settings.get("data.preset"):
+        settings["task"] = "auto"
     nested = _nest(settings)
-    for key, example in _EXAMPLES.items():
-        if settings.get(key) is None and (needs_data or key != "data.train"):
-            raise ConfigError(f"{key} is not set. Add it, for example {key}={example}.")
+    for key in filter(None, ("model", "task", needs)):
+        if not any(value is not None and f"{each}.".startswith(f"{key}.") for each, value in settings.items()):
+            raise ConfigError(f"{key} is not set. Add it, for example {key}={_EXAMPLES[key]}.")
     try:
         return Config.model_validate(nested)
     except ValidationError as error:
         raise _explain(error, settings) from None
+
+
+def read_settings(source: ConfigSource) -> dict[str, Any]:
+    """By dotted key, and not yet validated."""
+    if source is not None and not isinstance(source, Mapping | str | os.PathLike):
+        raise ConfigError(f"A config is a dict or the path of a YAML file, not a {type(source).__name__}.")
+    return flatten(source if isinstance(source, Mapping) else _read_file(Path(source)) if source else {})
+
+
+def read_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+    return {key: value for override in overrides for key, value in flatten(_read_override(override)).items()}
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -123,7 +137,8 @@ def _explain(error: ValidationError, settings: dict[str, Any]) -> ConfigError:
         return cause
     path = [str(part) for part in problem["loc"]]
     key = path[0] if path[0] in KEYS else ".".join(path[:2])
-    named = ".".join(path[:2]) if key == "lora" else key
+    inner = [part for part in path[1:] if part.isidentifier() and not part[0].isupper()]  # not a type's name
+    named = ".".join([key, *inner[:1]]) if key in ("lora", "generate") else key
     reason = str(cause or problem["msg"]).replace("Input should", "it should").partition(", unable")[0]
     if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
         reason = "it should be text, so put it in quotes"
@@ -141,6 +156,25 @@ def _show(value: Any) -> str:
 class _Loader(yaml.SafeLoader):
     """Refuses a key given twice, of which PyYAML silently keeps the last, and reads 010 as ten."""
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = 0
+        self._sizes: dict[int, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Aliases let a few lines stand for billions of values."""
+        mark, before, is_alias = self.peek_event().start_mark, self._values, self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        if self._depth > _MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"this is nested over {_MAX_DEPTH} levels deep", problem_mark=mark)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        self._values += self._sizes.get(id(node), _MAX_VALUES) if is_alias else 1
+        self._sizes[id(node)] = self._values - before
+        if self._values > _MAX_VALUES:
+            raise yaml.MarkedYAMLError(problem=f"this makes over {_MAX_VALUES:,} values", problem_mark=mark)
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -153,8 +187,13 @@ class _Loader(yaml.SafeLoader):
     def construct_integer(self, node: yaml.ScalarNode) -> int:
         return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
 
+    def construct_boolean(self, node: yaml.ScalarNode) -> bool | str:
+        """`yes` and `off` stay words, as they may name a label. A switch accepts them all the same."""
+        return self.construct_yaml_bool(node) if node.value.lower() in ("true", "false") else str(node.value)
+
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_boolean)
 
 
 def _parse(text: str, origin: str) -> Any:
@@ -185,7 +224,8 @@ def _read_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise ConfigError(f"{override} is not a setting. Write settings as key=value with no spaces, as in batch=8.")
-    if key in _TEXT_KEYS and text != "null":
+    is_text = key in _TEXT_KEYS or key.startswith(("data.eval.", "data.columns."))
+    if is_text and text != "null" and not (key == "data.eval" and text.startswith("{")):
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
         return {key: text[1:-1] if quoted else text}
     return {key: _parse(text, override)}

@@ -1,12 +1,15 @@
 """Every config key, with its type, default and meaning. Names that live in tables are checked in `run.checks`."""
 
 import os
-from typing import Annotated, Any, Literal, Self
+from collections import Counter
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
 from raypipe.algorithms import ALGORITHMS
 from raypipe.errors import ConfigError, suggestion
+
+UNNAMED_SET = "eval"
 
 
 def _not_boolean(value: Any) -> Any:
@@ -31,11 +34,22 @@ def _one_or_more(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _switch(value: Any) -> Any:
-    return ({} if value else None) if isinstance(value, bool) else value
+def _switch(on: Any, off: Any) -> BeforeValidator:
+    """For a setting that may also be true or false."""
+
+    def convert(value: Any) -> Any:
+        word = str(value).lower() if isinstance(value, bool | str) else ""
+        return on if word in ("true", "yes", "on") else off if word in ("false", "no", "off") else value
+
+    return BeforeValidator(convert)
 
 
-Number = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+def _as_name(value: Any) -> Any:
+    return value.strip() if isinstance(value, str) else str(value) if isinstance(value, int | float) else value
+
+
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Number = Annotated[Real, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(lt=1)]
 Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean)]
@@ -44,27 +58,78 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Auto = BeforeValidator(_auto_as_none)
 Bytes = Annotated[ByteSize, Field(gt=0), BeforeValidator(_not_boolean)]
 Names = Annotated[list[Text], BeforeValidator(_one_or_more)]
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_name)]
+SetName = Annotated[str, Field(pattern=r"^\w[\w-]*$"), BeforeValidator(_as_name)]
+Length = Annotated[Annotated[Whole, Field(ge=2)] | None, Auto]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
+class Options(Section):
+    """A mapping that is one setting, as `lora` is."""
+
+    key: ClassVar[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known(cls, settings: Any) -> Any:
+        for name in settings if isinstance(settings, dict) else ():
+            if name not in cls.model_fields:
+                raise ConfigError(
+                    f"{cls.key}.{name} is not a setting.{suggestion(str(name), cls.model_fields)} "
+                    f"The keys of {cls.key} are: {', '.join(cls.model_fields)}."
+                )
+        return settings
+
+
 class DataConfig(Section):
     train: Text | None = None
-    """A file, a glob or a folder. `raypipe plan` can do without."""
-    eval: Text | None = None
-    """The same, for evaluation."""
-    max_length: Annotated[Annotated[Whole, Field(ge=2)] | None, Auto] = None
-    """Tokens per row. Default: the model's positions, and at most 1024 for plain text."""
+    """A file, a glob, a folder, an archive, or a hub id with an optional `:split`."""
+    eval: Text | Annotated[dict[SetName, Text], Field(min_length=1)] | None = None
+    """The same, for evaluation; or several by name, each scored apart: `{dev: dev.csv, test: test.csv}`."""
+    subset: Text | None = None
+    """Of a data set on the hub that has several. Default: the preset's."""
+    preset: Text | None = None
+    """A benchmark whose columns, labels and metrics are known, as `glue/mrpc` or `squad`."""
+    columns: dict[str, Name] = {}
+    """Role to column, where it can't be inferred: `{text: body, label: intent}`."""
+    header: Annotated[list[Name], Field(min_length=1)] | None = None
+    """The names of the columns, for a CSV or TSV file that has no header."""
+    labels: Annotated[list[Name], Field(min_length=2)] | None = None
+    """The classes, in order. Default: the model's if they fit the data, else the data's."""
+    prefix: str | None = None
+    """For `seq2seq`: put before each source, as `"summarize: "`."""
+    max_length: Length = None
+    """Tokens per row. Default: the model's positions; at most 384 for answering, and 512 or 1024 for blocks of text."""
+    eval_max_length: Length = None
+    """The same, for evaluation. Default: `data.max_length`."""
     max_target_length: Annotated[Count | None, Auto] = None
     """For `seq2seq`: tokens per target. Default: the decoder's positions."""
+    join: bool = False
+    """For the language models: join the rows' text and cut it into blocks, as plain text is."""
+    pack: bool = False
+    """Let several examples share a row, none attending to another. The loss stays the same."""
+    image_size: Annotated[Annotated[Count, Field(le=8192)] | None, Auto] = None
+    """The side of each picture, in pixels. Default: the model's."""
+    augment: bool = True
+    """Crop and flip training pictures at random."""
     shuffle: bool = True
     """False keeps the file's order."""
-    columns: dict[str, str] = {}
-    """Role to column, where the names differ: `{text: body}`."""
-    pack: bool = False
-    """Only false is supported."""
+    workers: Annotated[Annotated[Count, Field(le=256)] | None, Auto] = None
+    """Processes that prepare the rows. Default: one for under 16 MiB of data, else one per core, up to 8."""
+
+    @property
+    def evaluation_sets(self) -> dict[str, str]:
+        return {UNNAMED_SET: self.eval} if isinstance(self.eval, str) else dict(self.eval or {})
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for key, names in (("labels", self.labels or []), ("header", self.header or [])):
+            if twice := [name for name, count in Counter(names).items() if count > 1]:
+                raise ConfigError(f"data.{key} lists {twice[0]} twice. List each name once.")
+        return self
 
 
 class OptimizerConfig(Section):
@@ -101,11 +166,14 @@ class OptimizerConfig(Section):
 class CheckpointConfig(Section):
     every: Count | None = None
     """Steps between checkpoints. Default: each epoch and every 500 steps. The last step always has one."""
+    every_epochs: Count | None = None
+    """Epochs between checkpoints, in the place of that default or beside `checkpoint.every`."""
     keep: Count | Literal["all"] = 2
     """How many of the newest to keep, or `all`."""
 
 
-class LoraConfig(Section):
+class LoraConfig(Options):
+    key = "lora"
     r: Count = 8
     alpha: Positive = 16
     dropout: Fraction = 0.0
@@ -113,16 +181,21 @@ class LoraConfig(Section):
     train: Names = []
     merge: bool = True
 
-    @model_validator(mode="before")
-    @classmethod
-    def _known(cls, settings: Any) -> Any:
-        for key in settings if isinstance(settings, dict) else ():
-            if key not in cls.model_fields:
-                raise ConfigError(
-                    f"lora.{key} is not a setting.{suggestion(str(key), cls.model_fields)} "
-                    f"The keys of lora are: {', '.join(cls.model_fields)}."
-                )
-        return settings
+
+class GenerateConfig(Options):
+    """As in `transformers.GenerationConfig`. Where one is None, the model's own value holds."""
+
+    key = "generate"
+    max_new_tokens: Count | None = None
+    min_new_tokens: Whole | None = None
+    max_length: Length = None
+    min_length: Whole | None = None
+    num_beams: Count | None = None
+    length_penalty: Real | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    no_repeat_ngram_size: Whole | None = None
+    repetition_penalty: Positive | None = None
+    forced_bos_token_id: Whole | None = None
 
 
 class HardwareConfig(Section):
@@ -136,9 +209,11 @@ class Config(Section):
     model: Text
     """A hub id or a folder."""
     task: str
-    """`causal_lm`, `masked_lm`, `seq2seq` or `classification`."""
+    """`causal_lm`, `masked_lm`, `span_corruption`, `denoising`, `classification`, `regression`, `question_answering`,
+    `seq2seq` or `image_classification`. Default: that of `data.preset`.
+    """
     num_labels: Annotated[Whole, Field(ge=2)] | None = None
-    """For `classification`. Default: those of the model's head, or for a new head those of the data."""
+    """For the classifying tasks. Default: those of the model's head, or for a new head those of the data."""
     data: DataConfig = DataConfig()
     alg: str = "sync"
     """`seq`, `gpipe`, `1f1b`, `interleaved`, `zero_bubble`, `ddp`, or `sync` for the fastest pipeline that fits.
@@ -180,11 +255,13 @@ class Config(Section):
     deterministic: bool = False
     """On GPUs, use only kernels that repeat bit for bit. They are slower."""
     optimizer: OptimizerConfig = OptimizerConfig()
+    label_smoothing: Fraction = 0.0
+    """The share of each label that is spread over all classes, in training. `eval_loss` is never smoothed."""
     precision: Annotated[Literal["fp32", "bf16", "fp16"] | None, Auto] = None
     """Of the arithmetic; trained weights stay fp32. Default: `bf16` on GPUs that have it, else `fp32`."""
     loss_scale: Annotated[Positive, Field(ge=1, le=2**100)] = 65536.0
     """For `fp16`: the first loss scale."""
-    lora: Annotated[LoraConfig | None, BeforeValidator(_switch)] = None
+    lora: Annotated[LoraConfig | None, _switch({}, None)] = None
     """Train adapters: true, or `{r: 8, alpha: 16, dropout: 0, targets: all-linear, train: [], merge: true}`."""
     freeze: Names = []
     """Modules or parameters that are not trained, by name or glob: `[transformer.wte, transformer.h.0]`."""
@@ -198,8 +275,22 @@ class Config(Section):
     """Steps between evaluations. Default: each epoch. The last step always has one."""
     eval_at_start: bool = False
     """Also evaluate the untrained model, as step 0."""
+    eval_batch: Annotated[Count | None, Auto] = None
+    """As `batch`, for evaluation: it is divided into as many micro-batches. Default: `batch`."""
+    generate: Annotated[GenerateConfig | Literal[False] | None, _switch({}, False), Auto] = None
+    """Score by generating: true, false, or `{num_beams: 4, max_new_tokens: 64}`. Default: for `seq2seq` on text."""
+    doc_stride: Annotated[Whole | None, Auto] = None
+    """For answering: the tokens by which windows overlap. Default: 128, or a third of a shorter row."""
+    max_query_length: Annotated[Count | None, Auto] = None
+    """For answering: tokens per question. Default: 64, or a third of a shorter row."""
+    n_best: Count = 20
+    """For answering: the starts and ends that are tried in each window, and the answers that are listed."""
+    max_answer_length: Count = 30
+    """For answering: tokens per answer."""
+    null_threshold: Real = 0.0
+    """For answering: by how much "no answer" must outscore the best span, where some questions have none."""
     checkpoint: CheckpointConfig = CheckpointConfig()
-    trace: Annotated[Whole, BeforeValidator(lambda value: 100 * value if isinstance(value, bool) else value)] = 0
+    trace: Annotated[Whole, _switch(100, 0)] = 0
     """Write trace.json, a Chrome trace of this many steps; true for 100."""
     hardware: HardwareConfig = HardwareConfig()
     retries: Whole = 3

@@ -6,7 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raypipe.data.rows import Array
+from raypipe.config import Config
+from raypipe.data.packing import balanced, packed
+from raypipe.data.rows import Array, Rows
+
+_PACKED_WIDTH = 1024  # attention takes the square of this, so only a longer example makes rows longer
 
 
 class Shape(NamedTuple):
@@ -90,7 +94,34 @@ def _best_split(widths: Array, starts: list[int]) -> int:
     return int(at[np.argmax(whole**2 - left**2 - right**2)])
 
 
-def evaluation_batches(lengths: Array, batch: int, parts: int) -> list[Array]:
-    """Every row once, longest first, in micro-batches of as many rows as a `batch` in `parts` has."""
-    rows, size = np.argsort(-lengths, kind="stable"), -(-batch // parts)
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
+def packed_width(config: Config, rows: Rows) -> int:
+    longest = int(rows.lengths.max())
+    return max(longest, min(config.data.max_length or _PACKED_WIDTH, _PACKED_WIDTH))
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How the examples of a step, or of an evaluation, fall into `parts` micro-batches."""
+
+    config: Config
+    rows: Rows
+    parts: int
+
+    def of_step(self, indices: Array) -> list[Array]:
+        regroup, lengths = not self.config.is_asynchronous, self.rows.lengths
+        if regroup and self.config.data.pack:
+            return [indices[each] for each in balanced(lengths[indices], self.parts)]
+        return micro_batches(indices, lengths, self.parts, regroup)
+
+    def of_evaluation(self) -> list[Array]:
+        """Every example once, longest first."""
+        order = np.argsort(-self.rows.lengths, kind="stable")
+        size = -(-(self.config.eval_batch or self.config.batch) // self.parts)
+        return [order[start : start + size] for start in range(0, len(order), size)]
+
+    def shape(self, indices: Array) -> Shape:
+        lengths, targets = self.rows.lengths[indices], self.rows.targets[indices]
+        if not self.config.data.pack:
+            return Shape(len(indices), int(lengths.max()), int(targets.max()))
+        lines = packed(lengths, packed_width(self.config, self.rows))
+        return Shape(len(lines), *(max(int(each[line].sum()) for line in lines) for each in (lengths, targets)))

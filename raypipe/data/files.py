@@ -3,38 +3,61 @@
 import glob
 import hashlib
 import os
+import re
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from enum import StrEnum
 from pathlib import Path
 
-from raypipe.errors import ConfigError, suggestion
+from raypipe.disk import PARTIAL, cache_folder
+from raypipe.errors import ConfigError, first_line, suggestion
 
-_RECORDS = {".json", ".jsonl", ".ndjson", ".parquet"}
-_UNSUPPORTED = {".csv", ".tsv", ".arrow", ".xlsx", ".xls", ".docx", ".pdf", ".zip", ".tar", ".pt", ".npy"}
+
+class Kind(StrEnum):
+    TEXT = "plain text"
+    ROWS = "rows"
+    PICTURES = "pictures"
+
+
+DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+EVALUATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "validation_matched", "dev_matched", "test")
+_ROWS = {".json", ".jsonl", ".ndjson", ".parquet", *DELIMITERS}
+_PICTURES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
+_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
+_UNSUPPORTED = {".arrow", ".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".pt", ".npy", ".pkl", ".heic"}
+_CLUTTER = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?|thumbs\.db|desktop\.ini|__macosx|~\$.*")
+_SPLIT = re.compile(
+    r"(?i)(?<![a-z])(train(?:ing)?|(?:validation|valid|val|dev|eval)(?:_(?:mis)?matched)?|test)(?![a-z])"
+)
 
 
 def find_files(key: str, pattern: str) -> list[Path]:
-    """The files of a path, a glob or a folder, in name order. `key` is the setting, for messages."""
-    if os.path.isdir(pattern):
-        matches = glob.glob(os.path.join(glob.escape(pattern), "**"), recursive=True)
+    """The files of a path, a glob, a folder or an archive, in name order. `key` is the setting."""
+    if os.path.isfile(pattern) and pattern.lower().endswith(_ARCHIVES):
+        files = _in_folder(key, _unpacked(key, Path(pattern)))
+    elif os.path.isdir(pattern):
+        files = _in_folder(key, Path(pattern))
     else:
         matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-    files = sorted(Path(match) for match in matches if os.path.isfile(match))
+        files = sorted(Path(match) for match in matches if os.path.isfile(match))
     if not files:
-        raise ConfigError(f"{key}: there is no file at {pattern}.{_near(pattern)} Name a file, a glob or a folder.")
+        raise ConfigError(f"{key}: there is no file at {pattern}.{near(pattern)} Name a file, a glob or a folder.")
     for path in files:
         if suffix(path) in _UNSUPPORTED:
             raise ConfigError(
                 f"{key}: {path} is a {suffix(path)} file, which raypipe does not read. "
-                "Save it as plain text, JSON Lines or Parquet."
+                "Save it as CSV, JSON Lines, Parquet, plain text or a JPEG."
             )
         if not os.access(path, os.R_OK):
             raise ConfigError(f"{key}: {path} can't be read. Check its permissions.")
     if not any(path.stat().st_size for path in files):
         raise ConfigError(f"{key}: {pattern} is empty. Name a file that holds text or rows.")
-    other = next((path for path in files if holds_records(path) != holds_records(files[0])), None)
-    if other:
+    if other := next((path for path in files if kind_of(path) is not kind_of(files[0])), None):
         raise ConfigError(
-            f"{key}: {pattern} mixes plain text with rows ({files[0].name}, {other.name}). "
-            f"Choose one kind with a glob, such as '*{other.suffix}'."
+            f"{key}: {pattern} mixes {kind_of(files[0])} with {kind_of(other)} ({files[0].name}, {other.name}). "
+            f"Choose one kind with a glob, such as '**/*{files[0].suffix}'."
         )
     return files
 
@@ -43,9 +66,8 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def holds_records(path: Path) -> bool:
-    """Whether the file holds rows with named columns. Any other file is plain text."""
-    return suffix(path) in _RECORDS
+def kind_of(path: Path) -> Kind:
+    return Kind.ROWS if suffix(path) in _ROWS else Kind.PICTURES if suffix(path) in _PICTURES else Kind.TEXT
 
 
 def digest(path: Path) -> str:
@@ -53,9 +75,44 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _near(pattern: str) -> str:
+def near(pattern: str) -> str:
     folder, name = os.path.split(pattern)
     try:
         return suggestion(name, os.listdir(folder or "."), cutoff=0.8)  # a shared suffix alone scores 0.6
     except OSError:
         return ""
+
+
+def _in_folder(key: str, folder: Path) -> list[Path]:
+    """Of a folder that holds several splits, only the one that `key` is for."""
+    names = map(Path, glob.glob("**", root_dir=folder, recursive=True))
+    files = sorted(each for each in names if (folder / each).is_file() and not any(map(_CLUTTER.fullmatch, each.parts)))
+    splits: dict[str, list[Path]] = {}
+    for file in files:
+        # A picture's own name and its class may be any word.
+        match = _SPLIT.search("/".join(file.parts[:-2] if kind_of(file) is Kind.PICTURES else file.parts))
+        splits.setdefault(match[1].lower().removesuffix("ing") if match else "", []).append(file)
+    if "train" in splits and len(splits.keys() - {""}) > 1:
+        wanted = ("train",) if key == "data.train" else (*EVALUATION_SPLITS, *sorted(splits.keys() - {"train", ""}))
+        files = splits[next(name for name in wanted if name in splits)]
+    return [folder / file for file in files]
+
+
+def _unpacked(key: str, archive: Path) -> Path:
+    folder = cache_folder("archives") / digest(archive)[:24]
+    if not folder.is_dir():
+        scratch = tempfile.mkdtemp(PARTIAL, dir=folder.parent)
+        try:
+            if archive.suffix.lower() == ".zip":
+                shutil.unpack_archive(archive, scratch, "zip")
+            else:
+                shutil.unpack_archive(archive, scratch, "tar", filter="data")
+            os.rename(scratch, folder)
+        except (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile) as error:
+            if not folder.is_dir():  # or another run has just unpacked it
+                raise ConfigError(
+                    f"{key}: {archive} can't be unpacked: {first_line(error)}. Unpack it, and name the folder."
+                ) from None
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    return folder

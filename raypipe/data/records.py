@@ -1,16 +1,14 @@
-"""Reading rows with named columns from JSON, JSON Lines and Parquet."""
+"""A record: one row of a user's data, with named columns, and where it came from."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from raypipe.errors import ConfigError
 
-from raypipe.data.files import suffix
-from raypipe.decoding import open_text
-from raypipe.errors import ConfigError, first_line
+MAX_ROW = 16 << 20
+"""Characters. A file whose line breaks or quotes are lost would otherwise be read as one row, however large."""
 
 
 class Record(NamedTuple):
@@ -18,68 +16,39 @@ class Record(NamedTuple):
     """The file and the row, for messages."""
     columns: dict[str, Any]
     """By name, in lower case and without surrounding space."""
+    folder: Path | None = None
+    """That of its file, to which the paths in it are relative."""
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    rows = _parquet_rows(path) if suffix(path) == ".parquet" else _json_rows(path)
-    for number, (line, row) in enumerate(rows, start=1):
-        where = f"{path}, row {number}" + (f" (line {line})" if line not in (None, number) else "")
-        if not isinstance(row, dict):
-            raise ConfigError(f'{where} is not an object. Write each row like {{"text": "..."}}.')
-        columns = {column_name(name): value for name, value in row.items()}
-        if len(columns) < len(row):
-            raise ConfigError(f"{where} has columns that differ only in case or spaces. Rename one of them.")
-        yield Record(where, columns)
+@dataclass(frozen=True)
+class Dialect:
+    """What is known of a table before it is read."""
+
+    names: Collection[str] = ()
+    """Columns that may be there, by which the header is told from a title."""
+    header: tuple[str, ...] = ()
+    """The columns of a file that has no header."""
+    unquoted: bool = False
+    """Whether a quote in a TSV file is always plain text."""
+    remarks: list[str] = field(default_factory=list)
+    """Readers add to this what the user should know of their choices."""
 
 
-def column_name(name: str) -> str:
-    return name.strip().lower()
+def record_of(where: str, row: Any) -> Record:
+    if not isinstance(row, dict):
+        raise ConfigError(f'{where} is not an object. Write each row like {{"text": "..."}}.')
+    columns = {column_name(name): value for name, value in row.items()}
+    if len(columns) < len(row):
+        raise ConfigError(f"{where} has columns that differ only in case or spaces. Rename one of them.")
+    return Record(where, columns)
 
 
-def _parquet_rows(path: Path) -> Iterator[tuple[int | None, Any]]:
-    try:
-        for batch in pq.ParquetFile(path).iter_batches(batch_size=256):
-            yield from ((None, row) for row in batch.to_pylist())
-    except (pa.ArrowException, OSError) as error:
-        raise ConfigError(f"{path} is not a whole Parquet file: {first_line(error)}. Write or copy it again.") from None
+def column_name(name: Any) -> str:
+    return " ".join(str(name).replace("\ufeff", "").split()).lower()
 
 
-def _json_rows(path: Path) -> Iterator[tuple[int | None, Any]]:
-    """The content tells the form, whatever the suffix: an object on each line, or one document."""
-    with open_text(path) as file:
-        first = next((line.strip() for line in file if line.strip()), "")
-        file.seek(0)
-        if first.startswith("{") and first.endswith("}"):
-            for number, line in enumerate(file, start=1):
-                # Files joined with `cat` have a byte order mark at each join.
-                if text := line.lstrip("\ufeff").strip():
-                    yield number, _parse(path, text, number)
-        elif first:
-            yield from ((None, row) for row in _document_rows(path, file.read()))
-
-
-def _document_rows(path: Path, text: str) -> Iterator[Any]:
-    """One array of rows, or indented objects one after another."""
-    decoder, position = json.JSONDecoder(), 0
-    while True:
-        while position < len(text) and text[position].isspace():
-            position += 1
-        if position == len(text):
-            return
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            raise _invalid(path, getattr(error, "lineno", 1), error) from None
-        yield from value if isinstance(value, list) else [value]
-
-
-def _parse(path: Path, text: str, line: int) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise _invalid(path, line, error) from None
-
-
-def _invalid(path: Path, line: int, error: Exception) -> ConfigError:
-    reason = getattr(error, "msg", None) or first_line(error)
-    return ConfigError(f"{path}, line {line}: this is not valid JSON ({reason}). Correct or remove that line.")
+def too_long(where: str) -> ConfigError:
+    return ConfigError(
+        f"{where}: this row is over {MAX_ROW >> 20} million characters long. Look for a lost line break or quote, or "
+        "divide the row."
+    )

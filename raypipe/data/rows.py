@@ -1,5 +1,6 @@
 """Prepared rows, cached as an Arrow file that every stage maps into memory."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -11,12 +12,12 @@ from numpy.typing import NDArray
 
 from raypipe.disk import replacing
 
-ROWS_FORMAT = 2
+ROWS_FORMAT = 3
 Array = NDArray[Any]
 
 
 class Example(NamedTuple):
-    columns: dict[str, Array | None]
+    columns: Mapping[str, Array | None]
     length: int
     """The width that it needs in a micro-batch."""
     targets: int
@@ -26,22 +27,28 @@ class Example(NamedTuple):
     labels: int
     """What it adds to the count that divides the loss."""
     truncated: bool = False
+    whole: tuple[int, int] | None = None
+    """Its length and its targets before truncation, if they differ."""
+    note: Any = None
+    """Plain data for the driver, which scores its predictions with it."""
 
 
-_MEASURES = Example._fields[1:]
+_MEASURES = ("length", "targets", "tokens", "labels", "truncated", "whole length", "whole targets")
 
 
 def write_rows(path: Path, columns: Mapping[str, Any], examples: Iterable[Example]) -> None:
     """Write `examples`, whose `columns` hold flat arrays of those types. Nothing is left if they raise."""
     fields = [(name, pa.large_list(pa.from_numpy_dtype(kind))) for name, kind in columns.items()]
-    fields += [(f"#{name}", pa.int32()) for name in _MEASURES]
+    fields += [(f"#{name}", pa.int32()) for name in _MEASURES] + [("#note", pa.large_string())]
     schema, examples = pa.schema(fields), iter(examples)
     with replacing(path) as scratch, pa.ipc.new_file(str(scratch), schema) as writer:
         while group := list(_group(examples)):
             content: list[Any] = [
                 [_as(kind, example.columns.get(name)) for example in group] for name, kind in columns.items()
             ]
-            content += [[int(getattr(example, name)) for example in group] for name in _MEASURES]
+            measures = ((*each[1:6], *(each.whole or each[1:3])) for each in group)
+            content += [list(map(int, column)) for column in zip(*measures, strict=True)]
+            content.append([None if each.note is None else json.dumps(each.note) for each in group])
             writer.write_batch(pa.record_batch(content, schema=schema))
 
 
@@ -73,7 +80,7 @@ class Rows:
     @staticmethod
     def open(path: Path) -> "Rows":
         table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-        lengths, targets, tokens, labels, truncated = (table[f"#{name}"].to_numpy() for name in _MEASURES)
+        lengths, targets, tokens, labels, truncated = (table[f"#{name}"].to_numpy() for name in _MEASURES[:5])
         return Rows(path, table, lengths, targets, tokens, labels, int(truncated.sum()))
 
     def __len__(self) -> int:
@@ -81,6 +88,23 @@ class Rows:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rows.open, (self.path,)
+
+    @property
+    def whole(self) -> tuple[Array, Array]:
+        """The lengths and the targets before truncation."""
+        return self.table["#whole length"].to_numpy(), self.table["#whole targets"].to_numpy()
+
+    @property
+    def has_notes(self) -> bool:
+        return bool(self.table["#note"].null_count < len(self))
+
+    def notes(self) -> list[Any]:
+        return [each and json.loads(each) for each in self.table["#note"].to_pylist()]
+
+    def row(self, index: int, columns: Iterable[str]) -> dict[str, Array]:
+        """Those of `columns` that it has."""
+        cells = {name: self.table[name][int(index)] for name in columns}
+        return {name: each.values.to_numpy(zero_copy_only=False) for name, each in cells.items() if each.is_valid}
 
     def take(self, column: str, indices: Array) -> list[Array | None]:
         cells = (self.table[column][int(index)] for index in indices)

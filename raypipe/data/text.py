@@ -1,59 +1,64 @@
-"""Plain text as blocks of tokens, read a piece at a time so that a file may be larger than memory."""
+"""Running text as blocks of tokens, a piece at a time so that it may be larger than memory."""
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from raypipe.data.rows import Array
+from raypipe.data.workers import mapped
 from raypipe.decoding import open_text
 
 _PIECE = 1 << 16
-_PIECES_AT_ONCE = 32  # the tokenizer spreads these over the cores
+_PIECES_AT_ONCE = 16  # in a single process, the tokenizer spreads these over the cores
 _CONTEXT = 64
 # Where no token spans the border: before a space between two words, or else after a lone line break.
 _BORDERS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\w)"))
 
 
-def token_blocks(files: Iterable[Path], tokenizer: Any, length: int) -> Iterator[NDArray[np.int64]]:
-    """The files' tokens, joined and cut into blocks of `length`. The last block may be shorter."""
-    rest = np.empty(0, np.int64)
-    for path in files:
-        for tokens in _tokens(path, tokenizer):
-            rest = np.concatenate([rest, np.array(tokens, np.int64)])
-            whole = len(rest) - len(rest) % length
-            yield from rest[:whole].reshape(-1, length)
-            rest = rest[whole:]
+def file_text(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        yield from iter(partial(file.read, _PIECE), "")
+
+
+def token_blocks(texts: Iterable[Iterable[str]], tokenizer: Any, length: int, workers: int = 1) -> Iterator[Array]:
+    """The tokens of `texts`, each of which comes in parts, joined and cut into blocks. The last may be shorter."""
+    pieces = (piece for parts in texts for piece in _pieces(parts))
+    groups = iter(lambda: list(islice(pieces, _PIECES_AT_ONCE)), [])
+    rest = np.empty(0, np.int32)
+    for tokens in mapped(partial(_tokens, tokenizer), groups, workers):
+        rest = np.concatenate([rest, tokens])
+        whole = len(rest) - len(rest) % length
+        yield from rest[:whole].reshape(-1, length)
+        rest = rest[whole:]
     if len(rest):
         yield rest
 
 
-def _tokens(path: Path, tokenizer: Any) -> Iterator[list[int]]:
+def _tokens(tokenizer: Any, pieces: list[tuple[str, str]]) -> Array:
     """The tokens that the whole text would give.
 
     Some tokenizers treat the start of a text specially. So each piece is tokenized behind the end of the one before
     it, and the tokens of that context are dropped.
     """
-    pieces, context = _pieces(path), ""
-    while group := list(islice(pieces, _PIECES_AT_ONCE)):
-        contexts = [context, *(piece[-_CONTEXT:] for piece in group)]
-        context = contexts.pop()
-        texts = contexts + [before + piece for before, piece in zip(contexts, group, strict=True)]
-        encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        for before, both in zip(encoded[: len(group)], encoded[len(group) :], strict=True):
-            yield both[len(before) :]
+    texts = [text for context, piece in pieces for text in (context, context + piece)]
+    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+    pairs = zip(encoded[::2], encoded[1::2], strict=True)
+    return np.concatenate([np.array(both[len(context) :], np.int32) for context, both in pairs])
 
 
-def _pieces(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
-        text = file.read(_PIECE)
-        blank = True
-        while more := file.read(_PIECE):
-            border = next((match.end() for pattern in _BORDERS if (match := pattern.match(text))), len(text))
-            yield text[:border]
-            text, blank = text[border:] + more, False
-        if text.strip() or not blank:
-            yield text
+def _pieces(parts: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each with the end of the one before it."""
+    context, text = "", ""
+    for part in parts:
+        text += part
+        while len(text) > _PIECE:
+            border = next((match.end() for each in _BORDERS if (match := each.match(text, 0, _PIECE))), _PIECE)
+            yield context, text[:border]
+            context, text = text[max(border - _CONTEXT, 0) : border], text[border:]
+    if text.strip() or context:
+        yield context, text

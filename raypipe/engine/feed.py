@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from raypipe.data.batching import evaluation_batches, micro_batches
+from raypipe.data.batching import Batching
 from raypipe.data.rows import Array, Rows
 from raypipe.engine.job import Job
 from raypipe.optim.rates import learning_rate
 from raypipe.plan import Plan
 from raypipe.seeds import derive_seed
-from raypipe.tasks.base import MicroBatch
+from raypipe.tasks.base import MicroBatch, Request
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Batch:
 
     number: int
     micro_batches: list[MicroBatch]
+    rows: list[Array]
     seeds: list[int]
     parts: int
     """The number of micro-batches over all replicas."""
@@ -39,28 +40,36 @@ class Feed:
     job: Job
     plan: Plan
     replica: int
-    labelled: bool
+    request: Request
 
     def training(self, steps: range) -> Iterator[Batch]:
-        job = self.job
+        job, batching = self.job, self._batching(self.job.train)
 
         def prepare(step: int) -> Batch:
-            parts, regroup = self.plan.agg * self.plan.replicas, not job.config.is_asynchronous
-            groups = micro_batches(job.order.rows_of(step), job.train.lengths, parts, regroup)
-            return self._batch(job.train, step, groups, learning_rate(job.config.optimizer, step, job.steps))
+            groups, rate = (
+                batching.of_step(job.order.rows_of(step)),
+                learning_rate(job.config.optimizer, step, job.steps),
+            )
+            return self._batch(job.train, step, job.order.epoch(step), groups, rate)
 
         return _ahead(prepare, steps)
 
     def evaluation(self, rows: Rows, slots: int) -> Iterator[Batch]:
-        groups = evaluation_batches(rows.lengths, self.job.config.batch, self.plan.agg * self.plan.replicas)
-        size = slots * self.plan.replicas
-        return _ahead(lambda at: self._batch(rows, at, groups[at : at + size], None), range(0, len(groups), size))
+        groups, size = self._batching(rows).of_evaluation(), slots * self.plan.replicas
+        return _ahead(lambda at: self._batch(rows, at, 0, groups[at : at + size], None), range(0, len(groups), size))
 
-    def _batch(self, rows: Rows, number: int, groups: list[Array], rate: float | None) -> Batch:
-        own = range(self.replica, len(groups), self.plan.replicas)
-        collated = [self.job.task.collate(rows, groups[micro], self.labelled) for micro in own]
+    def generation(self, rows: Rows) -> list[Array]:
+        return self._batching(rows).of_evaluation()[self.replica :: self.plan.replicas]
+
+    def _batching(self, rows: Rows) -> Batching:
+        return Batching(self.job.config, rows, self.plan.agg * self.plan.replicas)
+
+    def _batch(self, rows: Rows, number: int, epoch: int, groups: list[Array], rate: float | None) -> Batch:
+        own, request = range(self.replica, len(groups), self.plan.replicas), self.request._replace(epoch=epoch)
+        collated = [self.job.task.collate(rows, groups[micro], request) for micro in own]
         seeds = [derive_seed(self.job.config.seed, number, micro) for micro in own]
-        return Batch(number, collated, seeds, len(groups), sum(int(rows.labels[group].sum()) for group in groups), rate)
+        labels = sum(int(rows.labels[group].sum()) for group in groups)
+        return Batch(number, collated, [groups[micro] for micro in own], seeds, len(groups), labels, rate)
 
 
 def _ahead(prepare: Callable[[int], Batch], numbers: Iterable[int]) -> Iterator[Batch]:

@@ -23,7 +23,8 @@ class Job:
     graph: ModelGraph
     task: Task
     train: Rows
-    eval: Rows | None
+    """In a job that only evaluates, the rows that it is planned for."""
+    evals: dict[str, Rows]
 
     @property
     def dtype(self) -> torch.dtype:

@@ -73,8 +73,9 @@ class Meter:
         if timed:
             self._busy.append((instruction, start, self._event()))
 
-    def end_step(self, number: int, figures: Figures) -> None:
+    def end_step(self, number: int, figures: Figures, hits: Tensor | None) -> None:
         filled = [torch.ones_like(figures.loss) if each is None else each for each in figures[:4]]
+        filled.append(torch.zeros_like(figures.loss) if hits is None else hits.to(figures.loss.dtype))
         values, end = torch.stack(filled).to("cpu", non_blocking=True), self._event()
         facts = figures.gap is not None, figures.staleness, self._previous, end, self._busy, peak_memory(self._device)
         self._steps.append(_Step(number, values, *facts))
@@ -93,10 +94,10 @@ class Meter:
             spans = self._spans(step) if self._traced_steps > 0 else []
             self._traced_steps -= 1
             self._elapsed += seconds
-            loss, norm, scale, gap = step.values.tolist()
+            loss, norm, scale, gap, hits = step.values.tolist()
             numbers = loss, norm, scale, gap if step.has_gap else None, step.staleness
             times = self._elapsed, max(0.0, 1 - busy / seconds)
-            reports.append(StageReport(step.number, self._worker, *numbers, *times, step.peak_memory, spans))
+            reports.append(StageReport(step.number, self._worker, *numbers, *times, step.peak_memory, spans, int(hits)))
         return reports
 
     def _event(self) -> Any:

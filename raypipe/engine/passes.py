@@ -37,6 +37,8 @@ class Flight:
     ran: set[int] = field(default_factory=set)
     loss: Tensor | None = None
     objective: Tensor | None = None
+    hits: Tensor | None = None
+    outputs: Tensor | None = None
     buffers: Buffers | None = None
     """Set if the backward pass has to run the forward pass: the buffers as an earlier run of it found them."""
 
@@ -96,6 +98,22 @@ class Passes:
             for source, message in flight.received.items()
         }
 
+    def infer(self, inputs: dict[str, Any], received: dict[int, Message], start: int) -> tuple[dict[int, Message], Any]:
+        """A pass with no loss, on `inputs` that begin at unit `start`. Return the messages, and the model's output."""
+        if self.model.end <= start:
+            return {target: Message({}, []) for target in self._wanted}, None
+        values = {value: tensor for message in received.values() for value, tensor in message.tensors.items()}
+        with torch.no_grad(), autocast(self.device, self.dtype):
+            output = self.model(inputs, received[self.index - 1].note if self.index else [], values, 0, start)
+        messages = {
+            target: Message(
+                {value: output.values[value] for value in wanted if value in output.values},
+                output.outlines if target == self.index + 1 else None,
+            )
+            for target, wanted in self._wanted.items()
+        }
+        return messages, output.result
+
     def _run(self, flight: Flight, with_graph: bool) -> None:
         received = {
             value: tensor.requires_grad_(
@@ -113,7 +131,9 @@ class Passes:
                 prediction = self.task.prediction(output.result)
                 if any(isinstance(leaf, Ghost) for leaf in leaves(prediction)):
                     raise SplitError("The model's output uses a tensor that its dry run did not. Move the last cut.")
-                flight.loss, flight.objective = self.task.loss(prediction, batch.labels, flight.scale)
+                flight.loss, flight.objective, flight.hits, flight.outputs = self.task.loss(
+                    prediction, batch.labels, flight.scale
+                )
 
     def _wanted_after(self, ran: set[int]) -> dict[int, list[Value]]:
         return {

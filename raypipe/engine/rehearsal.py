@@ -1,9 +1,6 @@
-"""The check before training: on a small input, the plan's segments must give the unsplit model's loss and gradients.
+"""The check before training: on a small input, the segments must give the unsplit model's loss and gradients."""
 
-Both run on stand-in weights, which are windows on one block of random numbers. So the check needs the memory of the
-largest weight, and not that of the model.
-"""
-
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -11,23 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from raypipe.engine.job import SMALL, Job
-from raypipe.engine.passes import Flight, Passes
+from raypipe.engine.passes import Flight
+from raypipe.engine.stand_ins import random_pool, split_stand_ins, with_stand_ins
 from raypipe.errors import ConfigError, first_line
-from raypipe.models.graph import Weight
-from raypipe.models.loading import CPU, as_ghost, load_skeleton, set_weights
+from raypipe.models.loading import CPU
 from raypipe.models.outline import leaves
 from raypipe.models.randomness import private_randomness
 from raypipe.models.segment import SegmentModel
-from raypipe.models.tuning import tune
 from raypipe.models.units import Units
 from raypipe.plan import Plan
-from raypipe.seeds import derive_seed
 from raypipe.transports.base import Message
 
 _MOST_PARAMETERS = 3e9
 _MOST_FLOPS = 1e11
-_PERIOD = 1_000_003
-_SMALL_WEIGHT = 1 << 16  # only these get gradients, which is enough to show that gradients cross every cut
 _TOLERANCE = 1e-3
 _LEAK = 1e-5
 _SEED = 1
@@ -43,9 +36,10 @@ def is_affordable(job: Job) -> bool:
 
 def rehearse(job: Job, plan: Plan) -> bool:
     """Refuse the run if the split changes the result. Return whether there was a result to compare with."""
+    job = replace(job, task=copy.copy(job.task))
+    job.task.smoothing = 0.0  # or the model's own loss could not be compared
     with private_randomness(), torch.enable_grad():
-        largest = max(weight.size for weight in job.graph.weights.values())
-        pool = (torch.randn(min(_PERIOD, 2 * largest)) * 0.03).repeat(largest // _PERIOD + 2)
+        pool = random_pool(job)
         try:
             expected = _unsplit(job, pool)
         except ConfigError:
@@ -73,7 +67,7 @@ def _refusal(job: Job, reason: str) -> ConfigError:
 
 
 def _unsplit(job: Job, pool: Tensor) -> Findings:
-    model = _with_stand_ins(job, pool, set(job.graph.weights))
+    model = with_stand_ins(job, pool, set(job.graph.weights))
     whole = SegmentModel(Units(model), job.graph, 0, len(job.graph.units), CPU)  # for its seeds
     findings: Findings = {}
     _observe(whole, findings)
@@ -91,21 +85,21 @@ def _unsplit(job: Job, pool: Tensor) -> Findings:
                 "Choose another model, or pass this one and a loss function to raypipe.train."
             )
     if job.task.causal_input is not None:
-        _require_causal(job, model, job.task.causal_input)
+        _require_causal(job, whole.units, job.task.causal_input)
     if job.task.lazy_logits:  # those have no numbers to look at, so the loss speaks for them
         findings.pop(f"the output of {job.graph.units[-1].name}", None)
     return _with_gradients(findings | {"the loss": loss.total}, job, [model])
 
 
 @torch.no_grad()
-def _require_causal(job: Job, model: nn.Module, key: str) -> None:
+def _require_causal(job: Job, units: Units, key: str) -> None:
     """A model that sees the token that it is to predict would reach a perfect loss, and learn nothing."""
-    inputs = job.task.sample(SMALL, padded=False).inputs
+    inputs, model = job.task.sample(SMALL, padded=False).inputs, units.model.eval()
     changed = inputs | {key: torch.cat([inputs[key][:, :-2], inputs[key][:, -2:] + 1], dim=1)}
 
     def early_logits(arguments: dict[Any, Any]) -> Tensor:
         with private_randomness():
-            return model.eval()(**arguments)["logits"][:, :-2]
+            return units.call_model(arguments)["logits"][:, :-2]
 
     first, second = early_logits(inputs), early_logits(changed)
     if (first - second).norm() > _LEAK * first.norm():
@@ -117,15 +111,10 @@ def _require_causal(job: Job, model: nn.Module, key: str) -> None:
 
 
 def _split(job: Job, plan: Plan, pool: Tensor) -> Findings:
-    plan = replace(plan, segments=tuple(replace(each, recompute=False) for each in plan.segments))
-    models, passes, findings = [], {}, Findings()
-    for stage in range(plan.stages):
-        own = plan.segments_on(stage)
-        models.append(_with_stand_ins(job, pool, job.graph.parameters(plan.segments[index] for index in own)))
-        units, _ = tune(models[-1], job.graph, job.task.lazy_logits)
-        for index in own:
-            passes[index] = Passes(units, job.graph, job.task, plan, index, CPU, torch.float32)
-            _observe(passes[index].model, findings)
+    models, passes = split_stand_ins(job, plan, pool)
+    findings: Findings = {}
+    for each in passes.values():
+        _observe(each.model, findings)
 
     flights = [Flight(job.task.sample(SMALL, padded=True), _SEED, 1.0, {}) for _ in plan.segments]
     for index, flight in enumerate(flights):
@@ -137,22 +126,6 @@ def _split(job: Job, plan: Plan, pool: Tensor) -> Findings:
             gradients[source].append(message)
     assert flights[-1].loss is not None
     return _with_gradients(findings | {"the loss": flights[-1].loss}, job, models)
-
-
-def _with_stand_ins(job: Job, pool: Tensor, own: set[str]) -> nn.Module:
-    def make(name: str, weight: Weight) -> Tensor:
-        weight = weight._replace(dtype=torch.float32) if weight.dtype in (torch.bfloat16, torch.float16) else weight
-        if name not in own:
-            return as_ghost(weight, CPU)
-        start = derive_seed(name) % min(_PERIOD, len(pool) - weight.size)
-        values = pool[start : start + weight.size].view(weight.shape).to(weight.dtype)
-        if weight.size > _SMALL_WEIGHT or not values.is_floating_point():
-            return nn.Parameter(values, requires_grad=False)
-        return nn.Parameter(values + (len(weight.shape) == 1 and not name.endswith("bias")), weight.trained)
-
-    model, _ = load_skeleton(job.model, job.config)
-    set_weights(model, job.graph.weights, make)
-    return model
 
 
 def _observe(segment: SegmentModel, findings: Findings) -> None:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from raypipe.checkpoint.shards import read_state, write_state
+from raypipe.checkpoint.shards import read_state, read_weights, write_state
 from raypipe.engine.asynchronous import Asynchronous
 from raypipe.engine.feed import Feed
+from raypipe.engine.generation import Generation
 from raypipe.engine.job import Job
 from raypipe.engine.meter import Meter
 from raypipe.engine.passes import Passes
@@ -26,6 +27,7 @@ from raypipe.optim.scaling import LossScale
 from raypipe.plan import Plan
 from raypipe.results.tables import StageReport
 from raypipe.schedules.build import evaluation_program, training_program
+from raypipe.tasks.base import Request
 from raypipe.transports.base import Transport, Waiting
 from raypipe.transports.teams import Team
 
@@ -57,7 +59,9 @@ class Stage:
         self.ties = Ties(plan.ties, self.index, self.parameters)
         self.replicas = None if team is None else Replicas(team, self.replica, self.trained.values(), backlog)
         self.meter = Meter(worker, device, config.trace)
-        self.feed = Feed(job, plan, self.replica, labelled=len(plan.segments) - 1 in own)
+        read = job.graph.inputs_read(plan.segments[segment] for segment in own)
+        request = Request(labelled=len(plan.segments) - 1 in own, unread=frozenset(job.task.bulky_inputs) - read)
+        self.feed = Feed(job, plan, self.replica, request)
         passes = {segment: Passes(units, job.graph, job.task, plan, segment, device, job.dtype) for segment in own}
         self.updater: Updater = (
             Asynchronous(job, plan, self.index, self.model, self.optimizer, backlog, self.replicas, device)
@@ -75,15 +79,23 @@ class Stage:
         self.updater.drain()
         self.meter.finish()
 
-    def evaluate(self) -> Waiting:
-        """Return this stage's part of the summed loss over the evaluation set."""
-        assert self.job.eval is not None
+    def evaluate(self, name: str) -> Waiting:
+        """Return this stage's part of the `Outcome` on that evaluation set."""
         self.model.eval()
-        self.worker.evaluated = 0
         if self.replicas is not None:
             yield from self.replicas.align(self._buffers().values())
-        rounds = self.feed.evaluation(self.job.eval, self._evaluation.slots)
-        return float((yield from self.worker.run(self._evaluation, rounds)))
+        rounds = self.feed.evaluation(self.job.evals[name], self._evaluation.slots)
+        yield from self.worker.run(self._evaluation, rounds)
+        return self.worker.outcome()
+
+    def generate(self, name: str, with_cache: bool) -> Waiting:
+        """After `evaluate`. Return the new tokens, by row, if this stage chose them."""
+        rows = self.job.evals[name]
+        generation = Generation(self.job, self.plan, self.worker, rows, self.feed.generation(rows), with_cache)
+        return (yield from generation.run())
+
+    def reset_progress(self) -> None:
+        self.worker.evaluated = 0
 
     def progress(self) -> Progress:
         """Safe to call from another thread at any time."""
@@ -111,6 +123,12 @@ class Stage:
             tensors[name].detach().copy_(tensor)
             if state:
                 self.updater.restore(name, state)
+
+    def adopt(self, folder: Path) -> None:
+        """Take a checkpoint's weights alone. Those that it lacks were frozen, and are loaded already."""
+        tensors = self.parameters | self._buffers()
+        for name, tensor in read_weights(folder, tensors):
+            tensors[name].detach().copy_(tensor)
 
     def export(self, folder: Path) -> tuple[Path, dict[str, int]]:
         """Write this stage's shard of the whole model, with any adapters merged."""

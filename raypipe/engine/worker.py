@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from itertools import chain
 
 import torch
+from torch import Tensor
 
+from raypipe.data.rows import Array
 from raypipe.engine.feed import Batch
 from raypipe.engine.meter import Meter
 from raypipe.engine.passes import Flight, Passes
 from raypipe.engine.updater import Action, Updater
 from raypipe.models.backlog import Backlog
 from raypipe.program import Instruction, Op, Parcel, Program
+from raypipe.tasks.base import Outcome
 from raypipe.transports.base import Message, Pending, Transport, Waiting, wait_for
 
 
@@ -30,6 +33,9 @@ class Worker:
     def __post_init__(self) -> None:
         self.evaluated = 0
         """Micro-batches, for the progress bar."""
+        self._hits: dict[int | None, Tensor] = {}
+        """By step; under None, an evaluation's."""
+        self._outputs: list[tuple[Array, Tensor]] = []
         self._held: dict[Parcel, Message] = {}
         self._arriving: dict[Parcel, Pending] = {}
         self._sending: deque[Pending] = deque()
@@ -42,7 +48,7 @@ class Worker:
         }
 
     def run(self, program: Program, batches: Iterator[Batch]) -> Waiting:
-        """Repeat `program` until the batches run out. For an evaluation, return the sum of the losses."""
+        """Repeat `program` until the batches run out."""
         self._loss, lag = torch.zeros((), dtype=torch.float64, device=self.device), program.lag
         window: deque[Batch | None] = deque([None] * lag, maxlen=lag + 1)
         for turn, newest in enumerate(chain(batches, [None] * lag)):
@@ -52,7 +58,15 @@ class Worker:
                 if batch is not None and (instruction.micro is None or instruction.micro < len(batch.micro_batches)):
                     yield from self._execute(instruction.shifted(turn), batch)
         yield from self._finish_sends()
-        return self._loss
+
+    def outcome(self) -> Outcome:
+        """Of the evaluation that has just run. Only here does it wait for the device."""
+        outcome = Outcome(float(self._loss), int(self._hits.pop(None, 0)))
+        while self._outputs:
+            rows, outputs = self._outputs.pop()
+            array = (outputs.float() if outputs.dtype is torch.bfloat16 else outputs).numpy()
+            outcome.outputs.update(zip(rows.tolist(), array, strict=True))
+        return outcome
 
     def _execute(self, instruction: Instruction, batch: Batch) -> Waiting:
         if instruction.peer is not None:
@@ -69,7 +83,7 @@ class Worker:
             given = self._actions[instruction.op](instruction, batch, taken)
         self._held.update(zip(instruction.gives, given, strict=True))
         if instruction.op is Op.STEP and (figures := self.updater.figures(instruction)):
-            self.meter.end_step(batch.number, figures)
+            self.meter.end_step(batch.number, figures, self._hits.pop(instruction.step, None))
 
     def _forward(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
         assert instruction.segment is not None and instruction.micro is not None
@@ -85,6 +99,7 @@ class Worker:
         flight = self._flights.pop(_trip(instruction))
         with self.updater.backward(instruction, flight):
             messages = self.passes[instruction.segment].backward(flight, taken)
+        self._count_hits(instruction.step, flight)
         return [messages[parcel.target] for parcel in instruction.gives]
 
     def _weights(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
@@ -93,10 +108,18 @@ class Worker:
         return []
 
     def _release(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
-        if (loss := self._flights.pop(_trip(instruction)).loss) is not None:
-            self._loss = self._loss + loss
+        flight = self._flights.pop(_trip(instruction))
+        if flight.outputs is not None:
+            self._outputs.append((batch.rows[instruction.micro or 0], flight.outputs.to("cpu", non_blocking=True)))
+        if flight.loss is not None:
+            self._loss = self._loss + flight.loss
+            self._count_hits(None, flight)
             self.evaluated += 1
         return [Message({}) for _ in instruction.gives]
+
+    def _count_hits(self, step: int | None, flight: Flight) -> None:
+        if flight.hits is not None:
+            self._hits[step] = flight.hits + self._hits.get(step, 0)
 
     def _transfer(self, instruction: Instruction, peer: int) -> None:
         if instruction.op is Op.RECEIVE:

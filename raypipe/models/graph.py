@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -43,6 +43,8 @@ class Unit:
     flops: int
     optional: bool = False
     """Whether LayerDrop may skip it. What would have read its output then gets its input."""
+    inputs: frozenset[str] = frozenset()
+    """Those of the task's bulky inputs whose data it needs."""
 
     @property
     def name(self) -> str:
@@ -91,6 +93,13 @@ class ModelGraph:
 
     def parameters(self, segments: Iterable[Segment]) -> set[str]:
         return {name for each in segments for unit in self.units[each.first : each.end] for name in unit.parameters}
+
+    def inputs_read(self, segments: Iterable[Segment]) -> set[str]:
+        return {name for each in segments for unit in self.units[each.first : each.end] for name in unit.inputs}
+
+    def frozen(self) -> "ModelGraph":
+        """The same with nothing to train."""
+        return replace(self, weights={name: each._replace(trained=False) for name, each in self.weights.items()})
 
     def segments(self, cuts: Sequence[int], placement: Sequence[int]) -> tuple[Segment, ...]:
         """The segments that begin at unit 0 and at each of `cuts`."""

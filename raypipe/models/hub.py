@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from raypipe.disk import fingerprint, sampled_digest
 from raypipe.errors import ConfigError, first_line
-from raypipe.models import internals
+from raypipe.models import internals, stretching
 from raypipe.seeds import derive_seed
 
 # Kernels from the hub would be code fetched at run time, with numbers of its own.
@@ -35,6 +35,8 @@ class HubSource:
     """Build it from the config alone, which is enough to plan."""
     has_task_head: bool = False
     """Whether what lies outside its base model is made for the task, and may change its size."""
+    origin: "HubSource | None" = None
+    """The model as it is saved, if this one takes pictures of another size."""
 
     @property
     def identity(self) -> Any:
@@ -43,6 +45,25 @@ class HubSource:
     @property
     def files(self) -> list[Path]:
         return [Path(self.name)] if os.path.isdir(self.name) else []
+
+    @property
+    def is_as_saved(self) -> bool:
+        """Whether its checkpoint was saved from this class, and so has its head."""
+        return self.model_class.__name__ in (self.config.architectures or ())
+
+    def with_settings(self, **changes: Any) -> "HubSource":
+        config = copy.deepcopy(self.config)
+        for key, value in changes.items():
+            setattr(config, key, value)
+        return replace(self, config=config)
+
+    def for_image_size(self, size: int) -> "HubSource | None":
+        """With its position embeddings stretched to fit. None if other weights depend on the size too."""
+        resized = self.with_settings(image_size=size)
+        fits = hasattr(self.config, "image_size") and stretching.is_possible(
+            self.model_class, self.config, resized.config
+        )
+        return replace(resized, origin=self) if fits else None
 
     @property
     def weights_at_hand(self) -> bool:
@@ -104,6 +125,11 @@ class HubSource:
                 vars(module)["gradient_checkpointing"] = False
         for parameter in model.parameters():  # as transformers leaves those that it has read, even if built frozen
             parameter.requires_grad_(parameter.is_floating_point())
+        if self.origin is not None and (grids := [key for key in missing if stretching.is_grid(key)]):
+            saved, absent = replace(self.origin, snapshot=self.snapshot, weightless=self.weightless).load(grids, seed)
+            for key in set(grids) - set(absent):
+                stretching.fill(model.get_parameter(key), saved.get_parameter(key))
+                missing.remove(key)
         internals.initialize(model, missing, lambda module: derive_seed(seed, "initialize", module))
         return model, missing
 

@@ -50,6 +50,11 @@ def initialize(model: nn.Module, keys: Collection[str], seed_for: Callable[[str]
             owner._init_weights(ancestors[-1])
 
 
+def classes_of(model_class: Any) -> Any:
+    """From a config's type to a model class, for an Auto class or for one model's own."""
+    return getattr(model_class, "_model_mapping", None) or {model_class.config_class: model_class}
+
+
 def router_logits() -> list[Tensor] | None:
     """The list to which hooks inside the layers add their routers' logits, if the running model collects them."""
     return (_active_collector.get() or {}).get("router_logits")

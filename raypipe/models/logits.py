@@ -58,6 +58,12 @@ class LazyLogits(Tensor):
             self.whole = self.finish(F.linear(self.hidden, self.weight.to(self.hidden.dtype), self.bias))
         return self.whole
 
+    def last(self) -> Tensor:
+        """Those of each row's last position."""
+        if self.whole is not None:
+            return self.whole[:, -1]
+        return self.finish(F.linear(self.hidden[:, -1], self.weight.to(self.hidden.dtype), self.bias))
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

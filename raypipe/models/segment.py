@@ -49,14 +49,15 @@ class SegmentModel:
             self._generators.append(torch.cuda.default_generators[device.index or 0])
 
     def __call__(
-        self, inputs: dict[Any, Any], outlines: list[Any], received: dict[Value, Tensor], seed: int
+        self, inputs: dict[Any, Any], outlines: list[Any], received: dict[Value, Tensor], seed: int, start: int = 0
     ) -> SegmentOutput:
         """Run on one micro-batch, given the outlines of all earlier units and the values that cross into this segment.
 
         Each unit, and the glue after it, draws from a seed of its own: the cuts don't change what dropout does.
+        These inputs make the model begin at unit `start`, as `encoder_outputs` makes it leave out its encoder.
         """
         output = SegmentOutput(list(outlines))
-        index = -1
+        index = start - 1
 
         def handle(call: Call) -> Any:
             nonlocal index

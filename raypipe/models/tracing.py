@@ -26,8 +26,13 @@ class _Inside(NamedTuple):
     unit: int
 
 
-_Source = Value | _Inside | str
-"""Where a tensor's data comes from: a unit's output, a unit's inside, or the parameter of that name."""
+@dataclass(frozen=True)
+class _Input:
+    name: str
+
+
+_Source = Value | _Inside | _Input | str
+"""Where a tensor's data comes from: a unit's output, a unit's inside, an input, or the parameter of that name."""
 
 
 @dataclass
@@ -37,13 +42,22 @@ class _Record:
     flops: int = 0
 
 
-def trace(units: Units, weights: dict[str, Weight], inputs: dict[Any, Any], result: Callable[[Any], Any]) -> ModelGraph:
-    """The graph of a model whose parameters are all ghosts. `result` picks the part of its output that is used."""
+def trace(
+    units: Units,
+    weights: dict[str, Weight],
+    inputs: dict[Any, Any],
+    result: Callable[[Any], Any],
+    watched: Iterable[str] = (),
+) -> ModelGraph:
+    """The graph of a model whose parameters are all ghosts.
+
+    `result` picks the part of its output that is used. Each unit learns which of the `watched` inputs it reads.
+    """
     draws = LayerDraws(keep=True)
-    graph = _trace(units, weights, inputs, result, draws)
+    graph = _trace(units, weights, inputs, result, watched, draws)
     if not draws.drawn:
         return graph
-    always = {unit.module for unit in _trace(units, weights, inputs, result, LayerDraws(keep=False)).units}
+    always = {unit.module for unit in _trace(units, weights, inputs, result, watched, LayerDraws(keep=False)).units}
     marked: list[Unit] = []
     for unit in graph.units:
         # In the place of a dropped layer's output it may get what the code before that layer made of some parameters.
@@ -54,9 +68,15 @@ def trace(units: Units, weights: dict[str, Weight], inputs: dict[Any, Any], resu
 
 
 def _trace(
-    units: Units, weights: dict[str, Weight], inputs: dict[Any, Any], result: Callable[[Any], Any], draws: LayerDraws
+    units: Units,
+    weights: dict[str, Weight],
+    inputs: dict[Any, Any],
+    result: Callable[[Any], Any],
+    watched: Iterable[str],
+    draws: LayerDraws,
 ) -> ModelGraph:
     tracer = _Tracer(units.model)
+    tracer.sources |= {_storage(inputs[name]): frozenset({_Input(name)}) for name in watched}
     buffers = {buffer: buffer.clone() for buffer in units.model.buffers()}
     try:
         with private_randomness(), torch.no_grad(), draws, Hollow(), tracer, units.handled_by(tracer.unit):
@@ -146,7 +166,8 @@ class _Tracer(TorchDispatchMode):
         for index, record in enumerate(self.records):
             reads = frozenset(each for each in record.sources if isinstance(each, Value) and each.unit < index)
             parameters = frozenset(each for each in record.sources if isinstance(each, str))
-            units.append(Unit(record.module, calls[record.module], reads, parameters, record.flops))
+            inputs = frozenset(each.name for each in record.sources if isinstance(each, _Input))
+            units.append(Unit(record.module, calls[record.module], reads, parameters, record.flops, inputs=inputs))
             calls[record.module] += 1
             earliest = min((each.unit for each in record.sources if isinstance(each, _Inside)), default=index)
             bonds.update(range(earliest + 1, index + 1))

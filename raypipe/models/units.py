@@ -27,6 +27,8 @@ class Call(NamedTuple):
 
 Handler = Callable[[Call], Any]
 
+CROSS_MASK = "cross_attention_mask"
+"""An input that goes to the decoder alone. Models otherwise take that mask from the encoder's."""
 _LISTS = (nn.ModuleList, nn.Sequential)
 
 
@@ -45,7 +47,16 @@ class Units:
     def call_model(self, inputs: dict[Any, Any]) -> Any:
         """The inputs whose keys are numbers go by position."""
         args = [value for key, value in inputs.items() if isinstance(key, int)]
-        return self.model(*args, **{key: value for key, value in inputs.items() if isinstance(key, str)})
+        kwargs = {key: value for key, value in inputs.items() if isinstance(key, str)}
+        if (mask := kwargs.pop(CROSS_MASK, None)) is None:
+            return self.model(*args, **kwargs)
+
+        def swap(_: Any, given: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            return given, named | {"encoder_attention_mask": mask}
+
+        model: Any = self.model
+        with model.get_decoder().register_forward_pre_hook(swap, with_kwargs=True):
+            return model(*args, **kwargs)
 
     @contextmanager
     def handled_by(self, handler: Handler | None) -> Iterator[None]:

@@ -127,6 +127,7 @@ def _recipe(job: Job) -> Any:
         job.model.identity,
         list(job.graph.weights.items()),
         config.task,
+        config.data.pack,
         config.optimizer.name,
         job.dtype,
         ragged,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from raypipe.data.batching import Shape, micro_batches
+from raypipe.data.batching import Batching, Shape
 from raypipe.engine.job import Job
 
 _SAMPLED_STEPS = 64
@@ -10,15 +10,14 @@ _SAMPLED_STEPS = 64
 
 def typical_and_largest(job: Job, parts: int) -> tuple[Shape, Shape]:
     """For steps in `parts` micro-batches."""
-    rows, batch, regroup = job.train, job.config.batch, not job.config.is_asynchronous
+    rows, batch, batching = job.train, job.config.batch, Batching(job.config, job.train, parts)
     order = np.random.default_rng(0).permutation(len(rows))[: _SAMPLED_STEPS * batch]
     steps = [step for step in np.split(order, range(batch, len(order), batch)) if len(step) == min(batch, len(order))]
-    groups = [group for step in steps for group in micro_batches(step, rows.lengths, parts, regroup)]
-    sizes = np.array([(len(each), rows.lengths[each].max(), rows.targets[each].max()) for each in groups], np.int64)
+    sizes = np.array([batching.shape(group) for step in steps for group in batching.of_step(step)], np.int64)
     count = max(1, round(sizes[:, 0].mean()))
     length, targets = (round((sizes[:, 0] * sizes[:, column]).mean() / count) for column in (1, 2))
     longest, most = int(rows.lengths.max()), int(rows.targets.max())
-    typical = Shape(count, min(length, longest), min(targets, most))
+    typical = Shape(count, min(length, int(sizes[:, 1].max())), min(targets, int(sizes[:, 2].max())))
 
     worst = Shape(*sizes[np.argmax(sizes[:, 0] * (sizes[:, 1] + sizes[:, 2]))].tolist())
     alone = Shape(1, longest, most)

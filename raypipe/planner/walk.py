@@ -76,7 +76,8 @@ class Walk(Generic[T]):
             yield
             output = call.forward(*args, **kwargs)
             if isinstance(output, LazyLogits):
-                output = self.job.task.loss((output, None), self.batch.labels, 1.0).objective
+                scale = 1.0 if self.job.graph.learning else None
+                output = self.job.task.loss((output, None), self.batch.labels, scale).objective
             yield
             with torch.autocast(self.device.type, enabled=False):
                 if roots := [each for each in _tensors(output) if each.requires_grad]:

@@ -21,7 +21,7 @@ RUN_FORMAT = 1
 _MAY_CHANGE = {
     *("stages", "replicas", "cuts", "placement", "segments", "schedule", "recompute", "transport", "memory"),
     *("gpus_per_stage", "cpus_per_stage", "hardware.tflops", "hardware.link"),
-    *("retries", "steps", "epochs", "out", "trace", "log_gap"),
+    *("retries", "steps", "epochs", "out", "trace", "log_gap", "data.workers"),
 }
 _KEPT_IF_UNSET = {"agg", "device", "precision", "data.max_length"}
 _ELSEWHERE = "Choose another out."
@@ -34,7 +34,8 @@ def new_folder_name() -> str:
 class RunFolder:
     """Nothing is written before `start`. The lock is the kernel's, on the folder itself, so it dies with the run."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, command: str = "train") -> None:
+        self.command = command
         self.path, self.logs, self.model, self.adapter = path, path / "logs", path / "model", path / "adapter"
         self.record: dict[str, Any] | None = None
         """run.json, if the folder holds a run."""
@@ -60,6 +61,10 @@ class RunFolder:
         """Refuse `config` unless it continues the run that is here."""
         if self.record is None:
             return
+        if self.record["command"] != self.command:
+            held = "an evaluation" if self.command == "train" else "a training run"
+            other = f", or score its checkpoints with `raypipe eval {self.path}`" * (self.command == "eval")
+            raise ConfigError(f"out={self.path} holds {held}. Choose another out{other}.")
         stored = flatten(Config.model_validate(self.record["config"]).model_dump(mode="json"))
         for key, value in flatten(config.model_dump(mode="json")).items():
             if key not in _MAY_CHANGE and value != stored[key] and not (value is None and key in _KEPT_IF_UNSET):
@@ -81,7 +86,9 @@ class RunFolder:
     def is_finished(self, steps: int) -> bool:
         return self.record is not None and self.record["finished"] == steps and self.model.is_dir()
 
-    def start(self, config: Config, plan: Plan, contents: dict[str, str], steps: int) -> None:
+    def start(
+        self, config: Config, plan: Plan, contents: dict[str, str], steps: int, labels: list[str] | None = None
+    ) -> None:
         try:
             if self._lock is None:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -89,9 +96,8 @@ class RunFolder:
                 if self.record is not None:
                     raise ConfigError(f"out={self.path} was just taken by another run. Choose another out.")
             settings = config.model_dump(mode="json")
-            self._write_record(
-                {"format": RUN_FORMAT, "config": settings, "contents": contents, "steps": steps, "finished": None}
-            )
+            facts = {"config": settings, "contents": contents, "labels": labels, "steps": steps, "finished": None}
+            self._write_record({"format": RUN_FORMAT, "command": self.command} | facts)
         except OSError as error:
             raise ConfigError(f"out={self.path} can't be written: {error.strerror}. Choose another out.") from None
         write_text(self.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
@@ -131,17 +137,15 @@ class RunFolder:
             raise
 
     def _read_record(self) -> dict[str, Any] | None:
-        if all(entry.name.endswith(PARTIAL) for entry in self.path.iterdir()):
-            return None
-        try:
-            record: dict[str, Any] = json.loads((self.path / "run.json").read_bytes())
-            newer = record["format"] > RUN_FORMAT
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            raise ConfigError(
-                f"out={self.path} holds files that are not a raypipe run. Name a new or empty folder."
-            ) from None
-        if newer:
-            raise ConfigError(
-                f"out={self.path} was written by a newer raypipe. Upgrade raypipe, or choose another out."
-            )
-        return record
+        return None if all(entry.name.endswith(PARTIAL) for entry in self.path.iterdir()) else read_record(self.path)
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    try:
+        record: dict[str, Any] = json.loads((folder / "run.json").read_bytes())
+        newer = record["format"] > RUN_FORMAT
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        raise ConfigError(f"out={folder} holds files that are not a raypipe run. Name a new or empty folder.") from None
+    if newer:
+        raise ConfigError(f"out={folder} was written by a newer raypipe. Upgrade raypipe, or choose another out.")
+    return {"command": "train", "labels": None} | record

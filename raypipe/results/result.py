@@ -1,4 +1,4 @@
-"""What `raypipe.train` returns."""
+"""What `raypipe.train` and `raypipe.evaluate` return."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +13,11 @@ class Result:
     path: Path
     """The run folder. The trained model is in `path / "model"`."""
     metrics: dict[str, float]
-    """The last evaluation's `eval_loss` and task metrics, the last finite training `loss`, and `total_time`."""
+    """The last evaluation's `eval_loss` and task metrics, the last finite training `loss`, and `total_time`.
+
+    Of several evaluation sets, the first gives these names, and each also gives its own, such as `test_acc`.
+    """
     steps: "pd.DataFrame" = field(repr=False)
     """steps.parquet: a row per optimizer step."""
     evals: "pd.DataFrame" = field(repr=False)
-    """evals.parquet: a row per evaluation."""
+    """evals.parquet: a row per evaluation and set."""

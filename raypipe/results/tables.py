@@ -1,6 +1,7 @@
 """The Parquet tables of a run."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +16,12 @@ TABLES_FORMAT = 1
 Row = dict[str, Any]
 
 # Any other column is a float64 too: tasks add their metrics to the evaluations.
-_INTEGERS = {"step", "epoch", "stage", "replica", "tokens", "labels", "peak_memory"}
+_TYPES = dict.fromkeys(("step", "epoch", "stage", "replica", "tokens", "labels", "peak_memory"), pa.int64())
+_TYPES["set"] = pa.string()
 _COLUMNS = {
     "steps": ("step", "epoch", "loss", "lr", "grad_norm", "tokens", "labels", "seconds", "loss_scale"),
     "stages": ("step", "stage", "grad_norm", "gap", "idle", "peak_memory", "replica", "staleness"),
-    "evals": ("step", "epoch", "total_time", "eval_loss"),
+    "evals": ("step", "epoch", "total_time", "set", "eval_loss"),
 }
 
 
@@ -51,6 +53,13 @@ class StageReport(NamedTuple):
     idle: float
     peak_memory: int
     spans: list[Span]
+    hits: int
+    """The labels that this worker saw guessed, in a task that counts them."""
+
+
+def metrics_of(evaluation: Row) -> dict[str, float]:
+    position = ("step", "epoch", "total_time", "set")
+    return {key: value for key, value in evaluation.items() if key not in position and value is not None}
 
 
 @dataclass
@@ -73,19 +82,31 @@ class Tables:
     def total_time(self) -> float:
         return math.fsum(row["seconds"] for row in self.steps)
 
-    def write(self) -> None:
-        for name in _COLUMNS:
+    def add_evaluation(self, row: Row) -> None:
+        """In the place of any of the same step and set."""
+        keys = [(each["step"], each["set"]) for each in self.evals]
+        at = keys.index(key) if (key := (row["step"], row["set"])) in keys else len(keys)
+        self.evals[at : at + 1] = [row]
+        self.evals.sort(key=lambda each: each["step"])
+
+    def write(self, names: Iterable[str] = _COLUMNS) -> None:
+        for name in names:
             with replacing(self.folder / f"{name}.parquet") as scratch:
                 pq.write_table(self._table(name), scratch)
 
     def result(self) -> Result:
-        metrics = {key: value for row in self.evals[-1:] for key, value in row.items() if key not in ("step", "epoch")}
+        last = [row for row in self.evals if row["step"] == self.evals[-1]["step"]]
+        metrics = {key: value for row in last[:1] for key, value in metrics_of(row).items()}
+        if len(last) > 1:
+            metrics |= {f"{row['set']}_{key}": value for row in last for key, value in metrics_of(row).items()}
         losses = [row["loss"] for row in self.steps if row["labels"] and math.isfinite(row["loss"])]
         metrics |= {"total_time": self.total_time} | ({"loss": losses[-1]} if losses else {})
         return Result(self.folder, metrics, self._table("steps").to_pandas(), self._table("evals").to_pandas())
 
     def _table(self, name: str) -> Any:
         rows = getattr(self, name)
-        columns = dict.fromkeys([*_COLUMNS[name], *(rows[-1] if rows else ())])
-        fields = [(column, pa.int64() if column in _INTEGERS else pa.float64()) for column in columns]
+        columns = dict.fromkeys(
+            [*_COLUMNS[name], *(key for row in (rows if name == "evals" else rows[-1:]) for key in row)]
+        )
+        fields = [(column, _TYPES.get(column, pa.float64())) for column in columns]
         return pa.Table.from_pylist(rows, pa.schema(fields, metadata={"raypipe.format": str(TABLES_FORMAT)}))

@@ -1,17 +1,22 @@
 """The entry points. Mistakes that can be seen without torch are reported before its slow import."""
 
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from raypipe.config import load_config
 from raypipe.config.reading import ConfigSource
+from raypipe.errors import ConfigError
 from raypipe.results.folder import RunFolder, new_folder_name
 from raypipe.results.result import Result
 from raypipe.run.chatter import Chatter
+from raypipe.run.checkpoints import PastRun
 from raypipe.run.checks import checked
-from raypipe.run.display import open_display
-from raypipe.run.objects import Objects
+from raypipe.run.display import Display, open_display
+from raypipe.run.objects import Handed, Objects
+from raypipe.user_task import Task
 
 
 def train(
@@ -22,6 +27,7 @@ def train(
     loss: Callable[[Any, Any], Any] | None = None,
     data: Any = None,
     eval_data: Any = None,
+    task: Task | None = None,
     quiet: bool = False,
 ) -> Result:
     """Fine-tune a model through a pipeline of Ray actors. The same call again resumes the run in `out`.
@@ -29,35 +35,121 @@ def train(
     `config` is a dict or the path of a YAML file, and `overrides` are `key=value` strings. `quiet` turns off the
     progress bar and the summary. Raises `ConfigError` for a bad config or bad data, and `RunError` if the run fails.
 
+    `data` and `eval_data`, like `data.train` and `data.eval` in a dict, may be a `datasets.Dataset`, a DataFrame or a
+    list of dicts. `task` may be a `raypipe.Task` of your own.
+
     To train any `torch.nn.Module`, leave `model`, `task` and the data paths out of the config, and pass the `model`,
     `data` as a sequence of (inputs, target) pairs, and `loss(output, targets)`, which returns the mean over the rows.
     `model` ends up with the trained weights.
     """
-    objects = Objects(model, loss, data, eval_data)
-    given = objects.settings() if any(each is not None for each in objects) else None
-    settings = checked(load_config(config, overrides, given=given), has_paths=not given)
+    objects: Objects | Handed = Objects(model, loss, data, eval_data)
+    if isinstance(objects, Objects) and (model is not None or loss is not None):
+        settings = checked(load_config(config, overrides, given=objects.settings()), has_paths=False)
+    else:
+        named, objects = Handed.out_of(config, {"data.train": data, "data.eval": eval_data, "task": task})
+        settings = checked(load_config(named, overrides), handed=objects)
     path = Path(settings.out or new_folder_name()).absolute()
     with RunFolder(path) as folder:
         folder.check_settings(settings)
-        with open_display(quiet) as display, Chatter() as chatter:
-            display.status("Loading torch and transformers")
+        with _console(quiet) as (display, chatter):
             from raypipe.run.session import run_training
 
             try:
-                return run_training(
-                    settings.updated(out=str(path)), objects if given else None, folder, display, chatter
-                )
+                return run_training(settings.updated(out=str(path)), objects, folder, display, chatter)
             except KeyboardInterrupt as interrupt:
                 if folder.record is not None:
                     interrupt.add_note(f"The same settings, with out={path}, resume from the last checkpoint.")
                 raise
 
 
+def evaluate(
+    config: ConfigSource = None,
+    overrides: Iterable[str] = (),
+    *,
+    step: int | None = None,
+    all_steps: bool = False,
+    eval_data: Any = None,
+    task: Task | None = None,
+    quiet: bool = False,
+) -> Result:
+    """Score `model` on `data.eval` through the pipeline, and write evals.parquet under `out`.
+
+    If `config` is a run folder, score its latest checkpoint, that of `step`, or all. The rows join its evals.parquet.
+    """
+    if isinstance(config, str | os.PathLike) and os.path.isdir(os.path.expanduser(config)):
+        if eval_data is not None or task is not None:
+            raise ConfigError("A run folder takes no objects. Name the data among the overrides, as data.eval=FILE.")
+        return _evaluate_run(PastRun(Path(config)), overrides, step, all_steps, quiet)
+    if step is not None or all_steps:
+        raise ConfigError("--step and --all choose among a run's checkpoints. Give its folder: raypipe eval RUN --all.")
+    named, handed = Handed.out_of(config, {"data.eval": eval_data, "task": task})
+    settings = load_config(named, overrides, needs="data.eval")
+    settings = checked(settings.updated(data=settings.data.model_copy(update={"train": None})), handed=handed)
+    path = Path(settings.out or new_folder_name()).absolute()
+    with RunFolder(path, "eval") as folder:
+        folder.check_settings(settings)
+        with _console(quiet) as (display, chatter):
+            from raypipe.run.scoring import score_model
+
+            return score_model(settings.updated(out=str(path)), handed, folder, display, chatter)
+
+
+def export(
+    run: str | os.PathLike[str], destination: str | os.PathLike[str], *, step: int | None = None, quiet: bool = False
+) -> Path:
+    """Write a run's latest checkpoint, or that of `step`, as a Hugging Face folder. It must be new or empty."""
+    past, path = PastRun(Path(run)), Path(destination).expanduser().absolute()
+    if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
+        raise ConfigError(f"{destination} exists already. Name a new or empty folder.")
+    (chosen,) = past.steps(step, False, Display())
+    with _console(quiet) as (display, chatter):
+        from raypipe.run.exporting import export_checkpoint
+
+        export_checkpoint(past, chosen, path.resolve(), display, chatter)
+    return path
+
+
+def score(predictions: str | os.PathLike[str], data: str | os.PathLike[str]) -> dict[str, float]:
+    """Exact match and F1 of a JSON file of answers by id, against the questions in `data`. No model is involved."""
+    from raypipe.run.answer_file import score_answers
+
+    return score_answers(Path(predictions), os.fspath(data), Display())
+
+
 def describe_plan(config: ConfigSource = None, overrides: Iterable[str] = ()) -> str:
     """The plan that `train` would follow, as text."""
-    settings = checked(load_config(config, overrides, needs_data=False))
-    with open_display(quiet=False) as display, Chatter() as chatter:
-        display.status("Loading torch and transformers")
+    settings = checked(load_config(config, overrides, needs=None))
+    with _console(quiet=False) as (display, chatter):
         from raypipe.run.planning import run_planning
 
         return run_planning(settings, display, chatter)
+
+
+def describe_data(config: ConfigSource = None, overrides: Iterable[str] = ()) -> str:
+    """Each split's lengths, truncation and padding, as text."""
+    settings = checked(load_config(config, overrides, needs=None))
+    if settings.data.train is None and settings.data.eval is None:
+        raise ConfigError("There is no data to describe. Set data.train or data.eval.")
+    with _console(quiet=False) as (display, chatter):
+        from raypipe.run.data_report import describe
+
+        return describe(settings, display, chatter)
+
+
+def _evaluate_run(run: PastRun, overrides: Iterable[str], step: int | None, all_steps: bool, quiet: bool) -> Result:
+    steps, settings = run.steps(step, all_steps, Display()), run.config(overrides)
+    path = Path(settings.out or run.path)
+    with RunFolder(path, "train" if path == run.path else "eval") as folder:
+        if path != run.path:
+            folder.check_settings(settings)
+        with _console(quiet) as (display, chatter):
+            from raypipe.run.scoring import score_checkpoints
+
+            return score_checkpoints(run, steps, settings, folder, display, chatter)
+
+
+@contextmanager
+def _console(quiet: bool) -> Iterator[tuple[Display, Chatter]]:
+    with open_display(quiet) as display, Chatter() as chatter:
+        display.status("Loading torch and transformers")
+        yield display, chatter

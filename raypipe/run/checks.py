@@ -1,20 +1,32 @@
 """Checking a config against the disk and against what raypipe offers, in an instant."""
 
 import os
+from typing import Any
 
 from raypipe.algorithms import ALGORITHMS, ASYNC
 from raypipe.config import Config, flatten
 from raypipe.data.files import find_files
+from raypipe.data.presets import PRESETS, tasks_of
+from raypipe.data.sources import hub_id, is_saved_dataset
 from raypipe.errors import ConfigError, unknown_name
 from raypipe.optim.rates import RATE_SCHEDULES
+from raypipe.run.objects import NOTHING_HANDED, Handed
 from raypipe.schedules import SCHEDULES
 
+PACKING_TASKS = ("causal_lm", "masked_lm", "span_corruption", "denoising", "seq2seq")
+TASK_NAMES = (*PACKING_TASKS, "classification", "regression", "question_answering", "image_classification")
 
-def checked(config: Config, has_paths: bool = True) -> Config:
+
+def checked(config: Config, has_paths: bool = True, handed: Handed = NOTHING_HANDED) -> Config:
     """`config` with absolute paths, so that it means the same in every process and folder."""
+    config = _with_preset(config)
     settings = flatten(config.model_dump())
-    if config.data.pack:
-        raise ConfigError("data.pack=true is not supported by this version of raypipe. Leave data.pack out.")
+    if has_paths and not handed.task and config.task not in TASK_NAMES:
+        raise unknown_name("task", config.task, TASK_NAMES)
+    if config.data.pack and config.task not in PACKING_TASKS:
+        raise ConfigError(
+            f"task={config.task} has one output for each row, so its examples can't share one. Leave data.pack out."
+        )
     if config.replicas > config.batch:
         raise ConfigError(
             f"replicas={config.replicas} is more than batch={config.batch}, so some would have no rows. Raise batch."
@@ -42,13 +54,36 @@ def checked(config: Config, has_paths: bool = True) -> Config:
     )
     if not has_paths:
         return config
-    paths = {name: _data_path(name, path) for name in ("train", "eval") if (path := getattr(config.data, name))}
+    paths = {name: _located(f"data.{name}", getattr(config.data, name), handed) for name in ("train", "eval")}
     return config.updated(model=_model_path(config.model), data=config.data.model_copy(update=paths))
 
 
-def _data_path(name: str, path: str) -> str:
-    find_files(f"data.{name}", os.path.expanduser(path))
-    return _absolute(path)
+def _with_preset(config: Config) -> Config:
+    name, data = config.data.preset, config.data
+    if name is None:
+        return config
+    if (preset := PRESETS.get(name)) is None:
+        raise unknown_name("data.preset", name, PRESETS)
+    task = preset.task if config.task == "auto" else config.task
+    if task not in tasks_of(preset):
+        raise ConfigError(f"data.preset={name} is not for task={task}. Use task={' or '.join(tasks_of(preset))}.")
+    defaults = {"subset": preset.subset} | preset.settings
+    unset = {
+        key: value for key, value in defaults.items() if key not in data.model_fields_set or getattr(data, key) is None
+    }
+    return config.updated(task=task, data=data.model_copy(update=unset))
+
+
+def _located(key: str, location: Any, handed: Handed) -> Any:
+    if isinstance(location, dict):
+        return {name: _located(f"{key}.{name}", each, handed) for name, each in location.items()}
+    if location is None or location in handed.tables or hub_id(location):
+        return location
+    if location == f"<{key}>":
+        raise ConfigError(f"{key} was an object in Python, which a config does not hold. Name a file.")
+    if not is_saved_dataset(os.path.expanduser(location)):
+        find_files(key, os.path.expanduser(location))
+    return _absolute(location)
 
 
 def _model_path(model: str) -> str:

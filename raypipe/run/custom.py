@@ -1,8 +1,7 @@
 """From a user's own module, loss function and rows to a job."""
 
-import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raypipe.config import Config
+from raypipe.config import UNNAMED_SET, Config
 from raypipe.data.files import digest
 from raypipe.data.rows import Rows, write_rows
 from raypipe.disk import cache_folder, fingerprint
@@ -23,7 +22,7 @@ from raypipe.models.randomness import private_randomness
 from raypipe.models.units import Units
 from raypipe.run.display import Display
 from raypipe.run.objects import Objects
-from raypipe.run.preparation import Prepared, check_names, examined
+from raypipe.run.preparation import Prepared, check_names, examined, source_code
 from raypipe.tasks.custom import CustomTask
 
 
@@ -48,7 +47,7 @@ def prepared_objects(config: Config, objects: Objects, display: Display) -> Iter
         for path, (name, rows) in zip(paths, given.items(), strict=True):
             write_rows(path, task.columns, task.examples((rows[index] for index in range(len(rows))), name))
         train, *others = map(Rows.open, paths)
-        job = Job(config, source, graph, task, train, others[0] if others else None)
+        job = Job(config, source, graph, task, train, dict(zip([UNNAMED_SET], others, strict=False)))
         # Not the trained weights, which a resumed run takes from its checkpoint.
         frozen = [each.detach().double().sum().item() for each in objects.model.parameters() if not each.requires_grad]
         contents = {
@@ -60,9 +59,7 @@ def prepared_objects(config: Config, objects: Objects, display: Display) -> Iter
 
 
 def _code(function: Any) -> str:
-    with suppress(OSError, TypeError):
-        return inspect.getsource(function)
-    return repr(function) if isinstance(function, nn.Module) else type(function).__name__
+    return source_code(function) or (repr(function) if isinstance(function, nn.Module) else type(function).__name__)
 
 
 def _try_loss(source: ModuleSource, config: Config, task: CustomTask) -> None:

@@ -1,48 +1,95 @@
-"""Writing a run's final model, and its adapter if it has one."""
+"""Writing a model as a Hugging Face folder, and its adapter if it has one: at a run's end, or from a checkpoint."""
 
+import gc
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from raypipe.disk import PARTIAL, fresh_folder
+from raypipe.checkpoint.shards import why_unreadable
+from raypipe.disk import PARTIAL, fresh_folder, write_json
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
+from raypipe.errors import ConfigError
 from raypipe.models import lora
 from raypipe.models.export import name_shards, write_tensors
+from raypipe.models.loading import CPU
 from raypipe.models.training_set import trained_whole
+from raypipe.plan import Plan
 from raypipe.results.folder import RunFolder
-from raypipe.run.preparation import Prepared
+from raypipe.run.chatter import Chatter
+from raypipe.run.checkpoints import PastRun
+from raypipe.run.display import Display
+from raypipe.run.preparation import Prepared, Purpose, prepare
+from raypipe.transports.local import local_transports
+
+Each = Callable[[Callable[[Stage], Any]], list[Any]]
+"""Calls a method on every stage."""
 
 
 def export(prepared: Prepared, pipeline: Pipeline, folder: RunFolder) -> None:
-    job = prepared.job
-    if job.config.lora is not None:
-        with _replacing(folder.adapter, prepared) as scratch:
-            _write_adapter(prepared, pipeline, scratch)
-    with _replacing(folder.model, prepared) as scratch:
-        if job.config.lora is None or job.config.lora.merge:
-            name_shards(scratch, dict(pipeline.each(partial(Stage.export, folder=scratch))))
-            job.model.write_configs(prepared.skeleton, scratch)
-        else:
-            shutil.copytree(folder.adapter, scratch, dirs_exist_ok=True)
+    settings = prepared.job.config.lora
+    if settings is not None:
+        _write_adapter(prepared, pipeline.each, folder.adapter)
+    (_write_adapter if settings is not None and not settings.merge else _write_model)(
+        prepared, pipeline.each, folder.model
+    )
 
 
-def _write_adapter(prepared: Prepared, pipeline: Pipeline, folder: Path) -> None:
+def export_checkpoint(run: PastRun, step: int, destination: Path, display: Display, chatter: Chatter) -> None:
+    """In this process, one stage after another. So it needs no GPU, and the memory of one stage's weights."""
+    chatter.capture()
+    checkpoint = run.checkpoints.folder(step)
+    if problem := why_unreadable(checkpoint):
+        raise ConfigError(f"{checkpoint} can't be read ({problem}). Choose another step.")
+    prepared = prepare(run.config(to_evaluate=False), display, Purpose.REVISIT)
+    run.check_model(prepared.contents)
+    config, graph = prepared.job.config, prepared.job.graph
+    job = replace(prepared.job, config=config.updated(alg="1f1b", precision="fp32"))
+    segments = graph.segments(graph.find_cuts(config.cuts or []), config.placement or [0])
+    plan = Plan(segments, "1f1b", 1, graph.ties(segments))
+
+    def on_stage(method: Callable[[Stage], Any], index: int) -> Any:
+        display.advance("Exporting", index, plan.stages)
+        gc.collect()  # the stage before makes room
+        stage = Stage(job, plan, index, CPU, local_transports(1)[0])
+        stage.adopt(checkpoint)
+        return method(stage)
+
+    def each(method: Callable[[Stage], Any]) -> list[Any]:
+        return [on_stage(method, index) for index in range(plan.stages)]
+
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    (_write_adapter if config.lora is not None and not config.lora.merge else _write_model)(prepared, each, destination)
+    display.conclude(f"Step {step} is in {destination}")
+
+
+def _write_model(prepared: Prepared, each: Each, folder: Path) -> None:
+    with _replacing(folder, prepared) as scratch:
+        name_shards(scratch, dict(each(partial(Stage.export, folder=scratch))))
+        prepared.job.model.write_configs(prepared.skeleton, scratch)
+
+
+def _write_adapter(prepared: Prepared, each: Each, folder: Path) -> None:
     """An adapter is one file, and small, so the driver puts it together."""
     job, skeleton = prepared.job, prepared.skeleton
     whole = trained_whole(skeleton, job.config, job.model.heads(skeleton))
-    parts = pipeline.each(partial(Stage.adapter, whole=whole))
-    write_tensors({name: each for part in parts for name, each in part.items()}, folder / "adapter_model.safetensors")
-    lora.write_config(skeleton, folder, job.model.name, job.task.peft_type, whole)
+    tensors = {name: tensor for part in each(partial(Stage.adapter, whole=whole)) for name, tensor in part.items()}
+    with _replacing(folder, prepared) as scratch:
+        write_tensors(tensors, scratch / "adapter_model.safetensors")
+        lora.write_config(skeleton, scratch, job.model.name, job.task.peft_type, whole)
+        if prepared.labels:  # an adapter's own config has no room for them
+            write_json(scratch / "labels.json", prepared.labels)
 
 
 @contextmanager
 def _replacing(folder: Path, prepared: Prepared) -> Iterator[Path]:
     scratch = fresh_folder(folder.with_name(f".{folder.name}{PARTIAL}"))
     yield scratch
-    if prepared.tokenizer is not None:
-        prepared.tokenizer.save_pretrained(scratch)
+    if prepared.processor is not None:
+        prepared.processor.save_pretrained(scratch)
     shutil.rmtree(folder, ignore_errors=True)
     scratch.rename(folder)

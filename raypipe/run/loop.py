@@ -3,19 +3,19 @@
 from functools import partial
 
 from raypipe.checkpoint.store import Checkpoints
-from raypipe.data.batching import evaluation_batches
+from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
-from raypipe.engine.stage import Progress, Stage
+from raypipe.engine.stage import Stage
 from raypipe.errors import RunError
 from raypipe.plan import Plan
 from raypipe.results.folder import RunFolder
 from raypipe.results.result import Result
 from raypipe.results.tables import Tables
 from raypipe.run.display import Display
+from raypipe.run.evaluation import Evaluator
 from raypipe.run.exporting import export
 from raypipe.run.preparation import Prepared
 from raypipe.run.step_log import StepLog
-from raypipe.run.summaries import scores
 
 _CHECKPOINT_EVERY = 500
 
@@ -28,6 +28,7 @@ class Loop:
         self.step = max(self.checkpoints.whole(), default=0)
         self.tables = Tables.read(folder.path, up_to=self.step or -1)
         self.log = StepLog(self.job, plan, self.tables, display)
+        self.evaluator = Evaluator(prepared, plan, pipeline, self.tables, display)
 
     def run(self) -> Result:
         self._restore()
@@ -49,21 +50,14 @@ class Loop:
         if self.step:
             self.display.say(f"Resuming after step {self.step}")
             self.pipeline.each(partial(Stage.restore, folder=self.checkpoints.folder(self.step)))
-        elif new := sorted({name for names in self.pipeline.each(Stage.initialized) for name in names}):
-            listed = ", ".join(new[:3]) + (f" and {len(new) - 3} more" if len(new) > 3 else "")
-            self.display.warn(f"The model's checkpoint lacks {listed}. They start from random values.")
-            if frozen := [
-                name for name in new if name in self.job.graph.weights and not self.job.graph.weights[name].trained
-            ]:
-                key = (
-                    "Take its module out of freeze" if self.job.config.lora is None else "Add its module to lora.train"
-                )
-                self.display.warn(f"{frozen[0]} is frozen, so it stays random, and is in no adapter. {key}.")
+        else:
+            warn_of_new_weights(self.job, self.pipeline, self.display, is_training=True)
 
     def _stretch(self) -> None:
         config, epoch = self.job.config, self.job.order.steps_per_epoch
-        evaluations = [] if self.job.eval is None else [config.eval_every or epoch]
-        saves = [config.checkpoint.every] if config.checkpoint.every else [epoch, _CHECKPOINT_EVERY]
+        evaluations = [config.eval_every or epoch] if self.job.evals else []
+        periods = config.checkpoint.every, epoch * (config.checkpoint.every_epochs or 0)
+        saves = [each for each in periods if each] or [epoch, _CHECKPOINT_EVERY]
         end = min(self.job.steps, *(self.step - self.step % period + period for period in evaluations + saves))
         self.log.begin_stretch()
         self.pipeline.each(partial(Stage.train, steps=range(self.step + 1, end + 1)), self.log.add)
@@ -73,23 +67,13 @@ class Loop:
         self._evaluate_if_due()
 
     def _evaluate_if_due(self) -> None:
-        rows, config = self.job.eval, self.job.config
+        config = self.job.config
         period = config.eval_every or self.job.order.steps_per_epoch
         due = self.step == self.job.steps or (self.step % period == 0 if self.step else config.eval_at_start)
-        if rows is None or not due or any(row["step"] == self.step for row in self.tables.evals):
-            return
-        total = len(evaluation_batches(rows.lengths, self.job.config.batch, self.plan.agg * self.plan.replicas))
-
-        def watch(progress: list[Progress]) -> None:
-            self.display.advance("Evaluating", sum(each.evaluated for each in progress), total)
-
-        self.display.advance("Evaluating", 0, total)
-        loss = sum(self.pipeline.each(Stage.evaluate, watch)) / int(rows.labels.sum())
-        metrics = {"eval_loss": loss, **self.job.task.metrics(loss)}
-        position = {"step": self.step, "epoch": self.job.order.epoch(self.step), "total_time": self.tables.total_time}
-        self.tables.evals.append(position | metrics)
-        self.tables.write()
-        self.display.say(f"Evaluation at step {self.step}: {scores(metrics)}")
+        done = {row["set"] for row in self.tables.evals if row["step"] == self.step}
+        for name in [name for name in self.job.evals if due and name not in done]:
+            self.tables.write()
+            self.evaluator.evaluate(name, self.step, self.job.order.epoch(self.step), self.tables.total_time)
 
     def _save(self) -> None:
         if not all(self.pipeline.each(Stage.is_finite)):
@@ -103,3 +87,15 @@ class Loop:
         files = self.pipeline.each(partial(Stage.save, folder=self.checkpoints.begin(self.step)))
         self.tables.write()
         self.checkpoints.commit(self.step, files, self.job.config.checkpoint.keep)
+
+
+def warn_of_new_weights(job: Job, pipeline: Pipeline, display: Display, is_training: bool) -> None:
+    if not (new := sorted({name for names in pipeline.each(Stage.initialized) for name in names})):
+        return
+    listed = ", ".join(new[:3]) + (f" and {len(new) - 3} more" if len(new) > 3 else "")
+    effect = "They start from random values" if is_training else "They are random, so the scores mean little"
+    display.warn(f"The model's checkpoint lacks {listed}. {effect}.")
+    frozen = [name for name in new if name in job.graph.weights and not job.graph.weights[name].trained]
+    if frozen and is_training:
+        fix = "Take its module out of freeze" if job.config.lora is None else "Add its module to lora.train"
+        display.warn(f"{frozen[0]} is frozen, so it stays random, and is in no adapter. {fix}.")

@@ -1,6 +1,7 @@
 """Getting a checked plan for stages that are up, or for `raypipe plan` one for hardware that is not at hand."""
 
 from dataclasses import replace
+from typing import Any
 
 import raypipe
 from raypipe.config import Config, HardwareConfig
@@ -17,7 +18,7 @@ from raypipe.planner.shortage import shortage
 from raypipe.run.chatter import Chatter
 from raypipe.run.display import Display
 from raypipe.run.objects import CUSTOM
-from raypipe.run.preparation import prepare
+from raypipe.run.preparation import Purpose, prepare
 from raypipe.run.summaries import plan_table
 from raypipe.runtime.actors import actor_pipeline
 from raypipe.runtime.cluster import Cluster, connect, stage_resources, with_devices
@@ -27,7 +28,7 @@ _PROCESS_BYTES = 500 << 20
 
 def plan_on(job: Job, pipeline: Pipeline, display: Display) -> tuple[Job, Plan]:
     """The plan, and the job with that plan's choices written into its config."""
-    pipeline.require([rows.path for rows in (job.train, job.eval) if rows is not None] + job.model.files)
+    pipeline.require([rows.path for rows in (job.train, *job.evals.values())] + job.model.files)
     display.status("Planning")
     half = job.config.device == "cuda" and all(device.has_bf16 for device in pipeline.devices)
     job = replace(job, config=job.config.updated(precision=job.config.precision or ("bf16" if half else "fp32")))
@@ -42,7 +43,16 @@ def _check_split(job: Job, plan: Plan, display: Display) -> None:
         return
     display.status("Checking the split")
     config = job.config
-    key = "rehearsed", raypipe.__version__, job.model.identity, config.lora, config.freeze, plan.cuts, plan.placement
+    key: tuple[Any, ...] = (
+        "rehearsed",
+        raypipe.__version__,
+        job.model.identity,
+        config.lora,
+        config.freeze,
+        plan.cuts,
+        plan.placement,
+    )
+    key += config.task, config.data.pack, bool(job.graph.learning)
     # A user's own code may have changed since the last time.
     if not (rehearse(job, plan) if config.task == CUSTOM else cached(key, lambda: rehearse(job, plan) or None)):
         display.warn("The model does not run on stand-in weights, so only its dry run vouches for these cuts.")
@@ -50,7 +60,7 @@ def _check_split(job: Job, plan: Plan, display: Display) -> None:
 
 def run_planning(config: Config, display: Display, chatter: Chatter) -> str:
     chatter.capture()
-    job = prepare(config, display, only_to_plan=True).job
+    job = prepare(config, display, Purpose.INSPECT).job
     if config.hardware == HardwareConfig():
         display.status("Starting Ray")
         with connect() as cluster:

@@ -1,85 +1,112 @@
 """From a config to a job: the model's graph from its dry run, and the data as cached rows."""
 
-from collections.abc import Iterator
+import inspect
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from enum import Enum, auto
 from typing import Any
 
-import numpy as np
-import transformers
-
-from raypipe.config import Config, DataConfig, OptimizerConfig
-from raypipe.data.files import digest, find_files, holds_records
+import raypipe
+from raypipe.config import Config, OptimizerConfig, flatten
+from raypipe.config.reading import KEYS
+from raypipe.data.files import Kind
 from raypipe.data.rows import ROWS_FORMAT, Example, Rows, write_rows
+from raypipe.data.sources import DataSource
 from raypipe.disk import cache_folder, fingerprint
 from raypipe.engine.job import SMALL, Job
+from raypipe.engine.trials import why_not_packable
 from raypipe.errors import ConfigError, RaypipeError, first_line, unknown_name
-from raypipe.models import training_set
+from raypipe.models import internals, training_set
 from raypipe.models.graph import ModelGraph
-from raypipe.models.hub import HubSource, find_model
+from raypipe.models.hub import find_model
 from raypipe.models.loading import load_skeleton
 from raypipe.models.source import Source
 from raypipe.models.tracing import trace
 from raypipe.models.units import Units
 from raypipe.optim.optimizers import OPTIMIZERS
+from raypipe.planner.costs import cached
 from raypipe.planner.layout import given_layout
 from raypipe.run.display import Display
+from raypipe.run.objects import NOTHING_HANDED, Handed
+from raypipe.run.splits import Split, is_running_text, open_source
 from raypipe.tasks import TASKS
+from raypipe.tasks.adapter import Adapter
 from raypipe.tasks.base import Task
-from raypipe.tasks.token_task import Reading, TokenTask
+from raypipe.tasks.hub_task import HubTask, Materials, Reading
+from raypipe.tasks.language_model import LanguageModel
 from raypipe.transports import TRANSPORTS
 
 _ASSUMED_LENGTH = 512
+_TRAIN = "data.train"
+
+
+class Purpose(Enum):
+    TRAIN = auto()
+    INSPECT = auto()
+    """To plan, or to describe the data. That needs no weights, and can do without data."""
+    SCORE = auto()
+    """To evaluate the model as it is."""
+    REVISIT = auto()
+    """To evaluate or export a run's checkpoints."""
 
 
 @dataclass(frozen=True)
 class Prepared:
     job: Job
     skeleton: Any
-    tokenizer: Any | None
-    """These two stay on the driver, for the exported model's folder."""
+    processor: Any | None
+    """The tokenizer or image processor. These two stay on the driver, for the exported model's folder."""
     contents: dict[str, str]
     """Fingerprints of what the settings only name, such as the data."""
 
+    @property
+    def labels(self) -> list[str] | None:
+        """The classes, in the order of the model's outputs."""
+        return list(self.skeleton.config.id2label.values()) if self.job.task.classifies else None
 
-def prepare(config: Config, display: Display, only_to_plan: bool = False) -> Prepared:
-    """A plan needs neither the weights nor the data."""
+
+def prepare(
+    config: Config, display: Display, purpose: Purpose = Purpose.TRAIN, handed: Handed = NOTHING_HANDED
+) -> Prepared:
     check_names(config, display)
-    if config.task not in TASKS:
-        raise unknown_name("task", config.task, TASKS)
-    kind = TASKS[config.task]
-    if roles := [role for role in config.data.columns if role not in kind.roles]:
-        raise unknown_name("data.columns", roles[0], kind.roles)
+    kind = Adapter if handed.task else TASKS[config.task]
+    _check_options(config, kind, display)
     display.status(f"Reading {config.model}")
-    model = find_model(config.model, kind.model_classes, config.task)
-    files = {
-        name: find_files(f"data.{name}", path) for name in ("train", "eval") if (path := getattr(config.data, name))
-    }
-    task = kind(config, replace(model, weightless=only_to_plan and not model.weights_at_hand), files.get("train", []))
+    classes = internals.classes_of(handed.task.model_class) if handed.task else kind.model_classes
+    model = find_model(config.model, classes, config.task)
+    model = replace(model, weightless=purpose is Purpose.INSPECT and not model.weights_at_hand)
+    processor, sources = kind.processor(model, config), _sources(config, kind, handed, purpose)
+    first = next(iter(sources.values()), None)
+    materials = Materials(model, processor, first, will_train=purpose is not Purpose.SCORE)
+    task = Adapter(config, materials, handed.task) if handed.task else kind(config, materials)
     skeleton, graph = examined(task.model, task, config)
+    task.examine(skeleton)
     model = task.model.pinned()
-    data = _with_length(config.data, files.get("train", []), task, model.usable_positions(skeleton))
-    config, tokenizer = config.updated(data=data), model.tokenizer()
-    if only_to_plan and ("train" not in files or (tokenizer is None and not holds_records(files["train"][0]))):
-        config = config.updated(data=data.model_copy(update={"train": None}))
-        return Prepared(Job(config, model, graph, task, _assumed_rows(config, task, display), None), skeleton, None, {})
+    config = task.config = _with_length(config, task, model.usable_positions(skeleton), first)
+    if purpose is Purpose.INSPECT and processor is None and first and first.kind is Kind.TEXT:
+        config, sources = config.updated(data=config.data.model_copy(update={"train": None, "eval": None})), {}
 
-    contents = {name: [digest(path) for path in paths] for name, paths in files.items()}
-    recipe = [
-        config.task,
-        data.model_dump(exclude={"train", "eval", "shuffle"}),
-        _row_rules(model),
-        _tokenizer_name(tokenizer),
-    ]
-    rows = {}
-    for name, paths in files.items():
-        cached = cache_folder("rows") / f"{fingerprint(ROWS_FORMAT, recipe, contents[name], paths[0].suffixes)}.arrow"
-        if not cached.exists():
-            examples = task.examples(Reading(paths, data.max_length, skeleton, tokenizer))
-            write_rows(cached, dict.fromkeys(task.columns, np.int32), _counted(examples, name, display))
-        rows[name] = _opened(cached, name, data, display)
-    job = Job(config, model, graph, task, rows["train"], rows.get("eval"))
-    return Prepared(job, skeleton, tokenizer, {"data": fingerprint(contents), "model": model.content()})
+    def split(key: str) -> Split:
+        length = (key != _TRAIN and config.data.eval_max_length) or config.data.max_length
+        return Split(key, sources[key], task, Reading(processor, length, key == _TRAIN), display)
+
+    splits = list(map(split, sources))
+    rows = {each.key: each.rows() for each in splits}
+    evals = {name: rows[key] for name, key in _evaluation_keys(config).items() if key in rows}
+    planned = rows.get(_TRAIN) or max(evals.values(), key=lambda each: each.lengths.max(), default=None)
+    job = Job(config, model, graph, task, planned or _assumed_rows(config, task, display, purpose), evals)
+    if config.data.pack:
+        _check_packing(job, task, rows)
+    contents = {"data": fingerprint([each.content for each in splits])}
+    contents |= {} if model.weightless else {"model": model.content()}
+    contents |= {"task": fingerprint(source_code(type(handed.task)))} if handed.task else {}
+    return Prepared(job, skeleton, processor, contents)
+
+
+def source_code(function: Any) -> str | None:
+    with suppress(OSError, TypeError):
+        return inspect.getsource(function)
+    return None
 
 
 def check_names(config: Config, display: Display) -> None:
@@ -100,74 +127,80 @@ def examined(model: Source, task: Task, config: Config) -> tuple[Any, ModelGraph
     skeleton, weights = load_skeleton(model, config)
     training_set.check(weights, config)
     try:
-        graph = trace(Units(skeleton), weights, task.sample(SMALL, padded=True).inputs, task.prediction)
+        inputs = task.sample(SMALL, padded=True).inputs
+        graph = trace(Units(skeleton), weights, inputs, task.prediction, task.bulky_inputs)
     except RaypipeError:
         raise
     except Exception as error:
         where = getattr(error, "__notes__", ["at its end"])[-1]
+        problem = "can't use data.pack=true" if config.data.pack else "can't be split"
+        fix = "Leave data.pack out" if config.data.pack else "Check that it runs on this task's inputs alone"
         raise ConfigError(
-            f"model={model.name} can't be split, because its dry run failed {where}: "
-            f"{type(error).__name__}: {first_line(error)}. Check that it runs on this task's inputs alone."
+            f"model={model.name} {problem}, because its dry run failed {where}: "
+            f"{type(error).__name__}: {first_line(error)}. {fix}."
         ) from error
     given_layout(config, graph, config.stages or max(config.placement or [0]) + 1)
     return skeleton, graph
 
 
-def _with_length(data: DataConfig, files: list[Path], task: TokenTask, positions: int | None) -> DataConfig:
-    for key in ("max_length", "max_target_length"):
+def _check_options(config: Config, kind: type[HubTask], display: Display) -> None:
+    settings = flatten(config.model_dump())
+    for key in sorted({key for each in TASKS.values() for key in each.options} - set(kind.options)):
+        if settings[key] not in (KEYS[key].default, False):
+            display.warn(f"{key} has no effect on task={config.task}.")
+
+
+def _evaluation_keys(config: Config) -> dict[str, str]:
+    is_unnamed = isinstance(config.data.eval, str)
+    return {name: "data.eval" if is_unnamed else f"data.eval.{name}" for name in config.data.evaluation_sets}
+
+
+def _sources(config: Config, kind: type[HubTask], handed: Handed, purpose: Purpose) -> dict[str, DataSource]:
+    """By the setting that names each, the training data first."""
+    locations = {_TRAIN: config.data.train} if purpose in (Purpose.TRAIN, Purpose.INSPECT) else {}
+    locations |= {key: config.data.evaluation_sets[name] for name, key in _evaluation_keys(config).items()}
+    sources = {key: open_source(key, each, config, handed.tables) for key, each in locations.items() if each}
+    for key, source in sources.items():
+        if source.kind is Kind.PICTURES and source.kind not in kind.kinds:
+            raise ConfigError(
+                f"{key}: {source.name} holds pictures. Use task=image_classification, or name other data."
+            )
+    return sources
+
+
+def _with_length(config: Config, task: HubTask, positions: int | None, source: DataSource | None) -> Config:
+    data = config.data
+    for key in ("max_length", "eval_max_length", "max_target_length"):
         if positions and (getattr(data, key) or 0) > positions:
             raise ConfigError(
                 f"data.{key}={getattr(data, key)} is more than the {positions} positions of this model. "
                 f"Set data.{key} to {positions} or less."
             )
-    return data.model_copy(update={"max_length": data.max_length or task.default_length(files, positions)})
+    length = data.max_length or task.default_length(positions, is_running_text(task, source))
+    return config.updated(data=data.model_copy(update={"max_length": length}))
 
 
-def _assumed_rows(config: Config, task: TokenTask, display: Display) -> Rows:
+def _check_packing(job: Job, task: HubTask, splits: dict[str, Rows]) -> None:
+    assert isinstance(task, LanguageModel)
+    for key, rows in splits.items():
+        if "attention_mask" in task.columns and rows.table["attention_mask"].null_count < len(rows):
+            raise ConfigError(
+                f"{key} has padding before or between its tokens, so data.pack=true can't be used. Remove that "
+                "padding, or leave data.pack out."
+            )
+    trial = "packable", raypipe.__version__, job.model.identity, job.config.task
+    if reason := cached(trial, lambda: why_not_packable(job, task)):
+        raise ConfigError(f"model={job.model.name} can't use data.pack=true: {reason}. Leave data.pack out.")
+
+
+def _assumed_rows(config: Config, task: HubTask, display: Display, purpose: Purpose) -> Rows:
     """One batch of full rows, which have their measures and no content."""
-    length = config.data.max_length or _ASSUMED_LENGTH
+    length = task.fixed_length or config.data.max_length or _ASSUMED_LENGTH
     targets = task.assumed_targets(length)
-    display.say(
-        f"With no data to read, rows are taken to have {length} tokens and {targets} label{'s' * (targets > 1)}."
-    )
+    if purpose is Purpose.INSPECT:
+        display.say(
+            f"With no data to read, rows are taken to have {length} tokens and {targets} label{'s' * (targets > 1)}."
+        )
     path = cache_folder("rows") / f"{fingerprint(ROWS_FORMAT, config.batch, length, targets)}.arrow"
     write_rows(path, {}, [Example({}, length, targets, length, targets)] * config.batch)
     return Rows.open(path)
-
-
-def _row_rules(model: HubSource) -> Any:
-    """What the model has to say about rows. Models that agree on it share their prepared data."""
-    keys = ("type_vocab_size", "num_labels", "pad_token_id", "eos_token_id", "decoder_start_token_id", "model_type")
-    return model.vocabulary, model.positions, [getattr(model.config, key, None) for key in keys]
-
-
-def _tokenizer_name(tokenizer: Any) -> str | None:
-    if tokenizer is None:
-        return None
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    content = backend.to_str() if backend is not None else tokenizer.get_vocab()
-    return fingerprint(type(tokenizer).__name__, content, tokenizer.eos_token_id, transformers.__version__)
-
-
-def _counted(examples: Iterator[Example], name: str, display: Display) -> Iterator[Example]:
-    display.status(f"Preparing data.{name}")
-    for count, example in enumerate(examples, start=1):
-        if count % 1000 == 0:
-            display.detail(f"{count:,} rows")
-        yield example
-
-
-def _opened(path: Path, name: str, data: DataConfig, display: Display) -> Rows:
-    rows, setting = Rows.open(path), f"data.{name}: {getattr(data, name)}"
-    if not rows.tokens.any():
-        raise ConfigError(f"{setting} is empty, or has fewer than two tokens. Name a file that holds text or rows.")
-    if not rows.labels.any():
-        raise ConfigError(
-            f"{setting} has no token to predict: within data.max_length={data.max_length}, every row is a single token "
-            "or has only labels of -100. Check the rows and data.max_length."
-        )
-    notes = [f"{len(rows):,} rows", f"{int(rows.tokens.sum()):,} tokens"]
-    notes += [f"{rows.truncated:,} truncated"] if rows.truncated else []
-    notes += [f"{unlabelled:,} with nothing to predict"] if (unlabelled := int((rows.labels == 0).sum())) else []
-    display.say(f"data.{name}: {', '.join(notes)}")
-    return rows

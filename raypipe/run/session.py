@@ -16,7 +16,7 @@ from raypipe.run.chatter import Chatter
 from raypipe.run.custom import prepared_objects
 from raypipe.run.display import Display
 from raypipe.run.loop import Loop
-from raypipe.run.objects import Objects
+from raypipe.run.objects import Handed, Objects
 from raypipe.run.planning import plan_on
 from raypipe.run.preparation import Prepared, prepare
 from raypipe.run.summaries import plan_line, result_summary
@@ -25,11 +25,11 @@ from raypipe.runtime.cluster import Cluster, connect, stage_resources, with_devi
 
 
 def run_training(
-    config: Config, objects: Objects | None, folder: RunFolder, display: Display, chatter: Chatter
+    config: Config, objects: Objects | Handed, folder: RunFolder, display: Display, chatter: Chatter
 ) -> Result:
     chatter.capture()
-    if objects is None:
-        return _supervise(prepare(config, display), folder, display, chatter)
+    if isinstance(objects, Handed):
+        return _supervise(prepare(config, display, handed=objects), folder, display, chatter)
     with prepared_objects(config, objects, display) as prepared:
         result = _supervise(prepared, folder, display, chatter)
     load_exported(objects.model, folder.model)
@@ -73,7 +73,7 @@ def train_on(pipeline: Pipeline, prepared: Prepared, folder: RunFolder, display:
             f"The run grows from {folder.record['steps']} to {job.steps} steps, so its learning rate jumps to the "
             f"longer {job.config.optimizer.schedule} schedule."
         )
-    folder.start(job.config, plan, prepared.contents, job.steps)
+    folder.start(job.config, plan, prepared.contents, job.steps, prepared.labels)
     chatter.write_to(folder.logs / "driver.log")
     display.status("Loading the weights")
     try:

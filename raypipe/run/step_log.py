@@ -61,6 +61,7 @@ class StepLog:
                 "seconds": end - self._elapsed,
                 "loss_scale": reports[0].loss_scale,
             }
+            | ({"acc": 100 * sum(each.hits for each in reports) / max(labels, 1)} if job.task.classifies else {})
         )
         self._elapsed = end
         self._tables.stages += [

@@ -72,5 +72,20 @@ def result_summary(result: Result) -> str:
     )
 
 
+def evaluation_summary(result: Result) -> str:
+    table = result.evals.drop(columns=["epoch", "total_time"])
+    cells = [
+        [each if isinstance(each, str) else f"{each:.5g}" if each % 1 else f"{each:.0f}" for each in row]
+        for row in table.values
+    ]
+    return "\n".join([*aligned([list(table.columns), *cells]), f"Results: {result.path / 'evals.parquet'}"])
+
+
+def aligned(table: Sequence[Sequence[str]]) -> list[str]:
+    """The first column to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
+
+
 def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))

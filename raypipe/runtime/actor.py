@@ -18,6 +18,7 @@ import ray
 import torch
 import torch.distributed as dist
 
+from raypipe.engine.generation import generation_links
 from raypipe.engine.job import Job
 from raypipe.engine.memory import release_memory
 from raypipe.engine.pipeline import Device, device_kind, run_to_end
@@ -110,7 +111,7 @@ class StageActor:
         assert job.config.transport is not None
         medium, (replica, stage) = TRANSPORTS[job.config.transport], divmod(self._index, plan.stages)
         if plan.stages > 1:
-            links = training_program(plan).links | evaluation_program(plan).links
+            links = training_program(plan).links | evaluation_program(plan).links | generation_links(plan)
             row = actors[replica * plan.stages :][: plan.stages]
             self._transport = medium.transport(self._wiring(f"replica {replica}", stage, row, links, meeting))
         team = None

@@ -1,6 +1,6 @@
 """What a task is to the engine and the planner."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from raypipe.data.batching import Shape
 from raypipe.data.rows import Array, Rows
+from raypipe.models.ghost import Ghost
 
 Scale = float | Tensor | None
 """The weight of a label in the step: one over their count, times any loss scale. None when evaluating."""
@@ -26,9 +27,21 @@ class MicroBatch:
         def move(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
+            if isinstance(value, Ghost):
+                return Ghost(value.shape, value.dtype, device)
             return value.clone() if device.type == "cpu" else value.pin_memory().to(device, non_blocking=True)
 
         return MicroBatch(*({key: move(each) for key, each in part.items()} for part in (self.inputs, self.labels)))
+
+
+class Request(NamedTuple):
+    """What a stage wants of a micro-batch."""
+
+    epoch: int = 0
+    """From 1, for masks and crops that change with it. 0 is evaluation."""
+    labelled: bool = True
+    unread: frozenset[str] = frozenset()
+    """Those of the task's `bulky_inputs` of which only the shape matters."""
 
 
 class Loss(NamedTuple):
@@ -36,6 +49,28 @@ class Loss(NamedTuple):
     """The sum over the micro-batch's labels, detached."""
     objective: Tensor | None
     """When training, the scalar whose backward pass completes the gradient of `scale * total`."""
+    hits: Tensor | None = None
+    """How many labels the model guessed, if the task counts that."""
+    outputs: Tensor | None = None
+    """When evaluating, what the task wants to know of each row."""
+
+
+@dataclass
+class Outcome:
+    """Of an evaluation, or of one stage's part in it."""
+
+    loss: float = 0.0
+    hits: int = 0
+    """These two are sums."""
+    outputs: dict[int, Array] = field(default_factory=dict)
+    generated: dict[int, Array] = field(default_factory=dict)
+    """These two by row."""
+
+
+class Scores(NamedTuple):
+    metrics: dict[str, float]
+    files: dict[str, Any]
+    """Predictions, by the ending of their file's name. `.jsonl` takes a list."""
 
 
 class Task(Protocol):
@@ -45,8 +80,13 @@ class Task(Protocol):
     """The input whose later tokens must be hidden from the logits of earlier ones."""
     peft_type: str | None
     """The task's name in an adapter's config."""
+    bulky_inputs: tuple[str, ...]
+    """Those that only the stages that read them should prepare."""
+    smoothing: float
+    classifies: bool
+    """Whether `loss` counts hits in training too."""
 
-    def collate(self, rows: Rows, indices: Array, labelled: bool) -> MicroBatch: ...
+    def collate(self, rows: Rows, indices: Array, request: Request) -> MicroBatch: ...
 
     def sample(self, shape: Shape, padded: bool) -> MicroBatch:
         """A made-up micro-batch, for the dry run and for measuring costs."""
@@ -59,5 +99,11 @@ class Task(Protocol):
 
     def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: Scale) -> Loss: ...
 
-    def metrics(self, loss: float) -> dict[str, float]:
-        """The task's scores, from the mean evaluation loss."""
+    def generates(self, rows: Rows) -> bool:
+        """Whether an evaluation on `rows` includes generating."""
+
+    def prompts(self, rows: Rows, indices: Array) -> list[Array]:
+        """What to generate from."""
+
+    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores:
+        """On the driver. `eval_loss` is not among these."""

@@ -1,94 +1,107 @@
-"""Next-token prediction, on plain text, on rows of text or on tokenized rows."""
+"""Next-token prediction: on running text, on rows of text, on the answers of dialogues, or on tokenized rows."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from raypipe.data.batching import Shape
-from raypipe.data.files import holds_records
-from raypipe.data.records import Record
+from raypipe.data.cells import as_text
+from raypipe.data.labels import IGNORED
+from raypipe.data.roles import Form, Row
 from raypipe.data.rows import Array, Example, Rows
-from raypipe.data.text import token_blocks
-from raypipe.errors import ConfigError
-from raypipe.tasks.base import MicroBatch
-from raypipe.tasks.token_task import Columns, Reading, TokenTask, micro_batch, padded, trimmed
-from raypipe.tasks.tokenized import IGNORED, token_ids
+from raypipe.tasks.base import Outcome, Request, Scores
+from raypipe.tasks.dialogue import dialogue, with_end
+from raypipe.tasks.generated import generation_scores
+from raypipe.tasks.hub_task import Columns, Reading
+from raypipe.tasks.language_model import TEXT_ROLE, LanguageModel, positions_within
+from raypipe.tasks.token_task import trimmed
 
-_LONGEST_DEFAULT_BLOCK = 1024
 
-
-class CausalLM(TokenTask):
+class CausalLM(LanguageModel):
     model_classes = MODEL_FOR_CAUSAL_LM_MAPPING
-    columns = ("input_ids", "attention_mask", "labels")
-    roles = ("text", *columns)
+    forms = (
+        Form.of("input_ids", may=["attention_mask", "labels"]),
+        Form.of("messages|conversations|conversation", may=["tools"]),
+        Form.of("prompt|instruction|question", "completion|response|output|answer", may=["input|context"]),
+        Form.of(TEXT_ROLE),
+    )
+    columns = dict.fromkeys(("input_ids", "attention_mask", "labels"), np.int32)
+    options = (*LanguageModel.options, "generate")
     causal_input = "input_ids"
     peft_type = "CAUSAL_LM"
+    reports_accuracy = False
+    longest_default_block = 1024
 
-    def default_length(self, files: list[Path], positions: int | None) -> int | None:
-        if files and holds_records(files[0]):
-            return positions
-        return min(positions or _LONGEST_DEFAULT_BLOCK, _LONGEST_DEFAULT_BLOCK)
+    def assumed_targets(self, length: int) -> int:
+        return length - 1
 
-    def examples(self, reading: Reading) -> Iterator[Example]:
-        files, vocabulary = reading.files, self.model.vocabulary
-        if holds_records(files[0]):
-            yield from super().examples(reading)
-            return
-        blocks = token_blocks(files, self._needed(reading.tokenizer), reading.max_length or _LONGEST_DEFAULT_BLOCK)
-        for number, block in enumerate(blocks, start=1):
-            if len(block) > 1:  # a last token on its own has nothing to predict
-                yield _example({"input_ids": token_ids(block, f"{files[0]}, block {number}", "the text", vocabulary)})
+    def examples(self, row: Row, reading: Reading) -> Iterator[Example]:
+        values, note = row.values, None
+        if "text" in values:
+            text = as_text(values["text"], row.where, "text")
+            tokenizer = self.needed(reading.tokenizer)
+            values = {
+                "input_ids": with_end(tokenizer(text, verbose=False)["input_ids"], tokenizer) if text.strip() else []
+            }
+        elif "input_ids" not in values:
+            if (found := dialogue(row, self.needed(reading.tokenizer))) is None:
+                return
+            values, prompt, answer = found
+            note = None if reading.is_training else {"input": prompt, "references": [answer.strip()]}
+        yield _example(self.read_aligned(Row(row.where, values), with_labels=True), reading.max_length)._replace(
+            note=note
+        )
 
-    def example(self, record: Record, row: Columns, reading: Reading) -> Example:
-        if row["input_ids"] is None or "text" in self.config.data.columns:
-            tokens = self._tokenize(row["text"], record, reading.tokenizer)
-            columns = {"input_ids": token_ids(tokens, record.where, "the text", self.model.vocabulary)}
-        else:
-            columns = self.read_aligned(record, row, with_labels=True)
-        return _example(columns, reading.max_length)
+    def block(self, tokens: Array, reading: Reading) -> Example | None:
+        count = len(tokens) - 1
+        return Example({"input_ids": tokens}, len(tokens), count, len(tokens), count) if count else None
 
-    def collate(self, rows: Rows, indices: Array, labelled: bool) -> MicroBatch:
-        inputs = self.padded_inputs(rows, indices)
-        if not labelled:
-            return micro_batch(inputs, None, use_cache=False)
-        labels = padded(rows.take("labels", indices), np.where(inputs["attention_mask"], inputs["input_ids"], IGNORED))
-        return micro_batch(inputs, _following(labels), use_cache=False)
+    def sequence(self, rows: Rows, index: int, request: Request) -> Columns:
+        found = super().sequence(rows, index, request)
+        return found | {"labels": np.append(_labels(found)[1:], IGNORED)} if request.labelled else found
 
-    def sample(self, shape: Shape, padded: bool) -> MicroBatch:
-        inputs = self.sample_inputs(shape, padded)
-        labels = np.where(np.arange(shape.length) <= shape.targets, inputs["input_ids"], IGNORED)
-        return micro_batch(inputs, _following(labels), use_cache=False)
+    def sample_labels(self, ids: Array, shape: Shape) -> Columns:
+        labels = np.where(np.arange(shape.length) <= shape.targets, ids, IGNORED)
+        return {"labels": np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)}
 
-    def _needed(self, tokenizer: Any) -> Any:
-        if tokenizer is None:
-            raise ConfigError(
-                f"model={self.model.name} has no tokenizer that loads, and text needs one. "
-                "Save its tokenizer beside it, or give rows that hold input_ids."
-            )
-        return tokenizer
+    def partitions(self, owners: Array, target_owners: Array) -> dict[str, Array]:
+        """Where the positions start again, transformers begins a new sequence, and keeps any sliding window."""
+        return {"position_ids": positions_within(owners)}
 
-    def _tokenize(self, text: Any, record: Record, tokenizer: Any) -> Array:
-        if not isinstance(text, str):
-            raise ConfigError(
-                f"{record.where} has no text and no input_ids. Its columns are: {', '.join(record.columns) or 'none'}. "
-                "Fill the row in, or name the column of text with data.columns.text=NAME."
-            )
-        if not text.strip():
-            return np.empty(0, np.int64)
-        whole_characters = text.encode("utf-8", "replace").decode()  # JSON can hold half of a surrogate pair
-        ids = self._needed(tokenizer)(whole_characters, verbose=False)["input_ids"]
-        end = tokenizer.eos_token_id
-        return np.array(ids if end is None or ids[-1:] == [end] else [*ids, end], np.int64)
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"use_cache": False}
 
+    def generates(self, rows: Rows) -> bool:
+        return bool(self.config.generate)
 
-def _example(columns: Columns, limit: int | None = None) -> Example:
-    columns, real, truncated = trimmed(columns, limit)
-    labels = int((columns["labels"] != IGNORED if "labels" in columns else real)[1:].sum())
-    return Example(columns, len(real), labels, real.sum(), labels, truncated)
+    def prompts(self, rows: Rows, indices: Array) -> list[Array]:
+        return [self._parted(rows, index)[0] for index in indices]
+
+    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores:
+        scores = super().score(rows, outcome, tokenizer)
+        if not outcome.generated:
+            return scores
+        pairs = [self._parted(rows, index) for index in range(len(rows))]
+        metrics, files = generation_scores(self.config, rows, outcome, pairs, tokenizer)
+        return Scores(scores.metrics | metrics, files)
+
+    def _parted(self, rows: Rows, index: int) -> tuple[Array, Array]:
+        """The prompt and the last answer. A row that is labelled throughout is all prompt."""
+        found = rows.row(index, self.columns)
+        real = found.get("attention_mask", np.ones(len(found["input_ids"]))) == 1
+        ids, labelled = found["input_ids"][real], _labels(found)[real] != IGNORED
+        start = max(np.flatnonzero(labelled[1:] & ~labelled[:-1]) + 1, default=len(ids))
+        return ids[:start], ids[start:][labelled[start:]]
 
 
-def _following(labels: Array) -> Array:
-    return np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
+def _labels(columns: Columns) -> Array:
+    return columns.get("labels", np.where(columns.get("attention_mask", True), columns["input_ids"], IGNORED))
+
+
+def _example(whole: Columns, limit: int | None) -> Example:
+    columns, real, length = trimmed(whole, limit)
+    labels, all_labels = (int((_labels(each)[1:] != IGNORED).sum()) for each in (columns, whole))
+    return Example(columns, len(real), labels, real.sum(), labels, length > len(real), (length, all_labels))

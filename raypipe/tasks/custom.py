@@ -11,7 +11,7 @@ from torch import Tensor
 from raypipe.data.batching import Shape
 from raypipe.data.rows import Array, Example, Rows
 from raypipe.errors import ConfigError, first_line
-from raypipe.tasks.base import Loss, MicroBatch, Scale
+from raypipe.tasks.base import Loss, MicroBatch, Outcome, Request, Scale, Scores
 
 Parts = dict[Any, Array]
 """A tensor, a tuple or a dict of them, by position or name."""
@@ -27,6 +27,9 @@ class CustomTask:
     lazy_logits = False
     causal_input: str | None = None
     peft_type: str | None = None
+    bulky_inputs: tuple[str, ...] = ()
+    smoothing = 0.0
+    classifies = False
 
     @staticmethod
     def of(function: Callable[[Any, Any], Tensor], row: Any) -> "CustomTask":
@@ -52,7 +55,7 @@ class CustomTask:
                 {f"{i} {key!r}": each for i, side in enumerate(parts) for key, each in side.items()}, 1, 1, 1, 1
             )
 
-    def collate(self, rows: Rows, indices: Array, labelled: bool) -> MicroBatch:
+    def collate(self, rows: Rows, indices: Array, request: Request) -> MicroBatch:
         def stacked(side: int) -> dict[Any, Tensor]:
             cells: dict[Any, Any] = {key: rows.take(f"{side} {key!r}", indices) for key in self.first[side]}
             return {
@@ -60,7 +63,7 @@ class CustomTask:
                 for key, each in cells.items()
             }
 
-        return MicroBatch(stacked(0), stacked(1) if labelled else {})
+        return MicroBatch(stacked(0), stacked(1) if request.labelled else {})
 
     def sample(self, shape: Shape, padded: bool) -> MicroBatch:
         sides = (
@@ -83,8 +86,14 @@ class CustomTask:
         total = mean.reshape(()).double() * len(tensors[0])
         return Loss(total.detach(), None if scale is None else total * scale)
 
-    def metrics(self, loss: float) -> dict[str, float]:
-        return {}
+    def generates(self, rows: Rows) -> bool:
+        return False
+
+    def prompts(self, rows: Rows, indices: Array) -> list[Array]:
+        return []
+
+    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores:
+        return Scores({}, {})
 
 
 def _parts(row: Any, where: str) -> tuple[Parts, Parts]:

@@ -1,78 +1,96 @@
-"""An encoder-decoder, on tokenized pairs of a source and a target."""
+"""From a source to a target, as text or as tokens."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 
-from raypipe.data.batching import Shape
-from raypipe.data.records import Record
+from raypipe.data.cells import as_text, is_missing
+from raypipe.data.files import Kind
+from raypipe.data.labels import IGNORED
+from raypipe.data.roles import Form, Row
 from raypipe.data.rows import Array, Example, Rows
-from raypipe.errors import ConfigError, first_line
-from raypipe.tasks.base import MicroBatch
-from raypipe.tasks.token_task import Columns, Reading, TokenTask, micro_batch, padded, trimmed
-from raypipe.tasks.tokenized import IGNORED, token_ids
+from raypipe.errors import ConfigError
+from raypipe.tasks.base import Outcome, Scores
+from raypipe.tasks.encoder_decoder import EncoderDecoder
+from raypipe.tasks.generated import generation_scores
+from raypipe.tasks.hub_task import Columns, Reading
+from raypipe.tasks.token_task import trimmed
+from raypipe.tasks.tokenized import token_ids
 
 
-class Seq2Seq(TokenTask):
-    model_classes = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-    columns = roles = ("input_ids", "attention_mask", "decoder_input_ids", "labels")
-    causal_input = "decoder_input_ids"
-    peft_type = "SEQ_2_SEQ_LM"
+class Seq2Seq(EncoderDecoder):
+    forms = (
+        Form.of("input_ids", "labels", may=["attention_mask", "decoder_input_ids"]),
+        Form.of(
+            "source|input|document|article|text|prompt|question|dialogue|src",
+            "target|output|summary|highlights|completion|answer|tgt",
+            by_elimination=True,
+        ),
+    )
+    columns = dict.fromkeys(("input_ids", "attention_mask", "decoder_input_ids", "labels"), np.int32)
+    kinds = (Kind.ROWS,)
+    options = ("data.pack", "data.prefix", "data.max_target_length", "label_smoothing", "generate")
+    reports_accuracy = False
 
     def assumed_targets(self, length: int) -> int:
         return self.config.data.max_target_length or length
 
-    def own_labels(self, batch: MicroBatch) -> Tensor | None:
-        return batch.labels["targets"].view(batch.inputs["decoder_input_ids"].shape)
+    def examples(self, row: Row, reading: Reading) -> Iterator[Example]:
+        if "input_ids" in row.values:
+            yield self._example(self.read_aligned(row), row, reading)
+            return
+        source, target = (as_text(row.values[role], row.where, role) for role in ("source", "target"))
+        if not source.strip() or not target.strip():
+            return
+        source, tokenizer = (self.config.data.prefix or "") + source, reading.tokenizer
+        columns, length = self.encode(row.where, tokenizer, reading.max_length, source)
+        labels = whole = tokenizer(text_target=target, verbose=False)["input_ids"]  # type: ignore[misc]
+        if len(whole) > self._target_limit(len(whole)):
+            limit = self._target_limit(len(whole))
+            labels = tokenizer(text_target=target, truncation=True, max_length=limit)["input_ids"]  # type: ignore[misc]
+        example = self._example({"input_ids": columns["input_ids"]}, Row(row.where, {"labels": labels}), reading)
+        note = {"input": source, "references": [target.strip()]}
+        note |= {key: row.values[key] for key in ("references", "group", "label") if key in row.values}
+        truncated = length > example.length or len(whole) > len(labels)
+        yield example._replace(
+            truncated=truncated, whole=(length, len(whole)), note=None if reading.is_training else note
+        )
 
-    def example(self, record: Record, row: Columns, reading: Reading) -> Example:
-        where, vocabulary = record.where, self._target_vocabulary
-        columns, real, truncated = trimmed(self.read_aligned(record, row), reading.max_length)
-        labels = token_ids(self.required(record, row, "labels"), where, "labels", vocabulary, may_ignore=True)
+    def generates(self, rows: Rows) -> bool:
+        return rows.has_notes if self.config.generate is None else bool(self.config.generate)
+
+    def prompts(self, rows: Rows, indices: Array) -> list[Array]:
+        found = (rows.row(index, ("input_ids", "attention_mask")) for index in indices)
+        return [each["input_ids"][each.get("attention_mask", 1 + 0 * each["input_ids"]) == 1] for each in found]
+
+    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores:
+        scores = super().score(rows, outcome, tokenizer)
+        if not outcome.generated:
+            return scores
+        targets = (rows.row(index, ["labels"])["labels"] for index in range(len(rows)))
+        pairs = list(zip(self.prompts(rows, np.arange(len(rows))), targets, strict=True))
+        metrics, files = generation_scores(self.config, rows, outcome, pairs, tokenizer)
+        return Scores(scores.metrics | metrics, files)
+
+    def _example(self, inputs: Columns, row: Row, reading: Reading) -> Example:
+        where, vocabulary = row.where, self.target_vocabulary
+        columns, real, length = trimmed(inputs, reading.max_length)
+        labels = token_ids(row.values["labels"], where, "labels", vocabulary, may_ignore=True)
         used = np.flatnonzero(labels != IGNORED)
         if not len(used):
             labels, decoder = np.full(1, IGNORED), np.full(1, self.pad_id)
-        elif row["decoder_input_ids"] is None:
-            decoder = self._shifted(labels[: used[-1] + 1], reading.skeleton)
+        elif is_missing(row.values.get("decoder_input_ids")):
+            decoder = self.shifted(labels[: used[-1] + 1])
         else:
-            decoder = token_ids(row["decoder_input_ids"], where, "decoder_input_ids", vocabulary)
+            decoder = token_ids(row.values["decoder_input_ids"], where, "decoder_input_ids", vocabulary)
             if len(decoder) != len(labels):
                 raise ConfigError(f"{where} has {len(labels)} labels but {len(decoder)} decoder_input_ids. Match them.")
         needed = int(used[-1]) + 1 if len(used) else 1
-        width = min(needed, self.config.data.max_target_length or needed, self.model.positions or needed)
+        width = self._target_limit(needed)
         columns |= {"labels": labels[:width], "decoder_input_ids": decoder[:width]}
-        count = int((labels[:width] != IGNORED).sum())
-        return Example(columns, len(real), width, real.sum() + count, count, truncated or needed > width)
+        count, truncated = int((labels[:width] != IGNORED).sum()), length > len(real) or needed > width
+        return Example(columns, len(real), width, real.sum() + count, count, truncated, (length, needed))
 
-    def collate(self, rows: Rows, indices: Array, labelled: bool) -> MicroBatch:
-        inputs, shape = self.padded_inputs(rows, indices), (len(indices), rows.targets[indices].max())
-        # The decoder is causal, so padding on its right needs no mask.
-        inputs["decoder_input_ids"] = padded(rows.take("decoder_input_ids", indices), np.full(shape, self.pad_id))
-        labels = padded(rows.take("labels", indices), np.full(shape, IGNORED)) if labelled else None
-        return micro_batch(inputs, labels, use_cache=False)
-
-    def sample(self, shape: Shape, padded: bool) -> MicroBatch:
-        target = self.sample_ids(shape.rows, shape.targets) % self._target_vocabulary
-        return micro_batch(self.sample_inputs(shape, padded) | {"decoder_input_ids": target}, target, use_cache=False)
-
-    @property
-    def _target_vocabulary(self) -> int:
-        config = self.model.config
-        apart = not getattr(config, "share_encoder_decoder_embeddings", True)
-        return int(config.decoder_vocab_size) if apart else self.model.vocabulary
-
-    def _shifted(self, labels: Array, skeleton: Any) -> Array:
-        """The decoder's inputs, by the model's own rule: mBART, for one, starts with the target's last token."""
-        try:
-            if hasattr(skeleton, "prepare_decoder_input_ids_from_labels"):
-                return skeleton.prepare_decoder_input_ids_from_labels(labels=torch.from_numpy(labels)[None])[0].numpy()
-            start = int(self.model.config.decoder_start_token_id)
-        except (ValueError, TypeError, AttributeError) as error:
-            raise ConfigError(
-                f"model={self.model.name} does not say how its decoder starts: {first_line(error)}. Set "
-                "decoder_start_token_id and pad_token_id in its config.json, or give each row decoder_input_ids."
-            ) from None
-        return np.array([start, *np.where(labels == IGNORED, self.pad_id, labels)[:-1]])
+    def _target_limit(self, needed: int) -> int:
+        return min(needed, self.config.data.max_target_length or needed, self.model.positions or needed)

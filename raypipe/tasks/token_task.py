@@ -1,179 +1,127 @@
-"""What the tasks on rows of tokens share: reading and padding a row's inputs, and the loss over labelled positions."""
+"""What the tasks on tokens share: checking a row's inputs, and padding examples into a micro-batch."""
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from raypipe.config import Config
 from raypipe.data.batching import Shape
-from raypipe.data.files import holds_records
-from raypipe.data.records import Record, column_name, read_records
-from raypipe.data.rows import Array, Example, Rows
+from raypipe.data.cells import is_missing
+from raypipe.data.labels import IGNORED
+from raypipe.data.roles import Row
+from raypipe.data.rows import Array, Rows
 from raypipe.errors import ConfigError
-from raypipe.models.hub import HubSource
-from raypipe.tasks.base import Loss, MicroBatch, Scale
-from raypipe.tasks.cross_entropy import cross_entropy
-from raypipe.tasks.tokenized import IGNORED, attention_mask, token_ids
+from raypipe.tasks.base import MicroBatch, Request
+from raypipe.tasks.hub_task import Columns, HubTask, Materials
+from raypipe.tasks.tokenized import attention_mask, token_ids
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-
-Columns = dict[str, Any]
-"""A row's values by role, None where it has none."""
+_NO_LIMIT = 10**6  # tokenizers give a huge number for that
 
 
-class Reading(NamedTuple):
-    """What it takes to turn files into examples."""
+class TokenTask(HubTask):
+    def __init__(self, config: Config, materials: Materials) -> None:
+        super().__init__(config, materials)
+        limit = getattr(materials.processor, "model_max_length", _NO_LIMIT)
+        self._tokenizer_limit = int(limit) if limit < _NO_LIMIT else None
 
-    files: list[Path]
-    max_length: int | None
-    skeleton: Any
-    tokenizer: Any | None
+    def default_length(self, positions: int | None, is_running_text: bool) -> int | None:
+        return positions or self._tokenizer_limit
 
+    def rules(self) -> Any:
+        keys = ("type_vocab_size", "pad_token_id", "eos_token_id", "decoder_start_token_id", "model_type")
+        return [self.model.vocabulary, self.model.positions, *(getattr(self.model.config, key, None) for key in keys)]
 
-class TokenTask(ABC):
-    model_classes: ClassVar[Any]
-    """The mapping of transformers from a config's type to the model class."""
-    roles: ClassVar[tuple[str, ...]]
-    """The columns that a user's rows may have."""
-    columns: ClassVar[tuple[str, ...]]
-    """The columns of prepared rows."""
-    lazy_logits = True
-    causal_input: str | None = None
-    peft_type: str | None = None
+    def collate(self, rows: Rows, indices: Array, request: Request) -> MicroBatch:
+        return self.assemble([self.sequence(rows, index, request) for index in indices], request.labelled)
 
-    def __init__(self, config: Config, model: HubSource, files: list[Path]) -> None:
-        """A task may fit `self.model` to the training `files`."""
-        self.config, self.model = config, model
+    def sequence(self, rows: Rows, index: int, request: Request) -> Columns:
+        """The model's inputs for one example, and `labels` with an entry for each vector of its logits."""
+        return rows.row(index, [name for name in self.columns if request.labelled or name != "labels"])
 
-    def default_length(self, files: list[Path], positions: int | None) -> int | None:
-        """The value of `data.max_length` if the user gives none."""
-        return positions
+    def sample(self, shape: Shape, padded: bool) -> MicroBatch:
+        return self.assemble(self.sample_sequences(shape, padded), labelled=True)
 
-    def assumed_targets(self, length: int) -> int:
-        """The labels of a full row, for planning without data."""
-        return length - 1
-
-    def examples(self, reading: Reading) -> Iterator[Example]:
-        """Read, check and tokenize."""
-        for record, row in self.rows(reading.files):
-            yield self.example(record, row, reading)
-
-    @abstractmethod
-    def example(self, record: Record, row: Columns, reading: Reading) -> Example: ...
-
-    @abstractmethod
-    def collate(self, rows: Rows, indices: Array, labelled: bool) -> MicroBatch: ...
-
-    @abstractmethod
-    def sample(self, shape: Shape, padded: bool) -> MicroBatch: ...
-
-    def own_labels(self, batch: MicroBatch) -> Tensor | None:
-        return None
-
-    def prediction(self, output: Any) -> tuple[Tensor, Tensor | None]:
-        """The logits, and the weighted router loss of a mixture of experts whose config asks for one."""
-        text = self.model.config.get_text_config()
-        if not getattr(text, "output_router_logits", False):
-            return output["logits"], None
-        factor = getattr(text, "router_aux_loss_coef", getattr(text, "aux_loss_coef", None))
-        if factor is None or not isinstance(output.get("aux_loss"), Tensor):
-            raise ConfigError(
-                f"{self.model.model_class.__name__} has a router loss of a kind that raypipe does not train. "
-                "Set output_router_logits to false in its config.json."
-            )
-        return output["logits"], factor * output["aux_loss"]
-
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: Scale) -> Loss:
-        logits, router_loss = prediction
-        total, objective = cross_entropy(logits, labels["positions"], labels["targets"], scale)
-        if objective is not None and router_loss is not None:  # a mean, so it counts once for each label
-            objective = objective + router_loss * len(labels["targets"]) * scale
-        return Loss(total, objective)
-
-    def metrics(self, loss: float) -> dict[str, float]:
-        return {"ppl": math.inf if loss > 700 else math.exp(loss)}
-
-    def rows(self, files: list[Path]) -> Iterator[tuple[Record, Columns]]:
-        names = self.config.data.columns
-        for path in files:
-            if not holds_records(path):
-                raise ConfigError(
-                    f"{path} is plain text, and task={self.config.task} takes tokenized rows. Give a JSON Lines or "
-                    f"Parquet file with the columns input_ids and {self.roles[-1]}."
-                )
-            for record in read_records(path):
-                for role, column in names.items():
-                    if column_name(column) not in record.columns:
-                        raise ConfigError(
-                            f"{record.where} has no column {column}. "
-                            f"Set data.columns.{role} to one of: {', '.join(record.columns)}."
-                        )
-                yield record, {role: record.columns.get(column_name(names.get(role, role))) for role in self.roles}
-
-    def required(self, record: Record, row: Columns, role: str) -> Any:
-        if row[role] is None:
-            raise ConfigError(
-                f"{record.where} has no {role}, which task={self.config.task} needs. Its columns are: "
-                f"{', '.join(record.columns) or 'none'}. Fill the row in, or set data.columns.{role}=NAME."
-            )
-        return row[role]
-
-    def read_aligned(self, record: Record, row: Columns, with_labels: bool = False) -> Columns:
-        """The row's columns that have a value for each token, checked."""
-        where, vocabulary = record.where, self.model.vocabulary
-        found = {"input_ids": token_ids(self.required(record, row, "input_ids"), where, "input_ids", vocabulary)}
-        if row["attention_mask"] is not None:
-            found["attention_mask"] = attention_mask(row["attention_mask"], where)
-        # Tokenizers give token types to models that have no use for them.
-        if row.get("token_type_ids") is not None and (types := getattr(self.model.config, "type_vocab_size", 0)):
-            found["token_type_ids"] = token_ids(row["token_type_ids"], where, "token_type_ids", types)
-        if with_labels and row["labels"] is not None:
-            found["labels"] = token_ids(row["labels"], where, "labels", vocabulary, may_ignore=True)
-        for name, values in found.items():
-            if len(values) != len(found["input_ids"]):
-                raise ConfigError(
-                    f"{where} has {len(found['input_ids'])} input_ids but {len(values)} values in {name}. "
-                    f"Give one for each token{'; labels are not shifted' * (name == 'labels')}."
-                )
-        return found
-
-    def padded_inputs(self, rows: Rows, indices: Array) -> dict[str, Array]:
-        """Padded on the right, to the longest of these rows."""
-        lengths = rows.lengths[indices]
-        within = np.arange(lengths.max()) < lengths[:, None]
-        inputs = {
-            "input_ids": padded(rows.take("input_ids", indices), np.full(within.shape, self.pad_id)),
-            "attention_mask": padded(rows.take("attention_mask", indices), within),
-        }
-        types = rows.take("token_type_ids", indices) if "token_type_ids" in self.columns else []
-        if any(each is not None for each in types):
-            inputs["token_type_ids"] = padded(types, np.zeros(within.shape))
-        return inputs
-
-    def sample_inputs(self, shape: Shape, padded: bool) -> dict[str, Array]:
+    def sample_sequences(self, shape: Shape, padded: bool) -> list[Columns]:
         ids, mask = self.sample_ids(shape.rows, shape.length), np.ones((shape.rows, shape.length), np.int64)
         mask[-1, -1] = not padded
-        return {"input_ids": ids, "attention_mask": mask}
+        table = {"input_ids": ids, "attention_mask": mask} | self.sample_labels(ids, shape)
+        return [{name: each[index] for name, each in table.items()} for index in range(shape.rows)]
+
+    @abstractmethod
+    def sample_labels(self, ids: Array, shape: Shape) -> Columns:
+        """For a sample's `ids`, its other columns, each with a line for every row."""
 
     def sample_ids(self, rows: int, length: int) -> Array:
         """From the middle of the vocabulary, since the tokens at its ends mean something to many models."""
         size = self.model.vocabulary
         return np.random.default_rng(0).integers(size // 4, max(size // 2, 1), (rows, length))
 
+    def assemble(self, sequences: Sequence[Columns], labelled: bool) -> MicroBatch:
+        """Padded on the right, to the longest of them."""
+        table = self.padded([{"attention_mask": np.ones(len(each["input_ids"]))} | each for each in sequences])
+        return self.micro_batch(table, labelled)
+
+    def padded(self, sequences: Sequence[Columns]) -> dict[str, Array]:
+        fillers = {"input_ids": self.pad_id, "decoder_input_ids": self.pad_id, "labels": IGNORED}
+        names = dict.fromkeys(name for each in sequences for name in each)
+        width = max(len(each["input_ids"]) for each in sequences)
+        return {
+            name: stacked([each.get(name, ()) for each in sequences], fillers.get(name, 0), width * (name in INPUTS))
+            for name in names
+        }
+
+    def micro_batch(self, table: dict[str, Array], labelled: bool) -> MicroBatch:
+        inputs = {name: torch.from_numpy(each) for name, each in table.items() if name != "labels"}
+        return MicroBatch(inputs | self.arguments, self.label_tensors(table) if labelled else {})
+
+    def label_tensors(self, table: dict[str, Array]) -> dict[Any, torch.Tensor]:
+        return positions_and_targets(table["labels"])
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The model's that are no tensors."""
+        return {"use_cache": False} if hasattr(self.model.config.get_text_config(), "use_cache") else {}
+
     @property
     def pad_id(self) -> int:
         pad = getattr(self.model.config.get_text_config(), "pad_token_id", None)
         return pad if isinstance(pad, int) and 0 <= pad < self.model.vocabulary else 0
 
+    def read_aligned(self, row: Row, with_labels: bool = False) -> Columns:
+        """The columns that have a value for each token, checked. They may come from the user or from the tokenizer."""
+        where, vocabulary = row.where, self.model.vocabulary
+        values = {name: each for name, each in row.values.items() if not is_missing(each)}
+        found = {"input_ids": token_ids(values.get("input_ids"), where, "input_ids", vocabulary)}
+        if "attention_mask" in values:
+            found["attention_mask"] = attention_mask(values["attention_mask"], where)
+        # Tokenizers give token types to models that have no use for them.
+        if "token_type_ids" in values and (types := getattr(self.model.config, "type_vocab_size", 0)):
+            found["token_type_ids"] = token_ids(values["token_type_ids"], where, "token_type_ids", types)
+        if with_labels and "labels" in values:
+            found["labels"] = token_ids(values["labels"], where, "labels", vocabulary, may_ignore=True)
+        for name, each in found.items():
+            if len(each) != len(found["input_ids"]):
+                raise ConfigError(
+                    f"{where} has {len(found['input_ids'])} input_ids but {len(each)} values in {name}. "
+                    f"Give one for each token{'; labels are not shifted' * (name == 'labels')}."
+                )
+        return found
 
-def trimmed(columns: Columns, limit: int | None) -> tuple[Columns, Array, bool]:
-    """A row cut to `limit` and without the padding at its end; its real tokens; and whether the limit took any.
+    def encode(self, where: str, tokenizer: Any, limit: int | None, *texts: str) -> tuple[Columns, int]:
+        """One or two texts with their special tokens, which truncation spares; and their length without truncation."""
+        encoded = self.needed(tokenizer)(*texts, return_attention_mask=False, verbose=False)
+        length = len(encoded["input_ids"])
+        if limit and length > limit:
+            encoded = tokenizer(*texts, return_attention_mask=False, truncation=True, max_length=limit)
+        return self.read_aligned(Row(where, {name: np.array(each, np.int64) for name, each in encoded.items()})), length
+
+
+def trimmed(columns: Columns, limit: int | None) -> tuple[Columns, Array, int]:
+    """A row cut to `limit` and without the padding at its end; its real tokens; and its length with no limit.
 
     Padding at its start stays, since it shifts the positions. An empty row keeps its place, as one token.
     """
@@ -182,29 +130,22 @@ def trimmed(columns: Columns, limit: int | None) -> tuple[Columns, Array, bool]:
     needed = int(used[-1]) + 1 if len(used) else 0
     length = min(needed, limit or needed)
     if not real[:length].any():
-        return {"input_ids": np.zeros(1), "labels": np.full(1, IGNORED)}, np.zeros(1, bool), needed > length
+        return {"input_ids": np.zeros(1), "labels": np.full(1, IGNORED)}, np.zeros(1, bool), max(needed, 1)
     kept = {
         name: each[:length] for name, each in columns.items() if name != "attention_mask" or not real[:length].all()
     }
-    return kept, real[:length], needed > length
+    return kept, real[:length], needed
 
 
-def padded(rows: list[Array | None], background: Array) -> Array:
-    """Each row that is given, written over the start of its line in `background`."""
-    lines = background.astype(np.int64)
-    for line, row in zip(lines, rows, strict=True):
-        if row is not None:
-            line[: len(row)] = row
-    return lines
+def stacked(lines: Sequence[Any], filler: int, width: int = 0) -> Array:
+    kind = np.float32 if getattr(lines[0], "dtype", None) == np.float32 else np.int64
+    table = np.full((len(lines), max(width, *map(len, lines))), filler, kind)
+    for target, line in zip(table, lines, strict=True):
+        target[: len(line)] = line
+    return table
 
 
-def micro_batch(inputs: dict[str, Array], labels: Array | None, **options: Any) -> MicroBatch:
-    """`labels` has an entry for each vector of logits."""
-    tensors = {name: torch.from_numpy(each) for name, each in inputs.items()} | options
-    if labels is None:
-        return MicroBatch(tensors, {})
-    # The labelled positions are found here on the host; on a GPU, finding them would wait for the device.
+def positions_and_targets(labels: Array) -> dict[Any, torch.Tensor]:
+    """The labelled positions are found here on the host; on a GPU, finding them would wait for the device."""
     positions = np.flatnonzero(labels != IGNORED)
-    return MicroBatch(
-        tensors, {"positions": torch.tensor(positions), "targets": torch.tensor(labels.ravel()[positions])}
-    )
+    return {"positions": torch.tensor(positions), "targets": torch.tensor(labels.ravel()[positions])}

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from raypipe.data.cells import as_nested
+from raypipe.data.labels import IGNORED
 from raypipe.data.rows import Array
 from raypipe.errors import ConfigError
-
-IGNORED = -100
 
 
 def token_ids(value: Any, where: str, column: str, vocabulary: int, may_ignore: bool = False) -> Array:
@@ -23,6 +23,7 @@ def token_ids(value: Any, where: str, column: str, vocabulary: int, may_ignore: 
 
 
 def attention_mask(value: Any, where: str) -> Array:
+    value = as_nested(value)
     numbers = [int(each) if isinstance(each, bool) else each for each in value] if isinstance(value, list) else value
     mask = _integers(numbers, where, "attention_mask")
     if ((mask != 0) & (mask != 1)).any():
@@ -33,6 +34,7 @@ def attention_mask(value: Any, where: str) -> Array:
 def _integers(value: Any, where: str, column: str) -> Array:
     if isinstance(value, np.ndarray):
         return value
+    value = as_nested(value)
     # Tools that know only one kind of number write 5 as 5.0.
     if isinstance(value, list) and all(type(x) is int or (type(x) is float and x.is_integer()) for x in value):
         try:

@@ -1,12 +1,14 @@
 """Which rows make a step and a micro-batch."""
 
 from itertools import combinations, pairwise
+from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raypipe.data.batching import Order, evaluation_batches, micro_batches
+from raypipe.config import Config
+from raypipe.data.batching import Batching, Order, micro_batches
 
 lengths = st.lists(st.integers(1, 300), min_size=1, max_size=9).map(np.array)
 
@@ -39,4 +41,5 @@ def test_no_division_of_the_sorted_rows_has_a_smaller_largest_micro_batch(length
 
 @given(lengths, st.integers(1, 8))
 def test_evaluation_has_every_row_once(lengths, batch):
-    assert sorted(np.concatenate(evaluation_batches(lengths, batch, 1))) == list(range(len(lengths)))
+    batching = Batching(Config(model="-", task="-", eval_batch=batch), SimpleNamespace(lengths=lengths), 1)
+    assert sorted(np.concatenate(batching.of_evaluation())) == list(range(len(lengths)))

@@ -8,14 +8,19 @@ import pytest
 
 from raypipe import ConfigError
 from raypipe.data.files import find_files
-from raypipe.data.records import read_records
-from raypipe.data.text import token_blocks
+from raypipe.data.records import Dialect
+from raypipe.data.sources import Files
+from raypipe.data.text import file_text, token_blocks
 from raypipe.decoding import open_text
 from tests import zoo
 
 TEXT = "Café “naïve” – 5 €\nnull\n\nlast line\n"
 ROWS = [{"text": "null"}, {"text": "007"}, {"text": "two\nlines \u2028 é"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read_records(path):
+    return Files(str(path), [path]).records(Dialect())
 
 
 @pytest.mark.parametrize("zipped", [False, True])
@@ -47,7 +52,7 @@ def test_text_that_may_be_misread_is_refused(tmp_path, content, message):
 def test_blocks_hold_the_tokens_of_the_whole_text(tmp_path, prefix_space):
     text, tokenizer = zoo.TEXT[:300_000], zoo.tokenizer(prefix_space)
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
-    blocks = list(token_blocks([tmp_path / "a.txt"], tokenizer, 128))
+    blocks = list(token_blocks([file_text(tmp_path / "a.txt")], tokenizer, 128))
     assert {len(block) for block in blocks[:-1]} == {128}
     assert [token for block in blocks for token in block] == tokenizer(text, add_special_tokens=False)["input_ids"]
 

@@ -38,7 +38,7 @@ def test_rows_are_cached_by_their_content(settings_for):
         ({"input_ids": [1, 2], "labels": [1]}, "row 2 has 2 input_ids but 1 values in labels"),
         ({"input_ids": [1, 2], "attention_mask": [1, 2]}, "row 2: attention_mask holds other values"),
         ({"input_ids": "1 2"}, "row 2: input_ids should be a list of whole numbers"),
-        ({"body": "words"}, "row 2 has no text and no input_ids. Its columns are: body"),
+        ({"body": "words"}, "row 2 has no text, which task=causal_lm needs. Its columns are: body"),
         ({"text": "words"}, "has no tokenizer"),
     ],
 )

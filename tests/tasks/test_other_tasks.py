@@ -58,7 +58,7 @@ def test_rows_are_cut_to_the_positions_that_roberta_can_use(settings_for, tiny):
         ("masked_lm", "bert", {"labels": [1, 2], "token_type_ids": [0, 7]}, "token types go from 0 to 1"),
         ("seq2seq", "t5", {"labels": [5, 999]}, "row 1: labels holds 999"),
         ("classification", "bert", {"label": 2}, "label is 2, but should be a whole number from 0 to 1"),
-        ("classification", "bert", {"label": "good"}, "label is 'good'"),
+        ("classification", "bert", {"label": "good"}, "Every row has the label 'good'"),
         ("classification", "bart", {"label": 1}, "has no end token"),
     ],
 )

@@ -1,0 +1,20 @@
+"""The prediction files of an evaluation."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from raypipe.disk import write_text
+
+PREDICTIONS_FORMAT = 1
+
+
+def write_predictions(run: Path, step: int, name: str, files: dict[str, Any]) -> None:
+    """`files` has the contents by the ending of their names. Other tools read them, so their version lies beside."""
+    folder = run / "predictions" / f"step-{step}"
+    for ending, content in files.items():
+        folder.mkdir(parents=True, exist_ok=True)
+        parts = content if ending == ".jsonl" else [content]
+        write_text(folder / f"{name}{ending}", "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in parts))
+    if files:
+        write_text(folder.parent / "FORMAT", f"{PREDICTIONS_FORMAT}\n")

@@ -1,0 +1,61 @@
+"""`raypipe data`: how long the examples are, what truncation takes, and what padding costs."""
+
+import numpy as np
+
+from raypipe.config import Config
+from raypipe.data.batching import Batching
+from raypipe.data.rows import Rows
+from raypipe.run.chatter import Chatter
+from raypipe.run.display import Display
+from raypipe.run.preparation import Purpose, prepare
+from raypipe.run.summaries import aligned
+
+_PERCENTILES = (50, 75, 90, 99, 100)
+_SAMPLED_STEPS = 256
+_USUAL_AGG = 4
+
+
+def describe(config: Config, display: Display, chatter: Chatter) -> str:
+    chatter.capture()
+    job = prepare(config.updated(data=config.data.model_copy(update={"pack": False})), display, Purpose.INSPECT).job
+    config, data = job.config, job.config.data
+    splits = [("data.train", job.train, data.max_length)] if data.train else []
+    splits += [
+        (
+            "data.eval" if isinstance(data.eval, str) else f"data.eval.{name}",
+            rows,
+            data.eval_max_length or data.max_length,
+        )
+        for name, rows in job.evals.items()
+    ]
+    can_pack = "data.pack" in getattr(job.task, "options", ())
+    return "\n\n".join(_split(config, *each, can_pack) for each in splits)
+
+
+def _split(config: Config, key: str, rows: Rows, limit: int | None, can_pack: bool) -> str:
+    lengths = [
+        (name, *(f"{int(each):,}" for each in np.percentile(values, _PERCENTILES, method="inverted_cdf")))
+        for name, values in zip(("input", "target"), rows.whole, strict=True)
+    ]
+    width = limit or int(rows.lengths.max())
+    layouts = [(f"padded to {width:,}", f"{rows.lengths.mean() / width:.1%}", "1.00")]
+    layouts += [("padded by micro-batch", *_density(config, rows, False))]
+    layouts += [("packed", *_density(config, rows, True))] if can_pack else []
+    cut = f"{rows.truncated:,} ({rows.truncated / len(rows):.1%}) truncated" + f" at {limit}" * bool(limit)
+    tables = (
+        [("tokens", "50%", "75%", "90%", "99%", "max"), *lengths],
+        [("rows", "density", "examples per row"), *layouts],
+    )
+    lines = [f"  {line}" for table in tables for line in aligned(table)]
+    return "\n".join([f"{key}: {len(rows):,} examples, {cut}", *lines])
+
+
+def _density(config: Config, rows: Rows, pack: bool) -> tuple[str, str]:
+    """The share of real tokens, and the examples in a row, in micro-batches as training would make them."""
+    settings = config.updated(data=config.data.model_copy(update={"pack": pack}))
+    batching = Batching(settings, rows, (config.agg or _USUAL_AGG) * config.replicas)
+    order = np.random.default_rng(0).permutation(len(rows))[: _SAMPLED_STEPS * config.batch]
+    steps = np.split(order, range(config.batch, len(order), config.batch))
+    shapes = [batching.shape(group) for step in steps for group in batching.of_step(step)]
+    density = rows.lengths[order].sum() / sum(each.tokens for each in shapes)
+    return f"{density:.1%}", f"{len(order) / sum(each.rows for each in shapes):.2f}"

@@ -1,0 +1,67 @@
+"""Scoring the weights that the stages hold now, on the job's evaluation sets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import raypipe
+from raypipe.config import UNNAMED_SET
+from raypipe.data.batching import Batching
+from raypipe.engine.pipeline import Pipeline
+from raypipe.engine.stage import Progress, Stage
+from raypipe.engine.trials import caches_work
+from raypipe.plan import Plan
+from raypipe.planner.costs import cached
+from raypipe.results.predictions import write_predictions
+from raypipe.results.tables import Tables
+from raypipe.run.display import Display
+from raypipe.run.preparation import Prepared
+from raypipe.run.summaries import scores
+from raypipe.tasks.base import Outcome
+
+
+@dataclass
+class Evaluator:
+    prepared: Prepared
+    plan: Plan
+    pipeline: Pipeline
+    tables: Tables
+    display: Display
+
+    def evaluate(self, name: str, step: int, epoch: int, total_time: float) -> None:
+        """Add a row to the tables, and write the predictions."""
+        task, rows = self.prepared.job.task, self.prepared.job.evals[name]
+        outcome = Outcome()
+        for part in self._run("Evaluating", name, partial(Stage.evaluate, name=name)):
+            outcome = Outcome(outcome.loss + part.loss, outcome.hits + part.hits, outcome.outputs | part.outputs)
+        if task.generates(rows):
+            for part in self._run("Generating", name, partial(Stage.generate, name=name, with_cache=self._caches_work)):
+                outcome.generated |= part
+        found, files = task.score(rows, outcome, self.prepared.processor)
+        metrics = {"eval_loss": outcome.loss / int(rows.labels.sum()), **found}
+        write_predictions(self.tables.folder, step, name, files)
+        self.tables.add_evaluation({"step": step, "epoch": epoch, "total_time": total_time, "set": name} | metrics)
+        self.tables.write(["evals"])
+        self.display.say(f"Evaluation{f' of {name}' * (name != UNNAMED_SET)} at step {step}: {scores(metrics)}")
+
+    def _run(self, phase: str, name: str, method: Callable[[Stage], Any]) -> list[Any]:
+        job = self.prepared.job
+        total = len(Batching(job.config, job.evals[name], self.plan.agg * self.plan.replicas).of_evaluation())
+
+        def watch(progress: list[Progress]) -> None:
+            self.display.advance(phase, sum(each.evaluated for each in progress), total)
+
+        self.pipeline.each(Stage.reset_progress)
+        self.display.advance(phase, 0, total)
+        return self.pipeline.each(method, watch)
+
+    @cached_property
+    def _caches_work(self) -> bool:
+        job, plan = self.prepared.job, self.plan
+        key = "caches", raypipe.__version__, job.model.identity, job.config.lora, plan.cuts, plan.placement
+        if not (works := cached(key, lambda: caches_work(job, plan))):
+            self.display.warn(
+                "This model's cache can't be divided, so each new token repeats the work on all before it."
+            )
+        return bool(works)

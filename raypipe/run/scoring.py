@@ -1,0 +1,122 @@
+"""Evaluating without training: a model as it is, or the checkpoints of a run."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+
+from raypipe.checkpoint.shards import why_unreadable
+from raypipe.config import Config
+from raypipe.engine.job import Job
+from raypipe.engine.pipeline import Pipeline
+from raypipe.engine.stage import Stage
+from raypipe.errors import ConfigError
+from raypipe.planner.layout import given_layout
+from raypipe.results.folder import RunFolder
+from raypipe.results.result import Result
+from raypipe.results.tables import Tables
+from raypipe.run.chatter import Chatter
+from raypipe.run.checkpoints import PastRun
+from raypipe.run.display import Display
+from raypipe.run.evaluation import Evaluator
+from raypipe.run.loop import warn_of_new_weights
+from raypipe.run.objects import Handed
+from raypipe.run.planning import plan_on
+from raypipe.run.preparation import Prepared, Purpose, prepare
+from raypipe.run.summaries import evaluation_summary, plan_line
+from raypipe.runtime.actors import actor_pipeline
+from raypipe.runtime.cluster import connect, stage_resources, with_devices
+
+Stages = Callable[[Job, Display], AbstractContextManager[tuple[Job, Pipeline]]]
+"""Gives a pipeline, and the job with its devices decided."""
+
+
+@contextmanager
+def on_actors(job: Job, display: Display) -> Iterator[tuple[Job, Pipeline]]:
+    display.status("Starting Ray")
+    with connect() as cluster:
+        job = replace(job, config=with_devices(job.config, cluster))
+        given_layout(job.config, job.graph, job.config.pipeline_stages)
+        with actor_pipeline(job.config, stage_resources(job.config, cluster), display.say) as pipeline:
+            yield job, pipeline
+
+
+def score_model(
+    config: Config, handed: Handed, folder: RunFolder, display: Display, chatter: Chatter, stages: Stages = on_actors
+) -> Result:
+    chatter.capture()
+    prepared = prepare(_forward_only(config).updated(lora=None, freeze=[]), display, Purpose.SCORE, handed)
+    folder.check_work(prepared.contents, 0)
+    with _evaluator(prepared, config, folder, display, chatter, stages) as evaluator:
+        warn_of_new_weights(evaluator.prepared.job, evaluator.pipeline, display, is_training=False)
+        for name in prepared.job.evals:
+            evaluator.evaluate(name, 0, 0, 0.0)
+    return _concluded(evaluator, [0])
+
+
+def score_checkpoints(
+    run: PastRun,
+    steps: list[int],
+    config: Config,
+    folder: RunFolder,
+    display: Display,
+    chatter: Chatter,
+    stages: Stages = on_actors,
+) -> Result:
+    """`folder` is the run's own, or one for evaluations alone."""
+    chatter.capture()
+    problems = {step: why_unreadable(run.checkpoints.folder(step)) for step in steps}
+    if all(problems.values()):
+        raise ConfigError(
+            f"{run.checkpoints.folder(steps[-1])} can't be read ({problems[steps[-1]]}). Choose another step."
+        )
+    for step in filter(problems.get, steps):
+        display.warn(f"{run.checkpoints.folder(step)} can't be read ({problems[step]}), and is skipped.")
+    steps = [step for step in steps if not problems[step]]
+    prepared, history = prepare(_forward_only(config), display, Purpose.REVISIT), Tables.read(run.path).steps
+    run.check_model(prepared.contents)
+    with _evaluator(prepared, config, folder, display, chatter, stages) as evaluator:
+        for step in steps:
+            evaluator.pipeline.each(partial(Stage.adopt, folder=run.checkpoints.folder(step)))
+            epoch = max((row["epoch"] for row in history[:step]), default=0)
+            for name in prepared.job.evals:
+                evaluator.evaluate(name, step, epoch, math.fsum(row["seconds"] for row in history[:step]))
+    return _concluded(evaluator, steps)
+
+
+def _forward_only(config: Config) -> Config:
+    alg, batch = "ddp" if config.alg == "ddp" else "1f1b", config.eval_batch or config.batch
+    agg = config.agg and min(config.agg, batch)
+    return config.updated(alg=alg, schedule=None, recompute=False, steps=0, batch=batch, agg=agg, trace=0)
+
+
+@contextmanager
+def _evaluator(
+    prepared: Prepared, given: Config, folder: RunFolder, display: Display, chatter: Chatter, stages: Stages
+) -> Iterator[Evaluator]:
+    with stages(replace(prepared.job, graph=prepared.job.graph.frozen()), display) as (job, pipeline):
+        job, plan = plan_on(job, pipeline, display)
+        display.say(plan_line(job, plan))
+        is_new = folder.record is None
+        if is_new:
+            folder.start(given, plan, prepared.contents, 0)
+        chatter.write_to(folder.logs / "driver.log")
+        display.status("Loading the weights")
+        try:
+            pipeline.require([folder.logs])
+            pipeline.load(job, plan, folder.logs)
+        except ConfigError:
+            if is_new:
+                folder.abandon()
+            raise
+        yield Evaluator(replace(prepared, job=job), plan, pipeline, Tables.read(folder.path), display)
+
+
+def _concluded(evaluator: Evaluator, steps: list[int]) -> Result:
+    """Of the evaluations just made, and not of any others in the folder."""
+    tables, names = evaluator.tables, evaluator.prepared.job.evals
+    rows = [row for row in tables.evals if row["step"] in steps and row["set"] in names]
+    result = replace(tables, steps=tables.steps[: steps[-1]], evals=rows).result()
+    evaluator.display.conclude(evaluation_summary(result))
+    return result

@@ -1,0 +1,108 @@
+"""What the classifying tasks share: deciding the classes, giving the model a head for them, and their loss."""
+
+import copy
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from raypipe.config import Config
+from raypipe.data.files import Kind
+from raypipe.data.labels import Census, Labels, numbered
+from raypipe.data.presets import PRESETS
+from raypipe.data.roles import Row
+from raypipe.data.rows import ROWS_FORMAT
+from raypipe.disk import cache_folder, fingerprint, write_json
+from raypipe.errors import ConfigError
+from raypipe.models.hub import HubSource
+from raypipe.tasks.base import Loss, Scale
+from raypipe.tasks.cross_entropy import cross_entropy
+from raypipe.tasks.hub_task import HubTask, Materials
+
+LABEL_ROLE = "label|labels|class|category|sentiment|target|gold_label|fine_label|quality|is_duplicate"
+_LISTED = 5
+
+
+def decide_labels(task: HubTask, materials: Materials) -> Labels:
+    """The model's own classes if the data's are among them, whatever their order. Otherwise the data's."""
+    config, model = task.config, materials.model
+    own = Labels(_own_names(model))
+    preset = PRESETS.get(config.data.preset or "")
+    if config.data.labels:
+        names: Iterable[str] = config.data.labels
+    else:
+        census = Census({}, list(preset.labels)) if preset and preset.labels else _census(task, materials)
+        if census.numbers is not None and not (census.places and own.covers(census.places)):
+            names = _counted(config, materials, own.names, max(census.numbers, default=0) + 1)
+        elif own.covers(census.order or census.places) and config.num_labels in (None, len(own.names)):
+            names = own.names
+        else:
+            names = census.names()
+            if not materials.will_train and own.names and not (census.order or config.data.preset == "imagenet"):
+                unknown = next(name for name in names if not own.covers([name]))
+                raise ConfigError(
+                    f"{census.places[unknown]}: the label {unknown!r} is not one of the model's classes "
+                    f"({', '.join(own.names):.200}). Set data.labels to the data's name for each of those, in order."
+                )
+    return _checked(Labels(tuple(names)), config, materials, own)
+
+
+def with_head(model: HubSource, names: Iterable[str], problem: str) -> HubSource:
+    settings = copy.deepcopy(model.config)
+    settings.id2label = dict(enumerate(names))
+    settings.label2id = {name: index for index, name in settings.id2label.items()}
+    settings.problem_type = problem
+    return replace(model, config=settings, has_task_head=True)
+
+
+def class_loss(logits: Tensor, labels: dict[Any, Tensor], scale: Scale, smoothing: float) -> Loss:
+    """When evaluating, the outputs are each row's likeliest classes, and below them their probabilities."""
+    loss = cross_entropy(logits, labels["positions"], labels["targets"], scale, smoothing, count_hits=True)
+    if scale is not None:
+        return loss
+    order = logits.argsort(dim=1, descending=True, stable=True)[:, :_LISTED]
+    both = logits.new_empty(len(order), 2, order.shape[1]).float()
+    both[:, 0], both[:, 1] = order, logits.float().softmax(1).gather(1, order)
+    return loss._replace(outputs=both)
+
+
+def _own_names(model: HubSource) -> tuple[str, ...]:
+    names = model.config.id2label
+    return tuple(str(names[index]) for index in sorted(names)) if model.is_as_saved and len(names) > 1 else ()
+
+
+def _counted(config: Config, materials: Materials, own: tuple[str, ...], count: int) -> tuple[str, ...]:
+    """For labels that are numbers. Folders called 0 to 9 are not ImageNet's first ten classes."""
+    source = materials.source
+    are_names = materials.will_train and source is not None and source.kind is Kind.PICTURES
+    if own and config.num_labels in (None, len(own)) and not are_names:
+        return own
+    return numbered(
+        config.num_labels or max(count, 2 if materials.model.is_as_saved else materials.model.config.num_labels)
+    )
+
+
+def _checked(labels: Labels, config: Config, materials: Materials, own: Labels) -> Labels:
+    count = len(labels.names)
+    if count < 2:
+        raise ConfigError(f"Every row has the label {labels.names[0]!r}. Check the data, or list all in data.labels.")
+    if config.num_labels not in (None, count):
+        raise ConfigError(f"num_labels={config.num_labels}, but there are {count} classes. Leave num_labels out.")
+    if not materials.will_train and own.names and count != len(own.names):
+        raise ConfigError(
+            f"model={config.model} has {len(own.names)} classes and the data has {count}. Train it on this data first."
+        )
+    return labels
+
+
+def _census(task: HubTask, materials: Materials) -> Census:
+    if (source := materials.source) is None:
+        return Census({}, [])
+    data = task.config.data
+    key = fingerprint(ROWS_FORMAT, source.name, source.content, task.config.task, data.columns, data.header)
+    if not (path := cache_folder("labels") / f"{key}.json").exists():
+        rows: Iterable[Row] = task.rows(source, [])
+        write_json(path, Census.of(rows))
+    return Census(*json.loads(path.read_bytes()))
