@@ -1,0 +1,11 @@
+# Are two sentences paraphrases? For your own CSV with the columns text and label, set data.preset=null.
+model: distilbert/distilbert-base-uncased
+task: classification
+data:
+  preset: glue/mrpc
+  train: nyu-mll/glue
+  eval: nyu-mll/glue
+  max_length: 128
+batch: 32
+epochs: 2
+optimizer: {lr: 5e-5, warmup: 0.1}
