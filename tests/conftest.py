@@ -11,7 +11,7 @@ import torch
 import transformers
 from hypothesis import settings as hypothesis_settings
 
-from tests import zoo
+from tests import samples, zoo
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis_settings.load_profile("seeded")
@@ -68,6 +68,17 @@ def saved(tmp_path_factory):
         if with_tokenizer:
             zoo.tokenizer().save_pretrained(folder)
         return str(folder)
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """From a task and a kind of model to the folder of a tiny one, with its tokenizer."""
+
+    @functools.cache
+    def save(task, kind=None, **changes):
+        return samples.save_model(tmp_path_factory.mktemp(task), task, kind, **changes)
 
     return save
 

@@ -1,7 +1,9 @@
 """Running raypipe on a given pipeline, and comparing what it wrote with the reference."""
 
+import json
 import time
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -14,11 +16,13 @@ from raypipe.engine.pipeline import LocalPipeline
 from raypipe.models.module import load_exported
 from raypipe.results.folder import RunFolder
 from raypipe.run.chatter import Chatter
+from raypipe.run.checkpoints import PastRun
 from raypipe.run.checks import checked
 from raypipe.run.custom import prepared_objects
 from raypipe.run.display import Display
-from raypipe.run.objects import Objects
+from raypipe.run.objects import Handed, Objects
 from raypipe.run.preparation import prepare
+from raypipe.run.scoring import score_checkpoints, score_model
 from raypipe.run.session import train_on
 
 TOLERANCE = 1e-5
@@ -26,13 +30,18 @@ LOCAL = {"device": "cpu", "transport": "gloo", "stages": 2}
 
 
 def job_of(settings):
-    return prepare(checked(load_config(settings)), Display()).job
+    return prepared_of(settings).job
+
+
+def prepared_of(settings, display=None):
+    named, handed = Handed.out_of(settings, {})
+    return prepare(checked(load_config(named), handed=handed), Display() if display is None else display, handed=handed)
 
 
 def run(settings, pipeline=None):
     """Train as `raypipe.train` does, with all stages in this thread unless `pipeline` is given."""
-    config = checked(load_config(LOCAL | settings))
-    return _train(prepare(config, Display()), pipeline or LocalPipeline(config.device))
+    prepared = prepared_of(LOCAL | settings)
+    return _train(prepared, pipeline or LocalPipeline(prepared.job.config.device))
 
 
 def run_module(settings, model, loss, data, eval_data=None):
@@ -101,3 +110,29 @@ def wait_until(condition, seconds=240):
 def snapshot(folder):
     """Every file under `folder`, with its content and the time of its last change."""
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+@contextmanager
+def _in_this_thread(job, display):
+    yield replace(job, config=job.config.updated(**LOCAL | {"stages": job.config.stages or 2})), LocalPipeline()
+
+
+def evaluate(settings, pipeline=None):
+    """As `raypipe.evaluate` does with a config, with all stages in this thread unless `pipeline` is given."""
+    named, handed = Handed.out_of(LOCAL | settings, {})
+    config = checked(load_config(named, needs="data.eval"), handed=handed)
+    stages = (lambda job, _: nullcontext((job, pipeline))) if pipeline else _in_this_thread
+    with RunFolder(Path(config.out), "eval") as folder, Chatter() as chatter:
+        return score_model(config, handed, folder, Display(), chatter, stages)
+
+
+def evaluate_run(path, overrides=(), step=None, every=False):
+    past = PastRun(path)
+    with RunFolder(past.path) as folder, Chatter() as chatter:
+        steps, config = past.steps(step, every, Display()), past.config(overrides)
+        return score_checkpoints(past, steps, config, folder, Display(), chatter, _in_this_thread)
+
+
+def predictions(result, ending=".jsonl", name="eval"):
+    text = (result.path / f"predictions/step-{result.evals['step'].max()}/{name}{ending}").read_text(encoding="utf-8")
+    return [json.loads(line) for line in text.split("\n")[:-1]] if ending == ".jsonl" else json.loads(text)

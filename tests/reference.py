@@ -14,6 +14,11 @@ AUTO = {
     "masked_lm": transformers.AutoModelForMaskedLM,
     "seq2seq": transformers.AutoModelForSeq2SeqLM,
     "classification": transformers.AutoModelForSequenceClassification,
+    "regression": transformers.AutoModelForSequenceClassification,
+    "question_answering": transformers.AutoModelForQuestionAnswering,
+    "span_corruption": transformers.AutoModelForSeq2SeqLM,
+    "denoising": transformers.AutoModelForSeq2SeqLM,
+    "image_classification": transformers.AutoModelForImageClassification,
 }
 OPTIMIZERS = {
     "sgd": partial(torch.optim.SGD, foreach=False),
@@ -35,6 +40,10 @@ class Reference:
 def summed_loss(model, rows, task="causal_lm", router_loss=0.0):
     """The loss over all labels of `rows`, and their count. Beyond `causal_lm` it is the model's own."""
 
+    if task in ("question_answering", "image_classification"):  # a row at a time, so that there is no padding
+        each = ({key: torch.as_tensor(value, device=model.device)[None] for key, value in row.items()} for row in rows)
+        return sum(model(**inputs).loss for inputs in each), len(rows)
+
     def padded(lists, filler):
         tensors = [torch.tensor(each, device=model.device) for each in lists]
         return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
@@ -45,7 +54,7 @@ def summed_loss(model, rows, task="causal_lm", router_loss=0.0):
     inputs = {"input_ids": ids, "attention_mask": mask}
     if "token_type_ids" in rows[0]:
         inputs["token_type_ids"] = padded([row["token_type_ids"] for row in rows], 0)
-    if task == "classification":
+    if task in ("classification", "regression"):
         return model(**inputs, labels=padded([[row["label"]] for row in rows], 0)[:, 0]).loss * len(rows), len(rows)
     if task != "causal_lm":
         labels = padded([row["labels"] for row in rows], -100)

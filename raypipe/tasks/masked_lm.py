@@ -1,6 +1,7 @@
 """Predicting masked tokens. Text is masked anew in each epoch; rows that come with labels are masked already."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ class MaskedLM(LanguageModel):
         tokenizer = materials.processor
         self._mask = getattr(tokenizer, "mask_token_id", None)
         self._special = np.array(getattr(tokenizer, "all_special_ids", ()), np.int64)
-        self._words = min(len(tokenizer or ()), self.model.vocabulary)
+        self._size = min(len(tokenizer or ()), self.model.vocabulary)
         self._before, self._after = special_frame(tokenizer)
         self._first_position = 0
 
@@ -72,7 +73,7 @@ class MaskedLM(LanguageModel):
         chosen = random.choice(self._maskable(found), rows.labels[index], replace=False)
         labels, fate = np.full(len(ids), IGNORED), random.random(len(chosen))
         labels[chosen] = ids[chosen]
-        swapped = np.where(fate < _MASKED + _SWAPPED, random.integers(self._words, size=len(chosen)), ids[chosen])
+        swapped = np.where(fate < _MASKED + _SWAPPED, random.choice(self._words, len(chosen)), ids[chosen])
         ids[chosen] = np.where(fate < _MASKED, self._mask or 0, swapped)
         return found | {"input_ids": ids, "labels": labels}
 
@@ -106,6 +107,11 @@ class MaskedLM(LanguageModel):
             maskable = len(self._maskable(columns))
             labels = min(maskable, self.assumed_targets(maskable))
         return Example(columns, len(real), labels, real.sum(), labels, length > len(real), (length, labels))
+
+    @cached_property
+    def _words(self) -> Array:
+        """What a token may be swapped for. A padding token would shift RoBERTa's positions."""
+        return np.setdiff1d(np.arange(self._size), self._special)
 
     def _maskable(self, columns: Columns) -> Array:
         return np.flatnonzero(~np.isin(columns["input_ids"], self._special) & (columns.get("attention_mask", 1) == 1))

@@ -1,4 +1,4 @@
-"""`masked_lm`, `seq2seq` and `classification` give the loop that uses the model's own loss."""
+"""On tokenized rows and with no tokenizer, the tasks give the loop that uses the model's own loss."""
 
 import pytest
 import transformers
@@ -18,18 +18,18 @@ KINDS = [
 
 
 @pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
+def bare(tmp_path_factory):
     return lambda task, kind, **changes: (
         Case.build(task, kind, tmp_path_factory.mktemp(kind), **changes).folder / "model"
     )
 
 
 @pytest.mark.parametrize(("task", "kind"), KINDS)
-def test_training_and_evaluation_give_the_plain_loop(settings_for, tiny, task, kind):
+def test_training_and_evaluation_give_the_plain_loop(settings_for, bare, task, kind):
     rows, eval_rows = zoo.task_rows(task, 31), zoo.task_rows(task, 13, seed=1)
     for row in [*rows, *eval_rows] if kind == "bert" else ():
         row["token_type_ids"] = [int(index > 2) for index in range(len(row["input_ids"]))]
-    settings = settings_for(tiny(task, kind), rows, eval_rows, task=task, stages=3, optimizer={"lr": 0.1})
+    settings = settings_for(bare(task, kind), rows, eval_rows, task=task, stages=3, optimizer={"lr": 0.1})
     expected, result = reference.train(settings, rows), run(settings)
     assert_matches(result, expected)
     loss = reference.evaluation_loss(expected.model, eval_rows, task)
@@ -37,17 +37,17 @@ def test_training_and_evaluation_give_the_plain_loop(settings_for, tiny, task, k
 
 
 @pytest.mark.parametrize(("pretrained", "changes"), [("masked_lm", {}), ("classification", {"num_labels": 5})])
-def test_a_new_head_gets_the_labels_of_the_data(settings_for, tiny, pretrained, changes):
+def test_a_new_head_gets_the_labels_of_the_data(settings_for, bare, pretrained, changes):
     rows = [row | {"label": index % 5} for index, row in enumerate(zoo.task_rows("classification", 10))]
-    settings = settings_for(tiny(pretrained, "bert"), rows, task="classification", **changes)
+    settings = settings_for(bare(pretrained, "bert"), rows, task="classification", **changes)
     start = run(settings | {"steps": 0, "stages": 1, "out": f"{settings['out']}-start"}).path / "model"
     assert transformers.AutoConfig.from_pretrained(start).num_labels == 5
     assert_matches(run(settings), reference.train(settings | {"model": start}, rows))
 
 
-def test_rows_are_cut_to_the_positions_that_roberta_can_use(settings_for, tiny):
+def test_rows_are_cut_to_the_positions_that_roberta_can_use(settings_for, bare):
     rows = zoo.task_rows("masked_lm", 2, shortest=30, longest=30)
-    result = run(settings_for(tiny("masked_lm", "roberta", max_position_embeddings=20), rows, task="masked_lm", agg=1))
+    result = run(settings_for(bare("masked_lm", "roberta", max_position_embeddings=20), rows, task="masked_lm", agg=1))
     assert set(result.steps["tokens"]) == {2 * 19}
 
 
@@ -62,6 +62,6 @@ def test_rows_are_cut_to_the_positions_that_roberta_can_use(settings_for, tiny):
         ("classification", "bart", {"label": 1}, "has no end token"),
     ],
 )
-def test_a_bad_row_is_refused_with_its_number(settings_for, tiny, task, kind, row, message):
+def test_a_bad_row_is_refused_with_its_number(settings_for, bare, task, kind, row, message):
     with pytest.raises(ConfigError, match=message):
-        job_of(settings_for(tiny(task, kind), [{"input_ids": [5, 6]} | row], task=task))
+        job_of(settings_for(bare(task, kind), [{"input_ids": [5, 6]} | row], task=task))

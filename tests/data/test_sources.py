@@ -1,0 +1,75 @@
+"""Wherever the rows come from, and however many workers prepare them, they are the same."""
+
+import shutil
+
+import datasets
+import pandas as pd
+import pytest
+
+from raypipe import ConfigError
+from raypipe.run.display import Display
+from tests import samples, zoo
+from tests.harness import job_of, prepared_of
+
+TASK = "classification"
+
+
+@pytest.fixture
+def settings(tiny, tmp_path):
+    return samples.settings(tmp_path, tiny(TASK), TASK)
+
+
+def tables(settings):
+    job = job_of(settings)
+    return job.train.table, job.evals["eval"].table
+
+
+def test_objects_and_saved_data_sets_give_the_rows_of_the_files(settings, tmp_path):
+    train, dev = samples.records(TASK, 31), samples.records(TASK, 13, 1)
+    both = datasets.DatasetDict(train=datasets.Dataset.from_list(train), validation=datasets.Dataset.from_list(dev))
+    both.save_to_disk(tmp_path / "saved")
+    (tmp_path / "splits").mkdir()
+    for source, name in (("a", "my_train"), ("b", "my_dev"), ("a", "test"), ("a", "README")):
+        shutil.copy(tmp_path / f"{source}.csv", tmp_path / f"splits/{name}.csv")
+    sources = [(train, pd.DataFrame(dev)), (both["train"].with_format("numpy"), both)]
+    for first, second in [*sources, *((tmp_path / name,) * 2 for name in ("saved", "splits"))]:
+        assert tables(settings | {"data.train": first, "data.eval": second}) == tables(settings)
+
+
+def test_a_hub_id_is_read_from_the_cache_of_datasets(settings, tmp_path, monkeypatch):
+    """No hub is in reach, so the cache is filled from a folder, and given the name of a data set there."""
+    (tmp_path / "reviews").mkdir()
+    for source, name in (("a", "train"), ("b", "validation")):
+        shutil.copy(tmp_path / f"{source}.csv", tmp_path / f"reviews/{name}.csv")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    datasets.load_dataset(str(tmp_path / "reviews"))
+    (tmp_path / "cache/reviews").rename(tmp_path / "cache/someone___reviews")
+    assert tables(settings | {"data.train": "someone/reviews", "data.eval": "someone/reviews"}) == tables(settings)
+    assert len(job_of(settings | {"data.train": "someone/reviews:train[:7]"}).train) == 7
+    with pytest.raises(ConfigError, match="no file at someone/else, and it does not load from the Hugging Face hub"):
+        job_of(settings | {"data.train": "someone/else"})
+
+
+def test_rows_that_are_dropped_or_truncated_are_reported_from_the_cache_too(settings, tmp_path):
+    (tmp_path / "a.csv").write_text("Export\nSentence,Class\nshort,good\n,bad\nfar too long a text,bad\nunsure,\n")
+
+    class Said(list, Display):
+        say = warn = status = list.append
+
+    for is_cached in (False, True):
+        prepared_of(settings | {"data.eval": None, "data.max_length": 8}, said := Said())
+        text = "\n".join(said)
+        assert ("Preparing" not in text) == is_cached
+        assert "2 rows" in text and "1 truncated" in text and "'Export' above it is skipped" in text
+        assert "Dropped 2 rows with no input or no label, first" in text and "a.csv, line 4" in text
+
+
+def test_joined_rows_give_the_blocks_of_the_text_file(tiny, tmp_path):
+    lines = zoo.TEXT[:9000].splitlines()
+    (tmp_path / "a.txt").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    settings = {"model": tiny("causal_lm"), "data.max_length": 50, "data.preset": "wikitext2"}
+    rows = [{"text": line and f"{line}\n"} for line in lines]  # as the hub has WikiText
+    assert (
+        job_of(settings | {"data.train": rows}).train.table
+        == job_of(settings | {"data.train": tmp_path / "a.txt"}).train.table
+    )

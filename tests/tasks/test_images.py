@@ -1,0 +1,106 @@
+"""Pictures, from wherever they come and at whatever size."""
+
+import io
+import shutil
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from raypipe import ConfigError
+from raypipe.data.pictures import Framing
+from raypipe.models.ghost import Ghost
+from raypipe.tasks.base import Request
+from tests import reference, samples
+from tests.harness import evaluate, job_of, observed, predictions, run
+
+TASK = "image_classification"
+
+
+@pytest.fixture
+def settings(tiny, tmp_path):
+    return samples.settings(tmp_path, tiny(TASK), TASK)
+
+
+def pixels(job, epoch=0, indices=(0, 1, 2, 3, 4, 5)):
+    return job.task.collate(job.train, np.array(indices), Request(epoch)).inputs["pixel_values"]
+
+
+def test_every_source_gives_the_pictures_of_the_folder(settings, tmp_path):
+    paths = sorted((tmp_path / "a").glob("*/*"))
+    table = [{"File": str(path.relative_to(tmp_path)), "Class": path.parent.name} for path in paths]
+    loaded = datasets.Dataset.from_dict({"img": list(map(str, paths)), "label": [row["Class"] for row in table]})
+    loaded = loaded.cast_column("img", datasets.Image())
+    datasets.Dataset.from_list(list(loaded)).to_parquet(tmp_path / "a.parquet")
+    shutil.copytree(tmp_path / "a", tmp_path / "both/set/train")
+    shutil.copytree(tmp_path / "b", tmp_path / "both/set/test")
+    (tmp_path / "both/set/train/good/Thumbs.db").write_text("x")
+    archive = shutil.make_archive(tmp_path / "both", "gztar", tmp_path / "both")
+    expected = job_of(settings)
+    for source in (samples.write_csv(tmp_path / "a.csv", table), loaded, tmp_path / "a.parquet", archive):
+        job = job_of(settings | {"data.train": source, "data.eval": archive})
+        assert torch.equal(pixels(job), pixels(expected))
+        assert (len(job.train), len(job.evals["eval"]), job.task.labels.names) == (31, 13, tuple(samples.CLASSES))
+
+
+def test_augmentation_depends_on_the_example_and_the_epoch_alone(settings):
+    job = job_of(settings)
+    assert torch.equal(pixels(job, 1)[3], pixels(job, 1, [3])[0])
+    assert not torch.equal(pixels(job, 1), pixels(job, 2))
+    assert not torch.equal(pixels(job, 1), pixels(job_of(settings | {"seed": 1}), 1))
+
+
+def test_evaluation_resizes_and_crops_as_the_models_processor_does():
+    picture, buffer = (
+        Image.fromarray(np.random.default_rng(0).integers(256, size=(50, 75, 3), dtype=np.uint8)),
+        io.BytesIO(),
+    )
+    picture.save(buffer, "PNG")
+    processor = transformers.BitImageProcessor(size={"shortest_edge": 40}, crop_size={"height": 32, "width": 32})
+    framing = Framing(32, 40 / 32, int(processor.resample), processor.image_mean, processor.image_std)
+    expected = np.asarray(processor(picture)["pixel_values"][0])
+    np.testing.assert_allclose(framing.pixels(buffer.getvalue(), None), expected, atol=1e-5)
+
+
+def test_only_the_first_stage_decodes_pictures_and_only_the_last_reads_labels(settings):
+    batches = []
+    run(settings | {"segments": 2, "steps": 1}, observed(lambda pipeline: batches.extend(
+        next(stage.feed.training(range(1, 2))).micro_batches[0] for stage in pipeline.stages
+    )))  # fmt: skip
+    assert [(isinstance(each.inputs["pixel_values"], Ghost), bool(each.labels)) for each in batches] == [
+        (False, False),
+        (True, True),
+    ]
+
+
+@pytest.mark.parametrize("kind", ["vit", "beit", "convnext"])
+def test_another_image_size_gives_the_models_own_interpolation(tiny, settings, tmp_path, kind):
+    changes = {"use_relative_position_bias": True} if kind == "beit" else {}
+    settings |= {"model": tiny(TASK, kind, **changes), "data.image_size": 64, "steps": 0}
+    result, model = run(settings), reference.AUTO[TASK].from_pretrained(settings["model"])
+    processor = transformers.AutoImageProcessor.from_pretrained(result.path / "model")
+    inputs = processor([Image.open(path) for path in sorted((tmp_path / "b").glob("*/*"))], return_tensors="pt")
+    assert inputs["pixel_values"].shape[2:] == (64, 64)
+    logits = model(**inputs, **{} if kind == "convnext" else {"interpolate_pos_encoding": True}).logits
+    found = [line["probability"] for line in predictions(result)]
+    assert found == pytest.approx(logits.softmax(1).amax(1).tolist(), abs=1e-5)
+    if kind == "vit":
+        torch.testing.assert_close(reference.AUTO[TASK].from_pretrained(result.path / "model")(**inputs).logits, logits)
+
+
+def test_top5_counts_a_label_among_the_five_likeliest(tiny, settings):
+    model = tiny(TASK, id2label=(*samples.CLASSES, *"abcdefg"))
+    result = evaluate(settings | {"model": model})
+    lines = predictions(result)
+    assert {len(set(line["top5"])) for line in lines} == {5}
+    assert result.metrics["top5"] == pytest.approx(100 * np.mean([line["label"] in line["top5"] for line in lines]))
+
+
+def test_a_damaged_picture_is_named_before_training(settings, tmp_path):
+    path = tmp_path / "a/fine/04.png"
+    path.write_bytes(path.read_bytes()[:900])
+    with pytest.raises(ConfigError, match=r"fine/04\.png: this is not a readable picture"):
+        job_of(settings)
