@@ -40,6 +40,12 @@ def test_epochs_on_the_command_line_beat_steps_in_the_file(tmp_path):
     assert (config.steps, config.epochs) == (None, 3)
 
 
+def test_yes_and_no_are_words_among_labels_and_switches_elsewhere():
+    config = load_config(BASE, ["data.labels=[no, yes, 3]", "data.shuffle=no", "lora=on", "data.eval.007=1.csv"])
+    assert (config.data.labels, config.data.shuffle, config.lora.r) == (["no", "yes", "3"], False, 8)
+    assert config.data.evaluation_sets == {"007": "1.csv"}
+
+
 def test_a_config_survives_being_written_out():
     config = load_config(BASE, ["memory=1GiB", "cuts=a", "optimizer.betas=[0.5, 0.6]", "checkpoint.keep=all"])
     assert load_config(config.model_dump(mode="json")) == config
@@ -60,6 +66,11 @@ def test_a_config_survives_being_written_out():
         ("batch", "key=value"),
         ("cuts=[a", "Correct the YAML"),
         ("eval_every=5", "Set data.eval"),
+        ("generate.num_beam=4", "Did you mean num_beams?"),
+        ("generate={num_beams: 0}", "generate.num_beams=0 is not valid"),
+        ("lora.r=0", "lora.r=0 is not valid"),
+        ("data.eval={a b: x.csv}", "data.eval={'a b': 'x.csv'} is not valid"),
+        ("data.labels=[a, a]", "lists a twice"),
         ("model=null", "model is not set"),
     ],
 )
@@ -76,7 +87,12 @@ def test_a_bad_setting_is_named_with_its_fix(override, message):
         (FILE.replace("  train", "\ttrain"), "line 4: .* Indent with spaces"),
         ("- a\n- b\n", "is not a config"),
         ("model: !!python/object/apply:os.getcwd []\n", "line 1"),
+        ("batch: 8\ncuts: " + "[" * 5000, "line 2: this is nested over 32 levels deep"),
+        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "200,000 values"),
+        ("a: &a [*a]\n", "200,000 values"),
+        ("#" * 2**21, "over 1 MiB"),
     ],
+    ids=lambda each: each[:20],
 )
 def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)

@@ -11,22 +11,17 @@ GREEDY = {"max_new_tokens": 12}
 BEAMS = {"max_new_tokens": 12, "num_beams": 3, "length_penalty": 0.7, "no_repeat_ngram_size": 2, "min_new_tokens": 2}
 
 
-@pytest.fixture(scope="module")
-def lively(tmp_path_factory):
+def lively(folder, task, kind):
     """Larger weights make a tiny model's text vary with its prompt, and end at different lengths."""
-
-    def save(task, kind):
-        folder = samples.save_model(tmp_path_factory.mktemp(kind), task, kind, tie_word_embeddings=False)
-        model = reference.AUTO[task].from_pretrained(folder, use_kernels=False)
-        with torch.no_grad():
-            for each in model.parameters():
-                each.add_(torch.randn_like(each) * 0.3 * (each.ndim > 1))
-        model.generation_config.eos_token_id = [samples.END, *range(100, 120)]
-        model.generation_config.forced_eos_token_id = None
-        model.save_pretrained(folder)
-        return folder
-
-    return save
+    path = samples.save_model(folder / "model", task, kind, tie_word_embeddings=False)
+    model = reference.AUTO[task].from_pretrained(path, use_kernels=False)
+    with torch.no_grad():
+        for each in model.parameters():
+            each.add_(torch.randn_like(each) * 0.3 * (each.ndim > 1))
+    model.generation_config.eos_token_id = [samples.END, *range(100, 120)]
+    model.generation_config.forced_eos_token_id = None
+    model.save_pretrained(path)
+    return path
 
 
 def expected_tokens(settings):
@@ -54,8 +49,8 @@ def expected_tokens(settings):
         ("causal_lm", "llama", GREEDY | {"repetition_penalty": 1.5}, {"stages": 2, "eval_batch": 64}),
     ],
 )
-def test_the_tokens_are_those_of_generate(lively, tmp_path, monkeypatch, task, kind, search, layout):
-    settings = samples.settings(tmp_path, lively(task, kind), task, generate=search, agg=3, **layout)
+def test_the_tokens_are_those_of_generate(tmp_path, monkeypatch, task, kind, search, layout):
+    settings = samples.settings(tmp_path, lively(tmp_path, task, kind), task, generate=search, agg=3, **layout)
     if layout.get("cuts"):
         graph = job_of(settings | {"cuts": None}).graph
         settings["cuts"] = [graph.units[index].name for index in graph.cut_points]
@@ -69,8 +64,10 @@ def test_the_tokens_are_those_of_generate(lively, tmp_path, monkeypatch, task, k
     assert [line["target"] for line in lines] == [[*row.values()][1].strip() for row in samples.records(task, 13, 1)]
 
 
-def test_a_model_with_no_plain_cache_generates_without_one(lively, tmp_path, capsys):
-    settings = samples.settings(tmp_path, lively("causal_lm", "mamba"), "causal_lm", generate={"max_new_tokens": 4})
+def test_a_model_with_no_plain_cache_generates_without_one(tmp_path, capsys):
+    settings = samples.settings(
+        tmp_path, lively(tmp_path, "causal_lm", "mamba"), "causal_lm", generate={"max_new_tokens": 4}
+    )
     assert [line["tokens"] for line in predictions(evaluate(settings | {"eval_batch": 1}))] == expected_tokens(settings)
     assert "cache can't be divided" in capsys.readouterr().err
 

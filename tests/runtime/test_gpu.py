@@ -10,10 +10,11 @@ import torch
 
 import raypipe
 from raypipe.engine.pipeline import LocalPipeline
-from tests import reference, zoo
+from tests import reference, samples, zoo
 from tests.engine.test_adapters import LORA, assert_follows_peft
+from tests.engine.test_generation import BEAMS, expected_tokens, lively
 from tests.engine.test_precision import assert_follows_autocast
-from tests.harness import assert_matches, assert_same_weights, run, weights
+from tests.harness import assert_matches, assert_same_weights, evaluate, predictions, run, weights
 from tests.unflushed import PARTS, assert_follows_replay, case
 
 pytestmark = pytest.mark.gpu
@@ -54,6 +55,22 @@ def test_half_precision_follows_autocast(settings_for, precision):
 def test_asynchronous_algorithms_follow_their_definitions(settings_for, alg):
     settings, rows = case(settings_for, alg, stages=3, optimizer="adamw", **CUDA)
     assert_follows_replay(run(settings), settings, rows)
+
+
+@pytest.mark.parametrize("task", samples.KINDS)
+def test_every_task_gives_the_result_of_a_cpu(tiny, tmp_path, monkeypatch, task):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    settings = samples.settings(tmp_path, tiny(task), task)
+    expected, result = run(settings | {"out": tmp_path / "cpu"}), run(settings | CUDA)
+    assert_same_weights(result.path / "model", weights(expected.path / "model"))
+    assert result.metrics["eval_loss"] == pytest.approx(expected.metrics["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize(("task", "kind"), [("seq2seq", "t5"), ("causal_lm", "gpt2")])
+def test_generated_tokens_are_those_of_generate(tmp_path, task, kind):
+    settings = samples.settings(tmp_path, lively(tmp_path, task, kind), task, generate=BEAMS, **CUDA)
+    result = evaluate(settings, LocalPipeline("cuda"))
+    assert [line["tokens"] for line in predictions(result)] == expected_tokens(settings)
 
 
 def test_adapters_follow_peft(settings_for, rows):

@@ -1,0 +1,60 @@
+"""Generating, scoring and preparing data, beside real actors."""
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import raypipe
+from raypipe import ConfigError
+from raypipe.cli import app
+from tests import samples, zoo
+from tests.engine.test_generation import BEAMS, GREEDY, expected_tokens, lively
+from tests.harness import assert_same_weights, evaluate, job_of, predictions, run, weights
+from tests.tasks.test_user_task import Vowels
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "search", "transport"), [("seq2seq", "t5", BEAMS, "gloo"), ("causal_lm", "gpt2", GREEDY, "ray")]
+)
+def test_actors_generate_the_tokens_of_generate(actors, tmp_path, task, kind, search, transport):
+    settings = samples.settings(
+        tmp_path, lively(tmp_path, task, kind), task, generate=search, transport=transport, segments=4
+    )
+    assert [line["tokens"] for line in predictions(evaluate(settings, actors(2)))] == expected_tokens(settings)
+
+
+@pytest.mark.parametrize("task", ["image_classification", "own"])
+def test_actors_give_the_result_of_one_thread(actors, tiny, tmp_path, task):
+    named = "masked_lm" if task == "own" else task
+    settings = samples.settings(tmp_path, tiny(named), named) | ({"task": Vowels()} if task == "own" else {})
+    expected, result = run(settings | {"out": tmp_path / "local"}), run(settings, actors(2))
+    assert_same_weights(result.path / "model", weights(expected.path / "model"))
+    assert predictions(result)[0]["prediction"] == predictions(expected)[0]["prediction"]
+
+
+@pytest.mark.parametrize("form", ["txt", "csv"])
+def test_workers_prepare_the_same_rows_after_torch_and_ray_have_started(cluster, tiny, tmp_path, monkeypatch, form):
+    torch.ones(999, 999).square().sum()
+    path, rows = tmp_path / f"a.{form}", samples.records("masked_lm", 1500)
+    path.write_text(zoo.TEXT * 4, encoding="utf-8") if form == "txt" else samples.write_csv(path, rows)
+    settings, tables = {"model": tiny("masked_lm"), "task": "masked_lm", "data.train": path}, []
+    for workers in (1, 2):
+        monkeypatch.setenv("RAYPIPE_CACHE", str(tmp_path / str(workers)))
+        tables.append(job_of(settings | {"data.workers": workers}).train.table)
+    assert tables[0] == tables[1]
+
+
+def test_a_workers_refusal_reaches_the_user(tiny):
+    rows = [{"input_ids": [5, 6]}] * 600 + [{"input_ids": [5, 999]}]
+    with pytest.raises(ConfigError, match=r"^data\.train, row 601: input_ids holds 999"):
+        job_of({"model": tiny("causal_lm"), "task": "causal_lm", "data": {"train": rows, "workers": 2}})
+
+
+def test_the_commands_score_and_export_what_python_trained(cluster, tiny, tmp_path):
+    settings = samples.settings(tmp_path, tiny("classification"), "classification", stages=1, cpus_per_stage=0.25)
+    trained = raypipe.train(settings | {"data.train": None}, data=samples.records("classification", 31), quiet=True)
+    scored = CliRunner().invoke(app, ["eval", str(trained.path), "--all", f"out={tmp_path / 'scores'}"])
+    assert scored.exit_code == 0, scored.output
+    assert f"{trained.metrics['eval_loss']:.5g}" in scored.stdout and (tmp_path / "scores/evals.parquet").exists()
+    assert CliRunner().invoke(app, ["export", str(trained.path), str(tmp_path / "model"), "--step", "4"]).exit_code == 0
+    assert_same_weights(tmp_path / "model", weights(trained.path / "model"), tolerance=0)
