@@ -10,7 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from raypipe.config.schema import Config, Section
+from raypipe.config.schema import Config, Digits, Section
 from raypipe.decoding import open_text
 from raypipe.errors import ConfigError, suggestion
 
@@ -185,7 +185,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def construct_integer(self, node: yaml.ScalarNode) -> int:
-        return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
+        return Digits(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
 
     def construct_boolean(self, node: yaml.ScalarNode) -> bool | str:
         """`yes` and `off` stay words, as they may name a label. A switch accepts them all the same."""

@@ -12,6 +12,17 @@ from raypipe.errors import ConfigError, suggestion
 UNNAMED_SET = "eval"
 
 
+class Digits(int):
+    """A number that remembers how it was written: as a label, 007 is not 7."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "Digits":
+        number = super().__new__(cls, text)
+        number.text = str(text)
+        return number
+
+
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it should be a number")
@@ -45,6 +56,7 @@ def _switch(on: Any, off: Any) -> BeforeValidator:
 
 
 def _as_name(value: Any) -> Any:
+    value = value.text if isinstance(value, Digits) else value
     return value.strip() if isinstance(value, str) else str(value) if isinstance(value, int | float) else value
 
 

@@ -23,7 +23,7 @@ def answers_of(row: Row) -> list[Answer]:
     if isinstance(row.values["answers"], str) and row.values["answers"].strip() in str(row.values["context"]):
         value = row.values["answers"]  # the answer itself is in brackets
     if isinstance(value, dict) and isinstance(value.get("text"), list):
-        starts = value.get("answer_start") or []
+        starts = value["answer_start"] if isinstance(value.get("answer_start"), list) else [value.get("answer_start")]
         value = [{"text": text, "answer_start": (starts[at:] or [None])[0]} for at, text in enumerate(value["text"])]
     found = []
     for each in value if isinstance(value, list) else [value]:

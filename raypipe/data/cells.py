@@ -1,9 +1,11 @@
 """What a cell holds, as text, a number or a list, whatever the format of its file."""
 
 import ast
+import io
 import json
 import math
 import re
+import tokenize
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -37,10 +39,10 @@ def as_text(value: Any, where: str, role: str) -> str:
 
 
 def as_nested(value: Any) -> Any:
-    """A list or a mapping, which a CSV file holds as JSON or as Python writes it. Anything else stays as it is."""
+    """A list or a mapping, which a CSV file holds as JSON or as Python prints it. Anything else stays as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+        for parse in (json.loads, _printed):
+            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError, tokenize.TokenError):
                 return parse(value.strip())
     return value
 
@@ -80,6 +82,22 @@ def as_number(value: Any, where: str, role: str, mark: str = ".") -> float:
     if not abs(number) < 1e38:
         raise ConfigError(f"{where}: {role} should be a number, not {value!r:.40}. Correct it, or leave it empty.")
     return number
+
+
+def _printed(text: str) -> Any:
+    """NumPy prints `['a' 'b']`, which Python would read as one string, and `array([1], dtype=int32)`."""
+    parts, ends_value = [], False
+    for token in tokenize.generate_tokens(io.StringIO(text).readline):
+        if token.string.strip():
+            is_atom = token.type in (tokenize.STRING, tokenize.NUMBER, tokenize.NAME)
+            parts.append("," * (ends_value and (is_atom or token.string in "[{-")) + token.string)
+            ends_value = is_atom or token.string in "]})"
+    return ast.literal_eval(_Unwrapping().visit(ast.parse("".join(parts), mode="eval")))
+
+
+class _Unwrapping(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> Any:
+        return self.visit(node.args[0]) if getattr(node.func, "id", None) == "array" and node.args else node
 
 
 def _tidied(text: str) -> str:

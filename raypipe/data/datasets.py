@@ -35,6 +35,10 @@ class Loaded:
             digest.update(_canonical(record.columns))
         return digest.hexdigest()
 
+    @property
+    def prefix(self) -> str:
+        return f"{self.name}, "
+
     def records(self, dialect: Dialect) -> Iterator[Record]:
         for number, row in enumerate(self.rows, start=1):
             row = self.classes.named(_plain(row)) if isinstance(row, Mapping) else row

@@ -26,6 +26,8 @@ class _Layout(NamedTuple):
     """Some may be empty: a spreadsheet saves its unused columns, and pandas its index."""
     spaced: bool = False
     """Whether the header has a space after each delimiter, as the rows then do."""
+    width: int = 0
+    """The cells that most rows have."""
 
 
 class _Line(NamedTuple):
@@ -40,7 +42,7 @@ def read_delimited(path: Path, likely: str, dialect: Dialect) -> Iterator[Record
     layout = _find_layout(path, likely, dialect)
     quoted = layout.delimiter != "\t" or (not dialect.unquoted and _is_quoted(path, layout))
     for line in _lines(path, layout, quoted):
-        if (cells := _fitted(line.cells, layout.names)) is None:
+        if (cells := _fitted(line.cells, layout)) is None:
             raise _misfit(path, line, layout)
         if len(cells) > 1 and all(map(_is_named, cells, layout.names)):  # where files were joined
             dialect.remarks.append(f"{path}, line {line.number} repeats the header, and is skipped.")
@@ -80,7 +82,7 @@ def _find_layout(path: Path, likely: str, dialect: Dialect) -> _Layout:
             "file has no header, name its columns with data.header=[text,label]."
         )
     spaced = delimiter != "\t" and len(names) > 1 and head[at].count(f"{delimiter} ") == len(names) - 1
-    return _Layout(delimiter, at + 2, names, spaced)
+    return _Layout(delimiter, at + 2, names, spaced, _usual_width(tables[delimiter][at + 1 :]))
 
 
 def _may_be_header(table: list[list[str]], at: int, known: set[str]) -> bool:
@@ -104,12 +106,13 @@ def _filled(cells: list[str]) -> int:
 
 
 def _usual_width(table: list[list[str]]) -> int:
-    return max(Counter(len(cells) for cells in table if _filled(cells)).most_common(1), default=(1, 0))[0]
+    counts = Counter(len(cells) for cells in table if _filled(cells))
+    return max(sorted(counts), key=counts.__getitem__, default=1)
 
 
 def _regularity(table: list[list[str]]) -> int:
     width = _usual_width(table)
-    return (width > 1) * sum(len(cells) == width for cells in table)
+    return sum(len(cells) == width > 1 for cells in table)
 
 
 def _lines(path: Path, layout: _Layout, quoted: bool) -> Iterator[_Line]:
@@ -146,7 +149,7 @@ def _is_quoted(path: Path, layout: _Layout) -> bool:
         for _, cells, text in _lines(path, layout, quoted=True):
             if '"' not in text:
                 continue
-            if not _QUOTED_LINE.fullmatch(text) or _fitted(cells, layout.names) is None:
+            if not _QUOTED_LINE.fullmatch(text) or _fitted(cells, layout) is None:
                 return False
             parts = text.removesuffix("\n").split("\n")
             if len(parts) > 1 < len(cells) and all(part.count("\t") == len(cells) - 1 for part in parts if part):
@@ -156,13 +159,15 @@ def _is_quoted(path: Path, layout: _Layout) -> bool:
     return True
 
 
-def _fitted(cells: list[str], names: tuple[str, ...]) -> list[str] | None:
-    """A cell for each name, if there is only one way to get that: by dropping or adding empty cells."""
-    width = max((at + 1 for at, name in enumerate(names) if name), default=0)
-    if len(cells) >= width and not _filled(cells[width:]):
-        return cells[:width] + [""] * (len(names) - width)
-    filled = [cell for cell in cells if cell.strip()]  # a doubled delimiter
-    return filled if len(filled) == len(names) == width < len(cells) else None
+def _fitted(cells: list[str], layout: _Layout) -> list[str] | None:
+    """A cell for each name, by dropping or adding empty ones. A comma too many in one row may be a part of its text."""
+    names, is_tabbed = layout.names, layout.delimiter == "\t"
+    needed = max((at + 1 for at, name in enumerate(names) if name), default=0)
+    is_usual = is_tabbed or needed == 1 or len(cells) <= max(len(names), layout.width)
+    if needed <= len(cells) and is_usual and not _filled(cells[needed:]):
+        return cells[:needed] + [""] * (len(names) - needed)
+    filled = [cell for cell in cells if cell.strip()]
+    return filled if is_tabbed and len(filled) == len(names) == needed < len(cells) else None  # a doubled tab
 
 
 def _misfit(path: Path, line: _Line, layout: _Layout) -> ConfigError:

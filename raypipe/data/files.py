@@ -27,10 +27,8 @@ _ROWS = {".json", ".jsonl", ".ndjson", ".parquet", *DELIMITERS}
 _PICTURES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
 _UNSUPPORTED = {".arrow", ".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".pt", ".npy", ".pkl", ".heic"}
-_CLUTTER = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?|thumbs\.db|desktop\.ini|__macosx|~\$.*")
-_SPLIT = re.compile(
-    r"(?i)(?<![a-z])(train(?:ing)?|(?:validation|valid|val|dev|eval)(?:_(?:mis)?matched)?|test)(?![a-z])"
-)
+_CLUTTER = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?|thumbs\.db|desktop\.ini|~\$.*")
+_SPLIT = r"(train(?:ing)?|(?:validation|valid|val|dev|eval)(?:_(?:mis)?matched)?|test)(?![a-z])"
 
 
 def find_files(key: str, pattern: str) -> list[Path]:
@@ -85,17 +83,32 @@ def near(pattern: str) -> str:
 
 def _in_folder(key: str, folder: Path) -> list[Path]:
     """Of a folder that holds several splits, only the one that `key` is for."""
-    names = map(Path, glob.glob("**", root_dir=folder, recursive=True))
-    files = sorted(each for each in names if (folder / each).is_file() and not any(map(_CLUTTER.fullmatch, each.parts)))
-    splits: dict[str, list[Path]] = {}
-    for file in files:
-        # A picture's own name and its class may be any word.
-        match = _SPLIT.search("/".join(file.parts[:-2] if kind_of(file) is Kind.PICTURES else file.parts))
-        splits.setdefault(match[1].lower().removesuffix("ing") if match else "", []).append(file)
-    if "train" in splits and len(splits.keys() - {""}) > 1:
-        wanted = ("train",) if key == "data.train" else (*EVALUATION_SPLITS, *sorted(splits.keys() - {"train", ""}))
-        files = splits[next(name for name in wanted if name in splits)]
+    names = [Path(each) for each in glob.glob("**", root_dir=folder, recursive=True) if (folder / each).is_file()]
+    files = sorted(each for each in names if not _CLUTTER.fullmatch(each.name) and "__MACOSX" not in each.parts)
+    splits = _splits(files)
+    named, is_training = sorted(splits.keys() - {""}), key == "data.train"
+    if len(named) > 1 or (list(splits) == ["train"] and not is_training):
+        wanted = ["train"] if is_training else [*EVALUATION_SPLITS, *(each for each in named if each != "train")]
+        if not (chosen := next((name for name in wanted if name in splits), None)):
+            raise ConfigError(f"{key}: {folder} has no {wanted[0]} split, only {' and '.join(named)}. Name a file.")
+        files = splits[chosen]
     return [folder / file for file in files]
+
+
+def _splits(files: list[Path]) -> dict[str, list[Path]]:
+    """A name that begins with a split's is of that split. Elsewhere in a name it counts only if all names have one."""
+    texts = ["/".join(each.parts).lower() for each in files]
+    if pictures := [each for each in files if kind_of(each) is Kind.PICTURES]:
+        # A picture and its class may have any name, so some split must lie above the classes.
+        has_splits = any(re.search(rf"(?:^|/){_SPLIT}", "/".join(each.parts[:-2]).lower()) for each in pictures)
+        texts = [text.rpartition("/")[0] * has_splits for text in texts]
+    matches = [re.search(rf"(?<![a-z]){_SPLIT}", text) for text in texts]
+    if not all(matches):
+        matches = [re.search(rf"(?:^|/){_SPLIT}", text) for text in texts]
+    splits: dict[str, list[Path]] = {}
+    for file, match in zip(files, matches, strict=True):
+        splits.setdefault(match[1].removesuffix("ing") if match else "", []).append(file)
+    return splits
 
 
 def _unpacked(key: str, archive: Path) -> Path:

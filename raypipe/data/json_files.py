@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from raypipe.data.records import MAX_ROW, Record, record_of, too_long
+from raypipe.data.records import MAX_ROW, Record, TooLongError, record_of, too_long
 from raypipe.decoding import open_text
 from raypipe.errors import ConfigError, first_line
 
@@ -75,7 +75,7 @@ class _Document:
                 wraps = True
                 yield from self._array()
             else:
-                members.append((key, self._value()))
+                members.append((key, self._member(key)))
         if wraps:
             return
         try:
@@ -84,6 +84,18 @@ class _Document:
             raise _invalid(self._path, line, error) from None
         table = None if self._peek() else _by_columns(row)
         yield from [(line, row)] if table is None else ((None, each) for each in table)
+
+    def _member(self, key: str) -> Any:
+        is_column = self._peek() in ("[", "{")
+        try:
+            return self._value()
+        except TooLongError:
+            if not is_column:
+                raise
+            raise ConfigError(
+                f"{self._path}: {key:.40} is over {MAX_ROW >> 20} million characters long. Save a table of this size "
+                'with a row on each line, as pandas does with to_json(orient="records", lines=True).'
+            ) from None
 
     def _opens_rows(self) -> bool:
         if self._peek() != "[":

@@ -24,12 +24,15 @@ class Census(NamedTuple):
     """Where each first appears."""
     order: list[str]
     """All classes, if the data set lists them."""
+    is_tokenized: bool = False
 
     @staticmethod
     def of(rows: Iterable[Row]) -> "Census":
         places: dict[str, str] = {}
         order: Sequence[str] = ()
+        is_tokenized = False
         for where, values in rows:
+            is_tokenized |= "input_ids" in values
             if isinstance(label := values.get("label"), ClassValue):
                 order = label.names
             elif not is_missing(label) and (name := label_name(label, where)) != str(IGNORED):
@@ -38,7 +41,7 @@ class Census(NamedTuple):
                     raise ConfigError(
                         f"{where}: by here there are over {MOST_CLASSES:,} different labels. Check data.columns.label."
                     )
-        return Census(places, list(order))
+        return Census(places, list(order), is_tokenized)
 
     @property
     def numbers(self) -> list[int] | None:
@@ -76,9 +79,16 @@ def label_name(value: Any, where: str) -> str:
 @dataclass(frozen=True)
 class Labels:
     names: tuple[str, ...]
+    are_given: bool = False
+    """Whether the user listed them. Only then may they stand for a data set's classes of other names, in order."""
 
     def covers(self, names: Iterable[str]) -> bool:
         return all(self._find(name) is not None for name in names)
+
+    def lines_up_with(self, names: Sequence[str]) -> bool:
+        """Whether these can only be the same classes in the same order."""
+        doubtful = [name for at, name in enumerate(names) if self._find(name) != at]
+        return len(doubtful) <= 1 and not any(self.covers([each]) for each in doubtful)
 
     def index(self, value: Any, where: str) -> int:
         """A number that is no name counts the classes from 0."""
@@ -107,9 +117,9 @@ class Labels:
         return self._indices.get(name, self._indices.get(name.casefold()))
 
     def _keeps_order(self, names: tuple[str, ...]) -> bool:
-        """Whether a data set's numbering holds here: it has the same names, or as many under other names."""
         if names not in self._orders:
-            self._orders[names] = names == self.names or (len(names) == len(self.names) and not self.covers(names))
+            are_others = len(names) == len(self.names) and all(self._find(each) is None for each in names)
+            self._orders[names] = names == self.names or (self.are_given and are_others)
         return self._orders[names]
 
     @cached_property

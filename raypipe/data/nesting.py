@@ -18,7 +18,7 @@ def flattened(records: Iterable[Record]) -> Iterator[Record]:
             else:
                 yield record
                 continue
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             cause = f"lacks {error}" if isinstance(error, KeyError) else "has a part of the wrong kind"
             raise ConfigError(
                 f"{record.where} is nested like SQuAD, MultiRC or ReCoRD, but {cause}. Complete it, or give flat rows."

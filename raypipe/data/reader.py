@@ -35,7 +35,8 @@ class Reader:
     def _plain_rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
         roles, preset = self._roles, self._preset
         dialect = Dialect(roles.names, tuple(self.config.data.header or preset.header), preset.unquoted, remarks)
-        return roles.rows(flattened(source.records(dialect)), remarks)
+        may_nest = preset.task == "question_answering" or preset.fields
+        return roles.rows(flattened(source.records(dialect)) if may_nest else source.records(dialect), remarks)
 
     @property
     def _preset(self) -> Preset:

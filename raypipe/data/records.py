@@ -11,6 +11,10 @@ MAX_ROW = 16 << 20
 """Characters. A file whose line breaks or quotes are lost would otherwise be read as one row, however large."""
 
 
+class TooLongError(ConfigError):
+    """A row is over the limit."""
+
+
 class Record(NamedTuple):
     where: str
     """The file and the row, for messages."""
@@ -47,8 +51,8 @@ def column_name(name: Any) -> str:
     return " ".join(str(name).replace("\ufeff", "").split()).lower()
 
 
-def too_long(where: str) -> ConfigError:
-    return ConfigError(
+def too_long(where: str) -> TooLongError:
+    return TooLongError(
         f"{where}: this row is over {MAX_ROW >> 20} million characters long. Look for a lost line break or quote, or "
         "divide the row."
     )

@@ -1,7 +1,9 @@
 """Where a split comes from: files, which are read here, or anything that `datasets` offers."""
 
+import gzip
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,6 +44,10 @@ class DataSource(Protocol):
     def paths(self) -> list[Path]:
         """Its files, if it has any."""
 
+    @property
+    def prefix(self) -> str:
+        """With which the place of each record begins."""
+
     def records(self, dialect: Dialect) -> Iterator[Record]: ...
 
 
@@ -60,8 +66,17 @@ class Files:
 
     @cached_property
     def content(self) -> str:
-        classes = [path.parts[-2:] for path in self.paths] if self.kind is Kind.PICTURES else []
-        return fingerprint([(digest(path), suffix(path)) for path in self.paths], classes)
+        has_names = len(self.paths) > 1 or self.kind is Kind.PICTURES  # they are classes, or are in the predictions
+        names = [path.relative_to(self._root.parent) for path in self.paths] if has_names else []
+        return fingerprint([(digest(path), suffix(path)) for path in self.paths], names)
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.paths[0]}, " if len(self.paths) == 1 and self.kind is not Kind.PICTURES else f"{self._root}/"
+
+    @cached_property
+    def _root(self) -> Path:
+        return Path(os.path.commonpath([path.parent for path in self.paths]))
 
     def records(self, dialect: Dialect) -> Iterator[Record]:
         if self.kind is Kind.PICTURES:
@@ -76,7 +91,7 @@ class Files:
 
     def _pictures(self) -> Iterator[Record]:
         """A class is a folder: the outermost in which the pictures differ."""
-        root = Path(os.path.commonpath([path.parent for path in self.paths]))
+        root = self._root
         has_one_class = all(path.parent == root for path in self.paths)
         for path in self.paths:
             if path.parent == root and not has_one_class:
@@ -99,10 +114,11 @@ def is_saved_dataset(location: str) -> bool:
 
 def _read_parquet(path: Path) -> Iterator[Record]:
     try:
-        file = pq.ParquetFile(path)
+        # Parquet is read from its end, and gzip can seek: backwards by starting again.
+        file = pq.ParquetFile(gzip.open(path) if path.suffix.lower() == ".gz" else path)  # noqa: SIM115
         classes = ClassNames.of_schema(file.schema_arrow)
         rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
         for number, row in enumerate(rows, start=1):
             yield record_of(f"{path}, row {number}", classes.named(row))
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"{path} is not a whole Parquet file: {first_line(error)}. Write or copy it again.") from None

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from raypipe.data.rows import Array, Rows
@@ -50,6 +51,10 @@ class Generation:
         self._closed_at: dict[int, int] = {}
         self._lanes: dict[tuple[int, int], Lane] = {}
         self._searches: dict[int, tuple[int, Search]] = {}
+        self._model = next(iter(self.worker.passes.values())).model.units.model
+        self._longest = self.job.config.data.max_target_length or int(self.rows.targets.max())
+        self._last_rows = {int(each[-1]) for each in self.groups}
+        self.groups = [part for group in self.groups for part in self._by_room(group)]
         self._unstarted = iter(range(len(self.groups)))
         self._mail: dict[tuple[Edge, int], Message | Pending] = {}
         """By the sender's tick."""
@@ -116,15 +121,22 @@ class Generation:
             if order := search.advance(logits):
                 return order
             self._generated.update(zip(self.groups[number].tolist(), search.result, strict=True))
-            self.worker.evaluated += 1
+            self.worker.evaluated += int(self.groups[number][-1]) in self._last_rows
         if (following := next(self._unstarted, None)) is None:
             return None
-        model, prompts = self.worker.passes[self._size - 1].model.units.model, self._prompts(following)
-        longest = self.job.config.data.max_target_length or int(self.rows.targets.max())
-        settings = search_settings(model, self.job.config, longest, max(map(len, prompts)))
-        search = Search(model, prompts, settings, self.worker.device)
+        prompts = self._prompts(following)
+        search = Search(self._model, prompts, self._settings(max(map(len, prompts))), self.worker.device)
         self._searches[lane] = following, search
         return Order(following, search.first_tokens, None)
+
+    def _settings(self, prompt: int) -> Any:
+        return search_settings(self._model, self.job.config, self._longest, prompt)
+
+    def _by_room(self, group: Array) -> list[Array]:
+        """A prompt that leaves too few positions must not cut the others' answers short."""
+        lengths = map(len, self.job.task.prompts(self.rows, group))
+        rooms = np.array([self._settings(each).max_new_tokens for each in lengths])
+        return [group[rooms == each] for each in np.unique(rooms)]
 
     def _prompts(self, number: int) -> list[Array]:
         return self.job.task.prompts(self.rows, self.groups[number])

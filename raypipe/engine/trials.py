@@ -9,7 +9,6 @@ from torch import Tensor
 from raypipe.data.batching import Shape
 from raypipe.engine.job import Job
 from raypipe.engine.lanes import Lane, Order, has_plain_cache
-from raypipe.engine.rehearsal import is_affordable
 from raypipe.engine.stand_ins import random_pool, split_stand_ins, with_stand_ins
 from raypipe.errors import first_line
 from raypipe.models.randomness import private_randomness
@@ -70,7 +69,7 @@ def caches_work(job: Job, plan: Plan) -> bool:
         return torch.cat(found)
 
     try:
-        return not is_affordable(job) or _close(logits(True), logits(False), _TOLERANCE)
+        return _close(logits(True), logits(False), _TOLERANCE)
     except Exception:  # each architecture fails in its own way, and all can do without
         return False
 

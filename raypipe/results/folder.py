@@ -96,13 +96,29 @@ class RunFolder:
                 if self.record is not None:
                     raise ConfigError(f"out={self.path} was just taken by another run. Choose another out.")
             settings = config.model_dump(mode="json")
-            facts = {"config": settings, "contents": contents, "labels": labels, "steps": steps, "finished": None}
+            facts: dict[str, Any] = {
+                "config": settings,
+                "contents": contents,
+                "labels": labels,
+                "steps": steps,
+                "finished": None,
+            }
+            facts["sets"] = self.record["sets"] if self.record else {}
             self._write_record({"format": RUN_FORMAT, "command": self.command} | facts)
         except OSError as error:
             raise ConfigError(f"out={self.path} can't be written: {error.strerror}. Choose another out.") from None
         write_text(self.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
         write_json(self.path / "plan.json", plan.to_json())
         self.logs.mkdir(exist_ok=True)
+
+    def name_sets(self, identities: dict[str, str]) -> dict[str, str]:
+        """The name under which each evaluation set is recorded: its own, unless that stands for other scores."""
+        assert self.record is not None
+        known = self.record["sets"]
+        names = {name: name + f"-{each[:6]}" * (known.get(name, each) != each) for name, each in identities.items()}
+        if (sets := known | {names[name]: each for name, each in identities.items()}) != known:
+            self._write_record(self.record | {"sets": sets})
+        return names
 
     def abandon(self) -> None:
         """Undo the `start` of a new run."""
@@ -148,4 +164,4 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise ConfigError(f"out={folder} holds files that are not a raypipe run. Name a new or empty folder.") from None
     if newer:
         raise ConfigError(f"out={folder} was written by a newer raypipe. Upgrade raypipe, or choose another out.")
-    return {"command": "train", "labels": None} | record
+    return {"command": "train", "labels": None, "sets": {}} | record

@@ -15,6 +15,7 @@ def write_predictions(run: Path, step: int, name: str, files: dict[str, Any]) ->
     for ending, content in files.items():
         folder.mkdir(parents=True, exist_ok=True)
         parts = content if ending == ".jsonl" else [content]
-        write_text(folder / f"{name}{ending}", "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in parts))
+        text = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in parts)
+        write_text(folder / f"{name}{ending}", text.encode(errors="replace").decode())  # a file's name may be any bytes
     if files:
         write_text(folder.parent / "FORMAT", f"{PREDICTIONS_FORMAT}\n")

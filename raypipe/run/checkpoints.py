@@ -8,7 +8,6 @@ from raypipe.checkpoint.store import Checkpoints
 from raypipe.config import Config, flatten, load_config
 from raypipe.config.reading import read_overrides
 from raypipe.data.sources import hub_id
-from raypipe.disk import fingerprint
 from raypipe.errors import ConfigError
 from raypipe.results.folder import read_record
 from raypipe.run.checks import checked
@@ -18,8 +17,9 @@ from raypipe.run.objects import CUSTOM
 _LAYOUT = ("cuts", "placement", "segments", "recompute", "schedule", "transport", "memory")
 _DEVICES = ("device", "stages", "replicas", "gpus_per_stage", "cpus_per_stage")
 _SPEED = (*_LAYOUT, *_DEVICES, "eval_batch", "agg", "data.workers", "out")
-_SCORING = ("data.eval_max_length", "data.columns", "data.header", "data.subset", "precision", "generate")
-_SCORING += ("doc_stride", "max_query_length", "n_best", "max_answer_length", "null_threshold")  # type: ignore[assignment]
+_DECODING = ("generate", "doc_stride", "max_query_length", "n_best", "max_answer_length", "null_threshold")
+SCORING = ("data.eval_max_length", "data.columns", "data.header", "data.subset", "precision", *_DECODING)
+"""The settings that change what an evaluation finds, besides its data."""
 
 
 class PastRun:
@@ -55,37 +55,25 @@ class PastRun:
         """With no training data: the classes are those that the run recorded."""
         changes, settings = read_overrides(overrides), flatten(self._own.model_dump(mode="json"))
         for key in changes:
-            if not any(f"{key}.".startswith(f"{each}.") for each in (*_SPEED, *_SCORING, "data.eval")):
+            if not any(f"{key}.".startswith(f"{each}.") for each in (*_SPEED, *SCORING, "data.eval")):
                 raise ConfigError(
                     f"{key} can't be changed for a run's checkpoints. What can is: data.eval, "
-                    f"{', '.join((*_SCORING, *_SPEED))}."
+                    f"{', '.join((*SCORING, *_SPEED))}."
                 )
         if changes.keys() & _DEVICES:
             settings |= dict.fromkeys([*_LAYOUT, *(("stages", "precision") if "device" in changes else ())])
         is_other_data = any(key.startswith("data.eval.") or key == "data.eval" for key in changes)
-        settings |= {"data.train": None, "data.labels": self.record["labels"], "out": None}
+        settings |= {"data.train": None, "out": None}
         settings |= {"eval_every": None, "eval_at_start": False}
         settings |= {"data.eval": None} if is_other_data or not to_evaluate else {}
         config = checked(load_config(settings | changes, needs="data.eval" if to_evaluate else None))
-        is_rescored = any(key.startswith(_SCORING) for key in changes)
-        return self._with_own_names(config, is_rescored) if is_other_data or is_rescored else config
+        data: dict[str, Any] = {"labels": self.record["labels"]}  # unchecked: ImageNet has two classes called crane
+        if is_other_data and isinstance(location := config.data.eval, str) and location != self._own.data.eval:
+            stem = (hub_id(location) or ("", None))[1] or Path(location).stem
+            data["eval"] = {"".join(each if each.isalnum() else "_" for each in stem): location}
+        return config.updated(data=config.data.model_copy(update=data))
 
     def check_model(self, contents: dict[str, str]) -> None:
         """A checkpoint leaves out the frozen weights."""
         if contents["model"] != self.record["contents"]["model"]:
             raise ConfigError(f"model={self._own.model} has changed since {self.path} was trained. Restore it.")
-
-    def _with_own_names(self, config: Config, is_rescored: bool) -> Config:
-        """Scores on other data, or under other settings, must not replace the run's own."""
-        sets, taken = config.data.evaluation_sets, self._own.data.evaluation_sets
-        if isinstance(config.data.eval, str) and config.data.eval not in taken.values():
-            stem = (hub_id(config.data.eval) or ("", None))[1] or Path(config.data.eval).stem
-            sets = {"".join(each if each.isalnum() else "_" for each in stem): config.data.eval}
-        scoring = [flatten(config.model_dump(mode="json"))[key] for key in _SCORING]
-        named = {
-            name
-            + f"-{fingerprint(location, scoring)[:4]}"
-            * (is_rescored or taken.get(name, location) != location): location
-            for name, location in sets.items()
-        }
-        return config.updated(data=config.data.model_copy(update={"eval": named}))

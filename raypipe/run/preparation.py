@@ -2,7 +2,7 @@
 
 import inspect
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -26,6 +26,7 @@ from raypipe.models.units import Units
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.planner.costs import cached
 from raypipe.planner.layout import given_layout
+from raypipe.run.checkpoints import SCORING
 from raypipe.run.display import Display
 from raypipe.run.objects import NOTHING_HANDED, Handed
 from raypipe.run.splits import Split, is_running_text, open_source
@@ -58,6 +59,14 @@ class Prepared:
     """The tokenizer or image processor. These two stay on the driver, for the exported model's folder."""
     contents: dict[str, str]
     """Fingerprints of what the settings only name, such as the data."""
+    set_contents: dict[str, str] = field(default_factory=dict)
+    """The same, of each evaluation set."""
+
+    @property
+    def set_identities(self) -> dict[str, str]:
+        """Two evaluations of a step are the same if these are."""
+        settings = flatten(self.job.config.model_dump(mode="json"))
+        return {name: fingerprint(each, [settings[key] for key in SCORING]) for name, each in self.set_contents.items()}
 
     @property
     def labels(self) -> list[str] | None:
@@ -100,7 +109,11 @@ def prepare(
     contents = {"data": fingerprint([each.content for each in splits])}
     contents |= {} if model.weightless else {"model": model.content()}
     contents |= {"task": fingerprint(source_code(type(handed.task)))} if handed.task else {}
-    return Prepared(job, skeleton, processor, contents)
+    sets = {name: each.content for name, key in _evaluation_keys(config).items() for each in splits if each.key == key}
+    prepared = Prepared(job, skeleton, processor, contents, sets)
+    if splits and (names := prepared.labels):
+        display.say(f"Classes: {', '.join(names[:10])}" + f", and {len(names) - 10:,} more" * (len(names) > 10))
+    return prepared
 
 
 def source_code(function: Any) -> str | None:

@@ -50,7 +50,7 @@ def score_model(
     folder.check_work(prepared.contents, 0)
     with _evaluator(prepared, config, folder, display, chatter, stages) as evaluator:
         warn_of_new_weights(evaluator.prepared.job, evaluator.pipeline, display, is_training=False)
-        for name in prepared.job.evals:
+        for name in evaluator.prepared.job.evals:
             evaluator.evaluate(name, 0, 0, 0.0)
     return _concluded(evaluator, [0])
 
@@ -80,7 +80,7 @@ def score_checkpoints(
         for step in steps:
             evaluator.pipeline.each(partial(Stage.adopt, folder=run.checkpoints.folder(step)))
             epoch = max((row["epoch"] for row in history[:step]), default=0)
-            for name in prepared.job.evals:
+            for name in evaluator.prepared.job.evals:
                 evaluator.evaluate(name, step, epoch, math.fsum(row["seconds"] for row in history[:step]))
     return _concluded(evaluator, steps)
 
@@ -101,6 +101,8 @@ def _evaluator(
         is_new = folder.record is None
         if is_new:
             folder.start(given, plan, prepared.contents, 0)
+        names = folder.name_sets(replace(prepared, job=job).set_identities)
+        job = replace(job, evals={names[name]: rows for name, rows in job.evals.items()})
         chatter.write_to(folder.logs / "driver.log")
         display.status("Loading the weights")
         try:

@@ -74,6 +74,7 @@ def train_on(pipeline: Pipeline, prepared: Prepared, folder: RunFolder, display:
             f"longer {job.config.optimizer.schedule} schedule."
         )
     folder.start(job.config, plan, prepared.contents, job.steps, prepared.labels)
+    folder.name_sets(replace(prepared, job=job).set_identities)
     chatter.write_to(folder.logs / "driver.log")
     display.status("Loading the weights")
     try:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -12,7 +13,7 @@ import transformers
 from raypipe.config import Config
 from raypipe.data import datasets
 from raypipe.data.cells import as_text
-from raypipe.data.files import Kind, find_files
+from raypipe.data.files import Kind, digest, find_files
 from raypipe.data.roles import Row
 from raypipe.data.rows import ROWS_FORMAT, Example, Rows, write_rows
 from raypipe.data.sources import DataSource, Files, hub_id, is_saved_dataset
@@ -53,12 +54,14 @@ class Split:
         task, data, rules = self.task, self.task.config.data, self.task.rules()
         recipe = [task.config.task, data.model_dump(include=_SHAPING), rules, self.reading[1:]]
         key = fingerprint(ROWS_FORMAT, recipe, _identity(self.reading.tokenizer), self.content)
-        path = cache_folder("rows") / f"{key}.arrow"
-        if rules is None or not path.exists() or not path.with_suffix(".json").exists():
+        path = cache_folder("rows") / f"{uuid.uuid4().hex if rules is None else key}.arrow"
+        if not path.exists() or not path.with_suffix(".json").exists():
             self.display.status(f"Preparing {self.key}")
             # Truncating changes a tokenizer, and the run's own is exported.
             self.reading = self.reading._replace(tokenizer=copy.deepcopy(self.reading.tokenizer))
             write_rows(path, task.columns, self._counted(self._blocks() if self.is_running_text else self._examples()))
+            if rules is None:  # only the rows themselves tell them from another task's
+                path = path.replace(path.with_stem(digest(path)[:24]))
             write_json(path.with_suffix(".json"), list(dict.fromkeys(self._remarks)))
         return self._reported(Rows.open(path), json.loads(path.with_suffix(".json").read_bytes()))
 
@@ -76,7 +79,9 @@ class Split:
 
     def _examples(self) -> Iterator[Example]:
         chunks, dropped, first = _chunks(self.task.rows(self.source, self._remarks)), 0, None
-        for examples, places in mapped(partial(_convert, self.task, self.reading), chunks, self._workers):
+        for examples, places in mapped(
+            partial(_convert, self.task, self.reading, self.source.prefix), chunks, self._workers
+        ):
             dropped, first = dropped + len(places), first or next(iter(places), None)
             yield from examples
         if dropped:
@@ -121,6 +126,9 @@ class Split:
         notes = [f"{len(rows):,} rows", f"{int(rows.tokens.sum()):,} tokens"]
         notes += [f"{rows.truncated:,} truncated"] if rows.truncated else []
         notes += [f"{unlabelled:,} with nothing to predict"] if (unlabelled := int((rows.labels == 0).sum())) else []
+        if (paths := self.source.paths) and str(paths[0]) != self.source.name:
+            first = "/".join(paths[0].parts[-3 if self.source.kind is Kind.PICTURES else -1 :])
+            notes.append(f"from {first}" + f" and {len(paths) - 1:,} more files" * (len(paths) > 1))
         self.display.say(f"{self.key}: {', '.join(notes)}")
         for remark in remarks[:5] + [remark for remark in remarks[5:] if remark.startswith("Dropped")]:
             (self.display.warn if remark.startswith("Dropped") else self.display.say)(f"{self.key}: {remark}")
@@ -143,9 +151,13 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     yield chunk
 
 
-def _convert(task: HubTask, reading: Reading, rows: list[Row]) -> tuple[list[Example], list[str]]:
+def _convert(task: HubTask, reading: Reading, prefix: str, rows: list[Row]) -> tuple[list[Example], list[str]]:
     """The examples, and the places of the rows that gave none."""
     found = [list(task.examples(row, reading)) for row in rows]
+    for row, examples in zip(rows, found, strict=True):
+        for each in examples:
+            if each.note is not None:
+                each.note["where"] = row.where.removeprefix(prefix)
     return [each for some in found for each in some], [
         row.where for row, some in zip(rows, found, strict=True) if not some
     ]

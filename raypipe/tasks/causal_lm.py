@@ -49,7 +49,9 @@ class CausalLM(LanguageModel):
             if (found := dialogue(row, self.needed(reading.tokenizer))) is None:
                 return
             values, prompt, answer = found
-            note = None if reading.is_training else {"input": prompt, "references": [answer.strip()]}
+            # If truncation takes the last answer, an earlier one is generated, and its tokens are the reference.
+            is_kept = _last_answer(values["labels"] != IGNORED) < (reading.max_length or np.inf)
+            note = None if reading.is_training or not is_kept else {"input": prompt, "references": [answer.strip()]}
         yield _example(self.read_aligned(Row(row.where, values), with_labels=True), reading.max_length)._replace(
             note=note
         )
@@ -93,8 +95,12 @@ class CausalLM(LanguageModel):
         found = rows.row(index, self.columns)
         real = found.get("attention_mask", np.ones(len(found["input_ids"]))) == 1
         ids, labelled = found["input_ids"][real], _labels(found)[real] != IGNORED
-        start = max(np.flatnonzero(labelled[1:] & ~labelled[:-1]) + 1, default=len(ids))
+        start = _last_answer(labelled)
         return ids[:start], ids[start:][labelled[start:]]
+
+
+def _last_answer(labelled: Array) -> int:
+    return int(max(np.flatnonzero(labelled[1:] & ~labelled[:-1]) + 1, default=len(labelled)))
 
 
 def _labels(columns: Columns) -> Array:

@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor
 
 from raypipe.config import Config
-from raypipe.data.files import Kind
 from raypipe.data.labels import Census, Labels, numbered
 from raypipe.data.presets import PRESETS
 from raypipe.data.roles import Row
@@ -27,25 +26,31 @@ _LISTED = 5
 
 def decide_labels(task: HubTask, materials: Materials) -> Labels:
     """The model's own classes if the data's are among them, whatever their order. Otherwise the data's."""
-    config, model = task.config, materials.model
-    own = Labels(_own_names(model))
+    config, own = task.config, Labels(_own_names(materials.model))
     preset = PRESETS.get(config.data.preset or "")
     if config.data.labels:
-        names: Iterable[str] = config.data.labels
+        return _checked(Labels(tuple(config.data.labels), are_given=True), config, materials, own)
+    census = Census({}, list(preset.labels)) if preset and preset.labels else _census(task, materials)
+    seen, numbers = census.order or list(census.places), census.numbers
+    fits = bool(own.names) and config.num_labels in (None, len(own.names))
+    # Pictures numbered 0 to 9 are not of ImageNet's first ten classes.
+    counts_own = numbers is not None and not (task.bulky_inputs and materials.will_train and numbers)
+    if fits and (own.covers(seen) or counts_own):
+        names: Iterable[str] = own.names
+    elif numbers is not None and (config.num_labels or census.is_tokenized or max(numbers, default=-1) < len(numbers)):
+        least = 2 if materials.model.is_as_saved else materials.model.config.num_labels
+        names = numbered(config.num_labels or max(least, max(numbers, default=0) + 1))
     else:
-        census = Census({}, list(preset.labels)) if preset and preset.labels else _census(task, materials)
-        if census.numbers is not None and not (census.places and own.covers(census.places)):
-            names = _counted(config, materials, own.names, max(census.numbers, default=0) + 1)
-        elif own.covers(census.order or census.places) and config.num_labels in (None, len(own.names)):
-            names = own.names
-        else:
-            names = census.names()
-            if not materials.will_train and own.names and not (census.order or config.data.preset == "imagenet"):
-                unknown = next(name for name in names if not own.covers([name]))
-                raise ConfigError(
-                    f"{census.places[unknown]}: the label {unknown!r} is not one of the model's classes "
-                    f"({', '.join(own.names):.200}). Set data.labels to the data's name for each of those, in order."
-                )
+        names = census.names()
+        has_order = config.data.preset == "imagenet" or (
+            census.order and (own.names == numbered(len(own.names)) or own.lines_up_with(census.order))
+        )
+        if own.names and not materials.will_train and not has_order:
+            unknown = next((name for name in names if not own.covers([name])), seen[0])
+            raise ConfigError(
+                f"{census.places.get(unknown, 'data.eval')}: the label {unknown!r} is not one of the model's classes "
+                f"({', '.join(own.names):.200}). Set data.labels to the data's name for each of those, in order."
+            )
     return _checked(Labels(tuple(names)), config, materials, own)
 
 
@@ -71,17 +76,6 @@ def class_loss(logits: Tensor, labels: dict[Any, Tensor], scale: Scale, smoothin
 def _own_names(model: HubSource) -> tuple[str, ...]:
     names = model.config.id2label
     return tuple(str(names[index]) for index in sorted(names)) if model.is_as_saved and len(names) > 1 else ()
-
-
-def _counted(config: Config, materials: Materials, own: tuple[str, ...], count: int) -> tuple[str, ...]:
-    """For labels that are numbers. Folders called 0 to 9 are not ImageNet's first ten classes."""
-    source = materials.source
-    are_names = materials.will_train and source is not None and source.kind is Kind.PICTURES
-    if own and config.num_labels in (None, len(own)) and not are_names:
-        return own
-    return numbered(
-        config.num_labels or max(count, 2 if materials.model.is_as_saved else materials.model.config.num_labels)
-    )
 
 
 def _checked(labels: Labels, config: Config, materials: Materials, own: Labels) -> Labels:

@@ -53,7 +53,7 @@ class Classification(SequenceTask):
         elif "group" in notes[0]:
             metrics["em"] = whole_groups(guesses, truths, [note["group"] for note in notes])
         lines = [
-            {role: note[role] for role in ("text", "text_pair") if role in note}
+            {role: note[role] for role in ("where", "text", "text_pair") if role in note}
             | {"label": names[truth], "prediction": names[guess], "probability": float(output[1, 0])}
             for note, truth, guess, output in zip(notes, truths, guesses, outputs, strict=True)
         ]

@@ -1,5 +1,8 @@
 """Prompts with their completions, and chats: tokens in which only the answers are labelled."""
 
+import re
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -10,8 +13,10 @@ from raypipe.data.labels import IGNORED
 from raypipe.data.roles import Row
 from raypipe.errors import ConfigError, first_line
 from raypipe.tasks.hub_task import Columns
+from raypipe.tasks.tokenized import require_offsets
 
 Message = dict[str, Any]
+_MARK = "\ue000"
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
@@ -20,10 +25,10 @@ def dialogue(row: Row, tokenizer: Any) -> tuple[Columns, str, str] | None:
     values, where = row.values, row.where
     if "messages" in values:
         return _chat(_messages(values["messages"], where), 0, values.get("tools"), tokenizer, where)
-    if isinstance(values["prompt"], list):
-        before = _messages(values["prompt"], where)
-        answer = values["completion"]
-        after = _messages(answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}], where)
+    if isinstance(values["prompt"], list) or _are_messages(as_nested(values["prompt"])):
+        before, answer = _messages(values["prompt"], where), values["completion"]
+        is_listed = isinstance(answer, list) or _are_messages(as_nested(answer))
+        after = _messages(answer if is_listed else [{"role": "assistant", "content": answer}], where)
         return _chat(before + after, len(before), None, tokenizer, where)
     prompt, completion, more = (as_text(values.get(role), where, role) for role in ("prompt", "completion", "input"))
     return (
@@ -74,23 +79,26 @@ def _chat(
             "chat, or give rows with a prompt and a completion."
         )
 
-    def render(count: int, prompting: bool = False) -> str:
+    require_offsets(tokenizer, where)
+
+    def render(turns: list[Message], prompting: bool = False) -> str:
         try:
             options = {"tools": as_nested(tools) or None, "add_generation_prompt": prompting}
-            return str(tokenizer.apply_chat_template(messages[:count], tokenize=False, **options))
+            return str(tokenizer.apply_chat_template(turns, tokenize=False, **options))
         except (TemplateError, TypeError, ValueError) as error:
             raise ConfigError(f"{where}: the chat template refuses it: {first_line(error)}. Correct the row.") from None
 
     answers = [at for at, each in enumerate(messages) if each["role"] == "assistant" and at >= max(first, 1)]
     if not answers:
         return None
-    text, spans = render(len(messages)), list[tuple[int, int]]()
+    text, spans = render(messages), list[tuple[int, int]]()
     for at in answers:
-        before, through = render(at, prompting=True), render(at + 1)
+        before, through = render(messages[:at], prompting=True), render(messages[: at + 1])
         if text.startswith(through) and through.startswith(before):
             spans.append((len(before), len(through)))
         else:
-            spans.append(_searched(text, messages[: at + 1], tokenizer, where))
+            marked = render([each | {"content": _MARK} if each is messages[at] else each for each in messages])
+            spans.append(_differing(text, marked, tokenizer, where))
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     ids, (starts, ends) = np.array(encoded["input_ids"]), np.array(encoded["offset_mapping"]).T
     labelled = np.any([(np.maximum(ends, starts + 1) > start) & (starts < end) for start, end in spans], axis=0)
@@ -98,16 +106,17 @@ def _chat(
     return columns, text[: spans[-1][0]], messages[answers[-1]]["content"]
 
 
-def _searched(text: str, messages: list[Message], tokenizer: Any, where: str) -> tuple[int, int]:
-    """Some templates rewrite earlier turns. Then the last message is found by its content, with its end token."""
-    start = end = 0
-    for message in messages:
-        content = message["content"].rpartition("</think>")[2].strip()
-        if (start := text.find(content, end)) < 0:
-            raise ConfigError(
-                f"{where}: the chat template rewrites a message, so its answers can't be told from the rest. Give rows "
-                "with a prompt and a completion as text."
-            )
-        end = start + len(content)
-    closing = (len(token) for token in tokenizer.get_added_vocab() if text.startswith(token, end))
-    return start, end + max(closing, default=0)
+def _differing(text: str, marked: str, tokenizer: Any, where: str) -> tuple[int, int]:
+    """For templates that rewrite earlier turns: from where a mark in the answer's place shows, to the turn's end."""
+    specials = "|".join(re.escape(each.content) for each in tokenizer.added_tokens_decoder.values() if each.special)
+    start, tail = (sum(takewhile(bool, map(eq, text[::way], marked[::way]))) for way in (1, -1))
+    if _MARK not in marked or not (closing := re.compile(specials).search(text, max(start, len(text) - tail))):
+        raise ConfigError(
+            f"{where}: the chat template rewrites a message, so its answers can't be told from the rest. Give rows "
+            "with a prompt and a completion as text."
+        )
+    return start, closing.end()
+
+
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(each, dict) and "role" in each for each in value)

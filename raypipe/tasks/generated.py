@@ -31,7 +31,8 @@ def generation_scores(
     tokens = [outcome.generated[index] for index in range(len(rows))]
     guesses = list(map(text, tokens))
     lines = [
-        {"input": note["input"], "target": note["references"][0], "prediction": guess, "tokens": each.tolist()}
+        {key: note[key] for key in ("where", "input") if key in note}
+        | {"target": note["references"][0], "prediction": guess, "tokens": each.tolist()}
         for note, guess, each in zip(notes, guesses, tokens, strict=True)
     ]
     return Scores(

@@ -73,8 +73,8 @@ class ImageClassification(HubTask):
         image, label, folder = (row.values[role] for role in ("image", "label", "folder"))
         if not is_missing(image) and not is_missing(label):
             content = np.frombuffer(picture_bytes(image, folder, row.where), np.uint8)
-            index, path = self.labels.index(label, row.where), picture_path(image, folder)
-            note = None if reading.is_training else {"image": "/".join(path.parts[-2:]) if path else None}
+            index = self.labels.index(label, row.where)
+            note = None if reading.is_training else dict[str, str]()
             yield Example(
                 {"image": content, "labels": np.array([index])},
                 self.fixed_length,

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import transformers
+from PIL import Image
 
 from raypipe.data.pictures import Framing
 from raypipe.errors import ConfigError
@@ -38,15 +39,17 @@ def image_processor(model: HubSource, size: int | None) -> Any:
 
 
 def framing_of(processor: Any, model: HubSource) -> Framing:
-    settings, (size, shorter) = processor.to_dict(), _sides(processor)
-    channels = 1 if getattr(model.config, "num_channels", 3) == 1 else 3
-    normalizes = settings.get("do_normalize") and settings.get("image_mean") is not None
-    mean, deviation = (
-        tuple(np.resize(settings[key] if normalizes else default, channels).tolist())
-        for key, default in (("image_mean", 0.0), ("image_std", 1.0))
-    )
-    resample, is_bgr = int(settings.get("resample", 2)), bool(settings.get("do_flip_channel_order"))
-    return Framing(size, max(1.0, shorter / size), resample, mean, deviation, is_bgr)
+    """Processors state their arithmetic in many ways, so it is read off what they make of plain colours."""
+    (size, shorter), is_grey = _sides(processor), getattr(model.config, "num_channels", 3) == 1
+
+    def values(colour: str) -> Any:
+        pixels = processor(Image.new("L" if is_grey else "RGB", (size, size), colour))["pixel_values"][0]
+        return np.asarray(pixels, float)[: 1 if is_grey else 3, size // 2, size // 2]
+
+    black, white, red = map(values, ("black", "white", "red"))
+    is_bgr = not is_grey and bool(red[2] != black[2])
+    mean, deviation = (tuple(each[:: -1 if is_bgr else 1]) for each in (black / (black - white), 1 / (white - black)))
+    return Framing(size, max(1.0, shorter / size), int(processor.to_dict().get("resample", 2)), mean, deviation, is_bgr)
 
 
 def _sides(processor: Any) -> tuple[int, float]:

@@ -21,6 +21,7 @@ from raypipe.tasks.base import Loss, Outcome, Scale, Scores
 from raypipe.tasks.hub_task import Columns, Materials, Reading
 from raypipe.tasks.spans import span_scores
 from raypipe.tasks.token_task import INPUTS, TokenTask, trimmed
+from raypipe.tasks.tokenized import require_offsets
 
 _LENGTH, _OVERLAP, _QUESTION = 384, 128, 64
 _ENDS = ("start_positions", "end_positions")
@@ -52,6 +53,7 @@ class QuestionAnswering(TokenTask):
         question, context = (as_text(row.values[role], row.where, role) for role in ("question", "context"))
         if not question.strip() or not context.strip():
             return
+        require_offsets(self.needed(reading.tokenizer), row.where)
         answers, limit = answers_of(row), reading.max_length or _LENGTH
         encoded = self.needed(reading.tokenizer)(question.strip(), context, return_offsets_mapping=True, verbose=False)
         whole = self.read_aligned(Row(row.where, {name: np.array(encoded[name]) for name in INPUTS if name in encoded}))

@@ -22,6 +22,7 @@ from raypipe.tasks.tokenized import token_ids
 class Seq2Seq(EncoderDecoder):
     forms = (
         Form.of("input_ids", "labels", may=["attention_mask", "decoder_input_ids"]),
+        Form.of("source=instruction", "target|output|response", may=["input|context"]),
         Form.of(
             "source|input|document|article|text|prompt|question|dialogue|src",
             "target|output|summary|highlights|completion|answer|tgt",
@@ -40,7 +41,10 @@ class Seq2Seq(EncoderDecoder):
         if "input_ids" in row.values:
             yield self._example(self.read_aligned(row), row, reading)
             return
-        source, target = (as_text(row.values[role], row.where, role) for role in ("source", "target"))
+        source, more, target = (
+            as_text(row.values.get(each), row.where, each) for each in ("source", "input", "target")
+        )
+        source = f"{source}\n\n{more}" if more.strip() else source
         if not source.strip() or not target.strip():
             return
         source, tokenizer = (self.config.data.prefix or "") + source, reading.tokenizer

@@ -31,6 +31,14 @@ def attention_mask(value: Any, where: str) -> Array:
     return mask
 
 
+def require_offsets(tokenizer: Any, where: str) -> None:
+    if not tokenizer.is_fast:
+        raise ConfigError(
+            f"{where}: {type(tokenizer).__name__} can't say which characters a token stands for, so the answers can't "
+            "be marked. Use a model with a fast tokenizer, or give tokenized rows."
+        )
+
+
 def _integers(value: Any, where: str, column: str) -> Array:
     if isinstance(value, np.ndarray):
         return value

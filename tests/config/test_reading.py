@@ -41,8 +41,8 @@ def test_epochs_on_the_command_line_beat_steps_in_the_file(tmp_path):
 
 
 def test_yes_and_no_are_words_among_labels_and_switches_elsewhere():
-    config = load_config(BASE, ["data.labels=[no, yes, 3]", "data.shuffle=no", "lora=on", "data.eval.007=1.csv"])
-    assert (config.data.labels, config.data.shuffle, config.lora.r) == (["no", "yes", "3"], False, 8)
+    config = load_config(BASE, ["data.labels=[no, yes, 007]", "data.shuffle=no", "lora=on", "data.eval.007=1.csv"])
+    assert (config.data.labels, config.data.shuffle, config.lora.r) == (["no", "yes", "007"], False, 8)
     assert config.data.evaluation_sets == {"007": "1.csv"}
 
 

@@ -75,7 +75,9 @@ def test_the_form_of_json_is_told_by_its_content(tmp_path, content):
 
 def test_parquet_gives_the_same_rows(tmp_path):
     pd.DataFrame(ROWS).to_parquet(tmp_path / "a.parquet")
-    assert [record.columns for record in read_records(tmp_path / "a.parquet")] == ROWS
+    (tmp_path / "a.parquet.gz").write_bytes(gzip.compress((tmp_path / "a.parquet").read_bytes()))
+    for name in ("a.parquet", "a.parquet.gz"):
+        assert [record.columns for record in read_records(tmp_path / name)] == ROWS
 
 
 @pytest.mark.parametrize(
@@ -101,3 +103,28 @@ def test_a_folder_and_a_glob_give_their_files_in_name_order(tmp_path):
     assert [path.name for path in find_files("data.train", f"{tmp_path}/*/*.txt")] == ["a.txt", "b.txt"]
     with pytest.raises(ConfigError, match=r"Did you mean a\.txt"):
         find_files("data.train", str(folder / "a.text"))
+
+
+@pytest.mark.parametrize(
+    ("names", "train", "evaluation"),
+    [
+        ("dev.tsv notes.tsv test.tsv train.tsv", "train.tsv", "dev.tsv"),
+        ("wiki.test.raw wiki.train.head.raw", "wiki.train.head.raw", "wiki.test.raw"),
+        ("emma.txt on-the-train.txt turing-test.txt", "all", "all"),
+        ("LICENSE.txt train.tsv", "train.tsv", None),
+        ("dev.csv test.csv", None, "dev.csv"),
+        ("test/1.png train/cat/1.png train/license/1.png", "train/cat/1.png train/license/1.png", "test/1.png"),
+        ("test/train.png train/test.png", "all", "all"),
+    ],
+)
+def test_of_a_folder_of_splits_each_setting_takes_its_own(tmp_path, names, train, evaluation):
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("x")
+    for key, expected in (("data.train", train), ("data.eval", evaluation)):
+        if expected is None:
+            with pytest.raises(ConfigError, match=r"has no \w+ split"):
+                find_files(key, str(tmp_path))
+        else:
+            found = " ".join(str(path.relative_to(tmp_path)) for path in find_files(key, str(tmp_path)))
+            assert found == (names if expected == "all" else expected)

@@ -21,7 +21,7 @@ def settings(tiny, tmp_path):
 
 def tables(settings):
     job = job_of(settings)
-    return job.train.table, job.evals["eval"].table
+    return job.train.table, job.evals["eval"].table.drop_columns("#note")
 
 
 def test_objects_and_saved_data_sets_give_the_rows_of_the_files(settings, tmp_path):

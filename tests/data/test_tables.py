@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from raypipe import ConfigError
 from raypipe.config import load_config
 from raypipe.data import json_files
+from raypipe.data.cells import as_nested
 from raypipe.data.reader import Reader
 from raypipe.data.records import MAX_ROW, Dialect
 from raypipe.data.sources import Files
@@ -87,6 +89,15 @@ def test_a_tsv_file_that_is_quoted_throughout_is_read_so_unless_it_is_glues(read
     assert read('sentence\tlabel\n"Whole"\t1\n', "a.tsv", preset="glue/sst2")[0][0] == '"Whole"'
 
 
+@pytest.mark.parametrize(
+    "value",
+    [["a", "b c"], [1, -100, 3], [{"role": "a"}, {"role": "b"}], {"text": np.array(["x", "y"], object), "at": None}],
+)
+def test_a_list_in_a_cell_reads_back_as_python_or_numpy_printed_it(value):
+    plain = json.loads(json.dumps(value, default=list))
+    assert as_nested(str(value)) == as_nested(str(np.array(value))) == plain
+
+
 def test_a_file_with_no_header_is_read_once_its_columns_are_named(read):
     with pytest.raises(ConfigError, match=r"has no text and no label.*set data\.header"):
         read("good film,pos\nbad film,neg\n")
@@ -122,6 +133,7 @@ def test_a_decimal_comma_is_read_where_the_column_shows_it(read, cells, numbers)
     ("name", "content", "message"),
     [
         ("a.csv", "text,label\nfine,1\nwell, no,0\n", r"a\.csv, line 3 has 3 cells, but the columns are 2"),
+        ("a.csv", "text,label,note\nfine,1,\nwell, 2,0,\n", "line 3 has 4 cells"),
         ("a.csv", "text,label\ntwo\nlines,1\n", "line 2 has 1 cell"),
         ("a.csv", 'text,label\nfine,1\n"open,1\nnext,0\n', 'line 3: a cell opens with "'),
         ("a.csv", "text,label,Label\na,1,0\n", "the column label twice"),

@@ -64,6 +64,13 @@ def test_the_tokens_are_those_of_generate(tmp_path, monkeypatch, task, kind, sea
     assert [line["target"] for line in lines] == [[*row.values()][1].strip() for row in samples.records(task, 13, 1)]
 
 
+def test_a_prompt_that_fills_the_positions_does_not_cut_the_others_short(tiny, tmp_path):
+    rows = [{"input_ids": [9] * 38}, {"input_ids": [9, 8]}]
+    changes = {"data.eval": rows, "agg": 1, "generate": {"min_new_tokens": 6, "max_new_tokens": 6}}
+    result = evaluate(samples.settings(tmp_path, tiny("causal_lm", n_positions=40), "causal_lm", **changes))
+    assert [len(line["tokens"]) for line in predictions(result)] == [2, 6]
+
+
 def test_a_model_with_no_plain_cache_generates_without_one(tmp_path, capsys):
     settings = samples.settings(
         tmp_path, lively(tmp_path, "causal_lm", "mamba"), "causal_lm", generate={"max_new_tokens": 4}

@@ -65,6 +65,14 @@ def test_scores_on_other_data_join_the_runs_own(original, past, tmp_path):
     assert result.metrics["eval_loss"] == pytest.approx(direct.metrics["eval_loss"], rel=1e-5)
 
 
+def test_no_evaluation_replaces_one_of_other_data_or_settings(past, tmp_path):
+    for seed, more in ((2, []), (2, []), (3, []), (3, ["data.eval_max_length=9"])):
+        path = samples.write_csv(tmp_path / "test.csv", samples.records(TASK, 3, seed))
+        evaluate_run(past, [f"data.eval={path}", *more])
+    table = pd.read_parquet(past / "evals.parquet").query("step == 12")
+    assert len(set(table["set"])) == len(set(table["eval_loss"])) == len(table) == 4
+
+
 def test_an_exported_checkpoint_is_the_model_of_a_run_that_ended_there(original, past, tmp_path):
     folder = raypipe.export(past, tmp_path / "new/model", step=4, quiet=True)
     assert_same_weights(folder, weights(original[1].path / "model"), tolerance=0)

@@ -41,6 +41,8 @@ def test_a_chat_is_written_by_the_template_and_each_answer_is_learnt_with_its_en
 
 def test_a_template_that_rewrites_earlier_turns_still_gives_only_answers():
     assert learnt({"messages": MESSAGES}, REWRITING)[1] == "yes</s>no</s>"
+    short = [each | {"content": content} for each, content in zip(MESSAGES, ["", "?", "", "?", "ss"], strict=True)]
+    assert learnt({"messages": short}, REWRITING)[1].replace(" ", "") == "</s>ss</s>"
 
 
 def test_answers_within_a_prompt_of_messages_are_not_learnt():

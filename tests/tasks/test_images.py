@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -11,9 +12,9 @@ import transformers
 from PIL import Image
 
 from raypipe import ConfigError
-from raypipe.data.pictures import Framing
 from raypipe.models.ghost import Ghost
 from raypipe.tasks.base import Request
+from raypipe.tasks.image_settings import framing_of
 from tests import reference, samples
 from tests.harness import evaluate, job_of, observed, predictions, run
 
@@ -53,16 +54,14 @@ def test_augmentation_depends_on_the_example_and_the_epoch_alone(settings):
     assert not torch.equal(pixels(job, 1), pixels(job_of(settings | {"seed": 1}), 1))
 
 
-def test_evaluation_resizes_and_crops_as_the_models_processor_does():
-    picture, buffer = (
-        Image.fromarray(np.random.default_rng(0).integers(256, size=(50, 75, 3), dtype=np.uint8)),
-        io.BytesIO(),
-    )
-    picture.save(buffer, "PNG")
-    processor = transformers.BitImageProcessor(size={"shortest_edge": 40}, crop_size={"height": 32, "width": 32})
-    framing = Framing(32, 40 / 32, int(processor.resample), processor.image_mean, processor.image_std)
-    expected = np.asarray(processor(picture)["pixel_values"][0])
-    np.testing.assert_allclose(framing.pixels(buffer.getvalue(), None), expected, atol=1e-5)
+@pytest.mark.parametrize("kind", ["Bit", "EfficientNet", "MobileViT"])
+def test_evaluation_resizes_crops_and_scales_as_the_models_processor_does(kind):
+    picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(50, 75, 3), dtype=np.uint8))
+    picture.save(buffer := io.BytesIO(), "PNG")
+    sizes = {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}, "do_center_crop": True}
+    processor = getattr(transformers, f"{kind}ImageProcessor")(**sizes)
+    found = framing_of(processor, SimpleNamespace(config=None)).pixels(buffer.getvalue(), None)
+    np.testing.assert_allclose(found, np.asarray(processor(picture)["pixel_values"][0]), atol=1e-5)
 
 
 def test_only_the_first_stage_decodes_pictures_and_only_the_last_reads_labels(settings):
@@ -97,6 +96,14 @@ def test_top5_counts_a_label_among_the_five_likeliest(tiny, settings):
     lines = predictions(result)
     assert {len(set(line["top5"])) for line in lines} == {5}
     assert result.metrics["top5"] == pytest.approx(100 * np.mean([line["label"] in line["top5"] for line in lines]))
+
+
+def test_a_picture_that_moves_to_another_class_gets_its_label(settings, tmp_path):
+    (tmp_path / "a/bad/more").mkdir()
+    (tmp_path / "a/bad/30.png").rename(tmp_path / "a/bad/more/30.png")
+    before = job_of(settings).train.table["labels"]
+    (tmp_path / "a/bad/more").rename(tmp_path / "a/fine/0 more")
+    assert job_of(settings).train.table["labels"] != before
 
 
 def test_a_damaged_picture_is_named_before_training(settings, tmp_path):

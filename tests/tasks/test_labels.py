@@ -35,7 +35,9 @@ def mapping(settings):
         (["neg", "pos"], ("POS", "MIXED", "NEG"), {}, ["POS", "MIXED", "NEG"], [2, 0]),
         (["spam", "ham"], ("POS", "NEG"), {}, ["ham", "spam"], [1, 0]),
         ([1, "0", 1.0, "1.0", True], ("POS", "NEG"), {}, ["POS", "NEG"], [1, 0, 1, 1, 1]),
-        ([2, 0], None, {}, ["LABEL_0", "LABEL_1", "LABEL_2"], [2, 0]),
+        ([2, 0, 1], None, {}, ["LABEL_0", "LABEL_1", "LABEL_2"], [2, 0, 1]),
+        ([2, 0], None, {"num_labels": 3}, ["LABEL_0", "LABEL_1", "LABEL_2"], [2, 0]),
+        ([2, 1], None, {}, ["1", "2"], [1, 0]),
         ([1, -1], None, {}, ["-1", "1"], [1, 0]),
         ([5, 1], ("1", "5"), {}, ["1", "5"], [1, 0]),
         (["007", "NA", "null"], None, {}, ["007", "NA", "null"], [0, 1, 2]),
@@ -64,6 +66,18 @@ def test_a_data_sets_own_class_names_are_matched_by_name(settings, tmp_path, as_
     data = {"data.train": tmp_path / "rows.parquet" if as_file else rows}
     assert mapping(settings(None) | data) == (["pos", "neg"], [0, 1])
     assert mapping(settings(None, head=("NEG", "POS")) | data) == (["NEG", "POS"], [1, 0])
+
+
+def test_classes_are_never_matched_by_their_places_against_their_names(settings, tmp_path):
+    def rows(*names):
+        features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=list(names)))
+        return datasets.Dataset.from_dict({"text": list("abc"), "label": [0, 1, 2]}, features)
+
+    with pytest.raises(ConfigError, match="row 3: the label 'fish' is not one of the classes"):
+        job_of(settings(None) | {"data.train": rows("bird", "cat", "dog"), "data.eval": rows("cat", "dog", "fish")})
+    made = settings(None, head=("non-entailment", "entailment"), out=tmp_path / "run", **{"data.preset": "glue/rte"})
+    with pytest.raises(ConfigError, match="'not_entailment' is not one of the model's classes"):
+        evaluate(made | {"data.eval": [{"sentence1": "a", "sentence2": "b", "label": 0}]})
 
 
 def test_a_presets_numbers_follow_the_models_own_order(settings):
