@@ -1,4 +1,4 @@
-# Are two sentences paraphrases? For your own CSV with the columns text and label, set data.preset=null.
+# Are two sentences paraphrases? For your own rows of text and label: data.preset=null data.train=a.csv data.eval=b.csv.
 model: distilbert/distilbert-base-uncased
 task: classification
 data:

@@ -90,6 +90,8 @@ def read_settings(source: ConfigSource) -> dict[str, Any]:
 
 
 def read_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+    if isinstance(overrides, str | Mapping):
+        raise ConfigError('Give the overrides as a list of strings, such as ["batch=8"].')
     return {key: value for override in overrides for key, value in flatten(_read_override(override)).items()}
 
 
@@ -123,6 +125,8 @@ def _nest(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 def _nearest(key: str) -> str:
+    if key in ("data.test", "data.dev", "data.val", "data.valid", "data.validation"):
+        return " Did you mean data.eval?"
     name = key.rpartition(".")[2].strip().lower().replace("-", "_")
     in_another_section = [known for known in KEYS if known.rpartition(".")[2] == name]
     if in_another_section:
@@ -210,6 +214,8 @@ def _parse(text: str, origin: str) -> Any:
 def _read_file(path: Path) -> Mapping[str, Any]:
     if not os.path.isfile(path):
         raise ConfigError(f"There is no config file {path}. Give the path of a YAML file, or settings as key=value.")
+    if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet"):
+        raise ConfigError(f"{path} is data, and not a config. Write data.train={path} or data.eval={path}.")
     with open_text(path) as file:
         text = file.read(_MAX_CHARACTERS + 1)
     if len(text) > _MAX_CHARACTERS:
@@ -224,6 +230,8 @@ def _read_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise ConfigError(f"{override} is not a setting. Write settings as key=value with no spaces, as in batch=8.")
+    if text.count("{") > text.count("}") and text.startswith("{") and key != "data.prefix":
+        raise ConfigError(f"{override} is cut short. Put quotes around a setting with spaces: '{key}={{a: b}}'.")
     is_text = key in _TEXT_KEYS or key.startswith(("data.eval.", "data.columns."))
     if is_text and text != "null" and not (key == "data.eval" and text.startswith("{")):
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""

@@ -100,13 +100,13 @@ class DataConfig(Section):
     train: Text | None = None
     """A file, a glob, a folder, an archive, or a hub id with an optional `:split`."""
     eval: Text | Annotated[dict[SetName, Text], Field(min_length=1)] | None = None
-    """The same, for evaluation; or several by name, each scored apart: `{dev: dev.csv, test: test.csv}`."""
+    """The same, for evaluation; or several by name, each scored apart, as `data.eval.test=test.csv`."""
     subset: Text | None = None
     """Of a data set on the hub that has several. Default: the preset's."""
     preset: Text | None = None
     """A benchmark whose columns, labels and metrics are known, as `glue/mrpc` or `squad`."""
     columns: dict[str, Name] = {}
-    """Role to column, where it can't be inferred: `{text: body, label: intent}`."""
+    """Role to column, where it can't be inferred, as `data.columns.text=body`."""
     header: Annotated[list[Name], Field(min_length=1)] | None = None
     """The names of the columns, for a CSV or TSV file that has no header."""
     labels: Annotated[list[Name], Field(min_length=2)] | None = None

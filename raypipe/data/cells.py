@@ -80,7 +80,10 @@ def as_number(value: Any, where: str, role: str, mark: str = ".") -> float:
         with suppress(ValueError):
             number = float(text.replace("." if mark == "," else ",", "").replace(",", "."))
     if not abs(number) < 1e38:
-        raise ConfigError(f"{where}: {role} should be a number, not {value!r:.40}. Correct it, or leave it empty.")
+        other = "; for names, use task=classification" * (role == "label")
+        raise ConfigError(
+            f"{where}: {role} should be a number, not {value!r:.40}. Correct it, or leave it empty{other}."
+        )
     return number
 
 

@@ -11,7 +11,7 @@ from raypipe.data.records import Dialect
 from raypipe.data.roles import Form, Roles, Row
 from raypipe.data.sources import DataSource
 from raypipe.data.wording import preset_form, reworded
-from raypipe.errors import unknown_name
+from raypipe.errors import ConfigError, suggestion
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,10 @@ class Reader:
     def __post_init__(self) -> None:
         known = dict.fromkeys(role for form in self._roles.forms for role in form.roles)
         if unknown := [role for role in self.config.data.columns if role not in known]:
-            raise unknown_name("data.columns", unknown[0], known)
+            raise ConfigError(
+                f"data.columns: {unknown[0]} is not a role.{suggestion(unknown[0], known)} Write "
+                f"data.columns.ROLE=COLUMN, where the roles are: {', '.join(known)}."
+            )
 
     def rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
         """`remarks` gets what the user should know of how they were read."""

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -166,8 +166,11 @@ class HubSource:
         return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
-def find_model(name: str, classes: Any, task: str) -> HubSource:
-    """`classes` is the mapping of transformers from a config's type to the model class for `task`."""
+def find_model(name: str, classes: Any, task: str, others: Mapping[str, Any] | None = None) -> HubSource:
+    """`classes` is the mapping of transformers from a config's type to the model class for `task`.
+
+    `others` has the same for other tasks, to suggest them.
+    """
     if os.path.isdir(name) and not Path(name, "config.json").is_file():
         raise ConfigError(f"model={name} has no config.json. Name a folder written by save_pretrained, or a hub id.")
     try:
@@ -183,9 +186,10 @@ def find_model(name: str, classes: Any, task: str) -> HubSource:
             "spelling and the network; for a private or gated model, run `hf auth login`."
         ) from None
     if type(config) not in classes:
+        suited = [other for other, mapping in (others or {}).items() if type(config) in mapping]
         raise ConfigError(
             f"model={name} is a {config.model_type} model, which transformers does not offer for task={task}. "
-            "Choose another model."
+            f"Choose another model{', or task=' * bool(suited)}{' or '.join(suited)}."
         )
     if getattr(config, "quantization_config", None):
         raise ConfigError(f"model={name} is quantized, so its weights can't be trained. Name the unquantized model.")

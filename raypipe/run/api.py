@@ -76,9 +76,9 @@ def evaluate(
 
     If `config` is a run folder, score its latest checkpoint, that of `step`, or all. The rows join its evals.parquet.
     """
-    if isinstance(config, str | os.PathLike) and os.path.isdir(os.path.expanduser(config)):
+    if isinstance(config, str | os.PathLike) and _names_folder(config):
         if eval_data is not None or task is not None:
-            raise ConfigError("A run folder takes no objects. Name the data among the overrides, as data.eval=FILE.")
+            raise ConfigError(f"A run folder takes no objects. Pass a config with model={Path(config, 'model')}.")
         return _evaluate_run(PastRun(Path(config)), overrides, step, all_steps, quiet)
     if step is not None or all_steps:
         raise ConfigError("--step and --all choose among a run's checkpoints. Give its folder: raypipe eval RUN --all.")
@@ -134,6 +134,11 @@ def describe_data(config: ConfigSource = None, overrides: Iterable[str] = ()) ->
         from raypipe.run.data_report import describe
 
         return describe(settings, display, chatter)
+
+
+def _names_folder(path: str | os.PathLike[str]) -> bool:
+    found = Path(path).expanduser()
+    return found.is_dir() or not (found.exists() or found.suffix)
 
 
 def _evaluate_run(run: PastRun, overrides: Iterable[str], step: int | None, all_steps: bool, quiet: bool) -> Result:

@@ -7,6 +7,7 @@ from typing import Any
 from raypipe.checkpoint.store import Checkpoints
 from raypipe.config import Config, flatten, load_config
 from raypipe.config.reading import read_overrides
+from raypipe.data.files import near
 from raypipe.data.sources import hub_id
 from raypipe.errors import ConfigError
 from raypipe.results.folder import read_record
@@ -26,14 +27,17 @@ class PastRun:
     def __init__(self, folder: str | Path) -> None:
         self.path = Path(folder).expanduser().absolute()
         if not (self.path / "run.json").is_file():
-            raise ConfigError(f"{folder} is not a run folder: it has no run.json. Name the `out` of a training run.")
+            above = next((each for each in self.path.parents if (each / "run.json").is_file()), None)
+            problem = "has no run.json." if self.path.exists() else f"does not exist.{near(str(folder))}"
+            fix = f"Name {above}, with --step for a checkpoint" if above else "Name the out of a training run"
+            raise ConfigError(f"{folder} is not a run folder: it {problem} {fix}.")
         self.record: dict[str, Any] = read_record(self.path)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._own = Config.model_validate(self.record["config"])
         if self._own.task == CUSTOM:
             raise ConfigError(
                 f"{folder} was trained on a task or a model from Python, which its folder does not hold. Its final "
-                f"weights are in {self.path / 'model'}."
+                f"weights are in {self.path / 'model'}; name that as model in raypipe.evaluate."
             )
 
     def steps(self, step: int | None, every: bool, display: Display) -> list[int]:
@@ -49,6 +53,10 @@ class PastRun:
             raise ConfigError(f"{self.path} has no checkpoint that is whole. Train it first.")
         for each in damaged if step is None else ():
             display.warn(f"{self.checkpoints.folder(each)} is damaged, and is skipped.")
+        if every and (keep := self._own.checkpoint.keep) != "all" and len(whole) == keep:
+            display.warn(
+                f"The run kept only its last {keep} checkpoints. To keep them all, train with checkpoint.keep=all."
+            )
         return whole if every else [whole[-1] if step is None else step]
 
     def config(self, overrides: Iterable[str] = (), to_evaluate: bool = True) -> Config:

@@ -22,6 +22,8 @@ def checked(config: Config, has_paths: bool = True, handed: Handed = NOTHING_HAN
     config = _with_preset(config)
     settings = flatten(config.model_dump())
     if has_paths and not handed.task and config.task not in TASK_NAMES:
+        if config.task in ("chat", "sft", "instruct"):
+            raise ConfigError(f"task={config.task} is not available. Use task=causal_lm, which also reads chats.")
         raise unknown_name("task", config.task, TASK_NAMES)
     if config.data.pack and config.task not in PACKING_TASKS:
         raise ConfigError(
@@ -81,6 +83,8 @@ def _located(key: str, location: Any, handed: Handed) -> Any:
         return location
     if location == f"<{key}>":
         raise ConfigError(f"{key} was an object in Python, which a config does not hold. Name a file.")
+    if location.startswith("[") and "," in location and not os.path.exists(location):
+        raise ConfigError(f"{key} takes no list. Name a folder, or a glob such as 'part-*.csv'.")
     if not is_saved_dataset(os.path.expanduser(location)):
         find_files(key, os.path.expanduser(location))
     return _absolute(location)
@@ -88,6 +92,8 @@ def _located(key: str, location: Any, handed: Handed) -> Any:
 
 def _model_path(model: str) -> str:
     path = _absolute(model)
+    if os.path.isfile(os.path.join(path, "run.json")):
+        raise ConfigError(f"model={model} is a run folder. Its model is {os.path.join(model, 'model')}.")
     if os.path.isdir(path):
         return path
     if os.path.exists(path):

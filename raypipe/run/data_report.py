@@ -1,6 +1,7 @@
 """`raypipe data`: how long the examples are, what truncation takes, and what padding costs."""
 
 import numpy as np
+import pyarrow.compute as pc
 
 from raypipe.config import Config
 from raypipe.data.batching import Batching
@@ -13,11 +14,13 @@ from raypipe.run.summaries import aligned
 _PERCENTILES = (50, 75, 90, 99, 100)
 _SAMPLED_STEPS = 256
 _USUAL_AGG = 4
+_LISTED = 8
 
 
 def describe(config: Config, display: Display, chatter: Chatter) -> str:
     chatter.capture()
-    job = prepare(config.updated(data=config.data.model_copy(update={"pack": False})), display, Purpose.INSPECT).job
+    prepared = prepare(config.updated(data=config.data.model_copy(update={"pack": False})), display, Purpose.INSPECT)
+    job = prepared.job
     config, data = job.config, job.config.data
     splits = [("data.train", job.train, data.max_length)] if data.train else []
     splits += [
@@ -29,13 +32,14 @@ def describe(config: Config, display: Display, chatter: Chatter) -> str:
         for name, rows in job.evals.items()
     ]
     can_pack = "data.pack" in getattr(job.task, "options", ())
-    return "\n\n".join(_split(config, *each, can_pack) for each in splits)
+    return "\n\n".join(_split(config, *each, can_pack) + _classes(each[1], prepared.labels) for each in splits)
 
 
 def _split(config: Config, key: str, rows: Rows, limit: int | None, can_pack: bool) -> str:
     lengths = [
         (name, *(f"{int(each):,}" for each in np.percentile(values, _PERCENTILES, method="inverted_cdf")))
         for name, values in zip(("input", "target"), rows.whole, strict=True)
+        if values.max() > 1
     ]
     width = limit or int(rows.lengths.max())
     layouts = [(f"padded to {width:,}", f"{rows.lengths.mean() / width:.1%}", "1.00")]
@@ -47,7 +51,18 @@ def _split(config: Config, key: str, rows: Rows, limit: int | None, can_pack: bo
         [("rows", "density", "examples per row"), *layouts],
     )
     lines = [f"  {line}" for table in tables for line in aligned(table)]
-    return "\n".join([f"{key}: {len(rows):,} examples, {cut}", *lines])
+    return "\n".join([f"{key}: {len(rows):,} example{'s' * (len(rows) > 1)}, {cut}", *lines])
+
+
+def _classes(rows: Rows, names: list[str] | None) -> str:
+    """Of many, the commonest and the rarest: a misspelt label is a rare class."""
+    if not names:
+        return ""
+    labels = pc.list_flatten(rows.table["labels"]).to_numpy()
+    counts = np.bincount(labels[labels >= 0], minlength=len(names))
+    table = [(names[each], f"{counts[each]:,}") for each in np.argsort(-counts, kind="stable")]
+    shown = table if len(table) <= 2 * _LISTED else [*table[:_LISTED], ("...", ""), *table[-_LISTED:]]
+    return "".join(f"\n  {line}" for line in aligned([("class", "examples"), *shown]))
 
 
 def _density(config: Config, rows: Rows, pack: bool) -> tuple[str, str]:

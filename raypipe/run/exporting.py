@@ -53,7 +53,7 @@ def export_checkpoint(run: PastRun, step: int, destination: Path, display: Displ
     plan = Plan(segments, "1f1b", 1, graph.ties(segments))
 
     def on_stage(method: Callable[[Stage], Any], index: int) -> Any:
-        display.advance("Exporting", index, plan.stages)
+        display.status(f"Exporting stage {index}")
         gc.collect()  # the stage before makes room
         stage = Stage(job, plan, index, CPU, local_transports(1)[0])
         stage.adopt(checkpoint)

@@ -82,7 +82,7 @@ def prepare(
     _check_options(config, kind, display)
     display.status(f"Reading {config.model}")
     classes = internals.classes_of(handed.task.model_class) if handed.task else kind.model_classes
-    model = find_model(config.model, classes, config.task)
+    model = find_model(config.model, classes, config.task, {name: each.model_classes for name, each in TASKS.items()})
     model = replace(model, weightless=purpose is Purpose.INSPECT and not model.weights_at_hand)
     processor, sources = kind.processor(model, config), _sources(config, kind, handed, purpose)
     first = next(iter(sources.values()), None)

@@ -24,6 +24,7 @@ from raypipe.run.loop import warn_of_new_weights
 from raypipe.run.objects import Handed
 from raypipe.run.planning import plan_on
 from raypipe.run.preparation import Prepared, Purpose, prepare
+from raypipe.run.session import load_stages
 from raypipe.run.summaries import evaluation_summary, plan_line
 from raypipe.runtime.actors import actor_pipeline
 from raypipe.runtime.cluster import connect, stage_resources, with_devices
@@ -103,15 +104,7 @@ def _evaluator(
             folder.start(given, plan, prepared.contents, 0)
         names = folder.name_sets(replace(prepared, job=job).set_identities)
         job = replace(job, evals={names[name]: rows for name, rows in job.evals.items()})
-        chatter.write_to(folder.logs / "driver.log")
-        display.status("Loading the weights")
-        try:
-            pipeline.require([folder.logs])
-            pipeline.load(job, plan, folder.logs)
-        except ConfigError:
-            if is_new:
-                folder.abandon()
-            raise
+        load_stages(pipeline, job, plan, folder, is_new, display, chatter)
         yield Evaluator(replace(prepared, job=job), plan, pipeline, Tables.read(folder.path), display)
 
 

@@ -8,6 +8,7 @@ from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.errors import ConfigError, RunError, StageLostError
 from raypipe.models.module import load_exported
+from raypipe.plan import Plan
 from raypipe.planner.layout import given_layout
 from raypipe.results.folder import RunFolder
 from raypipe.results.result import Result
@@ -75,6 +76,15 @@ def train_on(pipeline: Pipeline, prepared: Prepared, folder: RunFolder, display:
         )
     folder.start(job.config, plan, prepared.contents, job.steps, prepared.labels)
     folder.name_sets(replace(prepared, job=job).set_identities)
+    load_stages(pipeline, job, plan, folder, is_new, display, chatter)
+    display.say(f"Writing to out={folder.path}")
+    return Loop(replace(prepared, job=job), plan, pipeline, folder, display).run()
+
+
+def load_stages(
+    pipeline: Pipeline, job: Job, plan: Plan, folder: RunFolder, is_new: bool, display: Display, chatter: Chatter
+) -> None:
+    """If that is refused, a folder that was just started is given up."""
     chatter.write_to(folder.logs / "driver.log")
     display.status("Loading the weights")
     try:
@@ -84,8 +94,6 @@ def train_on(pipeline: Pipeline, prepared: Prepared, folder: RunFolder, display:
         if is_new:
             folder.abandon()
         raise
-    display.say(f"Writing to out={folder.path}")
-    return Loop(replace(prepared, job=job), plan, pipeline, folder, display).run()
 
 
 def _on_cluster(job: Job, cluster: Cluster, folder: RunFolder) -> Job:

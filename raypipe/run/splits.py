@@ -59,7 +59,12 @@ class Split:
             self.display.status(f"Preparing {self.key}")
             # Truncating changes a tokenizer, and the run's own is exported.
             self.reading = self.reading._replace(tokenizer=copy.deepcopy(self.reading.tokenizer))
-            write_rows(path, task.columns, self._counted(self._blocks() if self.is_running_text else self._examples()))
+            examples = self._counted(self._blocks() if self.is_running_text else self._examples())
+            try:
+                write_rows(path, task.columns, examples)
+            except ConfigError:
+                self._tell(self._remarks)  # a wrong guess at a column may be the cause
+                raise
             if rules is None:  # only the rows themselves tell them from another task's
                 path = path.replace(path.with_stem(digest(path)[:24]))
             write_json(path.with_suffix(".json"), list(dict.fromkeys(self._remarks)))
@@ -116,23 +121,26 @@ class Split:
         if not rows.tokens.any():
             raise ConfigError(
                 f"{setting} is empty, or has no row with both an input and a label. "
-                "Name a file that holds text or rows, and check data.columns."
+                "Name a file that holds text or rows, and check task and data.columns. Evaluation needs labels too."
             )
         if not rows.labels.any():
             raise ConfigError(
                 f"{setting} has no token to predict: within data.max_length={self.reading.max_length}, every row is a "
                 "single token or has only labels of -100. Check the rows and data.max_length."
             )
-        notes = [f"{len(rows):,} rows", f"{int(rows.tokens.sum()):,} tokens"]
+        notes = [f"{len(rows):,} row{'s' * (len(rows) > 1)}", f"{int(rows.tokens.sum()):,} tokens"]
         notes += [f"{rows.truncated:,} truncated"] if rows.truncated else []
         notes += [f"{unlabelled:,} with nothing to predict"] if (unlabelled := int((rows.labels == 0).sum())) else []
         if (paths := self.source.paths) and str(paths[0]) != self.source.name:
             first = "/".join(paths[0].parts[-3 if self.source.kind is Kind.PICTURES else -1 :])
             notes.append(f"from {first}" + f" and {len(paths) - 1:,} more files" * (len(paths) > 1))
         self.display.say(f"{self.key}: {', '.join(notes)}")
+        self._tell(remarks)
+        return rows
+
+    def _tell(self, remarks: list[str]) -> None:
         for remark in remarks[:5] + [remark for remark in remarks[5:] if remark.startswith("Dropped")]:
             (self.display.warn if remark.startswith("Dropped") else self.display.say)(f"{self.key}: {remark}")
-        return rows
 
 
 def is_running_text(task: HubTask, source: DataSource | None) -> bool:

@@ -124,7 +124,7 @@ class Adapter(HubTask):
         except Exception as error:
             raise ConfigError(
                 f"{row.where}: {type(self.own).__name__}.encode failed: {type(error).__name__}: {first_line(error)}. "
-                "It should return a dict of the model's arguments, and the labels, all as arrays or lists of numbers."
+                f"It gets the columns {', '.join(row.values):.200}, and returns (arguments, labels) as numbers."
             ) from error
 
     def _padded(self, rows: Sequence[Columns], are_labels: bool) -> dict[Any, Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from raypipe.config import Config
+from raypipe.data.files import Kind
 from raypipe.data.labels import Census, Labels, numbered
 from raypipe.data.presets import PRESETS
 from raypipe.data.roles import Row
@@ -81,7 +82,9 @@ def _own_names(model: HubSource) -> tuple[str, ...]:
 def _checked(labels: Labels, config: Config, materials: Materials, own: Labels) -> Labels:
     count = len(labels.names)
     if count < 2:
-        raise ConfigError(f"Every row has the label {labels.names[0]!r}. Check the data, or list all in data.labels.")
+        has_folders = materials.source is not None and materials.source.kind is Kind.PICTURES
+        fix = "Put the pictures in a folder for each class" if has_folders else "Check the data"
+        raise ConfigError(f"Every row has the label {labels.names[0]!r}. {fix}, or list all in data.labels.")
     if config.num_labels not in (None, count):
         raise ConfigError(f"num_labels={config.num_labels}, but there are {count} classes. Leave num_labels out.")
     if not materials.will_train and own.names and count != len(own.names):

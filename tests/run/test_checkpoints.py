@@ -113,6 +113,11 @@ def test_named_sets_are_scored_apart(tiny, tmp_path):
     assert result.metrics["eval_loss"] == result.metrics["dev_eval_loss"] != result.metrics["test_eval_loss"]
 
 
+def test_data_counts_the_classes(tiny, tmp_path):
+    text = describe_data({"model": tiny(TASK), "task": TASK, "data.train": samples.write_split(tmp_path, TASK, "a", 7)})
+    assert " ".join(text.split()).endswith("class examples bad 3 fine 2 good 2")
+
+
 def test_data_shows_lengths_before_truncation_and_what_packing_saves(tiny, tmp_path):
     rows = [{"input_ids": [9] * length, "labels": [9] * (length // 10 + 1)} for length in range(1, 101)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
