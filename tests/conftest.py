@@ -40,7 +40,7 @@ def _is_in_sample(item):
         return True
     grids = [each.args for each in item.iter_markers("parametrize")]
     places = [list(values).index(item.callspec.params[name]) for name, values in grids]
-    return (sum(places) + item.callspec.params["stages"]) % mark.args[0] == 0
+    return (sum(places) + item.callspec.params.get("stages", 0)) % mark.args[0] == 0
 
 
 def pytest_collection_finish():

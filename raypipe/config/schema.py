@@ -208,6 +208,7 @@ class GenerateConfig(Options):
     no_repeat_ngram_size: Whole | None = None
     repetition_penalty: Positive | None = None
     forced_bos_token_id: Whole | None = None
+    do_sample: Literal[False] = False
 
 
 class HardwareConfig(Section):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from raypipe.disk import replacing
 
-ROWS_FORMAT = 3
+ROWS_FORMAT = 4
 Array = NDArray[Any]
 
 

@@ -20,22 +20,22 @@ _LISTED = 8
 def describe(config: Config, display: Display, chatter: Chatter) -> str:
     chatter.capture()
     prepared = prepare(config.updated(data=config.data.model_copy(update={"pack": False})), display, Purpose.INSPECT)
-    job = prepared.job
+    job, parts = prepared.job, []
     config, data = job.config, job.config.data
-    splits = [("data.train", job.train, data.max_length)] if data.train else []
-    splits += [
-        (
-            "data.eval" if isinstance(data.eval, str) else f"data.eval.{name}",
-            rows,
-            data.eval_max_length or data.max_length,
-        )
-        for name, rows in job.evals.items()
-    ]
+    splits = [(job.train, data.max_length)] if data.train else []
+    splits += [(rows, data.eval_max_length or data.max_length) for rows in job.evals.values()]
     can_pack = "data.pack" in getattr(job.task, "options", ())
-    return "\n\n".join(_split(config, *each, can_pack) + _classes(each[1], prepared.labels) for each in splits)
+    for (key, read), (rows, limit) in zip(prepared.read.items(), splits, strict=True):
+        title = f"{key} has {', '.join(_counted(count, unit) for unit, count in read.items())}"
+        parts.append(_split(config, title, rows, limit, can_pack) + _classes(rows, prepared.labels))
+    return "\n\n".join(parts)
 
 
-def _split(config: Config, key: str, rows: Rows, limit: int | None, can_pack: bool) -> str:
+def _counted(count: int, unit: str) -> str:
+    return f"{count:,} {unit}{'s' * (count != 1)}"
+
+
+def _split(config: Config, title: str, rows: Rows, limit: int | None, can_pack: bool) -> str:
     lengths = [
         (name, *(f"{int(each):,}" for each in np.percentile(values, _PERCENTILES, method="inverted_cdf")))
         for name, values in zip(("input", "target"), rows.whole, strict=True)
@@ -51,7 +51,7 @@ def _split(config: Config, key: str, rows: Rows, limit: int | None, can_pack: bo
         [("rows", "density", "examples per row"), *layouts],
     )
     lines = [f"  {line}" for table in tables for line in aligned(table)]
-    return "\n".join([f"{key}: {len(rows):,} example{'s' * (len(rows) > 1)}, {cut}", *lines])
+    return "\n".join([f"{title}: {_counted(len(rows), 'example')}, {cut}", *lines])
 
 
 def _classes(rows: Rows, names: list[str] | None) -> str:

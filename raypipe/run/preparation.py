@@ -1,6 +1,7 @@
 """From a config to a job: the model's graph from its dry run, and the data as cached rows."""
 
 import inspect
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -61,6 +62,8 @@ class Prepared:
     """Fingerprints of what the settings only name, such as the data."""
     set_contents: dict[str, str] = field(default_factory=dict)
     """The same, of each evaluation set."""
+    read: dict[str, Mapping[str, int]] = field(default_factory=dict)
+    """By setting: the rows or lines in its source."""
 
     @property
     def set_identities(self) -> dict[str, str]:
@@ -110,7 +113,7 @@ def prepare(
     contents |= {} if model.weightless else {"model": model.content()}
     contents |= {"task": fingerprint(source_code(type(handed.task)))} if handed.task else {}
     sets = {name: each.content for name, key in _evaluation_keys(config).items() for each in splits if each.key == key}
-    prepared = Prepared(job, skeleton, processor, contents, sets)
+    prepared = Prepared(job, skeleton, processor, contents, sets, {each.key: each.read for each in splits})
     if splits and (names := prepared.labels):
         display.say(f"Classes: {', '.join(names[:10])}" + f", and {len(names) - 10:,} more" * (len(names) > 10))
     return prepared

@@ -3,9 +3,12 @@
 import copy
 import json
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -48,6 +51,8 @@ class Split:
     task: HubTask
     reading: Reading
     display: Display
+    read: Counter[str] = field(default_factory=Counter)
+    """After `rows`: how many rows, or lines of text, the source has. Their examples may be more or fewer."""
     _remarks: list[str] = field(default_factory=list)
 
     def rows(self) -> Rows:
@@ -67,8 +72,10 @@ class Split:
                 raise
             if rules is None:  # only the rows themselves tell them from another task's
                 path = path.replace(path.with_stem(digest(path)[:24]))
-            write_json(path.with_suffix(".json"), list(dict.fromkeys(self._remarks)))
-        return self._reported(Rows.open(path), json.loads(path.with_suffix(".json").read_bytes()))
+            write_json(path.with_suffix(".json"), [self.read, list(dict.fromkeys(self._remarks))])
+        read, remarks = json.loads(path.with_suffix(".json").read_bytes())
+        self.read = Counter(read)
+        return self._reported(Rows.open(path), remarks)
 
     @cached_property
     def content(self) -> str:
@@ -82,8 +89,20 @@ class Split:
     def _workers(self) -> int:
         return self.task.config.data.workers or default_workers(self.source.size)
 
+    def _source_rows(self) -> Iterator[Row]:
+        for _, rows in groupby(self.task.rows(self.source, self._remarks), key=lambda row: row.where):
+            self.read["row"] += 1
+            yield from rows
+
+    def _text(self, path: Path) -> Iterator[str]:
+        part = "\n"
+        for part in file_text(path):
+            self.read["line"] += part.count("\n")
+            yield part
+        self.read["line"] += not part.endswith("\n")
+
     def _examples(self) -> Iterator[Example]:
-        chunks, dropped, first = _chunks(self.task.rows(self.source, self._remarks)), 0, None
+        chunks, dropped, first = _chunks(self._source_rows()), 0, None
         for examples, places in mapped(
             partial(_convert, self.task, self.reading, self.source.prefix), chunks, self._workers
         ):
@@ -97,7 +116,7 @@ class Split:
     def _blocks(self) -> Iterator[Example]:
         task, name = self.task, self.source.name
         assert isinstance(task, LanguageModel) and self.reading.max_length
-        texts = map(file_text, self.source.paths) if self.source.kind is Kind.TEXT else [self._joined()]
+        texts = map(self._text, self.source.paths) if self.source.kind is Kind.TEXT else [self._joined()]
         length, tokenizer = task.block_length(self.reading.max_length), task.needed(self.reading.tokenizer)
         for number, tokens in enumerate(token_blocks(texts, tokenizer, length, self._workers), start=1):
             checked = token_ids(tokens, f"{name}, block {number}", "the text", task.model.vocabulary)
@@ -105,7 +124,7 @@ class Split:
                 yield example
 
     def _joined(self) -> Iterator[str]:
-        for where, values in self.task.rows(self.source, self._remarks):
+        for where, values in self._source_rows():
             if "text" not in values:
                 raise ConfigError(f"{where} has no text to join. Set data.columns.text=NAME, or data.join=false.")
             yield as_text(values["text"], where, "text").removesuffix("\n") + "\n"

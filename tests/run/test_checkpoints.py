@@ -129,7 +129,7 @@ def test_data_shows_lengths_before_truncation_and_what_packing_saves(tiny, tmp_p
         "agg": 1,
     }
     text = " ".join(describe_data(settings, ["data.max_length=80"]).split())
-    assert "data.train: 100 examples, 20 (20.0%) truncated at 80" in text
+    assert "data.train has 100 rows: 100 examples, 20 (20.0%) truncated at 80" in text
     assert "input 50 75 90 99 100 target 6 8 10 10 11" in text
     assert f"padded to 80 {np.minimum(np.arange(1, 101), 80).mean() / 80:.1%} 1.00" in text
     density, per_row = map(float, re.search(r"packed ([\d.]+)% ([\d.]+)", text).groups())

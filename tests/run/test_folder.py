@@ -20,7 +20,7 @@ def test_the_tables_have_their_columns_and_add_up(settings_for, rows):
     steps, stages, evals = (pd.read_parquet(result.path / f"{name}.parquet") for name in ("steps", "stages", "evals"))
     assert {"step", "epoch", "loss", "lr", "grad_norm", "tokens", "seconds"} <= set(steps)
     assert list(stages) == ["step", "stage", "grad_norm", "gap", "idle", "peak_memory", "replica", "staleness"]
-    assert list(evals) == ["step", "epoch", "total_time", "eval_loss", "ppl"]
+    assert list(evals) == ["step", "epoch", "total_time", "set", "eval_loss", "ppl"]
     assert list(steps["epoch"]) == [1] * 4 + [2] * 4
     assert len(stages) == 16
     assert list(evals["total_time"]) == pytest.approx(list(steps["seconds"].cumsum()[[3, 7]]))
