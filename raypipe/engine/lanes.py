@@ -1,6 +1,7 @@
 """One micro-batch in one segment while it is generated: its tokens so far, and its own key-value cache."""
 
 import inspect
+from collections.abc import Container
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ class Lane:
     def _inputs(self) -> dict[str, Any]:
         new, inputs = self._sequences[:, self._seen :], dict[str, Any](use_cache=self._cache is not None)
         if self._cache is not None:
-            inputs[_cache_argument(self._model)] = self._cache
+            inputs[_cache_argument(self._accepted)] = self._cache
         if self._has_encoder:
             source = {"encoder_outputs": self._encoded} if self._start else {"input_ids": self._prompts}
             return inputs | source | {"attention_mask": self._mask, "decoder_input_ids": new}
@@ -109,9 +110,8 @@ def padded_prompts(prompts: list[Array], on_the_right: bool) -> tuple[Tensor, Te
 def has_plain_cache(model: Any) -> bool:
     """Whether it keeps only keys and values, each layer its own."""
     text = model.config.get_text_config(decoder=True)
-    if _cache_argument(model) not in inspect.signature(model.forward).parameters or getattr(
-        text, "num_kv_shared_layers", None
-    ):
+    accepted = inspect.signature(model.forward).parameters
+    if _cache_argument(accepted) not in accepted or getattr(text, "num_kv_shared_layers", None):
         return False
     return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in _new_cache(model.config).layers)
 
@@ -122,8 +122,8 @@ def _new_cache(config: Any) -> Any:
     return DynamicCache() if all(type(layer) is DynamicLayer for layer in cache.layers) else cache
 
 
-def _cache_argument(model: Any) -> str:
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+def _cache_argument(accepted: Container[str]) -> str:
+    return "cache" if "cache" in accepted else "past_key_values"
 
 
 def _model_of(passes: Passes) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,10 @@ class HubSource:
         for key, value in changes.items():
             setattr(config, key, value)
         return replace(self, config=config)
+
+    def with_labels(self, names: Iterable[str]) -> "HubSource":
+        by_index = dict(enumerate(names))
+        return self.with_settings(id2label=by_index, label2id={name: index for index, name in by_index.items()})
 
     def for_image_size(self, size: int) -> "HubSource | None":
         """With its position embeddings stretched to fit. None if other weights depend on the size too."""

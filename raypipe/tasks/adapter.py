@@ -36,8 +36,7 @@ class Adapter(HubTask):
         super().__init__(config, materials)
         self.own, self.model = own, replace(self.model, has_task_head=True)
         if names := config.data.labels:
-            indices = {name: index for index, name in enumerate(names)}
-            self.model = self.model.with_settings(id2label=dict(enumerate(names)), label2id=indices)
+            self.model = self.model.with_labels(names)
         elif config.num_labels:
             self.model = self.model.with_settings(num_labels=config.num_labels)
         rows = islice(self.rows(materials.source, []), _SURVEYED) if materials.source else ()

@@ -1,6 +1,5 @@
 """What the classifying tasks share: deciding the classes, giving the model a head for them, and their loss."""
 
-import copy
 import json
 from collections.abc import Iterable
 from dataclasses import replace
@@ -56,11 +55,7 @@ def decide_labels(task: HubTask, materials: Materials) -> Labels:
 
 
 def with_head(model: HubSource, names: Iterable[str], problem: str) -> HubSource:
-    settings = copy.deepcopy(model.config)
-    settings.id2label = dict(enumerate(names))
-    settings.label2id = {name: index for index, name in settings.id2label.items()}
-    settings.problem_type = problem
-    return replace(model, config=settings, has_task_head=True)
+    return replace(model.with_labels(names).with_settings(problem_type=problem), has_task_head=True)
 
 
 def class_loss(logits: Tensor, labels: dict[Any, Tensor], scale: Scale, smoothing: float) -> Loss:
