@@ -24,7 +24,8 @@ from raypipe.run.checks import checked
 from raypipe.run.display import Display
 from raypipe.run.preparation import prepare
 from raypipe.runtime.actors import actor_pipeline
-from raypipe.runtime.cluster import connect, stage_resources, with_devices
+from raypipe.runtime.cluster import connect
+from raypipe.runtime.shares import stage_resources, with_devices
 
 
 class Pace(NamedTuple):

@@ -11,10 +11,8 @@ import typer
 
 import raypipe
 from raypipe.config.reading import described_keys
-from raypipe.errors import RaypipeError
+from raypipe.errors import RaypipeError, Terminated
 from raypipe.run.api import describe_data, describe_plan
-
-_INTERRUPTED = 130
 
 app = typer.Typer(
     help=raypipe.__doc__,
@@ -94,7 +92,7 @@ def score(predictions: str, questions: str) -> None:
 
 def _call(function: Callable[[str | None, list[str]], Any], arguments: list[str]) -> Any:
     has_file = bool(arguments) and (
-        os.path.exists(arguments[0]) or not ("=" in arguments[0] or arguments[0].startswith("-"))
+        os.path.exists(arguments[0]) or not ("=" in arguments[0].partition("://")[0] or arguments[0].startswith("-"))
     )
     return _reporting(partial(function, arguments[0] if has_file else None, arguments[has_file:]))
 
@@ -110,9 +108,17 @@ def _reporting(function: Callable[[], Any]) -> Any:
         raise typer.Exit(1) from None
     except KeyboardInterrupt as interrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        print("Interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
-        raise typer.Exit(_INTERRUPTED) from None
+        number, word = (
+            (signal.SIGTERM, "Stopped.") if isinstance(interrupt, Terminated) else (signal.SIGINT, "Interrupted.")
+        )
+        print(word, *getattr(interrupt, "__notes__", ()), file=sys.stderr)
+        raise typer.Exit(128 + number) from None
+
+
+def _terminate(*_: object) -> None:
+    raise Terminated
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
     app(prog_name="raypipe")

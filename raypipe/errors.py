@@ -25,7 +25,15 @@ class SplitError(RunError):
 
 
 class StageLostError(RunError):
-    """A stage's process died. Unlike an exception in a stage, this need not happen again."""
+    """A stage's process died or froze. Unlike an exception in a stage, this need not happen again."""
+
+
+class StageMemoryError(StageLostError):
+    """A stage ran out of memory. That may have been another program's doing, or may happen every time."""
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which ends a command as Ctrl-C does."""
 
 
 class PeerLostError(RunError):

@@ -4,7 +4,6 @@ import json
 import time
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 import pytest
@@ -20,10 +19,12 @@ from raypipe.run.checkpoints import PastRun
 from raypipe.run.checks import checked
 from raypipe.run.custom import prepared_objects
 from raypipe.run.display import Display
+from raypipe.run.loop import to_the_end
 from raypipe.run.objects import Handed, Objects
 from raypipe.run.preparation import prepare
 from raypipe.run.scoring import score_checkpoints, score_model
-from raypipe.run.session import train_on
+from raypipe.run.session import training
+from raypipe.storage import locate
 
 TOLERANCE = 1e-5
 LOCAL = {"device": "cpu", "transport": "gloo", "stages": 2}
@@ -54,9 +55,9 @@ def run_module(settings, model, loss, data, eval_data=None):
 
 
 def _train(prepared, pipeline):
-    with RunFolder(Path(prepared.job.config.out)) as folder, Chatter() as chatter:
+    with RunFolder(locate(prepared.job.config.out)) as folder, Chatter() as chatter:
         folder.check_settings(prepared.job.config)
-        return train_on(pipeline, prepared, folder, Display(), chatter)
+        return to_the_end(training(pipeline, prepared, folder, Display(), chatter))
 
 
 def observed(hook):
@@ -122,7 +123,7 @@ def evaluate(settings, pipeline=None):
     named, handed = Handed.out_of(LOCAL | settings, {})
     config = checked(load_config(named, needs="data.eval"), handed=handed)
     stages = (lambda job, _: nullcontext((job, pipeline))) if pipeline else _in_this_thread
-    with RunFolder(Path(config.out), "eval") as folder, Chatter() as chatter:
+    with RunFolder(locate(config.out), "eval") as folder, Chatter() as chatter:
         return score_model(config, handed, folder, Display(), chatter, stages)
 
 

@@ -1,55 +1,103 @@
 """A run's checkpoint folders. One counts only once its manifest is there, and the manifest is written last."""
 
+import hashlib
 import json
 import re
-import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from raypipe.disk import fresh_folder, write_json
+from raypipe.disk import fresh_folder, write_json, write_text
 from raypipe.errors import ConfigError
+from raypipe.storage import Location, copy_file, open_input, remove_tree, size_of
 
 CHECKPOINT_FORMAT = 1
 _MANIFEST = "manifest.json"
+_PIN = "keep"
+_PIECE = 16 << 20
+
+
+def shard_name(stage: int) -> str:
+    return f"stage-{stage}.safetensors"
+
+
+def shard_files(folder: Location) -> list[str]:
+    return sorted(each.name for each in folder.iterdir() if re.fullmatch(r"stage-\d+\.safetensors", each.name))
 
 
 @dataclass(frozen=True)
 class Checkpoints:
-    root: Path
+    root: Location
 
-    def folder(self, step: int) -> Path:
+    def folder(self, step: int) -> Location:
         return self.root / f"step-{step}"
 
-    def begin(self, step: int) -> Path:
+    def begin(self, step: int) -> Location:
+        self.discard(step)
         return fresh_folder(self.folder(step))
 
-    def commit(self, step: int, files: list[Path | None], keep: int | Literal["all"]) -> None:
-        sizes = {path.name: {"bytes": path.stat().st_size} for path in files if path is not None}
-        write_json(self.folder(step) / _MANIFEST, {"format": CHECKPOINT_FORMAT, "step": step, "files": sizes})
+    def commit(self, step: int, files: Iterable[tuple[str, int, str]], keep: int | Literal["all"]) -> None:
+        """`files` has the name, the size and the SHA-256 of each. Any later checkpoint belongs to a damaged past."""
+        listed = {name: {"bytes": size, "sha256": digest} for name, size, digest in files}
+        write_json(self.folder(step) / _MANIFEST, {"format": CHECKPOINT_FORMAT, "step": step, "files": listed})
         kept = [each for each in self.whole() if each <= step][0 if keep == "all" else -keep :]
         for other in set(self._steps()) - set(kept):
-            (self.folder(other) / _MANIFEST).unlink(missing_ok=True)
-            shutil.rmtree(self.folder(other))
+            if other > step or not (self.folder(other) / _PIN).exists():
+                self.discard(other)
+
+    def discard(self, step: int) -> None:
+        (self.folder(step) / _MANIFEST).unlink(missing_ok=True)
+        remove_tree(self.folder(step))
+
+    def pin(self, step: int) -> None:
+        """Exempt it from `checkpoint.keep`."""
+        write_text(self.folder(step) / _PIN, "")
+
+    def copy(self, step: int, target: "Checkpoints") -> None:
+        folder = target.begin(step)
+        for name in (*shard_files(self.folder(step)), _MANIFEST):
+            copy_file(self.folder(step) / name, folder / name)
 
     def whole(self) -> list[int]:
-        """The steps that can be resumed from, in order."""
+        """The steps whose files are all there, at their full size, in order."""
         return [step for step in self._steps() if self._is_whole(step)]
 
     def damaged(self) -> list[int]:
-        """The steps whose checkpoint was committed and has changed since."""
+        """The steps that were committed, and are no longer whole."""
         return [step for step in self._steps() if (self.folder(step) / _MANIFEST).exists() and not self._is_whole(step)]
 
+    def altered(self, step: int, part: int = 0, parts: int = 1) -> list[str]:
+        """The files of a whole checkpoint that fail their checksums. Several readers may each take a part of them."""
+        files = sorted(self._manifest(step)["files"].items())[part::parts]
+        return [name for name, facts in files if _sha256(self.folder(step) / name) != facts.get("sha256")]
+
     def _steps(self) -> list[int]:
-        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self.root.glob("step-*"))
-        return sorted(int(match[1]) for match in matches if match)
+        names = (each.name for each in self.root.iterdir()) if self.root.is_dir() else ()
+        return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(0|[1-9]\d*)", name)))
+
+    def _manifest(self, step: int) -> Any:
+        return json.loads((self.folder(step) / _MANIFEST).read_bytes())
 
     def _is_whole(self, step: int) -> bool:
+        """Any other `OSError` is raised: a store that does not answer must not cost a good checkpoint."""
         folder = self.folder(step)
         try:
-            manifest = json.loads((folder / _MANIFEST).read_bytes())
+            manifest = self._manifest(step)
             if manifest["format"] <= CHECKPOINT_FORMAT:
-                return all((folder / name).stat().st_size == file["bytes"] for name, file in manifest["files"].items())
-        except (OSError, ValueError, KeyError, TypeError):
+                sizes = {name: size_of(folder / name) for name in shard_files(folder)}
+                listed = {name: each["bytes"] for name, each in manifest["files"].items()}
+                return bool(sizes) and sizes == listed and manifest["step"] == step
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return False
-        raise ConfigError(f"{folder} was written by a newer raypipe. Upgrade raypipe to resume it.")
+        raise ConfigError(
+            f"{folder} has checkpoint format {manifest['format']}, from a newer raypipe; this one reads up to "
+            f"{CHECKPOINT_FORMAT}. Upgrade raypipe to use it."
+        )
+
+
+def _sha256(path: Location) -> str:
+    digest = hashlib.sha256()
+    with open_input(path) as file:
+        while piece := file.read(_PIECE):
+            digest.update(piece)
+    return digest.hexdigest()

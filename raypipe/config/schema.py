@@ -98,7 +98,7 @@ class Options(Section):
 
 class DataConfig(Section):
     train: Text | None = None
-    """A file, a glob, a folder, an archive, or a hub id with an optional `:split`."""
+    """A file, a glob, a folder, an archive, a URI, or a hub id with an optional `:split`."""
     eval: Text | Annotated[dict[SetName, Text], Field(min_length=1)] | None = None
     """The same, for evaluation; or several by name, each scored apart, as `data.eval.test=test.csv`."""
     subset: Text | None = None
@@ -180,6 +180,8 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. Default: each epoch and every 500 steps. The last step always has one."""
     every_epochs: Count | None = None
     """Epochs between checkpoints, in the place of that default or beside `checkpoint.every`."""
+    minutes: Positive | None = 30
+    """A synchronous run also saves when this long has passed since its last checkpoint; null for never."""
     keep: Count | Literal["all"] = 2
     """How many of the newest to keep, or `all`."""
 
@@ -220,7 +222,7 @@ class HardwareConfig(Section):
 
 class Config(Section):
     model: Text
-    """A hub id or a folder."""
+    """A hub id, a folder or a URI."""
     task: str
     """`causal_lm`, `masked_lm`, `span_corruption`, `denoising`, `classification`, `regression`, `question_answering`,
     `seq2seq` or `image_classification`. Default: that of `data.preset`.
@@ -238,7 +240,7 @@ class Config(Section):
     schedule: Annotated[str | None, Auto] = None
     """Fixes the choice that `alg: sync` makes. Any other `alg` overrides it."""
     device: Annotated[Literal["cpu", "cuda"] | None, Auto] = None
-    """`cpu` or `cuda`. Default: `cuda` if the cluster has a GPU."""
+    """`cpu` or `cuda`. Default: `cuda` if the cluster has or can launch a GPU."""
     stages: Annotated[Count | None, Auto] = None
     """Ray actors in each replica. Default: one per GPU, or 2 on CPUs."""
     gpus_per_stage: Annotated[Positive, Field(le=1)] = 1
@@ -307,9 +309,13 @@ class Config(Section):
     """Write trace.json, a Chrome trace of this many steps; true for 100."""
     hardware: HardwareConfig = HardwareConfig()
     retries: Whole = 3
-    """Restarts from the last checkpoint after a stage's process dies."""
+    """Restarts from the last checkpoint after a stage dies, freezes, runs out of memory or loses its node."""
+    freeze_timeout: Annotated[Positive, Field(ge=1)] = 20
+    """Seconds for which a stage may neither answer nor compute, before it counts as frozen."""
+    step_timeout: Positive | None = None
+    """Seconds after which a step that has not ended counts as hung. Default: a step may take any time."""
     out: Text | None = None
-    """The run folder. Default: a new one under `runs/`."""
+    """The run folder, or an `s3://` or `gs://` URI. Default: a new one under `runs/`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

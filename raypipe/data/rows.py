@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from raypipe.cargo import Cargo
 from raypipe.disk import replacing
 
 ROWS_FORMAT = 4
@@ -87,7 +88,15 @@ class Rows:
         return len(self.lengths)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rows.open, (self.path,)
+        return Rows.arrived, (self.cargo,)
+
+    @staticmethod
+    def arrived(cargo: Cargo) -> "Rows":
+        return Rows.open(cargo.here / cargo.digests[0][0])
+
+    @property
+    def cargo(self) -> Cargo:
+        return Cargo.of(self.path.parent, [self.path.name])
 
     @property
     def whole(self) -> tuple[Array, Array]:

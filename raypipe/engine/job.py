@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from raypipe.cargo import Cargo
 from raypipe.config import Config
 from raypipe.data.batching import Order, Shape
 from raypipe.data.rows import Rows
@@ -30,6 +31,11 @@ class Job:
     def dtype(self) -> torch.dtype:
         """That of the arithmetic."""
         return DTYPES[self.config.precision or "fp32"]
+
+    @property
+    def cargo(self) -> list[Cargo]:
+        """The files that every stage's node needs."""
+        return list(filter(None, [self.model.cargo, *(rows.cargo for rows in (self.train, *self.evals.values()))]))
 
     @property
     def order(self) -> Order:

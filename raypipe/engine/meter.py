@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from raypipe.engine.memory import peak_memory
-from raypipe.program import Instruction
-from raypipe.results.tables import Span, StageReport
+from raypipe.program import Instruction, Op
+from raypipe.results.tables import ACTIVITIES, Span, StageReport
+
+_ACTIVITY = {Op.FORWARD: "forward", Op.BACKWARD: "backward", Op.WEIGHTS: "backward"}
 
 
 class Figures(NamedTuple):
@@ -90,13 +92,15 @@ class Meter:
         while self._steps and self._steps[0].end.query():
             step = self._steps.popleft()
             seconds = step.previous.elapsed_time(step.end) / 1000
-            busy = sum(start.elapsed_time(end) for _, start, end in step.busy) / 1000
+            shares = dict.fromkeys(ACTIVITIES, 0.0)
+            for instruction, start, end in step.busy:
+                shares[_ACTIVITY.get(instruction.op, "update")] += start.elapsed_time(end) / 1000 / seconds
             spans = self._spans(step) if self._traced_steps > 0 else []
             self._traced_steps -= 1
             self._elapsed += seconds
             loss, norm, scale, gap, hits = step.values.tolist()
             numbers = loss, norm, scale, gap if step.has_gap else None, step.staleness
-            times = self._elapsed, max(0.0, 1 - busy / seconds)
+            times = self._elapsed, max(0.0, 1 - sum(shares.values())), shares
             reports.append(StageReport(step.number, self._worker, *numbers, *times, step.peak_memory, spans, int(hits)))
         return reports
 

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from raypipe.cargo import Cargo
 from raypipe.engine.job import Job
 from raypipe.engine.stage import Progress, Stage
 from raypipe.models.products import uses_onednn
 from raypipe.plan import Plan
+from raypipe.storage import Location
 from raypipe.transports.base import Pending
 from raypipe.transports.local import local_transports
 from raypipe.transports.teams import ExchangeTeam
@@ -59,11 +61,17 @@ class Pipeline(Protocol):
     def time_link(self, transport: str, first: int, second: int) -> Link:
         """Measure the way between two workers. This works before `load`."""
 
-    def require(self, paths: list[Path]) -> None:
-        """Refuse the run unless every stage can see `paths`."""
+    def provide(self, cargo: list[Cargo], say: Callable[[str], None]) -> None:
+        """Send these files to each node that lacks them. Do this before any call that takes the job."""
 
-    def load(self, job: Job, plan: Plan, logs: Path) -> None:
-        """Build the stages and connect them."""
+    def require(self, file: Location) -> None:
+        """Refuse the run unless every stage reads the same there as the driver."""
+
+    def load(self, job: Job, plan: Plan, out: Location) -> None:
+        """Build the stages and connect them. Their logs go under `out`."""
+
+    def beside(self, method: Callable[[Stage], Any]) -> list[Any]:
+        """As `each`, but in a second thread of each stage. So `watch` may call it."""
 
     def each(self, method: Callable[[Stage], Any], watch: Watcher | None = None) -> list[Any]:
         """Call `method` on all stages at once, and return their results.
@@ -97,10 +105,16 @@ class LocalPipeline:
     def time_link(self, transport: str, first: int, second: int) -> Link:
         return Link(0.0, 1e10)  # a copy in memory
 
-    def require(self, paths: list[Path]) -> None:
+    def provide(self, cargo: list[Cargo], say: Callable[[str], None]) -> None:
         """These stages see what their caller sees."""
 
-    def load(self, job: Job, plan: Plan, logs: Path) -> None:
+    def require(self, file: Location) -> None:
+        """The same holds here."""
+
+    def beside(self, method: Callable[[Stage], Any]) -> list[Any]:
+        return [method(stage) for stage in self.stages]
+
+    def load(self, job: Job, plan: Plan, out: Location) -> None:
         rows = [local_transports(plan.stages) for _ in range(plan.replicas)]
         columns = [local_transports(plan.replicas) for _ in range(plan.stages)]
         self.stages = []

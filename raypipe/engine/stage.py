@@ -1,14 +1,16 @@
 """One stage: its share of the model on its device, and everything that the driver may ask of it."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from raypipe.checkpoint.shards import read_state, read_weights, write_state
+from raypipe.checkpoint.shards import flattened, read_state, read_weights
+from raypipe.checkpoint.store import Checkpoints, shard_name
+from raypipe.checkpoint.writer import Writer, spare_memory
 from raypipe.engine.asynchronous import Asynchronous
 from raypipe.engine.feed import Feed
+from raypipe.engine.gate import Gate
 from raypipe.engine.generation import Generation
 from raypipe.engine.job import Job
 from raypipe.engine.meter import Meter
@@ -19,7 +21,7 @@ from raypipe.engine.ties import Ties
 from raypipe.engine.updater import Updater
 from raypipe.engine.worker import Worker
 from raypipe.models import lora
-from raypipe.models.export import write_shard
+from raypipe.models.export import Shard, write_shard
 from raypipe.models.loading import load_share
 from raypipe.models.tuning import tune
 from raypipe.optim.optimizers import Optimizer
@@ -27,6 +29,7 @@ from raypipe.optim.scaling import LossScale
 from raypipe.plan import Plan
 from raypipe.results.tables import StageReport
 from raypipe.schedules.build import evaluation_program, training_program
+from raypipe.storage import Location
 from raypipe.tasks.base import Request
 from raypipe.transports.base import Transport, Waiting
 from raypipe.transports.teams import Team
@@ -70,12 +73,13 @@ class Stage:
         )
         self.worker = Worker(self.index, passes, backlog, self.updater, transport, self.meter, device)
         self._training, self._evaluation = training_program(plan), evaluation_program(plan)
+        self.gate, self.writer = Gate(), Writer()
 
     def train(self, steps: range) -> Waiting:
         self.model.train()
         self.updater.begin()
         self.meter.start()
-        yield from self.worker.run(self._training, self.feed.training(steps))
+        yield from self.worker.run(self._training, self.gate.admit(self.feed.training(steps)))
         self.updater.drain()
         self.meter.finish()
 
@@ -109,28 +113,32 @@ class Stage:
         weights = all(bool(each.detach().sum(dtype=torch.float32).isfinite()) for each in self.trained.values())
         return weights and not any(each.isnan().any() for each in self._saved_buffers().values())  # masks hold -inf
 
-    def save(self, folder: Path) -> Path | None:
-        """Frozen weights are left out: a resumed run reads them from the model again."""
-        if self.replica:
-            return None
-        state, weights = self.updater.state(), self._own(self.trained)
-        others = self._saved_buffers() | (self._scale_state() if self.index == 0 else {})
-        return write_state(folder, self.index, weights | others, {name: state[name] for name in weights})
+    def save(self, folder: Location, in_background: bool) -> None:
+        """Begin this stage's file. Frozen weights are left out: a resumed run reads them from the model again."""
+        if not self.replica:
+            state, weights = self.updater.state(), self._own(self.trained)
+            others = self._saved_buffers() | (self._scale_state() if self.index == 0 else {})
+            tensors = flattened(weights | others, {name: state[name] for name in weights})
+            self.writer.start(tensors, folder / shard_name(self.index), self._room() if in_background else 0)
 
-    def restore(self, folder: Path) -> None:
+    def altered(self, checkpoints: Checkpoints, step: int) -> list[str]:
+        """This worker's share of checking a checkpoint."""
+        return checkpoints.altered(step, self.replica * self.plan.stages + self.index, self.plan.workers)
+
+    def restore(self, folder: Location) -> None:
         tensors = self.trained | self._buffers() | self._scale_state()
         for name, tensor, state in read_state(folder, tensors):
             tensors[name].detach().copy_(tensor)
             if state:
                 self.updater.restore(name, state)
 
-    def adopt(self, folder: Path) -> None:
+    def adopt(self, folder: Location) -> None:
         """Take a checkpoint's weights alone. Those that it lacks were frozen, and are loaded already."""
         tensors = self.parameters | self._buffers()
         for name, tensor in read_weights(folder, tensors):
             tensors[name].detach().copy_(tensor)
 
-    def export(self, folder: Path) -> tuple[Path, dict[str, int]]:
+    def export(self, folder: Location) -> Shard:
         """Write this stage's shard of the whole model, with any adapters merged."""
         tensors = {
             alias: each
@@ -138,8 +146,8 @@ class Stage:
             for alias in self.job.graph.weights[name].names
         }
         merged = {} if self.replica else lora.merged(self.model, tensors | self._saved_buffers())
-        path = folder / f"stage-{self.index}-{self.replica}.safetensors"
-        return path, write_shard(self.job.model.as_saved(self.model, merged) if merged else {}, path)
+        saved = self.job.model.as_saved(self.model, merged) if merged else {}
+        return write_shard(saved, folder, self.index, self.plan.stages)
 
     def adapter(self, whole: list[str]) -> dict[str, Tensor]:
         """This stage's part of the adapter file, which also holds the modules `whole`."""
@@ -150,6 +158,13 @@ class Stage:
             for name, each in (tensors | self._saved_buffers()).items()
             if not self.replica and (lora.is_adapter(name) or name.startswith(prefixes))
         }
+
+    def _room(self) -> float:
+        """For a copy in host memory. All stages may share the host, and half of what is spare stays free."""
+        room, caps = spare_memory() / 2 / self.plan.stages, self.job.config.memory
+        if caps is None or self.worker.device.type != "cpu" or not self.plan.forecast:
+            return room
+        return min(room, (caps[self.index] if isinstance(caps, list) else caps) - self.plan.forecast[self.index].memory)
 
     def _own(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: each for name, each in parameters.items() if name not in self.ties.borrowed}

@@ -12,6 +12,7 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 
+from raypipe.cargo import Cargo
 from raypipe.disk import fingerprint, sampled_digest
 from raypipe.errors import ConfigError, first_line
 from raypipe.models import internals, stretching
@@ -22,6 +23,7 @@ _OPTIONS = {"dtype": torch.float32, "use_kernels": False}
 _WEIGHT_FILES = [
     f"{name}{index}" for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")
 ]
+_WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class HubSource:
     """The hub id or the absolute folder."""
     config: Any
     model_class: Any
-    snapshot: str | None = None
+    cargo: Cargo | None = None
     weightless: bool = False
     """Build it from the config alone, which is enough to plan."""
     has_task_head: bool = False
@@ -41,10 +43,6 @@ class HubSource:
     @property
     def identity(self) -> Any:
         return self.model_class.__name__, self.config.to_json_string(use_diff=False), transformers.__version__
-
-    @property
-    def files(self) -> list[Path]:
-        return [Path(self.name)] if os.path.isdir(self.name) else []
 
     @property
     def is_as_saved(self) -> bool:
@@ -105,12 +103,20 @@ class HubSource:
     @property
     def location(self) -> str:
         """Where this machine loads it from."""
-        return self.snapshot if self.snapshot and os.path.isdir(self.snapshot) else self.name
+        return self.name if self.cargo is None else str(self.cargo.here)
 
     def pinned(self) -> "HubSource":
         """Call this once the weights are downloaded. Stages then read that very copy, and don't ask the hub again."""
-        config = None if os.path.isdir(self.name) else try_to_load_from_cache(self.name, "config.json")
-        return replace(self, snapshot=os.path.dirname(config)) if isinstance(config, str) else self
+        is_local = os.path.isdir(self.name)
+        config = (
+            os.path.join(self.name, "config.json") if is_local else try_to_load_from_cache(self.name, "config.json")
+        )
+        if not isinstance(config, str):
+            return self
+        folder = Path(config).parent
+        weights = next(filter(None, ([*folder.glob(each)] for each in _WEIGHT_PATTERNS)), [])
+        files = [*weights, *folder.glob("*config.json"), *folder.glob("*.index.json")]
+        return replace(self, cargo=Cargo.of(folder, (each.name for each in files if each.is_file())))
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
         options = _OPTIONS | {"config": copy.deepcopy(self.config), "ignore_mismatched_sizes": self.has_task_head}
@@ -130,7 +136,7 @@ class HubSource:
         for parameter in model.parameters():  # as transformers leaves those that it has read, even if built frozen
             parameter.requires_grad_(parameter.is_floating_point())
         if self.origin is not None and (grids := [key for key in missing if stretching.is_grid(key)]):
-            saved, absent = replace(self.origin, snapshot=self.snapshot, weightless=self.weightless).load(grids, seed)
+            saved, absent = replace(self.origin, cargo=self.cargo, weightless=self.weightless).load(grids, seed)
             for key in set(grids) - set(absent):
                 stretching.fill(model.get_parameter(key), saved.get_parameter(key))
                 missing.remove(key)

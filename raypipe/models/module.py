@@ -11,9 +11,13 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from raypipe.cargo import Cargo
 from raypipe.disk import fingerprint
 from raypipe.errors import ConfigError, first_line
-from raypipe.models.export import write_tensors
+from raypipe.models.tensor_files import TensorFile, write_tensors
+from raypipe.storage import Location, open_input
+
+_WEIGHTS = "weights.safetensors"
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class ModuleSource:
     name: str
     identity: Any
     structure: bytes
-    weights: Path
+    cargo: Cargo
 
     @staticmethod
     def of(module: nn.Module, folder: Path) -> "ModuleSource":
@@ -39,17 +43,13 @@ class ModuleSource:
             raise ConfigError(
                 f"{name} can't be sent to the stages: {first_line(error)}. Remove what can't be pickled from it."
             ) from None
-        write_tensors({key: each.cpu() for key, each in parameters.items()}, folder / "weights.safetensors")
+        write_tensors(parameters, folder / _WEIGHTS)
         identity = fingerprint(repr(module), [(key, each.shape) for key, each in parameters.items()])
-        return ModuleSource(name, identity, structure, folder / "weights.safetensors")
-
-    @property
-    def files(self) -> list[Path]:
-        return [self.weights]
+        return ModuleSource(name, identity, structure, Cargo.of(folder, [_WEIGHTS]))
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
         model = cloudpickle.loads(self.structure)
-        with safe_open(self.weights, framework="pt") as file:
+        with safe_open(self.cargo.here / _WEIGHTS, framework="pt") as file:
             loaded = {
                 parameter: nn.Parameter(file.get_tensor(name), parameter.requires_grad)
                 for name, parameter in model.named_parameters()
@@ -70,10 +70,10 @@ class ModuleSource:
         """The weights are all there is."""
 
 
-def load_exported(module: nn.Module, folder: Path) -> None:
+def load_exported(module: nn.Module, folder: Location) -> None:
     """Give `module` the weights in an exported folder, one at a time."""
     tensors = module.state_dict()
-    for path in folder.glob("model*.safetensors"):
-        with safe_open(path, framework="pt") as file:
-            for name in file.keys():  # noqa: SIM118 (it is no dict)
-                tensors[name].copy_(file.get_tensor(name))
+    for path in (each for each in folder.iterdir() if each.name.endswith(".safetensors")):
+        with open_input(path) as opened:
+            for name in (file := TensorFile(opened)).names:
+                tensors[name].copy_(file.read(name))

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from raypipe.cargo import Cargo
+
 
 class Source(Protocol):
     @property
@@ -16,8 +18,8 @@ class Source(Protocol):
         """Plain data that changes with the model's structure."""
 
     @property
-    def files(self) -> list[Path]:
-        """What every stage must be able to see."""
+    def cargo(self) -> Cargo | None:
+        """The files that the stages read."""
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
         """The model with its buffers and at least the `wanted` parameters; others may be on the meta device.

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from raypipe.disk import cache_folder, fingerprint, write_json
+from raypipe.disk import cache_folder, exclusively, fingerprint, write_json
 from raypipe.plan import Work
 
 COSTS_FORMAT = 2
@@ -71,11 +71,10 @@ def cached(key: Any, measure: Callable[[], Any]) -> Any:
         except (OSError, ValueError):
             return None
 
-    if (result := read()) is None:
-        result = json.loads(json.dumps(measure()))
-        if (earlier := read()) is not None:  # from a run that measured at the same time
-            return earlier
-        write_json(path, result)
+    with exclusively(path.name):  # of trials that start together, one measures
+        if (result := read()) is None:
+            result = json.loads(json.dumps(measure()))
+            write_json(path, result)
     return result
 
 

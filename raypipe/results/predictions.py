@@ -1,15 +1,15 @@
 """The prediction files of an evaluation."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from raypipe.disk import write_text
+from raypipe.storage import Location
 
 PREDICTIONS_FORMAT = 1
 
 
-def write_predictions(run: Path, step: int, name: str, files: dict[str, Any]) -> None:
+def write_predictions(run: Location, step: int, name: str, files: dict[str, Any]) -> None:
     """`files` has the contents by the ending of their names. Other tools read them, so their version lies beside."""
     folder = run / "predictions" / f"step-{step}"
     for ending, content in files.items():

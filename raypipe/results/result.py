@@ -1,8 +1,9 @@
 """What `raypipe.train` and `raypipe.evaluate` return."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
+
+from raypipe.storage import Location
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -10,8 +11,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Result:
-    path: Path
-    """The run folder. The trained model is in `path / "model"`."""
+    path: Location
+    """The run folder: a `Path`, unless `out` is a URI. The trained model is in `path / "model"`."""
     metrics: dict[str, float]
     """The last evaluation's `eval_loss` and task metrics, the last finite training `loss`, and `total_time`.
 

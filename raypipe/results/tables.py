@@ -3,24 +3,27 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.disk import replacing
+from raypipe.errors import ConfigError, first_line
 from raypipe.results.result import Result
+from raypipe.storage import Location
 
 TABLES_FORMAT = 1
+_FORMAT_KEY = b"raypipe.format"
 Row = dict[str, Any]
+ACTIVITIES = ("forward", "backward", "update")
 
 # Any other column is a float64 too: tasks add their metrics to the evaluations.
 _TYPES = dict.fromkeys(("step", "epoch", "stage", "replica", "tokens", "labels", "peak_memory"), pa.int64())
 _TYPES["set"] = pa.string()
 _COLUMNS = {
     "steps": ("step", "epoch", "loss", "lr", "grad_norm", "tokens", "labels", "seconds", "loss_scale"),
-    "stages": ("step", "stage", "grad_norm", "gap", "idle", "peak_memory", "replica", "staleness"),
+    "stages": ("step", "stage", "grad_norm", "gap", "idle", "peak_memory", "replica", "staleness", *ACTIVITIES),
     "evals": ("step", "epoch", "total_time", "set", "eval_loss"),
 }
 
@@ -51,10 +54,29 @@ class StageReport(NamedTuple):
     elapsed: float
     """Seconds from the start of the stretch to the end of this step."""
     idle: float
+    shares: dict[str, float]
+    """The rest of the step, by activity."""
     peak_memory: int
     spans: list[Span]
     hits: int
     """The labels that this worker saw guessed, in a task that counts them."""
+
+
+def write_table(table: Any, path: Location) -> None:
+    with replacing(path) as scratch:
+        pq.write_table(table.replace_schema_metadata({_FORMAT_KEY: str(TABLES_FORMAT)}), scratch)
+
+
+def read_table(path: Location) -> Any:
+    content = path.read_bytes()
+    try:
+        table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise ConfigError(f"{path} is damaged: {first_line(error)}. Restore it, or move it away.") from None
+    version = (table.schema.metadata or {}).get(_FORMAT_KEY, b"0")
+    if not version.isdigit() or int(version) > TABLES_FORMAT:
+        raise ConfigError(f"{path} was written by a newer raypipe. Upgrade raypipe to read it.")
+    return table
 
 
 def metrics_of(evaluation: Row) -> dict[str, float]:
@@ -64,18 +86,18 @@ def metrics_of(evaluation: Row) -> dict[str, float]:
 
 @dataclass
 class Tables:
-    folder: Path
+    folder: Location
     steps: list[Row] = field(default_factory=list)
     stages: list[Row] = field(default_factory=list)
     evals: list[Row] = field(default_factory=list)
 
     @staticmethod
-    def read(folder: Path, up_to: float = math.inf) -> "Tables":
+    def read(folder: Location, up_to: float = math.inf) -> "Tables":
         """The rows in `folder` up to and including a step."""
         tables = Tables(folder)
         for name in _COLUMNS:
             if (path := folder / f"{name}.parquet").exists():
-                getattr(tables, name).extend(row for row in pq.read_table(path).to_pylist() if row["step"] <= up_to)
+                getattr(tables, name).extend(row for row in read_table(path).to_pylist() if row["step"] <= up_to)
         return tables
 
     @property
@@ -91,17 +113,20 @@ class Tables:
 
     def write(self, names: Iterable[str] = _COLUMNS) -> None:
         for name in names:
-            with replacing(self.folder / f"{name}.parquet") as scratch:
-                pq.write_table(self._table(name), scratch)
+            write_table(self._table(name), self.folder / f"{name}.parquet")
 
-    def result(self) -> Result:
+    @property
+    def metrics(self) -> dict[str, float]:
+        """As `Result.metrics` describes them."""
         last = [row for row in self.evals if row["step"] == self.evals[-1]["step"]]
         metrics = {key: value for row in last[:1] for key, value in metrics_of(row).items()}
         if len(last) > 1:
             metrics |= {f"{row['set']}_{key}": value for row in last for key, value in metrics_of(row).items()}
         losses = [row["loss"] for row in self.steps if row["labels"] and math.isfinite(row["loss"])]
-        metrics |= {"total_time": self.total_time} | ({"loss": losses[-1]} if losses else {})
-        return Result(self.folder, metrics, self._table("steps").to_pandas(), self._table("evals").to_pandas())
+        return metrics | {"total_time": self.total_time} | ({"loss": losses[-1]} if losses else {})
+
+    def result(self) -> Result:
+        return Result(self.folder, self.metrics, self._table("steps").to_pandas(), self._table("evals").to_pandas())
 
     def _table(self, name: str) -> Any:
         rows = getattr(self, name)
@@ -109,4 +134,4 @@ class Tables:
             [*_COLUMNS[name], *(key for row in (rows if name == "evals" else rows[-1:]) for key in row)]
         )
         fields = [(column, _TYPES.get(column, pa.float64())) for column in columns]
-        return pa.Table.from_pylist(rows, pa.schema(fields, metadata={"raypipe.format": str(TABLES_FORMAT)}))
+        return pa.Table.from_pylist(rows, pa.schema(fields))

@@ -2,11 +2,11 @@
 
 import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from raypipe.disk import write_text
 from raypipe.results.tables import StageReport
+from raypipe.storage import Location
 
 TRACE_FORMAT = 1
 
@@ -16,7 +16,7 @@ class Trace:
     stages: int
     reports: list[StageReport] = field(default_factory=list)
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Location) -> None:
         if not self.reports:
             return
         origin = min(span.start for report in self.reports for span in report.spans)

@@ -9,6 +9,8 @@ from typing import Any
 from raypipe.config import load_config
 from raypipe.config.reading import ConfigSource
 from raypipe.errors import ConfigError
+from raypipe.imports import hurried
+from raypipe.job_paths import lasting
 from raypipe.results.folder import RunFolder, new_folder_name
 from raypipe.results.result import Result
 from raypipe.run.chatter import Chatter
@@ -16,6 +18,7 @@ from raypipe.run.checkpoints import PastRun
 from raypipe.run.checks import checked
 from raypipe.run.display import Display, open_display
 from raypipe.run.objects import Handed, Objects
+from raypipe.storage import Location, Remote, is_uri
 from raypipe.user_task import Task
 
 
@@ -48,11 +51,12 @@ def train(
     else:
         named, objects = Handed.out_of(config, {"data.train": data, "data.eval": eval_data, "task": task})
         settings = checked(load_config(named, overrides), handed=objects)
-    path = Path(settings.out or new_folder_name()).absolute()
+    path = lasting(settings.out or new_folder_name())
     with RunFolder(path) as folder:
         folder.check_settings(settings)
         with _console(quiet) as (display, chatter):
-            from raypipe.run.session import run_training
+            with hurried():
+                from raypipe.run.session import run_training
 
             try:
                 return run_training(settings.updated(out=str(path)), objects, folder, display, chatter)
@@ -63,7 +67,7 @@ def train(
 
 
 def evaluate(
-    config: ConfigSource = None,
+    config: ConfigSource | Remote = None,
     overrides: Iterable[str] = (),
     *,
     step: int | None = None,
@@ -76,36 +80,42 @@ def evaluate(
 
     If `config` is a run folder, score its latest checkpoint, that of `step`, or all. The rows join its evals.parquet.
     """
-    if isinstance(config, str | os.PathLike) and _names_folder(config):
+    if isinstance(config, Remote) or (isinstance(config, str | os.PathLike) and _names_folder(config)):
         if eval_data is not None or task is not None:
-            raise ConfigError(f"A run folder takes no objects. Pass a config with model={Path(config, 'model')}.")
-        return _evaluate_run(PastRun(Path(config)), overrides, step, all_steps, quiet)
+            raise ConfigError(f"A run folder takes no objects. Pass a config with model={config}/model.")
+        return _evaluate_run(PastRun(config), overrides, step, all_steps, quiet)
     if step is not None or all_steps:
         raise ConfigError("--step and --all choose among a run's checkpoints. Give its folder: raypipe eval RUN --all.")
     named, handed = Handed.out_of(config, {"data.eval": eval_data, "task": task})
     settings = load_config(named, overrides, needs="data.eval")
     settings = checked(settings.updated(data=settings.data.model_copy(update={"train": None})), handed=handed)
-    path = Path(settings.out or new_folder_name()).absolute()
+    path = lasting(settings.out or new_folder_name())
     with RunFolder(path, "eval") as folder:
         folder.check_settings(settings)
         with _console(quiet) as (display, chatter):
-            from raypipe.run.scoring import score_model
+            with hurried():
+                from raypipe.run.scoring import score_model
 
             return score_model(settings.updated(out=str(path)), handed, folder, display, chatter)
 
 
 def export(
-    run: str | os.PathLike[str], destination: str | os.PathLike[str], *, step: int | None = None, quiet: bool = False
-) -> Path:
+    run: str | os.PathLike[str] | Remote,
+    destination: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    quiet: bool = False,
+) -> Location:
     """Write a run's latest checkpoint, or that of `step`, as a Hugging Face folder. It must be new or empty."""
-    past, path = PastRun(Path(run)), Path(destination).expanduser().absolute()
-    if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
+    past, path = PastRun(run), lasting(destination)
+    if (path.exists() or os.path.lexists(str(path))) and not (path.is_dir() and not any(path.iterdir())):
         raise ConfigError(f"{destination} exists already. Name a new or empty folder.")
     (chosen,) = past.steps(step, False, Display())
     with _console(quiet) as (display, chatter):
-        from raypipe.run.exporting import export_checkpoint
+        with hurried():
+            from raypipe.run.exporting import export_checkpoint
 
-        export_checkpoint(past, chosen, path.resolve(), display, chatter)
+        export_checkpoint(past, chosen, path.resolve() if isinstance(path, Path) else path, display, chatter)
     return path
 
 
@@ -120,7 +130,8 @@ def describe_plan(config: ConfigSource = None, overrides: Iterable[str] = ()) ->
     """The plan that `train` would follow, as text."""
     settings = checked(load_config(config, overrides, needs=None))
     with _console(quiet=False) as (display, chatter):
-        from raypipe.run.planning import run_planning
+        with hurried():
+            from raypipe.run.planning import run_planning
 
         return run_planning(settings, display, chatter)
 
@@ -131,24 +142,26 @@ def describe_data(config: ConfigSource = None, overrides: Iterable[str] = ()) ->
     if settings.data.train is None and settings.data.eval is None:
         raise ConfigError("There is no data to describe. Set data.train or data.eval.")
     with _console(quiet=False) as (display, chatter):
-        from raypipe.run.data_report import describe
+        with hurried():
+            from raypipe.run.data_report import describe
 
         return describe(settings, display, chatter)
 
 
 def _names_folder(path: str | os.PathLike[str]) -> bool:
     found = Path(path).expanduser()
-    return found.is_dir() or not (found.exists() or found.suffix)
+    return is_uri(path) or found.is_dir() or not (found.exists() or found.suffix)
 
 
 def _evaluate_run(run: PastRun, overrides: Iterable[str], step: int | None, all_steps: bool, quiet: bool) -> Result:
     steps, settings = run.steps(step, all_steps, Display()), run.config(overrides)
-    path = Path(settings.out or run.path)
+    path = lasting(settings.out or run.path)
     with RunFolder(path, "train" if path == run.path else "eval") as folder:
         if path != run.path:
             folder.check_settings(settings)
         with _console(quiet) as (display, chatter):
-            from raypipe.run.scoring import score_checkpoints
+            with hurried():
+                from raypipe.run.scoring import score_checkpoints
 
             return score_checkpoints(run, steps, settings, folder, display, chatter)
 

@@ -1,5 +1,6 @@
 """Going back to a run: its settings as they apply to its checkpoints, and which of those can be read."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ from raypipe.config.reading import read_overrides
 from raypipe.data.files import near
 from raypipe.data.sources import hub_id
 from raypipe.errors import ConfigError
-from raypipe.results.folder import read_record
+from raypipe.job_paths import lasting
+from raypipe.results.folder import RunFolder
 from raypipe.run.checks import checked
 from raypipe.run.display import Display
 from raypipe.run.objects import CUSTOM
+from raypipe.storage import Remote
 
 _LAYOUT = ("cuts", "placement", "segments", "recompute", "schedule", "transport", "memory")
 _DEVICES = ("device", "stages", "replicas", "gpus_per_stage", "cpus_per_stage")
@@ -24,14 +27,15 @@ SCORING = ("data.eval_max_length", "data.columns", "data.header", "data.subset",
 
 
 class PastRun:
-    def __init__(self, folder: str | Path) -> None:
-        self.path = Path(folder).expanduser().absolute()
+    def __init__(self, folder: "str | os.PathLike[str] | Remote") -> None:
+        self.path = lasting(folder)
         if not (self.path / "run.json").is_file():
-            above = next((each for each in self.path.parents if (each / "run.json").is_file()), None)
+            parents = self.path.parents if isinstance(self.path, Path) else [self.path.parent, self.path.parent.parent]
+            above = next((each for each in parents if (each / "run.json").is_file()), None)
             problem = "has no run.json." if self.path.exists() else f"does not exist.{near(str(folder))}"
             fix = f"Name {above}, with --step for a checkpoint" if above else "Name the out of a training run"
             raise ConfigError(f"{folder} is not a run folder: it {problem} {fix}.")
-        self.record: dict[str, Any] = read_record(self.path)
+        self.record: dict[str, Any] = RunFolder.read_record(self.path)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._own = Config.model_validate(self.record["config"])
         if self._own.task == CUSTOM:
@@ -43,15 +47,21 @@ class PastRun:
     def steps(self, step: int | None, every: bool, display: Display) -> list[int]:
         """That step, all steps, or the latest."""
         whole, damaged = self.checkpoints.whole(), self.checkpoints.damaged()
-        listed = f"Choose from: {', '.join(map(str, whole))}." if whole else "It has none that is whole."
         if step is not None and every:
             raise ConfigError("--all and --step exclude each other. Give one of them.")
+        for each in whole[::-1] if step is None else {step} & {*whole}:
+            if self.checkpoints.altered(each):
+                whole.remove(each)
+                damaged.append(each)
+            elif not every:
+                break
+        listed = f"Choose from: {', '.join(map(str, whole))}." if whole else "It has none that is whole."
         if step is not None and step not in whole:
             problem = "is damaged" if step in damaged else "does not exist"
             raise ConfigError(f"The checkpoint of step {step} in {self.path} {problem}. {listed}")
         if not whole:
             raise ConfigError(f"{self.path} has no checkpoint that is whole. Train it first.")
-        for each in damaged if step is None else ():
+        for each in sorted(damaged) if step is None else ():
             display.warn(f"{self.checkpoints.folder(each)} is damaged, and is skipped.")
         if every and (keep := self._own.checkpoint.keep) != "all" and len(whole) == keep:
             display.warn(

@@ -12,6 +12,7 @@ from raypipe.errors import ConfigError, unknown_name
 from raypipe.optim.rates import RATE_SCHEDULES
 from raypipe.run.objects import NOTHING_HANDED, Handed
 from raypipe.schedules import SCHEDULES
+from raypipe.storage import is_uri, locate
 
 PACKING_TASKS = ("causal_lm", "masked_lm", "span_corruption", "denoising", "seq2seq")
 TASK_NAMES = (*PACKING_TASKS, "classification", "regression", "question_answering", "image_classification")
@@ -47,13 +48,9 @@ def checked(config: Config, has_paths: bool = True, handed: Handed = NOTHING_HAN
         )
     if config.placement is not None and config.cuts is None:
         raise ConfigError("placement is set, but cuts is not. Give the cuts that it places, or set placement=auto.")
-    if config.out and "://" in config.out:
-        raise ConfigError(f"out={config.out} is a URI, and this version of raypipe writes to folders. Name a folder.")
     if config.frozen_precision != "fp32" and config.lora is None and not config.freeze:
         raise ConfigError("frozen_precision is set, but no weight is frozen. Set lora or freeze, or use precision.")
-    config = config.updated(
-        epochs=config.epochs if config.steps is None else None, out=config.out and _absolute(config.out)
-    )
+    config = config.updated(epochs=config.epochs if config.steps is None else None)
     if not has_paths:
         return config
     paths = {name: _located(f"data.{name}", getattr(config.data, name), handed) for name in ("train", "eval")}
@@ -81,6 +78,8 @@ def _located(key: str, location: Any, handed: Handed) -> Any:
         return {name: _located(f"{key}.{name}", each, handed) for name, each in location.items()}
     if location is None or location in handed.tables or hub_id(location):
         return location
+    if is_uri(location):
+        return _present(key, location)
     if location == f"<{key}>":
         raise ConfigError(f"{key} was an object in Python, which a config does not hold. Name a file.")
     if location.startswith("[") and "," in location and not os.path.exists(location):
@@ -90,7 +89,15 @@ def _located(key: str, location: Any, handed: Handed) -> Any:
     return _absolute(location)
 
 
+def _present(key: str, uri: str) -> str:
+    if not (place := locate(uri)).exists():
+        raise ConfigError(f"{key}: there is nothing at {uri}. Name a file or a folder; a URI takes no glob.")
+    return str(place)
+
+
 def _model_path(model: str) -> str:
+    if is_uri(model):
+        return _present("model", model)
     path = _absolute(model)
     if os.path.isfile(os.path.join(path, "run.json")):
         raise ConfigError(f"model={model} is a run folder. Its model is {os.path.join(model, 'model')}.")

@@ -13,6 +13,7 @@ from raypipe.engine.stage import Progress, Stage
 from raypipe.engine.trials import caches_work
 from raypipe.plan import Plan
 from raypipe.planner.costs import cached
+from raypipe.results.board import Board
 from raypipe.results.predictions import write_predictions
 from raypipe.results.tables import Tables
 from raypipe.run.display import Display
@@ -28,6 +29,8 @@ class Evaluator:
     pipeline: Pipeline
     tables: Tables
     display: Display
+    board: Board
+    meanwhile: Callable[[], None] = lambda: None
 
     def evaluate(self, name: str, step: int, epoch: int, total_time: float) -> None:
         """Add a row to the tables, and write the predictions."""
@@ -41,8 +44,10 @@ class Evaluator:
         found, files = task.score(rows, outcome, self.prepared.processor)
         metrics = {"eval_loss": outcome.loss / int(rows.labels.sum()), **found}
         write_predictions(self.tables.folder, step, name, files)
-        self.tables.add_evaluation({"step": step, "epoch": epoch, "total_time": total_time, "set": name} | metrics)
+        row = {"step": step, "epoch": epoch, "total_time": total_time, "set": name} | metrics
+        self.tables.add_evaluation(row)
         self.tables.write(["evals"])
+        self.board.add_evaluation(row)
         self.display.say(f"Evaluation{f' of {name}' * (name != UNNAMED_SET)} at step {step}: {scores(metrics)}")
 
     def _run(self, phase: str, name: str, method: Callable[[Stage], Any]) -> list[Any]:
@@ -51,6 +56,7 @@ class Evaluator:
 
         def watch(progress: list[Progress]) -> None:
             self.display.advance(phase, sum(each.evaluated for each in progress), total)
+            self.meanwhile()
 
         self.pipeline.each(Stage.reset_progress)
         self.display.advance(phase, 0, total)

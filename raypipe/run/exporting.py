@@ -1,22 +1,21 @@
 """Writing a model as a Hugging Face folder, and its adapter if it has one: at a run's end, or from a checkpoint."""
 
 import gc
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from raypipe.checkpoint.shards import why_unreadable
-from raypipe.disk import PARTIAL, fresh_folder, write_json
+from raypipe.disk import PARTIAL, cache_folder, fresh_folder, write_json
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
-from raypipe.errors import ConfigError
 from raypipe.models import lora
-from raypipe.models.export import name_shards, write_tensors
+from raypipe.models.export import write_index
 from raypipe.models.loading import CPU
+from raypipe.models.tensor_files import write_tensors
 from raypipe.models.training_set import trained_whole
 from raypipe.plan import Plan
 from raypipe.results.folder import RunFolder
@@ -24,6 +23,7 @@ from raypipe.run.chatter import Chatter
 from raypipe.run.checkpoints import PastRun
 from raypipe.run.display import Display
 from raypipe.run.preparation import Prepared, Purpose, prepare
+from raypipe.storage import Location, copy_tree, remove_tree
 from raypipe.transports.local import local_transports
 
 Each = Callable[[Callable[[Stage], Any]], list[Any]]
@@ -39,12 +39,10 @@ def export(prepared: Prepared, pipeline: Pipeline, folder: RunFolder) -> None:
     )
 
 
-def export_checkpoint(run: PastRun, step: int, destination: Path, display: Display, chatter: Chatter) -> None:
+def export_checkpoint(run: PastRun, step: int, destination: Location, display: Display, chatter: Chatter) -> None:
     """In this process, one stage after another. So it needs no GPU, and the memory of one stage's weights."""
     chatter.capture()
     checkpoint = run.checkpoints.folder(step)
-    if problem := why_unreadable(checkpoint):
-        raise ConfigError(f"{checkpoint} can't be read ({problem}). Choose another step.")
     prepared = prepare(run.config(to_evaluate=False), display, Purpose.REVISIT)
     run.check_model(prepared.contents)
     config, graph = prepared.job.config, prepared.job.graph
@@ -67,18 +65,18 @@ def export_checkpoint(run: PastRun, step: int, destination: Path, display: Displ
     display.conclude(f"Step {step} is in {destination}")
 
 
-def _write_model(prepared: Prepared, each: Each, folder: Path) -> None:
-    with _replacing(folder, prepared) as scratch:
-        name_shards(scratch, dict(each(partial(Stage.export, folder=scratch))))
-        prepared.job.model.write_configs(prepared.skeleton, scratch)
+def _write_model(prepared: Prepared, each: Each, folder: Location) -> None:
+    with _replacing(folder, prepared) as (shards, local):
+        write_index(local, each(partial(Stage.export, folder=shards)))
+        prepared.job.model.write_configs(prepared.skeleton, local)
 
 
-def _write_adapter(prepared: Prepared, each: Each, folder: Path) -> None:
+def _write_adapter(prepared: Prepared, each: Each, folder: Location) -> None:
     """An adapter is one file, and small, so the driver puts it together."""
     job, skeleton = prepared.job, prepared.skeleton
     whole = trained_whole(skeleton, job.config, job.model.heads(skeleton))
     tensors = {name: tensor for part in each(partial(Stage.adapter, whole=whole)) for name, tensor in part.items()}
-    with _replacing(folder, prepared) as scratch:
+    with _replacing(folder, prepared) as (_, scratch):
         write_tensors(tensors, scratch / "adapter_model.safetensors")
         lora.write_config(skeleton, scratch, job.model.name, job.task.peft_type, whole)
         if prepared.labels:  # an adapter's own config has no room for them
@@ -86,10 +84,18 @@ def _write_adapter(prepared: Prepared, each: Each, folder: Path) -> None:
 
 
 @contextmanager
-def _replacing(folder: Path, prepared: Prepared) -> Iterator[Path]:
-    scratch = fresh_folder(folder.with_name(f".{folder.name}{PARTIAL}"))
-    yield scratch
-    if prepared.processor is not None:
-        prepared.processor.save_pretrained(scratch)
-    shutil.rmtree(folder, ignore_errors=True)
-    scratch.rename(folder)
+def _replacing(folder: Location, prepared: Prepared) -> Iterator[tuple[Location, Path]]:
+    """Where the stages write, and where the driver does. An object store can't rename, so there the configs go last."""
+    with ExitStack() as stack:
+        if isinstance(folder, Path):
+            local = folder.with_name(f".{folder.name}{PARTIAL}")
+        else:
+            local = Path(stack.enter_context(TemporaryDirectory(dir=cache_folder("spools"))))
+        yield fresh_folder(local if isinstance(folder, Path) else folder), local
+        if prepared.processor is not None:
+            prepared.processor.save_pretrained(local)
+        if isinstance(folder, Path):
+            remove_tree(folder)
+            local.rename(folder)
+        else:
+            copy_tree(local, folder)

@@ -1,13 +1,17 @@
 """The driver's loop: stretches of steps, with an evaluation or a checkpoint between them, and then the export."""
 
+import math
+from collections.abc import Generator
+from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
-from raypipe.checkpoint.store import Checkpoints
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
-from raypipe.engine.stage import Stage
-from raypipe.errors import RunError
+from raypipe.engine.stage import Progress, Stage
+from raypipe.errors import RaypipeError, StageLostError
 from raypipe.plan import Plan
+from raypipe.results.board import Board
 from raypipe.results.folder import RunFolder
 from raypipe.results.result import Result
 from raypipe.results.tables import Tables
@@ -15,78 +19,143 @@ from raypipe.run.display import Display
 from raypipe.run.evaluation import Evaluator
 from raypipe.run.exporting import export
 from raypipe.run.preparation import Prepared
+from raypipe.run.saving import Origin, Saving
+from raypipe.run.signals import Signals
 from raypipe.run.step_log import StepLog
 
 _CHECKPOINT_EVERY = 500
 
 
-class Loop:
-    def __init__(self, prepared: Prepared, plan: Plan, pipeline: Pipeline, folder: RunFolder, display: Display) -> None:
-        self.prepared, self.job, self.plan = prepared, prepared.job, plan
-        self.pipeline, self.folder, self.display = pipeline, folder, display
-        self.checkpoints = Checkpoints(folder.path / "checkpoints")
-        self.step = max(self.checkpoints.whole(), default=0)
-        self.tables = Tables.read(folder.path, up_to=self.step or -1)
-        self.log = StepLog(self.job, plan, self.tables, display)
-        self.evaluator = Evaluator(prepared, plan, pipeline, self.tables, display)
+class Pause(NamedTuple):
+    """The run between two stretches."""
 
-    def run(self) -> Result:
-        self._restore()
+    step: int
+    tables: Tables
+    is_evaluated: bool
+    is_saved: bool
+    """Whether a checkpoint of this step has been begun."""
+
+
+Training = Generator[Pause, bool | None, Result]
+"""Sending True has that step saved, and gives the same pause again. Closing it stops the run."""
+
+
+def to_the_end(training: Training) -> Result:
+    try:
+        while True:
+            next(training)
+    except StopIteration as end:
+        result: Result = end.value
+        return result
+
+
+class Loop:
+    def __init__(
+        self,
+        prepared: Prepared,
+        plan: Plan,
+        pipeline: Pipeline,
+        folder: RunFolder,
+        display: Display,
+        origin: Origin | None,
+    ) -> None:
+        self.prepared, self.job = prepared, prepared.job
+        self.pipeline, self.folder, self.display = pipeline, folder, display
+        self.saving, self.signals = Saving(self.job.config, pipeline, folder, display), Signals()
+        self.step = self.saving.restore(origin)
+        if not self.step:
+            warn_of_new_weights(self.job, pipeline, display, is_training=True)
+        self.tables = Tables.read(folder.path, up_to=self.step or -1)
+        board = Board(folder.spool, "tensorboard", self.step + bool(self.step))
+        self.log = StepLog(self.job, plan, self.tables, display, board)
+        self.evaluator = Evaluator(prepared, plan, pipeline, self.tables, display, board, self._during_evaluation)
+        self._end, self._is_cut = self.step, False
+        """Of the stretch under way."""
+
+    def run(self) -> Training:
         try:
-            self._evaluate_if_due()
+            with self.signals.deferred():
+                is_evaluated = self._evaluate_if_due()
             while self.step < self.job.steps:
-                self._stretch()
-        finally:
-            self.tables.write()  # of a failed or interrupted run too
-            self.log.trace.write(self.folder.path / "trace.json")
+                is_news = self.step and (is_evaluated or not self._is_cut)
+                while is_news and (yield Pause(self.step, self.tables, is_evaluated, self.step == self.saving.step)):
+                    self.saving.begin(self.step, self.tables, in_background=False)
+                    self.saving.finish()
+                with self.signals.deferred():
+                    self._stretch()
+                    is_evaluated = self._evaluate_if_due()
+            self.saving.finish()
+        except BaseException as error:
+            with suppress(RaypipeError, OSError):  # the first error is the one to report
+                if not isinstance(error, StageLostError | KeyboardInterrupt):
+                    self.saving.finish()
+                self._write_tables()
+            raise
+        self._write_tables()
         self.display.status("Writing the model")
         export(self.prepared, self.pipeline, self.folder)
         self.folder.finish()
         return self.tables.result()
-
-    def _restore(self) -> None:
-        for step in self.checkpoints.damaged():
-            self.display.warn(f"{self.checkpoints.folder(step)} is damaged, and is not used.")
-        if self.step:
-            self.display.say(f"Resuming after step {self.step}")
-            self.pipeline.each(partial(Stage.restore, folder=self.checkpoints.folder(self.step)))
-        else:
-            warn_of_new_weights(self.job, self.pipeline, self.display, is_training=True)
 
     def _stretch(self) -> None:
         config, epoch = self.job.config, self.job.order.steps_per_epoch
         evaluations = [config.eval_every or epoch] if self.job.evals else []
         periods = config.checkpoint.every, epoch * (config.checkpoint.every_epochs or 0)
         saves = [each for each in periods if each] or [epoch, _CHECKPOINT_EVERY]
-        end = min(self.job.steps, *(self.step - self.step % period + period for period in evaluations + saves))
+        self._end = min(self.job.steps, *(self.step - self.step % period + period for period in evaluations + saves))
+        self._is_cut = False
         self.log.begin_stretch()
-        self.pipeline.each(partial(Stage.train, steps=range(self.step + 1, end + 1)), self.log.add)
-        self.step = end
-        if end == self.job.steps or any(end % period == 0 for period in saves):
+        self.pipeline.each(partial(Stage.train, steps=range(self.step + 1, self._end + 1)), self._during_steps)
+        if self._is_cut:
+            self.pipeline.beside(lambda stage: stage.gate.release(math.inf))
+        self.step = self._end
+        if self.step == self.job.steps or self._is_cut or any(self.step % period == 0 for period in saves):
             self._save()  # first, so that an evaluation that fails loses nothing
-        self._evaluate_if_due()
+        self._heed_signal()
 
-    def _evaluate_if_due(self) -> None:
+    def _during_steps(self, progress: list[Progress]) -> None:
+        self.log.add(progress)
+        self.saving.poll()
+        if self.job.config.is_asynchronous:  # draining at a moment that the config does not fix would change the result
+            self._heed_signal()
+        elif not self._is_cut and (self.signals.caught or self.saving.is_overdue):
+            self._is_cut = True
+            self._end = last = max(self.step + 1, *self.pipeline.beside(lambda stage: stage.gate.hold()))
+            self.pipeline.beside(lambda stage: stage.gate.release(last))
+            if self.signals.caught:
+                self.display.say(f"Stopping after step {last}, to save it. A second signal stops at once.")
+
+    def _during_evaluation(self) -> None:
+        self.saving.poll()
+        self._heed_signal()
+
+    def _heed_signal(self) -> None:
+        if self.signals.caught:
+            if self.step and not self.job.config.is_asynchronous:
+                self._save()
+            self.saving.finish()
+            raise self.signals.caught
+
+    def _evaluate_if_due(self) -> bool:
         config = self.job.config
         period = config.eval_every or self.job.order.steps_per_epoch
         due = self.step == self.job.steps or (self.step % period == 0 if self.step else config.eval_at_start)
         done = {row["set"] for row in self.tables.evals if row["step"] == self.step}
         for name in [name for name in self.job.evals if due and name not in done]:
-            self.tables.write()
+            self._write_tables()
             self.evaluator.evaluate(name, self.step, self.job.order.epoch(self.step), self.tables.total_time)
+        return due and bool(self.job.evals)
 
     def _save(self) -> None:
-        if not all(self.pipeline.each(Stage.is_finite)):
-            raise RunError(
-                f"By step {self.step} some weights are not finite, so they were not saved. "
-                "Start in a new out with a lower optimizer.lr."
-            )
-        if self.log.in_trouble and self.step < self.job.steps:
-            return  # these weights may be the cause, and must not push good ones out
-        self.display.status(f"Saving step {self.step}")
-        files = self.pipeline.each(partial(Stage.save, folder=self.checkpoints.begin(self.step)))
+        is_last = self.step == self.job.steps
+        # After a skipped step these weights may be the cause, and must not push good ones out.
+        if is_last or not self.log.in_trouble or not all(self.pipeline.beside(Stage.is_finite)):
+            self.saving.begin(self.step, self.tables, in_background=not is_last and not self.signals.caught)
+
+    def _write_tables(self) -> None:
+        self.folder.lock.hold()
         self.tables.write()
-        self.checkpoints.commit(self.step, files, self.job.config.checkpoint.keep)
+        self.log.trace.write(self.folder.path / "trace.json")
 
 
 def warn_of_new_weights(job: Job, pipeline: Pipeline, display: Display, is_training: bool) -> None:

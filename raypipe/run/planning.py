@@ -20,15 +20,15 @@ from raypipe.run.display import Display
 from raypipe.run.objects import CUSTOM
 from raypipe.run.preparation import Purpose, prepare
 from raypipe.run.summaries import plan_table
-from raypipe.runtime.actors import actor_pipeline
-from raypipe.runtime.cluster import Cluster, connect, stage_resources, with_devices
+from raypipe.runtime.actors import cluster_site
+from raypipe.runtime.cluster import Cluster
 
 _PROCESS_BYTES = 500 << 20
 
 
 def plan_on(job: Job, pipeline: Pipeline, display: Display) -> tuple[Job, Plan]:
     """The plan, and the job with that plan's choices written into its config."""
-    pipeline.require([rows.path for rows in (job.train, *job.evals.values())] + job.model.files)
+    pipeline.provide(job.cargo, display.say)
     display.status("Planning")
     half = job.config.device == "cuda" and all(device.has_bf16 for device in pipeline.devices)
     job = replace(job, config=job.config.updated(precision=job.config.precision or ("bf16" if half else "fp32")))
@@ -63,11 +63,11 @@ def run_planning(config: Config, display: Display, chatter: Chatter) -> str:
     job = prepare(config, display, Purpose.INSPECT).job
     if config.hardware == HardwareConfig():
         display.status("Starting Ray")
-        with connect() as cluster:
-            if _is_at_hand(job, cluster):
-                job = replace(job, config=with_devices(job.config, cluster))
+        with cluster_site() as site:
+            if _is_at_hand(job, site.cluster):
+                job = replace(job, config=site.decided(job.config))
                 given_layout(job.config, job.graph, job.config.pipeline_stages)
-                with actor_pipeline(job.config, stage_resources(job.config, cluster), display.say) as pipeline:
+                with site.pipeline(job.config, display.say) as pipeline:
                     return plan_table(*plan_on(job, pipeline, display), described=False)
     display.status("Planning for devices that are not at hand")
     listed = [len(each) for each in (config.memory, config.hardware.tflops) if isinstance(each, list)]
@@ -96,6 +96,8 @@ def _fitted(job: Job, hardware: Hardware, display: Display) -> tuple[Job, Plan]:
 
 def _is_at_hand(job: Job, cluster: Cluster) -> bool:
     config, gpus = job.config, sum(cluster.gpus)
+    if cluster.limits is not None and not sum(cluster.cpus):  # planning launches no node
+        return False
     if config.device == "cuda" or (config.device is None and gpus):
         return 0 < (config.stages or gpus / config.replicas) * config.replicas * config.gpus_per_stage <= gpus
     workers = (config.stages or 2) * config.replicas

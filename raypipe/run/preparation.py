@@ -13,7 +13,7 @@ from raypipe.config.reading import KEYS
 from raypipe.data.files import Kind
 from raypipe.data.rows import ROWS_FORMAT, Example, Rows, write_rows
 from raypipe.data.sources import DataSource
-from raypipe.disk import cache_folder, fingerprint
+from raypipe.disk import cache_folder, fetched, fingerprint
 from raypipe.engine.job import SMALL, Job
 from raypipe.engine.trials import why_not_packable
 from raypipe.errors import ConfigError, RaypipeError, first_line, unknown_name
@@ -85,7 +85,8 @@ def prepare(
     _check_options(config, kind, display)
     display.status(f"Reading {config.model}")
     classes = internals.classes_of(handed.task.model_class) if handed.task else kind.model_classes
-    model = find_model(config.model, classes, config.task, {name: each.model_classes for name, each in TASKS.items()})
+    others = {name: each.model_classes for name, each in TASKS.items()}
+    model = find_model(fetched(config.model), classes, config.task, others)
     model = replace(model, weightless=purpose is Purpose.INSPECT and not model.weights_at_hand)
     processor, sources = kind.processor(model, config), _sources(config, kind, handed, purpose)
     first = next(iter(sources.values()), None)

@@ -1,18 +1,18 @@
 """Evaluating without training: a model as it is, or the checkpoints of a run."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 
-from raypipe.checkpoint.shards import why_unreadable
 from raypipe.config import Config
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
-from raypipe.errors import ConfigError
 from raypipe.planner.layout import given_layout
+from raypipe.results.board import Board
 from raypipe.results.folder import RunFolder
 from raypipe.results.result import Result
 from raypipe.results.tables import Tables
@@ -26,8 +26,7 @@ from raypipe.run.planning import plan_on
 from raypipe.run.preparation import Prepared, Purpose, prepare
 from raypipe.run.session import load_stages
 from raypipe.run.summaries import evaluation_summary, plan_line
-from raypipe.runtime.actors import actor_pipeline
-from raypipe.runtime.cluster import connect, stage_resources, with_devices
+from raypipe.runtime.actors import cluster_site
 
 Stages = Callable[[Job, Display], AbstractContextManager[tuple[Job, Pipeline]]]
 """Gives a pipeline, and the job with its devices decided."""
@@ -36,10 +35,10 @@ Stages = Callable[[Job, Display], AbstractContextManager[tuple[Job, Pipeline]]]
 @contextmanager
 def on_actors(job: Job, display: Display) -> Iterator[tuple[Job, Pipeline]]:
     display.status("Starting Ray")
-    with connect() as cluster:
-        job = replace(job, config=with_devices(job.config, cluster))
+    with cluster_site() as site:
+        job = replace(job, config=site.decided(job.config))
         given_layout(job.config, job.graph, job.config.pipeline_stages)
-        with actor_pipeline(job.config, stage_resources(job.config, cluster), display.say) as pipeline:
+        with site.pipeline(job.config, display.say) as pipeline:
             yield job, pipeline
 
 
@@ -67,14 +66,6 @@ def score_checkpoints(
 ) -> Result:
     """`folder` is the run's own, or one for evaluations alone."""
     chatter.capture()
-    problems = {step: why_unreadable(run.checkpoints.folder(step)) for step in steps}
-    if all(problems.values()):
-        raise ConfigError(
-            f"{run.checkpoints.folder(steps[-1])} can't be read ({problems[steps[-1]]}). Choose another step."
-        )
-    for step in filter(problems.get, steps):
-        display.warn(f"{run.checkpoints.folder(step)} can't be read ({problems[step]}), and is skipped.")
-    steps = [step for step in steps if not problems[step]]
     prepared, history = prepare(_forward_only(config), display, Purpose.REVISIT), Tables.read(run.path).steps
     run.check_model(prepared.contents)
     with _evaluator(prepared, config, folder, display, chatter, stages) as evaluator:
@@ -105,7 +96,10 @@ def _evaluator(
         names = folder.name_sets(replace(prepared, job=job).set_identities)
         job = replace(job, evals={names[name]: rows for name, rows in job.evals.items()})
         load_stages(pipeline, job, plan, folder, is_new, display, chatter)
-        yield Evaluator(replace(prepared, job=job), plan, pipeline, Tables.read(folder.path), display)
+        # TensorBoard takes an earlier step for a restart, so each scoring of a run's checkpoints is a run to it.
+        scalars = "tensorboard" + f"/checkpoints-{time.strftime('%Y%m%d-%H%M%S')}" * (folder.command == "train")
+        board = Board(folder.spool, scalars, 0)
+        yield Evaluator(replace(prepared, job=job), plan, pipeline, Tables.read(folder.path), display, board)
 
 
 def _concluded(evaluator: Evaluator, steps: list[int]) -> Result:

@@ -22,7 +22,7 @@ from raypipe.data.rows import ROWS_FORMAT, Example, Rows, write_rows
 from raypipe.data.sources import DataSource, Files, hub_id, is_saved_dataset
 from raypipe.data.text import file_text, token_blocks
 from raypipe.data.workers import default_workers, mapped
-from raypipe.disk import cache_folder, fingerprint, write_json
+from raypipe.disk import cache_folder, exclusively, fetched, fingerprint, write_json
 from raypipe.errors import ConfigError
 from raypipe.run.display import Display
 from raypipe.tasks.hub_task import HubTask, Reading
@@ -38,9 +38,8 @@ def open_source(key: str, location: str, config: Config, objects: Mapping[str, A
         return datasets.from_object(key, objects[location])
     if found := hub_id(location):
         return datasets.from_hub(key, found[0], config.data.subset, found[1])
-    return (
-        datasets.from_disk(key, location) if is_saved_dataset(location) else Files(location, find_files(key, location))
-    )
+    path = fetched(location)
+    return datasets.from_disk(key, path) if is_saved_dataset(path) else Files(location, find_files(key, path))
 
 
 @dataclass
@@ -60,22 +59,27 @@ class Split:
         recipe = [task.config.task, data.model_dump(include=_SHAPING), rules, self.reading[1:]]
         key = fingerprint(ROWS_FORMAT, recipe, _identity(self.reading.tokenizer), self.content)
         path = cache_folder("rows") / f"{uuid.uuid4().hex if rules is None else key}.arrow"
-        if not path.exists() or not path.with_suffix(".json").exists():
-            self.display.status(f"Preparing {self.key}")
-            # Truncating changes a tokenizer, and the run's own is exported.
-            self.reading = self.reading._replace(tokenizer=copy.deepcopy(self.reading.tokenizer))
-            examples = self._counted(self._blocks() if self.is_running_text else self._examples())
-            try:
-                write_rows(path, task.columns, examples)
-            except ConfigError:
-                self._tell(self._remarks)  # a wrong guess at a column may be the cause
-                raise
-            if rules is None:  # only the rows themselves tell them from another task's
-                path = path.replace(path.with_stem(digest(path)[:24]))
-            write_json(path.with_suffix(".json"), [self.read, list(dict.fromkeys(self._remarks))])
+        with exclusively(key):  # of trials that start together, one prepares
+            if not path.exists() or not path.with_suffix(".json").exists():
+                path = self._prepared(path, is_named=rules is not None)
         read, remarks = json.loads(path.with_suffix(".json").read_bytes())
         self.read = Counter(read)
         return self._reported(Rows.open(path), remarks)
+
+    def _prepared(self, path: Path, is_named: bool) -> Path:
+        self.display.status(f"Preparing {self.key}")
+        # Truncating changes a tokenizer, and the run's own is exported.
+        self.reading = self.reading._replace(tokenizer=copy.deepcopy(self.reading.tokenizer))
+        examples = self._counted(self._blocks() if self.is_running_text else self._examples())
+        try:
+            write_rows(path, self.task.columns, examples)
+        except ConfigError:
+            self._tell(self._remarks)  # a wrong guess at a column may be the cause
+            raise
+        if not is_named:  # only the rows themselves tell them from another task's
+            path = path.replace(path.with_stem(digest(path)[:24]))
+        write_json(path.with_suffix(".json"), [self.read, list(dict.fromkeys(self._remarks))])
+        return path
 
     @cached_property
     def content(self) -> str:

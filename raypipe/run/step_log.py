@@ -1,13 +1,15 @@
 """Joining the stages' reports into a row per step, and noticing a run whose loss has stopped being a number."""
 
 import math
+import time
 from collections import defaultdict
 
 from raypipe.engine.job import Job
 from raypipe.engine.stage import Progress
-from raypipe.errors import RunError
+from raypipe.errors import RunError, StageLostError
 from raypipe.optim.rates import learning_rate
 from raypipe.plan import Plan
+from raypipe.results.board import Board
 from raypipe.results.tables import StageReport, Tables
 from raypipe.results.trace import Trace
 from raypipe.run.display import Display
@@ -17,12 +19,12 @@ _RECENT = 10
 
 
 class StepLog:
-    def __init__(self, job: Job, plan: Plan, tables: Tables, display: Display) -> None:
-        self._job, self._plan, self._tables, self._display = job, plan, tables, display
+    def __init__(self, job: Job, plan: Plan, tables: Tables, display: Display, board: Board) -> None:
+        self._job, self._plan, self._tables, self._display, self._board = job, plan, tables, display, board
         self._stages = job.config.workers // job.config.replicas
         self.trace = Trace(self._stages)
         self._partial: dict[int, list[StageReport]] = defaultdict(list)
-        self._elapsed = 0.0
+        self._elapsed, self._heard = 0.0, time.monotonic()
         self._skipped: list[int] = []
         # A short run can't wait for ten.
         self._patience = min(_MOST_SKIPPED, max(2, job.steps // 2 + 1), job.steps)
@@ -33,7 +35,7 @@ class StepLog:
         return bool(self._skipped)
 
     def begin_stretch(self) -> None:
-        self._elapsed = 0.0
+        self._elapsed, self._heard = 0.0, time.monotonic()
         self._show()
 
     def add(self, progress: list[Progress]) -> None:
@@ -41,7 +43,10 @@ class StepLog:
             self._partial[report.step].append(report)
         for step in sorted(step for step, reports in self._partial.items() if len(reports) == self._plan.workers):
             self._record(step, sorted(self._partial.pop(step)))
+            self._heard = time.monotonic()
             self._show()
+        if (limit := self._job.config.step_timeout) and time.monotonic() - self._heard > limit:
+            raise StageLostError(f"Step {len(self._tables.steps) + 1} has not ended within step_timeout={limit:g} s.")
 
     def _record(self, step: int, reports: list[StageReport]) -> None:
         job, rows = self._job, self._job.order.rows_of(step)
@@ -75,8 +80,10 @@ class StepLog:
                 "idle": each.idle,
                 "peak_memory": each.peak_memory,
             }
+            | each.shares
             for each in reports
         ]
+        self._board.add_step(self._tables.steps[-1], self._tables.stages[-len(reports) :])
         if not math.isfinite(norm):
             if reports[0].loss_scale == 1 or not math.isfinite(loss):  # or it is how fp16 finds its scale
                 self._skip(step)

@@ -27,7 +27,9 @@ ENVIRONMENT = {
 
 
 @contextmanager
-def embedded_ray(gpus: int, **options: Any) -> Iterator[None]:
+def embedded_ray(**options: Any) -> Iterator[None]:
+    import torch
+
     with ExitStack() as stack:
         # A token for this run alone keeps the machine's other users out, and nothing is written to ~/.ray.
         tokens = AuthenticationTokenLoader.instance()
@@ -44,7 +46,7 @@ def embedded_ray(gpus: int, **options: Any) -> Iterator[None]:
         with _holding_ctrl_c() as pressed:  # Ray's retries swallow a KeyboardInterrupt
             ray.init(
                 address="local",
-                num_gpus=gpus,
+                num_gpus=torch.cuda.device_count(),
                 include_dashboard=False,
                 _system_config={"enable_worker_prestart": False, "enable_metrics_collection": False},
                 **options,

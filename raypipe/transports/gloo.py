@@ -28,7 +28,12 @@ def gloo_group(store: Any, rank: int, size: int, host: str) -> Any:
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_device(hostname=host)]
     options._timeout = PATIENCE
-    return gloo(store, rank, size, options)
+    try:
+        return gloo(store, rank, size, options)
+    except RuntimeError as error:
+        raise PeerLostError(
+            f"The stages could not connect: {first_line(error)}. On a node with two networks, set GLOO_SOCKET_IFNAME."
+        ) from error
 
 
 class GlooTransport:

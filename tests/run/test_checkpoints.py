@@ -49,7 +49,7 @@ def test_an_unreadable_checkpoint_is_skipped_with_a_warning(past, capsys):
     path = past / "checkpoints/step-8/stage-1.safetensors"
     path.write_bytes(bytes(path.stat().st_size))
     assert list(evaluate_run(past, every=True).evals["step"]) == [12]
-    assert re.search(r"step-4 is damaged(.|\n)*step-8 can't be read", capsys.readouterr().err)
+    assert re.search(r"step-4 is damaged(.|\n)*step-8 is damaged", capsys.readouterr().err)
     with pytest.raises(ConfigError, match=r"step 5 in .* does not exist\. Choose from: 8, 12"):
         raypipe.evaluate(past, step=5)
 

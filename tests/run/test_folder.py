@@ -19,7 +19,9 @@ def test_the_tables_have_their_columns_and_add_up(settings_for, rows):
     result = run(settings_for("gpt2", rows, zoo.ragged_rows(3), steps=None, epochs=2))
     steps, stages, evals = (pd.read_parquet(result.path / f"{name}.parquet") for name in ("steps", "stages", "evals"))
     assert {"step", "epoch", "loss", "lr", "grad_norm", "tokens", "seconds"} <= set(steps)
-    assert list(stages) == ["step", "stage", "grad_norm", "gap", "idle", "peak_memory", "replica", "staleness"]
+    assert list(stages)[:8] == ["step", "stage", "grad_norm", "gap", "idle", "peak_memory", "replica", "staleness"]
+    shares = stages[["forward", "backward", "update", "idle"]]
+    assert (shares > 0).all(axis=None) and list(shares.sum(axis=1)) == pytest.approx([1] * 16)
     assert list(evals) == ["step", "epoch", "total_time", "set", "eval_loss", "ppl"]
     assert list(steps["epoch"]) == [1] * 4 + [2] * 4
     assert len(stages) == 16

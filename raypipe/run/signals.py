@@ -1,0 +1,38 @@
+"""Putting off Ctrl-C and SIGTERM for as long as it takes to save."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+
+from raypipe.errors import Terminated
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.caught: KeyboardInterrupt | None = None
+        """To be raised as soon as the run is safe."""
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """The first signal is only noted. A second is raised at once."""
+        with ExitStack() as stack:
+            for number in (
+                (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+            ):
+                if (before := signal.getsignal(number)) not in (None, signal.SIG_IGN):
+                    signal.signal(number, self._note)
+                    stack.callback(signal.signal, number, before)
+            try:
+                yield
+            except Exception:
+                if self.caught is None:  # otherwise the same signal has probably reached the stages
+                    raise
+        if self.caught is not None:
+            raise self.caught
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self.caught is not None:
+            raise self.caught
+        self.caught = KeyboardInterrupt() if number == signal.SIGINT else Terminated()

@@ -1,0 +1,61 @@
+"""Dividing a cluster's devices among the stages."""
+
+from raypipe.config import Config
+from raypipe.errors import ConfigError
+from raypipe.runtime.cluster import Cluster
+
+
+def with_devices(config: Config, cluster: Cluster) -> Config:
+    """`config` with its `device`, `stages` and `transport` decided."""
+    gpus = int(sum(cluster.gpus))
+    can_launch = cluster.limits is not None and any(each.gpus for each in cluster.limits.types)
+    device = config.device or ("cuda" if gpus or can_launch else "cpu")
+    if device == "cuda" and not gpus and can_launch and not config.stages:
+        raise ConfigError(
+            f"stages is not set, and the cluster has yet to launch its GPU nodes ({cluster.limits}). "
+            "Set stages to the number of GPUs that the run should have, or set device=cpu."
+        )
+    if device == "cuda" and not gpus and not (cluster.may_grow and config.stages):
+        fix = "Set stages to wait for GPU nodes" if cluster.may_grow else "Install a CUDA build of torch and a driver"
+        raise ConfigError(f"device=cuda, but no GPU was found. {fix}, or set device=cpu.")
+    stages = config.stages or (max(1, gpus // config.replicas) if device == "cuda" else 2)
+    workers = stages * config.replicas
+    wanted = f"stages={stages}" + (f" replicas={config.replicas}" if config.replicas > 1 else "")
+    if device == "cuda" and not cluster.may_grow and workers > gpus * int(1 / config.gpus_per_stage):
+        share = int(100 / -(-workers // gpus)) / 100
+        raise ConfigError(
+            f"{wanted} with gpus_per_stage={config.gpus_per_stage:g} needs more than the {gpus} GPU"
+            f"{'s' * (gpus > 1)} here. Lower stages, or share them with gpus_per_stage={share:g}."
+        )
+    if not cluster.may_grow and workers * (config.cpus_per_stage or 0) > sum(cluster.cpus):
+        raise ConfigError(
+            f"{wanted} with cpus_per_stage={config.cpus_per_stage:g} needs more than the "
+            f"{sum(cluster.cpus):g} cores here. Lower cpus_per_stage, or leave it out."
+        )
+    own_gpus = device == "cuda" and config.gpus_per_stage > 0.5
+    if config.transport == "nccl" and not own_gpus:
+        raise ConfigError("transport=nccl needs a GPU for each stage alone. Set transport=gloo, or leave it out.")
+    return config.updated(device=device, stages=stages, transport=config.transport or ("nccl" if own_gpus else "gloo"))
+
+
+def stage_resources(config: Config, cluster: Cluster) -> dict[str, float]:
+    """What each stage reserves."""
+    launchable = cluster.limits.types if cluster.limits else ()
+    if config.device == "cpu" and launchable and not sum(cluster.cpus):
+        return {"CPU": config.cpus_per_stage or max(1.0, max(each.cpus for each in launchable) // config.workers)}
+    if config.device == "cpu":
+        # Cores that are taken may be the caller's own, and never come free. If most are taken, it pays to wait.
+        taken = sum(cluster.cpus) - cluster.free_cpus
+        nodes = sorted(cluster.cpus)
+        nodes[-1] -= min(taken, nodes[-1]) if taken <= cluster.free_cpus else 0
+        return {"CPU": config.cpus_per_stage or _share(tuple(nodes), config.workers)}
+    beside_gpus = tuple(cpus for cpus, gpus in zip(cluster.cpus, cluster.gpus, strict=True) if gpus)
+    beside_gpus += tuple(each.cpus for each in launchable if each.gpus for _ in range(each.most))
+    return {"CPU": config.cpus_per_stage or min(1.0, _share(beside_gpus, config.workers)), "GPU": config.gpus_per_stage}
+
+
+def _share(nodes: tuple[float, ...], stages: int) -> float:
+    """The most cores that each stage can have: a whole number, or else a half, a quarter and so on."""
+    largest = int(max(nodes, default=0))
+    shares = [*range(largest, 0, -1), *(0.5**halvings for halvings in range(1, 10))]
+    return float(next((share for share in shares if sum(cpus // share for cpus in nodes) >= stages), 1))
