@@ -1,9 +1,29 @@
 """Pipeline-parallel fine-tuning of unmodified Hugging Face models on Ray."""
 
 from raypipe.errors import ConfigError, RaypipeError, RunError
+from raypipe.report.api import write_report
+from raypipe.results.loading import load_evals, load_results
 from raypipe.results.result import Result
-from raypipe.run.api import evaluate, export, score, train
+from raypipe.run.api import evaluate, export, score, train, train_loop
+from raypipe.sweep.api import run_sweep, trainable
 from raypipe.user_task import Task
+from raypipe.version import VERSION
 
-__version__ = "0.1.0"
-__all__ = ["ConfigError", "RaypipeError", "Result", "RunError", "Task", "evaluate", "export", "score", "train"]
+__version__ = VERSION
+__all__ = [
+    "ConfigError",
+    "RaypipeError",
+    "Result",
+    "RunError",
+    "Task",
+    "evaluate",
+    "export",
+    "load_evals",
+    "load_results",
+    "run_sweep",
+    "score",
+    "train",
+    "train_loop",
+    "trainable",
+    "write_report",
+]

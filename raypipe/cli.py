@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
@@ -32,6 +33,18 @@ _SETTINGS = "\b\nSettings:\n" + "\n".join(
     f"  {key:<23} {meaning.replace('`', '')}{f' Default: {default}.' * bool(default)}"
     for key, default, meaning in described_keys()
 )
+_SWEEP_KEYS = """\b
+Sweep:
+  sweep.KEY               A list of values, or {uniform|loguniform|randint: [low, high]}, or {choice: [...]}.
+  search.samples          How often the random keys are drawn; each draw goes with the whole grid. Default: 1.
+  search.seed             Of those draws. Default: 0.
+  search.parallel         The most trials at once. Default: as many as fit.
+  search.scheduler        asha stops poor trials early.
+  search.metric           What asha ranks by. Default: eval_loss.
+  search.grace            The evaluations that every trial gets. Default: 1.
+  search.reduction        One trial in this many passes each rung. Default: 3.
+
+"""
 Step = Annotated[int | None, typer.Option("--step", metavar="N", help="This checkpoint. Default: the latest.")]
 _PASS_ON = {"ignore_unknown_options": True}  # so that --steps gets told about steps=
 
@@ -74,7 +87,7 @@ def evaluate(
 @app.command()
 def export(run_folder: str, destination: str, step: Step = None) -> None:
     """Write a run's checkpoint as a Hugging Face folder. Needs no GPU."""
-    _reporting(partial(raypipe.export, run_folder, destination, step=step))
+    as_command(partial(raypipe.export, run_folder, destination, step=step))
 
 
 @app.command(epilog=_SETTINGS, context_settings=_PASS_ON)
@@ -86,33 +99,63 @@ def data(arguments: Arguments = None) -> None:
 @app.command()
 def score(predictions: str, questions: str) -> None:
     """Mark a JSON file of answers by id against SQuAD-like questions: exact match and F1."""
-    metrics = _reporting(partial(raypipe.score, predictions, questions))
+    metrics = as_command(partial(raypipe.score, predictions, questions))
     print("\n".join(f"{name} {value:.3f}" for name, value in metrics.items()))
+
+
+@app.command(epilog=_SWEEP_KEYS + _SETTINGS, context_settings=_PASS_ON)
+def sweep(arguments: Arguments = None) -> None:
+    """Run a config's `sweep` section on Ray Tune. The same command again resumes the sweep in `out`."""
+    _call(raypipe.run_sweep, arguments or [])
+
+
+@app.command()
+def report(
+    folders: Annotated[list[str], typer.Argument(metavar="FOLDER...", help="Runs or sweeps, or folders of them.")],
+    by: Annotated[str, typer.Option(metavar="KEYS", help="The settings to group by.")] = "alg,batch,agg",
+    metrics: Annotated[str, typer.Option(metavar="NAMES", help="Default: the task's, and total_time.")] = "",
+    stats: Annotated[str, typer.Option(metavar="NAMES", help="Also 25%, 50% and 75%.")] = "count,mean,std,min,max",
+    score: Annotated[str | None, typer.Option(metavar="NAME", help="The metric to rank and plot.")] = None,
+    target: Annotated[float | None, typer.Option(help="Default: the score that every baseline trial reaches.")] = None,
+    baseline: Annotated[str | None, typer.Option(metavar="ALG", help="Default: gpipe, if it was run.")] = None,
+    form: Annotated[
+        str, typer.Option("--format", metavar="FORM", help="Print as text, csv, markdown or latex.")
+    ] = "text",
+    plots: Annotated[str, typer.Option(metavar="FORMS", help="png, pdf, both with a comma, or none.")] = "png",
+    out: Annotated[str | None, typer.Option(metavar="FOLDER", help="Default: report/ in the first folder.")] = None,
+) -> None:
+    """Summarize runs or sweeps by group, and write tables, plots and report/index.html."""
+    lists: dict[str, Any] = {"by": by, "metrics": metrics, "stats": stats, "plots": plots}
+    choices: dict[str, Any] = {"score": score, "target": target, "baseline": baseline, "form": form, "out": out}
+    as_command(partial(raypipe.write_report, folders, **lists, **choices))
 
 
 def _call(function: Callable[[str | None, list[str]], Any], arguments: list[str]) -> Any:
     has_file = bool(arguments) and (
         os.path.exists(arguments[0]) or not ("=" in arguments[0].partition("://")[0] or arguments[0].startswith("-"))
     )
-    return _reporting(partial(function, arguments[0] if has_file else None, arguments[has_file:]))
+    return as_command(partial(function, arguments[0] if has_file else None, arguments[has_file:]))
 
 
-def _reporting(function: Callable[[], Any]) -> Any:
+def as_command(function: Callable[[], Any]) -> Any:
+    """Its result; or if it fails, one message and the exit status that goes with it."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, _terminate)
     try:
         return function()
     except RaypipeError as error:
         print(f"Error: {error}", file=sys.stderr)
-        raise typer.Exit(error.exit_status) from None
+        raise SystemExit(error.exit_status) from None
     except OSError as error:
         print(f"Error: {error}. Put that right, and run the same command again, with the same out.", file=sys.stderr)
-        raise typer.Exit(1) from None
+        raise SystemExit(1) from None
     except KeyboardInterrupt as interrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         number, word = (
             (signal.SIGTERM, "Stopped.") if isinstance(interrupt, Terminated) else (signal.SIGINT, "Interrupted.")
         )
         print(word, *getattr(interrupt, "__notes__", ()), file=sys.stderr)
-        raise typer.Exit(128 + number) from None
+        raise SystemExit(128 + number) from None
 
 
 def _terminate(*_: object) -> None:
@@ -120,5 +163,4 @@ def _terminate(*_: object) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, _terminate)
     app(prog_name="raypipe")

@@ -112,6 +112,11 @@ def locate(name: "str | os.PathLike[str] | Remote") -> Location:
     return place
 
 
+def locate_in(system: Any, path: str) -> Location:
+    """The place that a pyarrow file system and a path stand for, as Tune and Train give them."""
+    return locate(path) if system.type_name == "local" else Remote(system.type_name, path.rstrip("/"), "", system)
+
+
 def size_of(file: Location) -> int:
     if isinstance(file, Path):
         return file.stat().st_size

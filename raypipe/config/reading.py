@@ -63,10 +63,7 @@ def load_config(
     `given` holds the settings that stand for Python objects, which the user must leave out. `needs` is the data that
     the command can't do without.
     """
-    settings, changes = read_settings(source), read_overrides(overrides)
-    if changes.get("epochs") is not None:
-        settings.pop("steps", None)  # or the file's `steps` would silently win over the command line
-    settings |= changes
+    settings = with_changes(read_settings(source), read_overrides(overrides))
     for key, value in (given or {}).items():
         if settings.setdefault(key, value) != value:
             raise ConfigError(f"{key} is set in the config, but it is also given as an argument. Leave {key} out.")
@@ -80,6 +77,20 @@ def load_config(
         return Config.model_validate(nested)
     except ValidationError as error:
         raise _explain(error, settings) from None
+
+
+def with_changes(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A change of `epochs` drops `steps`, which would silently win over it."""
+    return {key: each for key, each in settings.items() if key != "steps" or changes.get("epochs") is None} | {
+        **changes
+    }
+
+
+def check_key(key: str) -> None:
+    if key.partition(".")[0] in ("sweep", "search"):
+        raise ConfigError(f"{key} belongs to a sweep. Run it with `raypipe sweep`, or leave it out.")
+    if key not in KEYS and key.rpartition(".")[0] not in _MAPPING_KEYS:
+        raise ConfigError(f"{key} is not a setting.{_nearest(key)} `raypipe train --help` lists them all.")
 
 
 def read_settings(source: ConfigSource) -> dict[str, Any]:
@@ -113,8 +124,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def _nest(flat: dict[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for key, value in flat.items():
-        if key not in KEYS and key.rpartition(".")[0] not in _MAPPING_KEYS:
-            raise ConfigError(f"{key} is not a setting.{_nearest(key)} `raypipe train --help` lists them all.")
+        check_key(key)
         *path, name = key.split(".")
         section = nested
         for part in path:

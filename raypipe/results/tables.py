@@ -92,13 +92,13 @@ class Tables:
     evals: list[Row] = field(default_factory=list)
 
     @staticmethod
-    def read(folder: Location, up_to: float = math.inf) -> "Tables":
-        """The rows in `folder` up to and including a step."""
-        tables = Tables(folder)
-        for name in _COLUMNS:
-            if (path := folder / f"{name}.parquet").exists():
-                getattr(tables, name).extend(row for row in read_table(path).to_pylist() if row["step"] <= up_to)
-        return tables
+    def read(folder: Location, names: Iterable[str] = _COLUMNS) -> "Tables":
+        paths = {name: folder / f"{name}.parquet" for name in names}
+        return Tables(folder, **{name: read_table(path).to_pylist() for name, path in paths.items() if path.exists()})
+
+    def up_to(self, step: int) -> "Tables":
+        """With the rows of that step and of earlier ones."""
+        return Tables(self.folder, *([row for row in getattr(self, name) if row["step"] <= step] for name in _COLUMNS))
 
     @property
     def total_time(self) -> float:

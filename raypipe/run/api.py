@@ -66,6 +66,17 @@ def train(
                 raise
 
 
+def train_loop(config: ConfigSource) -> None:
+    """The training function for a `TorchTrainer` of Ray Train, whose `train_loop_config` is a raypipe config.
+
+    Each worker is a stage. Metrics are reported at each evaluation and checkpoint, with the checkpoint as a run folder.
+    """
+    with hurried():
+        from raypipe.run.hosted import take_part
+
+    take_part(config)
+
+
 def evaluate(
     config: ConfigSource | Remote = None,
     overrides: Iterable[str] = (),

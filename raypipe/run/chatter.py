@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-_LOGGERS = ("raypipe", "ray", "transformers", "huggingface_hub", "py.warnings")
+_LOGGERS = ("raypipe", "ray", "ray.tune", "transformers", "huggingface_hub", "py.warnings")
 
 
 class Chatter(ExitStack):

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
@@ -14,6 +14,9 @@ _LINE_SECONDS = 10.0
 
 class Display:
     """Shows warnings and nothing else."""
+
+    warned: set[str] | None = None
+    """If this is a set, no warning is shown twice."""
 
     def status(self, text: str) -> None:
         """Begin a phase of unknown length."""
@@ -28,10 +31,16 @@ class Display:
         """A line that stays."""
 
     def warn(self, text: str) -> None:
-        print(f"Warning: {text}", file=sys.stderr, flush=True)
+        if self.warned is None or text not in self.warned:
+            self._insist(f"Warning: {text}")
+        if self.warned is not None:
+            self.warned.add(text)
 
     def conclude(self, text: str) -> None:
         """The closing summary."""
+
+    def _insist(self, text: str) -> None:
+        print(text, file=sys.stderr, flush=True)
 
 
 class _Lines(Display):
@@ -91,8 +100,8 @@ class _Bar(_Lines):
     def say(self, text: str) -> None:
         self.bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-    def warn(self, text: str) -> None:
-        self.say(f"Warning: {text}")
+    def _insist(self, text: str) -> None:
+        self.say(text)
 
     def conclude(self, text: str) -> None:
         self.bar.stop()
@@ -103,13 +112,9 @@ class _Bar(_Lines):
 
 
 @contextmanager
-def open_display(quiet: bool) -> Iterator[Display]:
+def open_display(quiet: bool, warns_once: bool = False) -> Iterator[Display]:
     console = Console(file=sys.stderr)
-    if quiet:
-        yield Display()
-    elif sys.stderr.isatty() and console.is_interactive:
-        display = _Bar(console)
-        with display.bar:
-            yield display
-    else:
-        yield _Lines()
+    display = Display() if quiet else _Bar(console) if sys.stderr.isatty() and console.is_interactive else _Lines()
+    display.warned = set() if warns_once else None
+    with display.bar if isinstance(display, _Bar) else nullcontext():
+        yield display

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-import raypipe
 from raypipe.config import UNNAMED_SET
 from raypipe.data.batching import Batching
 from raypipe.engine.pipeline import Pipeline
@@ -20,6 +19,7 @@ from raypipe.run.display import Display
 from raypipe.run.preparation import Prepared
 from raypipe.run.summaries import scores
 from raypipe.tasks.base import Outcome
+from raypipe.version import VERSION
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Evaluator:
     @cached_property
     def _caches_work(self) -> bool:
         job, plan = self.prepared.job, self.plan
-        key = "caches", raypipe.__version__, job.model.identity, job.config.lora, plan.cuts, plan.placement
+        key = "caches", VERSION, job.model.identity, job.config.lora, plan.cuts, plan.placement
         if not (works := cached(key, lambda: caches_work(job, plan))):
             self.display.warn(
                 "This model's cache can't be divided, so each new token repeats the work on all before it."

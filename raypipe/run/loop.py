@@ -65,7 +65,7 @@ class Loop:
         self.step = self.saving.restore(origin)
         if not self.step:
             warn_of_new_weights(self.job, pipeline, display, is_training=True)
-        self.tables = Tables.read(folder.path, up_to=self.step or -1)
+        self.tables = Tables.read(folder.path).up_to(self.step) if self.step else Tables(folder.path)
         board = Board(folder.spool, "tensorboard", self.step + bool(self.step))
         self.log = StepLog(self.job, plan, self.tables, display, board)
         self.evaluator = Evaluator(prepared, plan, pipeline, self.tables, display, board, self._during_evaluation)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import raypipe
 from raypipe.config import Config, HardwareConfig
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
@@ -22,6 +21,7 @@ from raypipe.run.preparation import Purpose, prepare
 from raypipe.run.summaries import plan_table
 from raypipe.runtime.actors import cluster_site
 from raypipe.runtime.cluster import Cluster
+from raypipe.version import VERSION
 
 _PROCESS_BYTES = 500 << 20
 
@@ -45,7 +45,7 @@ def _check_split(job: Job, plan: Plan, display: Display) -> None:
     config = job.config
     key: tuple[Any, ...] = (
         "rehearsed",
-        raypipe.__version__,
+        VERSION,
         job.model.identity,
         config.lora,
         config.freeze,

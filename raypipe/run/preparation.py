@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
-import raypipe
 from raypipe.config import Config, OptimizerConfig, flatten
 from raypipe.config.reading import KEYS
 from raypipe.data.files import Kind
@@ -37,6 +36,7 @@ from raypipe.tasks.base import Task
 from raypipe.tasks.hub_task import HubTask, Materials, Reading
 from raypipe.tasks.language_model import LanguageModel
 from raypipe.transports import TRANSPORTS
+from raypipe.version import VERSION
 
 _ASSUMED_LENGTH = 512
 _TRAIN = "data.train"
@@ -205,7 +205,7 @@ def _check_packing(job: Job, task: HubTask, splits: dict[str, Rows]) -> None:
                 f"{key} has padding before or between its tokens, so data.pack=true can't be used. Remove that "
                 "padding, or leave data.pack out."
             )
-    trial = "packable", raypipe.__version__, job.model.identity, job.config.task
+    trial = "packable", VERSION, job.model.identity, job.config.task
     if reason := cached(trial, lambda: why_not_packable(job, task)):
         raise ConfigError(f"model={job.model.name} can't use data.pack=true: {reason}. Leave data.pack out.")
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -24,9 +25,7 @@ class Origin(NamedTuple):
     step: int
 
     def copy_to(self, target: Location) -> None:
-        tables = Tables.read(self.folder, up_to=self.step)
-        tables.folder = target
-        tables.write()
+        replace(Tables.read(self.folder).up_to(self.step), folder=target).write()
         Checkpoints(self.folder / "checkpoints").copy(self.step, Checkpoints(target / "checkpoints"))
 
 

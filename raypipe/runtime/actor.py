@@ -1,6 +1,7 @@
 """The Ray actor that hosts one stage. It imports torch only once it can be pinged."""
 
 import os
+import pickle
 import traceback
 from dataclasses import dataclass
 from enum import StrEnum
@@ -49,11 +50,15 @@ class StageActor:
 
     def attempt(self, method: str, *args: Any) -> Any:
         try:
-            return getattr(self if method in ("ping", "start") else self._host, method)(*args)
+            return getattr(self if method in ("ping", "start", "relayed") else self._host, method)(*args)
         except Exception as error:
             traceback.print_exc()
             kind = type(error) if type(error).__module__.startswith("raypipe.") else None
             return Failure(kind, type(error).__name__, str(error), traceback.format_exc())
+
+    def relayed(self, request: bytes) -> Any:
+        method, args = pickle.loads(request)
+        return self.attempt(method, *args)
 
     def ping(self) -> Whereabouts:
         return Whereabouts(ray.get_runtime_context().get_node_id(), os.getpid())

@@ -50,7 +50,7 @@ class RemotePipeline:
                 say(f"Sending {name} ({path.stat().st_size / 1e6:,.1f} MB) to {len(workers)} of the nodes")
                 with path.open("rb") as file:
                     for piece in iter(partial(file.read, _PIECE), b""):
-                        self.calls.call(workers, "receive", each, name, ray.put(piece))
+                        self.calls.call(workers, "receive", each, name, piece)
                 self.calls.call(workers, "receive", each, name, None)
 
     def require(self, file: Location) -> None:

@@ -1,5 +1,7 @@
 """Dividing a cluster's devices among the stages."""
 
+from dataclasses import replace
+
 from raypipe.config import Config
 from raypipe.errors import ConfigError
 from raypipe.runtime.cluster import Cluster
@@ -32,10 +34,22 @@ def with_devices(config: Config, cluster: Cluster) -> Config:
             f"{wanted} with cpus_per_stage={config.cpus_per_stage:g} needs more than the "
             f"{sum(cluster.cpus):g} cores here. Lower cpus_per_stage, or leave it out."
         )
-    own_gpus = device == "cuda" and config.gpus_per_stage > 0.5
+    return with_transport(config.updated(device=device, stages=stages))
+
+
+def with_transport(config: Config) -> Config:
+    own_gpus = config.device == "cuda" and config.gpus_per_stage > 0.5
     if config.transport == "nccl" and not own_gpus:
         raise ConfigError("transport=nccl needs a GPU for each stage alone. Set transport=gloo, or leave it out.")
-    return config.updated(device=device, stages=stages, transport=config.transport or ("nccl" if own_gpus else "gloo"))
+    return config.updated(transport=config.transport or ("nccl" if own_gpus else "gloo"))
+
+
+def for_trial(config: Config, cluster: Cluster) -> tuple[Config, dict[str, float]]:
+    """A stage of a trial takes at most one core unless told otherwise, so that trials run side by side."""
+    config = with_devices(config, cluster)
+    resources = stage_resources(config, replace(cluster, free_cpus=sum(cluster.cpus)))
+    resources["CPU"] = config.cpus_per_stage or min(1.0, resources["CPU"])
+    return config.updated(cpus_per_stage=resources["CPU"]), resources
 
 
 def stage_resources(config: Config, cluster: Cluster) -> dict[str, float]:

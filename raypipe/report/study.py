@@ -1,0 +1,110 @@
+"""The trials that a report is about, and how they fall into groups."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from raypipe.errors import ConfigError, suggestion
+from raypipe.results.loading import gather
+from raypipe.results.metric_names import headline
+from raypipe.results.tables import read_table
+from raypipe.results.trial_rows import STATUSES, evals_table, metric_columns, results_table, setting_types
+from raypipe.storage import Location
+
+_WHOLE_NUMBERS = {"int64": pd.Int64Dtype()}
+
+
+@dataclass
+class Study:
+    everything: pd.DataFrame
+    trials: pd.DataFrame
+    """Those that count."""
+    evals: pd.DataFrame
+    """Theirs, on the first set of each."""
+    by: list[str]
+    metrics: list[str]
+    score: str
+    folders: dict[str, Location]
+    _tables: dict[tuple[str, str], pd.DataFrame] = field(default_factory=dict)
+
+    @staticmethod
+    def of(places: list[Location], by: Sequence[str], metrics: Sequence[str], score: str | None) -> "Study":
+        found = gather(places)
+        everything = results_table([row for row, _, _ in found]).to_pandas(
+            types_mapper=lambda each: _WHOLE_NUMBERS.get(str(each))
+        )
+        status = next((each for each in ("done", "stopped") if (everything["status"] == each).any()), None)
+        if status is None:
+            reason = next(iter(everything["error"].dropna()), "")
+            raise ConfigError(f"No trial has results to report. The reason for the first: {reason}")
+        trials = everything[everything["status"] == status].reset_index(drop=True)
+        available = [each for each in metric_columns(trials.columns) if trials[each].notna().any()]
+        _check("--by", by, [*setting_types(), "trial", "folder"], "Name a setting, as in --by alg,optimizer.lr.")
+        for option, names in (("--metrics", metrics), ("--score", [score] if score else [])):
+            _check(option, names, available, f"These trials have: {', '.join(available)}.")
+        score = score or headline(available, trials["data.preset"].iloc[0])
+        usual = [score, *(each for each in available if each not in ("loss", "total_time")), "total_time"]
+        counted = set(trials["folder"])
+        evals = [each for row, own, _ in found if row["folder"] in counted for each in _on_set_of(score, own)]
+        folders = {row["folder"]: folder for row, _, folder in found}
+        chosen = list(dict.fromkeys(metrics or usual))
+        return Study(
+            everything, trials, evals_table(evals).to_pandas(), list(dict.fromkeys(by)), chosen, score, folders
+        )
+
+    @property
+    def groups(self) -> Any:
+        return self.trials.groupby(self.by, dropna=False)
+
+    @property
+    def left_out(self) -> str | None:
+        counts = Counter(self.everything["status"]) - Counter(self.trials["status"])
+        listed = ", ".join(f"{counts[each]} {each}" for each in STATUSES if counts[each])
+        return f"{counts.total()} of {len(self.everything)} trials are left out: {listed}." if counts else None
+
+    @property
+    def has_curves(self) -> bool:
+        """Whether the score is one that evaluations give."""
+        return self.score != "total_time" and self.score in self.evals.columns and bool(len(self.evals))
+
+    def table(self, trials: pd.DataFrame, name: str) -> pd.DataFrame:
+        """steps.parquet or stages.parquet of those trials, with their `folder`. A trial that lacks it adds nothing."""
+        for folder in (each for each in trials["folder"] if (each, name) not in self._tables):
+            path = self.folders[folder] / f"{name}.parquet"
+            rows = read_table(path).to_pandas(use_threads=False) if path.is_file() else pd.DataFrame()
+            self._tables[folder, name] = rows.assign(folder=folder)
+        parts = [self._tables[each, name] for each in trials["folder"] if len(self._tables[each, name])]
+        return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
+
+
+def described(keys: Sequence[str], values: Sequence[Any]) -> str:
+    return ", ".join(f"{key}={shown(value)}" for key, value in zip(keys, values, strict=True))
+
+
+def shown(value: Any) -> str:
+    """A setting as a user would type it."""
+    if pd.isna(value):
+        return "null"
+    return (
+        f"{value:.6g}"
+        if isinstance(value, float)
+        else str(value).lower()
+        if str(value) in ("True", "False")
+        else str(value)
+    )
+
+
+def _on_set_of(score: str, evals: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A score such as `test_acc` is `acc` on the set `test`."""
+    for name in {each["set"] for each in evals}:
+        if score.startswith(f"{name}_") and score not in evals[0]:
+            return [each | {score: each.get(score.removeprefix(f"{name}_"))} for each in evals if each["set"] == name]
+    return [each for each in evals if each["set"] == evals[0]["set"]]
+
+
+def _check(option: str, names: Sequence[str], known: Sequence[str], fix: str) -> None:
+    for name in (each for each in names if each not in known):
+        raise ConfigError(f"{option} names {name}, which is not a column.{suggestion(name, known)} {fix}")

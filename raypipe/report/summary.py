@@ -1,0 +1,67 @@
+"""The tables of a report that describe its groups and its settings."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from raypipe.report.formats import Table
+from raypipe.report.study import Study, described, shown
+from raypipe.results.trial_rows import setting_types
+
+STATISTICS = ("count", "mean", "std", "min", "25%", "50%", "75%", "max")
+_NO_EFFECT = {"seed", "out", "retries", "freeze_timeout", "step_timeout", "trace", "data.workers", "checkpoint.keep"}
+_PLANNED = {"cuts", "placement", "schedule", "recompute"}
+_LISTED_VALUES = 12
+
+
+def summary(study: Study, statistics: Sequence[str]) -> Table:
+    """What `describe()` gives. That is slow with many groups, so each statistic is taken for all at once."""
+    groups = study.groups[study.metrics]
+    with np.errstate(all="ignore"):
+        parts = {
+            each: groups.quantile(int(each[:-1]) / 100) if "%" in each else groups.agg(each) for each in statistics
+        }
+    columns = {(metric, each): parts[each][metric] for metric in study.metrics for each in statistics}
+    note = "Final scores, and the seconds spent on training steps, over the trials of each group."
+    return Table("summary", "Summary", note, pd.DataFrame(columns))
+
+
+def settings(study: Study, varied_only: bool) -> Table:
+    values = {key: _distinct(study.trials[key]) for key in setting_types() if key in study.trials and key != "out"}
+    rows = [
+        (key, len(each), ", ".join(each[:_LISTED_VALUES]) + ", ..." * (len(each) > _LISTED_VALUES))
+        for key, each in sorted(values.items(), key=lambda item: len(item[1]) == 1)
+        if len(each) > 1 or not (varied_only or each == ["null"])
+    ]
+    frame = pd.DataFrame(rows, columns=["setting", "distinct", "values"]).set_index("setting")
+    return Table("settings", "Settings that vary" if varied_only else "Settings", "", frame)
+
+
+def trial_list(study: Study) -> Table:
+    keys = dict.fromkeys(["status", *study.by, "seed", *study.metrics, "error"])
+    frame = study.everything.set_index("trial")[[each for each in keys if each != "trial"]]
+    return Table("trials", "Trials", "", frame)
+
+
+def mixing(study: Study) -> str | None:
+    """A warning, if a group's spread comes from more than the seed."""
+    keys = [key for key in setting_types() if key in study.trials and key not in _NO_EFFECT and key not in study.by]
+    if not (varied := [key for key in keys if study.trials[key].nunique(dropna=False) > 1]):
+        return None
+    differs = study.groups[varied].nunique(dropna=False) > 1
+    if (mixed := differs[differs.any(axis=1)]).empty:
+        return None
+    counts = Counter(key for _, row in mixed.iterrows() for key in varied if row[key])
+    causes = [key for key in counts if key not in _PLANNED] or list(counts)  # the plan follows from the others
+    first = mixed.index[0]
+    return (
+        f"{len(mixed)} of {len(differs)} groups mix trials that differ in more than the seed, first "
+        f"{described(study.by, first if isinstance(first, tuple) else [first])}. They differ in {', '.join(causes)}. "
+        f"To keep them apart, use --by {','.join([*study.by, *causes])}."
+    )
+
+
+def _distinct(column: pd.Series) -> list[str]:
+    return [shown(each) for each in column.drop_duplicates().sort_values()]
