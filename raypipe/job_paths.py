@@ -17,7 +17,7 @@ def lasting(name: "str | os.PathLike[str] | Remote") -> Location:
     place = locate(name)
     if not isinstance(place, Path) or not (copy := _COPY.match(str(place))):
         return place
-    kept = Path.home() / "raypipe" / place.relative_to(copy[0])
+    kept = Path.home() / "raypipe-results" / place.relative_to(copy[0])
     print(
         f"Warning: {name} is in the job's temporary folder, which Ray deletes, so {kept} on this node takes its place. "
         "To choose for yourself, name an absolute folder or a URI.",

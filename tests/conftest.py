@@ -37,7 +37,7 @@ def _is_in_sample(item):
     """`sampled(n)` keeps a diagonal of a test's grid: one case in n, with every value of each parameter."""
     mark = item.get_closest_marker("sampled")
     if mark is None:
-        return True
+        return item.get_closest_marker("whole_cluster") is None
     grids = [each.args for each in item.iter_markers("parametrize")]
     places = [list(values).index(item.callspec.params[name]) for name, values in grids]
     return (sum(places) + item.callspec.params.get("stages", 0)) % mark.args[0] == 0

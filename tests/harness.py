@@ -4,6 +4,7 @@ import json
 import time
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -23,7 +24,7 @@ from raypipe.run.loop import to_the_end
 from raypipe.run.objects import Handed, Objects
 from raypipe.run.preparation import prepare
 from raypipe.run.scoring import score_checkpoints, score_model
-from raypipe.run.session import training
+from raypipe.run.session import supervised, training
 from raypipe.storage import locate
 
 TOLERANCE = 1e-5
@@ -43,6 +44,14 @@ def run(settings, pipeline=None):
     """Train as `raypipe.train` does, with all stages in this thread unless `pipeline` is given."""
     prepared = prepared_of(LOCAL | settings)
     return _train(prepared, pipeline or LocalPipeline(prepared.job.config.device))
+
+
+def run_supervised(settings, pipeline):
+    """With restarts, for each of which `pipeline(config, say)` is entered."""
+    prepared = prepared_of(LOCAL | settings)
+    site = SimpleNamespace(decided=lambda config: config, pipeline=pipeline)
+    with RunFolder(locate(settings["out"])) as folder, Chatter() as chatter:
+        return to_the_end(supervised(prepared, folder, Display(), chatter, lambda: nullcontext(site)))
 
 
 def run_module(settings, model, loss, data, eval_data=None):

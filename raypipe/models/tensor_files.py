@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from raypipe.errors import RunError
 from raypipe.storage import Location, open_output
 
 PIECE = 16 << 20
+_LONGEST_HEADER = 100 << 20
 _LENGTH = struct.Struct("<Q")
 _NAMES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"}
 _NAMES |= {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"}
@@ -69,9 +71,15 @@ class TensorFile:
     """Reads from an open file. It holds numbers alone: nothing in it is ever run."""
 
     def __init__(self, file: Any) -> None:
-        (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+        try:
+            (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+            header = dict(json.loads(file.read(min(length, _LONGEST_HEADER))))
+        except (struct.error, ValueError, TypeError):
+            raise RunError(
+                f"{getattr(file, 'name', 'A stage file')} is not a safetensors file. Remove its folder."
+            ) from None
         self._file, self._start = file, _LENGTH.size + length
-        self._header = {name: each for name, each in json.loads(file.read(length)).items() if name != "__metadata__"}
+        self._header = {name: each for name, each in header.items() if name != "__metadata__"}
 
     @property
     def names(self) -> list[str]:

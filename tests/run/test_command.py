@@ -5,7 +5,6 @@ import re
 import signal
 import subprocess
 import sys
-from functools import partial
 
 import psutil
 import pytest
@@ -14,6 +13,7 @@ from typer.testing import CliRunner
 
 from raypipe.cli import app
 from tests import reference
+from tests.commands import start
 from tests.harness import assert_same_weights, run, snapshot, stage_processes, wait_until
 
 
@@ -26,15 +26,6 @@ def config_file(settings_for, rows, tmp_path):
         return path, settings
 
     return write
-
-
-def start(*arguments):
-    command = [sys.executable, "-m", "raypipe", *map(str, arguments)]
-    # A shell's background job ignores Ctrl-C, and its children would too.
-    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heeding
-    )
 
 
 def test_importing_raypipe_imports_neither_ray_nor_torch():

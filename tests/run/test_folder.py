@@ -71,15 +71,6 @@ def test_a_run_made_longer_says_if_its_rate_jumps(settings_for, rows, capsys, sc
     assert ("grows from 1 to 2 steps" in capsys.readouterr().err) == (schedule == "linear")
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(settings_for, rows, capsys):
-    settings = settings_for("gpt2", rows, optimizer=ADAMW, checkpoint={"every": 2})
-    whole = run(settings)
-    expected = {key: tensor.clone() for key, tensor in weights(whole.path / "model").items()}
-    (whole.path / "checkpoints/step-5/stage-0.safetensors").write_bytes(b"cut short")
-    assert_same_weights(run(settings).path / "model", expected, tolerance=0)
-    assert "step-5 is damaged" in capsys.readouterr().err
-
-
 def test_a_finished_run_is_returned_and_left_as_it_is(settings_for, rows):
     settings = settings_for("gpt2", rows, zoo.ragged_rows(3))
     first = run(settings)

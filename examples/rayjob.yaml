@@ -1,0 +1,44 @@
+# One run on Kubernetes, with the KubeRay operator: kubectl apply -f examples/rayjob.yaml
+# Put in your image (see examples/Dockerfile), your bucket, and a service account that may write to it.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: raypipe
+spec:
+  # KubeRay does not tell a job which pods it may launch, so device and stages are given.
+  entrypoint: >-
+    raypipe train model=openai-community/gpt2-xl data.preset=wikitext2 data.train=Salesforce/wikitext
+    data.eval=Salesforce/wikitext device=cuda stages=4 checkpoint.minutes=10 out=s3://my-bucket/gpt2-xl
+  backoffLimit: 2  # if the head is lost, a new cluster resumes from out
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    authOptions: {mode: token}
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}
+      template:
+        spec:
+          serviceAccountName: raypipe
+          containers:
+            - name: head
+              image: my-registry/raypipe:0.1.0
+              resources:
+                requests: {cpu: "4", memory: 16Gi}
+                limits: {cpu: "4", memory: 16Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 2
+        rayStartParams: {}
+        template:
+          spec:
+            serviceAccountName: raypipe
+            restartPolicy: Never
+            containers:
+              - name: worker
+                image: my-registry/raypipe:0.1.0
+                resources:
+                  requests: {cpu: "16", memory: 96Gi, nvidia.com/gpu: "4"}
+                  limits: {cpu: "16", memory: 96Gi, nvidia.com/gpu: "4"}

@@ -1,0 +1,89 @@
+"""A run whose `out`, model and data are on a real S3 server."""
+
+import pytest
+
+import raypipe
+from raypipe.errors import RunError
+from raypipe.results import locks
+from raypipe.results.folder import RunFolder
+from raypipe.storage import copy_file, copy_tree, files_under, locate
+from tests.cluster.nodes import s3_server
+from tests.harness import assert_same_weights, evaluate_run, run, weights
+
+pytestmark = pytest.mark.xdist_group("s3")
+
+
+@pytest.fixture(scope="module")
+def bucket(_weed, tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as variables, pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield locate("s3://runs")
+
+
+def test_a_run_in_a_bucket_resumes_and_is_read_as_one_in_a_folder(bucket, settings_for, rows, tmp_path, capsys):
+    common = {
+        "optimizer": {"name": "adamw", "lr": 0.01},
+        "checkpoint": {"every": 2},
+        "alg": "1f1b",
+        "cuts": ["transformer.h.2"],
+    }
+    local = run(settings := settings_for("gpt2-dropout", rows, rows, **common))
+    copy_tree(locate(settings["model"]), bucket / "inputs/model")
+    copy_file(locate(settings["data"]["train"]), bucket / "inputs/train.jsonl")
+    settings |= {"out": "s3://runs/one", "model": "s3://runs/inputs/model"}
+    settings["data"] |= {"train": "s3://runs/inputs/train.jsonl"}
+    out = run(settings | {"steps": 4}).path
+    copy_tree(out, tmp_path / "copy")
+    altered = tmp_path / "copy/checkpoints/step-4/stage-0.safetensors"
+    altered.write_bytes(altered.read_bytes()[:-4] + b"oops")
+    copy_file(altered, out / "checkpoints/step-4/stage-0.safetensors")
+    result = run(settings)
+    assert (
+        "s3://runs/one/checkpoints/step-4 is damaged (stage-0.safetensors fails its checksum)"
+        in capsys.readouterr().err
+    )
+
+    def lasting(folder):
+        return [each for each in files_under(folder) if not each.startswith("tensorboard")]
+
+    assert lasting(out) == lasting(local.path)
+    copy_tree(out / "model", tmp_path / "model")
+    expected = weights(local.path / "model")
+    assert_same_weights(tmp_path / "model", expected, tolerance=0)
+    assert_same_weights(raypipe.export(out, tmp_path / "exported", quiet=True), expected, tolerance=0)
+    assert evaluate_run("s3://runs/one").metrics["ppl"] == pytest.approx(local.metrics["ppl"], rel=1e-5)
+    assert list(raypipe.load_results("s3://runs/one")["loss"]) == [result.metrics["loss"]] == [local.metrics["loss"]]
+    assert b"<table>" in raypipe.write_report("s3://runs/one", plots="none", quiet=True).read_bytes()
+    with pytest.raises(raypipe.ConfigError, match="holds another run"):
+        raypipe.train(settings | {"seed": 1})
+
+
+def test_a_live_lease_refuses_and_a_dead_one_does_not(bucket, monkeypatch):
+    monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.5)
+    with RunFolder(bucket / "leased") as first:
+        first.claim({})
+        with pytest.raises(raypipe.ConfigError, match="still going"), RunFolder(bucket / "leased"):
+            pass
+        first.lock._released.set()  # it stops renewing, as a killed or suspended process would
+        first.lock._beating.join()
+        with RunFolder(bucket / "leased") as second:
+            second.claim({})
+            with pytest.raises(RunError, match="taken over"):
+                first.write_record({})
+    assert files_under(bucket / "leased") == ["run.json"]
+
+
+@pytest.mark.parametrize(
+    ("change", "fix"),
+    [
+        ({"out": "s3://absent/run"}, "there is no bucket absent"),
+        ({"out": "s3://key:secret@runs/run"}, "holds credentials"),
+        ({"out": "ftp://runs/run"}, "Name a folder, s3://BUCKET"),
+        ({"model": "s3://runs/absent"}, "there is nothing at s3://runs/absent"),
+    ],
+)
+def test_a_bad_uri_is_refused_at_once(bucket, settings_for, rows, change, fix):
+    with pytest.raises(raypipe.ConfigError, match=fix) as caught:
+        raypipe.train(settings_for("gpt2", rows) | change)
+    assert "secret" not in str(caught.value)

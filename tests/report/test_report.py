@@ -1,0 +1,171 @@
+"""`raypipe report` and `raypipe.load_results`."""
+
+import csv
+import io
+import re
+from html.parser import HTMLParser
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from PIL import Image, ImageColor
+from typer.testing import CliRunner
+
+import raypipe
+from raypipe.algorithms import ALGORITHMS
+from raypipe.cli import app
+from raypipe.report.canvas import colour
+from raypipe.report.formats import Table, as_csv, as_latex, as_markdown, as_text, printable
+from raypipe.results.trial_rows import results_table, trial_rows
+from raypipe.schedules import SCHEDULES
+from tests.harness import run
+from tests.report.made_up import write_sweep
+
+KEYS = ["alg", "batch", "agg"]
+
+
+def report(*arguments, status=0):
+    result = CliRunner().invoke(app, ["report", *map(str, arguments)])
+    assert result.exit_code == status, result.output
+    return result
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts, self.sources = set(), [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_the_summary_is_what_pandas_describes(tmp_path):
+    folder = write_sweep(tmp_path, seeds=range(3))
+    printed = report(folder, "--plots=none", "--format=csv", "--stats=count,mean,std,min,25%,50%,75%,max").stdout
+    expected = pd.read_parquet(folder / "results.parquet").groupby(KEYS)[["acc", "eval_loss", "total_time"]].describe()
+    expected.columns = ["_".join(each) for each in expected.columns]
+    for source in (io.StringIO(printed), folder / "report/summary.csv"):
+        pd.testing.assert_frame_equal(pd.read_csv(source, index_col=KEYS), expected, check_dtype=False)
+
+
+def test_the_time_to_a_target_and_its_speed_up_are_those_of_the_evaluations(tmp_path):
+    folder = write_sweep(tmp_path)
+    text = report(folder, "--plots=none", "--target=70.5").stdout
+    table = pd.read_csv(folder / "report/speed.csv", index_col=KEYS)
+    assert list(table["time_to_target"]) == [10, 20, 5, 10]  # one seed gets there at step 8, and the other at 12
+    assert list(table["speed_up_to_target"]) == list(table["speed_up"]) == [1, 1, 2, 2]
+    assert "Soonest to acc ≥ 70.5: alg=stale, batch=16, agg=2, in 5 s, 2.00 times as fast as gpipe." in text
+    assert re.search(r"^batch +2 +16, 32$", text, re.MULTILINE)
+    assert (
+        "In no group did every trial reach"
+        in report(folder, "--plots=none", "--target=80.5", "--baseline=stale").stdout
+    )
+    table = pd.read_csv(folder / "report/speed.csv")
+    assert list(table["reached"]) == [1] * 4 and table["speed_up_to_target"].isna().all()
+    assert list(table["speed_up"]) == [0.5, 0.5, 1, 1]
+    assert (
+        "Soonest to eval_loss ≤ 0.125: alg=stale, batch=16, agg=2, in 4 s"
+        in report(folder, "--plots=none", "--score=eval_loss", "--target=0.125").stdout
+    )
+
+
+def test_a_group_that_mixes_more_than_seeds_is_warned_of(tmp_path):
+    folders = [write_sweep(tmp_path / str(rate), more={"optimizer.lr": rate}) for rate in (0.1, 0.2)]
+    assert "Warning" not in report(folders[0], "--plots=none").stderr
+    assert (
+        "They differ in optimizer.lr. To keep them apart, use --by alg,batch,agg,optimizer.lr"
+        in report(*folders, "--plots=none").stderr
+    )
+    assert "Warning" not in report(tmp_path, "--plots=none", "--by=alg,batch,optimizer.lr").stderr
+
+
+def test_every_plot_is_written_in_the_colours_of_its_algorithms_and_the_page_needs_nothing_else(tmp_path):
+    report(write_sweep(tmp_path), "--plots=png,pdf")
+    pictures = {each.stem: each for each in (tmp_path / "report/plots").glob("*.png")}
+    assert set(pictures) == {
+        *("score_against_time", "loss_per_step", "loss_per_epoch", "score_per_epoch", "grad_norm_per_stage"),
+        *("gap_per_stage", "score_bars", "score_by_batch", "time_bars", "time_by_batch", "stage_time"),
+    }
+    for name, path in pictures.items():
+        used = {each for _, each in Image.open(path).convert("RGB").getcolors(1 << 24)}
+        drawn = [alg for alg in ("gpipe", "stale", "msnag") if ImageColor.getrgb(colour(alg)) in used]
+        assert drawn == (["stale"] if name == "gap_per_stage" else ["gpipe", "stale"]), name
+        assert path.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
+    sources = Page((tmp_path / "report/index.html").read_text()).sources
+    assert len(sources) == len(pictures) and all(each.startswith("data:image/png") for each in sources)
+
+
+def test_no_two_algorithms_share_a_colour():
+    algs = {name: ALGORITHMS.get(name, name) for name in ("sync", "ddp", *SCHEDULES, *ALGORITHMS)}
+    assert (
+        len({(colour(name), kind) for name, kind in algs.items()})
+        == len(set(algs.values()))
+        == len(set(map(colour, algs)))
+    )
+
+
+def test_runs_join_a_sweep_and_their_names_stay_text(settings_for, rows, tmp_path):
+    names = ["<script>alert(1)", "=1+1", "$\\broken{"]
+    runs = [run(settings_for("gpt2", rows, rows, steps=2, out=str(tmp_path / "runs" / each))) for each in names]
+    results = raypipe.load_results(tmp_path / "runs", [write_sweep(tmp_path / "sweep"), runs[0].path])
+    assert len(results) == 3 + 8
+    assert results.set_index("trial").loc["=1+1", "ppl"] == runs[1].metrics["ppl"]
+    assert len(raypipe.load_evals(tmp_path).merge(results, on="folder")) == 3 + 8 * 3
+    report(*(each.path for each in runs), "--by=trial")
+    page = Page((runs[0].path / "report/index.html").read_text())
+    assert "script" not in page.tags and set(names) <= set(page.texts)
+    for name in ("summary", "trials"):
+        with (runs[0].path / f"report/{name}.csv").open() as file:
+            assert {row["trial"] for row in csv.DictReader(file)} == {names[0], "'=1+1", names[2]}
+
+
+@given(
+    st.text(min_size=1).filter(lambda each: each == each.strip())
+    | st.text("|\\*_`<>[]&$%#{}^~=@+-a1\x1b\n", min_size=1)
+)
+def test_any_name_is_one_cell_of_text_in_each_format(name):
+    table = Table("t", "", "", pd.DataFrame({"trial": [name], "acc": [-1.5]}).set_index("trial"))
+    _, (cell, number) = csv.reader(io.StringIO(as_csv(table), newline=""))
+    assert cell in (name, f"'{name}") and not cell.lstrip().startswith(("=", "+", "-", "@")) and number == "-1.5"
+    page = Page(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(as_markdown(table)))
+    assert printable(name) in page.texts and page.tags == {"table", "thead", "tbody", "tr", "th", "td"}
+    row = as_latex(table).splitlines()[4].removesuffix(r" & -1.500 \\")
+    assert not set(re.sub(r"\\text[a-z]+\{\}|\\[&%$#_{}]|\{[\[*]\}", "", row)) & set("\\&%$#_{}~^")
+    assert len(as_text(table).splitlines()) == 2 and "\x1b" not in as_text(table)
+
+
+def test_a_columns_type_never_depends_on_the_rows(tmp_path):
+    cases = [{}, {"batch": "many", "memory": [1, 2], "lora": {"r": 4}, "optimizer.lr": 1, "data.eval": {"a": "b"}}]
+    empty, odd = (results_table([trial_rows("a", tmp_path, each, "skipped", "no")[0]]) for each in cases)
+    full = pq.read_table(write_sweep(tmp_path / "sweep") / "results.parquet").drop_columns("acc")
+    types = [{each.name: str(each.type) for each in table.schema} for table in (empty, odd, full)]
+    assert types[0] == types[1] == types[2]
+    expected = {"agg": "int64", "lora.r": "int64", "optimizer.lr": "double", "data.pack": "bool", "cuts": "string"}
+    assert expected.items() <= types[0].items()
+    assert odd.select(["batch", "memory", "lora.r"]).to_pylist() == [{"batch": None, "memory": "[1, 2]", "lora.r": 4}]
+
+
+@pytest.mark.parametrize(
+    ("argument", "fix"),
+    [
+        ("--by=bacth", "Did you mean batch?"),
+        ("--by=", "Name a setting"),
+        ("--score=ppl", "These trials have: total_time, loss, eval_loss, acc"),
+        ("--stats=median", "Choose from: count"),
+        ("--format=html", "Choose from: text"),
+        ("--baseline=1f1b", "Choose from: gpipe, stale"),
+        ("--target=nan", "--target needs a number"),
+        ("absent", "There is no folder"),
+    ],
+)
+def test_a_bad_report_exits_2_and_writes_nothing(tmp_path, argument, fix):
+    assert fix in report(write_sweep(tmp_path), argument, status=2).stderr
+    assert not (tmp_path / "report").exists()
