@@ -181,13 +181,11 @@ def main():
         for each in chaos(Path(folder), faults[: arguments.faults], draw):
             done.append(each)
             print(
-                f"{len(done):>3} {each.alg}: {each.kind} during a {each.moment}, training again in {each.seconds:.1f} s",
+                f"{len(done):>3} {each.alg}: {each.kind} during a {each.moment}, trains again in {each.seconds:.1f} s",
                 flush=True,
             )
     print(pd.DataFrame(done).groupby("kind")["seconds"].agg(["count", "median", "max"]).round(1))
-    print(
-        f"Every run ended bit-identical to an undisturbed one. Faults by alg: {dict(Counter(each.alg for each in done))}"
-    )
+    print(f"Every run ended as an undisturbed one did. Faults by alg: {dict(Counter(each.alg for each in done))}")
 
 
 if __name__ == "__main__":
