@@ -41,6 +41,7 @@ file_mounts:
   ~/source/pyproject.toml: ./pyproject.toml
   ~/source/README.md: ./README.md
   ~/source/LICENSE: ./LICENSE
+cluster_synced_files: []
 
 setup_commands:
   - test -x ~/venv/bin/pip || (sudo apt-get update -q && sudo apt-get install -qy python3-venv && python3 -m venv ~/venv)

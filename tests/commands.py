@@ -20,8 +20,12 @@ def start(*arguments, program=RAYPIPE, **options):
     return subprocess.Popen(command, text=True, start_new_session=True, preexec_fn=heeding, **options)
 
 
-def finish(process, status=0):
+def finish(process, status=0, seconds=200):
     """All that it printed."""
+    with suppress(subprocess.TimeoutExpired):
+        process.communicate(timeout=seconds)
+    if process.poll() is None:
+        kill_tree(process.pid)
     output = "".join(filter(None, process.communicate()))
     assert process.returncode == status, output
     return output

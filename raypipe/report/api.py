@@ -42,7 +42,9 @@ def write_report(
         raise ConfigError("--by names nothing. Name a setting, as in --by alg,batch.")
     study = Study.of(places, _listed(by), _listed(metrics), score)
     race, folder = Race.of(study, target, baseline), places[0] / "report" if out is None else lasting(out)
-    unfinished = "No trial is done, so this reports those that have stopped." * (study.trials["status"] != "done").any()
+    unfinished = "No trial is done, so this reports those that have stopped." * (
+        "done" not in {*study.trials["status"]}
+    )
     notices = [printable(each) for each in (unfinished, study.left_out, summary.mixing(study)) if each]
     tables = [summary.summary(study, statistics), race.table()]
     appendix = [summary.settings(study, varied_only=False), summary.trial_list(study)]

@@ -107,12 +107,10 @@ def grid(
     return figure, axes[:count]
 
 
-def legend(figure: Figure, trials: pd.DataFrame | None, more: Sequence[Any] = (), markers: bool = True) -> None:
+def legend(figure: Figure, trials: pd.DataFrame | None, more: Sequence[Any] = ()) -> None:
     """Above the panels, where it hides nothing."""
     algs = [] if trials is None else algorithms(trials)
-    handles = [
-        Line2D([], [], color=colour(each), marker=marker(each) if markers else "", lw=2, label=each) for each in algs
-    ]
+    handles = [Line2D([], [], color=colour(each), marker=marker(each), lw=2, label=each) for each in algs]
     handles += more
     fitting = int(figure.get_figwidth() / (0.55 + 0.075 * max(len(str(each.get_label())) for each in handles)))
     figure.legend(

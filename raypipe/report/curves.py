@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from raypipe.report.canvas import Plot, algorithms, by_algorithm, colour, grid, legend, marker, panels
 from raypipe.report.study import Study
@@ -38,7 +38,7 @@ def _against_time(study: Study, target: float | None) -> Plot:
         for alg, trials in by_algorithm(panel.trials):
             steps = _finite(study.evals[study.evals["folder"].isin(trials["folder"])], study.score).groupby("step")
             spread = steps[study.score].agg(["mean", "min", "max"]).set_index(steps["total_time"].mean())
-            _band(axis, spread, alg, marker(alg) if len(spread) <= 30 else "")
+            _band(axis, spread, alg, marked=20)
         if target is not None:
             axis.axhline(target, color=_GREY, linestyle=":", linewidth=1)
         axis.set(title=panel.title, xlim=(0, None))
@@ -60,7 +60,7 @@ def _per_step(study: Study) -> Plot | None:
                 _band(axis, _smoothed(steps[steps["labels"] > 0], "loss"), alg)
         axis.set_title(panel.title)
         axis.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    legend(figure, study.trials, markers=False)
+    legend(figure, study.trials)
     return (
         Plot("loss_per_step", "Loss per step", f"{_BAND}{_SMOOTHED}{more}", figure)
         if any(each.lines for each in axes)
@@ -134,16 +134,15 @@ def _per_stage(study: Study, column: str, name: str, meaning: str) -> Plot | Non
         for (_, alg), table in (each for each in tables.items() if each[0][0] == row):
             _band(axis, _smoothed(table[table["stage"] == stage], column), alg)
         axis.set_title("\n".join(filter(None, [shown[row].title, f"stage {stage}"])))
+        if not axis.lines:
+            axis.text(0.5, 0.5, "none", color=_GREY, ha="center", transform=axis.transAxes)
+            axis.set_xlim(0, max(each["step"].max() for each in tables.values()))
         axis.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
     values = pd.concat([each[column] for each in tables.values()])
-    if values.max() > 30 * values.min():
+    if values.max() > 100 * values.min():
         axes[0].set_yscale("log")
-        axes[0].yaxis.set(
-            major_locator=LogLocator(),
-            major_formatter=FuncFormatter(lambda each, _: f"{each:g}"),
-            minor_formatter=NullFormatter(),
-        )
-    legend(figure, study.trials[study.trials["alg"].isin([alg for _, alg in tables])], markers=False)
+        axes[0].yaxis.set(major_formatter=FuncFormatter(lambda each, _: f"{each:g}"), minor_formatter=NullFormatter())
+    legend(figure, study.trials[study.trials["alg"].isin([alg for _, alg in tables])])
     return Plot(
         f"{column}_per_stage", f"{name.partition(' (')[0]} per stage", f"{meaning}{_BAND}{_SMOOTHED}{more}", figure
     )
@@ -160,8 +159,12 @@ def _smoothed(table: pd.DataFrame, column: str) -> pd.DataFrame:
     return points[column].agg(["mean", "min", "max"]).set_index(points["step"].mean())
 
 
-def _band(axis: Any, spread: pd.DataFrame, alg: str, sign: str = "") -> None:
-    axis.plot(spread.index, spread["mean"], color=colour(alg), marker=sign or (marker(alg) if len(spread) == 1 else ""))
+def _band(axis: Any, spread: pd.DataFrame, alg: str, marked: int = 5) -> None:
+    """About `marked` points get a marker. Each line has them elsewhere, so one that lies under another still shows."""
+    every = max(1, len(spread) // marked)
+    axis.plot(
+        spread.index, spread["mean"], color=colour(alg), marker=marker(alg), markevery=(len(axis.lines) % every, every)
+    )
     if len(spread) == 1:
         axis.vlines(spread.index, spread["min"], spread["max"], color=colour(alg), linewidth=0.8)
     else:

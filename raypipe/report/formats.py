@@ -54,8 +54,15 @@ class Table:
 
     @cached_property
     def texts(self) -> list[list[str]]:
-        """Each column of measured numbers has one number of decimals."""
-        columns = [_texts([row[at] for row in self.rows], at < self.keys) for at in range(len(self.heads))]
+        """The measured numbers under one heading have one number of decimals."""
+        headings, largest = [upper or own for upper, own in self.heads], dict[str, float]()
+        for heading, cell in (each for row in self.rows for each in zip(headings, row, strict=True)):
+            if isinstance(cell, float) and abs(cell) < 1e9:
+                largest[heading] = max(largest.get(heading, 0), abs(cell))
+        columns = [
+            _texts([row[at] for row in self.rows], at < self.keys, largest.get(each, 1))
+            for at, each in enumerate(headings)
+        ]
         return [list(row) for row in zip(*columns, strict=True)]
 
 
@@ -64,8 +71,7 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
-def _texts(cells: list[Any], is_key: bool) -> list[str]:
-    largest = max((abs(each) for each in cells if isinstance(each, float) and abs(each) < 1e9), default=1)
+def _texts(cells: list[Any], is_key: bool, largest: float) -> list[str]:
     decimals = 1 if largest >= 100 else 2 if largest >= 10 else 3
 
     def text(cell: Any) -> str:

@@ -1,11 +1,11 @@
 """What the user sees of a sweep, and the row of a trial that died before it could write its own."""
 
 import time
+from pathlib import Path
 from typing import Any
 
 from ray import tune
 
-from raypipe.errors import first_line
 from raypipe.results.metric_names import headline
 from raypipe.results.trial_rows import trial_rows
 from raypipe.run.display import Display
@@ -48,14 +48,11 @@ class Progress(tune.Callback):
         self._end(trial, f"{'done' if result['finished'] else 'stopped early'}, {self._scores(trial, result)}")
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        own, error = self._of(trial), trial.get_pickled_error()
-        if (cause := getattr(error, "cause", None)) is not None and hasattr(error, "function_name"):
-            reason = str(cause)
-        else:
-            reason = f"The trial's driver died: {first_line(error or RuntimeError('no reason is known'))}."
-        if not any(row["trial"] == own.name and row["error"] for row in self._folder.tables.results()) or cause is None:
-            rows = trial_rows(own.name, self._folder.path / own.name, own.settings, "failed", reason)
-            self._folder.tables.record([rows], self._swept)
+        own, tables = self._of(trial), self._folder.tables
+        if not (reason := next((row["error"] for row in tables.results() if row["trial"] == own.name), None)):
+            last_words = Path(trial.error_file).read_text().strip().splitlines()[-1]
+            reason = f"The process that drove this trial failed: {last_words}"
+            tables.record([trial_rows(own.name, self._folder.path / own.name, own.settings, "failed", reason)], self._swept)
         self._end(trial, f"did not finish. {reason}")
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:

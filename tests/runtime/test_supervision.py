@@ -34,7 +34,7 @@ def at_step(step, action):
     def install(stage):
         update, calls = stage.optimizer.step, iter(range(1, 1 << 30))
         if stage.index == 0:
-            stage.optimizer.step = lambda *given: (next(calls) == step and action(stage), update(*given))
+            stage.optimizer.step = lambda *a, **k: (next(calls) == step and action(stage), update(*a, **k))
 
     return install
 

@@ -78,6 +78,7 @@ def test_a_tuner_of_ones_own_takes_relative_paths_and_a_scheduler_that_pauses_an
     base = settings | {"out": "own", "data": {"shuffle": False, "eval": "eval.jsonl"}}
     monkeypatch.chdir(tmp_path)
     scheduler = PopulationBasedTraining(
+        time_attr="evaluations",
         perturbation_interval=1,
         hyperparam_mutations={"optimizer.lr": [0.25]},
         quantile_fraction=0.5,
