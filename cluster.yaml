@@ -3,6 +3,7 @@
 cluster_name: raypipe
 max_workers: 4
 idle_timeout_minutes: 5
+upscaling_speed: 1.0
 
 provider:
   type: aws
@@ -43,10 +44,13 @@ file_mounts:
   ~/source/LICENSE: ./LICENSE
 cluster_synced_files: []
 
+initialization_commands: []
 setup_commands:
   - test -x ~/venv/bin/pip || (sudo apt-get update -q && sudo apt-get install -qy python3-venv && python3 -m venv ~/venv)
   - grep -q venv/bin ~/.bashrc || echo 'export PATH="$HOME/venv/bin:$PATH"' >> ~/.bashrc
   - ~/venv/bin/pip install --quiet torch==2.13.0 boto3 ~/source
+head_setup_commands: []
+worker_setup_commands: []
 
 # The dashboard listens on the head's loopback alone. `ray dashboard cluster.yaml` reaches it through SSH.
 head_start_ray_commands:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from raypipe.errors import ConfigError
 from raypipe.storage import Location, Remote, locate
 
 _COPY = re.compile(r'[^"]*/runtime_resources/working_dir_files/[^/"]+')
@@ -14,10 +15,12 @@ _COPY = re.compile(r'[^"]*/runtime_resources/working_dir_files/[^/"]+')
 
 def lasting(name: "str | os.PathLike[str] | Remote") -> Location:
     """Where results of that name are kept: never in the temporary copy, which Ray deletes."""
-    place = locate(name)
-    if not isinstance(place, Path) or not (copy := _COPY.match(str(place))):
+    place, job = locate(name), _COPY.match(os.getcwd())
+    if not isinstance(place, Path) or job is None or not place.is_relative_to(Path(job[0]).parents[2]):
         return place
-    kept = Path.home() / "raypipe-results" / place.relative_to(copy[0])
+    if not place.is_relative_to(job[0]):
+        raise ConfigError(f"{name} is in Ray's temporary folder, which is deleted. Name an absolute folder or a URI.")
+    kept = Path.home() / "raypipe-results" / place.relative_to(job[0])
     print(
         f"Warning: {name} is in the job's temporary folder, which Ray deletes, so {kept} on this node takes its place. "
         "To choose for yourself, name an absolute folder or a URI.",

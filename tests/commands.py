@@ -20,7 +20,7 @@ def start(*arguments, program=RAYPIPE, **options):
     return subprocess.Popen(command, text=True, start_new_session=True, preexec_fn=heeding, **options)
 
 
-def finish(process, status=0, seconds=200):
+def finish(process, status=0, seconds=150):
     """All that it printed."""
     with suppress(subprocess.TimeoutExpired):
         process.communicate(timeout=seconds)

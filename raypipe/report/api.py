@@ -45,7 +45,11 @@ def write_report(
     unfinished = "No trial is done, so this reports those that have stopped." * (
         "done" not in {*study.trials["status"]}
     )
-    notices = [printable(each) for each in (unfinished, study.left_out, summary.mixing(study)) if each]
+    notices = [
+        printable(each)
+        for each in (unfinished, study.left_out, summary.mixing(study), summary.unfairness(study))
+        if each
+    ]
     tables = [summary.summary(study, statistics), race.table()]
     appendix = [summary.settings(study, varied_only=False), summary.trial_list(study)]
     title = ", ".join(each.name for each in places)

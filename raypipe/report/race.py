@@ -7,7 +7,7 @@ import pandas as pd
 
 from raypipe.errors import ConfigError, suggestion
 from raypipe.report.formats import Table
-from raypipe.report.study import Study, described
+from raypipe.report.study import UNSHARED, Study, described
 from raypipe.results.metric_names import is_higher_better
 
 _BASELINES = ("gpipe", "1f1b", "sync", "seq")
@@ -105,9 +105,9 @@ def _with_speed_ups(groups: pd.DataFrame, baseline: str) -> pd.DataFrame:
     """A mean over only the trials that got there would flatter their group."""
     flat = groups.reset_index()
     flat["to_target"] = flat["time_to_target"].where(flat["reached"] == flat["trials"])
-    # Nothing else shares a trial's name, its folder or its plan.
-    others = [key for key in groups.index.names[1:] if key not in ("trial", "folder", "cuts", "placement", "schedule")]
-    keys = [flat[key] for key in others] or [pd.Series(0, flat.index)]
-    times = flat[["total_time", "to_target"]]
-    ratios = times.where(flat["alg"] == baseline).groupby(keys, dropna=False).transform("mean") / times.where(times > 0)
+    keys = [flat[key] for key in groups.index.names[1:] if key not in UNSHARED] or [pd.Series(0, flat.index)]
+    times, is_baseline = flat[["total_time", "to_target"]], flat["alg"] == baseline
+    missed = (is_baseline & flat["to_target"].isna()).groupby(keys, dropna=False).transform("any")
+    ratios = times.where(is_baseline).groupby(keys, dropna=False).transform("mean") / times.where(times > 0)
+    ratios["to_target"] = ratios["to_target"].mask(missed)
     return groups.assign(speed_up=ratios["total_time"].to_numpy(), speed_up_to_target=ratios["to_target"].to_numpy())

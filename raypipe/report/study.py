@@ -14,6 +14,8 @@ from raypipe.results.tables import read_table
 from raypipe.results.trial_rows import STATUSES, evals_table, metric_columns, results_table, setting_types
 from raypipe.storage import Location
 
+UNSHARED = ("trial", "folder", "cuts", "placement", "schedule")
+"""What a trial can't be expected to share with one of another algorithm."""
 _WHOLE_NUMBERS = {"int64": pd.Int64Dtype()}
 
 
@@ -41,6 +43,8 @@ class Study:
             reason = next(iter(everything["error"].dropna()), "")
             raise ConfigError(f"No trial has results to report. The reason for the first: {reason}")
         trials = everything[everything["status"] == status].reset_index(drop=True)
+        if (trained := trials["steps_done"] > 0).any():  # the others are evaluations, which would win every race
+            trials = trials[trained].reset_index(drop=True)
         available = [each for each in metric_columns(trials.columns) if trials[each].notna().any()]
         _check("--by", by, [*setting_types(), "trial", "folder"], "Name a setting, as in --by alg,optimizer.lr.")
         for option, names in (("--metrics", metrics), ("--score", [score] if score else [])):
@@ -62,7 +66,11 @@ class Study:
     @property
     def left_out(self) -> str | None:
         counts = Counter(self.everything["status"]) - Counter(self.trials["status"])
-        listed = ", ".join(f"{counts[each]} {each}" for each in STATUSES if counts[each])
+        listed = ", ".join(
+            f"{counts[each]} {'with no step' if each == self.trials['status'][0] else each}"
+            for each in STATUSES
+            if counts[each]
+        )
         return f"{counts.total()} of {len(self.everything)} trials are left out: {listed}." if counts else None
 
     @property

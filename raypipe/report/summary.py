@@ -1,13 +1,12 @@
 """The tables of a report that describe its groups and its settings."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from raypipe.report.formats import Table
-from raypipe.report.study import Study, described, shown
+from raypipe.report.study import UNSHARED, Study, described, shown
 from raypipe.results.trial_rows import setting_types
 
 STATISTICS = ("count", "mean", "std", "min", "25%", "50%", "75%", "max")
@@ -47,20 +46,34 @@ def trial_list(study: Study) -> Table:
 
 def mixing(study: Study) -> str | None:
     """A warning, if a group's spread comes from more than the seed."""
-    keys = [key for key in setting_types() if key in study.trials and key not in _NO_EFFECT and key not in study.by]
-    if not (varied := [key for key in keys if study.trials[key].nunique(dropna=False) > 1]):
+    if (mixed := _differences(study, study.by)).empty:
         return None
-    differs = study.groups[varied].nunique(dropna=False) > 1
-    if (mixed := differs[differs.any(axis=1)]).empty:
-        return None
-    counts = Counter(key for _, row in mixed.iterrows() for key in varied if row[key])
-    causes = [key for key in counts if key not in _PLANNED] or list(counts)  # the plan follows from the others
+    causes = [key for key in mixed if key not in _PLANNED] or list(mixed)  # the plan follows from the others
     first = mixed.index[0]
     return (
-        f"{len(mixed)} of {len(differs)} groups mix trials that differ in more than the seed, first "
+        f"{len(mixed)} of {study.groups.ngroups} groups mix trials that differ in more than the seed, first "
         f"{described(study.by, first if isinstance(first, tuple) else [first])}. They differ in {', '.join(causes)}. "
         f"To keep them apart, use --by {','.join([*study.by, *causes])}."
     )
+
+
+def unfairness(study: Study) -> str | None:
+    """A warning, if algorithms that are compared differ in more than the planner's choices."""
+    others = [key for key in study.by if key not in ("alg", *UNSHARED)]
+    known = {"alg", *_PLANNED, *_differences(study, study.by)}
+    if causes := [key for key in _differences(study, others) if key not in known]:
+        return f"The trials that are compared also differ in {', '.join(causes)}, so a speed-up is not of alg alone."
+    return None
+
+
+def _differences(study: Study, by: list[str]) -> pd.DataFrame:
+    """The groups within which settings differ, by those settings."""
+    trials = study.trials
+    keys = [key for key in setting_types() if key in trials and key not in _NO_EFFECT and key not in by]
+    if not (varied := [key for key in keys if trials[key].nunique(dropna=False) > 1]):
+        return pd.DataFrame()
+    differs = trials.groupby(by or (lambda _: 0), dropna=False)[varied].nunique(dropna=False) > 1
+    return differs.loc[differs.any(axis=1), differs.any()]
 
 
 def _distinct(column: pd.Series) -> list[str]:

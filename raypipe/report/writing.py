@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Sequence
 from importlib import resources
@@ -20,6 +21,9 @@ from raypipe.report.study import Study
 from raypipe.storage import Location
 
 _PIXELS_PER_INCH = 110  # on the page
+_OWN_PLOT = re.compile(
+    r"((score|time)_(bars|by_\w+)|score_against_time|(loss|score|gap|grad_norm)_per_(step|epoch|stage)|stage_time)\.(png|pdf)"
+)
 
 
 def write_files(
@@ -36,7 +40,7 @@ def write_files(
     for table in (*tables, *appendix):
         for suffix, write in FORMATS.values():
             write_text(folder / f"{table.name}.{suffix}", write(table))
-    for earlier in [each for each in pictures.iterdir() if each.name.endswith((".png", ".pdf"))]:
+    for earlier in [each for each in pictures.iterdir() if picture_forms and _OWN_PLOT.fullmatch(each.name)]:
         earlier.unlink()
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of glyphs that the font lacks, and of panels with nothing in them

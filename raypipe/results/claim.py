@@ -49,13 +49,17 @@ class ClaimedFolder:
                 self._open()
                 if self.record is not None:
                     raise ConfigError(f"out={self.path} was just taken by another {self.kind}. Choose another out.")
+            elif self.read_record(self.path) != self.record:
+                raise ConfigError(
+                    f"out={self.path} was written by another command while this one started. Run it again."
+                )
             self.write_record(record)
         except OSError as error:
             raise ConfigError(f"out={self.path} can't be written: {_reason(error)}. Choose another out.") from None
 
     def write_record(self, record: dict[str, Any]) -> None:
         self.lock.hold()
-        record = {"format": self.format} | record
+        record = json.loads(json.dumps({"format": self.format} | record))
         write_json(self.path / f"{self.kind}.json", record)
         self.record = record
 

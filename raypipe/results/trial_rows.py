@@ -59,6 +59,11 @@ def trial_rows(
     return facts | metrics | _cells(settings), tables.evals
 
 
+def differing(row: Row, settings: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
+    """Those of `keys` that `settings` fixes, and that `row` has another value of."""
+    return [key for key in keys if _cell(settings.get(key), setting_types()[key]) not in (None, row[key])]
+
+
 def as_table(rows: list[Row], leading: Iterable[str]) -> Any:
     """With the `leading` columns, then the metrics, and then the other settings."""
     present = dict.fromkeys(key for row in rows for key in row)

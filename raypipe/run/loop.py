@@ -69,8 +69,8 @@ class Loop:
         board = Board(folder.spool, "tensorboard", self.step + bool(self.step))
         self.log = StepLog(self.job, plan, self.tables, display, board)
         self.evaluator = Evaluator(prepared, plan, pipeline, self.tables, display, board, self._during_evaluation)
-        self._end, self._is_cut = self.step, False
-        """Of the stretch under way."""
+        self._end, self._is_cut = self.step, True
+        """Of the latest stretch: its last step, and whether it ended before the one that the config fixes."""
 
     def run(self) -> Training:
         try:
@@ -141,10 +141,11 @@ class Loop:
         period = config.eval_every or self.job.order.steps_per_epoch
         due = self.step == self.job.steps or (self.step % period == 0 if self.step else config.eval_at_start)
         done = {row["set"] for row in self.tables.evals if row["step"] == self.step}
-        for name in [name for name in self.job.evals if due and name not in done]:
+        for name in (missing := [name for name in self.job.evals if due and name not in done]):
             self._write_tables()
             self.evaluator.evaluate(name, self.step, self.job.order.epoch(self.step), self.tables.total_time)
-        return due and bool(self.job.evals)
+        self._heed_signal()
+        return bool(missing)
 
     def _save(self) -> None:
         is_last = self.step == self.job.steps

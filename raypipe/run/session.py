@@ -57,6 +57,8 @@ def supervised(
         result = Tables.read(folder.path).result()
         display.conclude(f"This run had already finished.\n{result_summary(result)}")
         return result
+    if folder.record is not None:
+        folder.lock.hold()  # through any wait for nodes
     display.status("Starting Ray")
     with open_site() as site:
         short_at: list[int] | None = None

@@ -26,9 +26,10 @@ class Signals:
                     stack.callback(signal.signal, number, before)
             try:
                 yield
-            except Exception:
-                if self.caught is None:  # otherwise the same signal has probably reached the stages
+            except Exception as error:
+                if self.caught is None:
                     raise
+                self.caught.add_note(f"It could not save first. {error}")  # the signal may have reached the stages too
         if self.caught is not None:
             raise self.caught
 

@@ -20,6 +20,7 @@ from raypipe.runtime.actor import Lane, Line, Whereabouts
 
 _PING_SECONDS = 1.0
 _SAMPLES = 10
+_START_PATIENCE = 900.0  # its node may have to install a runtime environment first
 _NODE_PATIENCE = 60.0  # at least; a look at a process may have to start a worker on a busy node
 
 
@@ -44,7 +45,10 @@ class Watchdog:
         if self._ping is None:
             if self._where is None or now - self._alive > _PING_SECONDS:
                 self._ping, self._alive = self.line(Lane.CONTROL, "ping"), now
-        elif self._where is not None and now - self._alive > timeout / 4:
+        elif self._where is None:
+            if now - self._alive > _START_PATIENCE:
+                raise StageLostError(f"The process of stage {self.stage} has not started in {_START_PATIENCE:g} s.")
+        elif now - self._alive > timeout / 4:
             self._examine(self._where, now, timeout)
 
     def _examine(self, where: Whereabouts, now: float, timeout: float) -> None:

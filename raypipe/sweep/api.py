@@ -11,7 +11,7 @@ from raypipe.job_paths import lasting
 from raypipe.results.folder import new_folder_name
 from raypipe.results.loading import load_results
 from raypipe.results.sweep_tables import RESULTS
-from raypipe.results.trial_rows import STATUSES
+from raypipe.results.trial_rows import STATUSES, differing
 from raypipe.run.chatter import Chatter
 from raypipe.run.display import open_display
 from raypipe.run.objects import Handed
@@ -42,6 +42,9 @@ def run_sweep(config: ConfigSource = None, overrides: Iterable[str] = (), *, qui
         for each in (each for each in trials if each.identity in before):
             each.name = before[each.identity]["trial"]
         open_ones = [each for each in trials if before.get(each.identity, {}).get("status") not in ended]
+        for each in (each for each in trials if before.get(each.identity, {}).get("status") in ended):
+            for key in differing(before[each.identity], each.settings, ("stages", "replicas", "cuts", "placement")):
+                display.warn(f"Trials that have ended are kept, though they ran with another {key}.")
         if any(each.problem is None or each.identity not in before for each in open_ones):
             display.status("Loading torch and transformers")
             with hurried():

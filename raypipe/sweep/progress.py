@@ -7,7 +7,7 @@ from typing import Any
 from ray import tune
 
 from raypipe.results.metric_names import headline
-from raypipe.results.trial_rows import trial_rows
+from raypipe.results.trial_rows import Status, trial_rows
 from raypipe.run.display import Display
 from raypipe.runtime.reservation import REMIND_SECONDS, awaited
 from raypipe.sweep.folder import SweepFolder
@@ -44,15 +44,17 @@ class Progress(tune.Callback):
             self._display.say(f"{self._of(trial).name}: {self._scores(trial, result)}")
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        result = trial.last_result
+        result, own = trial.last_result, self._of(trial)
+        if not result["finished"]:
+            self._record(own, "stopped")
         self._end(trial, f"{'done' if result['finished'] else 'stopped early'}, {self._scores(trial, result)}")
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        own, tables = self._of(trial), self._folder.tables
-        if not (reason := next((row["error"] for row in tables.results() if row["trial"] == own.name), None)):
-            last_words = Path(trial.error_file).read_text().strip().splitlines()[-1]
-            reason = f"The process that drove this trial failed: {last_words}"
-            tables.record([trial_rows(own.name, self._folder.path / own.name, own.settings, "failed", reason)], self._swept)
+        own, trace = self._of(trial), Path(trial.error_file).read_text()
+        reason = next((row["error"] for row in self._folder.tables.results() if row["trial"] == own.name), None)
+        if not reason or reason not in trace:  # then any row is that of an earlier attempt
+            reason = f"The process that drove this trial failed: {trace.strip().splitlines()[-1]}"
+            self._record(own, "failed", reason)
         self._end(trial, f"did not finish. {reason}")
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
@@ -62,6 +64,10 @@ class Progress(tune.Callback):
         elif now > self._remind_at and (stages := pending[0].placement_group_factory.bundles[1:]):
             self._display.say(awaited(stages[0], len(stages)))
             self._remind_at = now + REMIND_SECONDS
+
+    def _record(self, own: Trial, status: Status, reason: str | None = None) -> None:
+        rows = trial_rows(own.name, self._folder.path / own.name, own.settings, status, reason)
+        self._folder.tables.record([rows], self._swept)
 
     def _of(self, trial: Any) -> Trial:
         return self._trials[trial.config["trial"]]

@@ -58,10 +58,11 @@ def read_space(source: ConfigSource, overrides: Iterable[str] = ()) -> Space:
     (base, swept, search), (changes, more_swept, more_search) = map(
         _parted, (read_settings(source), read_overrides(overrides))
     )
-    base, swept = with_changes(base, changes), {key: swept[key] for key in swept if key not in changes} | more_swept
+    swept |= {key: [value] for key, value in changes.items() if key in swept} | more_swept
+    base = with_changes(base, changes)
     for key in (*base, *swept):
         check_key(key)
-    if not swept and not changes:
+    if not swept:
         raise ConfigError("There is nothing to sweep. Add a `sweep` section, or an override such as sweep.seed=[0,1].")
     if "out" in swept:
         raise ConfigError("out can't be swept: each trial gets a folder under it. Move it out of the sweep section.")

@@ -4,12 +4,14 @@ Each trial's driver is an actor on the node where the sweep was started. So it f
 and outlives the loss of a stage's node.
 """
 
+import json
 import os
 import sys
 from collections.abc import Mapping
 from contextlib import chdir
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import ray
@@ -17,7 +19,7 @@ from ray import tune
 
 from raypipe.config import Config, flatten, load_config
 from raypipe.config.reading import with_changes
-from raypipe.disk import cache_folder, fingerprint
+from raypipe.disk import cache_folder, fingerprint, write_json
 from raypipe.errors import ConfigError, RunError
 from raypipe.imports import hurried
 from raypipe.results.sweep_tables import SweepTables
@@ -33,6 +35,9 @@ from raypipe.sweep.space import plain
 if TYPE_CHECKING:
     from raypipe.sweep.site import TrialSite
     from raypipe.sweep.trial import RunningTrial
+
+DRIVER_SHARE = 0.001
+"""Of the resource that names its node."""
 
 # No secret is among these: Tune writes a trainable to the disk.
 _INHERITED = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_DATASETS_CACHE", "AWS_ENDPOINT_URL", "AWS_REGION")
@@ -52,6 +57,9 @@ class Recipe:
     """Default: the folder of Tune's experiment."""
     directory: str = field(default_factory=os.getcwd)
     environment: Mapping[str, str] = field(default_factory=_environment)
+
+    records_stops: ClassVar[bool] = True
+    """Whether a trial that is ended from outside writes its own row."""
 
     def name(self, parameters: Mapping[str, Any], trial_id: str) -> str:
         return f"trial-{trial_id}"
@@ -81,7 +89,7 @@ class PipelineTrainable(tune.Trainable):
             stages = _stage_bundles(load_config(cls.recipe.settings(config)))
         except ConfigError:
             stages = []  # the trial will find the same fault, and report it
-        return tune.PlacementGroupFactory([{_this_node(_session()): 0.001}, *stages], strategy="PACK")
+        return tune.PlacementGroupFactory([{_this_node(_session()): DRIVER_SHARE}, *stages], strategy="PACK")
 
     def setup(self, config: dict[str, Any]) -> None:
         os.environ.update(self.recipe.environment)
@@ -119,22 +127,29 @@ class PipelineTrainable(tune.Trainable):
         warnings, self._warnings = "\n".join(filter(None, self._warnings)), []
         return result | {"warnings": warnings}
 
-    def save_checkpoint(self, checkpoint_dir: str) -> dict[str, Any]:
-        """Tune's checkpoint only points to the run's own."""
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        """Tune's checkpoint only points to the run's own. Tune may put a later one into the same folder."""
         if self._trial is not None:
             self._trial.save()
-        return {"trial": self.trial_id, "parameters": self._parameters, "name": self._name, "step": self._saved}
+        pointer = {"owner": self._owner, "name": self._name, "step": self._saved}
+        write_json(Path(checkpoint_dir, f"{self.iteration}.json"), pointer)
 
-    def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def load_checkpoint(self, checkpoint_dir: str) -> None:
         """That of another trial, or with other settings, as in population-based training, begins a new run."""
         self._end("stopped")
-        self._saved = checkpoint["step"]
-        if (checkpoint["trial"], checkpoint["parameters"]) == (self.trial_id, self._parameters):
-            self._name = checkpoint["name"]
+        path = min(Path(checkpoint_dir).glob("*.json"), key=lambda each: abs(int(each.stem) - self.iteration))
+        pointer = json.loads(path.read_bytes())
+        self._saved = pointer["step"]
+        if pointer["owner"] == self._owner:
+            self._name = pointer["name"]
         else:
             own = self.recipe.name(self._parameters, self.trial_id)
-            self._name = f"{own}-from-{fingerprint(checkpoint, self._parameters)[:6]}"
-            self._origin = self._root / checkpoint["name"], checkpoint["step"]
+            self._name = f"{own}-from-{fingerprint(pointer, self._owner)[:6]}"
+            self._origin = self._root / pointer["name"], pointer["step"]
+
+    @property
+    def _owner(self) -> str:
+        return fingerprint(self.trial_id, self._parameters)
 
     def cleanup(self) -> None:
         try:
@@ -164,7 +179,7 @@ class PipelineTrainable(tune.Trainable):
         trial, self._trial = self._trial, None
         if trial is not None:
             try:
-                if status is not None:
+                if status == "done" or (status == "stopped" and self.recipe.records_stops):
                     self._record(status)
             finally:
                 trial.close()

@@ -1,21 +1,19 @@
 """Running the listed trials of a sweep on Tune."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import ray
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler
+from ray.util.placement_group import PlacementGroup
 
 from raypipe.config import Config, flatten
 from raypipe.disk import cache_folder
-from raypipe.results.metric_names import is_higher_better
-from raypipe.results.sweep_tables import SweepTables
-from raypipe.results.tables import Tables
 from raypipe.results.trial_rows import trial_rows
 from raypipe.run.chatter import Chatter
 from raypipe.run.display import Display
@@ -23,8 +21,9 @@ from raypipe.runtime.cluster import connect
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.listing import Trial, refuse_if_none_is_possible, shared_settings
 from raypipe.sweep.progress import Progress
-from raypipe.sweep.space import Search, Space
-from raypipe.sweep.trainable import Recipe, trainable_for
+from raypipe.sweep.space import Space
+from raypipe.sweep.stopping import Asha
+from raypipe.sweep.trainable import DRIVER_SHARE, Recipe, trainable_for
 from raypipe.sweep.vetting import Vetting
 
 _TUNE = {
@@ -40,6 +39,7 @@ _LISTED_PROBLEMS = 10
 class _Listed(Recipe):
     """Tune gets each trial's number alone. It would take a setting such as `{eval: ...}` for code to run."""
 
+    records_stops = False  # only the scheduler's stops are for good, and `Progress` knows those
     trials: list[Trial] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
 
@@ -68,6 +68,7 @@ def run_trials(
     chatter.capture()
     vetting = Vetting(open_ones, display)
     vetting.against_models()
+    folder.check_contents(vetting.contents)
     refuse_if_none_is_possible(trials)
     if not any(each.problem is None for each in open_ones):
         return _begin(space, trials, open_ones, folder, display)
@@ -77,7 +78,7 @@ def run_trials(
         refuse_if_none_is_possible(trials)
         _begin(space, trials, open_ones, folder, display)
         if possible := [each for each in open_ones if each.problem is None]:
-            with patch.dict(os.environ, _TUNE):
+            with patch.dict(os.environ, _TUNE), _ending_trials():
                 _tuner(space, possible, folder, scratch, display).fit()
 
 
@@ -104,7 +105,7 @@ def _begin(space: Space, trials: list[Trial], open_ones: list[Trial], folder: Sw
 def _tuner(space: Space, trials: list[Trial], folder: SweepFolder, scratch: str, display: Display) -> Any:
     search = space.search
     progress = Progress(trials, space.swept, folder, search.scheduler and search.metric, display)
-    scheduler = _asha(search, folder.tables) if search.scheduler else None
+    scheduler = Asha(search, folder.tables, trials) if search.scheduler else None
     return tune.Tuner(
         trainable_for(_Listed({}, str(folder.path), trials=trials, keys=space.swept)),
         param_space={"trial": tune.grid_search(list(range(len(trials))))},
@@ -113,19 +114,14 @@ def _tuner(space: Space, trials: list[Trial], folder: SweepFolder, scratch: str,
     )
 
 
-def _asha(search: Search, tables: SweepTables) -> Any:
-    """It is told of the trials that ended before, so a resumed sweep stops trials as an unbroken one would."""
-    scheduler = ASHAScheduler(
-        time_attr="evaluations",
-        metric=search.metric,
-        mode="max" if is_higher_better(search.metric) else "min",
-        max_t=search.grace * search.reduction**12,
-        grace_period=search.grace,
-        reduction_factor=search.reduction,
-    )
-    for name in (row["trial"] for row in tables.results() if row["status"] in ("done", "stopped")):
-        past, trial = Tables.read(tables.folder / name, names=("steps", "evals")), SimpleNamespace(trial_id=name)
-        scheduler.on_trial_add(None, trial)
-        for count, step in enumerate(sorted({row["step"] for row in past.evals} - {0}), start=1):
-            scheduler.on_trial_result(None, trial, past.up_to(step).metrics | {"evaluations": count})
-    return scheduler
+@contextmanager
+def _ending_trials() -> Iterator[None]:
+    """Tune leaves its trials running after an interrupt. Removing their placement groups ends all their actors."""
+    job, before = ray.get_runtime_context().get_job_id(), set(ray.util.placement_group_table())
+    try:
+        yield
+    except KeyboardInterrupt:
+        for key, group in ray.util.placement_group_table().items():
+            if key not in before and key.endswith(job) and DRIVER_SHARE in group["bundles"][0].values():
+                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
+        raise

@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from raypipe.config import Config
+from raypipe.disk import fingerprint
 from raypipe.errors import ConfigError
+from raypipe.job_paths import portable
 from raypipe.planner.layout import given_layout
 from raypipe.results.folder import OPERATIONAL
 from raypipe.run.display import Display
@@ -26,6 +28,7 @@ class Vetting:
         self._trials, self._display = trials, display
         self._outcomes: dict[str, Any] = {}
         self._graphs: dict[str, Any] = {}
+        self.contents: dict[str, dict[str, str]] = {}
 
     def against_models(self) -> None:
         self._each(self._check_model)
@@ -48,11 +51,15 @@ class Vetting:
             key for key in trial.settings if key in _AFTER_PREPARING or key.startswith(("optimizer.", "checkpoint."))
         ]
         needs = trial.settings | dict.fromkeys(later)
-        self._graphs[trial.name] = self._once(
-            needs, lambda: prepare(config.updated(**_NO_LAYOUT), self._display).job.graph
-        )
+        self._graphs[trial.name], contents = self._once(needs, partial(self._prepare, config))
+        sources = config.model, config.data.train, config.data.eval, config.data.subset, config.task
+        self.contents[fingerprint(portable(sources))] = contents
         if config.stages is not None:
             given_layout(config, self._graphs[trial.name], config.pipeline_stages)
+
+    def _prepare(self, config: Config) -> tuple[Any, dict[str, str]]:
+        prepared = prepare(config.updated(**_NO_LAYOUT), self._display)
+        return prepared.job.graph, prepared.contents
 
     def _check_devices(self, cluster: Cluster, trial: Trial, config: Config) -> None:
         config, resources = for_trial(config, cluster)

@@ -87,8 +87,17 @@ def test_a_group_that_mixes_more_than_seeds_is_warned_of(tmp_path):
     assert "Warning" not in report(tmp_path, "--plots=none", "--by=alg,batch,optimizer.lr").stderr
 
 
+def test_algorithms_that_ran_on_other_models_are_not_compared_in_silence(tmp_path):
+    folders = [write_sweep(tmp_path / alg, algs=[alg], more={"model": alg}) for alg in ("gpipe", "stale")]
+    assert "also differ in model, so a speed-up is not of alg alone" in report(*folders, "--plots=none").stderr
+
+
 def test_every_plot_is_written_in_the_colours_of_its_algorithms_and_the_page_needs_nothing_else(tmp_path):
+    (tmp_path / "report/plots").mkdir(parents=True)
+    for name in ("mine.pdf", "time_by_seed.png"):
+        (tmp_path / "report/plots" / name).touch()
     report(write_sweep(tmp_path), "--plots=png,pdf")
+    assert (tmp_path / "report/plots/mine.pdf").exists()
     pictures = {each.stem: each for each in (tmp_path / "report/plots").glob("*.png")}
     assert set(pictures) == {
         *("score_against_time", "loss_per_step", "loss_per_epoch", "score_per_epoch", "grad_norm_per_stage"),

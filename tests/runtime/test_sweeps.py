@@ -1,5 +1,8 @@
 """Sweeps on real Tune."""
 
+import os
+import signal
+import threading
 from pathlib import Path
 
 import pandas as pd
@@ -11,7 +14,7 @@ from ray.tune.schedulers import PopulationBasedTraining
 
 import raypipe
 from raypipe.config.reading import KEYS
-from tests import reference, samples
+from tests import reference, samples, zoo
 from tests.harness import assert_same_weights, run, stage_processes, wait_until, weights
 
 
@@ -43,6 +46,23 @@ def test_more_trials_than_devices_queue_and_each_is_the_run_of_its_config(
             pd.read_parquet(out / row["trial"] / "steps.parquet")["seconds"].sum()
         )
         assert_same_weights(out / row["trial"] / "model", weights(alone.path / "model"), tolerance=0)
+    assert_all_is_freed(cluster)
+    zoo.write_rows(tmp_path / "train.jsonl", rows[1:])
+    with pytest.raises(raypipe.ConfigError, match="the data has changed"):
+        raypipe.run_sweep(settings, ["sweep.seed=[2]"])
+
+
+def test_an_interrupted_sweep_frees_a_cluster_that_is_not_its_own(cluster, settings_for, rows):
+    settings = settings_for(
+        "gpt2", rows, sweep={"seed": [0, 1]}, device="cpu", stages=1, steps=10**6, search={"parallel": 1}
+    )
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(
+        target=lambda: (wait_until(stage_processes), os.kill(os.getpid(), signal.SIGINT)), daemon=True
+    ).start()
+    with pytest.raises(KeyboardInterrupt):
+        raypipe.run_sweep(settings)
+    signal.signal(signal.SIGINT, before)
     assert_all_is_freed(cluster)
 
 

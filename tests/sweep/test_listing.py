@@ -52,6 +52,11 @@ def test_loguniform_is_even_in_the_exponent():
     assert sum(math.log10(each.config.optimizer.lr) for each in trials) / 300 == pytest.approx(-4, abs=0.2)
 
 
+def test_fixing_a_swept_key_chooses_among_the_same_trials():
+    whole, part = trials_of({"stages": [2, 4]}), trials_of({"stages": [2, 4]}, "stages=4")
+    assert [each.name for each in part] == [whole[1].name] != [whole[0].name]
+
+
 def test_a_trial_keeps_its_identity_when_a_key_moves_into_the_grid_or_the_devices_change():
     (before,) = trials_of({"alg": ["stale"]}, seed=1, stages=2)
     after = trials_of({"alg": ["stale"], "seed": [0, 1]}, stages=4)
