@@ -143,7 +143,7 @@ def settings_in(folder, steps):
 def chaos(folder, faults, draw, algs=ALGS, per_run=13):
     """`faults` has a kind and a moment for each. Yields each one once its run has trained on."""
     faults, settings = list(faults), settings_in(folder, 12 * min(per_run, len(faults)) + 12)
-    with Nodes(RAYPIPE_CACHE=str(folder / "cache")) as nodes:
+    with Nodes("127.0.0.2", RAYPIPE_CACHE=str(folder / "cache")) as nodes:  # on 127.0.0.1 Ray allows one node
         nodes.head(0)
         workers = [nodes.worker(1), nodes.worker(1)]
         for number, alg in zip(count(), cycle(algs)):
