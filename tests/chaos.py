@@ -20,11 +20,12 @@ import pandas as pd
 import psutil
 import torch
 import transformers
+import yaml
 
 from tests import zoo
 from tests.cluster.nodes import Nodes
-from tests.commands import finish, kill_tree, write_config
-from tests.harness import assert_same_weights, stage_processes, weights
+from tests.commands import kill_tree, write_config
+from tests.harness import assert_same_weights, run, stage_processes, weights
 
 KINDS = ("stage killed", "stage frozen", "node removed", "driver killed")
 MOMENTS = ("step", "evaluation", "save")
@@ -47,7 +48,7 @@ class Victim:
 
     def __init__(self, nodes, workers, config, out):
         self.nodes, self.workers, self.config, self.out = nodes, workers, config, out
-        self.log = out.with_suffix(".log")
+        self.log, self.seen = out.with_suffix(".log"), {}
         self.start()
 
     def start(self):
@@ -115,7 +116,7 @@ class Victim:
         return self._last_step("steps") > json.loads((self.out / "run.json").read_text())["steps"] - 2 * EVALUATE_EVERY
 
     def _last_step(self, table):
-        path, seen = self.out / f"{table}.parquet", vars(self).setdefault("_seen", {})
+        path, seen = self.out / f"{table}.parquet", self.seen
         stamp = path.stat().st_mtime_ns if path.exists() else None
         if stamp is not None and seen.get(table, (None,))[0] != stamp:
             seen[table] = stamp, max(pd.read_parquet(path, columns=["step"])["step"], default=0)
@@ -133,10 +134,12 @@ def settings_in(folder, steps):
         name: zoo.write_rows(folder / f"{name}.jsonl", zoo.ragged_rows(size, size))
         for name, size in (("train", 90), ("eval", 100))
     }
-    run = {"batch": 8, "agg": 2, "steps": steps, "eval_every": EVALUATE_EVERY, "checkpoint": {"every": SAVE_EVERY}}
+    length = {"batch": 8, "agg": 2, "steps": steps, "eval_every": EVALUATE_EVERY, "checkpoint": {"every": SAVE_EVERY}}
     devices = {"stages": 2, "cpus_per_stage": 1, "retries": 1000, "freeze_timeout": 4}
     return (
-        {"model": str(folder / "model"), "task": "causal_lm", "data": data, "optimizer": {"lr": 1e-3}} | run | devices
+        {"model": str(folder / "model"), "task": "causal_lm", "data": data, "optimizer": {"lr": 1e-3}}
+        | length
+        | devices
     )
 
 
@@ -147,20 +150,20 @@ def chaos(folder, faults, draw, algs=ALGS, per_run=13):
         nodes.head(0)
         workers = [nodes.worker(1), nodes.worker(1)]
         for number, alg in zip(count(), cycle(algs)):
-            config, calm = write_config(folder / f"{alg}.yaml", settings | {"alg": alg}), folder / f"{alg}-calm"
-            finish(nodes.raypipe("train", config, f"out={calm}"))
+            config = write_config(folder / f"{alg}.yaml", settings | {"alg": alg})
             victim, kept = Victim(nodes, workers, config, folder / f"{alg}-{number}"), []
             victim.wait_for(victim.boards)
             while faults and len(kept) < per_run and (outcome := victim.strike(*faults[0], draw)):
                 kept.append(outcome[1])
                 yield Fault(alg, *faults.pop(0), outcome[0], outcome[2])
             victim.wait_for(lambda: False)
-            assert_undisturbed(victim.out, calm, kept)
+            assert_undisturbed(victim.out, kept)
             if not faults:
                 return
 
 
-def assert_undisturbed(out, calm, kept):
+def assert_undisturbed(out, kept):
+    calm = run(yaml.safe_load((out / "config.yaml").read_text()) | {"out": f"{out}-calm"}).path
     assert_same_weights(out / "model", weights(calm / "model"), tolerance=0)
     for name, times in (("steps", "seconds"), ("evals", "total_time")):
         ours, theirs = (pd.read_parquet(each / f"{name}.parquet").drop(columns=times) for each in (out, calm))
@@ -174,6 +177,7 @@ def main():
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    torch.set_num_threads(1)  # as in a stage
     draw, kinds = random.Random(arguments.seed), list(product(KINDS, MOMENTS))
     faults = [each for _ in range(0, arguments.faults, len(kinds)) for each in draw.sample(kinds, len(kinds))]
     with tempfile.TemporaryDirectory() as folder:

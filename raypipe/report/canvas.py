@@ -30,7 +30,7 @@ STYLE: dict[Any, Any] = {
     "pdf.fonttype": 42,
     "savefig.dpi": 170,
 }
-MOST_PANELS = 12
+MOST_PANELS = 9
 
 # The same in every report. The commonest algorithms have the colours of Okabe and Ito, which colour-blind readers can
 # tell apart.
@@ -84,9 +84,10 @@ def varied_keys(study: Study) -> list[str]:
 
 def panels(study: Study, keys: Sequence[str] | None = None, most: int = MOST_PANELS) -> tuple[list[Panel], str]:
     """One for each combination of `keys`, and a sentence if there are too many to show."""
+    trials = study.trials[list(dict.fromkeys(["folder", "alg", *study.by, study.score, "total_time"]))]
     if not (keys := varied_keys(study) if keys is None else keys):
-        return [Panel("", study.trials)], ""
-    found = [Panel(label(described(keys, values)), each) for values, each in study.trials.groupby(keys, dropna=False)]
+        return [Panel("", trials)], ""
+    found = [Panel(label(described(keys, values)), each) for values, each in trials.groupby(keys, dropna=False)]
     return found[:most], f" These are the first {most} of {len(found)} combinations of settings." * (len(found) > most)
 
 

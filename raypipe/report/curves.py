@@ -134,7 +134,7 @@ def _per_stage(study: Study, column: str, name: str, meaning: str) -> Plot | Non
         for (_, alg), table in (each for each in tables.items() if each[0][0] == row):
             _band(axis, _smoothed(table[table["stage"] == stage], column), alg)
         axis.set_title("\n".join(filter(None, [shown[row].title, f"stage {stage}"])))
-        if not axis.lines:
+        if not any(len(each.get_xdata()) for each in axis.lines):
             axis.text(0.5, 0.5, "none", color=_GREY, ha="center", transform=axis.transAxes)
             axis.set_xlim(0, max(each["step"].max() for each in tables.values()))
         axis.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))

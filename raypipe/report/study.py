@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from raypipe.errors import ConfigError, suggestion
 from raypipe.results.loading import gather
@@ -30,7 +31,7 @@ class Study:
     metrics: list[str]
     score: str
     folders: dict[str, Location]
-    _tables: dict[tuple[str, str], pd.DataFrame] = field(default_factory=dict)
+    _tables: dict[tuple[str, ...], pd.DataFrame] = field(default_factory=dict)
 
     @staticmethod
     def of(places: list[Location], by: Sequence[str], metrics: Sequence[str], score: str | None) -> "Study":
@@ -50,7 +51,7 @@ class Study:
         for option, names in (("--metrics", metrics), ("--score", [score] if score else [])):
             _check(option, names, available, f"These trials have: {', '.join(available)}.")
         score = score or headline(available, trials["data.preset"].iloc[0])
-        usual = [score, *(each for each in available if each not in ("loss", "total_time")), "total_time"]
+        usual = [score, "total_time", *(each for each in available if each != "loss")]
         counted = set(trials["folder"])
         evals = [each for row, own, _ in found if row["folder"] in counted for each in _on_set_of(score, own)]
         folders = {row["folder"]: folder for row, _, folder in found}
@@ -80,12 +81,14 @@ class Study:
 
     def table(self, trials: pd.DataFrame, name: str) -> pd.DataFrame:
         """steps.parquet or stages.parquet of those trials, with their `folder`. A trial that lacks it adds nothing."""
-        for folder in (each for each in trials["folder"] if (each, name) not in self._tables):
-            path = self.folders[folder] / f"{name}.parquet"
-            rows = read_table(path).to_pandas(use_threads=False) if path.is_file() else pd.DataFrame()
-            self._tables[folder, name] = rows.assign(folder=folder)
-        parts = [self._tables[each, name] for each in trials["folder"] if len(self._tables[each, name])]
-        return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
+        if (key := (name, *trials["folder"])) not in self._tables:
+            paths = {each: self.folders[each] / f"{name}.parquet" for each in trials["folder"]}
+            parts = {each: read_table(path) for each, path in paths.items() if path.is_file()}
+            named = [part.append_column("folder", pa.repeat(each, len(part))) for each, part in parts.items()]
+            self._tables[key] = (
+                pa.concat_tables(named, promote_options="default").to_pandas() if named else pd.DataFrame()
+            )
+        return self._tables[key]
 
 
 def described(keys: Sequence[str], values: Sequence[Any]) -> str:

@@ -52,7 +52,10 @@ def write_files(
 
 
 def _drawn(plot: Plot, folder: Location, forms: Sequence[str]) -> tuple[Any, ...]:
-    contents = {}
+    contents, layout = {}, plot.figure.get_layout_engine()
+    assert layout is not None
+    layout.execute(plot.figure)
+    plot.figure.set_layout_engine(None)  # or each saving would draw it twice, to lay it out again
     for form in dict.fromkeys(["png", *forms]):
         plot.figure.savefig(buffer := io.BytesIO(), format=form)
         contents[form] = buffer.getvalue()

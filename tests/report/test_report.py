@@ -50,7 +50,7 @@ class Page(HTMLParser):
 def test_the_summary_is_what_pandas_describes(tmp_path):
     folder = write_sweep(tmp_path, seeds=range(3))
     printed = report(folder, "--plots=none", "--format=csv", "--stats=count,mean,std,min,25%,50%,75%,max").stdout
-    expected = pd.read_parquet(folder / "results.parquet").groupby(KEYS)[["acc", "eval_loss", "total_time"]].describe()
+    expected = pd.read_parquet(folder / "results.parquet").groupby(KEYS)[["acc", "total_time", "eval_loss"]].describe()
     expected.columns = ["_".join(each) for each in expected.columns]
     for source in (io.StringIO(printed), folder / "report/summary.csv"):
         pd.testing.assert_frame_equal(pd.read_csv(source, index_col=KEYS), expected, check_dtype=False)
