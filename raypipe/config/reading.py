@@ -141,7 +141,7 @@ def _nearest(key: str) -> str:
     in_another_section = [known for known in KEYS if known.rpartition(".")[2] == name]
     if in_another_section:
         return f" Did you mean {' or '.join(in_another_section)}?"
-    return suggestion(key, [*KEYS, *sorted(_SECTIONS)])
+    return suggestion(key, [*KEYS, *sorted(_SECTIONS), "sweep"])
 
 
 def _explain(error: ValidationError, settings: dict[str, Any]) -> ConfigError:

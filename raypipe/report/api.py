@@ -42,12 +42,14 @@ def write_report(
         raise ConfigError("--by names nothing. Name a setting, as in --by alg,batch.")
     study = Study.of(places, _listed(by), _listed(metrics), score)
     race, folder = Race.of(study, target, baseline), places[0] / "report" if out is None else lasting(out)
-    unfinished = "No trial is done, so this reports those that have stopped." * (
+    if folder.is_file():
+        raise ConfigError(f"{folder} is a file. Name a folder with --out.")
+    unfinished = "No trial is done, so this reports those that are unfinished." * (
         "done" not in {*study.trials["status"]}
     )
     notices = [
         printable(each)
-        for each in (unfinished, study.left_out, summary.mixing(study), summary.unfairness(study))
+        for each in (unfinished, study.left_out, summary.mixing(study), summary.unfairness(study), race.doubt())
         if each
     ]
     tables = [summary.summary(study, statistics), race.table()]

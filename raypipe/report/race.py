@@ -8,7 +8,7 @@ import pandas as pd
 from raypipe.errors import ConfigError, suggestion
 from raypipe.report.formats import Table
 from raypipe.report.study import UNSHARED, Study, described
-from raypipe.results.metric_names import is_higher_better
+from raypipe.results.metric_names import axis_label, is_higher_better
 
 _BASELINES = ("gpipe", "1f1b", "sync", "seq")
 
@@ -61,12 +61,37 @@ class Race:
             note += (
                 f" The target is {self._goal}, at the first evaluation that meets it; all trials must, for a speed-up."
             )
+        if self.study.trials["alg"].nunique() == 1:
+            columns = [each for each in columns if not each.startswith("speed_up")]
+            note = note.partition(". ")[2].replace("; all trials must, for a speed-up", "")
         return Table("speed", "Time to target, and speed-up", note, self.groups[columns])
 
     def advice(self) -> list[str]:
-        groups, score, lines = self.groups, self.study.score, []
-        if len(groups) < 2:
+        return [*(self._among_groups() if len(self.groups) > 1 else ()), *self._best_trial()]
+
+    def doubt(self) -> str | None:
+        """A warning, if the target tells no groups apart."""
+        if self.target is None or len(self.groups) < 2:
+            return None
+        score, first = self.study.score, self.study.evals.groupby("folder")[self.study.score].first()
+        if not ((first >= self.target) if is_higher_better(score) else (first <= self.target)).all():
+            return None
+        unit = " Scores are percentages." * (float(self.target) <= 1 and "%" in axis_label(score))
+        return (
+            f"Every trial has {self._goal} at its first evaluation, so the time to it says little.{unit} Set --target."
+        )
+
+    def _best_trial(self) -> list[str]:
+        """Only if the groups don't show all that varies, as in a search for a learning rate."""
+        study, score = self.study, self.study.score
+        keys = study.varied
+        if {*keys} <= {"seed", *study.by} or not len(scored := study.trials.dropna(subset=score)):
             return []
+        best = scored.sort_values(score, ascending=not is_higher_better(score)).iloc[0]
+        return [f"Best trial: {best['trial']} ({described(keys[:6], best[keys[:6]])}), with {score} {best[score]:.4g}."]
+
+    def _among_groups(self) -> list[str]:
+        groups, score, lines = self.groups, self.study.score, []
         if len(arrived := groups[groups["reached"] == groups["trials"]]):
             row = (ranked := arrived.sort_values("time_to_target")).iloc[0]
             gain = f", {row['speed_up_to_target']:.2f} times as fast as {self.baseline}"

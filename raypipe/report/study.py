@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -64,6 +65,13 @@ class Study:
     def groups(self) -> Any:
         return self.trials.groupby(self.by, dropna=False)
 
+    @cached_property
+    def varied(self) -> list[str]:
+        """The settings that differ among the trials that ran, apart from the planner's choices."""
+        ran = self.everything[self.everything["status"].isin(["done", "stopped"])]
+        keys = [key for key in setting_types() if key in ran and key not in ("out", "recompute", *UNSHARED)]
+        return [key for key in keys if ran[key].nunique(dropna=False) > 1]
+
     @property
     def left_out(self) -> str | None:
         counts = Counter(self.everything["status"]) - Counter(self.trials["status"])
@@ -118,4 +126,5 @@ def _on_set_of(score: str, evals: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _check(option: str, names: Sequence[str], known: Sequence[str], fix: str) -> None:
     for name in (each for each in names if each not in known):
-        raise ConfigError(f"{option} names {name}, which is not a column.{suggestion(name, known)} {fix}")
+        hint = suggestion(next((each for each in known if each.endswith(f".{name}")), name), known)
+        raise ConfigError(f"{option} can't take {name}.{hint} {fix}")

@@ -9,7 +9,7 @@ from raypipe.report.formats import Table
 from raypipe.report.study import UNSHARED, Study, described, shown
 from raypipe.results.trial_rows import setting_types
 
-STATISTICS = ("count", "mean", "std", "min", "25%", "50%", "75%", "max")
+STATISTICS = ("count", "mean", "std", "min", "25%", "50%", "median", "75%", "max")
 _NO_EFFECT = {"seed", "out", "retries", "freeze_timeout", "step_timeout", "trace", "data.workers", "checkpoint.keep"}
 _PLANNED = {"cuts", "placement", "schedule", "recompute"}
 _LISTED_VALUES = 12
@@ -23,7 +23,7 @@ def summary(study: Study, statistics: Sequence[str]) -> Table:
             each: groups.quantile(int(each[:-1]) / 100) if "%" in each else groups.agg(each) for each in statistics
         }
     columns = {(metric, each): parts[each][metric] for metric in study.metrics for each in statistics}
-    note = "Final scores, and the seconds spent on training steps, over the trials of each group."
+    note = "Over the trials of each group: final scores (acc and its like in percent), and seconds of training."
     return Table("summary", "Summary", note, pd.DataFrame(columns))
 
 
@@ -39,7 +39,7 @@ def settings(study: Study, varied_only: bool) -> Table:
 
 
 def trial_list(study: Study) -> Table:
-    keys = dict.fromkeys(["status", *study.by, "seed", *study.metrics, "error"])
+    keys = dict.fromkeys(["status", *study.by, "seed", *study.varied, "steps_done", *study.metrics, "error"])
     frame = study.everything.set_index("trial")[[each for each in keys if each != "trial"]]
     return Table("trials", "Trials", "", frame)
 
@@ -62,7 +62,7 @@ def unfairness(study: Study) -> str | None:
     others = [key for key in study.by if key not in ("alg", *UNSHARED)]
     known = {"alg", *_PLANNED, *_differences(study, study.by)}
     if causes := [key for key in _differences(study, others) if key not in known]:
-        return f"The trials that are compared also differ in {', '.join(causes)}, so a speed-up is not of alg alone."
+        return f"The trials that are compared also differ in {', '.join(causes)}, so no comparison is of alg alone."
     return None
 
 

@@ -9,12 +9,13 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
@@ -42,6 +43,8 @@ def embedded_ray(**options: Any) -> Iterator[None]:
         # The dashboard's process asks three cloud metadata addresses who hosts it, even with usage stats off and
         # include_dashboard=False. A run needs nothing from it.
         stack.enter_context(patch.object(Node, "start_api_server", lambda *_, **__: None))
+        # A SIGTERM to the whole process group, as from `timeout`, must leave the stages alive for long enough to save.
+        stack.enter_context(patch.object(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0)))
         stack.callback(_shut_down, set(psutil.Process().children()))
         with _holding_ctrl_c() as pressed:  # Ray's retries swallow a KeyboardInterrupt
             ray.init(

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
@@ -60,6 +61,12 @@ def read_space(source: ConfigSource, overrides: Iterable[str] = ()) -> Space:
     )
     swept |= {key: [value] for key, value in changes.items() if key in swept} | more_swept
     base = with_changes(base, changes)
+    for key in {*base, *swept} & {*Search.model_fields} - {"seed"}:
+        raise ConfigError(f"{key} belongs in the search section. Write search.{key}.")
+    for key in (key for key, each in swept.items() if isinstance(each, str) and re.search(r"[,(]", each)):
+        raise ConfigError(
+            f"sweep.{key} is one text. Write a list as [a,b], and a range as {{loguniform: [low, high]}}."
+        )
     for key in (*base, *swept):
         check_key(key)
     if not swept:
@@ -132,7 +139,7 @@ def _draw(key: str, value: Any) -> Draw:
 
 def _search(settings: dict[str, Any]) -> Search:
     try:
-        search = Search.model_validate(settings)
+        search = Search.model_validate({key: each for key, each in settings.items() if each is not None})
     except ValidationError as error:
         problem = error.errors()[0]
         if isinstance(cause := problem.get("ctx", {}).get("error"), ConfigError):
@@ -146,6 +153,6 @@ def _search(settings: dict[str, Any]) -> Search:
             f"search.metric={search.metric} is not a metric.{suggestion(search.metric, KNOWN)} "
             f"Choose from: {', '.join(KNOWN)}."
         )
-    if search.scheduler is None and (unused := search.model_fields_set & {"metric", "grace", "reduction"}):
+    if "scheduler" not in settings and (unused := search.model_fields_set & {"metric", "grace", "reduction"}):
         raise ConfigError(f"search.{min(unused)} is for early stopping, which is off. Set search.scheduler=asha.")
     return search

@@ -84,12 +84,15 @@ def test_a_group_that_mixes_more_than_seeds_is_warned_of(tmp_path):
         "They differ in optimizer.lr. To keep them apart, use --by alg,batch,agg,optimizer.lr"
         in report(*folders, "--plots=none").stderr
     )
+    assert "Best trial" not in report(folders[0], "--plots=none").stdout
+    assert re.search(r"Best trial: .*optimizer\.lr=0\.\d.*with acc 81", report(*folders, "--plots=none").stdout)
+    assert "Scores are percentages" in report(folders[0], "--plots=none", "--target=0.7").stderr
     assert "Warning" not in report(tmp_path, "--plots=none", "--by=alg,batch,optimizer.lr").stderr
 
 
 def test_algorithms_that_ran_on_other_models_are_not_compared_in_silence(tmp_path):
     folders = [write_sweep(tmp_path / alg, algs=[alg], more={"model": alg}) for alg in ("gpipe", "stale")]
-    assert "also differ in model, so a speed-up is not of alg alone" in report(*folders, "--plots=none").stderr
+    assert "also differ in model, so no comparison is of alg alone" in report(*folders, "--plots=none").stderr
 
 
 def test_every_plot_is_written_in_the_colours_of_its_algorithms_and_the_page_needs_nothing_else(tmp_path):
@@ -168,7 +171,7 @@ def test_a_columns_type_never_depends_on_the_rows(tmp_path):
         ("--by=bacth", "Did you mean batch?"),
         ("--by=", "Name a setting"),
         ("--score=ppl", "These trials have: total_time, loss, eval_loss, acc"),
-        ("--stats=median", "Choose from: count"),
+        ("--stats=mode", "Choose from: count"),
         ("--format=html", "Choose from: text"),
         ("--baseline=1f1b", "Choose from: gpipe, stale"),
         ("--target=nan", "--target needs a number"),

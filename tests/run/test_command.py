@@ -1,5 +1,6 @@
 """The `raypipe` command, in processes of its own."""
 
+import glob
 import os
 import re
 import signal
@@ -93,16 +94,18 @@ def test_two_runs_on_one_machine_do_not_clash_and_each_prints_only_its_own_lines
         assert [line for line in progress.splitlines() if not line.startswith(ours)] == []
 
 
-@pytest.mark.parametrize("moment", ["Starting Ray", "Training"])
-def test_ctrl_c_leaves_no_process_behind(config_file, moment):
-    process = start("train", config_file(steps=100_000, eval_every=100_000)[0])
+@pytest.mark.parametrize(("moment", "number"), [("Starting Ray", signal.SIGINT), ("Training", signal.SIGTERM)])
+def test_a_signal_to_the_group_saves_and_leaves_no_process_behind(config_file, moment, number):
+    path, settings = config_file(steps=100_000, eval_every=100_000, checkpoint={"every": 100_000})
+    process = start("train", path)
     assert any(line.startswith(moment) for line in process.stderr)
     parent = psutil.Process(process.pid)
     wait_until(lambda: len(stage_processes(process.pid)) == 2 if moment == "Training" else len(parent.children()) > 1)
     family = parent.children(recursive=True)
-    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+    os.killpg(process.pid, number)  # as a terminal does, and `timeout`
     _, rest = process.communicate()
-    assert process.returncode == 130
+    assert process.returncode == 128 + number
+    assert len(glob.glob(f"{settings['out']}/checkpoints/*/manifest.json")) == (moment == "Training")
     assert "Traceback" not in rest
     assert ("with out=" in rest) == (moment == "Training")
     wait_until(lambda: not [each for each in family if each.is_running() and each.status() != "zombie"], seconds=10)
