@@ -177,6 +177,7 @@ def main():
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)  # as in a stage
     draw, kinds = random.Random(arguments.seed), list(product(KINDS, MOMENTS))
     faults = [each for _ in range(0, arguments.faults, len(kinds)) for each in draw.sample(kinds, len(kinds))]
@@ -185,7 +186,7 @@ def main():
         for each in chaos(Path(folder), faults[: arguments.faults], draw):
             done.append(each)
             print(
-                f"{len(done):>3} {each.alg}: {each.kind} during a {each.moment}, trains again in {each.seconds:.1f} s",
+                f"{len(done):>3} {each.alg}: {each.kind} ({each.moment}), trains again in {each.seconds:.1f} s",
                 flush=True,
             )
     print(pd.DataFrame(done).groupby("kind")["seconds"].agg(["count", "median", "max"]).round(1))

@@ -12,6 +12,7 @@ from raypipe.run.display import Display
 from raypipe.runtime.reservation import REMIND_SECONDS, awaited
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.listing import Trial
+from raypipe.sweep.trainable import trial_groups
 
 _FIRST_PATIENCE = 15.0
 
@@ -62,7 +63,8 @@ class Progress(tune.Callback):
         if not pending or any(each.status == "RUNNING" for each in trials):
             self._remind_at = now + _FIRST_PATIENCE
         elif now > self._remind_at and (stages := pending[0].placement_group_factory.bundles[1:]):
-            self._display.say(awaited(stages[0], len(stages)))
+            if "CREATED" not in trial_groups().values():  # or a trial has its devices, and is starting
+                self._display.say(awaited(stages[0], len(stages)))
             self._remind_at = now + REMIND_SECONDS
 
     def _record(self, own: Trial, status: Status, reason: str | None = None) -> None:

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from raypipe.sweep.site import TrialSite
     from raypipe.sweep.trial import RunningTrial
 
-DRIVER_SHARE = 0.001
+_DRIVER_SHARE = 0.001
 """Of the resource that names its node."""
 
 # No secret is among these: Tune writes a trainable to the disk.
@@ -89,7 +89,7 @@ class PipelineTrainable(tune.Trainable):
             stages = _stage_bundles(load_config(cls.recipe.settings(config)))
         except ConfigError:
             stages = []  # the trial will find the same fault, and report it
-        return tune.PlacementGroupFactory([{_this_node(_session()): DRIVER_SHARE}, *stages], strategy="PACK")
+        return tune.PlacementGroupFactory([{_this_node(_session()): _DRIVER_SHARE}, *stages], strategy="PACK")
 
     def setup(self, config: dict[str, Any]) -> None:
         os.environ.update(self.recipe.environment)
@@ -192,6 +192,14 @@ class PipelineTrainable(tune.Trainable):
 
 def trainable_for(recipe: Recipe) -> type:
     return type("raypipe", (PipelineTrainable,), {"recipe": recipe})
+
+
+def trial_groups() -> dict[str, str]:
+    """The state of each placement group of this job's trials, by its id."""
+    job, groups = ray.get_runtime_context().get_job_id(), ray.util.placement_group_table().items()
+    return {
+        key: each["state"] for key, each in groups if key.endswith(job) and _DRIVER_SHARE in each["bundles"][0].values()
+    }
 
 
 def _session() -> str:

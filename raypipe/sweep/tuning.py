@@ -23,7 +23,7 @@ from raypipe.sweep.listing import Trial, refuse_if_none_is_possible, shared_sett
 from raypipe.sweep.progress import Progress
 from raypipe.sweep.space import Space
 from raypipe.sweep.stopping import Asha
-from raypipe.sweep.trainable import DRIVER_SHARE, Recipe, trainable_for
+from raypipe.sweep.trainable import Recipe, trainable_for, trial_groups
 from raypipe.sweep.vetting import Vetting
 
 _TUNE = {
@@ -117,11 +117,10 @@ def _tuner(space: Space, trials: list[Trial], folder: SweepFolder, scratch: str,
 @contextmanager
 def _ending_trials() -> Iterator[None]:
     """Tune leaves its trials running after an interrupt. Removing their placement groups ends all their actors."""
-    job, before = ray.get_runtime_context().get_job_id(), set(ray.util.placement_group_table())
+    before = trial_groups()
     try:
         yield
     except KeyboardInterrupt:
-        for key, group in ray.util.placement_group_table().items():
-            if key not in before and key.endswith(job) and DRIVER_SHARE in group["bundles"][0].values():
-                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
+        for key in trial_groups().keys() - before.keys():
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
         raise

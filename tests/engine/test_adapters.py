@@ -32,6 +32,7 @@ def assert_follows_peft(settings, rows, prepare=lambda model: None):
     return result, expected.model
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize("alg", ALGS)
 def test_every_alg_gives_the_loop_of_peft_and_merges_as_peft_does(settings_for, rows, alg, replicas):

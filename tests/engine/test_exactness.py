@@ -16,7 +16,7 @@ GPT2_LAYOUTS = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("alg", [*SCHEDULES, "sync", "ddp"])
 @pytest.mark.parametrize("stages", [1, 2, 3, 4])
 @pytest.mark.parametrize("model", ["gpt2", "llama"])
@@ -27,7 +27,7 @@ def test_every_schedule_and_stage_count_gives_the_plain_loop(settings_for, rows,
     assert_matches(run(settings), expected)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("alg", SCHEDULES)
 @pytest.mark.parametrize("layout", GPT2_LAYOUTS)

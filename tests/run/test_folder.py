@@ -9,8 +9,8 @@ import yaml
 
 import raypipe
 from raypipe.results.folder import RunFolder
-from tests import zoo
-from tests.harness import assert_same_weights, observed, run, snapshot, weights
+from tests import reference, zoo
+from tests.harness import assert_matches, assert_same_weights, observed, run, snapshot, weights
 
 ADAMW = {"name": "adamw", "lr": 0.01, "eps": 1e-4}
 
@@ -61,6 +61,13 @@ def test_a_run_resumed_mid_epoch_ends_like_an_unbroken_one(settings_for, rows, s
     resumed = run(settings | {"stages": stages})
     assert list(resumed.steps["step"]) == [1, 2, 3, 4, 5]
     assert_same_weights(resumed.path / "model", weights(whole.path / "model"), tolerance)
+
+
+@pytest.mark.parametrize(("before", "after"), [((2, 1), (1, 2)), ((2, 2), (3, 1))])
+def test_a_run_resumes_with_other_replicas_and_the_optimizer_follows(settings_for, rows, before, after):
+    settings = settings_for("gpt2", rows, optimizer=ADAMW, agg=2, alg="1f1b")
+    run(settings | {"steps": 2, "stages": before[0], "replicas": before[1]})
+    assert_matches(run(settings | {"stages": after[0], "replicas": after[1]}), reference.train(settings, rows))
 
 
 @pytest.mark.parametrize("schedule", ["linear", "constant"])

@@ -12,7 +12,7 @@ def stages(request):
     return request.param
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("transport", ["gloo", "ray"])
 @pytest.mark.parametrize("alg", ["seq", "gpipe", "1f1b", "interleaved", "zero_bubble"])
 @pytest.mark.parametrize("model", ["gpt2", "llama"])

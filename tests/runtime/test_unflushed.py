@@ -14,7 +14,7 @@ def stages(request):
     return request.param
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("agg", [1, 3])
 @pytest.mark.parametrize("model", ["llama", "gpt2", "t5"])
 @pytest.mark.parametrize("alg", PARTS)

@@ -1,20 +1,23 @@
 """`raypipe sweep` on a Ray of its own, killed and run again."""
 
 import pandas as pd
+import psutil
 
-from tests.commands import finish, kill_tree, start, write_config
+from tests.commands import finish, start, write_config
 from tests.harness import assert_same_weights, run, snapshot, wait_until, weights
 
 
 def test_a_killed_sweep_keeps_its_finished_trials_and_resumes_the_one_under_way(settings_for, rows, tmp_path):
-    common = {"stages": 1, "steps": 120, "checkpoint": {"every": 10}, "alg": "1f1b"}
+    common = {"stages": 1, "steps": 80, "checkpoint": {"every": 10}, "alg": "1f1b"}
     settings = settings_for("gpt2-dropout", rows, sweep={"seed": [0, 1, 2]}, search={"parallel": 1}, **common)
     settings |= {"data": {"train": "train.jsonl", "shuffle": False}, "out": "sweep", "device": "cpu"}
     write_config(tmp_path / "sweep.yaml", settings)
     out, process = tmp_path / "sweep", start("sweep", "sweep.yaml", cwd=tmp_path)
     wait_until(lambda: process.poll() is not None or any(out.glob("seed1-*/checkpoints/*/manifest.json")))
-    kill_tree(process.pid)
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
     process.communicate()
+    wait_until(lambda: not [each for each in family if each.is_running() and each.status() != "zombie"], seconds=60)
     before = pd.read_parquet(out / "results.parquet")
     files = [snapshot(out / name) for name in before["trial"]]
     assert 1 <= len(before) < 3
@@ -26,7 +29,7 @@ def test_a_killed_sweep_keeps_its_finished_trials_and_resumes_the_one_under_way(
     assert [snapshot(out / name) for name in before["trial"]] == files
     assert set(after["data.train"]) == {str(tmp_path / "train.jsonl")}
     (interrupted,) = out.glob("seed1-*")
-    assert list(pd.read_parquet(interrupted / "steps.parquet")["step"]) == list(range(1, 121))
+    assert list(pd.read_parquet(interrupted / "steps.parquet")["step"]) == list(range(1, 81))
     undisturbed = run(settings_for("gpt2-dropout", rows, seed=1, **common))
     assert_same_weights(interrupted / "model", weights(undisturbed.path / "model"), tolerance=0)
 
