@@ -8,6 +8,7 @@ from benchmarks import contenders, peers, workload
 from tests import reference, zoo
 
 
+@pytest.mark.slow
 def test_every_kind_of_peer_has_the_losses_of_the_plain_loop(saved, tmp_path):
     rows = zoo.ragged_rows(8, shortest=12, longest=12) * 4  # on repeated rows, a wrong update shows in the next loss
     work = workload.Workload(saved("gpt2"), Path(zoo.write_rows(tmp_path / "rows.jsonl", rows)), 8, "cpu", steps=4)

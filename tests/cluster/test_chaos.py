@@ -6,15 +6,12 @@ import pytest
 
 from tests.chaos import chaos
 
+SYNCHRONOUS = "sync", [("driver killed", "save"), ("node removed", "step")]
+ASYNCHRONOUS = "aggmsnag", [("stage frozen", "evaluation"), ("stage killed", "save")]
+
 
 @pytest.mark.timeout(600)
-def test_runs_end_as_undisturbed_ones_do_whatever_dies_and_whenever(tmp_path):
-    faults = [
-        ("driver killed", "save"),
-        ("stage frozen", "evaluation"),
-        ("node removed", "step"),
-        ("stage killed", "save"),
-    ]
-    done = list(chaos(tmp_path, faults, random.Random(0), algs=("sync", "aggmsnag"), per_run=2))
+@pytest.mark.parametrize(("alg", "faults"), [SYNCHRONOUS, pytest.param(*ASYNCHRONOUS, marks=pytest.mark.slow)])
+def test_a_run_ends_as_an_undisturbed_one_does_whatever_dies_and_whenever(tmp_path, alg, faults):
+    done = list(chaos(tmp_path, faults, random.Random(0), algs=[alg]))
     assert [(each.kind, each.moment) for each in done] == faults
-    assert {each.alg for each in done} == {"sync", "aggmsnag"}

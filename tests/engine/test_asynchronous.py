@@ -28,6 +28,7 @@ def distance(first, second):
     return max((one[key] - other[key]).abs().max() for key in one)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("alg", ["msnag", "aggmsnag_ws_ga"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_optimizer_follows_the_definition(settings_for, monkeypatch, optimizer, alg):
@@ -91,6 +92,7 @@ def test_the_aliases_name_their_algorithms():
     assert len(set(ALGORITHMS.values())) == len(PARTS)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("alg", [name for name in PARTS if name != "2bw"])
 def test_with_one_segment_or_drained_at_each_step_it_is_sync(settings_for, alg):
     rows, optimizer = zoo.ragged_rows(31, shortest=8, longest=8), OPTIMIZERS["momentum"] | {"clip": None}

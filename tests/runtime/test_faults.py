@@ -24,7 +24,7 @@ from tests.harness import assert_matches, assert_same_weights, run, stage_proces
 from tests.tasks.test_custom import SETTINGS, plain_loop
 
 
-@pytest.mark.parametrize("transport", ["gloo", "ray"])
+@pytest.mark.parametrize("transport", ["gloo", pytest.param("ray", marks=pytest.mark.slow)])
 def test_an_exception_in_a_middle_stage_is_reported_at_once_and_ends_every_actor(
     cluster, settings_for, rows, transport
 ):
@@ -51,6 +51,7 @@ def test_an_exception_in_a_middle_stage_is_reported_at_once_and_ends_every_actor
     wait_until(lambda: not stage_processes())
 
 
+@pytest.mark.slow
 def test_a_killed_stage_restarts_from_the_last_checkpoint_and_loses_nothing(cluster, settings_for, rows, capsys):
     common = {"steps": 60, "checkpoint": {"every": 10}, "cuts": ["transformer.h.2"], "schedule": "1f1b"}
     undisturbed = run(settings_for("gpt2-dropout", rows, **common))
@@ -119,6 +120,7 @@ def test_the_private_ray_listens_on_loopback_alone_and_has_no_dashboard(cluster)
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
 
 
+@pytest.mark.slow
 def test_stages_on_several_nodes_meet_through_a_tcp_store(cluster, settings_for, rows):
     settings = settings_for("gpt2", rows, zoo.ragged_rows(3), stages=2, device="cpu")
     with actor_pipeline(load_config(settings), {"CPU": 0.25}, print) as pipeline:

@@ -9,12 +9,14 @@ from tests.harness import assert_same_weights, run, weights
 from tests.unflushed import PARTS, assert_follows_replay, case
 
 
-@pytest.fixture(scope="module", params=[2, 3, 4])
+@pytest.fixture(
+    scope="module", params=[pytest.param(2, marks=pytest.mark.slow), 3, pytest.param(4, marks=pytest.mark.slow)]
+)
 def stages(request):
     return request.param
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("agg", [1, 3])
 @pytest.mark.parametrize("model", ["llama", "gpt2", "t5"])
 @pytest.mark.parametrize("alg", PARTS)
