@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from subprocess import PIPE, Popen
 from typing import Any
 from unittest.mock import patch
 
@@ -44,7 +45,10 @@ def embedded_ray(**options: Any) -> Iterator[None]:
         # include_dashboard=False. A run needs nothing from it.
         stack.enter_context(patch.object(Node, "start_api_server", lambda *_, **__: None))
         # A SIGTERM to the whole process group, as from `timeout`, must leave the stages alive for long enough to save.
-        stack.enter_context(patch.object(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0)))
+        # So Ray gets a group of its own, whose leader kills it when this process ends and the pipe closes.
+        leader = stack.enter_context(Popen(["/bin/sh", "-c", "read line; kill -9 0"], stdin=PIPE, process_group=0))
+        in_that_group = partial(services.ConsolePopen, process_group=leader.pid)
+        stack.enter_context(patch.object(services, "ConsolePopen", in_that_group))
         stack.callback(_shut_down, set(psutil.Process().children()))
         with _holding_ctrl_c() as pressed:  # Ray's retries swallow a KeyboardInterrupt
             ray.init(

@@ -100,7 +100,7 @@ def test_a_signal_to_the_group_saves_and_leaves_no_process_behind(config_file, m
     process = start("train", path)
     assert any(line.startswith(moment) for line in process.stderr)
     parent = psutil.Process(process.pid)
-    wait_until(lambda: len(stage_processes(process.pid)) == 2 if moment == "Training" else len(parent.children()) > 1)
+    wait_until(lambda: len(stage_processes(process.pid)) == 2 if moment == "Training" else len(parent.children()) > 2)
     family = parent.children(recursive=True)
     os.killpg(process.pid, number)  # as a terminal does, and `timeout`
     _, rest = process.communicate()
