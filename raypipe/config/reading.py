@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,12 @@ def load_config(
         return Config.model_validate(nested)
     except ValidationError as error:
         raise _explain(error, settings) from None
+
+
+@cache
+def default_settings() -> Mapping[str, Any]:
+    """By dotted key, as JSON has them. `model` and `task` have no default."""
+    return flatten(Config(model="-", task="-").model_dump(mode="json")) | {"model": None, "task": None}
 
 
 def with_changes(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -104,6 +104,11 @@ class Tables:
     def total_time(self) -> float:
         return math.fsum(row["seconds"] for row in self.steps)
 
+    @property
+    def position(self) -> dict[str, int]:
+        """How far the run has come."""
+        return {"step": len(self.steps), "epoch": self.steps[-1]["epoch"] if self.steps else 0}
+
     def add_evaluation(self, row: Row) -> None:
         """In the place of any of the same step and set."""
         keys = [(each["step"], each["set"]) for each in self.evals]

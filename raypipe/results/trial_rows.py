@@ -10,7 +10,7 @@ import pyarrow as pa
 from pydantic import TypeAdapter
 
 from raypipe.config import Config, LoraConfig, flatten
-from raypipe.config.reading import KEYS
+from raypipe.config.reading import KEYS, default_settings
 from raypipe.config.schema import GenerateConfig
 from raypipe.results.folder import RunFolder
 from raypipe.results.tables import Row, Tables
@@ -81,8 +81,7 @@ def evals_table(rows: list[Row]) -> Any:
 
 
 def _cells(settings: Mapping[str, Any]) -> Row:
-    defaults = flatten(Config(model="-", task="-").model_dump(mode="json")) | {"model": None, "task": None}
-    values: dict[str, Any] = defaults | dict(settings)
+    values = {**default_settings(), **settings}
     for key in ("lora", "generate"):
         values |= {f"{key}.{name}": each for name, each in values[key].items()} if isinstance(values[key], dict) else {}
     return {key: _cell(values.get(key), kind) for key, kind in setting_types().items()}

@@ -56,7 +56,7 @@ def _drive(source: ConfigSource, site: TrainSite) -> None:
 def _report(site: TrainSite, run: Location, tables: Tables, is_saved: bool, folders: tuple[str, ...] = ()) -> None:
     """Ray Train's checkpoint is a run folder with that one step."""
     step = len(tables.steps)
-    metrics = tables.metrics | {"step": step, "epoch": tables.steps[-1]["epoch"] if step else 0, "out": str(run)}
+    metrics = tables.metrics | tables.position | {"out": str(run)}
     if not is_saved or step not in Checkpoints(run / "checkpoints").whole():
         return site.report(metrics, None)
     with TemporaryDirectory(dir=cache_folder("spools")) as scratch:

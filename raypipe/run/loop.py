@@ -29,7 +29,6 @@ _CHECKPOINT_EVERY = 500
 class Pause(NamedTuple):
     """The run between two stretches."""
 
-    step: int
     tables: Tables
     is_evaluated: bool
     is_saved: bool
@@ -78,7 +77,7 @@ class Loop:
                 is_evaluated = self._evaluate_if_due()
             while self.step < self.job.steps:
                 is_news = self.step and (is_evaluated or not self._is_cut)
-                while is_news and (yield Pause(self.step, self.tables, is_evaluated, self.step == self.saving.step)):
+                while is_news and (yield Pause(self.tables, is_evaluated, self.step == self.saving.step)):
                     self.saving.begin(self.step, self.tables, in_background=False)
                     self.saving.finish()
                 with self.signals.deferred():

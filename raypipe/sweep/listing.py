@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raypipe.config import Config, flatten, load_config
-from raypipe.config.reading import with_changes
+from raypipe.config.reading import default_settings, with_changes
 from raypipe.disk import fingerprint
 from raypipe.errors import ConfigError
 from raypipe.job_paths import portable
@@ -69,11 +69,10 @@ def refuse_if_none_is_possible(trials: list[Trial]) -> None:
 
 def _defining(settings: dict[str, Any], space: Space) -> dict[str, Any]:
     """Defaults are left out, so that a setting that a later release adds renames no trial."""
-    defaults = flatten(Config(model="-", task="-").model_dump(mode="json"))
     return {
         key: portable(value)
         for key, value in settings.items()
-        if (key not in OPERATIONAL or key in space.swept) and value != defaults.get(key)
+        if (key not in OPERATIONAL or key in space.swept) and value != default_settings().get(key)
     }
 
 

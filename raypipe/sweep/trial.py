@@ -60,7 +60,7 @@ class RunningTrial:
         except StopIteration:
             self.is_done, tables = True, Tables.read(self.out, names=("steps", "evals"))
         self.step = len(tables.steps)
-        position = {"step": self.step, "epoch": tables.steps[-1]["epoch"] if tables.steps else 0}
+        position = tables.position
         position["evaluations"] = len({row["step"] for row in tables.evals} - {0})
         return (
             {"loss": math.nan}
