@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
 from transformers import AutoTokenizer
+
+from benchmarks.workloads import MANUAL
 
 MODELS = {
     "distilgpt2": "distilbert/distilgpt2",
@@ -17,7 +18,7 @@ MODELS = {
 
 def settings_for(name: str, folder: Path) -> dict[str, Any]:
     """distilgpt2 gets 8 x 128 tokens, BERT 16 rows of 24 to 80, and T5 8 x 256 with targets of 4."""
-    tokens = AutoTokenizer.from_pretrained(MODELS[name])("\n".join(topics.values()), verbose=False)["input_ids"]
+    tokens = AutoTokenizer.from_pretrained(MODELS[name])(MANUAL, verbose=False)["input_ids"]
     lengths = np.random.default_rng(0).integers(24, 81, 256).tolist()
     task, batch, rows = {
         "distilgpt2": ("causal_lm", 8, [{"input_ids": tokens[i * 128 :][:128]} for i in range(256)]),

@@ -1,33 +1,46 @@
-"""The other contenders, written as a careful user of PyTorch would write them for GPT-2."""
+"""The other contenders, written as a careful user of PyTorch would write them."""
 
 import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.pipelining.schedules import get_schedule_class
-from transformers import GPT2LMHeadModel
 
-from benchmarks.workload import CLIP, DEVICES, LEARNING_RATE, Timing, Workload
+from benchmarks.by_hand import Inputs, Piece, layers_of
+from benchmarks.workloads import CLIP, DEVICES, IGNORED, LEARNING_RATE, Row, Timing, Workload
+from raypipe.engine.memory import peak_memory, release_memory
 
-Step = Callable[[Tensor], Tensor]
+Step = Callable[[list[Row]], Tensor]
 """Trains on a batch, and returns this process's part of its mean loss."""
 
-SINGLE = ("1F1B", "GPipe")
-V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
-LOOPED = ("Interleaved1F1B", "InterleavedZeroBubble", "LoopedBFS")
+V_SHAPED = (0, 1, 1, 0)
+PLACEMENTS = {
+    **dict.fromkeys(("1F1B", "GPipe"), (0, 1)),
+    **dict.fromkeys(("ZBVZeroBubble", "DualPipeV"), V_SHAPED),
+    **dict.fromkeys(("Interleaved1F1B", "InterleavedZeroBubble", "LoopedBFS"), (0, 1, 0, 1)),
+}
+"""By schedule, the process of each piece."""
+_CLASSES = {
+    "causal_lm": "AutoModelForCausalLM",
+    "masked_lm": "AutoModelForMaskedLM",
+    "classification": "AutoModelForSequenceClassification",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+}
 
 
 @dataclass(frozen=True)
 class Pipelining:
-    """`torch.distributed.pipelining`. The model's pieces are the embeddings, each block, and the head."""
+    """`torch.distributed.pipelining`. Its shapes are fixed, so all rows are padded to the longest of the run."""
 
     schedule: str
     cuts: tuple[int, ...]
@@ -35,39 +48,40 @@ class Pipelining:
     processes = DEVICES
 
     def __str__(self) -> str:
-        return (
-            f"torch.distributed.pipelining {self.schedule}, cuts {list(self.cuts)}, {self.micro_batches} micro-batches"
-        )
+        return f"pipelining: {self.schedule}, cuts {list(self.cuts)}, {self.micro_batches} micro-batches"
 
-    @property
-    def placement(self) -> list[int]:
-        return [0, 1] if self.schedule in SINGLE else [0, 1, 1, 0] if self.schedule in V_SHAPED else [0, 1, 0, 1]
-
-    def build(self, model: Any, rank: int, device: torch.device) -> Step:
-        spans = list(pairwise([0, *self.cuts, len(model.transformer.h) + 2]))
-        own = {index: _Piece(model, *spans[index]).to(device) for index, at in enumerate(self.placement) if at == rank}
-        stages = [pipelining.PipelineStage(piece, index, len(spans), device) for index, piece in own.items()]
+    def build(self, model: Any, workload: Workload, rank: int, device: torch.device) -> Step:
+        layers, placement = layers_of(model), PLACEMENTS[self.schedule]
+        spans = pairwise([0, *self.cuts, len(layers)])
+        pieces = [Piece(layers[first:end], partial(_autocast, workload)) for first, end in spans]
+        held = [nn.ModuleList(each for each, at in zip(pieces, placement, strict=True) if at == one) for one in (0, 1)]
+        tied = [name for name, each in held[rank].named_parameters() if each in set(held[1 - rank].parameters())]
+        own = {index: pieces[index].to(device) for index, at in enumerate(placement) if at == rank}
+        stages = [pipelining.PipelineStage(piece, index, len(pieces), device) for index, piece in own.items()]
+        share = torch.ones((), device=device)
         schedule = get_schedule_class(self.schedule)(
-            stages[0] if self.schedule in SINGLE else stages,
+            stages if len(stages) > 1 else stages[0],
             self.micro_batches,
-            loss_fn=lambda logits, targets: _mean_loss(logits, targets) / self.micro_batches,
+            loss_fn=lambda logits, targets: _summed_loss(logits, targets) * share,
             scale_grads=False,  # it would scale a weight that two pieces share twice
         )
-        parameters = list(nn.ModuleList(own.values()).parameters())
-        optimizer, tied = _adamw(parameters), model.lm_head.weight
-        apart = self.placement[0] != self.placement[-1]
+        parameters, every_row, is_last = dict(held[rank].named_parameters()), workload.read(), len(pieces) - 1 in own
+        optimizer = _adamw(list(parameters.values()))
 
-        def step(ids: Tensor) -> Tensor:
-            losses: list[Tensor] = []
-            inputs = [ids] if 0 in own else []
-            outputs: dict[str, Any] = {"target": _targets(ids), "losses": losses} if len(spans) - 1 in own else {}
-            schedule.step(*inputs, return_outputs=False, **outputs)
-            if apart:
-                dist.all_reduce(tied.grad)
-            counted = [each.grad for each in parameters if each.grad is not None and not (each is tied and rank == 1)]
-            square = nn.utils.get_total_norm(counted).square()
+        def step(rows: list[Row]) -> Tensor:
+            inputs, targets = collate(rows, every_row, workload.task, device)
+            share.fill_(1 / _count(rows, workload.task))
+            ids, losses = inputs.pop("input_ids"), list[Tensor]()
+            outputs: dict[str, Any] = {"target": targets, "losses": losses} if is_last else {}
+            schedule.step(*[ids] * (0 in own), return_outputs=False, **outputs, **inputs)
+            for name in sorted(tied, key=lambda name: parameters[name].shape):
+                if parameters[name].grad is None:
+                    parameters[name].grad = torch.zeros_like(parameters[name])
+                dist.all_reduce(parameters[name].grad)
+            counted = (each.grad for name, each in parameters.items() if rank == 0 or name not in tied)
+            square = nn.utils.get_total_norm([each for each in counted if each is not None]).square()
             dist.all_reduce(square)
-            nn.utils.clip_grads_with_norm_(parameters, CLIP, square.sqrt())
+            nn.utils.clip_grads_with_norm_(parameters.values(), CLIP, square.sqrt())
             optimizer.step()
             optimizer.zero_grad()
             return torch.stack(losses).sum().detach() if losses else torch.zeros((), device=device)
@@ -77,7 +91,7 @@ class Pipelining:
 
 @dataclass(frozen=True)
 class Unsplit:
-    """The whole model in one process, or in each of two under DistributedDataParallel."""
+    """The whole model in one process, or in two under DistributedDataParallel. Each micro-batch has its own width."""
 
     processes: int
     micro_batches: int
@@ -86,18 +100,20 @@ class Unsplit:
         name = "One process" if self.processes == 1 else "DistributedDataParallel"
         return f"{name}, {self.micro_batches} micro-batch{'es' * (self.micro_batches > 1)}"
 
-    def build(self, model: Any, rank: int, device: torch.device) -> Step:
-        model.to(device)
+    def build(self, model: Any, workload: Workload, rank: int, device: torch.device) -> Step:
+        model.to(device).config.use_cache = False
         if self.processes > 1:
             model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-        optimizer = _adamw(list(model.parameters()))
+        optimizer, size = _adamw(list(model.parameters())), workload.batch // self.processes // self.micro_batches
 
-        def step(ids: Tensor) -> Tensor:
-            total = torch.zeros((), device=device)
-            parts = ids.chunk(self.processes)[rank].chunk(self.micro_batches)
+        def step(rows: list[Row]) -> Tensor:
+            total, share = torch.zeros((), device=device), self.processes / _count(rows, workload.task)
+            parts = [rows[start : start + size] for start in range(rank * size, len(rows), self.processes * size)]
             for part in parts:
                 model.require_backward_grad_sync = part is parts[-1]
-                loss = _mean_loss(model(input_ids=part, use_cache=False).logits, _targets(part)) / len(parts)
+                inputs, targets = collate(part, part, workload.task, device)
+                with _autocast(workload):
+                    loss = _summed_loss(model(**inputs).logits, targets) * share
                 loss.backward()
                 total += loss.detach()
             nn.utils.clip_grad_norm_(model.parameters(), CLIP)
@@ -120,49 +136,64 @@ def serve(rank: int, peers: list[Peer], workload: Workload, meeting: str, result
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", meeting, rank=rank, world_size=processes)
     for peer in peers:
-        model = GPT2LMHeadModel.from_pretrained(workload.model, dtype=torch.float32, use_kernels=False).train()
-        timing = _time(peer.build(model, rank, device), workload, device)
+        timing = _time(peer.build(load_model(workload), workload, rank, device), workload, device)
         if rank == 0:
             results.put(timing)
     dist.destroy_process_group()
 
 
+def load_model(workload: Workload) -> Any:
+    torch.manual_seed(0)  # all processes must draw the same new head
+    auto = getattr(transformers, _CLASSES[workload.task])
+    return auto.from_pretrained(workload.model, dtype=torch.float32, use_kernels=False).train()
+
+
+def collate(rows: list[Row], widest: list[Row], task: str, device: torch.device) -> tuple[Inputs, Tensor]:
+    """The inputs and the targets of `rows`, padded to the longest of `widest`."""
+
+    def padded(column: Callable[[Row], list[int]], filler: int) -> Tensor:
+        width = max(len(column(row)) for row in widest)
+        return torch.tensor([column(row) + [filler] * (width - len(column(row))) for row in rows], device=device)
+
+    inputs, targets = {"input_ids": padded(lambda row: row["input_ids"], 0)}, padded(partial(_targets, task), IGNORED)
+    if len({len(row["input_ids"]) for row in widest}) > 1:
+        inputs["attention_mask"] = padded(lambda row: [1] * len(row["input_ids"]), 0)
+    if task == "seq2seq":
+        inputs["decoder_input_ids"] = padded(lambda row: [0, *row["labels"][:-1]], 0)
+    return inputs, targets
+
+
 def _time(step: Step, workload: Workload, device: torch.device) -> Timing:
-    timing = Timing([], [])
-    for ids in workload.batches():
+    timing, rows = Timing([], [], [0] * dist.get_world_size()), workload.read()
+    release_memory(device)
+    for first in range(0, workload.steps * workload.batch, workload.batch):
         start = time.perf_counter()
-        loss = step(ids.to(device))
+        loss = step(rows[first : first + workload.batch])
         dist.all_reduce(loss)
         timing.losses.append(loss.item())
         timing.seconds.append(time.perf_counter() - start)
+    dist.all_gather_object(timing.memory, peak_memory(device))
     return timing
 
 
-class _Piece(nn.Module):
-    def __init__(self, model: Any, first: int, end: int) -> None:
-        super().__init__()
-        body = model.transformer
-        self.embeddings = nn.ModuleList([body.wte, body.wpe, body.drop] if first == 0 else [])
-        self.blocks = nn.ModuleList(body.h[max(first - 1, 0) : end - 1])
-        self.head = nn.Sequential(body.ln_f, model.lm_head) if end == len(body.h) + 2 else nn.Identity()
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        if self.embeddings:
-            words, positions, dropout = self.embeddings
-            hidden = dropout(words(hidden) + positions(torch.arange(hidden.shape[1], device=hidden.device)))
-        for block in self.blocks:
-            hidden = block(hidden)
-        return self.head(hidden)
+def _autocast(workload: Workload) -> Any:
+    return torch.autocast(workload.device, torch.bfloat16, enabled=workload.precision == "bf16")
 
 
 def _adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(parameters, LEARNING_RATE, weight_decay=0, fused=True)
 
 
-def _targets(ids: Tensor) -> Tensor:
+def _targets(task: str, row: Row) -> list[int]:
     """Shifting the labels, and not the logits, saves a copy of those."""
-    return F.pad(ids[:, 1:], (0, 1), value=-100)
+    if task == "causal_lm":
+        return [*row["input_ids"][1:], IGNORED]
+    return [row["label"]] if task == "classification" else list(row["labels"])
 
 
-def _mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+def _count(rows: list[Row], task: str) -> int:
+    return sum(len(targets) - targets.count(IGNORED) for targets in map(partial(_targets, task), rows))
+
+
+def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), reduction="sum")
