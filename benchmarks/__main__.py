@@ -16,7 +16,7 @@ from benchmarks.peers import Peer
 from benchmarks.rounds import in_turns, mebibytes, print_header, print_row, spread
 from benchmarks.settings import best_pipelining, best_unsplit
 from benchmarks.workloads import DEVICES, RECIPES, Corpus, Timing, Workload
-from raypipe.models.products import uses_onednn
+from raypipe.models.products import fast_library
 from raypipe.runtime.actors import CPU_ALLOCATOR
 
 WARM_UP = 2
@@ -69,7 +69,7 @@ def contenders_for(workload: Workload) -> Contenders:
     if workload.device == "cpu":
         for peer in peers[:2]:
             contenders[f"{peer}, raypipe's allocator"] = partial(time_peer, peer, workload, CPU_ALLOCATOR)
-        if uses_onednn():
+        if fast_library() == "oneDNN":
             contenders["raypipe, on the peers' matrix library"] = partial(time_without_onednn, workload)
     return contenders
 

@@ -11,7 +11,7 @@ import torch
 from raypipe.cargo import Cargo
 from raypipe.engine.job import Job
 from raypipe.engine.stage import Progress, Stage
-from raypipe.models.products import uses_onednn
+from raypipe.models.products import fast_library
 from raypipe.plan import Plan
 from raypipe.storage import Location
 from raypipe.transports.base import Pending
@@ -47,7 +47,7 @@ def device_kind(device: torch.device) -> str:
     facts = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
     kind = f"{name[1] if name else platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    return f"{kind}, {torch.get_num_threads()} threads, {'oneDNN, ' * uses_onednn()}torch {torch.__version__}"
+    return f"{kind}, {torch.get_num_threads()} threads, {fast_library() or 'MKL'}, torch {torch.__version__}"
 
 
 class Pipeline(Protocol):

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from raypipe.models.backlog import Backlog
-from raypipe.models.products import add_product, gradient_room, product
+from raypipe.models.products import add_product, gradient_room, nonzero_rows, product
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -64,13 +64,18 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (rows,), weight = ctx.saved_tensors, ctx.weight
+        count, matrix = len(gradient), weight.T if ctx.inputs_first else weight
+        if (kept := nonzero_rows(gradient, matrix)) is not None:
+            gradient = gradient.index_select(0, kept)
         if rows is not None:
-            rows = rows.detach()
+            rows = rows.detach() if kept is None else rows.detach().index_select(0, kept)
             left, right = (rows.T, gradient) if ctx.inputs_first else (gradient.T, rows)
             ctx.backlog.add(weight, partial(add_product, weight, left, right))
         for_rows = None
         if ctx.needs_input_grad[0]:
-            for_rows = product(gradient, (weight.T if ctx.inputs_first else weight).to(gradient.dtype))
+            for_rows = product(gradient, matrix.to(gradient.dtype))
+            if kept is not None:
+                for_rows = for_rows.new_zeros(count, matrix.shape[1]).index_copy_(0, kept, for_rows)
         return for_rows, None, gradient.sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 

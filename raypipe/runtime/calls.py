@@ -21,7 +21,8 @@ from raypipe.runtime.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.25
+# Each look at the stages takes time from cores that they share with the driver, so a long call gets fewer.
+_POLL_SECONDS, _LONG_POLL_SECONDS, _LONG_CALL_SECONDS = 0.25, 1.0, 4.0
 _GRACE_SECONDS = 3.0  # how long a broken link may wait for its cause to be reported
 
 
@@ -37,10 +38,12 @@ class Calls:
         """Wait on all stages at once: when one fails, its peers stay blocked for good."""
         waiting, results = {call: worker for worker, call in calls.items()}, dict[int, Any]()
         symptom: tuple[float, PeerLostError] | None = None
+        start = time.monotonic()
         while waiting:
             for each in self._watchdogs:
                 each.check(self.freeze_timeout)
-            done, _ = ray.wait(list(waiting), timeout=_POLL_SECONDS)
+            is_long = time.monotonic() - start > _LONG_CALL_SECONDS
+            done, _ = ray.wait(list(waiting), timeout=_LONG_POLL_SECONDS if is_long else _POLL_SECONDS)
             for call in done:
                 stage = waiting.pop(call)
                 try:

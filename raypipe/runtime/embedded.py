@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants, services, utils
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
@@ -26,6 +26,7 @@ ENVIRONMENT = {
     "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program takes nearly all of a stage's core
     "NCCL_SOCKET_IFNAME": "lo",
 }
+_UNUSED = ("enable_worker_prestart", "prestart_worker_first_driver", "enable_metrics_collection")
 
 
 @contextmanager
@@ -44,6 +45,11 @@ def embedded_ray(**options: Any) -> Iterator[None]:
         # The dashboard's process asks three cloud metadata addresses who hosts it, even with usage stats off and
         # include_dashboard=False. A run needs nothing from it.
         stack.enter_context(patch.object(Node, "start_api_server", lambda *_, **__: None))
+        # Nor does it need an autoscaler, Ray's copying of logs, or the modules of the dashboard's agent. Together they
+        # take four seconds of a core to start.
+        for name in ("start_monitor", "start_log_monitor"):
+            stack.enter_context(patch.object(Node, name, lambda *_, **__: None))
+        stack.enter_context(patch.object(utils, "get_dashboard_dependency_error", ImportError))
         # A SIGTERM to the whole process group, as from `timeout`, must leave the stages alive for long enough to save.
         # So Ray gets a group of its own, whose leader kills it when this process ends and the pipe closes.
         leader = stack.enter_context(Popen(["/bin/sh", "-c", "read line; kill -9 0"], stdin=PIPE, process_group=0))
@@ -55,7 +61,7 @@ def embedded_ray(**options: Any) -> Iterator[None]:
                 address="local",
                 num_gpus=torch.cuda.device_count(),
                 include_dashboard=False,
-                _system_config={"enable_worker_prestart": False, "enable_metrics_collection": False},
+                _system_config=dict.fromkeys(_UNUSED, False),
                 **options,
             )
         if pressed:

@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raypipe.models.logits import LazyLogits
-from raypipe.models.products import add_product, product, uses_onednn
+from raypipe.models.products import add_product, product
 from raypipe.tasks.base import Loss, Scale
 
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 26}
 """Logits held at once. Much smaller chunks slow the matrix products down."""
-_CPU_TILE = 1024  # words per product; with GPT-2's whole vocabulary at once, MKL takes a quarter longer
 
 
 def cross_entropy(
@@ -56,7 +55,7 @@ def _chunked(logits: LazyLogits, positions: Tensor, targets: Tensor, rule: _Rule
     with torch.no_grad():
         matrix, offset = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         for rows, wanted in zip(hidden.detach().tensor_split(chunks), targets.tensor_split(chunks), strict=True):
-            projected = _project(rows, matrix, offset)
+            projected = product(rows, matrix.T, offset)
             loss, gradient, owed = (_through_tail if logits.tail else _in_place)(logits, projected, wanted, rule)
             total += loss
             if owed is not None:
@@ -73,15 +72,6 @@ def _chunked(logits: LazyLogits, positions: Tensor, targets: Tensor, rule: _Rule
     if bias is not None:
         objective = objective + (bias * torch.stack(for_bias).sum(0)).sum()
     return total, objective
-
-
-def _project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if rows.is_cuda or rows.dtype is not torch.float32 or uses_onednn():
-        return product(rows, weight.T, bias)
-    projected = rows.new_empty(len(rows), len(weight))
-    for words, part in zip(weight.split(_CPU_TILE), projected.split(_CPU_TILE, dim=1), strict=True):
-        torch.mm(rows, words.T, out=part)
-    return projected if bias is None else projected.add_(bias)
 
 
 def _in_place(_: LazyLogits, projected: Tensor, targets: Tensor, rule: _Rule) -> tuple[Tensor, Tensor, Scale]:

@@ -11,21 +11,42 @@ from raypipe.models.accumulation import accumulate_in_place
 from raypipe.models.backlog import Backlog
 
 
-@pytest.mark.parametrize("onednn", ["0", "1"])
-def test_large_layers_have_the_gradients_of_autograd(monkeypatch, onednn):
-    monkeypatch.setenv("RAYPIPE_ONEDNN", onednn)
-    monkeypatch.setattr(products, "uses_onednn", products.uses_onednn.__wrapped__)
+@pytest.mark.parametrize("library", [None, "oneDNN", "OpenBLAS"])
+@pytest.mark.parametrize("used", [50, 40, 1, 0], ids="{} of 50 tokens in the loss".format)
+def test_large_layers_have_the_gradients_of_autograd(monkeypatch, library, used):
+    monkeypatch.setattr(products, "fast_library", lambda: library)
     monkeypatch.setattr(products, "_TILE_ELEMENTS", 1 << 17)
+    monkeypatch.setattr(products, "_MKL_COLUMNS", 40)
     torch.manual_seed(0)
     model, inputs = nn.Sequential(nn.Linear(256, 700), Conv1D(300, 700)), torch.randn(2, 3, 50, 256)
-    expected = torch.autograd.grad(sum(model(x).square().mean() for x in inputs), list(model.parameters()))
+
+    def loss(x):
+        """One token counts only in the last column, so its gradient begins with zeros and must not be left out."""
+        output = model(x)
+        return (output[:, :used].square().sum() + output[0, -1, -1] * bool(used)) / output.numel()
+
+    expected = torch.autograd.grad(sum(map(loss, inputs)), list(model.parameters()))
     accumulate_in_place(model, Backlog())
     for _ in range(2):  # the second step writes over the first one's gradients
         products.recycle_gradients(model.parameters())
         model.zero_grad()
         for x in inputs:
-            model(x).square().mean().backward()
+            loss(x).backward()
         torch.testing.assert_close([each.grad for each in model.parameters()], list(expected), rtol=1e-4, atol=1e-8)
+
+
+def test_only_rows_of_zeros_are_left_out_of_a_product():
+    left = torch.zeros(100, 512)
+    left[3, 0], left[5, -1], left[7, -1], left[9, 100] = 1, -1e-42, float("nan"), float("inf")
+    assert products.nonzero_rows(left, torch.ones(512, 512)).tolist() == [3, 5, 7, 9]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_large_product_in_half_precision_is_the_exact_one_rounded(dtype):
+    torch.manual_seed(0)
+    left, right, bias = (torch.randn(*shape).to(dtype) for shape in ((64, 128), (128, 96), (96,)))
+    exact = torch.addmm(bias.double(), left.double(), right.double())
+    torch.testing.assert_close(products.product(left, right, bias), exact.to(dtype))
 
 
 def test_the_moment_of_a_weight_pass_changes_no_bit_even_if_the_weight_is_also_used_directly():
