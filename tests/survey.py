@@ -23,6 +23,7 @@ import transformers
 
 from raypipe import ConfigError
 from raypipe.engine.rehearsal import rehearse
+from raypipe.models import halves
 from raypipe.planner.layout import given_layout
 from tests.harness import TOLERANCE
 from tests.splitting import MODEL_CLASSES, Case, distance, plan_of
@@ -37,9 +38,9 @@ INTRODUCTION = """# Architectures
 `python -m tests.survey` wrote this page, with transformers {transformers} and torch {torch}, on a CPU.
 
 It shrinks each architecture's default config and draws random weights. The model is then cut at every possible place
-at once, the pieces go round three stages, and one step's gradients are compared with those of the unsplit model. Both
-run in training mode, unless the unsplit model then disagrees with itself when the rows are reversed, as it does with
-randomness that no config key turns off or with ill-conditioned BatchNorm.
+at once, inside its blocks too, the pieces go round three stages, and one step's gradients are compared with those of
+the unsplit model. Both run in training mode, unless the unsplit model then disagrees with itself when the rows are
+reversed, as it does with randomness that no config key turns off or with ill-conditioned BatchNorm.
 
 - **Exact**: no gradient differs by more than 1e-5, or by 1e-5 of the largest gradient where that is above 1.
 - **Refused**: raypipe stops before training and says why.
@@ -120,6 +121,7 @@ def main(kinds):
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
+    halves.LEAST_PARAMETERS = 0
     with tempfile.TemporaryDirectory() as folder:  # what this imports, the forked processes need not
         os.environ["RAYPIPE_CACHE"] = folder
         Case.build("causal_lm", "llama", Path(folder)).job()

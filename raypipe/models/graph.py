@@ -34,7 +34,7 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True)
 class Unit:
-    """One call of a block, or of a module with parameters outside the lists of blocks."""
+    """One call of a block, or half of one; or of a module with parameters outside the lists of blocks."""
 
     module: str
     call: int
@@ -45,10 +45,23 @@ class Unit:
     """Whether LayerDrop may skip it. What would have read its output then gets its input."""
     inputs: frozenset[str] = frozenset()
     """Those of the task's bulky inputs whose data it needs."""
+    ends_with: str | None = None
+    """In the first half of a block, its last child."""
+    begins_with: str | None = None
+    """In the second half, its first."""
 
     @property
     def name(self) -> str:
-        return self.module if self.call == 0 else f"{self.module}#{self.call + 1}"
+        """Of the module at which it begins."""
+        return self._named(self.begins_with)
+
+    @property
+    def last_name(self) -> str:
+        """Of the module with which it ends."""
+        return self._named(self.ends_with)
+
+    def _named(self, child: str | None) -> str:
+        return self.module + f".{child}" * bool(child) + f"#{self.call + 1}" * bool(self.call)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Running one segment: the model's own `forward`, with the units before it skipped and those after it never reached."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from raypipe.errors import SplitError
 from raypipe.models.ghost import Ghost
 from raypipe.models.graph import ModelGraph, Value
+from raypipe.models.halves import diverted
 from raypipe.models.outline import Form, leaves, rebuild, run_outlined
 from raypipe.models.randomness import seed_python
 from raypipe.models.units import Call, Units
@@ -65,11 +67,14 @@ class SegmentModel:
             output.outlines += [None] * (min(index, self.end) - len(output.outlines))
             if index >= self.end:
                 raise _Leave
+            is_halved = self.graph.units[index].ends_with is not None
+            index += is_halved
             if index < self.first:
                 result = self._skip(index, call, outlines[index], received)
             else:
-                self._seed(seed, index, "unit")
-                result = self._compute(index, call, output)
+                self._seed(seed, index - is_halved, "unit")
+                with self._first_half(index - 1, call, output, received, seed) if is_halved else nullcontext():
+                    result = self._compute(index, call, output)
                 if index == self.end - 1 and not self.is_last:
                     raise _Leave
             self._seed(seed, index, "glue")
@@ -88,6 +93,30 @@ class SegmentModel:
             where = self.graph.units[min(max(index, 0), self.end - 1)].name
             raise SplitError(f"The model can't be split like this: near {where}, {error}.") from error
         return output
+
+    @contextmanager
+    def _first_half(
+        self, index: int, block: Call, output: SegmentOutput, received: dict[Value, Tensor], seed: int
+    ) -> Iterator[None]:
+        """Encloses the call of a block, within which unit `index` ends."""
+
+        def handle(call: Call) -> Any:
+            if index < self.first:
+                result = self._skip(index, call, output.outlines[index], received)
+            else:
+                result = self._compute(index, call, output)
+            if index == self.end - 1:
+                raise _Leave
+            self._seed(seed, index + 1, "unit")
+            return result
+
+        child = self.graph.units[index].ends_with or ""
+        with diverted(block.module, child, handle):
+            yield
+        if index == self.end - 1:
+            raise SplitError(f"it left out {child}, which its dry run ran, so the block can't be cut there")
+        if len(output.outlines) == index + 1:  # it left that child out, which matters to no other segment
+            output.outlines.insert(index, None)
 
     def _next(self, index: int, module: str | None) -> int:
         """The unit after `index` that a call of `module` is. None stands for the model's end."""

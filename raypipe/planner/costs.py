@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from raypipe.disk import cache_folder, exclusively, fingerprint, write_json
 from raypipe.plan import Work
 
-COSTS_FORMAT = 2
+COSTS_FORMAT = 3
 
 
 class Effort(NamedTuple):

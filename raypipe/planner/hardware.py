@@ -126,6 +126,7 @@ def _recipe(job: Job) -> Any:
     return (
         job.model.identity,
         list(job.graph.weights.items()),
+        [unit.name for unit in job.graph.units],
         config.task,
         config.data.pack,
         config.optimizer.name,

@@ -15,6 +15,7 @@ from raypipe.optim.norm import squared_norm
 from raypipe.optim.optimizers import Optimizer
 from raypipe.plan import Work
 from raypipe.planner.costs import Timings
+from raypipe.planner.pooling import pooled_units
 from raypipe.planner.walk import Trial, Walk
 
 _MOST_REPEATS = 7
@@ -22,7 +23,8 @@ _ENOUGH_SECONDS = 0.7
 
 
 def time_units(job: Job, shape: Shape, device: torch.device) -> Timings:
-    return Timings(Walk(job, shape, device, partial(_time, device)).run(), _update_seconds(job, device))
+    walk = Walk(job, shape, device, partial(_time, device), pooled=pooled_units(job) if device.type == "cpu" else ())
+    return Timings(walk.run(), _update_seconds(job, device))
 
 
 def _time(device: torch.device, trial: Trial, output: Any) -> Work:

@@ -1,6 +1,7 @@
 """Going through a model one unit at a time, on made-up weights, so that it never has to fit."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from raypipe.data.batching import Shape
 from raypipe.engine.job import Job
 from raypipe.engine.passes import autocast
 from raypipe.models.graph import Weight
+from raypipe.models.halves import diverted
 from raypipe.models.hollow import hollow_zeros
 from raypipe.models.loading import as_ghost, load_skeleton, set_weights
 from raypipe.models.logits import LazyLogits
@@ -28,14 +30,20 @@ class Walk(Generic[T]):
     """`examine(trial, output)` is called once for each distinct unit. Like blocks share its result."""
 
     def __init__(
-        self, job: Job, shape: Shape, device: torch.device, examine: Callable[[Trial, Any], T], hollow: bool = False
+        self,
+        job: Job,
+        shape: Shape,
+        device: torch.device,
+        examine: Callable[[Trial, Any], T],
+        hollow: bool = False,
+        pooled: Container[int] = (),
     ) -> None:
-        self.job, self.device, self.examine, self.hollow = job, device, examine, hollow
+        self.job, self.device, self.examine, self.hollow, self.pooled = job, device, examine, hollow, pooled
         self.model, _ = load_skeleton(job.model, job.config, device)
         self.units, self.backlog = tune(self.model, job.graph, job.task.lazy_logits)
         self.batch = job.task.sample(shape, padded=job.train.lengths.min() < job.train.lengths.max()).to(device)
         self.results: list[T] = []
-        self.seen: dict[Any, tuple[T, Any]] = {}
+        self.seen: dict[Any, tuple[list[T], Any]] = {}
 
     def run(self) -> list[T]:
         draws = LayerDraws(keep=True) if self.job.graph.drops_layers else torch.enable_grad()
@@ -47,30 +55,38 @@ class Walk(Generic[T]):
 
     def _unit(self, call: Call) -> Any:
         graph, index = self.job.graph, len(self.results)
-        unit = graph.units[index]
-        weights = sorted((graph.weights[name][1:] for name in unit.parameters), key=str)
+        span = range(index, index + 1 + bool(graph.units[index].ends_with))
+        units, pooled = [graph.units[each] for each in span], [each in self.pooled for each in span]
+        names = {name for unit in units for name in unit.parameters}
+        weights = sorted((graph.weights[name][1:] for name in names), key=str)
         inputs = [(each.shape, each.requires_grad) for each in _tensors((call.args, call.kwargs))]
+        likeness = type(call.module), [unit.flops for unit in units], pooled, weights, inputs
         # Units that pass hidden state along all have to run.
-        key = index if {index, index + 1} & graph.bonds else repr((type(call.module), unit.flops, weights, inputs))
+        key = index if {index, span.stop} & graph.bonds else repr(likeness)
         if key not in self.seen:
-            self._set(unit.parameters - graph.glue_parameters, self._made_up)
+            self._set(names - graph.glue_parameters, self._made_up)
             with torch.no_grad():
                 output = call._replace(args=map_leaves(call.args, _fresh)).run()
-            self.seen[key] = self.examine(lambda split: self._trial(call, split), output), output
-            if index + 1 < len(graph.units):  # or lazy logits may still want them
-                self._set(unit.parameters - graph.glue_parameters, lambda _, weight: as_ghost(weight, self.device))
-        result, output = self.seen[key]
-        self.results.append(result)
+            parts = _halves(call, units[0].ends_with, output) if units[0].ends_with else [(call, output)]
+            trials = zip(parts, pooled, strict=True)
+            self.seen[key] = (
+                [self.examine(partial(self._trial, part, few), given) for (part, given), few in trials],
+                output,
+            )
+            if span.stop < len(graph.units):  # or lazy logits may still want them
+                self._set(names - graph.glue_parameters, lambda _, weight: as_ghost(weight, self.device))
+        results, output = self.seen[key]
+        self.results += results
         passed = {id(each) for each in _tensors((call.args, call.kwargs))}
 
         def onward(_: int, leaf: Any) -> Any:
             if type(leaf) is not Tensor or not leaf.is_floating_point() or id(leaf) in passed:
                 return leaf
-            return leaf.detach().requires_grad_(index in graph.learning).clone()
+            return leaf.detach().requires_grad_(span[-1] in graph.learning).clone()
 
         return map_leaves(output, onward)
 
-    def _trial(self, call: Call, split: bool) -> Iterator[None]:
+    def _trial(self, call: Call, is_pooled: bool, split: bool) -> Iterator[None]:
         args, kwargs = map_leaves((call.args, call.kwargs), _fresh)
         with self.backlog.holding("trial" if split else None):
             yield
@@ -83,7 +99,7 @@ class Walk(Generic[T]):
                 if roots := [each for each in _tensors(output) if each.requires_grad]:
                     # Hidden state may lead back into an earlier unit's graph.
                     torch.autograd.backward(
-                        roots, [*map(torch.ones_like, roots)], retain_graph=bool(self.job.graph.bonds)
+                        roots, [_gradient(each, is_pooled) for each in roots], retain_graph=bool(self.job.graph.bonds)
                     )
                 del output, roots, args, kwargs
                 yield
@@ -102,6 +118,30 @@ class Walk(Generic[T]):
         if self.hollow and weight.trained:
             parameter.grad = hollow_zeros(weight.shape, weight.dtype)
         return parameter
+
+
+def _halves(block: Call, child: str, output: Any) -> list[tuple[Call, Any]]:
+    """Each half as a call of its own, with its output."""
+    found: list[tuple[Call, Any]] = []
+
+    def note(call: Call) -> Any:
+        found.append((call, call.run()))
+        return found[0][1]
+
+    def rest(given: Any, *args: Any, **kwargs: Any) -> Any:
+        with diverted(block.module, child, lambda _: given):
+            return block.forward(*args, **kwargs)
+
+    with diverted(block.module, child, note):
+        block._replace(args=map_leaves(block.args, _fresh)).run()
+    return [found[0], (block._replace(forward=rest, args=(found[0][1], *block.args)), output)]
+
+
+def _gradient(output: Tensor, is_pooled: bool) -> Tensor:
+    gradient = torch.ones_like(output)
+    if is_pooled and gradient.ndim == 3:
+        gradient[:, 1:] = 0
+    return gradient
 
 
 def _fresh(_: int, leaf: Any) -> Any:

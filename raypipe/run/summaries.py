@@ -33,7 +33,7 @@ def _listed(items: Sequence[object]) -> str:
 
 def plan_table(job: Job, plan: Plan, described: bool) -> str:
     def span(segment: Segment) -> str:
-        last = job.graph.units[segment.end - 1].name
+        last = job.graph.units[segment.end - 1].last_name
         return last if last == segment.begins_at else f"{segment.begins_at} to {last}"
 
     table = [("stage", "parameters", "memory", "idle", "modules")]

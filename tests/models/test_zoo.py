@@ -3,6 +3,7 @@
 import pytest
 
 from raypipe.engine.rehearsal import rehearse
+from raypipe.models import halves
 from tests.harness import TOLERANCE
 from tests.splitting import Case, distance, plan_of
 
@@ -27,7 +28,8 @@ CHANGES = {
 
 
 @pytest.mark.parametrize(("task", "kind"), [(task, kind) for task, kinds in ZOO.items() for kind in kinds.split()])
-def test_every_single_cut_and_a_mixed_pipe_plan_give_the_unsplit_gradients(tmp_path, task, kind):
+def test_every_single_cut_and_a_mixed_pipe_plan_give_the_unsplit_gradients(tmp_path, monkeypatch, task, kind):
+    monkeypatch.setattr(halves, "LEAST_PARAMETERS", 0)
     case = Case.build(task, kind, tmp_path, **CHANGES.get(kind, {}))
     job = case.job()
     cuts = job.graph.cut_points

@@ -1,0 +1,43 @@
+"""Finding the units of whose output the loss reads one token a row, as in a classifier's last block."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raypipe.engine.job import SMALL, Job
+from raypipe.engine.rehearsal import is_affordable
+from raypipe.engine.stand_ins import random_pool, with_stand_ins
+from raypipe.models.loading import CPU
+from raypipe.models.outline import leaves
+from raypipe.models.randomness import private_randomness
+from raypipe.models.segment import SegmentModel
+from raypipe.models.units import Units
+
+
+def pooled_units(job: Job) -> set[int]:
+    """On a CPU their backward passes cost next to nothing, since products leave rows of zeros out."""
+    found: set[int] = set()
+
+    def note(index: int, gradient: Tensor | None) -> None:
+        if gradient is not None and int(gradient.any(2).sum()) == len(gradient):
+            found.add(index)
+
+    def observe(index: int, output: Any) -> None:
+        first = next(leaves(output))
+        if type(first) is Tensor and first.ndim == 3 and first.shape[1] > 1 and first.requires_grad:
+            first.register_hook(lambda gradient: note(index, gradient))
+
+    if job.train.targets.max() > 1 or not job.graph.learning or not is_affordable(job):
+        return found
+    with private_randomness(), torch.enable_grad(), suppress(Exception):  # not every model runs on made-up weights
+        units = Units(with_stand_ins(job, random_pool(job), set(job.graph.weights)))
+        whole, batch = SegmentModel(units, job.graph, 0, len(job.graph.units), CPU), job.task.sample(SMALL, False)
+        whole.observe = observe
+        objective = job.task.loss(
+            job.task.prediction(whole(batch.inputs, [], {}, 0).result), batch.labels, 1.0
+        ).objective
+        assert objective is not None
+        objective.backward()
+    return found
