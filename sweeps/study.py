@@ -1,0 +1,37 @@
+"""Does staleness cost accuracy, and does it save time? Seven algorithms fine-tune MiniLM on SST-2.
+
+python sweeps/study.py {accuracy,time} [key=value ...]
+"""
+
+from common import parser_for, sweep_and_report
+
+ALGS = ["gpipe", "zero_bubble", "stale", "pipedream", "msnag", "aggmsnag", "aggmsnag_ws_ga"]
+SHARED = {
+    "model": "sentence-transformers/all-MiniLM-L6-v2",
+    "data.preset": "glue/sst2",
+    "data.train": "nyu-mll/glue",
+    "data.eval": "nyu-mll/glue",
+    "optimizer": {"name": "adamw", "lr": 1e-4, "warmup": 0.1},
+    "precision": "fp32",
+    "stages": 2,
+    "batch": 16,
+    "steps": 300,
+    "eval_every": 50,
+    "eval_batch": 128,
+    "checkpoint.keep": 1,
+}
+PARTS = {
+    # Six segments and two micro-batches a step: the first segment's gradients are two to three steps stale.
+    "accuracy": {
+        "cuts": [f"bert.encoder.layer.{number}" for number in range(1, 6)],
+        "placement": [0, 1] * 3,
+        "agg": 2,
+        "sweep": {"alg": ALGS, "seed": [0, 1, 2]},
+    },
+    # The planner cuts for each algorithm, and trials run one at a time.
+    "time": {"sweep": {"alg": ALGS, "agg": [1, 4], "seed": [0, 1, 2]}, "search.parallel": 1},
+}
+
+if __name__ == "__main__":
+    arguments = parser_for(__doc__, list(PARTS)).parse_intermixed_args()
+    sweep_and_report(SHARED | PARTS[arguments.part] | {"out": f"runs/study-{arguments.part}"}, arguments.settings)
