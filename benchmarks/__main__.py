@@ -12,11 +12,10 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.contenders import time_peer, time_raypipe
-from benchmarks.peers import Peer
+from benchmarks.peers import Peer, Unsplit
 from benchmarks.rounds import in_turns, mebibytes, print_header, print_row, spread
 from benchmarks.settings import best_pipelining, best_unsplit
 from benchmarks.workloads import DEVICES, RECIPES, Corpus, Timing, Workload
-from raypipe.models.products import fast_library
 from raypipe.runtime.actors import CPU_ALLOCATOR
 
 WARM_UP = 2
@@ -66,22 +65,28 @@ def contenders_for(workload: Workload) -> Contenders:
     peers: list[Peer] = [best_pipelining(workload), best_unsplit(workload, DEVICES), alone]
     contenders: Contenders = {"raypipe": partial(time_raypipe, workload)}
     contenders |= {str(peer): partial(time_peer, peer, workload) for peer in peers}
+    if len({len(row["input_ids"]) for row in workload.read()}) > 1:
+        sorting = Unsplit(DEVICES, 2, sorts=True)
+        contenders[f"{sorting}, raypipe's allocator"] = partial(time_peer, sorting, workload, CPU_ALLOCATOR)
     if workload.device == "cpu":
-        for peer in peers[:2]:
-            contenders[f"{peer}, raypipe's allocator"] = partial(time_peer, peer, workload, CPU_ALLOCATOR)
-        if fast_library() == "oneDNN":
-            contenders["raypipe, on the peers' matrix library"] = partial(time_without_onednn, workload)
+        contenders |= {
+            f"{each}, raypipe's allocator": partial(time_peer, each, workload, CPU_ALLOCATOR) for each in peers
+        }
+        contenders["raypipe, on the peers' matrix library"] = partial(time_on_torch_alone, workload)
     return contenders
 
 
-def time_without_onednn(workload: Workload) -> Timing:
-    with patch.dict(os.environ, RAYPIPE_ONEDNN="0"):
+def time_on_torch_alone(workload: Workload) -> Timing:
+    """With a cache of its own, since the planner's timings differ."""
+    with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, RAYPIPE_ONEDNN="0", RAYPIPE_CACHE=cache):
         return time_raypipe(workload)
 
 
 def announced(name: str, run: Callable[[], Timing]) -> Timing:
     timing = run()
-    print(f"Run: {pace(timing):.3f} s  {name}", flush=True)
+    print(
+        f"Run: {pace(timing):.3f} s  {name}{f', forecast {timing.forecast:.3f} s' * bool(timing.forecast)}", flush=True
+    )
     return timing
 
 
@@ -98,7 +103,7 @@ def machine(device: str) -> str:
 def report(runs: dict[str, list[Timing]]) -> None:
     """A speed-up compares two runs of the same round."""
     first, ours = next(iter(runs.items()))
-    print_header("Contender", "Seconds a step", f"Speed-up of {first}", "Peak MiB, by process", "Mean loss")
+    print_header("Contender", "Seconds a step", f"Speed-up of {first}", "Peak MiB, by device", "Mean loss")
     for name, timings in runs.items():
         ratios = "" if name == first else spread([pace(a) / pace(b) for a, b in zip(timings, ours, strict=True)])
         memory = mebibytes(map(max, zip(*(each.memory for each in timings), strict=True)))

@@ -1,7 +1,7 @@
 """Trying many plans on one set of actors, which saves starting them each time."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from benchmarks.cases import settings_for
 from raypipe.config import load_config
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
@@ -62,7 +61,10 @@ class Bench(NamedTuple):
 
 
 @contextmanager
-def bench(names: list[str], overrides: list[str]) -> Iterator[Bench]:
+def bench(
+    names: list[str], overrides: list[str], settings_for: Callable[[str, Path], Mapping[str, Any]]
+) -> Iterator[Bench]:
+    """`settings_for` gets a name, and a folder for its files."""
     with tempfile.TemporaryDirectory() as scratch, Chatter() as chatter, connect() as cluster:
         chatter.capture()
         configs = (load_config(settings_for(name, Path(scratch)), overrides) for name in names)

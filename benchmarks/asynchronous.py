@@ -2,14 +2,13 @@
 
 import argparse
 import statistics
-from collections import defaultdict
+from functools import partial
 
-from benchmarks.actors import Pace, bench
-from benchmarks.cases import MODELS
-
-ALGS = ["gpipe", "zero_bubble", "stale", "pipedream", "2bw", "msnag", "aggmsnag", "msnag_ws", "aggmsnag_ws"]
-ALGS += [f"{name}_ga" for name in ALGS[2:] if name != "2bw"]
-MIB = 2**20
+from benchmarks.actors import Bench, Pace, bench
+from benchmarks.cases import ALGS, MODELS, settings_for
+from benchmarks.rounds import in_turns, mebibytes, print_header, print_row, spread
+from raypipe.engine.job import Job
+from raypipe.plan import Plan
 
 
 def main() -> None:
@@ -20,23 +19,27 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     options = parser.parse_args()
-    with bench([options.model], ["batch=4", "agg=2", *options.overrides]) as actors:
+    with bench([options.model], ["batch=4", "agg=2", *options.overrides], settings_for) as actors:
         plans = {alg: actors.plan(options.model, alg=alg) for alg in options.algs}
-        runs: dict[str, list[Pace]] = defaultdict(list)
-        for turn in range(options.rounds):
-            for alg in options.algs[:: -1 if turn % 2 else 1]:
-                job, plan = plans[alg]
-                lag = -(-(len(plan.segments) - 1) // plan.agg) if job.config.is_asynchronous else 0
-                runs[alg].append(actors.time(job, plan, 1 + lag, options.steps, lag))
-    seconds = {alg: statistics.mean(each.seconds for each in runs[alg]) for alg in runs}
-    print("| `alg` | Placement | Seconds a step | Throughput | Computing | Peak MiB | Predicted MiB |")
-    print(f"{'| --- ' * 7}|")
+        turns = {alg: partial(while_full, actors, *each, options.steps) for alg, each in plans.items()}
+        runs = in_turns(turns, options.rounds)
+    print_header("`alg`", "Placement", "Seconds a step", "Throughput", "Computing", "Peak MiB", "Predicted MiB")
     for alg, (_, plan) in plans.items():
         busy = map(statistics.mean, zip(*(each.busy for each in runs[alg]), strict=True))
-        cells = [f"`{alg}`", "".join(map(str, plan.placement)), f"{seconds[alg]:.2f}"]
-        cells += [f"{seconds[options.algs[0]] / seconds[alg]:.2f}", ", ".join(f"{each:.0%}" for each in busy)]
-        cells += [", ".join(str(each // MIB) for each in runs[alg][0].memory)]
-        print(f"| {' | '.join(cells)} | {', '.join(str(each.memory // MIB) for each in plan.forecast)} |")
+        print_row(
+            f"`{alg}`",
+            "".join(map(str, plan.placement)),
+            spread([each.seconds for each in runs[alg]]),
+            spread([first.seconds / own.seconds for first, own in zip(runs[options.algs[0]], runs[alg], strict=True)]),
+            "; ".join(f"{each:.0%}" for each in busy),
+            mebibytes(runs[alg][0].memory),
+            mebibytes(each.memory for each in plan.forecast),
+        )
+
+
+def while_full(actors: Bench, job: Job, plan: Plan, steps: int) -> Pace:
+    lag = -(-(len(plan.segments) - 1) // plan.agg) if job.config.is_asynchronous else 0
+    return actors.time(job, plan, 1 + lag, steps, lag)
 
 
 if __name__ == "__main__":

@@ -80,8 +80,10 @@ def _t5(model: Any) -> Iterator[Layer]:
         return block(hidden, _mask(inputs), positions)[0], positions
 
     def turn(inputs: Inputs, encoded: Tensor, _: Tensor) -> State:
-        hidden = decoder.dropout(model.shared(inputs["decoder_input_ids"]))
-        return hidden, bias(decoder, hidden).contiguous(), encoder.dropout(encoder.final_layer_norm(encoded))
+        # A split backward pass gives a weight its gradient only through outputs that depend on the piece's inputs.
+        zero = 0 * encoded[0, 0, 0]
+        hidden = decoder.dropout(model.shared(inputs["decoder_input_ids"]) + zero)
+        return hidden, (bias(decoder, hidden) + zero).contiguous(), encoder.dropout(encoder.final_layer_norm(encoded))
 
     def decode(block: Any, inputs: Inputs, hidden: Tensor, positions: Tensor, encoded: Tensor) -> State:
         causal = torch.ones_like(positions[:, :1], dtype=torch.bool).tril()

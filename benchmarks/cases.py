@@ -14,6 +14,9 @@ MODELS = {
     "bert": "google-bert/bert-base-uncased",
     "t5-small": "google-t5/t5-small",
 }
+ALGS = ["gpipe", "zero_bubble", "stale", "pipedream", "2bw", "msnag", "aggmsnag", "msnag_ws", "aggmsnag_ws"]
+ALGS += [f"{name}_ga" for name in ALGS[2:] if name != "2bw"]
+"""Each asynchronous algorithm under one of its names, after two schedules to compare with."""
 
 
 def settings_for(name: str, folder: Path) -> dict[str, Any]:

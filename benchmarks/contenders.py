@@ -1,5 +1,6 @@
 """Timing each contender in fresh processes."""
 
+import json
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +32,8 @@ def time_raypipe(workload: Workload, **changes: Any) -> Timing:
         }
         result = raypipe.train(config | changes, quiet=True)
         memory = pd.read_parquet(result.path / "stages.parquet").groupby("stage")["peak_memory"].max()
-    return Timing(list(result.steps["seconds"]), list(result.steps["loss"]), list(memory))
+        forecast = json.loads((result.path / "plan.json").read_bytes())["step_seconds"]
+    return Timing(list(result.steps["seconds"]), list(result.steps["loss"]), list(memory), forecast)
 
 
 def time_peer(peer: Peer, workload: Workload, environment: Mapping[str, str] | None = None) -> Timing:

@@ -16,8 +16,8 @@ import yaml
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.cases import MODELS, settings_for
+from benchmarks.rounds import mebibytes, print_header, print_row
 
-MIB = 2**20
 VARIANTS: list[dict[str, Any]] = [{}, {"alg": "gpipe", "recompute": True, "optimizer.name": "sgd"}]
 LARGE = {"400M": ((1024, 4096, 20), [1, 4]), "1.0B": ((2048, 5632, 17), [4])}
 """Llamas with random weights, as (width, inner width, layers), and the stage counts to run."""
@@ -28,8 +28,7 @@ def main() -> None:
     parser.add_argument("--large", action="store_true", help="train models of 400M and 1B parameters; needs 22 GiB")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    print("| Run | Predicted, MiB by stage | Measured | Predicted / measured | Largest process | Driver |")
-    print(f"{'| --- ' * 6}|")
+    print_header("Run", "Predicted, MiB by stage", "Measured", "Predicted / measured", "Largest process", "Driver")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for name in () if options.large else MODELS:
@@ -58,12 +57,9 @@ def measure(label: str, settings: dict[str, Any], overrides: list[str]) -> None:
                 sys.exit(Path(folder, "log").read_text())
         predicted = np.array([stage["memory"] for stage in json.loads((out / "plan.json").read_text())["forecast"]])
         measured = pd.read_parquet(out / "stages.parquet").groupby("stage")["peak_memory"].max().to_numpy()
-    columns = [", ".join(f"{each:,}" for each in sizes // MIB) for sizes in (predicted, measured)]
-    columns += [", ".join(f"{each:.2f}" for each in predicted / measured)]
-    print(
-        f"| {label} | {' | '.join(columns)} | {max(peaks.values()) // MIB:,} | {peaks[driver.pid] // MIB:,} |",
-        flush=True,
-    )
+    ratios = "; ".join(f"{each:.2f}" for each in predicted / measured)
+    highest = (mebibytes([each]) for each in (max(peaks.values()), peaks[driver.pid]))
+    print_row(label, mebibytes(predicted), mebibytes(measured), ratios, *highest)
 
 
 def watch(driver: Any) -> dict[int, int]:

@@ -95,10 +95,14 @@ class Unsplit:
 
     processes: int
     micro_batches: int
+    sorts: bool = False
+    """Whether it sorts a step's rows by length, as raypipe does."""
 
     def __str__(self) -> str:
         name = "One process" if self.processes == 1 else "DistributedDataParallel"
-        return f"{name}, {self.micro_batches} micro-batch{'es' * (self.micro_batches > 1)}"
+        return (
+            f"{name}, {self.micro_batches} micro-batch{'es' * (self.micro_batches > 1)}{', rows sorted' * self.sorts}"
+        )
 
     def build(self, model: Any, workload: Workload, rank: int, device: torch.device) -> Step:
         model.to(device).config.use_cache = False
@@ -108,7 +112,10 @@ class Unsplit:
 
         def step(rows: list[Row]) -> Tensor:
             total, share = torch.zeros((), device=device), self.processes / _count(rows, workload.task)
-            parts = [rows[start : start + size] for start in range(rank * size, len(rows), self.processes * size)]
+            rows = sorted(rows, key=lambda row: len(row["input_ids"])) if self.sorts else rows
+            every = [rows[start : start + size] for start in range(0, len(rows), size)]
+            # Dealt there and back, so that neither process gets all the longer ones.
+            parts = [part for at, part in enumerate(every) if V_SHAPED[at % 4] % self.processes == rank]
             for part in parts:
                 model.require_backward_grad_sync = part is parts[-1]
                 inputs, targets = collate(part, part, workload.task, device)

@@ -2,10 +2,11 @@
 
 import statistics
 import sys
-from collections import defaultdict
+from functools import partial
 
 from benchmarks.actors import Bench, Pace, bench
-from benchmarks.cases import MODELS
+from benchmarks.cases import MODELS, settings_for
+from benchmarks.rounds import in_turns, print_header, print_row, spread
 from raypipe.engine.job import Job
 from raypipe.plan import Plan
 
@@ -15,14 +16,11 @@ CONTIGUOUS = 2  # of all single cuts, this many with the best forecasts are run
 
 def main(arguments: list[str]) -> None:
     names = [each for each in arguments if "=" not in each] or list(MODELS)
-    with bench(names, [each for each in arguments if "=" in each]) as actors:
+    with bench(names, [each for each in arguments if "=" in each], settings_for) as actors:
         for name in names:
             plans = candidates(actors, name)
-            runs: dict[str, list[Pace]] = defaultdict(list)
-            for turn in range(ROUNDS):
-                for label in list(plans)[:: -1 if turn % 2 else 1]:
-                    runs[label].append(actors.time(*plans[label], WARM_UP, TIMED))
-            report(name, {label: plan for label, (_, plan) in plans.items()}, runs)
+            turns = {label: partial(actors.time, *each, WARM_UP, TIMED) for label, each in plans.items()}
+            report(name, {label: plan for label, (_, plan) in plans.items()}, in_turns(turns, ROUNDS))
 
 
 def candidates(actors: Bench, name: str) -> dict[str, tuple[Job, Plan]]:
@@ -41,13 +39,11 @@ def candidates(actors: Bench, name: str) -> dict[str, tuple[Job, Plan]]:
 
 
 def report(name: str, plans: dict[str, Plan], runs: dict[str, list[Pace]]) -> None:
-    print(f"\n| {name} | Schedule | Placement | Predicted | Seconds a step | Computing |\n{'| --- ' * 6}|")
+    print_header(name, "Schedule", "Placement", "Predicted", "Seconds a step", "Computing")
     for label, plan in plans.items():
-        seconds = [each.seconds for each in runs[label]]
-        cells = [label, plan.schedule, "".join(map(str, plan.placement)), f"{plan.step_seconds:.2f}"]
-        cells.append(f"{statistics.mean(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})")
-        cells.append(f"{statistics.mean(each.seconds * sum(each.busy) for each in runs[label]):.2f}")
-        print(f"| {' | '.join(cells)} |", flush=True)
+        placement, seconds = "".join(map(str, plan.placement)), spread([each.seconds for each in runs[label]])
+        computing = statistics.mean(each.seconds * sum(each.busy) for each in runs[label])
+        print_row(label, plan.schedule, placement, f"{plan.step_seconds:.2f}", seconds, f"{computing:.2f}")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.cases import MODELS
-
-MIB = 2**20
+from benchmarks.rounds import mebibytes, print_header, print_row
 
 
 def main() -> None:
@@ -25,15 +24,14 @@ def main() -> None:
     options = parser.parse_args()
     text = options.text.read_text(encoding="utf-8")
     rows = "".join(json.dumps({"text": line}) + "\n" for line in text.splitlines() if line.strip())
-    print("| File | MB | Seconds | Peak MiB, all processes | Seconds from the cache |\n" + "| --- " * 5 + "|")
+    print_header("File", "MB", "Seconds", "Peak MiB, all processes", "Seconds from the cache")
     for form in options.forms:
         for size in options.megabytes:
             with tempfile.TemporaryDirectory() as scratch:
                 path, part = Path(scratch, f"data.{form}"), (text if form == "txt" else rows).encode()
                 path.write_bytes(part * round(size * 1e6 / len(part)))
                 (seconds, peak), (again, _) = _measured(path), _measured(path)
-                cells = f".{form}", round(path.stat().st_size / 1e6), round(seconds), peak // MIB, round(again)
-                print(f"| {' | '.join(map(str, cells))} |", flush=True)
+                print_row(f".{form}", round(path.stat().st_size / 1e6), round(seconds), mebibytes([peak]), round(again))
 
 
 def _measured(path: Path) -> tuple[float, int]:

@@ -26,7 +26,9 @@ class Timing(NamedTuple):
     losses: list[float]
     """These two by step."""
     memory: list[int]
-    """The peak bytes of each process."""
+    """The peak bytes of each process that trains."""
+    forecast: float = 0.0
+    """The seconds a step that raypipe's planner expected."""
 
 
 @dataclass(frozen=True)

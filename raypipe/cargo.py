@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from raypipe.disk import cache_folder, fingerprint, sampled_digest
+from raypipe.digests import fingerprint, sampled_digest
+from raypipe.disk import cache_folder
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The errors that a user sees. Each message names the cause and the fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class RaypipeError(Exception):
@@ -55,6 +55,11 @@ def unknown_name(key: str, name: str, known: Iterable[str]) -> ConfigError:
 def typed_list(items: Iterable[object]) -> str:
     """A list as a user would type it after `key=`."""
     return f"[{','.join(map(str, items))}]"
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """The start of a list that may be too long to show."""
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def first_line(error: BaseException) -> str:

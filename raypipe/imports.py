@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def hurried() -> Iterator[None]:
+def quick_imports() -> Iterator[None]:
     """A quarter of their import time is the garbage collector's, going through objects that all stay."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -28,8 +28,9 @@ PARTS = {
         "agg": 2,
         "sweep": {"alg": ALGS, "seed": [0, 1, 2]},
     },
-    # The planner cuts for each algorithm, and trials run one at a time.
-    "time": {"sweep": {"alg": ALGS, "agg": [1, 4], "seed": [0, 1, 2]}, "search.parallel": 1},
+    # The planner cuts for each algorithm, and trials run one at a time. The algorithms take turns, so that a
+    # machine's drift falls on all alike.
+    "time": {"sweep": {"seed": [0, 1, 2], "agg": [1, 4], "alg": ALGS}, "search.parallel": 1},
 }
 
 if __name__ == "__main__":

@@ -122,6 +122,8 @@ class Replay:
 
         cuts = [self.modules[name] for name in self.settings["cuts"]]
         hooks = [each.register_forward_pre_hook(lambda _, *a: crossing(a), with_kwargs=True) for each in cuts]
+        for block in (self.modules[name.removesuffix(".ln_2")] for name in self.settings["cuts"] if "ln_2" in name):
+            hooks += _carry_into_residual(block)
         if self.task == "seq2seq":  # the tests cut between the encoder and the decoder's blocks
             hooks.append(self.modules["encoder.final_layer_norm"].register_forward_hook(lambda *a: crossing(a[2])))
         with _reparametrize_module(self.model, weights, tie_weights=False):
@@ -179,3 +181,13 @@ class Replay:
         for hook in hooks:
             hook.remove()
         return found
+
+
+def _carry_into_residual(block):
+    """At a cut inside a block of GPT-2, what crosses into its second norm is also its residual."""
+    seen = []
+    return [
+        block.ln_2.register_forward_pre_hook(lambda _, given: seen.append(given[0]), prepend=True),
+        block.ln_2.register_forward_pre_hook(lambda _, given: seen.append(given[0])),
+        block.register_forward_hook(lambda *call: call[2] + (seen[1] - seen[0]).detach()),
+    ]

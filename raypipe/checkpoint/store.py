@@ -1,20 +1,19 @@
 """A run's checkpoint folders. One counts only once its manifest is there, and the manifest is written last."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from raypipe.digests import digest
 from raypipe.disk import fresh_folder, write_json, write_text
 from raypipe.errors import ConfigError
-from raypipe.storage import Location, copy_file, open_input, remove_tree, size_of
+from raypipe.storage import Location, copy_file, remove_tree, size_of
 
 CHECKPOINT_FORMAT = 1
 _MANIFEST = "manifest.json"
 _PIN = "keep"
-_PIECE = 16 << 20
 
 
 def shard_name(stage: int) -> str:
@@ -38,7 +37,7 @@ class Checkpoints:
 
     def commit(self, step: int, files: Iterable[tuple[str, int, str]], keep: int | Literal["all"]) -> None:
         """`files` has the name, the size and the SHA-256 of each. Any later checkpoint belongs to a damaged past."""
-        listed = {name: {"bytes": size, "sha256": digest} for name, size, digest in files}
+        listed = {name: {"bytes": size, "sha256": sha256} for name, size, sha256 in files}
         write_json(self.folder(step) / _MANIFEST, {"format": CHECKPOINT_FORMAT, "step": step, "files": listed})
         kept = [each for each in self.whole() if each <= step][0 if keep == "all" else -keep :]
         for other in set(self._steps()) - set(kept):
@@ -69,7 +68,7 @@ class Checkpoints:
     def altered(self, step: int, part: int = 0, parts: int = 1) -> list[str]:
         """The files of a whole checkpoint that fail their checksums. Several readers may each take a part of them."""
         files = sorted(self._manifest(step)["files"].items())[part::parts]
-        return [name for name, facts in files if _sha256(self.folder(step) / name) != facts.get("sha256")]
+        return [name for name, facts in files if digest(self.folder(step) / name) != facts.get("sha256")]
 
     def _steps(self) -> list[int]:
         names = (each.name for each in self.root.iterdir()) if self.root.is_dir() else ()
@@ -93,11 +92,3 @@ class Checkpoints:
             f"{folder} has checkpoint format {manifest['format']}, from a newer raypipe; this one reads up to "
             f"{CHECKPOINT_FORMAT}. Upgrade raypipe to use it."
         )
-
-
-def _sha256(path: Location) -> str:
-    digest = hashlib.sha256()
-    with open_input(path) as file:
-        while piece := file.read(_PIECE):
-            digest.update(piece)
-    return digest.hexdigest()

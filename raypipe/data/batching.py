@@ -54,6 +54,12 @@ def _permutation(rows: int, seed: int, epoch: int) -> Array:
     return np.random.default_rng([seed, epoch]).permutation(rows)
 
 
+def sampled_steps(rows: int, batch: int, most: int) -> list[Array]:
+    """Steps like a run's, and the same whatever its seed."""
+    order = np.random.default_rng(0).permutation(rows)[: most * batch]
+    return np.split(order, range(batch, len(order), batch))
+
+
 def micro_batches(rows: Array, lengths: Array, agg: int, regroup: bool = True) -> list[Array]:
     """Divide a step's rows into `agg` micro-batches, or one for each row if there are fewer.
 
@@ -95,8 +101,7 @@ def _best_split(widths: Array, starts: list[int]) -> int:
 
 
 def packed_width(config: Config, rows: Rows) -> int:
-    longest = int(rows.lengths.max())
-    return max(longest, min(config.data.max_length or _PACKED_WIDTH, _PACKED_WIDTH))
+    return max(rows.longest, min(config.data.max_length or _PACKED_WIDTH, _PACKED_WIDTH))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Finding the files that a data setting names, and telling their kinds."""
 
 import glob
-import hashlib
 import os
 import re
 import shutil
@@ -11,6 +10,7 @@ import zipfile
 from enum import StrEnum
 from pathlib import Path
 
+from raypipe.digests import digest
 from raypipe.disk import PARTIAL, cache_folder
 from raypipe.errors import ConfigError, first_line, suggestion
 
@@ -66,11 +66,6 @@ def suffix(path: Path) -> str:
 
 def kind_of(path: Path) -> Kind:
     return Kind.ROWS if suffix(path) in _ROWS else Kind.PICTURES if suffix(path) in _PICTURES else Kind.TEXT
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def near(pattern: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from raypipe.data.cells import is_missing
 from raypipe.data.features import ClassValue
 from raypipe.data.roles import Row
-from raypipe.errors import ConfigError, suggestion
+from raypipe.errors import ConfigError, first_few, suggestion
 
 MOST_CLASSES = 100_000
 IGNORED = -100
@@ -107,7 +107,7 @@ class Labels:
                 f"{where}: label is {value!r:.40}, but should be a whole number from 0 to {len(self.names) - 1}. "
                 "Correct it, or set num_labels or data.labels to give the model a new head."
             )
-        listed = ", ".join(self.names[:12]) + ", ..." * (len(self.names) > 12)
+        listed = first_few(self.names, 12)
         raise ConfigError(
             f"{where}: the label {name!r:.60} is not one of the classes ({listed}).{suggestion(name, self.names)} "
             "Correct it, or list all classes in data.labels."

@@ -84,7 +84,7 @@ class Roles:
         for role, name in found.items():
             if name not in record.columns:
                 raise ConfigError(
-                    f"{record.where} has no column {given[role]}. Set data.columns.{role} to one of: {_listed(record)}."
+                    f"{record.where} has no column {given[role]}. Set data.columns.{role} to one of: {_header(record)}."
                 )
         for role, names in form.roles.items():
             present = [name for name in names if name in record.columns and name not in found.values()]
@@ -114,10 +114,10 @@ class Roles:
         missing = [role for role in forms[best].needs if role not in found[best]]
         return ConfigError(
             f"{record.where} has no {' and no '.join(missing)}, which task={self.task} needs. Its columns are: "
-            f"{_listed(record)}. Fill the row in, or set {' '.join(f'data.columns.{role}=NAME' for role in missing)}; "
+            f"{_header(record)}. Fill the row in, or set {' '.join(f'data.columns.{role}=NAME' for role in missing)}; "
             "for a CSV or TSV file with no header, set data.header."
         )
 
 
-def _listed(record: Record) -> str:
+def _header(record: Record) -> str:
     return f"{', '.join(name[:40] for name in record.columns) or 'none':.400}"

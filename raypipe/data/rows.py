@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -98,6 +99,14 @@ class Rows:
     def cargo(self) -> Cargo:
         return Cargo.of(self.path.parent, [self.path.name])
 
+    @cached_property
+    def longest(self) -> int:
+        return int(self.lengths.max())
+
+    @property
+    def is_ragged(self) -> bool:
+        return int(self.lengths.min()) < self.longest
+
     @property
     def whole(self) -> tuple[Array, Array]:
         """The lengths and the targets before truncation."""
@@ -112,9 +121,11 @@ class Rows:
 
     def row(self, index: int, columns: Iterable[str]) -> dict[str, Array]:
         """Those of `columns` that it has."""
-        cells = {name: self.table[name][int(index)] for name in columns}
-        return {name: each.values.to_numpy(zero_copy_only=False) for name, each in cells.items() if each.is_valid}
+        return {name: cell for name in columns if (cell := self._cell(name, index)) is not None}
 
     def take(self, column: str, indices: Array) -> list[Array | None]:
-        cells = (self.table[column][int(index)] for index in indices)
-        return [cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None for cell in cells]
+        return [self._cell(column, index) for index in indices]
+
+    def _cell(self, column: str, index: int) -> Array | None:
+        cell = self.table[column][int(index)]
+        return cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None

@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 
 from raypipe.data.delimited import read_delimited
 from raypipe.data.features import ClassNames
-from raypipe.data.files import DELIMITERS, Kind, digest, kind_of, suffix
+from raypipe.data.files import DELIMITERS, Kind, kind_of, suffix
 from raypipe.data.json_files import read_json
 from raypipe.data.records import Dialect, Record, record_of
-from raypipe.disk import fingerprint
+from raypipe.digests import digest, fingerprint
 from raypipe.errors import ConfigError, first_line
 
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<split>.+))?")

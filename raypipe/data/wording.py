@@ -10,7 +10,7 @@ from raypipe.data.features import ClassValue
 from raypipe.data.labels import Labels
 from raypipe.data.presets import Preset
 from raypipe.data.roles import Form, Row
-from raypipe.disk import fingerprint
+from raypipe.digests import fingerprint
 
 UNANSWERABLE = "unanswerable"
 _NO_CONSENSUS = ("-", "-1", -1)

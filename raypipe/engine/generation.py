@@ -7,7 +7,6 @@ stage, so no cycle of waits can form.
 """
 
 import math
-from collections import deque
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -18,7 +17,7 @@ from torch import Tensor
 from raypipe.data.rows import Array, Rows
 from raypipe.engine.job import Job
 from raypipe.engine.lanes import Lane, Order
-from raypipe.engine.search import Search, search_settings
+from raypipe.engine.search import TokenSearch, search_settings
 from raypipe.engine.worker import Worker
 from raypipe.plan import Plan
 from raypipe.transports.base import Message, Pending, Waiting, wait_for
@@ -50,7 +49,7 @@ class Generation:
         self._size = len(self.plan.segments)
         self._closed_at: dict[int, int] = {}
         self._lanes: dict[tuple[int, int], Lane] = {}
-        self._searches: dict[int, tuple[int, Search]] = {}
+        self._searches: dict[int, tuple[int, TokenSearch]] = {}
         self._model = next(iter(self.worker.passes.values())).model.units.model
         self._longest = self.job.config.data.max_target_length or int(self.rows.targets.max())
         self._last_rows = {int(each[-1]) for each in self.groups}
@@ -58,7 +57,6 @@ class Generation:
         self._unstarted = iter(range(len(self.groups)))
         self._mail: dict[tuple[Edge, int], Message | Pending] = {}
         """By the sender's tick."""
-        self._sending: deque[Pending] = deque()
         self._generated: dict[int, Array] = {}
 
     def run(self) -> Waiting:
@@ -70,8 +68,7 @@ class Generation:
                 self._transfer(edge, beat - edge[0])
             if len(self._closed_at) == self._size and beat >= max(self._closed_at.values()) + self._size:
                 break
-        while self._sending:
-            yield from wait_for(self._sending.popleft())
+        yield from self.worker.outbox.finish()
         return self._generated
 
     def _handle(self, segment: int, tick: int) -> Waiting:
@@ -109,9 +106,7 @@ class Generation:
         is_used = 0 <= tick <= closed_at if edge[1] else tick < closed_at
         if is_used and here == sender != receiver:
             message: Any = self._mail.pop((edge, tick))
-            self._sending.append(self.worker.transport.send(receiver, message))
-            while self._sending and self._sending[0].done():
-                self._sending.popleft().result()
+            self.worker.outbox.send(receiver, message)
         elif is_used and here == receiver != sender:
             self._mail[edge, tick] = self.worker.transport.receive(sender)
 
@@ -125,7 +120,7 @@ class Generation:
         if (following := next(self._unstarted, None)) is None:
             return None
         prompts = self._prompts(following)
-        search = Search(self._model, prompts, self._settings(max(map(len, prompts))), self.worker.device)
+        search = TokenSearch(self._model, prompts, self._settings(max(map(len, prompts))), self.worker.device)
         self._searches[lane] = following, search
         return Order(following, search.first_tokens, None)
 

@@ -73,13 +73,8 @@ class Passes:
                 return {}
             flight.buffers = [(module, name, buffer.clone()) for module, name, buffer in self._buffers()]
         self._run(flight, with_graph=training and not recompute)
-        messages = {
-            target: Message(
-                {value: flight.values[value].detach() for value in values},
-                flight.outlines if target == self.index + 1 else None,
-            )
-            for target, values in (self._wanted_after(flight.ran) if self.graph.drops_layers else self._wanted).items()
-        }
+        wanted = self._wanted_after(flight.ran) if self.graph.drops_layers else self._wanted
+        messages = self._messages(wanted, flight.values, flight.outlines)
         if flight.buffers is not None:
             flight.values = {}
         return messages
@@ -105,14 +100,17 @@ class Passes:
         values = {value: tensor for message in received.values() for value, tensor in message.tensors.items()}
         with torch.no_grad(), autocast(self.device, self.dtype):
             output = self.model(inputs, received[self.index - 1].note if self.index else [], values, 0, start)
-        messages = {
-            target: Message(
-                {value: output.values[value] for value in wanted if value in output.values},
-                output.outlines if target == self.index + 1 else None,
-            )
-            for target, wanted in self._wanted.items()
+        made = {target: [each for each in wanted if each in output.values] for target, wanted in self._wanted.items()}
+        return self._messages(made, output.values, output.outlines), output.result
+
+    def _messages(
+        self, wanted: dict[int, list[Value]], values: dict[Value, Tensor], outlines: list[Any]
+    ) -> dict[int, Message]:
+        """Only the next segment needs the outlines."""
+        return {
+            target: Message({key: values[key].detach() for key in keys}, outlines if target == self.index + 1 else None)
+            for target, keys in wanted.items()
         }
-        return messages, output.result
 
     def _run(self, flight: Flight, with_graph: bool) -> None:
         received = {

@@ -39,7 +39,7 @@ def search_settings(model: Any, config: Config, longest_target: int, prompt: int
     return settings
 
 
-class Search:
+class TokenSearch:
     """`generate` waits for its logits on a thread of its own, so that several searches can be under way."""
 
     def __init__(self, model: Any, prompts: list[Array], settings: Any, device: torch.device) -> None:

@@ -13,7 +13,7 @@ from raypipe.engine.passes import Flight
 from raypipe.engine.replicas import Replicas
 from raypipe.engine.ties import Ties
 from raypipe.engine.updater import Action
-from raypipe.models.products import recycle_gradients
+from raypipe.models.recycling import recycle_gradients
 from raypipe.optim.norm import squared_norm
 from raypipe.optim.optimizers import Optimizer
 from raypipe.optim.scaling import LossScale

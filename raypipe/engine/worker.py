@@ -17,7 +17,7 @@ from raypipe.engine.updater import Action, Updater
 from raypipe.models.backlog import Backlog
 from raypipe.program import Instruction, Op, Parcel, Program
 from raypipe.tasks.base import Outcome
-from raypipe.transports.base import Message, Pending, Transport, Waiting, wait_for
+from raypipe.transports.base import Message, Outbox, Pending, Transport, Waiting, wait_for
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Worker:
     device: torch.device
 
     def __post_init__(self) -> None:
+        self.outbox = Outbox(self.transport)
         self.evaluated = 0
         """Micro-batches, for the progress bar."""
         self._hits: dict[int | None, Tensor] = {}
@@ -38,7 +39,6 @@ class Worker:
         self._outputs: list[tuple[Array, Tensor]] = []
         self._held: dict[Parcel, Message] = {}
         self._arriving: dict[Parcel, Pending] = {}
-        self._sending: deque[Pending] = deque()
         self._flights: dict[tuple[int | None, int, int | None], Flight] = {}
         self._actions: dict[Op, Action] = self.updater.actions | {
             Op.FORWARD: self._forward,
@@ -57,7 +57,7 @@ class Worker:
                 batch = window[instruction.step - 1]
                 if batch is not None and (instruction.micro is None or instruction.micro < len(batch.micro_batches)):
                     yield from self._execute(instruction.shifted(turn), batch)
-        yield from self._finish_sends()
+        yield from self.outbox.finish()
 
     def outcome(self) -> Outcome:
         """Of the evaluation that has just run. Only here does it wait for the device."""
@@ -77,7 +77,7 @@ class Worker:
         for parcel in instruction.takes:
             taken.append(self._held.pop(parcel) if parcel in self._held else (yield from self._await(parcel)))
         if instruction.op is Op.STEP and instruction.segment is None:
-            yield from self._finish_sends()  # the update overwrites tied gradients that may still be on their way
+            yield from self.outbox.finish()  # the update overwrites tied gradients that may still be on their way
         label = _trip(instruction) if instruction.split else None
         with self.meter.busy(instruction, batch.rate is not None), self.backlog.holding(label):
             given = self._actions[instruction.op](instruction, batch, taken)
@@ -127,9 +127,7 @@ class Worker:
             return
         parcel = instruction.takes[0]
         tensors, note = self._held.pop(parcel)
-        self._sending.append(self.transport.send(peer, Message(tensors, (parcel, note))))
-        while self._sending and self._sending[0].done():
-            self._sending.popleft().result()
+        self.outbox.send(peer, Message(tensors, (parcel, note)))
 
     def _await(self, parcel: Parcel) -> Waiting:
         arriving = self._arriving.pop(parcel)
@@ -142,10 +140,6 @@ class Worker:
         if label != parcel:
             raise RuntimeError(f"Stage {self.stage} expected {parcel} and received {label}")
         return Message(tensors, note)
-
-    def _finish_sends(self) -> Waiting:
-        while self._sending:
-            yield from wait_for(self._sending.popleft())
 
 
 def _trip(instruction: Instruction) -> tuple[int | None, int, int | None]:

@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from raypipe.models.backlog import Backlog
-from raypipe.models.products import add_product, gradient_room, nonzero_rows, product
+from raypipe.models.products import add_product, nonzero_rows, product
+from raypipe.models.recycling import gradient_room
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -24,7 +25,7 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def accumulate_in_place(model: nn.Module, backlog: Backlog) -> None:
-    """Switch every plain linear and embedding layer of `model` over. Results stay those of autograd."""
+    """Switch every plain linear and embedding layer of `model` over. Finite results stay those of autograd."""
     module: Any
     for module in model.modules():
         if is_linear(module):

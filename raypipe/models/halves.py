@@ -19,8 +19,7 @@ LEAST_PARAMETERS = 1 << 20
 def may_be_halved(name: str, block: nn.Module) -> bool:
     """Both segments run the block's code up to that child, so it must have no buffer to update."""
     is_large = sum(each.numel() for each in block.parameters()) >= LEAST_PARAMETERS
-    has_state = any(not isinstance(each, nn.Parameter) for each in block.state_dict(keep_vars=True).values())
-    return name.rpartition(".")[2].isdecimal() and is_large and not has_state
+    return name.rpartition(".")[2].isdecimal() and is_large and next(block.buffers(), None) is None
 
 
 def children_of(block: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -13,7 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 
 from raypipe.cargo import Cargo
-from raypipe.disk import fingerprint, sampled_digest
+from raypipe.digests import fingerprint, sampled_digest
 from raypipe.errors import ConfigError, first_line
 from raypipe.models import internals, stretching
 from raypipe.seeds import derive_seed

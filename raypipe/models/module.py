@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from raypipe.cargo import Cargo
-from raypipe.disk import fingerprint
+from raypipe.digests import fingerprint
 from raypipe.errors import ConfigError, first_line
 from raypipe.models.tensor_files import TensorFile, write_tensors
 from raypipe.storage import Location, open_input

@@ -1,7 +1,6 @@
 """Matrix products, through the library that is fastest on this processor. None of this is seen by autograd."""
 
 import os
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -9,6 +8,8 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
+
+from raypipe.models.recycling import gradient_room
 
 _LEAST_WORK = 1 << 23  # multiplications. oneDNN builds a kernel for each new shape, which a small product never repays.
 _LEAST_WIDENED = 1 << 18
@@ -36,11 +37,12 @@ def fast_library() -> Literal["oneDNN", "OpenBLAS"] | None:
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`."""
     if _lacks_kernel(left, right):
-        return product(left.float(), right.float(), None if bias is None else bias.float()).to(left.dtype)
+        with torch.autocast("cpu", enabled=False):
+            return product(left.float(), right.float(), None if bias is None else bias.float()).to(left.dtype)
     library, (inner, columns) = _library_for(left, right), right.shape
     if library == "oneDNN":
         return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
-    if library == "OpenBLAS" and columns > 2 * inner and not _is_traced():
+    if library == "OpenBLAS" and columns > 2 * inner:
         result = left.new_empty(len(left), columns)
         with np.errstate(all="ignore"):
             np.matmul(left.detach().numpy(), right.detach().numpy(), out=result.numpy())
@@ -59,7 +61,7 @@ def nonzero_rows(left: Tensor, right: Tensor) -> Tensor | None:
     Padding has such gradients, and so has all but one token in a classifier's last block. A GPU would have to be
     waited for to learn which they are.
     """
-    if not _is_large(left, right) or _is_traced():
+    if not _is_large(left, right):
         return None
     is_kept = left[:, :_PROBED_COLUMNS].any(1)
     doubtful = (~is_kept).nonzero()[:, 0]
@@ -86,22 +88,10 @@ def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
         keep(total, product(part, right))
 
 
-def recycle_gradients(weights: Iterable[Tensor]) -> None:
-    """Keep a step's gradients as room for the next one's. Allocated afresh, they would fragment a CPU's heap."""
-    for weight in weights:
-        if weight.is_cpu and weight.grad is not None and "_spare" in vars(weight):
-            vars(weight)["_spare"] = weight.grad
-
-
-def gradient_room(weight: Tensor) -> Tensor:
-    """A tensor of the weight's form, with any content."""
-    spare, vars(weight)["_spare"] = vars(weight).get("_spare"), None
-    return torch.empty_like(weight) if spare is None else spare
-
-
 def _is_large(left: Tensor, right: Tensor) -> bool:
-    """And in float32 on a CPU."""
-    return left.is_cpu and left.dtype is torch.float32 and left.numel() * right.shape[1] >= _LEAST_WORK
+    """And really computed, in float32 on a CPU."""
+    is_large = left.is_cpu and left.dtype is torch.float32 and left.numel() * right.shape[1] >= _LEAST_WORK
+    return is_large and not _is_traced()
 
 
 def _library_for(left: Tensor, right: Tensor) -> str | None:

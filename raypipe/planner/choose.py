@@ -13,7 +13,7 @@ from raypipe.planner.costs import NOMINAL
 from raypipe.planner.forecast import Setting, forecast
 from raypipe.planner.hardware import Hardware
 from raypipe.planner.layout import given_layout, is_delayed
-from raypipe.planner.search import Search, excess
+from raypipe.planner.search import PlanSearch, excess
 from raypipe.planner.shapes import typical_and_largest
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.build import evaluation_program, training_program
@@ -88,7 +88,7 @@ def _search(
     segments: int | None,
     polish: bool = True,
 ) -> Plan:
-    search, config = Search(setting, recompute), setting.job.config
+    search, config = PlanSearch(setting, recompute), setting.job.config
     if given := given_layout(config, setting.job.graph, setting.stages):
         return search.best([search.plan(schedule, Layout(*given)) for schedule in schedules])
     return search.run(schedules, segments, polish)

@@ -1,13 +1,8 @@
-"""What each unit costs, and the cache that makes the same command get the same plan."""
+"""What each unit costs."""
 
-import json
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from raypipe.disk import cache_folder, exclusively, fingerprint, write_json
 from raypipe.plan import Work
-
-COSTS_FORMAT = 3
 
 
 class Effort(NamedTuple):
@@ -59,23 +54,6 @@ class Speed(NamedTuple):
 
 NOMINAL = {"cpu": Speed(1.2e11, 1.5e10, 5e-6), "cuda": Speed(13e12, 6e11, 4e-6)}
 """One core, and an 11 GiB card of 2018."""
-
-
-def cached(key: Any, measure: Callable[[], Any]) -> Any:
-    """The result of `measure` as JSON gives it back. None is measured again the next time."""
-    path = cache_folder("costs") / f"{fingerprint(COSTS_FORMAT, key)}.json"
-
-    def read() -> Any:
-        try:
-            return json.loads(path.read_bytes())
-        except (OSError, ValueError):
-            return None
-
-    with exclusively(path.name):  # of trials that start together, one measures
-        if (result := read()) is None:
-            result = json.loads(json.dumps(measure()))
-            write_json(path, result)
-    return result
 
 
 def as_counts(plain: Any) -> list[UnitCount]:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
+from raypipe.cache import cached
 from raypipe.config import Config
 from raypipe.data.batching import Shape
 from raypipe.engine.job import Job
@@ -12,7 +13,7 @@ from raypipe.engine.memory import memory_in_use
 from raypipe.engine.pipeline import Link, Pipeline
 from raypipe.errors import ConfigError
 from raypipe.plan import Work
-from raypipe.planner.costs import NOMINAL, Timings, UnitCount, as_counts, cached
+from raypipe.planner.costs import NOMINAL, Timings, UnitCount, as_counts
 from raypipe.planner.counting import count
 from raypipe.planner.timing import time_units
 
@@ -120,8 +121,7 @@ def _baseline(device: torch.device) -> int:
 
 def _recipe(job: Job) -> Any:
     """All that costs depend on, besides the device and the shape."""
-    config, ragged = job.config, bool(job.train.lengths.min() < job.train.lengths.max())
-    sample = job.task.sample(Shape(1, 2, 1), padded=False)
+    config, sample = job.config, job.task.sample(Shape(1, 2, 1), padded=False)
     forms = [getattr(each, "shape", None) for each in sample.inputs.values()]
     return (
         job.model.identity,
@@ -131,6 +131,6 @@ def _recipe(job: Job) -> Any:
         config.data.pack,
         config.optimizer.name,
         job.dtype,
-        ragged,
+        job.train.is_ragged,
         forms,
     )

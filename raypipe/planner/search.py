@@ -19,7 +19,7 @@ _WORTHWHILE = 0.99  # a later, less simple candidate must beat this share of the
 _SEGMENT_TAX = 0.01  # for each further segment a stage: they add transfers and noise that no forecast sees
 
 
-class Search:
+class PlanSearch:
     def __init__(self, setting: Setting, recompute: bool | list[int] | None) -> None:
         self.setting, self.recompute = setting, recompute
         self._plans: dict[tuple[str, Layout], Plan] = {}

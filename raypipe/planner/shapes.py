@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from raypipe.data.batching import Batching, Shape
+from raypipe.data.batching import Batching, Shape, sampled_steps
 from raypipe.engine.job import Job
 
 _SAMPLED_STEPS = 64
@@ -11,16 +11,14 @@ _SAMPLED_STEPS = 64
 def typical_and_largest(job: Job, parts: int) -> tuple[Shape, Shape]:
     """For steps in `parts` micro-batches."""
     rows, batch, batching = job.train, job.config.batch, Batching(job.config, job.train, parts)
-    order = np.random.default_rng(0).permutation(len(rows))[: _SAMPLED_STEPS * batch]
-    steps = [step for step in np.split(order, range(batch, len(order), batch)) if len(step) == min(batch, len(order))]
+    steps = [step for step in sampled_steps(len(rows), batch, _SAMPLED_STEPS) if len(step) == min(batch, len(rows))]
     sizes = np.array([batching.shape(group) for step in steps for group in batching.of_step(step)], np.int64)
     count = max(1, round(sizes[:, 0].mean()))
     length, targets = (round((sizes[:, 0] * sizes[:, column]).mean() / count) for column in (1, 2))
-    longest, most = int(rows.lengths.max()), int(rows.targets.max())
     typical = Shape(count, min(length, int(sizes[:, 1].max())), min(targets, int(sizes[:, 2].max())))
 
     worst = Shape(*sizes[np.argmax(sizes[:, 0] * (sizes[:, 1] + sizes[:, 2]))].tolist())
-    alone = Shape(1, longest, most)
+    alone = Shape(1, rows.longest, int(rows.targets.max()))
     largest = max(worst, alone, key=lambda shape: shape.rows * (shape.length + shape.targets))
     return _usable(typical), _usable(largest)
 

@@ -41,7 +41,7 @@ class Walk(Generic[T]):
         self.job, self.device, self.examine, self.hollow, self.pooled = job, device, examine, hollow, pooled
         self.model, _ = load_skeleton(job.model, job.config, device)
         self.units, self.backlog = tune(self.model, job.graph, job.task.lazy_logits)
-        self.batch = job.task.sample(shape, padded=job.train.lengths.min() < job.train.lengths.max()).to(device)
+        self.batch = job.task.sample(shape, padded=job.train.is_ragged).to(device)
         self.results: list[T] = []
         self.seen: dict[Any, tuple[list[T], Any]] = {}
 
@@ -70,7 +70,7 @@ class Walk(Generic[T]):
             parts = _halves(call, units[0].ends_with, output) if units[0].ends_with else [(call, output)]
             trials = zip(parts, pooled, strict=True)
             self.seen[key] = (
-                [self.examine(partial(self._trial, part, few), given) for (part, given), few in trials],
+                [self.examine(partial(self._trial, part, is_pooled), given) for (part, given), is_pooled in trials],
                 output,
             )
             if span.stop < len(graph.units):  # or lazy logits may still want them

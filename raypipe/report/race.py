@@ -54,16 +54,14 @@ class Race:
         return Race(study, baseline, target, _with_speed_ups(groups, baseline))
 
     def table(self) -> Table:
-        note = f"A speed-up is over {self.baseline} with the same other settings. Times are mean seconds of training."
-        columns = ["trials", "total_time", "speed_up"]
+        has_rivals = self.study.trials["alg"].nunique() > 1
+        columns = ["trials", "total_time", *["speed_up"] * has_rivals]
+        note = f"A speed-up is over {self.baseline} with the same other settings. " * has_rivals
+        note += "Times are mean seconds of training."
         if self.target is not None:
-            columns += ["reached", "time_to_target", "speed_up_to_target"]
-            note += (
-                f" The target is {self._goal}, at the first evaluation that meets it; all trials must, for a speed-up."
-            )
-        if self.study.trials["alg"].nunique() == 1:
-            columns = [each for each in columns if not each.startswith("speed_up")]
-            note = note.partition(". ")[2].replace("; all trials must, for a speed-up", "")
+            columns += ["reached", "time_to_target", *["speed_up_to_target"] * has_rivals]
+            note += f" The target is {self._goal}, at the first evaluation that meets it"
+            note += "; all trials must, for a speed-up." if has_rivals else "."
         return Table("speed", "Time to target, and speed-up", note, self.groups[columns])
 
     def advice(self) -> list[str]:

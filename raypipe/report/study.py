@@ -16,7 +16,8 @@ from raypipe.results.tables import read_table
 from raypipe.results.trial_rows import STATUSES, evals_table, metric_columns, results_table, setting_types
 from raypipe.storage import Location
 
-UNSHARED = ("trial", "folder", "cuts", "placement", "schedule")
+PLANNED = ("cuts", "placement", "schedule")
+UNSHARED = ("trial", "folder", *PLANNED)
 """What a trial can't be expected to share with one of another algorithm."""
 _WHOLE_NUMBERS = {"int64": pd.Int64Dtype()}
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from raypipe.errors import first_few
 from raypipe.report.formats import Table
-from raypipe.report.study import UNSHARED, Study, described, shown
+from raypipe.report.study import PLANNED, UNSHARED, Study, described, shown
 from raypipe.results.trial_rows import setting_types
 
 STATISTICS = ("count", "mean", "std", "min", "25%", "50%", "median", "75%", "max")
 _NO_EFFECT = {"seed", "out", "retries", "freeze_timeout", "step_timeout", "trace", "data.workers", "checkpoint.keep"}
-_PLANNED = {"cuts", "placement", "schedule", "recompute"}
+_PLANNED = {*PLANNED, "recompute"}
 _LISTED_VALUES = 12
 
 
@@ -30,7 +31,7 @@ def summary(study: Study, statistics: Sequence[str]) -> Table:
 def settings(study: Study, varied_only: bool) -> Table:
     values = {key: _distinct(study.trials[key]) for key in setting_types() if key in study.trials and key != "out"}
     rows = [
-        (key, len(each), ", ".join(each[:_LISTED_VALUES]) + ", ..." * (len(each) > _LISTED_VALUES))
+        (key, len(each), first_few(each, _LISTED_VALUES))
         for key, each in sorted(values.items(), key=lambda item: len(item[1]) == 1)
         if len(each) > 1 or not (varied_only or each == ["null"])
     ]

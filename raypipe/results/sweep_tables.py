@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from raypipe.disk import exclusively
+from raypipe.cache import exclusively
 from raypipe.results.tables import Row, read_table, write_table
 from raypipe.results.trial_rows import USUAL, evals_table, results_table
 from raypipe.storage import Location

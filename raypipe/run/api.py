@@ -9,7 +9,7 @@ from typing import Any
 from raypipe.config import load_config
 from raypipe.config.reading import ConfigSource
 from raypipe.errors import ConfigError
-from raypipe.imports import hurried
+from raypipe.imports import quick_imports
 from raypipe.job_paths import lasting
 from raypipe.results.folder import RunFolder, new_folder_name
 from raypipe.results.result import Result
@@ -55,7 +55,7 @@ def train(
     with RunFolder(path) as folder:
         folder.check_settings(settings)
         with _console(quiet) as (display, chatter):
-            with hurried():
+            with quick_imports():
                 from raypipe.run.session import run_training
 
             try:
@@ -71,7 +71,7 @@ def train_loop(config: ConfigSource) -> None:
 
     Each worker is a stage. Metrics are reported at each evaluation and checkpoint, with the checkpoint as a run folder.
     """
-    with hurried():
+    with quick_imports():
         from raypipe.run.hosted import take_part
 
     take_part(config)
@@ -104,7 +104,7 @@ def evaluate(
     with RunFolder(path, "eval") as folder:
         folder.check_settings(settings)
         with _console(quiet) as (display, chatter):
-            with hurried():
+            with quick_imports():
                 from raypipe.run.scoring import score_model
 
             return score_model(settings.updated(out=str(path)), handed, folder, display, chatter)
@@ -123,7 +123,7 @@ def export(
         raise ConfigError(f"{destination} exists already. Name a new or empty folder.")
     (chosen,) = past.steps(step, False, Display())
     with _console(quiet) as (display, chatter):
-        with hurried():
+        with quick_imports():
             from raypipe.run.exporting import export_checkpoint
 
         export_checkpoint(past, chosen, path.resolve() if isinstance(path, Path) else path, display, chatter)
@@ -141,7 +141,7 @@ def describe_plan(config: ConfigSource = None, overrides: Iterable[str] = ()) ->
     """The plan that `train` would follow, as text."""
     settings = checked(load_config(config, overrides, needs=None))
     with _console(quiet=False) as (display, chatter):
-        with hurried():
+        with quick_imports():
             from raypipe.run.planning import run_planning
 
         return run_planning(settings, display, chatter)
@@ -153,7 +153,7 @@ def describe_data(config: ConfigSource = None, overrides: Iterable[str] = ()) ->
     if settings.data.train is None and settings.data.eval is None:
         raise ConfigError("There is no data to describe. Set data.train or data.eval.")
     with _console(quiet=False) as (display, chatter):
-        with hurried():
+        with quick_imports():
             from raypipe.run.data_report import describe
 
         return describe(settings, display, chatter)
@@ -171,7 +171,7 @@ def _evaluate_run(run: PastRun, overrides: Iterable[str], step: int | None, all_
         if path != run.path:
             folder.check_settings(settings)
         with _console(quiet) as (display, chatter):
-            with hurried():
+            with quick_imports():
                 from raypipe.run.scoring import score_checkpoints
 
             return score_checkpoints(run, steps, settings, folder, display, chatter)

@@ -86,7 +86,7 @@ def _located(key: str, location: Any, handed: Handed) -> Any:
         raise ConfigError(f"{key} takes no list. Name a folder, or a glob such as 'part-*.csv'.")
     if not is_saved_dataset(os.path.expanduser(location)):
         find_files(key, os.path.expanduser(location))
-    return _absolute(location)
+    return str(locate(location))
 
 
 def _present(key: str, uri: str) -> str:
@@ -98,7 +98,7 @@ def _present(key: str, uri: str) -> str:
 def _model_path(model: str) -> str:
     if is_uri(model):
         return _present("model", model)
-    path = _absolute(model)
+    path = str(locate(model))
     if os.path.isfile(os.path.join(path, "run.json")):
         raise ConfigError(f"model={model} is a run folder. Its model is {os.path.join(model, 'model')}.")
     if os.path.isdir(path):
@@ -110,7 +110,3 @@ def _model_path(model: str) -> str:
             f"model={model}: there is no such folder. Name a folder written by save_pretrained, or a hub id."
         )
     return model
-
-
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))

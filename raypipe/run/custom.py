@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from raypipe.config import UNNAMED_SET, Config
-from raypipe.data.files import digest
 from raypipe.data.rows import Rows, write_rows
-from raypipe.disk import cache_folder, fingerprint
+from raypipe.digests import digest, fingerprint
+from raypipe.disk import cache_folder
 from raypipe.engine.job import SMALL, Job
 from raypipe.errors import ConfigError, first_line
 from raypipe.models.hollow import Hollow, hollow_zeros

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from raypipe.config import Config
-from raypipe.data.batching import Batching
+from raypipe.data.batching import Batching, sampled_steps
 from raypipe.data.rows import Rows
 from raypipe.run.chatter import Chatter
 from raypipe.run.display import Display
@@ -41,7 +41,7 @@ def _split(config: Config, title: str, rows: Rows, limit: int | None, can_pack: 
         for name, values in zip(("input", "target"), rows.whole, strict=True)
         if values.max() > 1
     ]
-    width = limit or int(rows.lengths.max())
+    width = limit or rows.longest
     layouts = [(f"padded to {width:,}", f"{rows.lengths.mean() / width:.1%}", "1.00")]
     layouts += [("padded by micro-batch", *_density(config, rows, False))]
     layouts += [("packed", *_density(config, rows, True))] if can_pack else []
@@ -69,8 +69,8 @@ def _density(config: Config, rows: Rows, pack: bool) -> tuple[str, str]:
     """The share of real tokens, and the examples in a row, in micro-batches as training would make them."""
     settings = config.updated(data=config.data.model_copy(update={"pack": pack}))
     batching = Batching(settings, rows, (config.agg or _USUAL_AGG) * config.replicas)
-    order = np.random.default_rng(0).permutation(len(rows))[: _SAMPLED_STEPS * config.batch]
-    steps = np.split(order, range(config.batch, len(order), config.batch))
+    steps = sampled_steps(len(rows), config.batch, _SAMPLED_STEPS)
+    order = np.concatenate(steps)
     shapes = [batching.shape(group) for step in steps for group in batching.of_step(step)]
     density = rows.lengths[order].sum() / sum(each.tokens for each in shapes)
     return f"{density:.1%}", f"{len(order) / sum(each.rows for each in shapes):.2f}"

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from raypipe.cache import cached
 from raypipe.config import UNNAMED_SET
 from raypipe.data.batching import Batching
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Progress, Stage
 from raypipe.engine.trials import caches_work
 from raypipe.plan import Plan
-from raypipe.planner.costs import cached
 from raypipe.results.board import Board
 from raypipe.results.predictions import write_predictions
 from raypipe.results.tables import Tables

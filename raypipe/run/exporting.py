@@ -31,12 +31,9 @@ Each = Callable[[Callable[[Stage], Any]], list[Any]]
 
 
 def export(prepared: Prepared, pipeline: Pipeline, folder: RunFolder) -> None:
-    settings = prepared.job.config.lora
-    if settings is not None:
+    if prepared.job.config.lora is not None:
         _write_adapter(prepared, pipeline.each, folder.adapter)
-    (_write_adapter if settings is not None and not settings.merge else _write_model)(
-        prepared, pipeline.each, folder.model
-    )
+    _write_result(prepared, pipeline.each, folder.model)
 
 
 def export_checkpoint(run: PastRun, step: int, destination: Location, display: Display, chatter: Chatter) -> None:
@@ -61,8 +58,14 @@ def export_checkpoint(run: PastRun, step: int, destination: Location, display: D
         return [on_stage(method, index) for index in range(plan.stages)]
 
     destination.parent.mkdir(parents=True, exist_ok=True)
-    (_write_adapter if config.lora is not None and not config.lora.merge else _write_model)(prepared, each, destination)
+    _write_result(prepared, each, destination)
     display.conclude(f"Step {step} is in {destination}")
+
+
+def _write_result(prepared: Prepared, each: Each, folder: Location) -> None:
+    """The whole model, unless its adapter is to stay apart."""
+    settings = prepared.job.config.lora
+    (_write_model if settings is None or settings.merge else _write_adapter)(prepared, each, folder)
 
 
 def _write_model(prepared: Prepared, each: Each, folder: Location) -> None:
@@ -78,7 +81,7 @@ def _write_adapter(prepared: Prepared, each: Each, folder: Location) -> None:
     tensors = {name: tensor for part in each(partial(Stage.adapter, whole=whole)) for name, tensor in part.items()}
     with _replacing(folder, prepared) as (_, scratch):
         write_tensors(tensors, scratch / "adapter_model.safetensors")
-        lora.write_config(skeleton, scratch, job.model.name, job.task.peft_type, whole)
+        lora.write_config(skeleton, scratch, job.config.model, job.task.peft_type, whole)
         if prepared.labels:  # an adapter's own config has no room for them
             write_json(scratch / "labels.json", prepared.labels)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Progress, Stage
-from raypipe.errors import RaypipeError, StageLostError
+from raypipe.errors import RaypipeError, StageLostError, first_few
 from raypipe.plan import Plan
 from raypipe.results.board import Board
 from raypipe.results.folder import RunFolder
@@ -161,9 +161,8 @@ class Loop:
 def warn_of_new_weights(job: Job, pipeline: Pipeline, display: Display, is_training: bool) -> None:
     if not (new := sorted({name for names in pipeline.each(Stage.initialized) for name in names})):
         return
-    listed = ", ".join(new[:3]) + (f" and {len(new) - 3} more" if len(new) > 3 else "")
     effect = "They start from random values" if is_training else "They are random, so the scores mean little"
-    display.warn(f"The model's checkpoint lacks {listed}. {effect}.")
+    display.warn(f"The model's checkpoint lacks {first_few(new, 3)}. {effect}.")
     frozen = [name for name in new if name in job.graph.weights and not job.graph.weights[name].trained]
     if frozen and is_training:
         fix = "Take its module out of freeze" if job.config.lora is None else "Add its module to lora.train"

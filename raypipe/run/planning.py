@@ -1,8 +1,8 @@
 """Getting a checked plan for stages that are up, or for `raypipe plan` one for hardware that is not at hand."""
 
 from dataclasses import replace
-from typing import Any
 
+from raypipe.cache import cached
 from raypipe.config import Config, HardwareConfig
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
@@ -10,7 +10,6 @@ from raypipe.engine.rehearsal import is_affordable, rehearse
 from raypipe.errors import ConfigError
 from raypipe.plan import Plan
 from raypipe.planner.choose import choose_plan
-from raypipe.planner.costs import cached
 from raypipe.planner.hardware import Described, Hardware, Measured
 from raypipe.planner.layout import given_layout
 from raypipe.planner.shortage import shortage
@@ -19,11 +18,19 @@ from raypipe.run.display import Display
 from raypipe.run.objects import CUSTOM
 from raypipe.run.preparation import Purpose, prepare
 from raypipe.run.summaries import plan_table
-from raypipe.runtime.actors import cluster_site
+from raypipe.runtime.actors import Site, cluster_site
 from raypipe.runtime.cluster import Cluster
+from raypipe.runtime.shares import with_transport
 from raypipe.version import VERSION
 
 _PROCESS_BYTES = 500 << 20
+
+
+def with_site(job: Job, site: Site) -> Job:
+    """The job with its devices decided. Cuts that don't suit them are refused before any stage starts."""
+    config = site.decided(job.config)
+    given_layout(config, job.graph, config.pipeline_stages)
+    return replace(job, config=config)
 
 
 def plan_on(job: Job, pipeline: Pipeline, display: Display) -> tuple[Job, Plan]:
@@ -43,16 +50,8 @@ def _check_split(job: Job, plan: Plan, display: Display) -> None:
         return
     display.status("Checking the split")
     config = job.config
-    key: tuple[Any, ...] = (
-        "rehearsed",
-        VERSION,
-        job.model.identity,
-        config.lora,
-        config.freeze,
-        plan.cuts,
-        plan.placement,
-    )
-    key += config.task, config.data.pack, bool(job.graph.learning)
+    model = job.model.identity, config.lora, config.freeze, bool(job.graph.learning)
+    key = "rehearsed", VERSION, model, plan.cuts, plan.placement, config.task, config.data.pack
     # A user's own code may have changed since the last time.
     if not (rehearse(job, plan) if config.task == CUSTOM else cached(key, lambda: rehearse(job, plan) or None)):
         display.warn("The model does not run on stand-in weights, so only its dry run vouches for these cuts.")
@@ -65,21 +64,21 @@ def run_planning(config: Config, display: Display, chatter: Chatter) -> str:
         display.status("Starting Ray")
         with cluster_site() as site:
             if _is_at_hand(job, site.cluster):
-                job = replace(job, config=site.decided(job.config))
-                given_layout(job.config, job.graph, job.config.pipeline_stages)
+                job = with_site(job, site)
                 with site.pipeline(job.config, display.say) as pipeline:
                     return plan_table(*plan_on(job, pipeline, display), described=False)
+    return plan_table(*plan_described(job, display), described=True)
+
+
+def plan_described(job: Job, display: Display) -> tuple[Job, Plan]:
+    config = job.config
     display.status("Planning for devices that are not at hand")
     listed = [len(each) for each in (config.memory, config.hardware.tflops) if isinstance(each, list)]
     if not (stages := config.stages or max(listed, default=0)):
         raise ConfigError("This run needs devices that are not at hand. Describe them, as in stages=8 memory=11GiB.")
-    device = config.device or "cuda"
-    transport = config.transport or ("nccl" if device == "cuda" else "gloo")
-    settings = job.config.updated(
-        stages=stages, device=device, transport=transport, precision=config.precision or "fp32"
-    )
-    job = replace(job, config=settings)
-    return plan_table(*_fitted(job, Described(job), display), described=True)
+    settings = job.config.updated(stages=stages, device=config.device or "cuda", precision=config.precision or "fp32")
+    job = replace(job, config=with_transport(settings))
+    return _fitted(job, Described(job), display)
 
 
 def _fitted(job: Job, hardware: Hardware, display: Display) -> tuple[Job, Plan]:

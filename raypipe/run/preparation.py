@@ -7,15 +7,17 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
+from raypipe.cache import cached, fetched
 from raypipe.config import Config, OptimizerConfig, flatten
 from raypipe.config.reading import KEYS
 from raypipe.data.files import Kind
 from raypipe.data.rows import ROWS_FORMAT, Example, Rows, write_rows
 from raypipe.data.sources import DataSource
-from raypipe.disk import cache_folder, fetched, fingerprint
+from raypipe.digests import fingerprint
+from raypipe.disk import cache_folder
 from raypipe.engine.job import SMALL, Job
 from raypipe.engine.trials import why_not_packable
-from raypipe.errors import ConfigError, RaypipeError, first_line, unknown_name
+from raypipe.errors import ConfigError, RaypipeError, first_few, first_line, unknown_name
 from raypipe.models import internals, training_set
 from raypipe.models.graph import ModelGraph
 from raypipe.models.hub import find_model
@@ -24,7 +26,6 @@ from raypipe.models.source import Source
 from raypipe.models.tracing import trace
 from raypipe.models.units import Units
 from raypipe.optim.optimizers import OPTIMIZERS
-from raypipe.planner.costs import cached
 from raypipe.planner.layout import given_layout
 from raypipe.run.checkpoints import SCORING
 from raypipe.run.display import Display
@@ -106,7 +107,7 @@ def prepare(
     splits = list(map(split, sources))
     rows = {each.key: each.rows() for each in splits}
     evals = {name: rows[key] for name, key in _evaluation_keys(config).items() if key in rows}
-    planned = rows.get(_TRAIN) or max(evals.values(), key=lambda each: each.lengths.max(), default=None)
+    planned = rows.get(_TRAIN) or max(evals.values(), key=lambda each: each.longest, default=None)
     job = Job(config, model, graph, task, planned or _assumed_rows(config, task, display, purpose), evals)
     if config.data.pack:
         _check_packing(job, task, rows)
@@ -116,7 +117,7 @@ def prepare(
     sets = {name: each.content for name, key in _evaluation_keys(config).items() for each in splits if each.key == key}
     prepared = Prepared(job, skeleton, processor, contents, sets, {each.key: each.read for each in splits})
     if splits and (names := prepared.labels):
-        display.say(f"Classes: {', '.join(names[:10])}" + f", and {len(names) - 10:,} more" * (len(names) > 10))
+        display.say(f"Classes: {first_few(names, 10)}")
     return prepared
 
 

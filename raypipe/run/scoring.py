@@ -11,7 +11,6 @@ from raypipe.config import Config
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
-from raypipe.planner.layout import given_layout
 from raypipe.results.board import Board
 from raypipe.results.folder import RunFolder
 from raypipe.results.result import Result
@@ -22,7 +21,7 @@ from raypipe.run.display import Display
 from raypipe.run.evaluation import Evaluator
 from raypipe.run.loop import warn_of_new_weights
 from raypipe.run.objects import Handed
-from raypipe.run.planning import plan_on
+from raypipe.run.planning import plan_on, with_site
 from raypipe.run.preparation import Prepared, Purpose, prepare
 from raypipe.run.session import load_stages
 from raypipe.run.summaries import evaluation_summary, plan_line
@@ -36,8 +35,7 @@ Stages = Callable[[Job, Display], AbstractContextManager[tuple[Job, Pipeline]]]
 def on_actors(job: Job, display: Display) -> Iterator[tuple[Job, Pipeline]]:
     display.status("Starting Ray")
     with cluster_site() as site:
-        job = replace(job, config=site.decided(job.config))
-        given_layout(job.config, job.graph, job.config.pipeline_stages)
+        job = with_site(job, site)
         with site.pipeline(job.config, display.say) as pipeline:
             yield job, pipeline
 

@@ -13,16 +13,18 @@ from typing import Any
 
 import transformers
 
+from raypipe.cache import exclusively, fetched
 from raypipe.config import Config
 from raypipe.data import datasets
 from raypipe.data.cells import as_text
-from raypipe.data.files import Kind, digest, find_files
+from raypipe.data.files import Kind, find_files
 from raypipe.data.roles import Row
 from raypipe.data.rows import ROWS_FORMAT, Example, Rows, write_rows
 from raypipe.data.sources import DataSource, Files, hub_id, is_saved_dataset
 from raypipe.data.text import file_text, token_blocks
 from raypipe.data.workers import default_workers, mapped
-from raypipe.disk import cache_folder, exclusively, fetched, fingerprint, write_json
+from raypipe.digests import digest, fingerprint
+from raypipe.disk import cache_folder, write_json
 from raypipe.errors import ConfigError
 from raypipe.run.display import Display
 from raypipe.tasks.hub_task import HubTask, Reading

@@ -17,8 +17,8 @@ def plan_line(job: Job, plan: Plan) -> str:
     config = job.config
     devices = f"{plan.stages} stage{'s' * (plan.stages > 1)}" + (f" x {plan.replicas} replicas" * (plan.replicas > 1))
     link = f" over {config.transport}" if plan.workers > 1 else ""
-    layout = f", cuts {_listed(plan.cuts)}, placement {_listed(plan.placement)}" if plan.cuts else ""
-    recompute = f", recompute {_listed(plan.recomputed)}" if plan.recomputed else ""
+    layout = f", cuts {_bracketed(plan.cuts)}, placement {_bracketed(plan.placement)}" if plan.cuts else ""
+    recompute = f", recompute {_bracketed(plan.recomputed)}" if plan.recomputed else ""
     order = f"{config.alg} with no flush" if config.is_asynchronous else f"schedule {plan.schedule}"
     return (
         f"Plan: {devices} on {config.device}{link}, {config.precision}, {order}, "
@@ -26,7 +26,7 @@ def plan_line(job: Job, plan: Plan) -> str:
     )
 
 
-def _listed(items: Sequence[object]) -> str:
+def _bracketed(items: Sequence[object]) -> str:
     shown = items if len(items) <= _LISTED else [*items[:3], f"... {len(items) - 4} more ...", items[-1]]
     return f"[{', '.join(map(str, shown))}]"
 

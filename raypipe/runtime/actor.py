@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import ray
 
-from raypipe.imports import hurried
+from raypipe.imports import quick_imports
 
 
 class Lane(StrEnum):
@@ -64,7 +64,7 @@ class StageActor:
         return Whereabouts(ray.get_runtime_context().get_node_id(), os.getpid())
 
     def start(self, *args: Any) -> Any:
-        with hurried():
+        with quick_imports():
             from raypipe.runtime.host import Host
 
         self._host = Host(*args)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from raypipe.config.reading import ConfigSource, check_key, read_overrides, read_settings, with_changes
 from raypipe.errors import ConfigError, RunError
-from raypipe.imports import hurried
+from raypipe.imports import quick_imports
 from raypipe.job_paths import lasting
 from raypipe.results.folder import new_folder_name
 from raypipe.results.loading import load_results
@@ -47,7 +47,7 @@ def run_sweep(config: ConfigSource = None, overrides: Iterable[str] = (), *, qui
                 display.warn(f"Trials that have ended are kept, though they ran with another {key}.")
         if any(each.problem is None or each.identity not in before for each in open_ones):
             display.status("Loading torch and transformers")
-            with hurried():
+            with quick_imports():
                 from raypipe.sweep.tuning import run_trials
 
             try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from raypipe.config import Config, flatten, load_config
 from raypipe.config.reading import default_settings, with_changes
-from raypipe.disk import fingerprint
+from raypipe.digests import fingerprint
 from raypipe.errors import ConfigError
 from raypipe.job_paths import portable
 from raypipe.results.folder import OPERATIONAL

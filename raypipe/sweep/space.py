@@ -73,7 +73,7 @@ def read_space(source: ConfigSource, overrides: Iterable[str] = ()) -> Space:
         raise ConfigError("There is nothing to sweep. Add a `sweep` section, or an override such as sweep.seed=[0,1].")
     if "out" in swept:
         raise ConfigError("out can't be swept: each trial gets a folder under it. Move it out of the sweep section.")
-    grid = {key: values for key, each in swept.items() if (values := _listed(key, each)) is not None}
+    grid = {key: values for key, each in swept.items() if (values := _grid_values(key, each)) is not None}
     draws = {key: _draw(key, each) for key, each in swept.items() if key not in grid}
     space = Space(base, grid, draws, _search(search | more_search))
     if space.search.samples > 1 and not draws:
@@ -106,7 +106,7 @@ def _parted(settings: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
     return parts[""], swept, parts["search"]
 
 
-def _listed(key: str, value: Any) -> list[Any] | None:
+def _grid_values(key: str, value: Any) -> list[Any] | None:
     """None for something random."""
     value = value[_GRID] if isinstance(value, Mapping) and [*value] == [_GRID] else value
     if isinstance(value, Mapping) or hasattr(value, "sample"):
@@ -126,7 +126,7 @@ def _draw(key: str, value: Any) -> Draw:
             + suggestion(str(kind), kinds) * (kind not in kinds)
         )
     if kind == "choice":
-        choices = _listed(key, bounds) or [bounds]
+        choices = _grid_values(key, bounds) or [bounds]
         return lambda draw: choices[int(draw.random() * len(choices))]
     try:
         low, high = map(float, bounds if isinstance(bounds, list | tuple) else ())

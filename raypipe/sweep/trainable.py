@@ -19,9 +19,10 @@ from ray import tune
 
 from raypipe.config import Config, flatten, load_config
 from raypipe.config.reading import with_changes
-from raypipe.disk import cache_folder, fingerprint, write_json
+from raypipe.digests import fingerprint
+from raypipe.disk import cache_folder, write_json
 from raypipe.errors import ConfigError, RunError
-from raypipe.imports import hurried
+from raypipe.imports import quick_imports
 from raypipe.results.sweep_tables import SweepTables
 from raypipe.results.trial_rows import Status, trial_rows
 from raypipe.run.checks import checked
@@ -160,7 +161,7 @@ class PipelineTrainable(tune.Trainable):
 
     def _begin(self) -> "RunningTrial":
         config = self.recipe.config(self._parameters)
-        with hurried():
+        with quick_imports():
             from raypipe.run.saving import Origin
             from raypipe.sweep.site import TrialSite
             from raypipe.sweep.trial import RunningTrial

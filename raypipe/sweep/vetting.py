@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from raypipe.config import Config
-from raypipe.disk import fingerprint
+from raypipe.digests import fingerprint
 from raypipe.errors import ConfigError
 from raypipe.job_paths import portable
 from raypipe.planner.layout import given_layout

@@ -13,7 +13,8 @@ from raypipe.data.labels import Census, Labels, numbered
 from raypipe.data.presets import PRESETS
 from raypipe.data.roles import Row
 from raypipe.data.rows import ROWS_FORMAT
-from raypipe.disk import cache_folder, fingerprint, write_json
+from raypipe.digests import fingerprint
+from raypipe.disk import cache_folder, write_json
 from raypipe.errors import ConfigError
 from raypipe.models.hub import HubSource
 from raypipe.tasks.base import Loss, Scale
@@ -34,7 +35,7 @@ def decide_labels(task: HubTask, materials: Materials) -> Labels:
     seen, numbers = census.order or list(census.places), census.numbers
     fits = bool(own.names) and config.num_labels in (None, len(own.names))
     # Pictures numbered 0 to 9 are not of ImageNet's first ten classes.
-    counts_own = numbers is not None and not (task.bulky_inputs and materials.will_train and numbers)
+    counts_own = numbers is not None and not (Kind.PICTURES in task.kinds and materials.will_train and numbers)
     if fits and (own.covers(seen) or counts_own):
         names: Iterable[str] = own.names
     elif numbers is not None and (config.num_labels or census.is_tokenized or max(numbers, default=-1) < len(numbers)):

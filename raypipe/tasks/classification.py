@@ -31,7 +31,7 @@ class Classification(SequenceTask):
         self.adopt(with_head(self.model, self.labels.names, "single_label_classification"))
 
     def rules(self) -> Any:
-        return [super().rules(), self.labels.names]
+        return [super().rules(), self.labels.names, self.labels.are_given]
 
     def label(self, row: Row) -> Array:
         return np.array([self.labels.index(row.values["label"], row.where)])

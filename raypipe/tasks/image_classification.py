@@ -12,12 +12,12 @@ from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
 from raypipe.config import Config
 from raypipe.data.batching import Shape
 from raypipe.data.cells import is_missing
-from raypipe.data.files import Kind, digest
+from raypipe.data.files import Kind
 from raypipe.data.pictures import picture_bytes, picture_path
 from raypipe.data.roles import Form, Row
 from raypipe.data.rows import Array, Example, Rows
 from raypipe.data.sources import DataSource
-from raypipe.disk import fingerprint
+from raypipe.digests import digest, fingerprint
 from raypipe.models.ghost import Ghost
 from raypipe.models.hub import HubSource
 from raypipe.tasks.base import Loss, MicroBatch, Outcome, Request, Scale, Scores
@@ -61,7 +61,7 @@ class ImageClassification(HubTask):
         return None
 
     def rules(self) -> Any:
-        return [self.labels.names, self.fixed_length]
+        return [self.labels.names, self.labels.are_given, self.fixed_length]
 
     def referenced(self, source: DataSource) -> Any:
         if source.kind is Kind.PICTURES:

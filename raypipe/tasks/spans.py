@@ -37,7 +37,7 @@ def span_scores(config: Config, notes: list[Any], logits: Mapping[int, Array]) -
         null = min((_Candidate("", *both[:, note["null"]].tolist()) for note, both in windows), key=_score)
         spans.append(best[0].text)
         odds.append(null.score - best[0].score)
-        lists.append(_listed(_distinct([*best, null]) if may_abstain else best))
+        lists.append(_as_json(_distinct([*best, null]) if may_abstain else best))
     guesses = [
         span * (not may_abstain or each <= config.null_threshold) for span, each in zip(spans, odds, strict=True)
     ]
@@ -71,7 +71,7 @@ def _distinct(candidates: list[_Candidate]) -> list[_Candidate]:
     return list(found.values())
 
 
-def _listed(candidates: list[_Candidate]) -> list[dict[str, Any]]:
+def _as_json(candidates: list[_Candidate]) -> list[dict[str, Any]]:
     weights = np.exp([each.score - candidates[0].score for each in candidates])
     shares = (weights / weights.sum()).tolist()
     return [each._asdict() | {"probability": share} for each, share in zip(candidates, shares, strict=True)]

@@ -1,7 +1,7 @@
 """What a transport is, and the parts that all of them use."""
 
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -47,6 +47,22 @@ class Transport(Protocol):
 
     def close(self) -> None:
         """Send nothing more. Once all stages have done this, their threads and sockets are gone."""
+
+
+class Outbox:
+    """Sends that nobody waits for yet."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self._sending = transport, deque[Pending]()
+
+    def send(self, peer: int, message: Message) -> None:
+        self._sending.append(self._transport.send(peer, message))
+        while self._sending and self._sending[0].done():
+            self._sending.popleft().result()
+
+    def finish(self) -> Waiting:
+        while self._sending:
+            yield from wait_for(self._sending.popleft())
 
 
 class Header(NamedTuple):

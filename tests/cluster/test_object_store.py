@@ -1,5 +1,7 @@
 """A run whose `out`, model and data are on a real S3 server."""
 
+import json
+
 import pytest
 
 import raypipe
@@ -87,3 +89,11 @@ def test_a_bad_uri_is_refused_at_once(bucket, settings_for, rows, change, fix):
     with pytest.raises(raypipe.ConfigError, match=fix) as caught:
         raypipe.train(settings_for("gpt2", rows) | change)
     assert "secret" not in str(caught.value)
+
+
+def test_an_adapter_names_its_base_in_the_bucket_and_not_the_cached_copy(bucket, settings_for, rows):
+    settings = settings_for("gpt2", rows, lora=True, steps=1)
+    copy_tree(locate(settings["model"]), bucket / "inputs/base")
+    result = run(settings | {"model": "s3://runs/inputs/base"})
+    saved = json.loads((result.path / "adapter/adapter_config.json").read_text())
+    assert saved["base_model_name_or_path"] == "s3://runs/inputs/base"

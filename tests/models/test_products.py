@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from raypipe.models import products
 from raypipe.models.accumulation import accumulate_in_place
 from raypipe.models.backlog import Backlog
+from raypipe.models.recycling import recycle_gradients
 
 
 @pytest.mark.parametrize("library", [None, "oneDNN", "OpenBLAS"])
@@ -28,7 +29,7 @@ def test_large_layers_have_the_gradients_of_autograd(monkeypatch, library, used)
     expected = torch.autograd.grad(sum(map(loss, inputs)), list(model.parameters()))
     accumulate_in_place(model, Backlog())
     for _ in range(2):  # the second step writes over the first one's gradients
-        products.recycle_gradients(model.parameters())
+        recycle_gradients(model.parameters())
         model.zero_grad()
         for x in inputs:
             loss(x).backward()
@@ -47,6 +48,14 @@ def test_a_large_product_in_half_precision_is_the_exact_one_rounded(dtype):
     left, right, bias = (torch.randn(*shape).to(dtype) for shape in ((64, 128), (128, 96), (96,)))
     exact = torch.addmm(bias.double(), left.double(), right.double())
     torch.testing.assert_close(products.product(left, right, bias), exact.to(dtype))
+
+
+def test_autocast_does_not_narrow_a_widened_product_again(monkeypatch):
+    monkeypatch.setattr(products, "_lacks_kernel", lambda left, right: left.dtype is torch.bfloat16)
+    left, right = torch.ones(2, 4, 4, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile(record_shapes=True) as profile:
+        products.product(left, right)
+    assert [each.input_dtypes[:2] for each in profile.events() if each.name == "aten::mm"] == [["float", "float"]]
 
 
 def test_the_moment_of_a_weight_pass_changes_no_bit_even_if_the_weight_is_also_used_directly():

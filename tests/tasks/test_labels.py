@@ -106,3 +106,14 @@ def test_evaluation_does_not_guess_which_output_a_name_stands_for(settings, tmp_
         evaluate(made)
     assert not (tmp_path / "run").exists()
     assert len(predictions(evaluate(made | {"data.labels": samples.CLASSES}))) == 3
+
+
+def test_listed_classes_stand_for_a_data_sets_own_only_while_they_are_listed(settings):
+    def rows(*names):
+        features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=list(names)))
+        return datasets.Dataset.from_dict({"text": list("ab"), "label": [0, 1]}, features)
+
+    made = settings(None) | {"data.train": rows("no", "yes"), "data.eval": rows("cat", "dog")}
+    assert mapping(made | {"data.labels": ["no", "yes"]})[2] == [0, 1]
+    with pytest.raises(ConfigError, match="the label 'cat' is not one of the classes"):
+        job_of(made)
