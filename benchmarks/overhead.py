@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,8 @@ from benchmarks.rounds import in_turns, print_header, print_row, spread
 from raypipe.engine.stage import Stage
 
 AGG, WARM_UP = 16, 3
-SHALLOW, DEEP = 2, 34
+SHALLOW, DEEP = "2", "34"
+"""Numbers of layers."""
 ROW = [1, 2, 3, 4]
 
 
@@ -23,30 +25,33 @@ class Cost(NamedTuple):
     """Milliseconds for each micro-batch."""
 
     wall: float
-    last_stage: float
-    """Of processor time, in all its threads."""
+    processor: float
+    """Of the last stage, in all its threads."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.overhead", description=__doc__)
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     options = parser.parse_args()
-    names = [str(SHALLOW), str(DEEP)]
-    with bench(names, options.overrides, settings_for) as actors:
-        runs = in_turns({name: partial(cost, actors, name, options.steps) for name in names}, options.rounds)
-    shallow, deep = runs.values()
-    print_header("Cost of a micro-batch", "Milliseconds")
-    print_row(f"{SHALLOW} layers on two stages, by the clock", spread([each.wall for each in shallow]))
-    print_row("Processor time of the last stage", spread([each.last_stage for each in shallow]))
-    added = [(more.last_stage - few.last_stage) / (DEEP - SHALLOW) for few, more in zip(shallow, deep, strict=True)]
-    print_row("What each layer on the other stage adds to that", spread(added))
-    print_row("A plain loop over both layers", spread([plain_loop(options.steps) for _ in range(options.rounds)]))
+    with bench([SHALLOW, DEEP], options.overrides, settings_for) as actors:
+        turns = {name: partial(cost, actors, name, options.steps) for name in (SHALLOW, DEEP)}
+        turns["plain"] = lambda: max(actors.pipeline.each(lambda _: plain_loop(options.steps)))
+        shallow, deep, plain = in_turns(turns, options.rounds).values()
+    own = [ours.wall - theirs.wall / 2 for ours, theirs in zip(shallow, plain, strict=True)]
+    added = [
+        (more.processor - few.processor) / (int(DEEP) - int(SHALLOW)) for few, more in zip(shallow, deep, strict=True)
+    ]
+    print_header("For each micro-batch", "Milliseconds")
+    print_row(f"{SHALLOW} layers on two stages", spread([each.wall for each in shallow]))
+    print_row("The whole model in a plain loop, run by both actors at once", spread([each.wall for each in plain]))
+    print_row("The engine's cost for a stage: the first, less half the second", spread(own))
+    print_row("A stage's processor time for each layer on the other", spread(added))
 
 
 def narrow_model(layers: int) -> Any:
-    sizes: dict[str, Any] = {"vocab_size": 8, "n_positions": len(ROW), "n_embd": 8, "n_head": 1, "n_layer": layers}
+    sizes: dict[str, Any] = {"vocab_size": 8, "n_positions": 64, "n_embd": 8, "n_head": 1, "n_layer": layers}
     return AutoModelForCausalLM.from_config(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False))
 
 
@@ -61,7 +66,7 @@ def settings_for(layers: str, folder: Path) -> dict[str, Any]:
         "steps": 10**6,
     }
     return work | {
-        "alg": "1f1b",
+        "alg": "zero_bubble",
         "batch": AGG,
         "agg": AGG,
         "stages": 2,
@@ -72,26 +77,31 @@ def settings_for(layers: str, folder: Path) -> dict[str, Any]:
 
 def cost(actors: Bench, name: str, steps: int) -> Cost:
     def clocks() -> Cost:
-        return Cost(time.perf_counter(), actors.pipeline.on_device(1, lambda _: time.process_time()))
+        return Cost(time.perf_counter(), actors.pipeline.each(lambda _: time.process_time())[-1])
 
     actors.pipeline.load(*actors.plan(name), actors.logs)
-    actors.pipeline.each(partial(Stage.train, steps=range(1, WARM_UP + 1)))
-    before = clocks()
-    actors.pipeline.each(partial(Stage.train, steps=range(WARM_UP + 1, WARM_UP + steps + 1)))
-    return Cost(*(1000 * (end - start) / (steps * AGG) for start, end in zip(before, clocks(), strict=True)))
+    return timed(lambda some: actors.pipeline.each(partial(Stage.train, steps=some)), clocks, steps)
 
 
-def plain_loop(steps: int) -> float:
-    torch.set_num_threads(1)
-    model, ids, start = narrow_model(SHALLOW).train(), torch.tensor([ROW]), 0.0
+def plain_loop(steps: int) -> Cost:
+    model, ids = narrow_model(int(SHALLOW)).train(), torch.tensor([ROW])
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    for step in range(WARM_UP + steps):
-        start = time.perf_counter() if step == WARM_UP else start
-        for _ in range(AGG):
-            model(ids, labels=ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return 1000 * (time.perf_counter() - start) / (steps * AGG)
+
+    def train(some: range) -> None:
+        for _ in some:
+            for _ in range(AGG):
+                model(ids, labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return timed(train, lambda: Cost(time.perf_counter(), time.process_time()), steps)
+
+
+def timed(train: Callable[[range], Any], clocks: Callable[[], Cost], steps: int) -> Cost:
+    train(range(1, WARM_UP + 1))
+    before = clocks()
+    train(range(WARM_UP + 1, WARM_UP + steps + 1))
+    return Cost(*(1000 * (end - start) / (steps * AGG) for start, end in zip(before, clocks(), strict=True)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Ghosts: tensors with a shape, a dtype and a device, and no data. They stand for what other stages hold."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from raypipe.errors import SplitError
+from raypipe.models.outline import leaves, map_leaves
 
 aten = torch.ops.aten
 
@@ -25,6 +26,9 @@ SHAPE_ONLY = {
     aten.new_zeros,
 }
 """Operations that read nothing of their tensor but its form. Masks and positions are often built this way."""
+
+_META_RESULTS: dict[Hashable, Any] = {}
+_MOST_REMEMBERED = 4096
 
 
 class Ghost(Tensor):
@@ -56,10 +60,31 @@ class Ghost(Tensor):
             _on_zeros(op, args, kwargs)  # later draws must not depend on whether this one was real
         if written := written_inputs(op, args, kwargs):
             return _write(op, written)
-        device = kwargs.get("device") or next(x.device for x in tree_leaves((args, kwargs)) if isinstance(x, Ghost))
+        device = kwargs.get("device") or next(x.device for x in leaves((args, kwargs)) if isinstance(x, Ghost))
+
+        def ghost(_: int, meta: Any) -> Any:
+            return Ghost(meta.shape, meta.dtype, device, meta.stride()) if isinstance(meta, Tensor) else meta
+
+        return map_leaves(_meta_result(op, args, kwargs), ghost)
+
+
+def _meta_result(op: Any, args: Any, kwargs: Any) -> Any:
+    """torch works out many of these in Python, which takes longer than a small operation itself."""
+    key = op, _signature(args), _signature(tuple(kwargs.items())), torch.get_default_dtype()
+    if (result := _META_RESULTS.get(key)) is None:
         args, kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
         result = op(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
-        return tree_map_only(Tensor, lambda meta: Ghost(meta.shape, meta.dtype, device, meta.stride()), result)
+        if len(_META_RESULTS) >= _MOST_REMEMBERED:
+            _META_RESULTS.clear()
+        _META_RESULTS[key] = result
+    return result
+
+
+def _signature(argument: Any) -> Hashable:
+    """With its type, since 1 and 1.0 are equal and give other results."""
+    if isinstance(argument, Tensor):
+        return argument.shape, argument.stride(), argument.dtype
+    return tuple(map(_signature, argument)) if isinstance(argument, tuple | list) else (type(argument), argument)
 
 
 def steering_inputs(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
@@ -98,8 +123,12 @@ def on_meta(tensor: Tensor) -> Tensor:
 
 
 def _on_zeros(op: Any, args: Any, kwargs: Any) -> Any:
-    def zeros(ghost: Ghost) -> Tensor:
-        return torch.zeros_like(on_meta(ghost), device=ghost.device)
+    return op(*map(_zeros_for, args), **{key: _zeros_for(each) for key, each in kwargs.items()})
 
-    args, kwargs = tree_map_only(Ghost, zeros, (args, kwargs))
-    return op(*args, **kwargs)
+
+def _zeros_for(argument: Any) -> Any:
+    if not isinstance(argument, Ghost):
+        return list(map(_zeros_for, argument)) if isinstance(argument, list | tuple) else argument
+    if argument.is_contiguous():
+        return torch.zeros(argument.shape, dtype=argument.dtype, device=argument.device)
+    return torch.zeros_like(on_meta(argument), device=argument.device)

@@ -12,9 +12,10 @@ from torch import Tensor
 from raypipe.models.units import Call
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.Size)
+_BRANCHING = (tuple, list, dict)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Form:
     """A tensor that the unit computed."""
 
@@ -24,7 +25,7 @@ class Form:
     """None if contiguous. The layout decides which element gets which draw of a later dropout."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Argument:
     """One of the unit's own arguments, handed on unchanged: T5's blocks do so with the position bias."""
 
@@ -33,7 +34,7 @@ class Argument:
 
 def leaves(tree: Any) -> Iterator[Any]:
     """Everything in nested tuples, lists and dicts, in order."""
-    if isinstance(tree, tuple | list | dict) and not isinstance(tree, torch.Size):
+    if isinstance(tree, _BRANCHING) and not isinstance(tree, torch.Size):
         for branch in tree.values() if isinstance(tree, dict) else tree:
             yield from leaves(branch)
     else:
@@ -42,6 +43,8 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 def map_leaves(tree: Any, change: Callable[[int, Any], Any]) -> Any:
     """A copy of `tree` with `change(position, leaf)` in the place of each leaf."""
+    if not isinstance(tree, _BRANCHING):
+        return change(0, tree)
     positions = count()
 
     def visit(node: Any) -> Any:

@@ -13,7 +13,8 @@ from raypipe.schedules import SCHEDULES
 
 # The effort is bounded by a count and not by a clock, so that the result repeats.
 _SIMULATED_PASSES = 400_000
-_POLISHED = 3
+_POLISHED, _MOST_POLISHED = 3, 10
+_LONG_STEP = 0.1  # seconds. A shorter one would take too long to repay a wider search.
 _UNFLUSHED = ("straight", "loop", "between ties", "v", "mixed")
 _WORTHWHILE = 0.99  # a later, less simple candidate must beat this share of the time
 _SEGMENT_TAX = 0.01  # for each further segment a stage: they add transfers and noise that no forecast sees
@@ -54,6 +55,9 @@ class PlanSearch:
                 tried.append((self.score(self.plan(name, layout)), at, name, layout))
         finalists = sorted(sorted(tried)[:_POLISHED], key=lambda each: each[1])
         plans = [(self._polish if polish else self.plan)(name, layout) for *_, name, layout in finalists]
+        for (_, seconds), _, name, layout in sorted(tried)[_POLISHED:_MOST_POLISHED] if polish else ():
+            if seconds > _LONG_STEP and self._budget > _SIMULATED_PASSES // 2:
+                plans.append(self._polish(name, layout))
         pinched = self.recompute is None and any(each.recomputed for each in self._plans.values())
         if polish and segments is None and pinched:
             # A start that recomputes looks slow, though moving a cut may free it. Few segments are cheap to polish.

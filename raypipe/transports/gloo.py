@@ -2,9 +2,12 @@
 
 import os
 import pickle
+import struct
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 from itertools import count
 from typing import Any
@@ -18,7 +21,10 @@ from raypipe.transports.base import Header, Message, OnDevice, Pending, Wiring, 
 
 PATIENCE = timedelta(days=20)
 """A link is silent for as long as a stage loads, saves or computes. It is the driver that notices a dead stage."""
-_GOODBYE = 0  # in the place of a header's size
+_FRAME = 4096
+"""The bytes of a message's first part, which has its header. Each further part costs a handshake and wakes a thread."""
+_SIZE = struct.Struct("<Q")
+_GOODBYE = b""  # in the place of a header
 
 
 def gloo_group(store: Any, rank: int, size: int, host: str) -> Any:
@@ -45,27 +51,34 @@ class GlooTransport:
             threading.Thread(target=self._listen, args=(peer,), name="raypipe-receive", daemon=True).start()
 
     def send(self, peer: int, message: Message) -> Pending:
-        parts = payload(message)
-        copied = None
-        if any(part.is_cuda for part in parts):
-            parts = [part.to("cpu", non_blocking=True) for part in parts]
-            copied = torch.cuda.current_stream().record_event()
-        return self._writers[peer].submit(self._write, peer, Header.of(message), parts, copied)
+        header, parts = Header.of(message), payload(message)
+        if self._wiring.device.type == "cpu":  # no copy to wait for, and so no need to wait for another thread either
+            return self._writers[peer].submit(_wait, peer, self._post(peer, header, parts))
+        parts = [part.to("cpu", non_blocking=True) for part in parts]
+        copied = torch.cuda.current_stream(self._wiring.device).record_event()
+
+        def write() -> None:
+            copied.synchronize()
+            _wait(peer, self._post(peer, header, parts))
+
+        return self._writers[peer].submit(write)
 
     def receive(self, peer: int) -> Pending:
         return OnDevice(self._wiring.inbox.next_from(peer), self._wiring.device)
 
     def close(self) -> None:
         for peer in (receiver for sender, receiver in self._wiring.links if sender == self._wiring.stage):
-            self._writers[peer].submit(self._transfer, self._group.send, peer, [torch.tensor([_GOODBYE])])
+            self._writers[peer].submit(self._say_goodbye, peer)
             self._writers[peer].shutdown(wait=False)
 
-    def _write(self, peer: int, header: Header, parts: list[Tensor], copied: Any) -> None:
+    def _say_goodbye(self, peer: int) -> None:
+        _wait(peer, _start(self._group.send, peer, _framed(_GOODBYE)))
+
+    def _post(self, peer: int, header: Header, parts: list[Tensor]) -> list[Any]:
         # gloo takes a message of the wrong size without complaint, so the receiver is told every size first.
-        encoded = torch.frombuffer(bytearray(pickle.dumps(header)), dtype=torch.uint8)
-        if copied is not None:
-            copied.synchronize()
-        self._transfer(self._group.send, peer, [torch.tensor([len(encoded)]), encoded, *parts])
+        is_small = sum(map(len, parts)) <= _FRAME // 2
+        head = pickle.dumps((header, [each.numpy().tobytes() for each in parts] if is_small else None))
+        return _start(self._group.send, peer, _framed(head) + ([] if is_small else parts))
 
     def _listen(self, peer: int) -> None:
         for number in count():
@@ -77,20 +90,53 @@ class GlooTransport:
                 return
 
     def _read(self, peer: int) -> Message:
-        size = torch.empty(1, dtype=torch.int64)
-        self._transfer(self._group.recv, peer, [size])
-        if int(size) == _GOODBYE:
+        head = self._read_frames(peer)
+        if head == _GOODBYE:
             raise PeerLostError(f"Stage {peer} has closed its link.")
-        encoded = torch.empty(int(size), dtype=torch.uint8)
-        self._transfer(self._group.recv, peer, [encoded])
-        message: Message = pickle.loads(encoded.numpy().tobytes()).allocate("cpu")
-        self._transfer(self._group.recv, peer, payload(message))
+        header, enclosed = pickle.loads(head)
+        message: Message = header.allocate("cpu")
+        if enclosed is None:
+            self._fill(peer, payload(message))
+        for part, content in zip(payload(message), enclosed, strict=True) if enclosed else ():
+            part.numpy().data[:] = content
         return message
 
-    @staticmethod
-    def _transfer(operation: Any, peer: int, parts: list[Tensor]) -> None:
-        try:
-            for work in [operation([part], peer, 0) for part in parts]:
-                work.wait()
-        except RuntimeError as error:
-            raise PeerLostError(f"The link to stage {peer} broke: {first_line(error)}.") from error
+    def _read_frames(self, peer: int) -> bytes:
+        first = bytearray(_FRAME)
+        self._fill(peer, [_as_tensor(first)])
+        end = _SIZE.size + _SIZE.unpack_from(first)[0]
+        if rest := bytearray(max(0, end - _FRAME)):
+            self._fill(peer, [_as_tensor(rest)])
+        return bytes((first + rest)[_SIZE.size : end])
+
+    def _fill(self, peer: int, parts: list[Tensor]) -> None:
+        _wait(peer, _start(self._group.recv, peer, parts))
+
+
+def _start(operation: Any, peer: int, parts: list[Tensor]) -> list[Any]:
+    with _link_to(peer):
+        return [operation([part], peer, 0) for part in parts]
+
+
+def _wait(peer: int, works: list[Any]) -> None:
+    with _link_to(peer):
+        for work in works:
+            work.wait()
+
+
+@contextmanager
+def _link_to(peer: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise PeerLostError(f"The link to stage {peer} broke: {first_line(error)}.") from error
+
+
+def _framed(head: bytes) -> list[Tensor]:
+    """A frame with the size and the start of `head`, and then any rest."""
+    whole = bytearray(_SIZE.pack(len(head)) + head).ljust(_FRAME, b"\0")
+    return [_as_tensor(each) for each in (whole[:_FRAME], whole[_FRAME:]) if each]
+
+
+def _as_tensor(buffer: bytearray) -> Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)

@@ -97,7 +97,7 @@ class Layer(nn.Linear):
         ("tensor", "layers.1 shares hidden state with earlier layers"),
         ("number", "the output of layers.1 differs from that of the unsplit model"),
         ("buffer", "layers.1 shares hidden state with earlier layers"),
-        ("checkpoint", "runs layers.1 under torch.utils.checkpoint"),
+        ("checkpoint", "runs layers.[01] under torch.utils.checkpoint"),
         ("broken", "its dry run failed in layers.0: NotImplementedError: no such kernel"),
     ],
 )

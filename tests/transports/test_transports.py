@@ -60,6 +60,14 @@ def test_shapes_and_dtypes_may_change_with_every_message_in_both_directions(make
     assert [send.result() for send in sends] == [None] * 10
 
 
+def test_gloo_delivers_messages_of_every_size_around_that_of_its_first_frame():
+    sender, receiver = connected(GlooTransport, 2, {(0, 1)})
+    for data, note in [*((size, 0) for size in range(2040, 2056)), *((8, size) for size in range(3700, 4200))]:
+        sent = Message({"x": torch.randint(256, (data,), dtype=torch.uint8)}, note="x" * note)
+        sender.send(1, sent)
+        assert_same(receiver.receive(0).result(), sent)
+
+
 def test_the_local_transport_holds_a_send_until_its_receive_and_reads_it_only_then():
     sender, receiver = local_transports(2)
     tensor = torch.zeros(1)
