@@ -54,11 +54,14 @@ class GlooTransport:
         header, parts = Header.of(message), payload(message)
         if self._wiring.device.type == "cpu":  # no copy to wait for, and so no need to wait for another thread either
             return self._writers[peer].submit(_wait, peer, self._post(peer, header, parts))
-        parts = [part.to("cpu", non_blocking=True) for part in parts]
-        copied = torch.cuda.current_stream(self._wiring.device).record_event()
+        copied = None
+        if any(part.is_cuda for part in parts):
+            parts = [part.to("cpu", non_blocking=True) for part in parts]
+            copied = torch.cuda.current_stream().record_event()
 
         def write() -> None:
-            copied.synchronize()
+            if copied is not None:
+                copied.synchronize()
             _wait(peer, self._post(peer, header, parts))
 
         return self._writers[peer].submit(write)
