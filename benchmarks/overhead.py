@@ -37,8 +37,8 @@ def main() -> None:
     options = parser.parse_args()
     with bench([SHALLOW, DEEP], options.overrides, settings_for) as actors:
         turns = {name: partial(cost, actors, name, options.steps) for name in (SHALLOW, DEEP)}
-        turns["plain"] = lambda: max(actors.pipeline.each(lambda _: plain_loop(options.steps)))
-        shallow, deep, plain = in_turns(turns, options.rounds).values()
+        alone = {"plain": lambda: max(actors.pipeline.each(lambda _: plain_loop(options.steps)))}
+        shallow, deep, plain = in_turns({**turns, **alone}, options.rounds).values()
     own = [ours.wall - theirs.wall / 2 for ours, theirs in zip(shallow, plain, strict=True)]
     added = [
         (more.processor - few.processor) / (int(DEEP) - int(SHALLOW)) for few, more in zip(shallow, deep, strict=True)

@@ -80,7 +80,7 @@ def _meta_result(op: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _signature(argument: Any) -> Hashable:
+def _signature(argument: Any) -> tuple[Any, ...]:
     """With its type, since 1 and 1.0 are equal and give other results."""
     if isinstance(argument, Tensor):
         return argument.shape, argument.stride(), argument.dtype
