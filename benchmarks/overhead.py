@@ -36,9 +36,12 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     options = parser.parse_args()
     with bench([SHALLOW, DEEP], options.overrides, settings_for) as actors:
-        turns = {name: partial(cost, actors, name, options.steps) for name in (SHALLOW, DEEP)}
-        alone = {"plain": lambda: max(actors.pipeline.each(lambda _: plain_loop(options.steps)))}
-        shallow, deep, plain = in_turns({**turns, **alone}, options.rounds).values()
+        turns: dict[str, Callable[[], Cost]] = {
+            SHALLOW: partial(cost, actors, SHALLOW, options.steps),
+            DEEP: partial(cost, actors, DEEP, options.steps),
+            "plain": lambda: max(actors.pipeline.each(lambda _: plain_loop(options.steps))),
+        }
+        shallow, deep, plain = in_turns(turns, options.rounds).values()
     own = [ours.wall - theirs.wall / 2 for ours, theirs in zip(shallow, plain, strict=True)]
     added = [
         (more.processor - few.processor) / (int(DEEP) - int(SHALLOW)) for few, more in zip(shallow, deep, strict=True)

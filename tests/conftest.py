@@ -34,15 +34,20 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_in_sample(item):
-    """`sampled(n)` keeps a diagonal of a test's grid: one case in n, with every value of each parameter."""
+    """`sampled(n)` keeps a diagonal of a test's grid: one case in n."""
     mark = item.get_closest_marker("sampled")
     if item.get_closest_marker("slow") or item.get_closest_marker("whole_cluster"):
         return False
     if mark is None:
         return True
     grids = [each.args for each in item.iter_markers("parametrize")]
-    places = [list(values).index(item.callspec.params[name]) for name, values in grids]
-    return (sum(places) + item.callspec.params.get("stages", 0)) % mark.args[0] == 0
+    chosen = item.callspec.params
+    places = [list(values).index(_value(chosen, names)) for names, values in grids]
+    return (sum(places) + chosen.get("stages", 0)) % mark.args[0] == 0
+
+
+def _value(chosen, names):
+    return chosen[names] if isinstance(names, str) else tuple(chosen[name] for name in names)
 
 
 def pytest_collection_finish():

@@ -6,12 +6,15 @@ import pytest
 
 from tests.chaos import chaos
 
-SYNCHRONOUS = "sync", [("driver killed", "save"), ("node removed", "step")]
-ASYNCHRONOUS = "aggmsnag", [("stage frozen", "evaluation"), ("stage killed", "save")]
+CASES = [
+    ("sync", [("driver killed", "save")]),
+    pytest.param("sync", [("node removed", "step")], marks=pytest.mark.slow),
+    pytest.param("aggmsnag", [("stage frozen", "evaluation"), ("stage killed", "save")], marks=pytest.mark.slow),
+]
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("alg", "faults"), [SYNCHRONOUS, pytest.param(*ASYNCHRONOUS, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("alg", "faults"), CASES)
 def test_a_run_ends_as_an_undisturbed_one_does_whatever_dies_and_whenever(tmp_path, alg, faults):
     done = list(chaos(tmp_path, faults, random.Random(0), algs=[alg]))
     assert [(each.kind, each.moment) for each in done] == faults

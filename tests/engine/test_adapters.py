@@ -40,6 +40,7 @@ def test_every_alg_gives_the_loop_of_peft_and_merges_as_peft_does(settings_for, 
     assert_same_weights(result.path / "model", model.merge_and_unload().state_dict())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("task", "kind"),
     [
@@ -84,6 +85,7 @@ def test_an_unmerged_model_loads_with_its_adapter_and_a_checkpoint_holds_only_th
     assert all("lora_" in key for path in resumed.path.glob("checkpoints/*/*.safetensors") for key in load_file(path))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "frozen", [["model.embed_tokens", "model.layers.0"], ["model.layers.[12]"], ["*.3", "model.norm", "lm_head"]]
 )

@@ -59,6 +59,7 @@ def test_adafactor_is_that_of_transformers(settings_for, rows):
     assert_matches(run(settings), reference.train(settings, rows))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("model", [name for name in zoo.ARCHITECTURES if "dropout" not in name])
 def test_other_architectures_train_and_export_with_no_code_of_their_own(settings_for, rows, model):
     settings = settings_for(model, rows, stages=3, steps=2)

@@ -35,6 +35,7 @@ def expected_tokens(settings):
     return found
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("task", "kind", "search", "layout"),
     [

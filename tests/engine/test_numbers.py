@@ -201,6 +201,7 @@ def test_evaluating_first_works_and_does_not_change_the_training(settings_for, r
     assert_same_weights(evaluated.path / "model", weights(plain.path / "model"), tolerance=0)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_2000_steps(settings_for, tmp_path):
     zoo.build("gpt2", n_layer=1).save_pretrained(tmp_path / "small")
     samples = []

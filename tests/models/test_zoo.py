@@ -27,6 +27,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("task", "kind"), [(task, kind) for task, kinds in ZOO.items() for kind in kinds.split()])
 def test_every_single_cut_and_a_mixed_pipe_plan_give_the_unsplit_gradients(tmp_path, monkeypatch, task, kind):
     monkeypatch.setattr(halves, "LEAST_PARAMETERS", 0)

@@ -13,6 +13,7 @@ from tests.planner.test_choose import plan_of, plan_with
 from tests.unflushed import assert_follows_replay, case
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("stages", [2, 3, 4])
 @pytest.mark.parametrize("model", ["gpt2", "t5"])
 @pytest.mark.parametrize("alg", ["stale", "2bw"])

@@ -111,6 +111,7 @@ def test_a_signal_to_the_group_saves_and_leaves_no_process_behind(config_file, m
     wait_until(lambda: not [each for each in family if each.is_running() and each.status() != "zombie"], seconds=10)
 
 
+@pytest.mark.slow
 def test_plan_shows_each_stage_and_writes_nothing(config_file):
     path, settings = config_file(cuts=["transformer.h.2"])
     process = start("plan", path)

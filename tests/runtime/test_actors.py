@@ -7,9 +7,7 @@ from tests import reference, zoo
 from tests.harness import assert_matches, assert_same_weights, run, weights
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(1, marks=pytest.mark.slow), 2, pytest.param(3, marks=pytest.mark.slow), 4]
-)
+@pytest.fixture(scope="module", params=[2, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 3, 4))])
 def stages(request):
     return request.param
 

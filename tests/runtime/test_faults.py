@@ -89,6 +89,7 @@ def test_a_core_that_the_caller_holds_is_not_waited_for():
     assert shares == [4, 3, 4]
 
 
+@pytest.mark.slow
 def test_a_plain_module_trains_on_actors(cluster, tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2))

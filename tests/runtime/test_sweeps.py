@@ -91,6 +91,7 @@ def test_a_failed_trial_is_a_row_a_poor_one_is_stopped_and_a_late_metric_gets_it
     assert "2 of 4 trials are left out: 1 stopped, 1 failed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_tuner_of_ones_own_takes_relative_paths_and_a_scheduler_that_pauses_and_copies_trials(
     cluster, settings_for, rows, tmp_path, monkeypatch
 ):

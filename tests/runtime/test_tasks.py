@@ -32,6 +32,7 @@ def test_actors_give_the_result_of_one_thread(actors, tiny, tmp_path, task):
     assert predictions(result)[0]["prediction"] == predictions(expected)[0]["prediction"]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("form", ["txt", "csv"])
 def test_workers_prepare_the_same_rows_after_torch_and_ray_have_started(cluster, tiny, tmp_path, monkeypatch, form):
     torch.ones(999, 999).square().sum()

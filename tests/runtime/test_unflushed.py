@@ -16,7 +16,7 @@ def stages(request):
     return request.param
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("agg", [1, 3])
 @pytest.mark.parametrize("model", ["llama", "gpt2", "t5"])
 @pytest.mark.parametrize("alg", PARTS)

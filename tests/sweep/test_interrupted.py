@@ -2,11 +2,13 @@
 
 import pandas as pd
 import psutil
+import pytest
 
 from tests.commands import finish, start, write_config
 from tests.harness import assert_same_weights, run, snapshot, wait_until, weights
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_keeps_its_finished_trials_and_resumes_the_one_under_way(settings_for, rows, tmp_path):
     common = {"stages": 1, "steps": 80, "checkpoint": {"every": 10}, "alg": "1f1b"}
     settings = settings_for("gpt2-dropout", rows, sweep={"seed": [0, 1, 2]}, search={"parallel": 1}, **common)

@@ -92,6 +92,7 @@ def test_two_stages_give_the_plain_loop(tiny, tmp_path, task):
 ALGS = ["seq", "gpipe", "interleaved", "ddp", *sorted({each: name for name, each in ALGORITHMS.items()}.values())]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("task", "alg"), [(list(TASKS)[at % len(TASKS)], alg) for at, alg in enumerate(ALGS)])
 def test_every_alg_takes_the_plain_first_step(tiny, tmp_path, task, alg):
     """Nothing is stale yet, so the algorithms agree."""
@@ -127,6 +128,7 @@ def test_label_smoothing_changes_training_and_not_the_evaluation_loss(tiny, tmp_
     assert result.metrics["eval_loss"] == pytest.approx(loss, rel=1e-5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("task", "kind"),
     [

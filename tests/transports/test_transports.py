@@ -105,6 +105,7 @@ class ThreadedPipeline(LocalPipeline):
         return results
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("alg", ["seq", "gpipe", "1f1b", "interleaved", "zero_bubble"])
 @pytest.mark.parametrize("placement", [[0, 1, 2, 3], [0, 1, 1, 0], [0, 1, 0, 1], [2, 0, 1, 0]], ids=str)
 def test_every_schedule_runs_on_the_nccl_transport(settings_for, rows, alg, placement):
