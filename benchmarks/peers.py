@@ -57,6 +57,8 @@ class Pipelining:
         held = [nn.ModuleList(each for each, at in zip(pieces, placement, strict=True) if at == one) for one in (0, 1)]
         tied = [name for name, each in held[rank].named_parameters() if each in set(held[1 - rank].parameters())]
         own = {index: pieces[index].to(device) for index, at in enumerate(placement) if at == rank}
+        parameters, every_row, is_last = dict(held[rank].named_parameters()), workload.read(), len(pieces) - 1 in own
+        twins = _twin_head(model, pieces[-1]) if is_last else {}
         stages = [pipelining.PipelineStage(piece, index, len(pieces), device) for index, piece in own.items()]
         share = torch.ones((), device=device)
         schedule = get_schedule_class(self.schedule)(
@@ -65,7 +67,6 @@ class Pipelining:
             loss_fn=lambda logits, targets: _summed_loss(logits, targets) * share,
             scale_grads=False,  # it would scale a weight that two pieces share twice
         )
-        parameters, every_row, is_last = dict(held[rank].named_parameters()), workload.read(), len(pieces) - 1 in own
         optimizer = _adamw(list(parameters.values()))
 
         def step(rows: list[Row]) -> Tensor:
@@ -74,6 +75,9 @@ class Pipelining:
             ids, losses = inputs.pop("input_ids"), list[Tensor]()
             outputs: dict[str, Any] = {"target": targets, "losses": losses} if is_last else {}
             schedule.step(*[ids] * (0 in own), return_outputs=False, **outputs, **inputs)
+            for weight, twin in twins.items():
+                weight.grad += twin.grad
+                twin.grad = None
             for name in sorted(tied, key=lambda name: parameters[name].shape):
                 if parameters[name].grad is None:
                     parameters[name].grad = torch.zeros_like(parameters[name])
@@ -168,6 +172,15 @@ def collate(rows: list[Row], widest: list[Row], task: str, device: torch.device)
     if task == "seq2seq":
         inputs["decoder_input_ids"] = padded(lambda row: [0, *row["labels"][:-1]], 0)
     return inputs, targets
+
+
+def _twin_head(model: Any, piece: Piece) -> dict[Any, Any]:
+    """A split backward pass fails on a weight that one piece uses twice. So the head gets a twin in the same memory."""
+    head = model.get_output_embeddings()
+    if head is None or sum(each is head.weight for _, each in piece.named_parameters(remove_duplicate=False)) < 2:
+        return {}
+    weight, head.weight = head.weight, nn.Parameter(head.weight.data)
+    return {weight: head.weight}
 
 
 def _time(step: Step, workload: Workload, device: torch.device) -> Timing:

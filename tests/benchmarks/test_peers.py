@@ -66,6 +66,7 @@ def test_every_kind_of_peer_has_the_losses_of_the_plain_loop(tmp_path, case):
     plain = reference.train({"model": work.model, "task": task, "batch": 8, "steps": 4, "optimizer": optimizer}, rows)
     layouts = settings.layouts(settings.layer_seconds(work))
     assert {peer.schedule for peer in layouts} == set(peers.PLACEMENTS)
+    layouts.append(peers.Pipelining("ZBVZeroBubble", (1, 2, 3), 4))  # T5's last piece then uses its embedding twice
     for group in ([*layouts, peers.Unsplit(2, 2), peers.Unsplit(2, 2, sorts=True)], [peers.Unsplit(1, 2)]):
         for peer, timing in zip(group, contenders.time_peers(group, work), strict=True):
             assert timing.losses == pytest.approx(plain.losses, rel=1e-6), peer
