@@ -14,7 +14,7 @@ SHARED = {
     "optimizer": {"name": "adamw", "lr": 1e-4, "warmup": 0.1},
     "precision": "fp32",
     "stages": 2,
-    "batch": 16,
+    "batch": 8,
     "steps": 300,
     "eval_every": 50,
     "eval_batch": 128,
