@@ -30,7 +30,7 @@ PARTS = {
     },
     # The planner cuts for each algorithm, and trials run one at a time. The algorithms take turns, so that a
     # machine's drift falls on all alike.
-    "time": {"sweep": {"seed": [0, 1, 2], "agg": [1, 4], "alg": ALGS}, "search.parallel": 1},
+    "time": {"sweep": {"seed": [0, 1, 2], "agg": [1, 2], "alg": ALGS}, "search.parallel": 1},
 }
 
 if __name__ == "__main__":
