@@ -45,6 +45,7 @@ def until_the_gate_closes(stage):
         time.sleep(0.01)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, Terminated)])
 def test_a_signal_saves_the_step_under_way(actors, settings_for, rows, monkeypatch, tmp_path, number, error):
     settings, arrived = settings_for("gpt2-dropout", rows, **COMMON), tmp_path / "arrived"
@@ -61,6 +62,7 @@ def test_a_signal_saves_the_step_under_way(actors, settings_for, rows, monkeypat
     assert_same_weights(run(settings, actors(2)).path / "model", weights(undisturbed.path / "model"), tolerance=0)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("alg", ["1f1b", "stale"])
 def test_only_a_synchronous_run_saves_on_a_timer_and_that_changes_no_bit(actors, settings_for, rows, monkeypatch, alg):
     common = COMMON | {"alg": alg, "checkpoint": {"every": 1000, "keep": "all", "minutes": 1e-6}}
