@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raypipe.optim.roots import root_plus_
+
 _MOMENTUM_DECAY = 4e-3
 
 
@@ -47,4 +49,4 @@ class NAdamW(torch.optim.Optimizer):
         rate = group["lr"] * taken
         gradient.mul_(rate * (1 - now) / (1 - product))
         gradient.addcmul_(state["exp_avg"], (rate * following / (1 - product * following)).to(gradient.dtype))
-        return gradient.div_((state["exp_avg_sq"] / (1 - second**step)).sqrt_().add_(group["eps"]))
+        return gradient.div_(root_plus_(state["exp_avg_sq"] / (1 - second**step), group["eps"]))

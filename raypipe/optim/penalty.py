@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from raypipe.optim.optimizers import OPTIMIZERS, Optimizer
+from raypipe.optim.roots import root_plus_
 
 _SGD_RATE, _SGD_FLOOR = 0.999, 1e-8
 _MEAN, _COUNT = "gap_mean", "gap_count"
@@ -31,9 +32,9 @@ class Penalty:
             return
         mean, count = self.state[name][_MEAN], int(self.state[name][_COUNT])
         if self._of_momentum:
-            usual = (mean / (1 - self._rate ** (count + 1))).sqrt_().add_(_SGD_FLOOR).mul_(self._config.lr or 1)
+            usual = root_plus_(mean / (1 - self._rate ** (count + 1)), _SGD_FLOOR).mul_(self._config.lr or 1)
         else:
-            usual = (mean / (1 - self._rate**count)).sqrt_().add_(self._config.eps)
+            usual = root_plus_(mean / (1 - self._rate**count), self._config.eps)
         penalty = (now - used).abs_().div_(usual).add_(1)
         if self._of_momentum and self._config.weight_decay:
             # SGD's decay is penalized too. The optimizer adds it whole, so here it is put in and taken out again.

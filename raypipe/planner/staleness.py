@@ -13,7 +13,7 @@ from raypipe.schedules.merge import Timed
 from raypipe.schedules.simulate import Simulation
 
 # The time of other work on all weights, in optimizer steps.
-_COPY, _GAP, _PREDICTION, _PENALTY, _WATCH = 0.3, 0.3, 1.0, 2.0, 0.7
+_COPY, _GAP, _PREDICTION, _PENALTY, _WATCH = 0.3, 0.3, 1.0, 3.0, 1.1
 
 
 class Staleness:
