@@ -22,10 +22,12 @@ SHARED = {
 }
 PARTS = {
     # Six segments and two micro-batches a step: the first segment's gradients are two to three steps stale.
+    # An evaluation drains the pipeline, so there is only the last.
     "accuracy": {
         "cuts": [f"bert.encoder.layer.{number}" for number in range(1, 6)],
         "placement": [0, 1] * 3,
         "agg": 2,
+        "eval_every": 300,
         "sweep": {"alg": ALGS, "seed": [0, 1, 2]},
     },
     # The planner cuts for each algorithm, and trials run one at a time. The algorithms take turns, so that a
