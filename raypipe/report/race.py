@@ -93,7 +93,7 @@ class Race:
         if len(arrived := groups[groups["reached"] == groups["trials"]]):
             row = (ranked := arrived.sort_values("time_to_target")).iloc[0]
             gain = f", {row['speed_up_to_target']:.2f} times as fast as {self.baseline}"
-            is_news = math.isfinite(row["speed_up_to_target"]) and float(row["speed_up_to_target"]) != 1
+            is_news = math.isfinite(row["speed_up_to_target"]) and ranked.index.get_level_values(0)[0] != self.baseline
             lines.append(
                 f"Soonest to {self._goal}: {self._first(ranked)}, in {row['time_to_target']:.4g} s{gain * is_news}."
             )

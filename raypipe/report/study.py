@@ -12,7 +12,7 @@ import pyarrow as pa
 from raypipe.errors import ConfigError, suggestion
 from raypipe.results.loading import gather
 from raypipe.results.metric_names import headline
-from raypipe.results.tables import read_table
+from raypipe.results.tables import metrics_of, read_table
 from raypipe.results.trial_rows import STATUSES, evals_table, metric_columns, results_table, setting_types
 from raypipe.storage import Location
 
@@ -53,7 +53,8 @@ class Study:
         for option, names in (("--metrics", metrics), ("--score", [score] if score else [])):
             _check(option, names, available, f"These trials have: {', '.join(available)}.")
         score = score or headline(available, trials["data.preset"].iloc[0])
-        usual = [score, "total_time", *(each for each in available if each != "loss")]
+        twins = _twins([own for _, own, _ in found if own])
+        usual = [score, "total_time", *(each for each in available if each not in ("loss", *twins))]
         counted = set(trials["folder"])
         evals = [each for row, own, _ in found if row["folder"] in counted for each in _on_set_of(score, own)]
         folders = {row["folder"]: folder for row, _, folder in found}
@@ -115,6 +116,13 @@ def shown(value: Any) -> str:
         if str(value) in ("True", "False")
         else str(value)
     )
+
+
+def _twins(evals: list[list[dict[str, Any]]]) -> list[str]:
+    """The first set's metrics go by their plain names, and also by that set's."""
+    if len({own[0]["set"] for own in evals}) != 1:
+        return []
+    return [f"{own[0]['set']}_{name}" for own in evals for name in metrics_of(own[0])]
 
 
 def _on_set_of(score: str, evals: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -60,6 +60,8 @@ def mixing(study: Study) -> str | None:
 
 def unfairness(study: Study) -> str | None:
     """A warning, if algorithms that are compared differ in more than the planner's choices."""
+    if study.trials["alg"].nunique() < 2:
+        return None
     others = [key for key in study.by if key not in ("alg", *UNSHARED)]
     known = {"alg", *_PLANNED, *_differences(study, study.by)}
     if causes := [key for key in _differences(study, others) if key not in known]:

@@ -95,6 +95,22 @@ def test_algorithms_that_ran_on_other_models_are_not_compared_in_silence(tmp_pat
     assert "also differ in model, so no comparison is of alg alone" in report(*folders, "--plots=none").stderr
 
 
+def test_runs_of_one_algorithm_get_no_verdict_on_algorithms(tmp_path):
+    for rate in (0.1, 0.2):
+        write_sweep(tmp_path / str(rate), algs=["gpipe"], batches=[16], more={"optimizer.lr": rate})
+    printed = report(tmp_path, "--plots=none", "--by=folder", "--target=70.5")
+    assert "Soonest to acc ≥ 70.5" in printed.stdout and "times as fast" not in printed.stdout
+    assert "Warning" not in printed.stderr
+
+
+def test_the_first_of_two_sets_is_described_once(settings_for, rows):
+    settings = settings_for("gpt2", rows, rows[:4], steps=1)
+    settings["data"]["eval"] = {"dev": settings["data"]["eval"], "test": settings["data"]["train"]}
+    printed = report(run(settings).path, "--plots=none", "--format=csv", "--stats=mean").stdout
+    scores = {each.removesuffix("_mean") for each in pd.read_csv(io.StringIO(printed), index_col=KEYS)}
+    assert scores == {"ppl", "eval_loss", "test_ppl", "test_eval_loss", "total_time"}
+
+
 def test_every_plot_is_written_in_the_colours_of_its_algorithms_and_the_page_needs_nothing_else(tmp_path):
     (tmp_path / "report/plots").mkdir(parents=True)
     for name in ("mine.pdf", "time_by_seed.png"):
