@@ -112,10 +112,12 @@ class Roles:
         found = [self._named(form, record, self.given) for form in forms]
         best = max(reversed(range(len(forms))), key=lambda at: len(found[at]))  # the last form is the plainest
         missing = [role for role in forms[best].needs if role not in found[best]]
+        settings = " ".join(f"data.columns.{role}=NAME" for role in missing)
+        unlabelled = " To predict for rows with no label, load the model in transformers." * (missing == ["label"])
         return ConfigError(
             f"{record.where} has no {' and no '.join(missing)}, which task={self.task} needs. Its columns are: "
-            f"{_header(record)}. Fill the row in, or set {' '.join(f'data.columns.{role}=NAME' for role in missing)}; "
-            "for a CSV or TSV file with no header, set data.header."
+            f"{_header(record)}. Add what is missing, or set {settings}; for a CSV or TSV file with no header, set "
+            f"data.header.{unlabelled}"
         )
 
 

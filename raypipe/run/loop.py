@@ -161,7 +161,9 @@ class Loop:
 def warn_of_new_weights(job: Job, pipeline: Pipeline, display: Display, is_training: bool) -> None:
     if not (new := sorted({name for names in pipeline.each(Stage.initialized) for name in names})):
         return
-    effect = "They start from random values" if is_training else "They are random, so the scores mean little"
+    effect = "They are random, so the scores mean little"
+    if is_training:
+        effect = "They start from random values, as is usual for a new head"
     display.warn(f"The model's checkpoint lacks {first_few(new, 3)}. {effect}.")
     frozen = [name for name in new if name in job.graph.weights and not job.graph.weights[name].trained]
     if frozen and is_training:

@@ -78,7 +78,9 @@ def evaluation_summary(result: Result) -> str:
         [each if isinstance(each, str) else f"{each:.5g}" if each % 1 else f"{each:.0f}" for each in row]
         for row in table.values
     ]
-    return "\n".join([*aligned([list(table.columns), *cells]), f"Results: {result.path / 'evals.parquet'}"])
+    predictions = result.path / "predictions"
+    places = [f"Results: {result.path / 'evals.parquet'}", *[f"Predictions: {predictions}"] * predictions.is_dir()]
+    return "\n".join([*aligned([list(table.columns), *cells]), *places])
 
 
 def aligned(table: Sequence[Sequence[str]]) -> list[str]:

@@ -109,6 +109,8 @@ def test_columns_that_are_not_plain_are_asked_for_by_name(read):
     with pytest.raises(ConfigError, match=r"Its columns are: id, body, intent.*data\.columns\.text=NAME"):
         read(content)
     assert read(content, columns={"text": "Body", "label": "intent"}) == [("hello", "greet")]
+    with pytest.raises(ConfigError, match=r"has no label.*To predict for rows with no label"):
+        read("text\nhello\n")
     with pytest.raises(ConfigError, match="has no text"):
         read("review,comment,label\na,b,1\n")
     assert read("premise,hypothesis,label\na,b,1\n") == [("a", "b", "1")]

@@ -57,5 +57,6 @@ def test_the_commands_score_and_export_what_python_trained(cluster, tiny, tmp_pa
     scored = CliRunner().invoke(app, ["eval", str(trained.path), "--all", f"out={tmp_path / 'scores'}"])
     assert scored.exit_code == 0, scored.output
     assert f"{trained.metrics['eval_loss']:.5g}" in scored.stdout and (tmp_path / "scores/evals.parquet").exists()
+    assert f"Predictions: {tmp_path / 'scores/predictions'}" in scored.stdout
     assert CliRunner().invoke(app, ["export", str(trained.path), str(tmp_path / "model"), "--step", "4"]).exit_code == 0
     assert_same_weights(tmp_path / "model", weights(trained.path / "model"), tolerance=0)
