@@ -295,9 +295,9 @@ class Config(Section):
     generate: Annotated[GenerateConfig | Literal[False] | None, _switch({}, False), Auto] = None
     """Score by generating: true, false, or `{num_beams: 4, max_new_tokens: 64}`. Default: for `seq2seq` on text."""
     doc_stride: Annotated[Whole | None, Auto] = None
-    """For answering: the tokens by which windows overlap. Default: 128, or a third of a shorter row."""
+    """For answering: the tokens by which windows overlap. Default: 128, at most a third of `data.max_length`."""
     max_query_length: Annotated[Count | None, Auto] = None
-    """For answering: tokens per question. Default: 64, or a third of a shorter row."""
+    """For answering: tokens per question. Default: 64, at most a third of `data.max_length`."""
     n_best: Count = 20
     """For answering: the starts and ends that are tried in each window, and the answers that are listed."""
     max_answer_length: Count = 30
