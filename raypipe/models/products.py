@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from raypipe.models.recycling import gradient_room
@@ -23,7 +24,7 @@ _LEAST_ZERO_SHARE = 0.04  # of the rows. Gathering the others costs about as muc
 def fast_library() -> Literal["oneDNN", "OpenBLAS"] | None:
     """What beats torch's MKL at large float32 products. On AMD's AVX-512 cores oneDNN is twice as fast, and on its
     older ones NumPy's OpenBLAS is a tenth faster at wide products. That has a pool of threads of its own, which would
-    fight torch's, so it serves only a stage with one thread.
+    fight torch's, so it serves only a stage with one thread, and is held to one itself.
 
     This never depends on a timing, so that a run repeats bit for bit.
     """
@@ -31,7 +32,10 @@ def fast_library() -> Literal["oneDNN", "OpenBLAS"] | None:
     is_amd = wanted != "0" and processor.exists() and "AuthenticAMD" in processor.read_text()
     if wanted == "1" or (is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"):
         return "oneDNN" if hasattr(torch.ops.mkldnn, "_linear_pointwise") else None
-    return "OpenBLAS" if is_amd and os.environ.get("OMP_NUM_THREADS") == "1" else None
+    if not is_amd or torch.get_num_threads() > 1:
+        return None
+    threadpool_limits(1, user_api="blas")
+    return "OpenBLAS"
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
