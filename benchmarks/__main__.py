@@ -16,7 +16,7 @@ from benchmarks.peers import Peer, Unsplit
 from benchmarks.rounds import in_turns, mebibytes, print_header, print_row, spread
 from benchmarks.settings import best_pipelining, best_unsplit
 from benchmarks.workloads import DEVICES, RECIPES, Corpus, Timing, Workload
-from raypipe.runtime.actors import CPU_ALLOCATOR
+from raypipe.runtime.launcher import CPU_ALLOCATOR
 
 WARM_UP = 2
 Contenders = dict[str, Callable[[], Timing]]

@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from raypipe.config import load_config
+from raypipe.console.display import Display
+from raypipe.console.log_capture import Chatter
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
-from raypipe.plan import Plan
 from raypipe.planner.choose import choose_plan
 from raypipe.planner.hardware import Measured
 from raypipe.results.tables import StageReport
-from raypipe.run.chatter import Chatter
-from raypipe.run.checks import checked
-from raypipe.run.display import Display
-from raypipe.run.preparation import prepare
-from raypipe.runtime.actors import actor_pipeline
 from raypipe.runtime.cluster import connect
-from raypipe.runtime.shares import stage_resources, with_devices
+from raypipe.runtime.launcher import actor_pipeline
+from raypipe.runtime.resources import stage_resources, with_devices
+from raypipe.schedules.plan import Plan
+from raypipe.trainer.preparation import prepare
+from raypipe.trainer.validation import checked
 
 
 class Pace(NamedTuple):

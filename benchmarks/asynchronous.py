@@ -8,7 +8,7 @@ from benchmarks.actors import Bench, Pace, bench
 from benchmarks.cases import ALGS, MODELS, settings_for
 from benchmarks.rounds import in_turns, mebibytes, print_header, print_row, spread
 from raypipe.engine.job import Job
-from raypipe.plan import Plan
+from raypipe.schedules.plan import Plan
 
 
 def main() -> None:

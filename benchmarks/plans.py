@@ -8,7 +8,7 @@ from benchmarks.actors import Bench, Pace, bench
 from benchmarks.cases import MODELS, settings_for
 from benchmarks.rounds import in_turns, print_header, print_row, spread
 from raypipe.engine.job import Job
-from raypipe.plan import Plan
+from raypipe.schedules.plan import Plan
 
 WARM_UP, TIMED, ROUNDS = 1, 2, 2
 CONTIGUOUS = 2  # of all single cuts, this many with the best forecasts are run

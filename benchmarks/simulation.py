@@ -12,11 +12,11 @@ import raypipe
 from benchmarks.cases import ALGS
 from benchmarks.rounds import print_header, print_row, spread
 from raypipe.config import load_config
+from raypipe.console.display import Display
 from raypipe.engine.job import Job
-from raypipe.run.checks import checked
-from raypipe.run.display import Display
-from raypipe.run.planning import plan_described
-from raypipe.run.preparation import Purpose, prepare
+from raypipe.trainer.planning import plan_described
+from raypipe.trainer.preparation import Purpose, prepare
+from raypipe.trainer.validation import checked
 
 CONFIGS = Path(__file__).parents[1] / "examples/configs"
 MODELS: dict[str, dict[str, Any]] = {

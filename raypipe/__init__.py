@@ -1,12 +1,12 @@
 """Pipeline-parallel fine-tuning of unmodified Hugging Face models on Ray."""
 
+from raypipe.api import evaluate, export, score, train, train_loop
 from raypipe.errors import ConfigError, RaypipeError, RunError
 from raypipe.report.api import write_report
 from raypipe.results.loading import load_evals, load_results
 from raypipe.results.result import Result
-from raypipe.run.api import evaluate, export, score, train, train_loop
 from raypipe.sweep.api import run_sweep, trainable
-from raypipe.user_task import Task
+from raypipe.tasks.user_task import Task
 from raypipe.version import VERSION
 
 __version__ = VERSION

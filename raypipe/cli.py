@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import typer
 
 import raypipe
-from raypipe.config.reading import described_keys
+from raypipe.api import describe_data, describe_plan
+from raypipe.config.loading import described_keys
 from raypipe.errors import RaypipeError, Terminated
-from raypipe.run.api import describe_data, describe_plan
 
 app = typer.Typer(
     help=raypipe.__doc__,

@@ -11,21 +11,21 @@ import pytest
 import torch
 import transformers
 
+from raypipe.commands.evaluate import score_checkpoints, score_model
 from raypipe.config import load_config
+from raypipe.console.display import Display
+from raypipe.console.log_capture import Chatter
 from raypipe.engine.pipeline import LocalPipeline
-from raypipe.models.module import load_exported
-from raypipe.results.folder import RunFolder
-from raypipe.run.chatter import Chatter
-from raypipe.run.checkpoints import PastRun
-from raypipe.run.checks import checked
-from raypipe.run.custom import prepared_objects
-from raypipe.run.display import Display
-from raypipe.run.loop import to_the_end
-from raypipe.run.objects import Handed, Objects
-from raypipe.run.preparation import prepare
-from raypipe.run.scoring import score_checkpoints, score_model
-from raypipe.run.session import supervised, training
-from raypipe.storage import locate
+from raypipe.io.storage import locate
+from raypipe.models.plain_module import load_exported
+from raypipe.results.run_folder import RunFolder
+from raypipe.trainer.plain_module import prepared_objects
+from raypipe.trainer.preparation import prepare
+from raypipe.trainer.python_objects import Handed, Objects
+from raypipe.trainer.session import supervised, training
+from raypipe.trainer.stored_run import PastRun
+from raypipe.trainer.trainer import to_the_end
+from raypipe.trainer.validation import checked
 
 TOLERANCE = 1e-5
 LOCAL = {"device": "cpu", "transport": "gloo", "stages": 2}

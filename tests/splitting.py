@@ -14,9 +14,9 @@ from raypipe.data.rows import Rows, write_rows
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import LocalPipeline
 from raypipe.models.hub import find_model
-from raypipe.plan import Plan
-from raypipe.run.preparation import examined
-from raypipe.tasks.custom import CustomTask
+from raypipe.schedules.plan import Plan
+from raypipe.tasks.plain_module import CustomTask
+from raypipe.trainer.preparation import examined
 from tests import reference, shrink, zoo
 from tests.harness import job_of
 

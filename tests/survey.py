@@ -22,9 +22,9 @@ import torch
 import transformers
 
 from raypipe import ConfigError
-from raypipe.engine.rehearsal import rehearse
-from raypipe.models import halves
+from raypipe.partition import block_halves
 from raypipe.planner.layout import given_layout
+from raypipe.preflight.split import rehearse
 from tests.harness import TOLERANCE
 from tests.splitting import MODEL_CLASSES, Case, distance, plan_of
 
@@ -121,7 +121,7 @@ def main(kinds):
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    halves.LEAST_PARAMETERS = 0
+    block_halves.LEAST_PARAMETERS = 0
     with tempfile.TemporaryDirectory() as folder:  # what this imports, the forked processes need not
         os.environ["RAYPIPE_CACHE"] = folder
         Case.build("causal_lm", "llama", Path(folder)).job()

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from raypipe.checkpoint.store import shard_files
 from raypipe.errors import RunError
-from raypipe.models.tensor_files import TensorFile
-from raypipe.storage import Location, open_input
+from raypipe.io.storage import Location, open_input
+from raypipe.io.tensor_files import TensorFile
 
 State = dict[str, Tensor]
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from raypipe.digests import digest
-from raypipe.disk import fresh_folder, write_json, write_text
 from raypipe.errors import ConfigError
-from raypipe.storage import Location, copy_file, remove_tree, size_of
+from raypipe.io.atomic import fresh_folder, write_json, write_text
+from raypipe.io.digests import digest
+from raypipe.io.storage import Location, copy_file, remove_tree, size_of
 
 CHECKPOINT_FORMAT = 1
 _MANIFEST = "manifest.json"

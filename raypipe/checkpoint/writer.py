@@ -11,8 +11,8 @@ from typing import BinaryIO
 import psutil
 from torch import Tensor
 
-from raypipe.models.tensor_files import PIECE, Written, encoded, write_pieces, write_tensors
-from raypipe.storage import Location
+from raypipe.io.storage import Location
+from raypipe.io.tensor_files import PIECE, Written, encoded, write_pieces, write_tensors
 
 _CGROUP = Path("/sys/fs/cgroup")
 

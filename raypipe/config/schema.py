@@ -6,8 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
-from raypipe.algorithms import ALGORITHMS
-from raypipe.errors import ConfigError, suggestion
+from raypipe.errors import ConfigError
+from raypipe.messages import suggestion
+from raypipe.schedules.algorithms import ALGORITHMS
 
 UNNAMED_SET = "eval"
 

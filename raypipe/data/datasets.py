@@ -11,7 +11,8 @@ from typing import Any
 from raypipe.data.features import ClassNames
 from raypipe.data.files import EVALUATION_SPLITS, Kind
 from raypipe.data.records import Dialect, Record, record_of
-from raypipe.errors import ConfigError, first_line
+from raypipe.errors import ConfigError
+from raypipe.messages import first_line
 
 
 @dataclass(frozen=True)

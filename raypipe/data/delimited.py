@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raypipe.data.records import MAX_ROW, Dialect, Record, column_name, too_long
-from raypipe.decoding import open_text
 from raypipe.errors import ConfigError
+from raypipe.io.text import open_text
 
 _DELIMITERS = ",;\t|"
 _HEAD = 30  # lines in which the header is looked for

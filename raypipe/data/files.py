@@ -10,9 +10,11 @@ import zipfile
 from enum import StrEnum
 from pathlib import Path
 
-from raypipe.digests import digest
-from raypipe.disk import PARTIAL, cache_folder
-from raypipe.errors import ConfigError, first_line, suggestion
+from raypipe.errors import ConfigError
+from raypipe.io.atomic import PARTIAL
+from raypipe.io.digests import digest
+from raypipe.io.storage import cache_folder
+from raypipe.messages import first_line, suggestion
 
 
 class Kind(StrEnum):

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from raypipe.data.records import MAX_ROW, Record, TooLongError, record_of, too_long
-from raypipe.decoding import open_text
-from raypipe.errors import ConfigError, first_line
+from raypipe.errors import ConfigError
+from raypipe.io.text import open_text
+from raypipe.messages import first_line
 
 _BLOCK = 1 << 16
 _TOKEN = 16  # characters within which a number, a word or an escape may have been cut

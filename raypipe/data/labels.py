@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from raypipe.data.cells import is_missing
 from raypipe.data.features import ClassValue
 from raypipe.data.roles import Row
-from raypipe.errors import ConfigError, first_few, suggestion
+from raypipe.errors import ConfigError
+from raypipe.messages import first_few, suggestion
 
 MOST_CLASSES = 100_000
 IGNORED = -100

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from raypipe.config import Config
 from raypipe.data.cells import as_number, decimal_mark, is_missing
 from raypipe.data.nesting import flattened
+from raypipe.data.preset_rows import preset_form, reworded
 from raypipe.data.presets import PRESETS, Preset
 from raypipe.data.records import Dialect
 from raypipe.data.roles import Form, Roles, Row
 from raypipe.data.sources import DataSource
-from raypipe.data.wording import preset_form, reworded
-from raypipe.errors import ConfigError, suggestion
+from raypipe.errors import ConfigError
+from raypipe.messages import suggestion
 
 
 @dataclass(frozen=True)

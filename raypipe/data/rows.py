@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raypipe.cargo import Cargo
-from raypipe.disk import replacing
+from raypipe.io.atomic import replacing
+from raypipe.io.manifest import Cargo
 
 ROWS_FORMAT = 4
 Array = NDArray[Any]

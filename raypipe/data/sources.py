@@ -18,8 +18,9 @@ from raypipe.data.features import ClassNames
 from raypipe.data.files import DELIMITERS, Kind, kind_of, suffix
 from raypipe.data.json_files import read_json
 from raypipe.data.records import Dialect, Record, record_of
-from raypipe.digests import digest, fingerprint
-from raypipe.errors import ConfigError, first_line
+from raypipe.errors import ConfigError
+from raypipe.io.digests import digest, fingerprint
+from raypipe.messages import first_line
 
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<split>.+))?")
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from raypipe.data.parallel import mapped
 from raypipe.data.rows import Array
-from raypipe.data.workers import mapped
-from raypipe.decoding import open_text
+from raypipe.io.text import open_text
 
 _PIECE = 1 << 16
 _PIECES_AT_ONCE = 16  # in a single process, the tokenizer spreads these over the cores

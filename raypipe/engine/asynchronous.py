@@ -8,23 +8,23 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from raypipe.algorithms import ALGORITHMS, Predictor
-from raypipe.engine.feed import Batch
+from raypipe.engine.batches import Batch
 from raypipe.engine.job import Job
-from raypipe.engine.meter import Figures
 from raypipe.engine.passes import Flight
 from raypipe.engine.replicas import Replicas
+from raypipe.engine.step_meter import Figures
 from raypipe.engine.updater import Action
-from raypipe.engine.versions import Bundle, Loan, Tensors
+from raypipe.engine.weight_versions import Bundle, Loan, Tensors
 from raypipe.errors import SplitError
-from raypipe.models.backlog import Backlog
+from raypipe.ops.weight_grads import Backlog
+from raypipe.optim.lr_schedules import learning_rate
 from raypipe.optim.norm import squared_norm
 from raypipe.optim.optimizers import Optimizer
 from raypipe.optim.penalty import Penalty
 from raypipe.optim.prediction import predict
-from raypipe.optim.rates import learning_rate
-from raypipe.plan import Plan
-from raypipe.program import Instruction, Op
+from raypipe.schedules.algorithms import ALGORITHMS, Predictor
+from raypipe.schedules.plan import Plan
+from raypipe.schedules.program import Instruction, Op
 from raypipe.transports.base import Message, Waiting
 
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
-from raypipe.cargo import Cargo
 from raypipe.config import Config
 from raypipe.data.batching import Order, Shape
 from raypipe.data.rows import Rows
-from raypipe.models.graph import ModelGraph
+from raypipe.io.manifest import Cargo
 from raypipe.models.source import Source
-from raypipe.models.training_set import DTYPES
+from raypipe.models.trainable import DTYPES
+from raypipe.partition.graph import ModelGraph
 from raypipe.tasks.base import Task
 
 SMALL = Shape(rows=2, length=8, targets=5)

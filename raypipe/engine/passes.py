@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from raypipe.errors import SplitError
-from raypipe.models.ghost import Ghost
-from raypipe.models.graph import ModelGraph, Value
-from raypipe.models.outline import leaves
-from raypipe.models.segment import SegmentModel
-from raypipe.models.units import Units
-from raypipe.plan import Plan
+from raypipe.partition.ghost import Ghost
+from raypipe.partition.graph import ModelGraph, Value
+from raypipe.partition.output_specs import leaves
+from raypipe.partition.segment import SegmentModel
+from raypipe.partition.units import Units
+from raypipe.schedules.plan import Plan
 from raypipe.tasks.base import MicroBatch, Scale, Task
 from raypipe.transports.base import Message
 

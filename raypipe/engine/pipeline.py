@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from raypipe.cargo import Cargo
 from raypipe.engine.job import Job
 from raypipe.engine.stage import Progress, Stage
-from raypipe.models.products import fast_library
-from raypipe.plan import Plan
-from raypipe.storage import Location
+from raypipe.io.manifest import Cargo
+from raypipe.io.storage import Location
+from raypipe.ops.matmul import fast_library
+from raypipe.schedules.plan import Plan
 from raypipe.transports.base import Pending
 from raypipe.transports.local import local_transports
-from raypipe.transports.teams import ExchangeTeam
+from raypipe.transports.replica_groups import ExchangeTeam
 
 T = TypeVar("T")
 Watcher = Callable[[list[Progress]], None]

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from raypipe.models.backlog import Backlog
+from raypipe.ops.weight_grads import Backlog
 from raypipe.transports.base import Pending, Waiting, wait_for
-from raypipe.transports.teams import Team
+from raypipe.transports.replica_groups import Team
 
 BUCKET_BYTES = 25 << 20
 

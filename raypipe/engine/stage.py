@@ -5,34 +5,34 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from raypipe.checkpoint.model_files import Shard, write_shard
 from raypipe.checkpoint.shards import flattened, read_state, read_weights
 from raypipe.checkpoint.store import Checkpoints, shard_name
 from raypipe.checkpoint.writer import Writer, spare_memory
 from raypipe.engine.asynchronous import Asynchronous
-from raypipe.engine.feed import Feed
-from raypipe.engine.gate import Gate
-from raypipe.engine.generation import Generation
+from raypipe.engine.batches import Feed
+from raypipe.engine.executor import Worker
 from raypipe.engine.job import Job
-from raypipe.engine.meter import Meter
 from raypipe.engine.passes import Passes
 from raypipe.engine.replicas import Replicas
+from raypipe.engine.step_gate import Gate
+from raypipe.engine.step_meter import Meter
 from raypipe.engine.synchronous import Synchronous
-from raypipe.engine.ties import Ties
+from raypipe.engine.tied_weights import Ties
 from raypipe.engine.updater import Updater
-from raypipe.engine.worker import Worker
+from raypipe.generation.decoding import Generation
+from raypipe.io.storage import Location
 from raypipe.models import lora
-from raypipe.models.export import Shard, write_shard
 from raypipe.models.loading import load_share
-from raypipe.models.tuning import tune
+from raypipe.models.patches import tune
+from raypipe.optim.loss_scale import LossScale
 from raypipe.optim.optimizers import Optimizer
-from raypipe.optim.scaling import LossScale
-from raypipe.plan import Plan
 from raypipe.results.tables import StageReport
 from raypipe.schedules.build import evaluation_program, training_program
-from raypipe.storage import Location
+from raypipe.schedules.plan import Plan
 from raypipe.tasks.base import Request
 from raypipe.transports.base import Transport, Waiting
-from raypipe.transports.teams import Team
+from raypipe.transports.replica_groups import Team
 
 
 class Progress(NamedTuple):

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from raypipe.engine.feed import Batch
-from raypipe.engine.meter import Figures
+from raypipe.engine.batches import Batch
 from raypipe.engine.passes import Flight
 from raypipe.engine.replicas import Replicas
-from raypipe.engine.ties import Ties
+from raypipe.engine.step_meter import Figures
+from raypipe.engine.tied_weights import Ties
 from raypipe.engine.updater import Action
-from raypipe.models.recycling import recycle_gradients
+from raypipe.ops.cpu import recycle_gradients
+from raypipe.optim.loss_scale import LossScale
 from raypipe.optim.norm import squared_norm
 from raypipe.optim.optimizers import Optimizer
-from raypipe.optim.scaling import LossScale
-from raypipe.program import Content, Instruction, Op
+from raypipe.schedules.program import Content, Instruction, Op
 from raypipe.transports.base import Message, Waiting
 
 

@@ -6,10 +6,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from raypipe.engine.feed import Batch
-from raypipe.engine.meter import Figures
+from raypipe.engine.batches import Batch
 from raypipe.engine.passes import Flight
-from raypipe.program import Instruction, Op
+from raypipe.engine.step_meter import Figures
+from raypipe.schedules.program import Instruction, Op
 from raypipe.transports.base import Message, Waiting
 
 Action = Callable[[Instruction, Batch, list[Message]], list[Message]]

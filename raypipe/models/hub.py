@@ -12,11 +12,12 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 
-from raypipe.cargo import Cargo
-from raypipe.digests import fingerprint, sampled_digest
-from raypipe.errors import ConfigError, first_line
-from raypipe.models import internals, stretching
-from raypipe.seeds import derive_seed
+from raypipe.errors import ConfigError
+from raypipe.io.digests import fingerprint, sampled_digest
+from raypipe.io.manifest import Cargo
+from raypipe.messages import first_line
+from raypipe.models import position_interpolation, transformers_internals
+from raypipe.ops.randomness import derive_seed
 
 # Kernels from the hub would be code fetched at run time, with numbers of its own.
 _OPTIONS = {"dtype": torch.float32, "use_kernels": False}
@@ -62,7 +63,7 @@ class HubSource:
     def for_image_size(self, size: int) -> "HubSource | None":
         """With its position embeddings stretched to fit. None if other weights depend on the size too."""
         resized = self.with_settings(image_size=size)
-        fits = hasattr(self.config, "image_size") and stretching.is_possible(
+        fits = hasattr(self.config, "image_size") and position_interpolation.is_possible(
             self.model_class, self.config, resized.config
         )
         return replace(resized, origin=self) if fits else None
@@ -122,7 +123,7 @@ class HubSource:
         options = _OPTIONS | {"config": copy.deepcopy(self.config), "ignore_mismatched_sizes": self.has_task_head}
         try:
             location = None if self.weightless else self.location
-            model, missing = internals.load_only(self.model_class, location, wanted, **options)
+            model, missing = transformers_internals.load_only(self.model_class, location, wanted, **options)
         except MemoryError:
             raise
         except Exception as error:
@@ -135,12 +136,12 @@ class HubSource:
                 vars(module)["gradient_checkpointing"] = False
         for parameter in model.parameters():  # as transformers leaves those that it has read, even if built frozen
             parameter.requires_grad_(parameter.is_floating_point())
-        if self.origin is not None and (grids := [key for key in missing if stretching.is_grid(key)]):
+        if self.origin is not None and (grids := [key for key in missing if position_interpolation.is_grid(key)]):
             saved, absent = replace(self.origin, cargo=self.cargo, weightless=self.weightless).load(grids, seed)
             for key in set(grids) - set(absent):
-                stretching.fill(model.get_parameter(key), saved.get_parameter(key))
+                position_interpolation.fill(model.get_parameter(key), saved.get_parameter(key))
                 missing.remove(key)
-        internals.initialize(model, missing, lambda module: derive_seed(seed, "initialize", module))
+        transformers_internals.initialize(model, missing, lambda module: derive_seed(seed, "initialize", module))
         return model, missing
 
     def heads(self, model: Any) -> list[str]:
@@ -156,7 +157,7 @@ class HubSource:
         ]
 
     def as_saved(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return internals.as_saved(model, tensors)
+        return transformers_internals.as_saved(model, tensors)
 
     def write_configs(self, skeleton: Any, folder: Path) -> None:
         config = copy.deepcopy(skeleton.config)

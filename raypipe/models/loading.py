@@ -7,12 +7,11 @@ from torch import Tensor, nn
 
 from raypipe.config import Config
 from raypipe.models import lora
-from raypipe.models.ghost import Ghost
-from raypipe.models.graph import Weight
-from raypipe.models.randomness import private_randomness
 from raypipe.models.source import Source
-from raypipe.models.training_set import select, weights_of
-from raypipe.seeds import derive_seed
+from raypipe.models.trainable import select, weights_of
+from raypipe.ops.randomness import derive_seed, private_randomness
+from raypipe.partition.ghost import Ghost
+from raypipe.partition.graph import Weight
 
 CPU = torch.device("cpu")
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from raypipe.config import LoraConfig
-from raypipe.errors import ConfigError, first_line
-from raypipe.models.accumulation import is_linear
+from raypipe.errors import ConfigError
+from raypipe.messages import first_line
+from raypipe.ops.layers import is_linear
 
 _ADAPTER = "default"
 _SAVED_PREFIX = "base_model.model."

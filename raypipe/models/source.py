@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from raypipe.cargo import Cargo
+from raypipe.io.manifest import Cargo
 
 
 class Source(Protocol):

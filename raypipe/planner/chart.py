@@ -1,6 +1,6 @@
 """A simulated step as text: a line for each stage, with time running to the right."""
 
-from raypipe.program import Op
+from raypipe.schedules.program import Op
 from raypipe.schedules.simulate import Simulation
 
 LEGEND = (

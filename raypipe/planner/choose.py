@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-from raypipe.algorithms import ASYNC
 from raypipe.config import Config
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Link
-from raypipe.plan import Plan
 from raypipe.planner.balance import Layout
 from raypipe.planner.chart import chart
 from raypipe.planner.costs import NOMINAL
@@ -16,8 +14,10 @@ from raypipe.planner.layout import given_layout, is_delayed
 from raypipe.planner.search import PlanSearch, excess
 from raypipe.planner.shapes import typical_and_largest
 from raypipe.schedules import SCHEDULES
+from raypipe.schedules.algorithms import ASYNC
 from raypipe.schedules.build import evaluation_program, training_program
 from raypipe.schedules.check import check
+from raypipe.schedules.plan import Plan
 
 _HEAP_WASTE = 1.15  # activations come and go, and leave holes
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from raypipe.plan import Work
+from raypipe.schedules.plan import Work
 
 
 class Effort(NamedTuple):

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from raypipe.data.batching import Shape
 from raypipe.engine.job import Job
-from raypipe.models.hollow import Hollow, flops
-from raypipe.models.outline import leaves
+from raypipe.partition.output_specs import leaves
+from raypipe.partition.shape_only import Hollow, flops
 from raypipe.planner.costs import Effort, UnitCount
 from raypipe.planner.walk import Trial, Walk
 

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from raypipe.algorithms import ASYNC
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Link
 from raypipe.engine.replicas import BUCKET_BYTES
 from raypipe.optim.optimizers import OPTIMIZERS
-from raypipe.plan import Plan, Segment, StageForecast, Work
 from raypipe.planner.costs import Timings, UnitCount
 from raypipe.planner.staleness import Staleness
-from raypipe.program import Content, Instruction, Op, Parcel
+from raypipe.schedules.algorithms import ASYNC
 from raypipe.schedules.build import training_timeline
+from raypipe.schedules.plan import Plan, Segment, StageForecast, Work
+from raypipe.schedules.program import Content, Instruction, Op, Parcel
 from raypipe.schedules.simulate import Simulation, simulate
 
 # The Python of entering the model, and of skipping one unit.

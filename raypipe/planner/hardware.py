@@ -5,17 +5,17 @@ from typing import Any, Protocol
 
 import torch
 
-from raypipe.cache import cached
 from raypipe.config import Config
 from raypipe.data.batching import Shape
 from raypipe.engine.job import Job
 from raypipe.engine.memory import memory_in_use
 from raypipe.engine.pipeline import Link, Pipeline
 from raypipe.errors import ConfigError
-from raypipe.plan import Work
+from raypipe.io.cache import cached
 from raypipe.planner.costs import NOMINAL, Timings, UnitCount, as_counts
 from raypipe.planner.counting import count
 from raypipe.planner.timing import time_units
+from raypipe.schedules.plan import Work
 
 UNLIMITED = 1 << 60
 _MEASURED_TOKENS = 4096  # more rows than this are extrapolated, so that measuring fits where training does

@@ -1,10 +1,11 @@
 """Checking `stages`, `cuts` and `placement` against the model."""
 
-from raypipe.algorithms import ALGORITHMS
 from raypipe.config import Config
-from raypipe.errors import ConfigError, typed_list
-from raypipe.models.graph import ModelGraph
+from raypipe.errors import ConfigError
+from raypipe.messages import typed_list
+from raypipe.partition.graph import ModelGraph
 from raypipe.planner.tying import parts_ties, reunited, tied_placement, tied_units
+from raypipe.schedules.algorithms import ALGORITHMS
 
 
 def given_layout(config: Config, graph: ModelGraph, stages: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

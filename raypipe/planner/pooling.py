@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from raypipe.engine.job import SMALL, Job
-from raypipe.engine.rehearsal import is_affordable
-from raypipe.engine.stand_ins import random_pool, with_stand_ins
 from raypipe.models.loading import CPU
-from raypipe.models.outline import leaves
-from raypipe.models.randomness import private_randomness
-from raypipe.models.segment import SegmentModel
-from raypipe.models.units import Units
+from raypipe.ops.randomness import private_randomness
+from raypipe.partition.output_specs import leaves
+from raypipe.partition.segment import SegmentModel
+from raypipe.partition.units import Units
+from raypipe.preflight.dummy_weights import random_pool, with_stand_ins
+from raypipe.preflight.split import is_affordable
 
 
 def pooled_units(job: Job) -> set[int]:

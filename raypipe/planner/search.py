@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from raypipe.algorithms import ASYNC
 from raypipe.errors import ConfigError
-from raypipe.plan import Plan
 from raypipe.planner.balance import Balancer, Layout, Load
 from raypipe.planner.forecast import Setting, forecast
 from raypipe.planner.placements import PLACEMENTS, segment_counts
 from raypipe.planner.tying import without_inner_cuts
 from raypipe.schedules import SCHEDULES
+from raypipe.schedules.algorithms import ASYNC
+from raypipe.schedules.plan import Plan
 
 # The effort is bounded by a count and not by a clock, so that the result repeats.
 _SIMULATED_PASSES = 400_000

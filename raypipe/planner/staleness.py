@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from raypipe.algorithms import ALGORITHMS, Predictor
 from raypipe.engine.job import Job
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.optim.prediction import GROUP_BYTES
-from raypipe.plan import Plan
-from raypipe.program import Instruction, Op
+from raypipe.schedules.algorithms import ALGORITHMS, Predictor
 from raypipe.schedules.build import training_timeline
 from raypipe.schedules.merge import Timed
+from raypipe.schedules.plan import Plan
+from raypipe.schedules.program import Instruction, Op
 from raypipe.schedules.simulate import Simulation
 
 # The time of other work on all weights, in optimizer steps.

@@ -13,10 +13,10 @@ from raypipe.data.batching import Shape
 from raypipe.engine.job import Job
 from raypipe.optim.norm import squared_norm
 from raypipe.optim.optimizers import Optimizer
-from raypipe.plan import Work
 from raypipe.planner.costs import Timings
 from raypipe.planner.pooling import pooled_units
 from raypipe.planner.walk import Trial, Walk
+from raypipe.schedules.plan import Work
 
 _MOST_REPEATS = 7
 _ENOUGH_SECONDS = 0.7

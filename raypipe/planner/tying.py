@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
 
-from raypipe.models.graph import ModelGraph
+from raypipe.partition.graph import ModelGraph
 
 
 def tied_units(graph: ModelGraph) -> list[set[int]]:

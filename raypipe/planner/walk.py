@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from raypipe.data.batching import Shape
 from raypipe.engine.job import Job
 from raypipe.engine.passes import autocast
-from raypipe.models.graph import Weight
-from raypipe.models.halves import diverted
-from raypipe.models.hollow import hollow_zeros
 from raypipe.models.loading import as_ghost, load_skeleton, set_weights
-from raypipe.models.logits import LazyLogits
-from raypipe.models.outline import leaves, map_leaves
-from raypipe.models.randomness import LayerDraws, private_randomness
-from raypipe.models.tuning import tune
-from raypipe.models.units import Call
+from raypipe.models.patches import tune
+from raypipe.ops.lazy_logits import LazyLogits
+from raypipe.ops.randomness import LayerDraws, private_randomness
+from raypipe.partition.block_halves import diverted
+from raypipe.partition.graph import Weight
+from raypipe.partition.output_specs import leaves, map_leaves
+from raypipe.partition.shape_only import hollow_zeros
+from raypipe.partition.units import Call
 
 T = TypeVar("T")
 

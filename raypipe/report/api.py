@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-from raypipe.errors import ConfigError, suggestion
-from raypipe.job_paths import lasting
+from raypipe.errors import ConfigError
+from raypipe.io.job_paths import lasting
+from raypipe.io.storage import Location
+from raypipe.messages import suggestion
 from raypipe.results.loading import Folder, places_of
-from raypipe.storage import Location
 
 Names = str | Sequence[str]
 """A list, or one text with commas."""
@@ -32,8 +33,8 @@ def write_report(
     """
     from raypipe.report import summary
     from raypipe.report.formats import FORMATS, as_text, printable
-    from raypipe.report.race import Race
     from raypipe.report.study import Study
+    from raypipe.report.time_to_target import Race
     from raypipe.report.writing import write_files
 
     places, statistics = places_of([folders]), _chosen("--stats", stats, summary.STATISTICS)

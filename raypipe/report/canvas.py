@@ -9,9 +9,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from raypipe.algorithms import ALGORITHMS
 from raypipe.report.formats import printable
 from raypipe.report.study import Study, described
+from raypipe.schedules.algorithms import ALGORITHMS
 
 STYLE: dict[Any, Any] = {
     "font.size": 9,

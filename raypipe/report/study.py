@@ -9,12 +9,13 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from raypipe.errors import ConfigError, suggestion
+from raypipe.errors import ConfigError
+from raypipe.io.storage import Location
+from raypipe.messages import suggestion
 from raypipe.results.loading import gather
 from raypipe.results.metric_names import headline
 from raypipe.results.tables import metrics_of, read_table
 from raypipe.results.trial_rows import STATUSES, evals_table, metric_columns, results_table, setting_types
-from raypipe.storage import Location
 
 PLANNED = ("cuts", "placement", "schedule")
 UNSHARED = ("trial", "folder", *PLANNED)

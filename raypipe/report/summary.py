@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from raypipe.errors import first_few
+from raypipe.messages import first_few
 from raypipe.report.formats import Table
 from raypipe.report.study import PLANNED, UNSHARED, Study, described, shown
 from raypipe.results.trial_rows import setting_types

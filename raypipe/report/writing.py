@@ -11,14 +11,14 @@ from typing import Any
 import jinja2
 import matplotlib
 
-from raypipe.disk import replacing, write_text
+from raypipe.io.atomic import replacing, write_text
+from raypipe.io.storage import Location
 from raypipe.report.canvas import STYLE, Plot
 from raypipe.report.comparisons import comparisons
 from raypipe.report.curves import curves
 from raypipe.report.formats import FORMATS, Table, printable
-from raypipe.report.race import Race
 from raypipe.report.study import Study
-from raypipe.storage import Location
+from raypipe.report.time_to_target import Race
 
 _PIXELS_PER_INCH = 110  # on the page
 _OWN_PLOT = re.compile(

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from raypipe.errors import ConfigError
-from raypipe.job_paths import lasting
+from raypipe.io.job_paths import lasting
+from raypipe.io.storage import Location, Remote
 from raypipe.results.sweep_tables import RESULTS, SweepTables
 from raypipe.results.tables import Row
 from raypipe.results.trial_rows import USUAL, evals_table, results_table, trial_rows
-from raypipe.storage import Location, Remote
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from raypipe.disk import write_text
-from raypipe.storage import Location
+from raypipe.io.atomic import write_text
+from raypipe.io.storage import Location
 
 PREDICTIONS_FORMAT = 1
 

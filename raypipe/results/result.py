@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from raypipe.storage import Location
+from raypipe.io.storage import Location
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from raypipe.cache import exclusively
+from raypipe.io.cache import exclusively
+from raypipe.io.storage import Location
 from raypipe.results.tables import Row, read_table, write_table
 from raypipe.results.trial_rows import USUAL, evals_table, results_table
-from raypipe.storage import Location
 
 RESULTS = "results.parquet"
 _EVALS = "evals.parquet"

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raypipe.disk import replacing
-from raypipe.errors import ConfigError, first_line
+from raypipe.errors import ConfigError
+from raypipe.io.atomic import replacing
+from raypipe.io.storage import Location
+from raypipe.messages import first_line
 from raypipe.results.result import Result
-from raypipe.storage import Location
 
 TABLES_FORMAT = 1
 _FORMAT_KEY = b"raypipe.format"

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from raypipe.disk import write_text
+from raypipe.io.atomic import write_text
+from raypipe.io.storage import Location
 from raypipe.results.tables import StageReport
-from raypipe.storage import Location
 
 TRACE_FORMAT = 1
 

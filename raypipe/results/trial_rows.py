@@ -10,11 +10,11 @@ import pyarrow as pa
 from pydantic import TypeAdapter
 
 from raypipe.config import Config, LoraConfig, flatten
-from raypipe.config.reading import KEYS, default_settings
+from raypipe.config.loading import KEYS, default_settings
 from raypipe.config.schema import GenerateConfig
-from raypipe.results.folder import RunFolder
+from raypipe.io.storage import Location
+from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import Row, Tables
-from raypipe.storage import Location
 
 Status = Literal["done", "failed", "stopped", "skipped"]
 STATUSES: tuple[Status, ...] = ("done", "stopped", "failed", "skipped")

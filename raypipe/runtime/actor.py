@@ -65,7 +65,7 @@ class StageActor:
 
     def start(self, *args: Any) -> Any:
         with quick_imports():
-            from raypipe.runtime.host import Host
+            from raypipe.runtime.stage_host import Host
 
         self._host = Host(*args)
         return self._host.describe()

@@ -7,15 +7,8 @@ from typing import Any
 
 import ray
 
-from raypipe.errors import (
-    ConfigError,
-    PeerLostError,
-    RaypipeError,
-    RunError,
-    StageLostError,
-    StageMemoryError,
-    first_line,
-)
+from raypipe.errors import ConfigError, PeerLostError, RaypipeError, RunError, StageLostError, StageMemoryError
+from raypipe.messages import first_line
 from raypipe.runtime.actor import Failure, Lane, Line
 from raypipe.runtime.watchdog import Watchdog
 

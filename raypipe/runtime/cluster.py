@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import ray
 
-from raypipe.errors import ConfigError, first_line
+from raypipe.errors import ConfigError
+from raypipe.messages import first_line
 from raypipe.runtime.autoscaler import Limits, limits
 from raypipe.runtime.embedded import embedded_ray
 

@@ -14,14 +14,13 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypipe.config import Config
-from raypipe.disk import cache_folder
 from raypipe.engine.pipeline import Pipeline
 from raypipe.errors import ConfigError
-from raypipe.runtime.actors import Say
-from raypipe.runtime.remote import RemotePipeline
-from raypipe.runtime.shares import with_transport
-from raypipe.runtime.switchboard import BoardLine, Switchboard, serve
-from raypipe.storage import Location, locate_in
+from raypipe.io.storage import Location, cache_folder, locate_in
+from raypipe.runtime.launcher import Say
+from raypipe.runtime.remote_pipeline import RemotePipeline
+from raypipe.runtime.resources import with_transport
+from raypipe.runtime.rpc_relay import BoardLine, Switchboard, serve
 
 
 class TrainSite:

@@ -7,8 +7,8 @@ stage's order: no stage waits for anything but its parcels.
 
 from collections.abc import Iterator
 
-from raypipe.plan import Plan
-from raypipe.program import Op
+from raypipe.schedules.plan import Plan
+from raypipe.schedules.program import Op
 
 
 def beats(plan: Plan) -> Iterator[list[tuple[Op, int, int]]]:

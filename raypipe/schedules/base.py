@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from raypipe.plan import Plan
-from raypipe.program import Instruction, Op
+from raypipe.schedules.plan import Plan
+from raypipe.schedules.program import Instruction, Op
 
 Order = list[tuple[Op, int]]
 """Passes of one segment that must run one after the other, as (operation, micro-batch)."""

@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
-from raypipe.algorithms import ASYNC
-from raypipe.plan import Plan
-from raypipe.program import Content, Instruction, Op, Parcel, Program
 from raypipe.schedules import SCHEDULES, asynchronous
+from raypipe.schedules.algorithms import ASYNC
 from raypipe.schedules.base import Schedule
 from raypipe.schedules.communication import add_communication
 from raypipe.schedules.merge import Timed, merge
+from raypipe.schedules.plan import Plan
+from raypipe.schedules.program import Content, Instruction, Op, Parcel, Program
 
 # The pipeline drains after this many micro-batches of evaluation, which costs about (stages - 1) / 64 of its time.
 EVALUATION_SLOTS = 64

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from raypipe.program import Instruction, Op, Parcel, Program
+from raypipe.schedules.program import Instruction, Op, Parcel, Program
 
 
 class ProgramError(Exception):

@@ -1,7 +1,7 @@
 """The pass that adds a send and a receive for every parcel that changes stage."""
 
-from raypipe.program import Instruction, Op
 from raypipe.schedules.merge import Timed
+from raypipe.schedules.program import Instruction, Op
 
 
 def add_communication(timeline: list[Timed], stages: int) -> tuple[tuple[Instruction, ...], ...]:

@@ -1,7 +1,7 @@
 """GPipe (Huang et al. 2019): all forward passes, then all backward passes."""
 
-from raypipe.plan import Plan
 from raypipe.schedules.base import Order, alternate
+from raypipe.schedules.plan import Plan
 
 
 def orders(plan: Plan, segment: int) -> list[Order]:

@@ -1,8 +1,8 @@
 """Interleaved 1F1B (Narayanan et al. 2021): several segments a stage, so that the pipeline fills sooner."""
 
-from raypipe.plan import Plan
-from raypipe.program import Instruction, Op
 from raypipe.schedules.base import Order, at_most
+from raypipe.schedules.plan import Plan
+from raypipe.schedules.program import Instruction, Op
 
 
 def orders(plan: Plan, segment: int) -> list[Order]:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from raypipe.program import Instruction
 from raypipe.schedules.check import ProgramError
+from raypipe.schedules.program import Instruction
 
 
 class Timed(NamedTuple):

@@ -1,7 +1,7 @@
 """1F1B (Narayanan et al. 2021): as fast as GPipe, with a bounded number of micro-batches in flight."""
 
-from raypipe.plan import Plan
 from raypipe.schedules.base import Order, alternate
+from raypipe.schedules.plan import Plan
 
 
 def orders(plan: Plan, segment: int) -> list[Order]:

@@ -1,7 +1,7 @@
 """One micro-batch at a time, so that only one stage ever works: the baseline."""
 
-from raypipe.plan import Plan
 from raypipe.schedules.base import Order, alternate
+from raypipe.schedules.plan import Plan
 
 
 def orders(plan: Plan, segment: int) -> list[Order]:

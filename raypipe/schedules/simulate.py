@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from raypipe.program import Instruction, Parcel
 from raypipe.schedules.merge import Timed
+from raypipe.schedules.program import Instruction, Parcel
 
 
 @dataclass(frozen=True)

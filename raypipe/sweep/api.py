@@ -4,20 +4,20 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from raypipe.config.reading import ConfigSource, check_key, read_overrides, read_settings, with_changes
+from raypipe.config.loading import ConfigSource, check_key, read_overrides, read_settings, with_changes
+from raypipe.console.display import open_display
+from raypipe.console.log_capture import Chatter
 from raypipe.errors import ConfigError, RunError
 from raypipe.imports import quick_imports
-from raypipe.job_paths import lasting
-from raypipe.results.folder import new_folder_name
+from raypipe.io.job_paths import lasting
 from raypipe.results.loading import load_results
+from raypipe.results.run_folder import new_folder_name
 from raypipe.results.sweep_tables import RESULTS
 from raypipe.results.trial_rows import STATUSES, differing
-from raypipe.run.chatter import Chatter
-from raypipe.run.display import open_display
-from raypipe.run.objects import Handed
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.listing import identity_of, list_trials, refuse_if_none_is_possible, shared_settings
 from raypipe.sweep.space import read_space
+from raypipe.trainer.python_objects import Handed
 
 if TYPE_CHECKING:
     import pandas as pd

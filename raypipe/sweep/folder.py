@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from raypipe.errors import ConfigError
-from raypipe.results.claim import ClaimedFolder
+from raypipe.io.storage import Location
+from raypipe.results.output_folder import ClaimedFolder
 from raypipe.results.sweep_tables import SweepTables
-from raypipe.storage import Location
 
 SWEEP_FORMAT = 1
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from raypipe.config import Config, flatten, load_config
-from raypipe.config.reading import default_settings, with_changes
-from raypipe.digests import fingerprint
+from raypipe.config.loading import default_settings, with_changes
 from raypipe.errors import ConfigError
-from raypipe.job_paths import portable
-from raypipe.results.folder import OPERATIONAL
-from raypipe.run.checks import checked
+from raypipe.io.digests import fingerprint
+from raypipe.io.job_paths import portable
+from raypipe.results.run_folder import OPERATIONAL
 from raypipe.sweep.space import Space
+from raypipe.trainer.validation import checked
 
 _SLUG = 60
 

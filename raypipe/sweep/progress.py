@@ -6,9 +6,9 @@ from typing import Any
 
 from ray import tune
 
+from raypipe.console.display import Display
 from raypipe.results.metric_names import headline
 from raypipe.results.trial_rows import Status, trial_rows
-from raypipe.run.display import Display
 from raypipe.runtime.reservation import REMIND_SECONDS, awaited
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.listing import Trial

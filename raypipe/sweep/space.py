@@ -10,9 +10,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ValidationError
 
-from raypipe.config.reading import ConfigSource, check_key, flatten, read_overrides, read_settings, with_changes
+from raypipe.config.loading import ConfigSource, check_key, flatten, read_overrides, read_settings, with_changes
 from raypipe.config.schema import Count, Options, Whole
-from raypipe.errors import ConfigError, suggestion
+from raypipe.errors import ConfigError
+from raypipe.messages import suggestion
 from raypipe.results.metric_names import KNOWN, known_form
 
 _MOST_TRIALS = 100_000

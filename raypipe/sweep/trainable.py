@@ -18,23 +18,23 @@ import ray
 from ray import tune
 
 from raypipe.config import Config, flatten, load_config
-from raypipe.config.reading import with_changes
-from raypipe.digests import fingerprint
-from raypipe.disk import cache_folder, write_json
+from raypipe.config.loading import with_changes
 from raypipe.errors import ConfigError, RunError
 from raypipe.imports import quick_imports
+from raypipe.io.atomic import write_json
+from raypipe.io.digests import fingerprint
+from raypipe.io.storage import Location, cache_folder, locate, locate_in
 from raypipe.results.sweep_tables import SweepTables
 from raypipe.results.trial_rows import Status, trial_rows
-from raypipe.run.checks import checked
 from raypipe.runtime.autoscaler import HEAD
 from raypipe.runtime.cluster import Cluster, connect
 from raypipe.runtime.reservation import check_room
-from raypipe.runtime.shares import for_trial
-from raypipe.storage import Location, locate, locate_in
+from raypipe.runtime.resources import for_trial
 from raypipe.sweep.space import plain
+from raypipe.trainer.validation import checked
 
 if TYPE_CHECKING:
-    from raypipe.sweep.site import TrialSite
+    from raypipe.sweep.launcher import TrialSite
     from raypipe.sweep.trial import RunningTrial
 
 _DRIVER_SHARE = 0.001
@@ -162,8 +162,8 @@ class PipelineTrainable(tune.Trainable):
     def _begin(self) -> "RunningTrial":
         config = self.recipe.config(self._parameters)
         with quick_imports():
-            from raypipe.run.saving import Origin
-            from raypipe.sweep.site import TrialSite
+            from raypipe.checkpoint.manager import Origin
+            from raypipe.sweep.launcher import TrialSite
             from raypipe.sweep.trial import RunningTrial
 
         self._site = self._site or TrialSite()

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
+from raypipe.checkpoint.manager import Origin
 from raypipe.checkpoint.store import Checkpoints
 from raypipe.config import Config
-from raypipe.results.folder import RunFolder
+from raypipe.console.display import Display
+from raypipe.console.log_capture import Chatter
+from raypipe.io.storage import Location
+from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import Tables
-from raypipe.run.chatter import Chatter
-from raypipe.run.display import Display
-from raypipe.run.preparation import prepare
-from raypipe.run.saving import Origin
-from raypipe.run.session import supervised
-from raypipe.storage import Location
-from raypipe.sweep.site import TrialSite
+from raypipe.sweep.launcher import TrialSite
+from raypipe.trainer.preparation import prepare
+from raypipe.trainer.session import supervised
 
 _log = logging.getLogger(__name__)
 _log.setLevel(logging.INFO)

@@ -13,18 +13,18 @@ from ray import tune
 from ray.util.placement_group import PlacementGroup
 
 from raypipe.config import Config, flatten
-from raypipe.disk import cache_folder
+from raypipe.console.display import Display
+from raypipe.console.log_capture import Chatter
+from raypipe.io.storage import cache_folder
 from raypipe.results.trial_rows import trial_rows
-from raypipe.run.chatter import Chatter
-from raypipe.run.display import Display
 from raypipe.runtime.cluster import connect
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.listing import Trial, refuse_if_none_is_possible, shared_settings
+from raypipe.sweep.preflight import Vetting
 from raypipe.sweep.progress import Progress
 from raypipe.sweep.space import Space
 from raypipe.sweep.stopping import Asha
 from raypipe.sweep.trainable import Recipe, trainable_for, trial_groups
-from raypipe.sweep.vetting import Vetting
 
 _TUNE = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",

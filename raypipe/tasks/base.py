@@ -8,7 +8,7 @@ from torch import Tensor
 
 from raypipe.data.batching import Shape
 from raypipe.data.rows import Array, Rows
-from raypipe.models.ghost import Ghost
+from raypipe.partition.ghost import Ghost
 
 Scale = float | Tensor | None
 """The weight of a label in the step: one over their count, times any loss scale. None when evaluating."""

@@ -13,12 +13,13 @@ from raypipe.data.labels import Census, Labels, numbered
 from raypipe.data.presets import PRESETS
 from raypipe.data.roles import Row
 from raypipe.data.rows import ROWS_FORMAT
-from raypipe.digests import fingerprint
-from raypipe.disk import cache_folder, write_json
 from raypipe.errors import ConfigError
+from raypipe.io.atomic import write_json
+from raypipe.io.digests import fingerprint
+from raypipe.io.storage import cache_folder
 from raypipe.models.hub import HubSource
+from raypipe.ops.cross_entropy import cross_entropy
 from raypipe.tasks.base import Loss, Scale
-from raypipe.tasks.cross_entropy import cross_entropy
 from raypipe.tasks.hub_task import HubTask, Materials
 
 LABEL_ROLE = "label|labels|class|category|sentiment|target|gold_label|fine_label|quality|is_duplicate"

@@ -11,7 +11,8 @@ from jinja2 import TemplateError
 from raypipe.data.cells import as_nested, as_text
 from raypipe.data.labels import IGNORED
 from raypipe.data.roles import Row
-from raypipe.errors import ConfigError, first_line
+from raypipe.errors import ConfigError
+from raypipe.messages import first_line
 from raypipe.tasks.hub_task import Columns
 from raypipe.tasks.tokenized import require_offsets
 

@@ -10,8 +10,9 @@ from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 from raypipe.data.batching import Shape
 from raypipe.data.labels import IGNORED
 from raypipe.data.rows import Array
-from raypipe.errors import ConfigError, first_line
-from raypipe.models.units import CROSS_MASK
+from raypipe.errors import ConfigError
+from raypipe.messages import first_line
+from raypipe.partition.units import CROSS_MASK
 from raypipe.tasks.base import MicroBatch
 from raypipe.tasks.hub_task import Columns
 from raypipe.tasks.language_model import LanguageModel, block_mask

@@ -6,9 +6,9 @@ from typing import Any
 
 from raypipe.config import Config
 from raypipe.data.labels import IGNORED
+from raypipe.data.preset_rows import UNANSWERABLE
 from raypipe.data.presets import PRESETS, Preset
 from raypipe.data.rows import Array, Rows
-from raypipe.data.wording import UNANSWERABLE
 from raypipe.metrics.answers import answer_scores
 from raypipe.metrics.classes import class_scores, number_scores, whole_groups
 from raypipe.metrics.texts import text_scores

@@ -13,13 +13,13 @@ from raypipe.config import Config
 from raypipe.data.batching import Shape
 from raypipe.data.cells import is_missing
 from raypipe.data.files import Kind
-from raypipe.data.pictures import picture_bytes, picture_path
+from raypipe.data.images import picture_bytes, picture_path
 from raypipe.data.roles import Form, Row
 from raypipe.data.rows import Array, Example, Rows
 from raypipe.data.sources import DataSource
-from raypipe.digests import digest, fingerprint
-from raypipe.models.ghost import Ghost
+from raypipe.io.digests import digest, fingerprint
 from raypipe.models.hub import HubSource
+from raypipe.partition.ghost import Ghost
 from raypipe.tasks.base import Loss, MicroBatch, Outcome, Request, Scale, Scores
 from raypipe.tasks.classes import LABEL_ROLE, class_loss, decide_labels, with_head
 from raypipe.tasks.hub_task import HubTask, Materials, Reading

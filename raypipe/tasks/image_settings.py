@@ -6,7 +6,7 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from raypipe.data.pictures import Framing
+from raypipe.data.images import Framing
 from raypipe.errors import ConfigError
 from raypipe.models.hub import HubSource
 

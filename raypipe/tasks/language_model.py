@@ -12,8 +12,8 @@ from raypipe.data.files import Kind
 from raypipe.data.packing import packed
 from raypipe.data.rows import Array, Example, Rows
 from raypipe.errors import ConfigError
+from raypipe.ops.cross_entropy import cross_entropy
 from raypipe.tasks.base import Loss, MicroBatch, Outcome, Request, Scale, Scores
-from raypipe.tasks.cross_entropy import cross_entropy
 from raypipe.tasks.hub_task import Columns, Reading
 from raypipe.tasks.token_task import TokenTask, stacked
 

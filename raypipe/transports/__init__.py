@@ -8,7 +8,7 @@ from raypipe.transports.base import Transport, Wiring
 from raypipe.transports.gloo import GlooTransport
 from raypipe.transports.nccl import NcclTransport, nccl_group
 from raypipe.transports.object_refs import ObjectRefTransport
-from raypipe.transports.teams import ExchangeTeam, RingTeam, Team
+from raypipe.transports.replica_groups import ExchangeTeam, RingTeam, Team
 
 
 class Medium(NamedTuple):

@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from raypipe.errors import PeerLostError, first_line
+from raypipe.errors import PeerLostError
+from raypipe.messages import first_line
 from raypipe.transports.base import Header, Message, OnDevice, Pending, Wiring, payload
 
 PATIENCE = timedelta(days=20)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import raypipe
 from raypipe.checkpoint.writer import Writer
-from raypipe.models.tensor_files import TensorFile, encoded
+from raypipe.io.tensor_files import TensorFile, encoded
 from tests.harness import assert_same_weights, observed, run, snapshot, weights
 
 ADAMW = {"name": "adamw", "lr": 0.01, "eps": 1e-4}

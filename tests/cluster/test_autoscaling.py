@@ -12,11 +12,11 @@ from ray.autoscaler._private.util import validate_config
 
 from raypipe.config import load_config
 from raypipe.errors import ConfigError
-from raypipe.run.checks import checked
 from raypipe.runtime.autoscaler import Limits, NodeType
 from raypipe.runtime.cluster import Cluster
 from raypipe.runtime.reservation import check_room
-from raypipe.runtime.shares import stage_resources, with_devices
+from raypipe.runtime.resources import stage_resources, with_devices
+from raypipe.trainer.validation import checked
 from tests import reference
 from tests.cluster.nodes import Nodes
 from tests.commands import finish, write_config

@@ -6,9 +6,9 @@ import pytest
 
 import raypipe
 from raypipe.errors import RunError
-from raypipe.results import locks
-from raypipe.results.folder import RunFolder
-from raypipe.storage import copy_file, copy_tree, files_under, locate
+from raypipe.io import locks
+from raypipe.io.storage import copy_file, copy_tree, files_under, locate
+from raypipe.results.run_folder import RunFolder
 from tests.cluster.nodes import s3_server
 from tests.harness import assert_same_weights, evaluate_run, run, weights
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from raypipe.storage import copy_tree, locate
+from raypipe.io.storage import copy_tree, locate
 from tests import reference
 from tests.cluster.nodes import Nodes, s3_server
 from tests.commands import finish, start, write_config

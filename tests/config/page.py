@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from raypipe.config.reading import described_keys
+from raypipe.config.loading import described_keys
 
 PAGE = Path(__file__).parents[2] / "docs/settings.md"
 HEADER = "| Key | Default | Meaning |\n"

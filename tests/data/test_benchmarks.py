@@ -11,8 +11,8 @@ from raypipe.data.files import find_files
 from raypipe.data.reader import Reader
 from raypipe.data.sources import Files
 from raypipe.data.text import file_text
-from raypipe.run.checks import checked
-from raypipe.tasks import TASKS
+from raypipe.tasks.registry import TASKS
+from raypipe.trainer.validation import checked
 
 DATA = Path(os.environ.get("RAYPIPE_TEST_DATA") or Path(__file__).parents[3] / "shared/data")
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason=f"needs the public data sets in {DATA}")

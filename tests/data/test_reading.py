@@ -11,7 +11,7 @@ from raypipe.data.files import find_files
 from raypipe.data.records import Dialect
 from raypipe.data.sources import Files
 from raypipe.data.text import file_text, token_blocks
-from raypipe.decoding import open_text
+from raypipe.io.text import open_text
 from tests import zoo
 
 TEXT = "Café “naïve” – 5 €\nnull\n\nlast line\n"

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from raypipe import ConfigError
-from raypipe.run.display import Display
+from raypipe.console.display import Display
 from tests import samples, zoo
 from tests.harness import job_of, prepared_of
 

@@ -17,7 +17,7 @@ from raypipe.data.cells import as_nested
 from raypipe.data.reader import Reader
 from raypipe.data.records import MAX_ROW, Dialect
 from raypipe.data.sources import Files
-from raypipe.tasks import TASKS
+from raypipe.tasks.registry import TASKS
 
 ROWS = [("null", "a"), ("NA", "b"), ("007", "a"), ('Café, "so"; then', "b")]
 CLEAN = 'text,label\nnull,a\nNA,b\n007,a\n"Café, ""so""; then",b\n'

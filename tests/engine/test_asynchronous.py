@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from raypipe.algorithms import ALGORITHMS
 from raypipe.engine import asynchronous
 from raypipe.engine.pipeline import LocalPipeline
-from raypipe.engine.versions import Bundle
+from raypipe.engine.weight_versions import Bundle
 from raypipe.optim import prediction
+from raypipe.schedules.algorithms import ALGORITHMS
 from tests import reference, zoo
 from tests.harness import assert_same_weights, observed, run, weights
 from tests.replay import Replay

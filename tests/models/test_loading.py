@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from raypipe.engine.pipeline import LocalPipeline
 from raypipe.errors import SplitError
-from raypipe.models.ghost import Ghost
+from raypipe.partition.ghost import Ghost
 from tests import reference, zoo
 from tests.harness import assert_matches, assert_same_weights, run, weights
 

@@ -6,10 +6,10 @@ import pytest
 
 from raypipe import ConfigError
 from raypipe.engine.pipeline import Link, LocalPipeline
-from raypipe.plan import Work
 from raypipe.planner import hardware
 from raypipe.planner.choose import choose_plan
 from raypipe.planner.costs import Timings
+from raypipe.schedules.plan import Work
 from tests import zoo
 from tests.harness import LOCAL, job_of, run
 

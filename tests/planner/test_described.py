@@ -6,7 +6,7 @@ import pytest
 from transformers import LlamaConfig
 
 from raypipe import ConfigError
-from raypipe.run.api import describe_plan
+from raypipe.api import describe_plan
 
 PARAMETERS = 24 * (4 * 2048**2 + 3 * 2048 * 8192 + 2 * 2048) + 2 * 32000 * 2048 + 2048
 

@@ -15,12 +15,12 @@ from PIL import Image, ImageColor
 from typer.testing import CliRunner
 
 import raypipe
-from raypipe.algorithms import ALGORITHMS
 from raypipe.cli import app
 from raypipe.report.canvas import colour
 from raypipe.report.formats import Table, as_csv, as_latex, as_markdown, as_text, printable
 from raypipe.results.trial_rows import results_table, trial_rows
 from raypipe.schedules import SCHEDULES
+from raypipe.schedules.algorithms import ALGORITHMS
 from tests.harness import run
 from tests.report.made_up import write_sweep
 

@@ -3,8 +3,8 @@ from contextlib import ExitStack
 import pytest
 
 from raypipe.config import load_config
-from raypipe.runtime.actors import actor_pipeline
 from raypipe.runtime.cluster import connect
+from raypipe.runtime.launcher import actor_pipeline
 
 
 @pytest.fixture(scope="package")

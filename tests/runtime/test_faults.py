@@ -16,9 +16,9 @@ from torch import nn
 import raypipe
 from raypipe.config import load_config
 from raypipe.engine.stage import Stage
-from raypipe.runtime.actors import actor_pipeline
 from raypipe.runtime.cluster import Cluster
-from raypipe.runtime.shares import stage_resources
+from raypipe.runtime.launcher import actor_pipeline
+from raypipe.runtime.resources import stage_resources
 from tests import reference, zoo
 from tests.harness import assert_matches, assert_same_weights, run, stage_processes, wait_until, weights
 from tests.tasks.test_custom import SETTINGS, plain_loop

@@ -17,7 +17,7 @@ import raypipe
 from raypipe.checkpoint.store import Checkpoints
 from raypipe.config import load_config
 from raypipe.errors import StageLostError, Terminated
-from raypipe.runtime.actors import actor_pipeline
+from raypipe.runtime.launcher import actor_pipeline
 from tests.harness import assert_same_weights, run, run_supervised, wait_until, weights
 
 COMMON = {"cuts": ["transformer.h.1", "lm_head"], "steps": 40, "checkpoint": {"every": 1000}, "alg": "1f1b"}

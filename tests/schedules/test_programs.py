@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raypipe.plan import Plan, Segment, Tie, Work
-from raypipe.program import Op
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.build import evaluation_program, training_program, training_timeline
 from raypipe.schedules.check import ProgramError, check
+from raypipe.schedules.plan import Plan, Segment, Tie, Work
+from raypipe.schedules.program import Op
 from raypipe.schedules.simulate import simulate
 
 

@@ -10,11 +10,11 @@ import yaml
 from PIL import Image
 
 from raypipe import ConfigError
-from raypipe.algorithms import ALGORITHMS
 from raypipe.config import flatten
-from raypipe.run.checks import PACKING_TASKS, TASK_NAMES
-from raypipe.tasks import TASKS
+from raypipe.schedules.algorithms import ALGORITHMS
 from raypipe.tasks.base import Request
+from raypipe.tasks.registry import TASKS
+from raypipe.trainer.validation import PACKING_TASKS, TASK_NAMES
 from tests import reference, samples
 from tests.harness import assert_matches, assert_same_weights, job_of, predictions, run, weights
 

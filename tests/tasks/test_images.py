@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 
 from raypipe import ConfigError
-from raypipe.models.ghost import Ghost
+from raypipe.partition.ghost import Ghost
 from raypipe.tasks.base import Request
 from raypipe.tasks.image_settings import framing_of
 from tests import reference, samples

@@ -1,0 +1,1 @@
+"""Terminal output: progress, summaries, and capturing the logs of libraries."""

@@ -1,0 +1,1 @@
+"""Decoding through the pipeline: greedy and beam search."""

@@ -1,0 +1,1 @@
+"""Files: local and remote paths, atomic writes, locks, text decoding and the cache."""

@@ -1,0 +1,51 @@
+"""Writing files so that a reader, or a crash, never meets half of one; and where caches live."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from raypipe.io.storage import Location, cache_folder, copy_file, remove_tree
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def replacing(path: Location) -> Iterator[Path]:
+    """Yield a local scratch path, and move what was written there to `path` if the block succeeds."""
+    name = f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}"
+    scratch = path.with_name(name) if isinstance(path, Path) else cache_folder("spools") / name
+    try:
+        yield scratch
+        if isinstance(path, Path):
+            flush(scratch)
+            scratch.replace(path)
+        else:
+            copy_file(scratch, path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    """Return once the file's content is on the disk."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def write_text(path: Location, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Location, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def fresh_folder(path: Location) -> Location:
+    """Create `path` empty, discarding what an interrupted attempt left there."""
+    remove_tree(path)
+    path.mkdir(parents=True)
+    return path

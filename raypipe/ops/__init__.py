@@ -1,0 +1,1 @@
+"""Linear layers, embeddings and the loss. What only CPUs need is in cpu.py."""

@@ -1,0 +1,116 @@
+"""Logits that are not computed until the loss asks for them, a chunk at a time."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from raypipe.ops.layers import arithmetic_dtype
+from raypipe.ops.weight_grads import Backlog
+from raypipe.partition.graph import ModelGraph
+
+Tail = tuple[Callable[[Tensor], Tensor], ...]
+
+_ELEMENTWISE = {"add", "sub", "mul", "div", "true_divide", "tanh", "sigmoid", "clamp", "float", "to", "contiguous"}
+_OPERATORS = {"__radd__", "__rmul__", "__add__", "__sub__", "__mul__", "__truediv__"}
+_FORM: set[Any] = {Tensor.size, Tensor.dim, Tensor.is_contiguous, Tensor.is_floating_point} | {
+    getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "_version")
+}
+
+
+class LazyLogits(Tensor):
+    """`tail(hidden @ weight.T + bias)`, unevaluated.
+
+    The tail is what the model goes on to do to each logit: Gemma 2 caps them, Granite scales them, BART adds a bias.
+    Any other use computes them whole, which is slower and just as right.
+    """
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    backlog: Backlog
+    tail: Tail
+    whole: Tensor | None
+
+    @staticmethod
+    def of(
+        hidden: Tensor, weight: Tensor, bias: Tensor | None, backlog: Backlog, tail: Tail = (), dtype: Any = None
+    ) -> "LazyLogits":
+        """`hidden` has the dtype of the arithmetic."""
+        shape = (*hidden.shape[:-1], len(weight))
+        lazy = Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=dtype or hidden.dtype, device=hidden.device)
+        lazy.hidden, lazy.weight, lazy.bias, lazy.backlog = hidden, weight, bias, backlog
+        lazy.tail, lazy.whole = tail, None
+        return lazy
+
+    def finish(self, projected: Tensor) -> Tensor:
+        """Apply the tail to some rows of the projection."""
+        for operation in self.tail:
+            projected = operation(projected)
+        return projected
+
+    def compute(self) -> Tensor:
+        if self.whole is None:
+            self.whole = self.finish(F.linear(self.hidden, self.weight.to(self.hidden.dtype), self.bias))
+        return self.whole
+
+    def last(self) -> Tensor:
+        """Those of each row's last position."""
+        if self.whole is not None:
+            return self.whole[:, -1]
+        return self.finish(F.linear(self.hidden[:, -1], self.weight.to(self.hidden.dtype), self.bias))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FORM:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        lazy, operands = (args[0], args[1:]) if args else (None, ())
+        if isinstance(lazy, LazyLogits) and lazy.whole is None and _defers(func, lazy, (*operands, *kwargs.values())):
+            operands = tree_map_only(Tensor, Tensor.flatten, operands)
+            dtype = func(lazy.hidden.new_empty(0, len(lazy.weight), dtype=lazy.dtype), *operands, **kwargs).dtype
+            if func.__name__ in ("float", "to", "contiguous") and dtype is lazy.dtype:
+                return lazy
+            tail = (*lazy.tail, lambda rows: func(rows, *operands, **kwargs))
+            return cls.of(lazy.hidden, lazy.weight, lazy.bias, lazy.backlog, tail, dtype)
+        args, kwargs = tree_map_only(LazyLogits, LazyLogits.compute, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"{op} reached logits that were never computed")
+
+
+def _defers(func: Any, lazy: LazyLogits, operands: tuple[Any, ...]) -> bool:
+    """Whether `func` treats every position alike and involves nothing that is trained."""
+    name = getattr(func, "__name__", "")
+    if name not in _ELEMENTWISE and name not in _OPERATORS:
+        return False
+    if name in ("float", "to"):
+        return all(isinstance(each, torch.dtype) or each == lazy.device for each in operands)
+    return all(
+        isinstance(each, int | float)
+        or (type(each) is Tensor and not each.requires_grad and each.shape[:-1].numel() == 1 and each.ndim <= lazy.ndim)
+        for each in operands
+    )
+
+
+def defer_logits(model: Any, graph: ModelGraph, backlog: Backlog) -> None:
+    """Make the vocabulary projection give lazy logits, if it is a plain linear layer and nothing but glue follows."""
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
+        return
+    holders = [unit for unit in graph.units if any(head is each for each in model.get_submodule(unit.module).modules())]
+    if holders == [graph.units[-1]]:
+        head.forward = partial(_project, backlog, head)  # type: ignore[method-assign]
+
+
+def _project(backlog: Backlog, head: nn.Linear, input: Tensor) -> Tensor:
+    if type(input) is not Tensor or type(head.weight) is not nn.Parameter:
+        return F.linear(input, head.weight, head.bias)
+    return LazyLogits.of(input.to(arithmetic_dtype(head.weight)), head.weight, head.bias, backlog)

@@ -1,0 +1,1 @@
+"""Tracing an unmodified model, cutting it, and running one segment."""

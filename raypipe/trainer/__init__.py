@@ -1,0 +1,1 @@
+"""The driver's side of a run. Start with `Trainer` in trainer.py."""

@@ -1,0 +1,73 @@
+"""Scoring the weights that the stages hold now, on the job's evaluation sets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from raypipe.config import UNNAMED_SET
+from raypipe.console.display import Display
+from raypipe.console.summaries import scores
+from raypipe.data.batching import Batching
+from raypipe.engine.pipeline import Pipeline
+from raypipe.engine.stage import Progress, Stage
+from raypipe.io.cache import cached
+from raypipe.preflight.capabilities import caches_work
+from raypipe.results.predictions import write_predictions
+from raypipe.results.tables import Tables
+from raypipe.results.tensorboard import Board
+from raypipe.schedules.plan import Plan
+from raypipe.tasks.base import Outcome
+from raypipe.trainer.preparation import Prepared
+from raypipe.version import VERSION
+
+
+@dataclass
+class Evaluator:
+    prepared: Prepared
+    plan: Plan
+    pipeline: Pipeline
+    tables: Tables
+    display: Display
+    board: Board
+    meanwhile: Callable[[], None] = lambda: None
+
+    def evaluate(self, name: str, step: int, epoch: int, total_time: float) -> None:
+        """Add a row to the tables, and write the predictions."""
+        task, rows = self.prepared.job.task, self.prepared.job.evals[name]
+        outcome = Outcome()
+        for part in self._run("Evaluating", name, partial(Stage.evaluate, name=name)):
+            outcome = Outcome(outcome.loss + part.loss, outcome.hits + part.hits, outcome.outputs | part.outputs)
+        if task.generates(rows):
+            for part in self._run("Generating", name, partial(Stage.generate, name=name, with_cache=self._caches_work)):
+                outcome.generated |= part
+        found, files = task.score(rows, outcome, self.prepared.processor)
+        metrics = {"eval_loss": outcome.loss / int(rows.labels.sum()), **found}
+        write_predictions(self.tables.folder, step, name, files)
+        row = {"step": step, "epoch": epoch, "total_time": total_time, "set": name} | metrics
+        self.tables.add_evaluation(row)
+        self.tables.write(["evals"])
+        self.board.add_evaluation(row)
+        self.display.say(f"Evaluation{f' of {name}' * (name != UNNAMED_SET)} at step {step}: {scores(metrics)}")
+
+    def _run(self, phase: str, name: str, method: Callable[[Stage], Any]) -> list[Any]:
+        job = self.prepared.job
+        total = len(Batching(job.config, job.evals[name], self.plan.agg * self.plan.replicas).of_evaluation())
+
+        def watch(progress: list[Progress]) -> None:
+            self.display.advance(phase, sum(each.evaluated for each in progress), total)
+            self.meanwhile()
+
+        self.pipeline.each(Stage.reset_progress)
+        self.display.advance(phase, 0, total)
+        return self.pipeline.each(method, watch)
+
+    @cached_property
+    def _caches_work(self) -> bool:
+        job, plan = self.prepared.job, self.plan
+        key = "caches", VERSION, job.model.identity, job.config.lora, plan.cuts, plan.placement
+        if not (works := cached(key, lambda: caches_work(job, plan))):
+            self.display.warn(
+                "This model's cache can't be divided, so each new token repeats the work on all before it."
+            )
+        return bool(works)
