@@ -12,19 +12,19 @@ import pandas as pd
 
 from raypipe.config import load_config
 from raypipe.console.display import Display
-from raypipe.console.log_capture import Chatter
+from raypipe.console.log_capture import LogCapture
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
 from raypipe.planner.choose import choose_plan
-from raypipe.planner.hardware import Measured
+from raypipe.planner.hardware import MeasuredHardware
 from raypipe.results.tables import StageReport
 from raypipe.runtime.cluster import connect
 from raypipe.runtime.launcher import actor_pipeline
 from raypipe.runtime.resources import stage_resources, with_devices
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.preparation import prepare
-from raypipe.trainer.validation import checked
+from raypipe.trainer.validation import validate_config
 
 
 class Pace(NamedTuple):
@@ -42,7 +42,7 @@ class Bench(NamedTuple):
 
     def plan(self, name: str, **changes: Any) -> tuple[Job, Plan]:
         job = replace(self.jobs[name], config=self.jobs[name].config.updated(**changes))
-        return job, choose_plan(job, Measured(job, self.pipeline))
+        return job, choose_plan(job, MeasuredHardware(job, self.pipeline))
 
     def time(self, job: Job, plan: Plan, before: int, timed: int, after: int = 0) -> Pace:
         """One stretch of steps, of which those in the middle are timed."""
@@ -65,9 +65,9 @@ def bench(
     names: list[str], overrides: list[str], settings_for: Callable[[str, Path], Mapping[str, Any]]
 ) -> Iterator[Bench]:
     """`settings_for` gets a name, and a folder for its files."""
-    with tempfile.TemporaryDirectory() as scratch, Chatter() as chatter, connect() as cluster:
+    with tempfile.TemporaryDirectory() as scratch, LogCapture() as chatter, connect() as cluster:
         chatter.capture()
         configs = (load_config(settings_for(name, Path(scratch)), overrides) for name in names)
-        jobs = [prepare(with_devices(checked(each), cluster), Display()).job for each in configs]
+        jobs = [prepare(with_devices(validate_config(each), cluster), Display()).job for each in configs]
         with actor_pipeline(jobs[0].config, stage_resources(jobs[0].config, cluster), print) as pipeline:
             yield Bench(pipeline, dict(zip(names, jobs, strict=True)), Path(scratch))

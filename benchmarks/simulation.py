@@ -16,7 +16,7 @@ from raypipe.console.display import Display
 from raypipe.engine.job import Job
 from raypipe.trainer.planning import plan_described
 from raypipe.trainer.preparation import Purpose, prepare
-from raypipe.trainer.validation import checked
+from raypipe.trainer.validation import validate_config
 
 CONFIGS = Path(__file__).parents[1] / "examples/configs"
 MODELS: dict[str, dict[str, Any]] = {
@@ -53,7 +53,7 @@ def main() -> None:
     if options.check:
         return check(options.check)
     for name in options.models:
-        config = checked(load_config(MODELS[name] | {"model": CONFIGS / name}, options.overrides, needs=None))
+        config = validate_config(load_config(MODELS[name] | {"model": CONFIGS / name}, options.overrides, needs=None))
         job = prepare(config, Display(), Purpose.INSPECT).job
         print_header(f"Simulated: {name}", "Tokens a second", "Segments", "Of which recompute", "`agg`", "Most GiB")
         for alg in options.algs:

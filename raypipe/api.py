@@ -9,17 +9,17 @@ from typing import Any
 from raypipe.config import load_config
 from raypipe.config.loading import ConfigSource
 from raypipe.console.display import Display, open_display
-from raypipe.console.log_capture import Chatter
+from raypipe.console.log_capture import LogCapture
 from raypipe.errors import ConfigError
 from raypipe.imports import quick_imports
-from raypipe.io.job_paths import lasting
+from raypipe.io.job_paths import output_location
 from raypipe.io.storage import Location, Remote, is_uri
 from raypipe.results.result import Result
 from raypipe.results.run_folder import RunFolder, new_folder_name
 from raypipe.tasks.user_task import Task
-from raypipe.trainer.python_objects import Handed, Objects
-from raypipe.trainer.stored_run import PastRun
-from raypipe.trainer.validation import checked
+from raypipe.trainer.python_objects import HubObjects, ModuleObjects
+from raypipe.trainer.stored_run import StoredRun
+from raypipe.trainer.validation import validate_config
 
 
 def train(
@@ -45,13 +45,13 @@ def train(
     `data` as a sequence of (inputs, target) pairs, and `loss(output, targets)`, which returns the mean over the rows.
     `model` ends up with the trained weights.
     """
-    objects: Objects | Handed = Objects(model, loss, data, eval_data)
-    if isinstance(objects, Objects) and (model is not None or loss is not None):
-        settings = checked(load_config(config, overrides, given=objects.settings()), has_paths=False)
+    objects: ModuleObjects | HubObjects = ModuleObjects(model, loss, data, eval_data)
+    if isinstance(objects, ModuleObjects) and (model is not None or loss is not None):
+        settings = validate_config(load_config(config, overrides, given=objects.settings()), has_paths=False)
     else:
-        named, objects = Handed.out_of(config, {"data.train": data, "data.eval": eval_data, "task": task})
-        settings = checked(load_config(named, overrides), handed=objects)
-    path = lasting(settings.out or new_folder_name())
+        named, objects = HubObjects.out_of(config, {"data.train": data, "data.eval": eval_data, "task": task})
+        settings = validate_config(load_config(named, overrides), handed=objects)
+    path = output_location(settings.out or new_folder_name())
     with RunFolder(path) as folder:
         folder.check_settings(settings)
         with _console(quiet) as (display, chatter):
@@ -94,13 +94,13 @@ def evaluate(
     if isinstance(config, Remote) or (isinstance(config, str | os.PathLike) and _names_folder(config)):
         if eval_data is not None or task is not None:
             raise ConfigError(f"A run folder takes no objects. Pass a config with model={config}/model.")
-        return _evaluate_run(PastRun(config), overrides, step, all_steps, quiet)
+        return _evaluate_run(StoredRun(config), overrides, step, all_steps, quiet)
     if step is not None or all_steps:
         raise ConfigError("--step and --all choose among a run's checkpoints. Give its folder: raypipe eval RUN --all.")
-    named, handed = Handed.out_of(config, {"data.eval": eval_data, "task": task})
+    named, handed = HubObjects.out_of(config, {"data.eval": eval_data, "task": task})
     settings = load_config(named, overrides, needs="data.eval")
-    settings = checked(settings.updated(data=settings.data.model_copy(update={"train": None})), handed=handed)
-    path = lasting(settings.out or new_folder_name())
+    settings = validate_config(settings.updated(data=settings.data.model_copy(update={"train": None})), handed=handed)
+    path = output_location(settings.out or new_folder_name())
     with RunFolder(path, "eval") as folder:
         folder.check_settings(settings)
         with _console(quiet) as (display, chatter):
@@ -118,7 +118,7 @@ def export(
     quiet: bool = False,
 ) -> Location:
     """Write a run's latest checkpoint, or that of `step`, as a Hugging Face folder. It must be new or empty."""
-    past, path = PastRun(run), lasting(destination)
+    past, path = StoredRun(run), output_location(destination)
     if (path.exists() or os.path.lexists(str(path))) and not (path.is_dir() and not any(path.iterdir())):
         raise ConfigError(f"{destination} exists already. Name a new or empty folder.")
     (chosen,) = past.steps(step, False, Display())
@@ -139,7 +139,7 @@ def score(predictions: str | os.PathLike[str], data: str | os.PathLike[str]) -> 
 
 def describe_plan(config: ConfigSource = None, overrides: Iterable[str] = ()) -> str:
     """The plan that `train` would follow, as text."""
-    settings = checked(load_config(config, overrides, needs=None))
+    settings = validate_config(load_config(config, overrides, needs=None))
     with _console(quiet=False) as (display, chatter):
         with quick_imports():
             from raypipe.trainer.planning import run_planning
@@ -149,7 +149,7 @@ def describe_plan(config: ConfigSource = None, overrides: Iterable[str] = ()) ->
 
 def describe_data(config: ConfigSource = None, overrides: Iterable[str] = ()) -> str:
     """Each split's lengths, truncation and padding, as text."""
-    settings = checked(load_config(config, overrides, needs=None))
+    settings = validate_config(load_config(config, overrides, needs=None))
     if settings.data.train is None and settings.data.eval is None:
         raise ConfigError("There is no data to describe. Set data.train or data.eval.")
     with _console(quiet=False) as (display, chatter):
@@ -164,9 +164,9 @@ def _names_folder(path: str | os.PathLike[str]) -> bool:
     return is_uri(path) or found.is_dir() or not (found.exists() or found.suffix)
 
 
-def _evaluate_run(run: PastRun, overrides: Iterable[str], step: int | None, all_steps: bool, quiet: bool) -> Result:
+def _evaluate_run(run: StoredRun, overrides: Iterable[str], step: int | None, all_steps: bool, quiet: bool) -> Result:
     steps, settings = run.steps(step, all_steps, Display()), run.config(overrides)
-    path = lasting(settings.out or run.path)
+    path = output_location(settings.out or run.path)
     with RunFolder(path, "train" if path == run.path else "eval") as folder:
         if path != run.path:
             folder.check_settings(settings)
@@ -178,7 +178,7 @@ def _evaluate_run(run: PastRun, overrides: Iterable[str], step: int | None, all_
 
 
 @contextmanager
-def _console(quiet: bool) -> Iterator[tuple[Display, Chatter]]:
-    with open_display(quiet) as display, Chatter() as chatter:
+def _console(quiet: bool) -> Iterator[tuple[Display, LogCapture]]:
+    with open_display(quiet) as display, LogCapture() as chatter:
         display.status("Loading torch and transformers")
         yield display, chatter

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from raypipe.messages import suggestion
+from raypipe.messages import did_you_mean
 
 
 class RaypipeError(Exception):
@@ -41,7 +41,7 @@ class PeerLostError(RunError):
     """The link to another stage broke. This is a symptom: the cause is on that stage."""
 
 
-def unknown_name(key: str, name: str, known: Iterable[str]) -> ConfigError:
+def unknown_name_error(key: str, name: str, known: Iterable[str]) -> ConfigError:
     """The error for a setting whose value is not in its table."""
     names = list(known)
-    return ConfigError(f"{key}={name} is not available.{suggestion(name, names)} Choose from: {', '.join(names)}.")
+    return ConfigError(f"{key}={name} is not available.{did_you_mean(name, names)} Choose from: {', '.join(names)}.")

@@ -11,13 +11,13 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}s"
 
 
-def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """Return " Did you mean X?" for the known name nearest to `name`, or "" if none is near."""
     near = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {near[0]}?" if near else ""
 
 
-def typed_list(items: Iterable[object]) -> str:
+def format_list_setting(items: Iterable[object]) -> str:
     """A list as a user would type it after `key=`."""
     return f"[{','.join(map(str, items))}]"
 

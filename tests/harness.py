@@ -14,18 +14,18 @@ import transformers
 from raypipe.commands.evaluate import score_checkpoints, score_model
 from raypipe.config import load_config
 from raypipe.console.display import Display
-from raypipe.console.log_capture import Chatter
+from raypipe.console.log_capture import LogCapture
 from raypipe.engine.pipeline import LocalPipeline
 from raypipe.io.storage import locate
 from raypipe.models.plain_module import load_exported
 from raypipe.results.run_folder import RunFolder
 from raypipe.trainer.plain_module import prepared_objects
 from raypipe.trainer.preparation import prepare
-from raypipe.trainer.python_objects import Handed, Objects
+from raypipe.trainer.python_objects import HubObjects, ModuleObjects
 from raypipe.trainer.session import supervised, training
-from raypipe.trainer.stored_run import PastRun
+from raypipe.trainer.stored_run import StoredRun
 from raypipe.trainer.trainer import to_the_end
-from raypipe.trainer.validation import checked
+from raypipe.trainer.validation import validate_config
 
 TOLERANCE = 1e-5
 LOCAL = {"device": "cpu", "transport": "gloo", "stages": 2}
@@ -36,8 +36,10 @@ def job_of(settings):
 
 
 def prepared_of(settings, display=None):
-    named, handed = Handed.out_of(settings, {})
-    return prepare(checked(load_config(named), handed=handed), Display() if display is None else display, handed=handed)
+    named, handed = HubObjects.out_of(settings, {})
+    return prepare(
+        validate_config(load_config(named), handed=handed), Display() if display is None else display, handed=handed
+    )
 
 
 def run(settings, pipeline=None):
@@ -50,13 +52,13 @@ def run_supervised(settings, pipeline):
     """With restarts, for each of which `pipeline(config, say)` is entered."""
     prepared = prepared_of(LOCAL | settings)
     site = SimpleNamespace(decided=lambda config: config, pipeline=pipeline)
-    with RunFolder(locate(settings["out"])) as folder, Chatter() as chatter:
+    with RunFolder(locate(settings["out"])) as folder, LogCapture() as chatter:
         return to_the_end(supervised(prepared, folder, Display(), chatter, lambda: nullcontext(site)))
 
 
 def run_module(settings, model, loss, data, eval_data=None):
-    objects = Objects(model, loss, data, eval_data)
-    config = checked(load_config(LOCAL | settings, given=objects.settings()), has_paths=False)
+    objects = ModuleObjects(model, loss, data, eval_data)
+    config = validate_config(load_config(LOCAL | settings, given=objects.settings()), has_paths=False)
     with prepared_objects(config, objects, Display()) as prepared:
         result = _train(prepared, LocalPipeline())
     load_exported(model, result.path / "model")
@@ -64,7 +66,7 @@ def run_module(settings, model, loss, data, eval_data=None):
 
 
 def _train(prepared, pipeline):
-    with RunFolder(locate(prepared.job.config.out)) as folder, Chatter() as chatter:
+    with RunFolder(locate(prepared.job.config.out)) as folder, LogCapture() as chatter:
         folder.check_settings(prepared.job.config)
         return to_the_end(training(pipeline, prepared, folder, Display(), chatter))
 
@@ -129,16 +131,16 @@ def _in_this_thread(job, display):
 
 def evaluate(settings, pipeline=None):
     """As `raypipe.evaluate` does with a config, with all stages in this thread unless `pipeline` is given."""
-    named, handed = Handed.out_of(LOCAL | settings, {})
-    config = checked(load_config(named, needs="data.eval"), handed=handed)
+    named, handed = HubObjects.out_of(LOCAL | settings, {})
+    config = validate_config(load_config(named, needs="data.eval"), handed=handed)
     stages = (lambda job, _: nullcontext((job, pipeline))) if pipeline else _in_this_thread
-    with RunFolder(locate(config.out), "eval") as folder, Chatter() as chatter:
+    with RunFolder(locate(config.out), "eval") as folder, LogCapture() as chatter:
         return score_model(config, handed, folder, Display(), chatter, stages)
 
 
 def evaluate_run(path, overrides=(), step=None, every=False):
-    past = PastRun(path)
-    with RunFolder(past.path) as folder, Chatter() as chatter:
+    past = StoredRun(path)
+    with RunFolder(past.path) as folder, LogCapture() as chatter:
         steps, config = past.steps(step, every, Display()), past.config(overrides)
         return score_checkpoints(past, steps, config, folder, Display(), chatter, _in_this_thread)
 

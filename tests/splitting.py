@@ -10,12 +10,12 @@ import torch.nn.functional as F
 import transformers
 
 from raypipe.config import load_config
-from raypipe.data.rows import Rows, write_rows
+from raypipe.data.rows import ExampleTable, write_examples
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import LocalPipeline
 from raypipe.models.hub import find_model
 from raypipe.schedules.plan import Plan
-from raypipe.tasks.plain_module import CustomTask
+from raypipe.tasks.plain_module import PlainModuleTask
 from raypipe.trainer.preparation import examined
 from tests import reference, shrink, zoo
 from tests.harness import job_of
@@ -68,9 +68,14 @@ class Case:
         if self.task not in ("image", "speech"):
             return job_of(settings | {"data.train": zoo.write_rows(self.folder / "rows.jsonl", self.rows)})
         config = load_config(settings, needs=None)
-        source, task = find_model(config.model, MODEL_CLASSES[self.task], self.task), CustomTask.of(_loss, self.rows[0])
-        write_rows(self.folder / "rows.arrow", task.columns, task.examples(self.rows, "data"))
-        return Job(config, source, examined(source, task, config)[1], task, Rows.open(self.folder / "rows.arrow"), {})
+        source, task = (
+            find_model(config.model, MODEL_CLASSES[self.task], self.task),
+            PlainModuleTask.of(_loss, self.rows[0]),
+        )
+        write_examples(self.folder / "rows.arrow", task.columns, task.examples(self.rows, "data"))
+        return Job(
+            config, source, examined(source, task, config)[1], task, ExampleTable.open(self.folder / "rows.arrow"), {}
+        )
 
     def split(self, job, plan):
         """The gradients that the engine hands its optimizers."""

@@ -23,8 +23,8 @@ import transformers
 
 from raypipe import ConfigError
 from raypipe.partition import block_halves
-from raypipe.planner.layout import given_layout
-from raypipe.preflight.split import rehearse
+from raypipe.planner.layout import check_layout
+from raypipe.preflight.split import verify_split
 from tests.harness import TOLERANCE
 from tests.splitting import MODEL_CLASSES, Case, distance, plan_of
 
@@ -61,8 +61,8 @@ def examine(task, kind, pipe):
             job = case.job()
             cuts = job.graph.cut_points
             plan = plan_of(job, cuts, [index % 3 for index in range(len(cuts) + 1)], "zero_bubble")
-            given_layout(job.config, job.graph, stages=2)
-            rehearse(job, plan)
+            check_layout(job.config, job.graph, stages=2)
+            verify_split(job, plan)
             gap = distance(case.split(job, plan), case.gradients)
             pipe.send(("exact", f"{len(cuts)}") if gap <= TOLERANCE else ("wrong", f"off by {gap:.1e}"))
         except Exception as error:
@@ -121,7 +121,7 @@ def main(kinds):
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    block_halves.LEAST_PARAMETERS = 0
+    block_halves.MIN_PARAMETERS = 0
     with tempfile.TemporaryDirectory() as folder:  # what this imports, the forked processes need not
         os.environ["RAYPIPE_CACHE"] = folder
         Case.build("causal_lm", "llama", Path(folder)).job()

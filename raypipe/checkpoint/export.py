@@ -11,32 +11,32 @@ from typing import Any
 
 from raypipe.checkpoint.model_files import write_index
 from raypipe.console.display import Display
-from raypipe.console.log_capture import Chatter
+from raypipe.console.log_capture import LogCapture
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
-from raypipe.io.atomic import PARTIAL, fresh_folder, write_json
+from raypipe.io.atomic import PARTIAL_SUFFIX, make_empty_folder, write_json
 from raypipe.io.storage import Location, cache_folder, copy_tree, remove_tree
 from raypipe.io.tensor_files import write_tensors
 from raypipe.models import lora
 from raypipe.models.loading import CPU
-from raypipe.models.trainable import trained_whole
+from raypipe.models.trainable import modules_to_save
 from raypipe.results.run_folder import RunFolder
 from raypipe.schedules.plan import Plan
-from raypipe.trainer.preparation import Prepared, Purpose, prepare
-from raypipe.trainer.stored_run import PastRun
+from raypipe.trainer.preparation import PreparedRun, Purpose, prepare
+from raypipe.trainer.stored_run import StoredRun
 from raypipe.transports.local import local_transports
 
 Each = Callable[[Callable[[Stage], Any]], list[Any]]
 """Calls a method on every stage."""
 
 
-def export(prepared: Prepared, pipeline: Pipeline, folder: RunFolder) -> None:
+def export(prepared: PreparedRun, pipeline: Pipeline, folder: RunFolder) -> None:
     if prepared.job.config.lora is not None:
         _write_adapter(prepared, pipeline.each, folder.adapter)
     _write_result(prepared, pipeline.each, folder.model)
 
 
-def export_checkpoint(run: PastRun, step: int, destination: Location, display: Display, chatter: Chatter) -> None:
+def export_checkpoint(run: StoredRun, step: int, destination: Location, display: Display, chatter: LogCapture) -> None:
     """In this process, one stage after another. So it needs no GPU, and the memory of one stage's weights."""
     chatter.capture()
     checkpoint = run.checkpoints.folder(step)
@@ -62,22 +62,22 @@ def export_checkpoint(run: PastRun, step: int, destination: Location, display: D
     display.conclude(f"Step {step} is in {destination}")
 
 
-def _write_result(prepared: Prepared, each: Each, folder: Location) -> None:
+def _write_result(prepared: PreparedRun, each: Each, folder: Location) -> None:
     """The whole model, unless its adapter is to stay apart."""
     settings = prepared.job.config.lora
     (_write_model if settings is None or settings.merge else _write_adapter)(prepared, each, folder)
 
 
-def _write_model(prepared: Prepared, each: Each, folder: Location) -> None:
+def _write_model(prepared: PreparedRun, each: Each, folder: Location) -> None:
     with _replacing(folder, prepared) as (shards, local):
         write_index(local, each(partial(Stage.export, folder=shards)))
         prepared.job.model.write_configs(prepared.skeleton, local)
 
 
-def _write_adapter(prepared: Prepared, each: Each, folder: Location) -> None:
+def _write_adapter(prepared: PreparedRun, each: Each, folder: Location) -> None:
     """An adapter is one file, and small, so the driver puts it together."""
     job, skeleton = prepared.job, prepared.skeleton
-    whole = trained_whole(skeleton, job.config, job.model.heads(skeleton))
+    whole = modules_to_save(skeleton, job.config, job.model.heads(skeleton))
     tensors = {name: tensor for part in each(partial(Stage.adapter, whole=whole)) for name, tensor in part.items()}
     with _replacing(folder, prepared) as (_, scratch):
         write_tensors(tensors, scratch / "adapter_model.safetensors")
@@ -87,14 +87,14 @@ def _write_adapter(prepared: Prepared, each: Each, folder: Location) -> None:
 
 
 @contextmanager
-def _replacing(folder: Location, prepared: Prepared) -> Iterator[tuple[Location, Path]]:
+def _replacing(folder: Location, prepared: PreparedRun) -> Iterator[tuple[Location, Path]]:
     """Where the stages write, and where the driver does. An object store can't rename, so there the configs go last."""
     with ExitStack() as stack:
         if isinstance(folder, Path):
-            local = folder.with_name(f".{folder.name}{PARTIAL}")
+            local = folder.with_name(f".{folder.name}{PARTIAL_SUFFIX}")
         else:
             local = Path(stack.enter_context(TemporaryDirectory(dir=cache_folder("spools"))))
-        yield fresh_folder(local if isinstance(folder, Path) else folder), local
+        yield make_empty_folder(local if isinstance(folder, Path) else folder), local
         if prepared.processor is not None:
             prepared.processor.save_pretrained(local)
         if isinstance(folder, Path):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from raypipe.checkpoint.store import Checkpoints
+from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config import Config
 from raypipe.console.display import Display
 from raypipe.engine.pipeline import Pipeline
@@ -16,24 +16,24 @@ from raypipe.errors import RunError, StageLostError
 from raypipe.io.storage import Location
 from raypipe.messages import first_line
 from raypipe.results.run_folder import RunFolder
-from raypipe.results.tables import Tables
+from raypipe.results.tables import RunTables
 
 
-class Origin(NamedTuple):
+class SourceCheckpoint(NamedTuple):
     """A checkpoint of another run folder, from which a new one sets out."""
 
     folder: Location
     step: int
 
     def copy_to(self, target: Location) -> None:
-        replace(Tables.read(self.folder).up_to(self.step), folder=target).write()
-        Checkpoints(self.folder / "checkpoints").copy(self.step, Checkpoints(target / "checkpoints"))
+        replace(RunTables.read(self.folder).up_to(self.step), folder=target).write()
+        CheckpointStore(self.folder / "checkpoints").copy(self.step, CheckpointStore(target / "checkpoints"))
 
 
-class Saving:
+class CheckpointManager:
     def __init__(self, config: Config, pipeline: Pipeline, folder: RunFolder, display: Display) -> None:
         self._config, self._pipeline, self._folder, self._display = config, pipeline, folder, display
-        self.checkpoints = Checkpoints(folder.path / "checkpoints")
+        self.checkpoints = CheckpointStore(folder.path / "checkpoints")
         self.step = 0
         """Of the latest checkpoint that was begun."""
         self._is_writing, self._began = False, time.monotonic()
@@ -43,7 +43,7 @@ class Saving:
         minutes = self._config.checkpoint.minutes
         return minutes is not None and not self._is_writing and time.monotonic() - self._began > 60 * minutes
 
-    def restore(self, origin: Origin | None) -> int:
+    def restore(self, origin: SourceCheckpoint | None) -> int:
         """Load the latest checkpoint that passes its checksums, and return its step, or 0."""
         if origin is not None and max(self.checkpoints.whole(), default=0) < origin.step:
             origin.copy_to(self._folder.path)
@@ -63,7 +63,7 @@ class Saving:
         self._began = time.monotonic()
         return self.step
 
-    def begin(self, step: int, tables: Tables, in_background: bool) -> None:
+    def begin(self, step: int, tables: RunTables, in_background: bool) -> None:
         """No stage may be training. Once this returns they may, and `poll` commits the checkpoint in due course."""
         self.finish()
         if step == self.step and step:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from raypipe.errors import ConfigError
-from raypipe.io.atomic import fresh_folder, write_json, write_text
-from raypipe.io.digests import digest
+from raypipe.io.atomic import make_empty_folder, write_json, write_text
+from raypipe.io.digests import file_sha256
 from raypipe.io.storage import Location, copy_file, remove_tree, size_of
 
 CHECKPOINT_FORMAT = 1
@@ -25,7 +25,7 @@ def shard_files(folder: Location) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Checkpoints:
+class CheckpointStore:
     root: Location
 
     def folder(self, step: int) -> Location:
@@ -33,7 +33,7 @@ class Checkpoints:
 
     def begin(self, step: int) -> Location:
         self.discard(step)
-        return fresh_folder(self.folder(step))
+        return make_empty_folder(self.folder(step))
 
     def commit(self, step: int, files: Iterable[tuple[str, int, str]], keep: int | Literal["all"]) -> None:
         """`files` has the name, the size and the SHA-256 of each. Any later checkpoint belongs to a damaged past."""
@@ -52,7 +52,7 @@ class Checkpoints:
         """Exempt it from `checkpoint.keep`."""
         write_text(self.folder(step) / _PIN, "")
 
-    def copy(self, step: int, target: "Checkpoints") -> None:
+    def copy(self, step: int, target: "CheckpointStore") -> None:
         folder = target.begin(step)
         for name in (*shard_files(self.folder(step)), _MANIFEST):
             copy_file(self.folder(step) / name, folder / name)
@@ -68,7 +68,7 @@ class Checkpoints:
     def altered(self, step: int, part: int = 0, parts: int = 1) -> list[str]:
         """The files of a whole checkpoint that fail their checksums. Several readers may each take a part of them."""
         files = sorted(self._manifest(step)["files"].items())[part::parts]
-        return [name for name, facts in files if digest(self.folder(step) / name) != facts.get("sha256")]
+        return [name for name, facts in files if file_sha256(self.folder(step) / name) != facts.get("sha256")]
 
     def _steps(self) -> list[int]:
         names = (each.name for each in self.root.iterdir()) if self.root.is_dir() else ()

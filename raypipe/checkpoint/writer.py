@@ -12,7 +12,7 @@ import psutil
 from torch import Tensor
 
 from raypipe.io.storage import Location
-from raypipe.io.tensor_files import PIECE, Written, encoded, write_pieces, write_tensors
+from raypipe.io.tensor_files import CHUNK_BYTES, WrittenFile, serialize_tensors, write_chunks, write_tensors
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -20,7 +20,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 class Writer:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "raypipe-save")
-        self._writing: Future[Written] | None = None
+        self._writing: Future[WrittenFile] | None = None
 
     def start(self, tensors: dict[str, Tensor], path: Location, room: float) -> None:
         """Once this returns, the tensors may change. `room` is the bytes that a copy of them may take."""
@@ -30,20 +30,20 @@ class Writer:
             return
         # A file in memory goes back to the system when it is closed. The heap of a CPU stage never does.
         copy = os.fdopen(os.memfd_create("checkpoint"), "w+b")
-        copy.writelines(encoded(tensors))
+        copy.writelines(serialize_tensors(tensors))
         self._writing = self._thread.submit(_drain, copy, path)
 
-    def written(self) -> list[Written] | None:
+    def written(self) -> list[WrittenFile] | None:
         """None while it is still at work. Raises what the writing raised."""
         if self._writing is None:
             return []
         return [self._writing.result()] if self._writing.done() else None
 
 
-def _drain(copy: BinaryIO, path: Location) -> Written:
+def _drain(copy: BinaryIO, path: Location) -> WrittenFile:
     with copy:
         copy.seek(0)
-        return write_pieces(iter(partial(copy.read, PIECE), b""), path)
+        return write_chunks(iter(partial(copy.read, CHUNK_BYTES), b""), path)
 
 
 def spare_memory() -> int:

@@ -5,10 +5,10 @@ import pyarrow.compute as pc
 
 from raypipe.config import Config
 from raypipe.console.display import Display
-from raypipe.console.log_capture import Chatter
-from raypipe.console.summaries import aligned
-from raypipe.data.batching import Batching, sampled_steps
-from raypipe.data.rows import Rows
+from raypipe.console.log_capture import LogCapture
+from raypipe.console.summaries import align_columns
+from raypipe.data.batching import MicroBatcher, sampled_steps
+from raypipe.data.rows import ExampleTable
 from raypipe.trainer.preparation import Purpose, prepare
 
 _PERCENTILES = (50, 75, 90, 99, 100)
@@ -17,7 +17,7 @@ _USUAL_AGG = 4
 _LISTED = 8
 
 
-def describe(config: Config, display: Display, chatter: Chatter) -> str:
+def describe(config: Config, display: Display, chatter: LogCapture) -> str:
     chatter.capture()
     prepared = prepare(config.updated(data=config.data.model_copy(update={"pack": False})), display, Purpose.INSPECT)
     job, parts = prepared.job, []
@@ -35,7 +35,7 @@ def _counted(count: int, unit: str) -> str:
     return f"{count:,} {unit}{'s' * (count != 1)}"
 
 
-def _split(config: Config, title: str, rows: Rows, limit: int | None, can_pack: bool) -> str:
+def _split(config: Config, title: str, rows: ExampleTable, limit: int | None, can_pack: bool) -> str:
     lengths = [
         (name, *(f"{int(each):,}" for each in np.percentile(values, _PERCENTILES, method="inverted_cdf")))
         for name, values in zip(("input", "target"), rows.whole, strict=True)
@@ -50,11 +50,11 @@ def _split(config: Config, title: str, rows: Rows, limit: int | None, can_pack: 
         [("tokens", "50%", "75%", "90%", "99%", "max"), *lengths],
         [("rows", "density", "examples per row"), *layouts],
     )
-    lines = [f"  {line}" for table in tables for line in aligned(table)]
+    lines = [f"  {line}" for table in tables for line in align_columns(table)]
     return "\n".join([f"{title}: {_counted(len(rows), 'example')}, {cut}", *lines])
 
 
-def _classes(rows: Rows, names: list[str] | None) -> str:
+def _classes(rows: ExampleTable, names: list[str] | None) -> str:
     """Of many, the commonest and the rarest: a misspelt label is a rare class."""
     if not names:
         return ""
@@ -62,13 +62,13 @@ def _classes(rows: Rows, names: list[str] | None) -> str:
     counts = np.bincount(labels[labels >= 0], minlength=len(names))
     table = [(names[each], f"{counts[each]:,}") for each in np.argsort(-counts, kind="stable")]
     shown = table if len(table) <= 2 * _LISTED else [*table[:_LISTED], ("...", ""), *table[-_LISTED:]]
-    return "".join(f"\n  {line}" for line in aligned([("class", "examples"), *shown]))
+    return "".join(f"\n  {line}" for line in align_columns([("class", "examples"), *shown]))
 
 
-def _density(config: Config, rows: Rows, pack: bool) -> tuple[str, str]:
+def _density(config: Config, rows: ExampleTable, pack: bool) -> tuple[str, str]:
     """The share of real tokens, and the examples in a row, in micro-batches as training would make them."""
     settings = config.updated(data=config.data.model_copy(update={"pack": pack}))
-    batching = Batching(settings, rows, (config.agg or _USUAL_AGG) * config.replicas)
+    batching = MicroBatcher(settings, rows, (config.agg or _USUAL_AGG) * config.replicas)
     steps = sampled_steps(len(rows), config.batch, _SAMPLED_STEPS)
     order = np.concatenate(steps)
     shapes = [batching.shape(group) for step in steps for group in batching.of_step(step)]

@@ -9,22 +9,22 @@ from functools import partial
 
 from raypipe.config import Config
 from raypipe.console.display import Display
-from raypipe.console.log_capture import Chatter
+from raypipe.console.log_capture import LogCapture
 from raypipe.console.summaries import evaluation_summary, plan_line
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
 from raypipe.results.result import Result
 from raypipe.results.run_folder import RunFolder
-from raypipe.results.tables import Tables
-from raypipe.results.tensorboard import Board
-from raypipe.runtime.launcher import cluster_site
+from raypipe.results.tables import RunTables
+from raypipe.results.tensorboard import TensorBoardLogger
+from raypipe.runtime.launcher import cluster_launcher
 from raypipe.trainer.evaluation import Evaluator
 from raypipe.trainer.planning import plan_on, with_site
-from raypipe.trainer.preparation import Prepared, Purpose, prepare
-from raypipe.trainer.python_objects import Handed
+from raypipe.trainer.preparation import PreparedRun, Purpose, prepare
+from raypipe.trainer.python_objects import HubObjects
 from raypipe.trainer.session import load_stages
-from raypipe.trainer.stored_run import PastRun
+from raypipe.trainer.stored_run import StoredRun
 from raypipe.trainer.trainer import warn_of_new_weights
 
 Stages = Callable[[Job, Display], AbstractContextManager[tuple[Job, Pipeline]]]
@@ -34,14 +34,19 @@ Stages = Callable[[Job, Display], AbstractContextManager[tuple[Job, Pipeline]]]
 @contextmanager
 def on_actors(job: Job, display: Display) -> Iterator[tuple[Job, Pipeline]]:
     display.status("Starting Ray")
-    with cluster_site() as site:
+    with cluster_launcher() as site:
         job = with_site(job, site)
         with site.pipeline(job.config, display.say) as pipeline:
             yield job, pipeline
 
 
 def score_model(
-    config: Config, handed: Handed, folder: RunFolder, display: Display, chatter: Chatter, stages: Stages = on_actors
+    config: Config,
+    handed: HubObjects,
+    folder: RunFolder,
+    display: Display,
+    chatter: LogCapture,
+    stages: Stages = on_actors,
 ) -> Result:
     chatter.capture()
     prepared = prepare(_forward_only(config).updated(lora=None, freeze=[]), display, Purpose.SCORE, handed)
@@ -54,17 +59,17 @@ def score_model(
 
 
 def score_checkpoints(
-    run: PastRun,
+    run: StoredRun,
     steps: list[int],
     config: Config,
     folder: RunFolder,
     display: Display,
-    chatter: Chatter,
+    chatter: LogCapture,
     stages: Stages = on_actors,
 ) -> Result:
     """`folder` is the run's own, or one for evaluations alone."""
     chatter.capture()
-    prepared, history = prepare(_forward_only(config), display, Purpose.REVISIT), Tables.read(run.path).steps
+    prepared, history = prepare(_forward_only(config), display, Purpose.REVISIT), RunTables.read(run.path).steps
     run.check_model(prepared.contents)
     with _evaluator(prepared, config, folder, display, chatter, stages) as evaluator:
         for step in steps:
@@ -83,7 +88,7 @@ def _forward_only(config: Config) -> Config:
 
 @contextmanager
 def _evaluator(
-    prepared: Prepared, given: Config, folder: RunFolder, display: Display, chatter: Chatter, stages: Stages
+    prepared: PreparedRun, given: Config, folder: RunFolder, display: Display, chatter: LogCapture, stages: Stages
 ) -> Iterator[Evaluator]:
     with stages(replace(prepared.job, graph=prepared.job.graph.frozen()), display) as (job, pipeline):
         job, plan = plan_on(job, pipeline, display)
@@ -96,8 +101,8 @@ def _evaluator(
         load_stages(pipeline, job, plan, folder, is_new, display, chatter)
         # TensorBoard takes an earlier step for a restart, so each scoring of a run's checkpoints is a run to it.
         scalars = "tensorboard" + f"/checkpoints-{time.strftime('%Y%m%d-%H%M%S')}" * (folder.command == "train")
-        board = Board(folder.spool, scalars, 0)
-        yield Evaluator(replace(prepared, job=job), plan, pipeline, Tables.read(folder.path), display, board)
+        board = TensorBoardLogger(folder.spool, scalars, 0)
+        yield Evaluator(replace(prepared, job=job), plan, pipeline, RunTables.read(folder.path), display, board)
 
 
 def _concluded(evaluator: Evaluator, steps: list[int]) -> Result:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from raypipe.config import load_config
 from raypipe.console.display import Display
-from raypipe.data.answers import QUESTION_FORM, answers_of, unique_ids
+from raypipe.data.answers import QUESTION_FORMAT, answers_of, unique_ids
 from raypipe.data.cells import as_text
 from raypipe.data.files import find_files
-from raypipe.data.reader import Reader
-from raypipe.data.sources import Files
+from raypipe.data.reader import RowReader
+from raypipe.data.sources import FileSource
 from raypipe.errors import ConfigError
 from raypipe.io.text import open_text
 from raypipe.metrics.answers import answer_scores
@@ -19,8 +19,8 @@ _UNANSWERED = "\0"  # which is wrong even where the right answer is none
 
 def score_answers(predictions: Path, data: str, display: Display) -> dict[str, float]:
     guesses = _read(predictions)
-    reader = Reader(load_config({"model": "-", "task": "question_answering"}, needs=None), [QUESTION_FORM])
-    rows = list(reader.rows(Files(data, find_files("data.eval", data)), []))
+    reader = RowReader(load_config({"model": "-", "task": "question_answering"}, needs=None), [QUESTION_FORMAT])
+    rows = list(reader.rows(FileSource(data, find_files("data.eval", data)), []))
     ids = unique_ids([as_text(values.get("id"), where, "id") for where, values in rows])
     missing = [each for each in ids if each not in guesses]
     if len(missing) == len(ids):

@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 from raypipe.config.schema import Config, Digits, Section
 from raypipe.errors import ConfigError
 from raypipe.io.text import open_text
-from raypipe.messages import suggestion
+from raypipe.messages import did_you_mean
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -65,7 +65,7 @@ def load_config(
     `given` holds the settings that stand for Python objects, which the user must leave out. `needs` is the data that
     the command can't do without.
     """
-    settings = with_changes(read_settings(source), read_overrides(overrides))
+    settings = merge_settings(read_settings(source), read_overrides(overrides))
     for key, value in (given or {}).items():
         if settings.setdefault(key, value) != value:
             raise ConfigError(f"{key} is set in the config, but it is also given as an argument. Leave {key} out.")
@@ -87,7 +87,7 @@ def default_settings() -> Mapping[str, Any]:
     return flatten(Config(model="-", task="-").model_dump(mode="json")) | {"model": None, "task": None}
 
 
-def with_changes(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def merge_settings(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A change of `epochs` drops `steps`, which would silently win over it."""
     return {key: each for key, each in settings.items() if key != "steps" or changes.get("epochs") is None} | {
         **changes
@@ -149,7 +149,7 @@ def _nearest(key: str) -> str:
     in_another_section = [known for known in KEYS if known.rpartition(".")[2] == name]
     if in_another_section:
         return f" Did you mean {' or '.join(in_another_section)}?"
-    return suggestion(key, [*KEYS, *sorted(_SECTIONS), "sweep"])
+    return did_you_mean(key, [*KEYS, *sorted(_SECTIONS), "sweep"])
 
 
 def _explain(error: ValidationError, settings: dict[str, Any]) -> ConfigError:

@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
 from raypipe.errors import ConfigError
-from raypipe.messages import suggestion
-from raypipe.schedules.algorithms import ALGORITHMS
+from raypipe.messages import did_you_mean
+from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 
 UNNAMED_SET = "eval"
 
@@ -91,7 +91,7 @@ class Options(Section):
         for name in settings if isinstance(settings, dict) else ():
             if name not in cls.model_fields:
                 raise ConfigError(
-                    f"{cls.key}.{name} is not a setting.{suggestion(str(name), cls.model_fields)} "
+                    f"{cls.key}.{name} is not a setting.{did_you_mean(str(name), cls.model_fields)} "
                     f"The keys of {cls.key} are: {', '.join(cls.model_fields)}."
                 )
         return settings
@@ -345,7 +345,7 @@ class Config(Section):
 
     @property
     def is_asynchronous(self) -> bool:
-        return self.alg in ALGORITHMS
+        return self.alg in ASYNC_ALGORITHMS
 
     def updated(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

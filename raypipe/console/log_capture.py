@@ -12,7 +12,7 @@ from typing import Any
 _LOGGERS = ("raypipe", "ray", "ray.tune", "transformers", "huggingface_hub", "py.warnings")
 
 
-class Chatter(ExitStack):
+class LogCapture(ExitStack):
     """Holds messages in memory until the run has a folder. On exit, logging is as it was."""
 
     def __init__(self) -> None:

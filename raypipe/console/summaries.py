@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 from raypipe.engine.job import Job
-from raypipe.messages import typed_list
+from raypipe.messages import format_list_setting
 from raypipe.planner.chart import LEGEND
-from raypipe.planner.memory_shortage import show_bytes
+from raypipe.planner.memory_shortage import format_bytes
 from raypipe.results.result import Result
 from raypipe.schedules.plan import Plan, Segment
 
@@ -40,7 +40,7 @@ def plan_table(job: Job, plan: Plan, described: bool) -> str:
     for stage, forecast in enumerate(plan.forecast):
         modules = "; ".join(span(plan.segments[index]) for index in plan.segments_on(stage))
         table.append(
-            (str(stage), f"{forecast.parameters:,}", show_bytes(forecast.memory), f"{forecast.idle:.0%}", modules)
+            (str(stage), f"{forecast.parameters:,}", format_bytes(forecast.memory), f"{forecast.idle:.0%}", modules)
         )
     widths = [max(len(row[column]) for row in table) for column in range(4)]
     lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in table]
@@ -50,12 +50,12 @@ def plan_table(job: Job, plan: Plan, described: bool) -> str:
     basis = "Simulated from counted arithmetic, for devices that are not at hand" if described else "Predicted"
     time = f"{basis}: {plan.step_seconds:.3g} s a step{total}."
     lists: dict[str, Sequence[object]] = {"cuts": plan.cuts, "placement": plan.placement, "recompute": plan.recomputed}
-    whole = " ".join(f"{key}={typed_list(items)}" for key, items in lists.items() if items)
+    whole = " ".join(f"{key}={format_list_setting(items)}" for key, items in lists.items() if items)
     footer = [*ties, *[f"In full: {whole}"] * (len(plan.segments) > _LISTED), time]
     return "\n".join([plan_line(job, plan), "", *lines, "", *drawing, f"    {LEGEND}", "", *footer])
 
 
-def scores(metrics: Mapping[str, float]) -> str:
+def format_metrics(metrics: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.5g}" for name, value in metrics.items() if name != "total_time")
 
 
@@ -64,7 +64,7 @@ def result_summary(result: Result) -> str:
     speed = f" ({result.steps['tokens'].sum() / seconds:,.0f} tokens/s)" if seconds else ""
     return "\n".join(
         [
-            f"Trained {steps:,} step{'s' * (steps != 1)} in {_duration(seconds)}{speed}: {scores(result.metrics)}",
+            f"Trained {steps:,} step{'s' * (steps != 1)} in {_duration(seconds)}{speed}: {format_metrics(result.metrics)}",
             f"Model:   {result.path / 'model'}",
             *([f"Adapter: {result.path / 'adapter'}"] if (result.path / "adapter").is_dir() else []),
             f"Results: {result.path} (steps.parquet, evals.parquet, config.yaml, logs/)",
@@ -80,10 +80,10 @@ def evaluation_summary(result: Result) -> str:
     ]
     predictions = result.path / "predictions"
     places = [f"Results: {result.path / 'evals.parquet'}", *[f"Predictions: {predictions}"] * predictions.is_dir()]
-    return "\n".join([*aligned([list(table.columns), *cells]), *places])
+    return "\n".join([*align_columns([list(table.columns), *cells]), *places])
 
 
-def aligned(table: Sequence[Sequence[str]]) -> list[str]:
+def align_columns(table: Sequence[Sequence[str]]) -> list[str]:
     """The first column to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]

@@ -5,10 +5,10 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from raypipe.data.cells import as_nested, as_number, as_text, is_missing
-from raypipe.data.roles import Form, Row
+from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 
-QUESTION_FORM = Form.of("question", "context|passage|paragraph", "answers|answer", may=["answer_start", "id"])
+QUESTION_FORMAT = RowFormat.of("question", "context|passage|paragraph", "answers|answer", may=["answer_start", "id"])
 
 
 class Answer(NamedTuple):

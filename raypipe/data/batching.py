@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from raypipe.config import Config
-from raypipe.data.packing import balanced, packed
-from raypipe.data.rows import Array, Rows
+from raypipe.data.packing import balance_groups, pack_rows
+from raypipe.data.rows import Array, ExampleTable
 
 _PACKED_WIDTH = 1024  # attention takes the square of this, so only a longer example makes rows longer
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     """Of a micro-batch."""
 
     rows: int
@@ -27,7 +27,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Order:
+class RowOrder:
     """The rows of every step of a run. Steps and epochs count from 1."""
 
     rows: int
@@ -100,22 +100,22 @@ def _best_split(widths: Array, starts: list[int]) -> int:
     return int(at[np.argmax(whole**2 - left**2 - right**2)])
 
 
-def packed_width(config: Config, rows: Rows) -> int:
+def packed_width(config: Config, rows: ExampleTable) -> int:
     return max(rows.longest, min(config.data.max_length or _PACKED_WIDTH, _PACKED_WIDTH))
 
 
 @dataclass(frozen=True)
-class Batching:
+class MicroBatcher:
     """How the examples of a step, or of an evaluation, fall into `parts` micro-batches."""
 
     config: Config
-    rows: Rows
+    rows: ExampleTable
     parts: int
 
     def of_step(self, indices: Array) -> list[Array]:
         regroup, lengths = not self.config.is_asynchronous, self.rows.lengths
         if regroup and self.config.data.pack:
-            return [indices[each] for each in balanced(lengths[indices], self.parts)]
+            return [indices[each] for each in balance_groups(lengths[indices], self.parts)]
         return micro_batches(indices, lengths, self.parts, regroup)
 
     def of_evaluation(self) -> list[Array]:
@@ -124,9 +124,9 @@ class Batching:
         size = -(-(self.config.eval_batch or self.config.batch) // self.parts)
         return [order[start : start + size] for start in range(0, len(order), size)]
 
-    def shape(self, indices: Array) -> Shape:
+    def shape(self, indices: Array) -> BatchShape:
         lengths, targets = self.rows.lengths[indices], self.rows.targets[indices]
         if not self.config.data.pack:
-            return Shape(len(indices), int(lengths.max()), int(targets.max()))
-        lines = packed(lengths, packed_width(self.config, self.rows))
-        return Shape(len(lines), *(max(int(each[line].sum()) for line in lines) for each in (lengths, targets)))
+            return BatchShape(len(indices), int(lengths.max()), int(targets.max()))
+        lines = pack_rows(lengths, packed_width(self.config, self.rows))
+        return BatchShape(len(lines), *(max(int(each[line].sum()) for line in lines) for each in (lengths, targets)))

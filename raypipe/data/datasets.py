@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raypipe.data.features import ClassNames
-from raypipe.data.files import EVALUATION_SPLITS, Kind
+from raypipe.data.files import EVALUATION_SPLITS, DataKind
 from raypipe.data.records import Dialect, Record, record_of
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
@@ -24,7 +24,7 @@ class Loaded:
     size: int = 0
     revision: str | None = None
     """Stands for the content, if `datasets` vouches for that."""
-    kind: Kind = Kind.ROWS
+    kind: DataKind = DataKind.ROWS
     paths: list[Path] = field(default_factory=list)
 
     @cached_property

@@ -11,13 +11,13 @@ from enum import StrEnum
 from pathlib import Path
 
 from raypipe.errors import ConfigError
-from raypipe.io.atomic import PARTIAL
-from raypipe.io.digests import digest
+from raypipe.io.atomic import PARTIAL_SUFFIX
+from raypipe.io.digests import file_sha256
 from raypipe.io.storage import cache_folder
-from raypipe.messages import first_line, suggestion
+from raypipe.messages import did_you_mean, first_line
 
 
-class Kind(StrEnum):
+class DataKind(StrEnum):
     TEXT = "plain text"
     ROWS = "rows"
     PICTURES = "pictures"
@@ -43,7 +43,9 @@ def find_files(key: str, pattern: str) -> list[Path]:
         matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
         files = sorted(Path(match) for match in matches if os.path.isfile(match))
     if not files:
-        raise ConfigError(f"{key}: there is no file at {pattern}.{near(pattern)} Name a file, a glob or a folder.")
+        raise ConfigError(
+            f"{key}: there is no file at {pattern}.{suggest_similar_file(pattern)} Name a file, a glob or a folder."
+        )
     for path in files:
         if suffix(path) in _UNSUPPORTED:
             raise ConfigError(
@@ -66,14 +68,14 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def kind_of(path: Path) -> Kind:
-    return Kind.ROWS if suffix(path) in _ROWS else Kind.PICTURES if suffix(path) in _PICTURES else Kind.TEXT
+def kind_of(path: Path) -> DataKind:
+    return DataKind.ROWS if suffix(path) in _ROWS else DataKind.PICTURES if suffix(path) in _PICTURES else DataKind.TEXT
 
 
-def near(pattern: str) -> str:
+def suggest_similar_file(pattern: str) -> str:
     folder, name = os.path.split(pattern)
     try:
-        return suggestion(name, os.listdir(folder or "."), cutoff=0.8)  # a shared suffix alone scores 0.6
+        return did_you_mean(name, os.listdir(folder or "."), cutoff=0.8)  # a shared suffix alone scores 0.6
     except OSError:
         return ""
 
@@ -95,7 +97,7 @@ def _in_folder(key: str, folder: Path) -> list[Path]:
 def _splits(files: list[Path]) -> dict[str, list[Path]]:
     """A name that begins with a split's is of that split. Elsewhere in a name it counts only if all names have one."""
     texts = ["/".join(each.parts).lower() for each in files]
-    if pictures := [each for each in files if kind_of(each) is Kind.PICTURES]:
+    if pictures := [each for each in files if kind_of(each) is DataKind.PICTURES]:
         # A picture and its class may have any name, so some split must lie above the classes.
         has_splits = any(re.search(rf"(?:^|/){_SPLIT}", "/".join(each.parts[:-2]).lower()) for each in pictures)
         texts = [text.rpartition("/")[0] * has_splits for text in texts]
@@ -109,9 +111,9 @@ def _splits(files: list[Path]) -> dict[str, list[Path]]:
 
 
 def _unpacked(key: str, archive: Path) -> Path:
-    folder = cache_folder("archives") / digest(archive)[:24]
+    folder = cache_folder("archives") / file_sha256(archive)[:24]
     if not folder.is_dir():
-        scratch = tempfile.mkdtemp(PARTIAL, dir=folder.parent)
+        scratch = tempfile.mkdtemp(PARTIAL_SUFFIX, dir=folder.parent)
         try:
             if archive.suffix.lower() == ".zip":
                 shutil.unpack_archive(archive, scratch, "zip")

@@ -16,7 +16,7 @@ _TRAINING_MARGIN = 8 / 7  # 224 from 256
 
 
 @dataclass(frozen=True)
-class Framing:
+class ImageTransform:
     size: int
     margin: float
     """The shorter side before the centre is cropped, over `size`."""
@@ -41,16 +41,16 @@ class Framing:
         return values.transpose(2, 0, 1)[:: -1 if self.reversed_channels else 1]
 
 
-def picture_path(value: Any, folder: Path | None) -> Path | None:
+def image_path(value: Any, folder: Path | None) -> Path | None:
     """The file that a cell names, if it does not hold the picture itself."""
     if isinstance(value, dict) and not value.get("bytes"):
         value = value.get("path")
     return Path(folder or "", Path(value.strip()).expanduser()) if isinstance(value, str) else None
 
 
-def picture_bytes(value: Any, folder: Path | None, where: str) -> bytes:
+def image_bytes(value: Any, folder: Path | None, where: str) -> bytes:
     """Of a path, of bytes, of a PIL image, or of what `datasets` stores. It is decoded once, to find any damage now."""
-    path = picture_path(value, folder)
+    path = image_path(value, folder)
     try:
         if isinstance(value, Image.Image):
             value.save(buffer := io.BytesIO(), "PNG" if value.mode != "CMYK" else "TIFF")

@@ -10,15 +10,15 @@ from raypipe.data.cells import is_missing
 from raypipe.data.features import ClassValue
 from raypipe.data.roles import Row
 from raypipe.errors import ConfigError
-from raypipe.messages import first_few, suggestion
+from raypipe.messages import did_you_mean, first_few
 
 MOST_CLASSES = 100_000
-IGNORED = -100
+IGNORE_INDEX = -100
 _WHOLE = re.compile(r"(-?(?:0|[1-9]\d{0,17}))(?:[.,]0+)?")
 _FRACTION = re.compile(r"-?\d+\.\d+")
 
 
-class Census(NamedTuple):
+class LabelSummary(NamedTuple):
     """The labels of a split."""
 
     places: dict[str, str]
@@ -28,7 +28,7 @@ class Census(NamedTuple):
     is_tokenized: bool = False
 
     @staticmethod
-    def of(rows: Iterable[Row]) -> "Census":
+    def of(rows: Iterable[Row]) -> "LabelSummary":
         places: dict[str, str] = {}
         order: Sequence[str] = ()
         is_tokenized = False
@@ -36,13 +36,13 @@ class Census(NamedTuple):
             is_tokenized |= "input_ids" in values
             if isinstance(label := values.get("label"), ClassValue):
                 order = label.names
-            elif not is_missing(label) and (name := label_name(label, where)) != str(IGNORED):
+            elif not is_missing(label) and (name := label_name(label, where)) != str(IGNORE_INDEX):
                 places.setdefault(name, where)
                 if len(places) > MOST_CLASSES:
                     raise ConfigError(
                         f"{where}: by here there are over {MOST_CLASSES:,} different labels. Check data.columns.label."
                     )
-        return Census(places, list(order), is_tokenized)
+        return LabelSummary(places, list(order), is_tokenized)
 
     @property
     def numbers(self) -> list[int] | None:
@@ -101,16 +101,16 @@ class Labels:
         if (found := self._find(name)) is not None:
             return found
         number = {"false": 0, "true": 1}.get(name.lower(), int(name) if _WHOLE.fullmatch(name) else None)
-        if number == IGNORED or (number is not None and 0 <= number < len(self.names) and not self._are_numbers):
+        if number == IGNORE_INDEX or (number is not None and 0 <= number < len(self.names) and not self._are_numbers):
             return number
-        if self.names == numbered(len(self.names)):
+        if self.names == default_label_names(len(self.names)):
             raise ConfigError(
                 f"{where}: label is {value!r:.40}, but should be a whole number from 0 to {len(self.names) - 1}. "
                 "Correct it, or set num_labels or data.labels to give the model a new head."
             )
         listed = first_few(self.names, 12)
         raise ConfigError(
-            f"{where}: the label {name!r:.60} is not one of the classes ({listed}).{suggestion(name, self.names)} "
+            f"{where}: the label {name!r:.60} is not one of the classes ({listed}).{did_you_mean(name, self.names)} "
             "Correct it, or list all classes in data.labels."
         )
 
@@ -137,6 +137,6 @@ class Labels:
         return any(map(_WHOLE.fullmatch, self.names))
 
 
-def numbered(count: int) -> tuple[str, ...]:
+def default_label_names(count: int) -> tuple[str, ...]:
     """What transformers calls classes that have no names."""
     return tuple(f"LABEL_{index}" for index in range(count))

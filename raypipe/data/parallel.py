@@ -23,7 +23,7 @@ def default_workers(size: int) -> int:
     return 1 if size < _WORTHWHILE_BYTES else min(loky.cpu_count(), _MOST_BY_DEFAULT)
 
 
-def mapped(function: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:
+def parallel_map(function: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:
     """Workers are fresh interpreters: a fork would inherit the locks of torch's and Ray's threads, and hang. Unlike
     those of `multiprocessing`, they don't run the user's script again."""
     if workers == 1:

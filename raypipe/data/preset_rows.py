@@ -4,25 +4,25 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from raypipe.data.answers import QUESTION_FORM, answers_of
+from raypipe.data.answers import QUESTION_FORMAT, answers_of
 from raypipe.data.cells import as_nested, as_text, is_missing
 from raypipe.data.features import ClassValue
 from raypipe.data.labels import Labels
 from raypipe.data.presets import Preset
-from raypipe.data.roles import Form, Row
+from raypipe.data.roles import Row, RowFormat
 from raypipe.io.digests import fingerprint
 
 UNANSWERABLE = "unanswerable"
 _NO_CONSENSUS = ("-", "-1", -1)
 
 
-def preset_form(preset: Preset, task: str) -> Form | None:
+def preset_form(preset: Preset, task: str) -> RowFormat | None:
     """None if the task's own forms serve."""
     if preset.subset == "record":
-        return Form.of(*preset.fields, "answers")
+        return RowFormat.of(*preset.fields, "answers")
     if preset.fields:
-        return Form.of(*preset.fields, "label|gold_label|quality|is_duplicate|score", may=["idx"])
-    return QUESTION_FORM if preset.task == "question_answering" and task == "seq2seq" else None
+        return RowFormat.of(*preset.fields, "label|gold_label|quality|is_duplicate|score", may=["idx"])
+    return QUESTION_FORMAT if preset.task == "question_answering" and task == "seq2seq" else None
 
 
 def reworded(preset: Preset, task: str, rows: Iterable[Row]) -> Iterator[Row]:

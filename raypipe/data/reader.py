@@ -9,22 +9,22 @@ from raypipe.data.nesting import flattened
 from raypipe.data.preset_rows import preset_form, reworded
 from raypipe.data.presets import PRESETS, Preset
 from raypipe.data.records import Dialect
-from raypipe.data.roles import Form, Roles, Row
+from raypipe.data.roles import Roles, Row, RowFormat
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
-from raypipe.messages import suggestion
+from raypipe.messages import did_you_mean
 
 
 @dataclass(frozen=True)
-class Reader:
+class RowReader:
     config: Config
-    task_forms: Sequence[Form]
+    task_forms: Sequence[RowFormat]
 
     def __post_init__(self) -> None:
         known = dict.fromkeys(role for form in self._roles.forms for role in form.roles)
         if unknown := [role for role in self.config.data.columns if role not in known]:
             raise ConfigError(
-                f"data.columns: {unknown[0]} is not a role.{suggestion(unknown[0], known)} Write "
+                f"data.columns: {unknown[0]} is not a role.{did_you_mean(unknown[0], known)} Write "
                 f"data.columns.ROLE=COLUMN, where the roles are: {', '.join(known)}."
             )
 

@@ -17,7 +17,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class RowFormat:
     """One way for a task's rows to look. Each role comes with the names that its column may have."""
 
     needs: Mapping[str, Sequence[str]]
@@ -26,13 +26,13 @@ class Form:
     """Whether one role may go to the only column that is left."""
 
     @staticmethod
-    def of(*needs: str, may: Iterable[str] = (), by_elimination: bool = False) -> "Form":
+    def of(*needs: str, may: Iterable[str] = (), by_elimination: bool = False) -> "RowFormat":
         """Each role is given as "role", "role|synonym|synonym", or "role=name" if its own name does not count."""
 
         def parsed(roles: Iterable[str]) -> dict[str, list[str]]:
             return {each.split("|")[0].partition("=")[0]: each.rpartition("=")[2].split("|") for each in roles}
 
-        return Form(parsed(needs), parsed(may), by_elimination)
+        return RowFormat(parsed(needs), parsed(may), by_elimination)
 
     @property
     def roles(self) -> dict[str, Sequence[str]]:
@@ -41,7 +41,7 @@ class Form:
 
 @dataclass(frozen=True)
 class Roles:
-    forms: Sequence[Form]
+    forms: Sequence[RowFormat]
     given: Mapping[str, str]
     """The user's `data.columns`."""
     task: str
@@ -68,7 +68,7 @@ class Roles:
             values = {role: record.columns[name] for role, name in matched[key].items()}
             yield Row(record.where, values | ({"folder": record.folder} if "image" in values else {}))
 
-    def _usable(self, given: Mapping[str, str]) -> list[Form]:
+    def _usable(self, given: Mapping[str, str]) -> list[RowFormat]:
         """A form that knows a role by other names alone is a guess, which has no say against the user."""
         return [form for form in self.forms if all(role in form.roles.get(role, ()) for role in given)]
 
@@ -79,7 +79,7 @@ class Roles:
                 return found
         return None
 
-    def _named(self, form: Form, record: Record, given: Mapping[str, str]) -> dict[str, str]:
+    def _named(self, form: RowFormat, record: Record, given: Mapping[str, str]) -> dict[str, str]:
         found = {role: column_name(name) for role, name in given.items()}
         for role, name in found.items():
             if name not in record.columns:

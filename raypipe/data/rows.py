@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raypipe.io.atomic import replacing
-from raypipe.io.manifest import Cargo
+from raypipe.io.atomic import atomic_write
+from raypipe.io.manifest import FileManifest
 
-ROWS_FORMAT = 4
+EXAMPLES_FORMAT = 4
 Array = NDArray[Any]
 
 
@@ -38,12 +38,12 @@ class Example(NamedTuple):
 _MEASURES = ("length", "targets", "tokens", "labels", "truncated", "whole length", "whole targets")
 
 
-def write_rows(path: Path, columns: Mapping[str, Any], examples: Iterable[Example]) -> None:
+def write_examples(path: Path, columns: Mapping[str, Any], examples: Iterable[Example]) -> None:
     """Write `examples`, whose `columns` hold flat arrays of those types. Nothing is left if they raise."""
     fields = [(name, pa.large_list(pa.from_numpy_dtype(kind))) for name, kind in columns.items()]
     fields += [(f"#{name}", pa.int32()) for name in _MEASURES] + [("#note", pa.large_string())]
     schema, examples = pa.schema(fields), iter(examples)
-    with replacing(path) as scratch, pa.ipc.new_file(str(scratch), schema) as writer:
+    with atomic_write(path) as scratch, pa.ipc.new_file(str(scratch), schema) as writer:
         while group := list(_group(examples)):
             content: list[Any] = [
                 [_as(kind, example.columns.get(name)) for example in group] for name, kind in columns.items()
@@ -68,7 +68,7 @@ def _as(kind: Any, values: Array | None) -> Array | None:
 
 
 @dataclass(frozen=True)
-class Rows:
+class ExampleTable:
     """An open file of rows. Only the columns that are asked for are ever read from the disk."""
 
     path: Path
@@ -80,24 +80,24 @@ class Rows:
     truncated: int
 
     @staticmethod
-    def open(path: Path) -> "Rows":
+    def open(path: Path) -> "ExampleTable":
         table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         lengths, targets, tokens, labels, truncated = (table[f"#{name}"].to_numpy() for name in _MEASURES[:5])
-        return Rows(path, table, lengths, targets, tokens, labels, int(truncated.sum()))
+        return ExampleTable(path, table, lengths, targets, tokens, labels, int(truncated.sum()))
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rows.arrived, (self.cargo,)
+        return ExampleTable.arrived, (self.cargo,)
 
     @staticmethod
-    def arrived(cargo: Cargo) -> "Rows":
-        return Rows.open(cargo.here / cargo.digests[0][0])
+    def arrived(cargo: FileManifest) -> "ExampleTable":
+        return ExampleTable.open(cargo.here / cargo.digests[0][0])
 
     @property
-    def cargo(self) -> Cargo:
-        return Cargo.of(self.path.parent, [self.path.name])
+    def cargo(self) -> FileManifest:
+        return FileManifest.of(self.path.parent, [self.path.name])
 
     @cached_property
     def longest(self) -> int:

@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 
 from raypipe.data.delimited import read_delimited
 from raypipe.data.features import ClassNames
-from raypipe.data.files import DELIMITERS, Kind, kind_of, suffix
+from raypipe.data.files import DELIMITERS, DataKind, kind_of, suffix
 from raypipe.data.json_files import read_json
 from raypipe.data.records import Dialect, Record, record_of
 from raypipe.errors import ConfigError
-from raypipe.io.digests import digest, fingerprint
+from raypipe.io.digests import file_sha256, fingerprint
 from raypipe.messages import first_line
 
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<split>.+))?")
@@ -31,7 +31,7 @@ class DataSource(Protocol):
         """For messages."""
 
     @property
-    def kind(self) -> Kind: ...
+    def kind(self) -> DataKind: ...
 
     @property
     def size(self) -> int:
@@ -53,12 +53,12 @@ class DataSource(Protocol):
 
 
 @dataclass(frozen=True)
-class Files:
+class FileSource:
     name: str
     paths: list[Path]
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> DataKind:
         return kind_of(self.paths[0])
 
     @property
@@ -67,24 +67,24 @@ class Files:
 
     @cached_property
     def content(self) -> str:
-        has_names = len(self.paths) > 1 or self.kind is Kind.PICTURES  # they are classes, or are in the predictions
+        has_names = len(self.paths) > 1 or self.kind is DataKind.PICTURES  # they are classes, or are in the predictions
         names = [path.relative_to(self._root.parent) for path in self.paths] if has_names else []
-        return fingerprint([(digest(path), suffix(path)) for path in self.paths], names)
+        return fingerprint([(file_sha256(path), suffix(path)) for path in self.paths], names)
 
     @property
     def prefix(self) -> str:
-        return f"{self.paths[0]}, " if len(self.paths) == 1 and self.kind is not Kind.PICTURES else f"{self._root}/"
+        return f"{self.paths[0]}, " if len(self.paths) == 1 and self.kind is not DataKind.PICTURES else f"{self._root}/"
 
     @cached_property
     def _root(self) -> Path:
         return Path(os.path.commonpath([path.parent for path in self.paths]))
 
     def records(self, dialect: Dialect) -> Iterator[Record]:
-        if self.kind is Kind.PICTURES:
+        if self.kind is DataKind.PICTURES:
             yield from self._pictures()
             return
         for path in self.paths:
-            if suffix(path) in DELIMITERS or self.kind is Kind.TEXT:
+            if suffix(path) in DELIMITERS or self.kind is DataKind.TEXT:
                 records = read_delimited(path, DELIMITERS.get(suffix(path), "\t"), dialect)
             else:
                 records = _read_parquet(path) if suffix(path) == ".parquet" else read_json(path)

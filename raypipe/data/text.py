@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from raypipe.data.parallel import mapped
+from raypipe.data.parallel import parallel_map
 from raypipe.data.rows import Array
 from raypipe.io.text import open_text
 
@@ -30,7 +30,7 @@ def token_blocks(texts: Iterable[Iterable[str]], tokenizer: Any, length: int, wo
     pieces = (piece for parts in texts for piece in _pieces(parts))
     groups = iter(lambda: list(islice(pieces, _PIECES_AT_ONCE)), [])
     rest = np.empty(0, np.int32)
-    for tokens in mapped(partial(_tokens, tokenizer), groups, workers):
+    for tokens in parallel_map(partial(_tokens, tokenizer), groups, workers):
         rest = np.concatenate([rest, tokens])
         whole = len(rest) - len(rest) % length
         yield from rest[:whole].reshape(-1, length)

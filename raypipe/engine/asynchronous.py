@@ -10,22 +10,22 @@ from torch import Tensor, nn
 
 from raypipe.engine.batches import Batch
 from raypipe.engine.job import Job
-from raypipe.engine.passes import Flight
-from raypipe.engine.replicas import Replicas
-from raypipe.engine.step_meter import Figures
+from raypipe.engine.passes import MicroBatchState
+from raypipe.engine.replicas import ReplicaReducer
+from raypipe.engine.step_meter import StepStats
 from raypipe.engine.updater import Action
-from raypipe.engine.weight_versions import Bundle, Loan, Tensors
+from raypipe.engine.weight_versions import ParamGroup, Tensors, WeightVersion
 from raypipe.errors import SplitError
-from raypipe.ops.weight_grads import Backlog
+from raypipe.ops.weight_grads import WeightGradQueue
 from raypipe.optim.lr_schedules import learning_rate
 from raypipe.optim.norm import squared_norm
-from raypipe.optim.optimizers import Optimizer
-from raypipe.optim.penalty import Penalty
-from raypipe.optim.prediction import predict
-from raypipe.schedules.algorithms import ALGORITHMS, Predictor
+from raypipe.optim.optimizers import StageOptimizer
+from raypipe.optim.penalty import GapPenalty
+from raypipe.optim.prediction import predict_weights
+from raypipe.schedules.algorithms import ASYNC_ALGORITHMS, Predictor
 from raypipe.schedules.plan import Plan
 from raypipe.schedules.program import Instruction, Op
-from raypipe.transports.base import Message, Waiting
+from raypipe.transports.base import Message, StageCoroutine
 
 
 @dataclass
@@ -39,24 +39,28 @@ class _Tally:
     """These two by slot: the most of any segment, and the square over all."""
 
 
-class Asynchronous:
+class AsynchronousUpdater:
     def __init__(
         self,
         job: Job,
         plan: Plan,
         stage: int,
         model: nn.Module,
-        optimizer: Optimizer,
-        backlog: Backlog,
-        replicas: Replicas | None,
+        optimizer: StageOptimizer,
+        backlog: WeightGradQueue,
+        replicas: ReplicaReducer | None,
         device: torch.device,
     ) -> None:
         self.job, self.plan, self.optimizer, self.backlog, self.device = job, plan, optimizer, backlog, device
-        self.algorithm, self._own, weights = ALGORITHMS[job.config.alg], plan.segments_on(stage), job.graph.weights
-        self.penalty = Penalty(optimizer) if self.algorithm.penalty else None
+        self.algorithm, self._own, weights = (
+            ASYNC_ALGORITHMS[job.config.alg],
+            plan.segments_on(stage),
+            job.graph.weights,
+        )
+        self.penalty = GapPenalty(optimizer) if self.algorithm.penalty else None
         self.keeps = self.algorithm.keeps(job.config.log_gap)
         self.bundles = [
-            Bundle(model, {name: weights[name] for name in names}, users)
+            ParamGroup(model, {name: weights[name] for name in names}, users)
             for users, names in job.graph.bundles(plan.segments).items()
             if users[0] in self._own
         ]
@@ -67,12 +71,12 @@ class Asynchronous:
         trained = sum(weight.size for weight in weights.values() if weight.trained)
         self._shares = {index: sum(each.numel() for each in own) / trained for index, own in led.items()}
         self._replicas = {index: replicas.of(own) for index, own in led.items()} if replicas else {}
-        self._loans: dict[tuple[int, int], list[Loan]] = {}
+        self._loans: dict[tuple[int, int], list[WeightVersion]] = {}
         self._tallies: dict[int, _Tally] = defaultdict(lambda: _Tally(self._zero(), self._zero()))
         self.actions: dict[Op, Action] = {Op.SHARE: self._share, Op.STEP: self._step}
 
     @contextmanager
-    def forward(self, instruction: Instruction, batch: Batch, flight: Flight) -> Iterator[None]:
+    def forward(self, instruction: Instruction, batch: Batch, flight: MicroBatchState) -> Iterator[None]:
         segment, slot = self._place(instruction)
         stale = self._staleness(segment, slot) > 0
         flight.recompute = stale and not self.algorithm.stash and bool(self._led[segment])
@@ -88,7 +92,7 @@ class Asynchronous:
             yield
 
     @contextmanager
-    def backward(self, instruction: Instruction, flight: Flight) -> Iterator[None]:
+    def backward(self, instruction: Instruction, flight: MicroBatchState) -> Iterator[None]:
         segment, slot = self._place(instruction)
         if flight.recompute:
             self._loans[segment, slot] = self._lend(segment, slot, {each: each.current for each in self._led[segment]})
@@ -117,16 +121,16 @@ class Asynchronous:
             for name, gradient in apart.items():
                 total[name] = total[name].add_(gradient) if name in total else gradient
 
-    def gather(self, instruction: Instruction) -> Waiting:
+    def gather(self, instruction: Instruction) -> StageCoroutine:
         return self._replicas[self._place(instruction)[0]].gather()
 
-    def figures(self, instruction: Instruction) -> Figures | None:
+    def figures(self, instruction: Instruction) -> StepStats | None:
         if instruction.segment != self._own[0]:  # the earliest segment is the last to step
             return None
         tally = self._tallies.pop(instruction.step)
         slots = max(len(tally.staleness), 1)
         gap = sum((each.sqrt() for each in tally.gaps.values()), self._zero()) / slots if self.keeps else None
-        return Figures(tally.loss, tally.square.sqrt(), None, gap, sum(tally.staleness.values()) / slots)
+        return StepStats(tally.loss, tally.square.sqrt(), None, gap, sum(tally.staleness.values()) / slots)
 
     def begin(self) -> None:
         for bundle in self.bundles:
@@ -143,7 +147,7 @@ class Asynchronous:
     def restore(self, name: str, state: dict[str, Tensor]) -> None:
         self.optimizer.restore(name, self.penalty.restore(name, state) if self.penalty else state)
 
-    def _choose(self, bundle: Bundle, slot: int, batch: Batch) -> Tensors:
+    def _choose(self, bundle: ParamGroup, slot: int, batch: Batch) -> Tensors:
         """The weights of a forward pass."""
         segment, algorithm = bundle.users[0], self.algorithm
         source, ahead = algorithm.source(slot, self.plan.depth(segment), self.plan.agg), self._staleness(segment, slot)
@@ -157,16 +161,20 @@ class Asynchronous:
                     so_far |= each.sums.get(slot // self.plan.agg - ahead, {})
             rates = [learning_rate(self.job.config.optimizer, step, self.job.steps) for step in steps]
             norm = squared_norm(list(so_far.values()), self.device).sqrt()
-            bundle.spare[source] = predict(self.optimizer, bundle.current, rates, so_far, norm, self._shares[segment])
+            bundle.spare[source] = predict_weights(
+                self.optimizer, bundle.current, rates, so_far, norm, self._shares[segment]
+            )
         return bundle.spare[source]
 
-    def _lend(self, segment: int, slot: int, led: dict[Bundle, Tensors]) -> list[Loan]:
+    def _lend(self, segment: int, slot: int, led: dict[ParamGroup, Tensors]) -> list[WeightVersion]:
         """Tied weights that an earlier segment leads are those of that segment's forward pass."""
         users = (bundle for bundle in self.bundles if segment in bundle.users)
-        return [Loan(bundle, led[bundle] if bundle in led else bundle.used[slot], self.backlog) for bundle in users]
+        return [
+            WeightVersion(bundle, led[bundle] if bundle in led else bundle.used[slot], self.backlog) for bundle in users
+        ]
 
     @contextmanager
-    def _running(self, loans: list[Loan], slot: int, adding: bool) -> Iterator[None]:
+    def _running(self, loans: list[WeightVersion], slot: int, adding: bool) -> Iterator[None]:
         with ExitStack() as stack:
             for loan in loans:
                 stack.enter_context(loan.in_model())
@@ -174,7 +182,7 @@ class Asynchronous:
                     loan.add_to(self._sum_for(loan.bundle, slot))
             yield
 
-    def _sum_for(self, bundle: Bundle, slot: int) -> Tensors:
+    def _sum_for(self, bundle: ParamGroup, slot: int) -> Tensors:
         """A slot's gradient stays apart if it will be penalized, or if a prediction must not see a part of it early."""
         penalized = self.algorithm.penalty and self._staleness(bundle.users[0], slot)
         early = self.algorithm.predictor is Predictor.AGGREGATE and bundle.users[1:]

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from raypipe.data.batching import Batching
-from raypipe.data.rows import Array, Rows
+from raypipe.data.batching import MicroBatcher
+from raypipe.data.rows import Array, ExampleTable
 from raypipe.engine.job import Job
 from raypipe.ops.randomness import derive_seed
 from raypipe.optim.lr_schedules import learning_rate
 from raypipe.schedules.plan import Plan
-from raypipe.tasks.base import MicroBatch, Request
+from raypipe.tasks.base import CollateOptions, MicroBatch
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Feed:
+class BatchLoader:
     """Micro-batch i of a step goes to replica i mod `replicas`, and has the same seed whatever their number."""
 
     job: Job
     plan: Plan
     replica: int
-    request: Request
+    request: CollateOptions
 
     def training(self, steps: range) -> Iterator[Batch]:
         job, batching = self.job, self._batching(self.job.train)
@@ -54,17 +54,17 @@ class Feed:
 
         return _ahead(prepare, steps)
 
-    def evaluation(self, rows: Rows, slots: int) -> Iterator[Batch]:
+    def evaluation(self, rows: ExampleTable, slots: int) -> Iterator[Batch]:
         groups, size = self._batching(rows).of_evaluation(), slots * self.plan.replicas
         return _ahead(lambda at: self._batch(rows, at, 0, groups[at : at + size], None), range(0, len(groups), size))
 
-    def generation(self, rows: Rows) -> list[Array]:
+    def generation(self, rows: ExampleTable) -> list[Array]:
         return self._batching(rows).of_evaluation()[self.replica :: self.plan.replicas]
 
-    def _batching(self, rows: Rows) -> Batching:
-        return Batching(self.job.config, rows, self.plan.agg * self.plan.replicas)
+    def _batching(self, rows: ExampleTable) -> MicroBatcher:
+        return MicroBatcher(self.job.config, rows, self.plan.agg * self.plan.replicas)
 
-    def _batch(self, rows: Rows, number: int, epoch: int, groups: list[Array], rate: float | None) -> Batch:
+    def _batch(self, rows: ExampleTable, number: int, epoch: int, groups: list[Array], rate: float | None) -> Batch:
         own, request = range(self.replica, len(groups), self.plan.replicas), self.request._replace(epoch=epoch)
         collated = [self.job.task.collate(rows, groups[micro], request) for micro in own]
         seeds = [derive_seed(self.job.config.seed, number, micro) for micro in own]

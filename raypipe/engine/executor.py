@@ -11,23 +11,23 @@ from torch import Tensor
 
 from raypipe.data.rows import Array
 from raypipe.engine.batches import Batch
-from raypipe.engine.passes import Flight, Passes
-from raypipe.engine.step_meter import Meter
+from raypipe.engine.passes import MicroBatchState, SegmentRunner
+from raypipe.engine.step_meter import StepMeter
 from raypipe.engine.updater import Action, Updater
-from raypipe.ops.weight_grads import Backlog
-from raypipe.schedules.program import Instruction, Op, Parcel, Program
-from raypipe.tasks.base import Outcome
-from raypipe.transports.base import Message, Outbox, Pending, Transport, Waiting, wait_for
+from raypipe.ops.weight_grads import WeightGradQueue
+from raypipe.schedules.program import Instruction, MessageKey, Op, Program
+from raypipe.tasks.base import EvalOutput
+from raypipe.transports.base import Message, Outbox, PendingTransfer, StageCoroutine, Transport, wait_for
 
 
 @dataclass
-class Worker:
+class ProgramExecutor:
     stage: int
-    passes: dict[int, Passes]
-    backlog: Backlog
+    passes: dict[int, SegmentRunner]
+    backlog: WeightGradQueue
     updater: Updater
     transport: Transport
-    meter: Meter
+    meter: StepMeter
     device: torch.device
 
     def __post_init__(self) -> None:
@@ -37,9 +37,9 @@ class Worker:
         self._hits: dict[int | None, Tensor] = {}
         """By step; under None, an evaluation's."""
         self._outputs: list[tuple[Array, Tensor]] = []
-        self._held: dict[Parcel, Message] = {}
-        self._arriving: dict[Parcel, Pending] = {}
-        self._flights: dict[tuple[int | None, int, int | None], Flight] = {}
+        self._held: dict[MessageKey, Message] = {}
+        self._arriving: dict[MessageKey, PendingTransfer] = {}
+        self._flights: dict[tuple[int | None, int, int | None], MicroBatchState] = {}
         self._actions: dict[Op, Action] = self.updater.actions | {
             Op.FORWARD: self._forward,
             Op.BACKWARD: self._backward,
@@ -47,7 +47,7 @@ class Worker:
             Op.RELEASE: self._release,
         }
 
-    def run(self, program: Program, batches: Iterator[Batch]) -> Waiting:
+    def run(self, program: Program, batches: Iterator[Batch]) -> StageCoroutine:
         """Repeat `program` until the batches run out."""
         self._loss, lag = torch.zeros((), dtype=torch.float64, device=self.device), program.lag
         window: deque[Batch | None] = deque([None] * lag, maxlen=lag + 1)
@@ -59,16 +59,16 @@ class Worker:
                     yield from self._execute(instruction.shifted(turn), batch)
         yield from self.outbox.finish()
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> EvalOutput:
         """Of the evaluation that has just run. Only here does it wait for the device."""
-        outcome = Outcome(float(self._loss), int(self._hits.pop(None, 0)))
+        outcome = EvalOutput(float(self._loss), int(self._hits.pop(None, 0)))
         while self._outputs:
             rows, outputs = self._outputs.pop()
             array = (outputs.float() if outputs.dtype is torch.bfloat16 else outputs).numpy()
             outcome.outputs.update(zip(rows.tolist(), array, strict=True))
         return outcome
 
-    def _execute(self, instruction: Instruction, batch: Batch) -> Waiting:
+    def _execute(self, instruction: Instruction, batch: Batch) -> StageCoroutine:
         if instruction.peer is not None:
             return self._transfer(instruction, instruction.peer)
         if instruction.op is Op.GATHER:
@@ -88,7 +88,9 @@ class Worker:
     def _forward(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
         assert instruction.segment is not None and instruction.micro is not None
         received = {parcel.source: message for parcel, message in zip(instruction.takes, taken, strict=True)}
-        flight = Flight(batch.micro_batches[instruction.micro], batch.seeds[instruction.micro], batch.scale, received)
+        flight = MicroBatchState(
+            batch.micro_batches[instruction.micro], batch.seeds[instruction.micro], batch.scale, received
+        )
         self._flights[_trip(instruction)] = flight
         with nullcontext() if batch.rate is None else self.updater.forward(instruction, batch, flight):
             messages = self.passes[instruction.segment].forward(flight)
@@ -117,7 +119,7 @@ class Worker:
             self.evaluated += 1
         return [Message({}) for _ in instruction.gives]
 
-    def _count_hits(self, step: int | None, flight: Flight) -> None:
+    def _count_hits(self, step: int | None, flight: MicroBatchState) -> None:
         if flight.hits is not None:
             self._hits[step] = flight.hits + self._hits.get(step, 0)
 
@@ -129,7 +131,7 @@ class Worker:
         tensors, note = self._held.pop(parcel)
         self.outbox.send(peer, Message(tensors, (parcel, note)))
 
-    def _await(self, parcel: Parcel) -> Waiting:
+    def _await(self, parcel: MessageKey) -> StageCoroutine:
         arriving = self._arriving.pop(parcel)
         # No program can foresee every gap. Only on a CPU does a waiting host mean an idle device.
         while self.device.type == "cpu" and self.backlog.oldest and not arriving.done():

@@ -5,27 +5,27 @@ from dataclasses import dataclass
 import torch
 
 from raypipe.config import Config
-from raypipe.data.batching import Order, Shape
-from raypipe.data.rows import Rows
-from raypipe.io.manifest import Cargo
-from raypipe.models.source import Source
+from raypipe.data.batching import BatchShape, RowOrder
+from raypipe.data.rows import ExampleTable
+from raypipe.io.manifest import FileManifest
+from raypipe.models.source import ModelSource
 from raypipe.models.trainable import DTYPES
 from raypipe.partition.graph import ModelGraph
-from raypipe.tasks.base import Task
+from raypipe.tasks.base import PipelineTask
 
-SMALL = Shape(rows=2, length=8, targets=5)
+PROBE_SHAPE = BatchShape(rows=2, length=8, targets=5)
 """The micro-batch of trial runs."""
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config
-    model: Source
+    model: ModelSource
     graph: ModelGraph
-    task: Task
-    train: Rows
+    task: PipelineTask
+    train: ExampleTable
     """In a job that only evaluates, the rows that it is planned for."""
-    evals: dict[str, Rows]
+    evals: dict[str, ExampleTable]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -33,13 +33,13 @@ class Job:
         return DTYPES[self.config.precision or "fp32"]
 
     @property
-    def cargo(self) -> list[Cargo]:
+    def cargo(self) -> list[FileManifest]:
         """The files that every stage's node needs."""
         return list(filter(None, [self.model.cargo, *(rows.cargo for rows in (self.train, *self.evals.values()))]))
 
     @property
-    def order(self) -> Order:
-        return Order(len(self.train), self.config.batch, self.config.data.shuffle, self.config.seed)
+    def order(self) -> RowOrder:
+        return RowOrder(len(self.train), self.config.batch, self.config.data.shuffle, self.config.seed)
 
     @property
     def steps(self) -> int:

@@ -10,30 +10,30 @@ from torch import Tensor, nn
 
 from raypipe.errors import SplitError
 from raypipe.partition.ghost import Ghost
-from raypipe.partition.graph import ModelGraph, Value
+from raypipe.partition.graph import ActivationKey, ModelGraph
 from raypipe.partition.output_specs import leaves
 from raypipe.partition.segment import SegmentModel
-from raypipe.partition.units import Units
+from raypipe.partition.units import UnitDispatcher
 from raypipe.schedules.plan import Plan
-from raypipe.tasks.base import MicroBatch, Scale, Task
+from raypipe.tasks.base import LossWeight, MicroBatch, PipelineTask
 from raypipe.transports.base import Message
 
 Buffers = list[tuple[nn.Module, str, Tensor]]
 
 
 @dataclass
-class Flight:
+class MicroBatchState:
     """One micro-batch in one segment, from its forward pass to its backward pass."""
 
     batch: MicroBatch
     seed: int
-    scale: Scale
+    scale: LossWeight
     received: dict[int, Message]
     """By the segment that sent it."""
     recompute: bool = False
     """Whether its backward pass will see other weights, and so must run forward again whatever the plan says."""
     outlines: list[Any] = field(default_factory=list)
-    values: dict[Value, Tensor] = field(default_factory=dict)
+    values: dict[ActivationKey, Tensor] = field(default_factory=dict)
     ran: set[int] = field(default_factory=set)
     loss: Tensor | None = None
     objective: Tensor | None = None
@@ -43,12 +43,12 @@ class Flight:
     """Set if the backward pass has to run the forward pass: the buffers as an earlier run of it found them."""
 
 
-class Passes:
+class SegmentRunner:
     def __init__(
         self,
-        units: Units,
+        units: UnitDispatcher,
         graph: ModelGraph,
-        task: Task,
+        task: PipelineTask,
         plan: Plan,
         index: int,
         device: torch.device,
@@ -63,7 +63,7 @@ class Passes:
         own = (units.model.get_submodule(unit.module) for unit in graph.units[segment.first : segment.end])
         self._modules = list(dict.fromkeys(inner for module in own for inner in module.modules()))
 
-    def forward(self, flight: Flight) -> dict[int, Message]:
+    def forward(self, flight: MicroBatchState) -> dict[int, Message]:
         """Return the message for each later segment that needs one."""
         training = flight.scale is not None
         recompute = self.recompute or flight.recompute
@@ -79,7 +79,7 @@ class Passes:
             flight.values = {}
         return messages
 
-    def backward(self, flight: Flight, gradients: list[Message]) -> dict[int, Message]:
+    def backward(self, flight: MicroBatchState, gradients: list[Message]) -> dict[int, Message]:
         """Add to the weights' gradients. Return the gradients for each earlier segment that sent something."""
         if flight.buffers is not None:
             with _swapped_in(flight.buffers):
@@ -104,7 +104,7 @@ class Passes:
         return self._messages(made, output.values, output.outlines), output.result
 
     def _messages(
-        self, wanted: dict[int, list[Value]], values: dict[Value, Tensor], outlines: list[Any]
+        self, wanted: dict[int, list[ActivationKey]], values: dict[ActivationKey, Tensor], outlines: list[Any]
     ) -> dict[int, Message]:
         """Only the next segment needs the outlines."""
         return {
@@ -112,7 +112,7 @@ class Passes:
             for target, keys in wanted.items()
         }
 
-    def _run(self, flight: Flight, with_graph: bool) -> None:
+    def _run(self, flight: MicroBatchState, with_graph: bool) -> None:
         received = {
             value: tensor.requires_grad_(
                 with_graph and tensor.is_floating_point() and value.unit in self.graph.learning
@@ -133,7 +133,7 @@ class Passes:
                     prediction, batch.labels, flight.scale
                 )
 
-    def _wanted_after(self, ran: set[int]) -> dict[int, list[Value]]:
+    def _wanted_after(self, ran: set[int]) -> dict[int, list[ActivationKey]]:
         return {
             target: sorted(value for value in self.graph.inputs(later.first, later.end, ran) if value.unit in ran)
             for target, later in self._targets.items()

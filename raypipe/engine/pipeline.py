@@ -9,20 +9,20 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 
 from raypipe.engine.job import Job
-from raypipe.engine.stage import Progress, Stage
-from raypipe.io.manifest import Cargo
+from raypipe.engine.stage import Stage, StageProgress
+from raypipe.io.manifest import FileManifest
 from raypipe.io.storage import Location
 from raypipe.ops.matmul import fast_library
 from raypipe.schedules.plan import Plan
-from raypipe.transports.base import Pending
+from raypipe.transports.base import PendingTransfer
 from raypipe.transports.local import local_transports
-from raypipe.transports.replica_groups import ExchangeTeam
+from raypipe.transports.replica_groups import MessageReplicaGroup
 
 T = TypeVar("T")
-Watcher = Callable[[list[Progress]], None]
+Watcher = Callable[[list[StageProgress]], None]
 
 
-class Device(NamedTuple):
+class DeviceInfo(NamedTuple):
     """Where one worker runs."""
 
     kind: str
@@ -33,7 +33,7 @@ class Device(NamedTuple):
     has_bf16: bool
 
 
-class Link(NamedTuple):
+class LinkSpeed(NamedTuple):
     latency: float
     bytes_per_second: float
 
@@ -53,15 +53,15 @@ def device_kind(device: torch.device) -> str:
 class Pipeline(Protocol):
     """All workers of a run: the stages of the first replica, then those of the second, and so on."""
 
-    devices: list[Device]
+    devices: list[DeviceInfo]
 
     def on_device(self, worker: int, function: Callable[[torch.device], T]) -> T:
         """Call `function` where that worker runs. This works before `load`."""
 
-    def time_link(self, transport: str, first: int, second: int) -> Link:
+    def time_link(self, transport: str, first: int, second: int) -> LinkSpeed:
         """Measure the way between two workers. This works before `load`."""
 
-    def provide(self, cargo: list[Cargo], say: Callable[[str], None]) -> None:
+    def provide(self, cargo: list[FileManifest], say: Callable[[str], None]) -> None:
         """Send these files to each node that lacks them. Do this before any call that takes the job."""
 
     def require(self, file: Location) -> None:
@@ -80,7 +80,7 @@ class Pipeline(Protocol):
         """
 
 
-def run_to_end(result: Any) -> Any:
+def run_blocking(result: Any) -> Any:
     """The value of a stage's method, for a stage with a thread to itself, which blocks wherever it has to wait."""
     if not isinstance(result, Generator):
         return result
@@ -96,16 +96,16 @@ class LocalPipeline:
 
     def __init__(self, device: str = "cpu", workers: int = 64) -> None:
         self.device = torch.device(device)
-        self.devices = [Device(f"one thread: {device_kind(self.device)}", "", 1 << 60, device == "cuda")] * workers
+        self.devices = [DeviceInfo(f"one thread: {device_kind(self.device)}", "", 1 << 60, device == "cuda")] * workers
         self.stages: list[Stage] = []
 
     def on_device(self, worker: int, function: Callable[[torch.device], T]) -> T:
         return function(self.device)
 
-    def time_link(self, transport: str, first: int, second: int) -> Link:
-        return Link(0.0, 1e10)  # a copy in memory
+    def time_link(self, transport: str, first: int, second: int) -> LinkSpeed:
+        return LinkSpeed(0.0, 1e10)  # a copy in memory
 
-    def provide(self, cargo: list[Cargo], say: Callable[[str], None]) -> None:
+    def provide(self, cargo: list[FileManifest], say: Callable[[str], None]) -> None:
         """These stages see what their caller sees."""
 
     def require(self, file: Location) -> None:
@@ -120,12 +120,14 @@ class LocalPipeline:
         self.stages = []
         for worker in range(plan.workers):
             replica, stage = divmod(worker, plan.stages)
-            team = ExchangeTeam(columns[stage][replica], replica, plan.replicas) if plan.replicas > 1 else None
+            team = MessageReplicaGroup(columns[stage][replica], replica, plan.replicas) if plan.replicas > 1 else None
             self.stages.append(Stage(job, plan, worker, self.device, rows[replica][stage], team))
 
     def each(self, method: Callable[[Stage], Any], watch: Watcher | None = None) -> list[Any]:
         results = [method(stage) for stage in self.stages]
-        waits: dict[int, Pending | None] = {i: None for i, each in enumerate(results) if isinstance(each, Generator)}
+        waits: dict[int, PendingTransfer | None] = {
+            i: None for i, each in enumerate(results) if isinstance(each, Generator)
+        }
         while waits:
             index = next((index for index, pending in waits.items() if pending is None or pending.done()), None)
             if index is None:

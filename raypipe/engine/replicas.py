@@ -5,23 +5,25 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from raypipe.ops.weight_grads import Backlog
-from raypipe.transports.base import Pending, Waiting, wait_for
-from raypipe.transports.replica_groups import Team
+from raypipe.ops.weight_grads import WeightGradQueue
+from raypipe.transports.base import PendingTransfer, StageCoroutine, wait_for
+from raypipe.transports.replica_groups import ReplicaGroup
 
 BUCKET_BYTES = 25 << 20
 
 
-class Replicas:
-    def __init__(self, team: Team, replica: int, parameters: Iterable[Tensor], backlog: Backlog) -> None:
+class ReplicaReducer:
+    def __init__(
+        self, team: ReplicaGroup, replica: int, parameters: Iterable[Tensor], backlog: WeightGradQueue
+    ) -> None:
         self._team, self._replica, self._backlog = team, replica, backlog
         self._buckets = _buckets(list(parameters))
-        self._pending: list[Pending] = []
+        self._pending: list[PendingTransfer] = []
         self._used = torch.zeros(0)
 
-    def of(self, parameters: Iterable[Tensor]) -> "Replicas":
+    def of(self, parameters: Iterable[Tensor]) -> "ReplicaReducer":
         """The same team, for some of the parameters."""
-        return Replicas(self._team, self._replica, parameters, self._backlog)
+        return ReplicaReducer(self._team, self._replica, parameters, self._backlog)
 
     def share(self, loss: Tensor) -> None:
         """Start to replace the gradients and `loss` by their sums. Each bucket finishes its backlog first."""
@@ -37,7 +39,7 @@ class Replicas:
         self._used = torch.tensor(used, dtype=torch.float32)
         self._pending += [self._team.add_up(self._used), self._team.add_up(loss.view(1))]
 
-    def gather(self) -> Waiting:
+    def gather(self) -> StageCoroutine:
         while self._pending:
             yield from wait_for(self._pending.pop(0))
         # A weight that no replica used gets no update, as in one process. The flags never were on the device.
@@ -45,7 +47,7 @@ class Replicas:
             if not used:
                 parameter.grad = None
 
-    def align(self, buffers: Iterable[Tensor]) -> Waiting:
+    def align(self, buffers: Iterable[Tensor]) -> StageCoroutine:
         """Give every replica the first one's buffers, which are those that get saved."""
         for buffer in dict.fromkeys(each for each in buffers if each.is_floating_point() and each.numel()):
             first = buffer.flatten().clone() if self._replica == 0 else buffer.new_zeros(buffer.numel())

@@ -7,35 +7,35 @@ from torch import Tensor
 
 from raypipe.checkpoint.model_files import Shard, write_shard
 from raypipe.checkpoint.shards import flattened, read_state, read_weights
-from raypipe.checkpoint.store import Checkpoints, shard_name
+from raypipe.checkpoint.store import CheckpointStore, shard_name
 from raypipe.checkpoint.writer import Writer, spare_memory
-from raypipe.engine.asynchronous import Asynchronous
-from raypipe.engine.batches import Feed
-from raypipe.engine.executor import Worker
+from raypipe.engine.asynchronous import AsynchronousUpdater
+from raypipe.engine.batches import BatchLoader
+from raypipe.engine.executor import ProgramExecutor
 from raypipe.engine.job import Job
-from raypipe.engine.passes import Passes
-from raypipe.engine.replicas import Replicas
-from raypipe.engine.step_gate import Gate
-from raypipe.engine.step_meter import Meter
-from raypipe.engine.synchronous import Synchronous
-from raypipe.engine.tied_weights import Ties
+from raypipe.engine.passes import SegmentRunner
+from raypipe.engine.replicas import ReplicaReducer
+from raypipe.engine.step_gate import StepGate
+from raypipe.engine.step_meter import StepMeter
+from raypipe.engine.synchronous import SynchronousUpdater
+from raypipe.engine.tied_weights import TiedWeights
 from raypipe.engine.updater import Updater
-from raypipe.generation.decoding import Generation
+from raypipe.generation.decoding import PipelinedDecoder
 from raypipe.io.storage import Location
 from raypipe.models import lora
-from raypipe.models.loading import load_share
-from raypipe.models.patches import tune
-from raypipe.optim.loss_scale import LossScale
-from raypipe.optim.optimizers import Optimizer
+from raypipe.models.loading import load_stage_weights
+from raypipe.models.patches import patch_model
+from raypipe.optim.loss_scale import LossScaler
+from raypipe.optim.optimizers import StageOptimizer
 from raypipe.results.tables import StageReport
 from raypipe.schedules.build import evaluation_program, training_program
 from raypipe.schedules.plan import Plan
-from raypipe.tasks.base import Request
-from raypipe.transports.base import Transport, Waiting
-from raypipe.transports.replica_groups import Team
+from raypipe.tasks.base import CollateOptions
+from raypipe.transports.base import StageCoroutine, Transport
+from raypipe.transports.replica_groups import ReplicaGroup
 
 
-class Progress(NamedTuple):
+class StageProgress(NamedTuple):
     reports: list[StageReport]
     """The steps finished since the last time of asking."""
     evaluated: int
@@ -44,38 +44,46 @@ class Progress(NamedTuple):
 
 class Stage:
     def __init__(
-        self, job: Job, plan: Plan, worker: int, device: torch.device, transport: Transport, team: Team | None = None
+        self,
+        job: Job,
+        plan: Plan,
+        worker: int,
+        device: torch.device,
+        transport: Transport,
+        team: ReplicaGroup | None = None,
     ) -> None:
         self.job, self.plan, config = job, plan, job.config
         self.replica, self.index = divmod(worker, plan.stages)
         own = plan.segments_on(self.index)
         names = job.graph.parameters(plan.segments[segment] for segment in own)
-        self.model, self.new_weights = load_share(job.model, config, job.graph.weights, names, device)
-        units, backlog = tune(self.model, job.graph, job.task.lazy_logits)
+        self.model, self.new_weights = load_stage_weights(job.model, config, job.graph.weights, names, device)
+        units, backlog = patch_model(self.model, job.graph, job.task.lazy_logits)
 
         self.parameters: dict[str, Tensor] = {
             name: self.model.get_parameter(name) for name in job.graph.weights if name in names
         }
         self.trained = {name: each for name, each in self.parameters.items() if each.requires_grad}
-        self.optimizer = Optimizer(self.trained, config.optimizer)
-        self.loss_scale = LossScale(config.loss_scale, device) if job.dtype is torch.float16 else None
-        self.ties = Ties(plan.ties, self.index, self.parameters)
-        self.replicas = None if team is None else Replicas(team, self.replica, self.trained.values(), backlog)
-        self.meter = Meter(worker, device, config.trace)
+        self.optimizer = StageOptimizer(self.trained, config.optimizer)
+        self.loss_scale = LossScaler(config.loss_scale, device) if job.dtype is torch.float16 else None
+        self.ties = TiedWeights(plan.ties, self.index, self.parameters)
+        self.replicas = None if team is None else ReplicaReducer(team, self.replica, self.trained.values(), backlog)
+        self.meter = StepMeter(worker, device, config.trace)
         read = job.graph.inputs_read(plan.segments[segment] for segment in own)
-        request = Request(labelled=len(plan.segments) - 1 in own, unread=frozenset(job.task.bulky_inputs) - read)
-        self.feed = Feed(job, plan, self.replica, request)
-        passes = {segment: Passes(units, job.graph, job.task, plan, segment, device, job.dtype) for segment in own}
+        request = CollateOptions(labelled=len(plan.segments) - 1 in own, unread=frozenset(job.task.bulky_inputs) - read)
+        self.feed = BatchLoader(job, plan, self.replica, request)
+        passes = {
+            segment: SegmentRunner(units, job.graph, job.task, plan, segment, device, job.dtype) for segment in own
+        }
         self.updater: Updater = (
-            Asynchronous(job, plan, self.index, self.model, self.optimizer, backlog, self.replicas, device)
+            AsynchronousUpdater(job, plan, self.index, self.model, self.optimizer, backlog, self.replicas, device)
             if config.is_asynchronous
-            else Synchronous(self.optimizer, self.loss_scale, self.ties, self.replicas, device)
+            else SynchronousUpdater(self.optimizer, self.loss_scale, self.ties, self.replicas, device)
         )
-        self.worker = Worker(self.index, passes, backlog, self.updater, transport, self.meter, device)
+        self.worker = ProgramExecutor(self.index, passes, backlog, self.updater, transport, self.meter, device)
         self._training, self._evaluation = training_program(plan), evaluation_program(plan)
-        self.gate, self.writer = Gate(), Writer()
+        self.gate, self.writer = StepGate(), Writer()
 
-    def train(self, steps: range) -> Waiting:
+    def train(self, steps: range) -> StageCoroutine:
         self.model.train()
         self.updater.begin()
         self.meter.start()
@@ -83,7 +91,7 @@ class Stage:
         self.updater.drain()
         self.meter.finish()
 
-    def evaluate(self, name: str) -> Waiting:
+    def evaluate(self, name: str) -> StageCoroutine:
         """Return this stage's part of the `Outcome` on that evaluation set."""
         self.model.eval()
         if self.replicas is not None:
@@ -92,18 +100,18 @@ class Stage:
         yield from self.worker.run(self._evaluation, rounds)
         return self.worker.outcome()
 
-    def generate(self, name: str, with_cache: bool) -> Waiting:
+    def generate(self, name: str, with_cache: bool) -> StageCoroutine:
         """After `evaluate`. Return the new tokens, by row, if this stage chose them."""
         rows = self.job.evals[name]
-        generation = Generation(self.job, self.plan, self.worker, rows, self.feed.generation(rows), with_cache)
+        generation = PipelinedDecoder(self.job, self.plan, self.worker, rows, self.feed.generation(rows), with_cache)
         return (yield from generation.run())
 
     def reset_progress(self) -> None:
         self.worker.evaluated = 0
 
-    def progress(self) -> Progress:
+    def progress(self) -> StageProgress:
         """Safe to call from another thread at any time."""
-        return Progress(self.meter.collect(), self.worker.evaluated)
+        return StageProgress(self.meter.collect(), self.worker.evaluated)
 
     def initialized(self) -> list[str]:
         """The weights that the model's checkpoint lacks, and that were drawn from the seed."""
@@ -121,7 +129,7 @@ class Stage:
             tensors = flattened(weights | others, {name: state[name] for name in weights})
             self.writer.start(tensors, folder / shard_name(self.index), self._room() if in_background else 0)
 
-    def altered(self, checkpoints: Checkpoints, step: int) -> list[str]:
+    def altered(self, checkpoints: CheckpointStore, step: int) -> list[str]:
         """This worker's share of checking a checkpoint."""
         return checkpoints.altered(step, self.replica * self.plan.stages + self.index, self.plan.workers)
 
@@ -145,7 +153,7 @@ class Stage:
             for name, each in self._own(self.parameters).items()
             for alias in self.job.graph.weights[name].names
         }
-        merged = {} if self.replica else lora.merged(self.model, tensors | self._saved_buffers())
+        merged = {} if self.replica else lora.merge_adapters(self.model, tensors | self._saved_buffers())
         saved = self.job.model.as_saved(self.model, merged) if merged else {}
         return write_shard(saved, folder, self.index, self.plan.stages)
 

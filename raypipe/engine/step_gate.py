@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from raypipe.engine.batches import Batch
 
 
-class Gate:
+class StepGate:
     """The driver first holds every stage, and then lets all of them finish the latest step that any has begun."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from raypipe.schedules.program import Instruction, Op
 _ACTIVITY = {Op.FORWARD: "forward", Op.BACKWARD: "backward", Op.WEIGHTS: "backward"}
 
 
-class Figures(NamedTuple):
+class StepStats(NamedTuple):
     """A stage's numbers of one step, still on its device."""
 
     loss: Tensor
@@ -53,7 +53,7 @@ class _Step(NamedTuple):
     peak_memory: int
 
 
-class Meter:
+class StepMeter:
     """The stage's thread records; another thread collects what the device has finished."""
 
     def __init__(self, worker: int, device: torch.device, traced_steps: int) -> None:
@@ -75,7 +75,7 @@ class Meter:
         if timed:
             self._busy.append((instruction, start, self._event()))
 
-    def end_step(self, number: int, figures: Figures, hits: Tensor | None) -> None:
+    def end_step(self, number: int, figures: StepStats, hits: Tensor | None) -> None:
         filled = [torch.ones_like(figures.loss) if each is None else each for each in figures[:4]]
         filled.append(torch.zeros_like(figures.loss) if hits is None else hits.to(figures.loss.dtype))
         values, end = torch.stack(filled).to("cpu", non_blocking=True), self._event()

@@ -8,25 +8,25 @@ import torch
 from torch import Tensor
 
 from raypipe.engine.batches import Batch
-from raypipe.engine.passes import Flight
-from raypipe.engine.replicas import Replicas
-from raypipe.engine.step_meter import Figures
-from raypipe.engine.tied_weights import Ties
+from raypipe.engine.passes import MicroBatchState
+from raypipe.engine.replicas import ReplicaReducer
+from raypipe.engine.step_meter import StepStats
+from raypipe.engine.tied_weights import TiedWeights
 from raypipe.engine.updater import Action
 from raypipe.ops.cpu import recycle_gradients
-from raypipe.optim.loss_scale import LossScale
+from raypipe.optim.loss_scale import LossScaler
 from raypipe.optim.norm import squared_norm
-from raypipe.optim.optimizers import Optimizer
-from raypipe.schedules.program import Content, Instruction, Op
-from raypipe.transports.base import Message, Waiting
+from raypipe.optim.optimizers import StageOptimizer
+from raypipe.schedules.program import Instruction, MessageKind, Op
+from raypipe.transports.base import Message, StageCoroutine
 
 
 @dataclass
-class Synchronous:
-    optimizer: Optimizer
-    loss_scale: LossScale | None
-    ties: Ties
-    replicas: Replicas | None
+class SynchronousUpdater:
+    optimizer: StageOptimizer
+    loss_scale: LossScaler | None
+    ties: TiedWeights
+    replicas: ReplicaReducer | None
     device: torch.device
 
     def __post_init__(self) -> None:
@@ -41,13 +41,13 @@ class Synchronous:
         }
 
     @contextmanager
-    def forward(self, instruction: Instruction, batch: Batch, flight: Flight) -> Iterator[None]:
+    def forward(self, instruction: Instruction, batch: Batch, flight: MicroBatchState) -> Iterator[None]:
         if self.loss_scale is not None and flight.scale is not None:
             flight.scale = flight.scale * self.loss_scale.value
         yield
 
     @contextmanager
-    def backward(self, instruction: Instruction, flight: Flight) -> Iterator[None]:
+    def backward(self, instruction: Instruction, flight: MicroBatchState) -> Iterator[None]:
         yield
         if flight.loss is not None:
             self._loss = self._loss + flight.loss
@@ -55,13 +55,13 @@ class Synchronous:
     def finish(self, instruction: Instruction, batch: Batch) -> None:
         """The gradients are where the optimizer finds them."""
 
-    def gather(self, instruction: Instruction) -> Waiting:
+    def gather(self, instruction: Instruction) -> StageCoroutine:
         assert self.replicas is not None
         return self.replicas.gather()
 
-    def figures(self, instruction: Instruction) -> Figures:
+    def figures(self, instruction: Instruction) -> StepStats:
         loss, self._loss = self._loss, self._zero()
-        return Figures(loss, self._own_norm, self._scale)
+        return StepStats(loss, self._own_norm, self._scale)
 
     def begin(self) -> None:
         """Every step begins that way."""
@@ -94,7 +94,7 @@ class Synchronous:
         # Zero times a loss that is not finite is NaN, which spoils the norm: every stage then skips the step.
         share = Message({"square": square + 0 * self._loss})
         return [
-            share if parcel.content is Content.NORM_PART else self.ties.gradients(instruction.stage, parcel.target)
+            share if parcel.content is MessageKind.NORM_PART else self.ties.gradients(instruction.stage, parcel.target)
             for parcel in instruction.gives
         ]
 

@@ -6,7 +6,7 @@ from raypipe.schedules.plan import Tie
 from raypipe.transports.base import Message
 
 
-class Ties:
+class TiedWeights:
     def __init__(self, ties: tuple[Tie, ...], stage: int, parameters: dict[str, Tensor]) -> None:
         self._ties, self._parameters = ties, parameters
         self.borrowed = {name for tie in ties if stage in tie.stages[1:] for name in tie.parameters}

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from raypipe.errors import SplitError
-from raypipe.ops.weight_grads import Backlog
+from raypipe.ops.weight_grads import WeightGradQueue
 from raypipe.optim.norm import squared_distance
-from raypipe.partition.graph import Weight
+from raypipe.partition.graph import WeightSpec
 
 Tensors = dict[str, Tensor]
 """By parameter name."""
 
 
-class Bundle:
+class ParamGroup:
     """The trained weights that the same segments use. They follow the first of those."""
 
-    def __init__(self, model: nn.Module, weights: dict[str, Weight], users: tuple[int, ...]) -> None:
+    def __init__(self, model: nn.Module, weights: dict[str, WeightSpec], users: tuple[int, ...]) -> None:
         self.users = users
         self.parameters: Tensors = {name: model.get_parameter(name) for name in weights}
         self.places = [
@@ -62,10 +62,10 @@ class Bundle:
         return old
 
 
-class Loan:
+class WeightVersion:
     """Stand-ins for the weights of a bundle, with the values of one version."""
 
-    def __init__(self, bundle: Bundle, version: Tensors, backlog: Backlog) -> None:
+    def __init__(self, bundle: ParamGroup, version: Tensors, backlog: WeightGradQueue) -> None:
         self.bundle, self._version = bundle, version
         self._stand_ins = {name: nn.Parameter(each.data) for name, each in version.items()}
         self._sum: Tensors = {}

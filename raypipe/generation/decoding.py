@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from raypipe.data.rows import Array, Rows
-from raypipe.engine.executor import Worker
+from raypipe.data.rows import Array, ExampleTable
+from raypipe.engine.executor import ProgramExecutor
 from raypipe.engine.job import Job
 from raypipe.generation.search import TokenSearch, search_settings
-from raypipe.generation.segment_decoder import Lane, Order
+from raypipe.generation.segment_decoder import DecodeRequest, SegmentDecoder
 from raypipe.schedules.plan import Plan
-from raypipe.transports.base import Message, Pending, Waiting, wait_for
+from raypipe.transports.base import Message, PendingTransfer, StageCoroutine, wait_for
 
 Edge = tuple[int, int]
 """From one segment to another."""
@@ -37,29 +37,29 @@ def _edges(plan: Plan) -> list[Edge]:
 
 
 @dataclass
-class Generation:
+class PipelinedDecoder:
     job: Job
     plan: Plan
-    worker: Worker
-    rows: Rows
+    worker: ProgramExecutor
+    rows: ExampleTable
     groups: list[Array]
     with_cache: bool
 
     def __post_init__(self) -> None:
         self._size = len(self.plan.segments)
         self._closed_at: dict[int, int] = {}
-        self._lanes: dict[tuple[int, int], Lane] = {}
+        self._lanes: dict[tuple[int, int], SegmentDecoder] = {}
         self._searches: dict[int, tuple[int, TokenSearch]] = {}
         self._model = next(iter(self.worker.passes.values())).model.units.model
         self._longest = self.job.config.data.max_target_length or int(self.rows.targets.max())
         self._last_rows = {int(each[-1]) for each in self.groups}
         self.groups = [part for group in self.groups for part in self._by_room(group)]
         self._unstarted = iter(range(len(self.groups)))
-        self._mail: dict[tuple[Edge, int], Message | Pending] = {}
+        self._mail: dict[tuple[Edge, int], Message | PendingTransfer] = {}
         """By the sender's tick."""
         self._generated: dict[int, Array] = {}
 
-    def run(self) -> Waiting:
+    def run(self) -> StageCoroutine:
         edges = _edges(self.plan)
         for beat in count(-1):
             for segment in self.worker.passes:
@@ -71,7 +71,7 @@ class Generation:
         yield from self.worker.outbox.finish()
         return self._generated
 
-    def _handle(self, segment: int, tick: int) -> Waiting:
+    def _handle(self, segment: int, tick: int) -> StageCoroutine:
         lane, last, logits = tick % self._size, self._size - 1, None
         if tick > self._closed_at.get(lane, math.inf) or (tick < 0 and segment != last):
             return
@@ -83,7 +83,7 @@ class Generation:
                 messages = {target: Message({}) for target in self.plan.targets(segment)}
             else:
                 if order.begins is not None:
-                    self._lanes[segment, lane] = Lane(
+                    self._lanes[segment, lane] = SegmentDecoder(
                         self.worker.passes[segment], self._prompts(order.begins), self.with_cache
                     )
                 messages, logits = self._lanes[segment, lane].advance(order, received)
@@ -92,7 +92,7 @@ class Generation:
         if segment == last and tick < self._closed_at.get(lane, math.inf):
             self._mail[(last, 0), tick] = Message({}, (self._next_order(lane, logits), None))
 
-    def _arrivals(self, segment: int, tick: int) -> Waiting:
+    def _arrivals(self, segment: int, tick: int) -> StageCoroutine:
         order, received = None, {}
         for source in self.plan.segments[segment].sources or [self._size - 1]:
             mail: Any = self._mail.pop(((source, segment), tick if segment else tick - self._size))
@@ -110,7 +110,7 @@ class Generation:
         elif is_used and here == receiver != sender:
             self._mail[edge, tick] = self.worker.transport.receive(sender)
 
-    def _next_order(self, lane: int, logits: Tensor | None) -> Order | None:
+    def _next_order(self, lane: int, logits: Tensor | None) -> DecodeRequest | None:
         if logits is not None:
             number, search = self._searches[lane]
             if order := search.advance(logits):
@@ -122,7 +122,7 @@ class Generation:
         prompts = self._prompts(following)
         search = TokenSearch(self._model, prompts, self._settings(max(map(len, prompts))), self.worker.device)
         self._searches[lane] = following, search
-        return Order(following, search.first_tokens, None)
+        return DecodeRequest(following, search.first_tokens, None)
 
     def _settings(self, prompt: int) -> Any:
         return search_settings(self._model, self.job.config, self._longest, prompt)

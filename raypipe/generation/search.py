@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPas
 
 from raypipe.config import Config
 from raypipe.data.rows import Array
-from raypipe.generation.segment_decoder import Order, padded_prompts
+from raypipe.generation.segment_decoder import DecodeRequest, padded_prompts
 
 # Whatever the model's own settings say.
 _FIXED = {"do_sample": False, "use_cache": False, "num_return_sequences": 1, "return_dict_in_generate": False}
@@ -59,7 +59,7 @@ class TokenSearch:
         self._known, self._given = sequences[:: self._beams], sequences.shape[1]  # an example's beams all start alike
         self.first_tokens = self._known if model.config.is_encoder_decoder else self._known[:, :0]
 
-    def advance(self, logits: Tensor) -> Order | None:
+    def advance(self, logits: Tensor) -> DecodeRequest | None:
         """None once it has its `result`."""
         self._answered.put(logits.repeat_interleave(self._beams * self._count // len(logits), dim=0))
         sequences, is_over = self._next()
@@ -68,7 +68,7 @@ class TokenSearch:
             return None
         parents = self._parents(sequences) if self._beams > 1 else None
         self._known = sequences
-        return Order(None, sequences[:, -1:].copy(), parents)
+        return DecodeRequest(None, sequences[:, -1:].copy(), parents)
 
     def _parents(self, sequences: Array) -> Array:
         """Equal sequences have equal caches, so any that matches will do."""

@@ -12,12 +12,12 @@ from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from raypipe.data.rows import Array
-from raypipe.engine.passes import Passes, autocast
+from raypipe.engine.passes import SegmentRunner, autocast
 from raypipe.ops.lazy_logits import LazyLogits
 from raypipe.transports.base import Message
 
 
-class Order(NamedTuple):
+class DecodeRequest(NamedTuple):
     """What the search asks of every segment next."""
 
     begins: int | None
@@ -28,8 +28,8 @@ class Order(NamedTuple):
     """In beam search, the sequence that each continues."""
 
 
-class Lane:
-    def __init__(self, passes: Passes, prompts: list[Array], with_cache: bool) -> None:
+class SegmentDecoder:
+    def __init__(self, passes: SegmentRunner, prompts: list[Array], with_cache: bool) -> None:
         self._passes, self._model = passes, _model_of(passes)
         self._has_encoder = bool(self._model.config.is_encoder_decoder)
         self._accepted = inspect.signature(self._model.forward).parameters
@@ -41,7 +41,7 @@ class Lane:
         self._start = self._seen = 0
         """The unit at which a pass begins, and the tokens that are in the cache."""
 
-    def advance(self, order: Order, received: dict[int, Message]) -> tuple[dict[int, Message], Tensor | None]:
+    def advance(self, order: DecodeRequest, received: dict[int, Message]) -> tuple[dict[int, Message], Tensor | None]:
         """Return the messages for later segments, and from the last one the logits of each sequence's next token."""
         if order.parents is not None:
             self._follow(torch.from_numpy(order.parents).to(self._passes.device))
@@ -126,11 +126,11 @@ def _cache_argument(accepted: Container[str]) -> str:
     return "cache" if "cache" in accepted else "past_key_values"
 
 
-def _model_of(passes: Passes) -> Any:
+def _model_of(passes: SegmentRunner) -> Any:
     return passes.model.units.model
 
 
-def _decoder_start(passes: Passes) -> int:
+def _decoder_start(passes: SegmentRunner) -> int:
     model = _model_of(passes)
     path = next(name for name, module in model.named_modules() if module is model.get_encoder())
     return 1 + max(index for index, unit in enumerate(passes.graph.units) if f"{unit.module}.".startswith(f"{path}."))

@@ -10,13 +10,13 @@ from typing import Any
 
 from raypipe.io.storage import Location, cache_folder, copy_file, remove_tree
 
-PARTIAL = ".partial"
+PARTIAL_SUFFIX = ".partial"
 
 
 @contextmanager
-def replacing(path: Location) -> Iterator[Path]:
+def atomic_write(path: Location) -> Iterator[Path]:
     """Yield a local scratch path, and move what was written there to `path` if the block succeeds."""
-    name = f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}"
+    name = f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
     scratch = path.with_name(name) if isinstance(path, Path) else cache_folder("spools") / name
     try:
         yield scratch
@@ -36,7 +36,7 @@ def flush(path: Path) -> None:
 
 
 def write_text(path: Location, text: str) -> None:
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
@@ -44,7 +44,7 @@ def write_json(path: Location, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
 
 
-def fresh_folder(path: Location) -> Location:
+def make_empty_folder(path: Location) -> Location:
     """Create `path` empty, discarding what an interrupted attempt left there."""
     remove_tree(path)
     path.mkdir(parents=True)

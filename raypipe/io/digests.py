@@ -16,7 +16,7 @@ def fingerprint(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
-def digest(path: Location) -> str:
+def file_sha256(path: Location) -> str:
     """The file's SHA-256. It is read in large pieces, since each is a request to an object store."""
     sha256 = hashlib.sha256()
     with open_input(path) as file:

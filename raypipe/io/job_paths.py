@@ -13,7 +13,7 @@ from raypipe.io.storage import Location, Remote, locate
 _COPY = re.compile(r'[^"]*/runtime_resources/working_dir_files/[^/"]+')
 
 
-def lasting(name: "str | os.PathLike[str] | Remote") -> Location:
+def output_location(name: "str | os.PathLike[str] | Remote") -> Location:
     """Where results of that name are kept: never in the temporary copy, which Ray deletes."""
     place, job = locate(name), _COPY.match(os.getcwd())
     if not isinstance(place, Path) or job is None or not place.is_relative_to(Path(job[0]).parents[2]):
@@ -30,6 +30,6 @@ def lasting(name: "str | os.PathLike[str] | Remote") -> Location:
     return kept
 
 
-def portable(setting: Any) -> Any:
+def without_job_folder(setting: Any) -> Any:
     """The value of a setting in a form that is the same for each submission of a job."""
     return json.loads(_COPY.sub(".", json.dumps(setting))) if "working_dir_files" in str(setting) else setting

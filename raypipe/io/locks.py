@@ -13,7 +13,7 @@ from raypipe.errors import RunError
 from raypipe.io.atomic import write_text
 from raypipe.io.storage import Location, Remote
 
-LEASE = "lease"
+LEASE_FILE = "lease"
 _BEAT_SECONDS = 2.0
 _SILENT_BEATS = 4
 
@@ -52,7 +52,7 @@ class Lease:
     """
 
     def __init__(self, folder: Remote) -> None:
-        self._file, self._token = folder / LEASE, uuid.uuid4().hex
+        self._file, self._token = folder / LEASE_FILE, uuid.uuid4().hex
         self._found: str | None = None
         self._released = threading.Event()
         self._beating: threading.Thread | None = None
@@ -104,5 +104,5 @@ class Lease:
             return ""
 
 
-def lock_of(folder: Location) -> KernelLock | Lease:
+def folder_lock(folder: Location) -> KernelLock | Lease:
     return KernelLock(folder) if isinstance(folder, Path) else Lease(folder)

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from raypipe.io.storage import Location, Remote, cache_folder, copy_file
 
 
-class Spool:
+class LogFiles:
     def __init__(self, folder: Location) -> None:
         self._folder, self._sent = folder, dict[str, int]()
         self._scratch: TemporaryDirectory[str] | None = None

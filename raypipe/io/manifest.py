@@ -9,15 +9,15 @@ from raypipe.io.storage import cache_folder
 
 
 @dataclass(frozen=True)
-class Cargo:
+class FileManifest:
     folder: Path
     """On the driver's node."""
     digests: tuple[tuple[str, str], ...]
     """Of each file in it that is needed."""
 
     @staticmethod
-    def of(folder: Path, names: Iterable[str]) -> "Cargo":
-        return Cargo(folder, tuple((name, sampled_digest(folder / name)) for name in sorted(names)))
+    def of(folder: Path, names: Iterable[str]) -> "FileManifest":
+        return FileManifest(folder, tuple((name, sampled_digest(folder / name)) for name in sorted(names)))
 
     @property
     def here(self) -> Path:

@@ -17,7 +17,7 @@ from torch import Tensor
 from raypipe.errors import RunError
 from raypipe.io.storage import Location, open_output
 
-PIECE = 16 << 20
+CHUNK_BYTES = 16 << 20
 _LONGEST_HEADER = 100 << 20
 _LENGTH = struct.Struct("<Q")
 _NAMES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"}
@@ -26,13 +26,13 @@ _NAMES |= {torch.complex64: "C64", torch.uint16: "U16", torch.uint32: "U32", tor
 _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 
 
-class Written(NamedTuple):
+class WrittenFile(NamedTuple):
     name: str
     size: int
     sha256: str
 
 
-def encoded(tensors: Mapping[str, Tensor]) -> Iterator[Any]:
+def serialize_tensors(tensors: Mapping[str, Tensor]) -> Iterator[Any]:
     """The file's bytes, in pieces."""
     order = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # which keeps each one aligned
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -46,10 +46,12 @@ def encoded(tensors: Mapping[str, Tensor]) -> Iterator[Any]:
     yield _LENGTH.pack(len(text)) + text
     for name in order:
         if tensors[name].numel():
-            yield from (each.cpu().numpy().data for each in _bytes_of(tensors[name].detach().contiguous()).split(PIECE))
+            yield from (
+                each.cpu().numpy().data for each in _bytes_of(tensors[name].detach().contiguous()).split(CHUNK_BYTES)
+            )
 
 
-def write_pieces(pieces: Iterable[Any], path: Location) -> Written:
+def write_chunks(pieces: Iterable[Any], path: Location) -> WrittenFile:
     """Through to the disk."""
     digest, size = hashlib.sha256(), 0
     with open_output(path) as file:
@@ -60,11 +62,11 @@ def write_pieces(pieces: Iterable[Any], path: Location) -> Written:
         if isinstance(path, Path):
             file.flush()
             os.fsync(file.fileno())
-    return Written(path.name, size, digest.hexdigest())
+    return WrittenFile(path.name, size, digest.hexdigest())
 
 
-def write_tensors(tensors: Mapping[str, Tensor], path: Location) -> Written:
-    return write_pieces(encoded(tensors), path)
+def write_tensors(tensors: Mapping[str, Tensor], path: Location) -> WrittenFile:
+    return write_chunks(serialize_tensors(tensors), path)
 
 
 class TensorFile:

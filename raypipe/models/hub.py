@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint, sampled_digest
-from raypipe.io.manifest import Cargo
+from raypipe.io.manifest import FileManifest
 from raypipe.messages import first_line
 from raypipe.models import position_interpolation, transformers_internals
 from raypipe.ops.randomness import derive_seed
@@ -33,7 +33,7 @@ class HubSource:
     """The hub id or the absolute folder."""
     config: Any
     model_class: Any
-    cargo: Cargo | None = None
+    cargo: FileManifest | None = None
     weightless: bool = False
     """Build it from the config alone, which is enough to plan."""
     has_task_head: bool = False
@@ -117,7 +117,7 @@ class HubSource:
         folder = Path(config).parent
         weights = next(filter(None, ([*folder.glob(each)] for each in _WEIGHT_PATTERNS)), [])
         files = [*weights, *folder.glob("*config.json"), *folder.glob("*.index.json")]
-        return replace(self, cargo=Cargo.of(folder, (each.name for each in files if each.is_file())))
+        return replace(self, cargo=FileManifest.of(folder, (each.name for each in files if each.is_file())))
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
         options = _OPTIONS | {"config": copy.deepcopy(self.config), "ignore_mismatched_sizes": self.has_task_head}

@@ -7,35 +7,37 @@ from torch import Tensor, nn
 
 from raypipe.config import Config
 from raypipe.models import lora
-from raypipe.models.source import Source
-from raypipe.models.trainable import select, weights_of
-from raypipe.ops.randomness import derive_seed, private_randomness
+from raypipe.models.source import ModelSource
+from raypipe.models.trainable import select_trainable, weight_specs
+from raypipe.ops.randomness import derive_seed, isolated_rng
 from raypipe.partition.ghost import Ghost
-from raypipe.partition.graph import Weight
+from raypipe.partition.graph import WeightSpec
 
 CPU = torch.device("cpu")
 
 
-def load_skeleton(source: Source, config: Config, device: torch.device = CPU) -> tuple[nn.Module, dict[str, Weight]]:
+def load_skeleton(
+    source: ModelSource, config: Config, device: torch.device = CPU
+) -> tuple[nn.Module, dict[str, WeightSpec]]:
     """The model with no weights at all, tied as its checkpoint ties it, and the description of its weights."""
-    with private_randomness():
+    with isolated_rng():
         model, _ = source.load(None, config.seed)
-        select(model, config, source.heads(model))
-    weights = weights_of(model, config)
+        select_trainable(model, config, source.heads(model))
+    weights = weight_specs(model, config)
     set_weights(model, weights, lambda name, _: as_ghost(model.get_parameter(name), device))
     return _with_buffers_on(model.train(), device), weights
 
 
-def load_share(
-    source: Source, config: Config, weights: Mapping[str, Weight], own: Collection[str], device: torch.device
+def load_stage_weights(
+    source: ModelSource, config: Config, weights: Mapping[str, WeightSpec], own: Collection[str], device: torch.device
 ) -> tuple[nn.Module, list[str]]:
     """The model with the parameters `own` on `device`. Also returns those of them that the checkpoint lacks."""
     stored = {lora.base_name(alias) for name in own for alias in weights[name].names if not lora.is_adapter(alias)}
-    with private_randomness():
+    with isolated_rng():
         model, missing = source.load(stored, config.seed)
-        select(model, config, source.heads(model))
+        select_trainable(model, config, source.heads(model))
 
-    def make(name: str, weight: Weight) -> Tensor:
+    def make(name: str, weight: WeightSpec) -> Tensor:
         if name not in own:
             return as_ghost(weight, device)
         if lora.is_adapter(name):
@@ -48,7 +50,7 @@ def load_share(
     return _with_buffers_on(model.train(), device), sorted({*missing} & {*map(lora.base_name, own)})
 
 
-def set_weights(model: nn.Module, weights: Mapping[str, Weight], make: Callable[[str, Weight], Tensor]) -> None:
+def set_weights(model: nn.Module, weights: Mapping[str, WeightSpec], make: Callable[[str, WeightSpec], Tensor]) -> None:
     """Put `make(name, weight)` in the place of each of `weights`, keeping ties."""
     for name, weight in weights.items():
         parameter = make(name, weight)
@@ -57,7 +59,7 @@ def set_weights(model: nn.Module, weights: Mapping[str, Weight], make: Callable[
             setattr(model.get_submodule(module), leaf, parameter)
 
 
-def as_ghost(like: Tensor | Weight, device: torch.device) -> Tensor:
+def as_ghost(like: Tensor | WeightSpec, device: torch.device) -> Tensor:
     return nn.Parameter(Ghost(like.shape, like.dtype, device), requires_grad=False)
 
 
@@ -65,7 +67,7 @@ def _initialize_adapters(model: nn.Module, own: Collection[str], seed: int, devi
     """On the CPU and from a seed for each layer, so that neither the device nor the cuts matter."""
     adapters = [name for name in own if lora.is_adapter(name)]
     for path in sorted({name.partition(".lora_")[0] for name in adapters}):
-        with private_randomness(derive_seed(seed, "adapter", path)):
+        with isolated_rng(derive_seed(seed, "adapter", path)):
             lora.initialize(model.get_submodule(path))
     for parameter in map(model.get_parameter, adapters):
         parameter.data = parameter.data.to(device)

@@ -66,7 +66,7 @@ def initialize(layer: Any) -> None:
 
 
 @torch.no_grad()
-def merged(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def merge_adapters(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """A stage's `tensors` on the CPU as those of the original model, with each adapter added to its weight."""
     result = {base_name(name): each.detach().cpu() for name, each in tensors.items() if not is_adapter(name)}
     for name, layer in adapted_layers(model).items():

@@ -8,17 +8,17 @@ from transformers.activations import NewGELUActivation
 
 from raypipe.ops.layers import accumulate_in_place
 from raypipe.ops.lazy_logits import defer_logits
-from raypipe.ops.weight_grads import Backlog
+from raypipe.ops.weight_grads import WeightGradQueue
 from raypipe.partition.graph import ModelGraph
-from raypipe.partition.units import Units
+from raypipe.partition.units import UnitDispatcher
 
 
-def tune(model: nn.Module, graph: ModelGraph, lazy_logits: bool) -> tuple[Units, Backlog]:
-    backlog = Backlog()
+def patch_model(model: nn.Module, graph: ModelGraph, lazy_logits: bool) -> tuple[UnitDispatcher, WeightGradQueue]:
+    backlog = WeightGradQueue()
     accumulate_in_place(model, backlog)
     if lazy_logits:
         defer_logits(model, graph, backlog)
     for module in model.modules():
         if type(module) is NewGELUActivation:  # the same formula, in one kernel instead of eight
             module.forward = partial(F.gelu, approximate="tanh")
-    return Units(model), backlog
+    return UnitDispatcher(model), backlog

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint
-from raypipe.io.manifest import Cargo
+from raypipe.io.manifest import FileManifest
 from raypipe.io.storage import Location, open_input
 from raypipe.io.tensor_files import TensorFile, write_tensors
 from raypipe.messages import first_line
@@ -26,7 +26,7 @@ class ModuleSource:
     name: str
     identity: Any
     structure: bytes
-    cargo: Cargo
+    cargo: FileManifest
 
     @staticmethod
     def of(module: nn.Module, folder: Path) -> "ModuleSource":
@@ -46,7 +46,7 @@ class ModuleSource:
             ) from None
         write_tensors(parameters, folder / _WEIGHTS)
         identity = fingerprint(repr(module), [(key, each.shape) for key, each in parameters.items()])
-        return ModuleSource(name, identity, structure, Cargo.of(folder, [_WEIGHTS]))
+        return ModuleSource(name, identity, structure, FileManifest.of(folder, [_WEIGHTS]))
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
         model = cloudpickle.loads(self.structure)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raypipe.ops.randomness import private_randomness
+from raypipe.ops.randomness import isolated_rng
 
 _MOST_EXTRA_TOKENS = 2  # a class token, and one for distillation
 
@@ -19,7 +19,7 @@ def is_grid(name: str) -> bool:
 
 def is_possible(model_class: Any, old: Any, new: Any) -> bool:
     """Whether the two configs differ in the size of position embeddings, and of no other weight."""
-    with private_randomness(), torch.device("meta"):
+    with isolated_rng(), torch.device("meta"):
         first, second = (dict(model_class(copy.deepcopy(each)).named_parameters()) for each in (old, new))
     changed = [name for name, each in first.items() if name not in second or second[name].shape != each.shape]
     return bool(changed) and all(

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from raypipe.io.manifest import Cargo
+from raypipe.io.manifest import FileManifest
 
 
-class Source(Protocol):
+class ModelSource(Protocol):
     @property
     def name(self) -> str: ...
 
@@ -18,7 +18,7 @@ class Source(Protocol):
         """Plain data that changes with the model's structure."""
 
     @property
-    def cargo(self) -> Cargo | None:
+    def cargo(self) -> FileManifest | None:
         """The files that the stages read."""
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:

@@ -8,18 +8,18 @@ from torch import nn
 
 from raypipe.config import Config
 from raypipe.errors import ConfigError
-from raypipe.messages import suggestion
+from raypipe.messages import did_you_mean
 from raypipe.models import lora
 from raypipe.ops.layers import is_linear
-from raypipe.partition.graph import Weight
+from raypipe.partition.graph import WeightSpec
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def select(model: nn.Module, config: Config, heads: list[str]) -> None:
+def select_trainable(model: nn.Module, config: Config, heads: list[str]) -> None:
     """Apply `lora` and `freeze`. `heads` are the modules that no adapter can stand in for, as they may be new."""
     if config.lora is not None:
-        lora.add_adapters(model, config.lora, trained_whole(model, config, heads))
+        lora.add_adapters(model, config.lora, modules_to_save(model, config, heads))
     names = dict(model.named_parameters(remove_duplicate=False))
     for pattern in config.freeze:
         matches = [each for name, each in names.items() if _within(lora.base_name(name), pattern)]
@@ -29,7 +29,7 @@ def select(model: nn.Module, config: Config, heads: list[str]) -> None:
             parameter.requires_grad_(False)
 
 
-def trained_whole(model: nn.Module, config: Config, heads: list[str]) -> list[str]:
+def modules_to_save(model: nn.Module, config: Config, heads: list[str]) -> list[str]:
     """The modules that are trained in full beside the adapters."""
     assert config.lora is not None
     modules = [name for name, module in model.named_modules() if next(module.parameters(), None) is not None]
@@ -46,7 +46,7 @@ def trained_whole(model: nn.Module, config: Config, heads: list[str]) -> list[st
     return sorted(name for name in found if not any(name.startswith(f"{other}.") for other in found))
 
 
-def weights_of(model: nn.Module, config: Config) -> dict[str, Weight]:
+def weight_specs(model: nn.Module, config: Config) -> dict[str, WeightSpec]:
     """By first name. Tied parameters appear once."""
     groups: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -56,11 +56,11 @@ def weights_of(model: nn.Module, config: Config) -> dict[str, Weight]:
         parameter = model.get_parameter(names[0])
         narrow = not parameter.requires_grad and all(_casts_at_use(model, name) for name in names)
         dtype = DTYPES[config.frozen_precision] if narrow and parameter.dtype is torch.float32 else parameter.dtype
-        weights[names[0]] = Weight(tuple(names), tuple(parameter.shape), dtype, parameter.requires_grad)
+        weights[names[0]] = WeightSpec(tuple(names), tuple(parameter.shape), dtype, parameter.requires_grad)
     return weights
 
 
-def check(weights: dict[str, Weight], config: Config) -> None:
+def check_trainable(weights: dict[str, WeightSpec], config: Config) -> None:
     if not any(weight.trained for weight in weights.values()):
         raise ConfigError("Every weight is frozen, so there is nothing to train. Take some modules out of freeze.")
     for weight in weights.values() if config.lora is not None and config.lora.merge else ():
@@ -86,5 +86,5 @@ def _unknown(key: str, pattern: str, model: Any) -> ConfigError:
     modules = [name for name, module in model.named_modules() if name and next(module.parameters(), None) is not None]
     outer = ", ".join([name for name in modules if name.count(".") < 2][:10])
     return ConfigError(
-        f"{key}: the model has no module {pattern}.{suggestion(pattern, modules)} Its outer modules are: {outer}."
+        f"{key}: the model has no module {pattern}.{did_you_mean(pattern, modules)} Its outer modules are: {outer}."
     )

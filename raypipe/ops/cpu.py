@@ -13,7 +13,7 @@ def recycle_gradients(weights: Iterable[Tensor]) -> None:
             vars(weight)["_spare"] = weight.grad
 
 
-def gradient_room(weight: Tensor) -> Tensor:
+def new_grad_buffer(weight: Tensor) -> Tensor:
     """A tensor of the weight's form, with any content."""
     spare, vars(weight)["_spare"] = vars(weight).get("_spare"), None
     return torch.empty_like(weight) if spare is None else spare

@@ -8,16 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raypipe.ops.lazy_logits import LazyLogits
-from raypipe.ops.matmul import add_product, product
-from raypipe.tasks.base import Loss, Scale
+from raypipe.ops.matmul import accumulate_weight_grad, matmul
+from raypipe.tasks.base import LossOutput, LossWeight
 
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 26}
 """Logits held at once. Much smaller chunks slow the matrix products down."""
 
 
 def cross_entropy(
-    logits: Tensor, positions: Tensor, targets: Tensor, scale: Scale, smoothing: float = 0.0, count_hits: bool = False
-) -> Loss:
+    logits: Tensor,
+    positions: Tensor,
+    targets: Tensor,
+    scale: LossWeight,
+    smoothing: float = 0.0,
+    count_hits: bool = False,
+) -> LossOutput:
     """The summed loss of `targets` at `positions`, which index the logits' flattened leading dimensions."""
     rule = _Rule(scale, 0.0 if scale is None else smoothing, [] if count_hits else None)
     if isinstance(logits, LazyLogits) and logits.whole is None:
@@ -27,11 +32,11 @@ def cross_entropy(
         whole = logits.compute() if isinstance(logits, LazyLogits) else logits
         total = rule.loss(whole.flatten(0, -2).index_select(0, positions), targets)
         objective = None if scale is None else total * scale
-    return Loss(total.detach(), objective, None if rule.hits is None else torch.stack(rule.hits).sum())
+    return LossOutput(total.detach(), objective, None if rule.hits is None else torch.stack(rule.hits).sum())
 
 
 class _Rule(NamedTuple):
-    scale: Scale
+    scale: LossWeight
     smoothing: float
     hits: list[Tensor] | None
     """By chunk, if they are counted."""
@@ -55,14 +60,16 @@ def _chunked(logits: LazyLogits, positions: Tensor, targets: Tensor, rule: _Rule
     with torch.no_grad():
         matrix, offset = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         for rows, wanted in zip(hidden.detach().tensor_split(chunks), targets.tensor_split(chunks), strict=True):
-            projected = product(rows, matrix.T, offset)
+            projected = matmul(rows, matrix.T, offset)
             loss, gradient, owed = (_through_tail if logits.tail else _in_place)(logits, projected, wanted, rule)
             total += loss
             if owed is not None:
-                for_hidden.append(product(gradient, matrix).mul_(owed))
+                for_hidden.append(matmul(gradient, matrix).mul_(owed))
                 if weight.requires_grad:
                     # Of several chunks none may wait, or all the logits would be held after all.
-                    logits.backlog.add(weight, partial(add_product, weight, gradient.T, rows * owed), chunks == 1)
+                    logits.backlog.add(
+                        weight, partial(accumulate_weight_grad, weight, gradient.T, rows * owed), chunks == 1
+                    )
                 if bias is not None:
                     for_bias.append(gradient.sum(0, dtype=torch.float32) * owed)
             del projected, gradient
@@ -74,7 +81,7 @@ def _chunked(logits: LazyLogits, positions: Tensor, targets: Tensor, rule: _Rule
     return total, objective
 
 
-def _in_place(_: LazyLogits, projected: Tensor, targets: Tensor, rule: _Rule) -> tuple[Tensor, Tensor, Scale]:
+def _in_place(_: LazyLogits, projected: Tensor, targets: Tensor, rule: _Rule) -> tuple[Tensor, Tensor, LossWeight]:
     """The loss; if training, its gradient, written over `projected`; and the factor that this gradient still lacks."""
     rule.tally(projected, targets)
     wide, scale, smoothing = projected.float(), rule.scale, rule.smoothing
@@ -92,7 +99,9 @@ def _in_place(_: LazyLogits, projected: Tensor, targets: Tensor, rule: _Rule) ->
     return loss, projected, scale  # on the small factor of each product, the scale saves a pass over the logits
 
 
-def _through_tail(logits: LazyLogits, projected: Tensor, targets: Tensor, rule: _Rule) -> tuple[Tensor, Tensor, Scale]:
+def _through_tail(
+    logits: LazyLogits, projected: Tensor, targets: Tensor, rule: _Rule
+) -> tuple[Tensor, Tensor, LossWeight]:
     scale = rule.scale
     with torch.set_grad_enabled(scale is not None):
         finished = logits.finish(projected.requires_grad_(scale is not None))

@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
-from raypipe.ops.cpu import gradient_room
-from raypipe.ops.matmul import add_product, nonzero_rows, product
-from raypipe.ops.weight_grads import Backlog
+from raypipe.ops.cpu import new_grad_buffer
+from raypipe.ops.matmul import accumulate_weight_grad, matmul, nonzero_rows
+from raypipe.ops.weight_grads import WeightGradQueue
 
 
 def is_linear(module: nn.Module) -> bool:
     return type(module).forward in (nn.Linear.forward, Conv1D.forward)
 
 
-def accumulate_in_place(model: nn.Module, backlog: Backlog) -> None:
+def accumulate_in_place(model: nn.Module, backlog: WeightGradQueue) -> None:
     """Switch every plain linear and embedding layer of `model` over. Finite results stay those of autograd."""
     module: Any
     for module in model.modules():
@@ -45,7 +45,7 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 
-def _linear(backlog: Backlog, module: Any, plain: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+def _linear(backlog: WeightGradQueue, module: Any, plain: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
     weight, bias = module.weight, module.bias
     if type(input) is not Tensor or type(weight) is not nn.Parameter:
         return plain(input)
@@ -57,10 +57,12 @@ def _linear(backlog: Backlog, module: Any, plain: Callable[[Tensor], Tensor], in
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Any, inputs_first: bool, backlog: Backlog) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Any, inputs_first: bool, backlog: WeightGradQueue
+    ) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None)
         ctx.weight, ctx.inputs_first, ctx.backlog = weight, inputs_first, backlog
-        return product(rows, (weight if inputs_first else weight.T).to(rows.dtype), bias)
+        return matmul(rows, (weight if inputs_first else weight.T).to(rows.dtype), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -71,23 +73,23 @@ class _Linear(torch.autograd.Function):
         if rows is not None:
             rows = rows.detach() if kept is None else rows.detach().index_select(0, kept)
             left, right = (rows.T, gradient) if ctx.inputs_first else (gradient.T, rows)
-            ctx.backlog.add(weight, partial(add_product, weight, left, right))
+            ctx.backlog.add(weight, partial(accumulate_weight_grad, weight, left, right))
         for_rows = None
         if ctx.needs_input_grad[0]:
-            for_rows = product(gradient, matrix.to(gradient.dtype))
+            for_rows = matmul(gradient, matrix.to(gradient.dtype))
             if kept is not None:
                 for_rows = for_rows.new_zeros(count, matrix.shape[1]).index_copy_(0, kept, for_rows)
         return for_rows, None, gradient.sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 
-def _embedding(backlog: Backlog, plain: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _embedding(backlog: WeightGradQueue, plain: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     # Subclasses scale the rows or shift the positions, so their own code runs and only the look-up is replaced.
     with _LookUpMode(backlog):
         return plain(*args, **kwargs)
 
 
 class _LookUpMode(TorchFunctionMode):
-    def __init__(self, backlog: Backlog) -> None:
+    def __init__(self, backlog: WeightGradQueue) -> None:
         super().__init__()
         self.backlog = backlog
 
@@ -101,7 +103,7 @@ class _LookUpMode(TorchFunctionMode):
 
 class _LookUp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, backlog: Backlog) -> Tensor:
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, backlog: WeightGradQueue) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.weight, ctx.padding, ctx.backlog = weight, padding, backlog
         # Not a view, so that the model may change it in place.
@@ -119,7 +121,7 @@ class _LookUp(torch.autograd.Function):
 
 def _add_rows(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
     if weight.grad is None:
-        weight.grad = gradient_room(weight).zero_()
+        weight.grad = new_grad_buffer(weight).zero_()
     # On each device, the one of the two that adds repeated ids in a fixed order.
     if weight.is_cuda:
         weight.grad.index_put_((ids.long(),), rows, accumulate=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from raypipe.ops.layers import arithmetic_dtype
-from raypipe.ops.weight_grads import Backlog
+from raypipe.ops.weight_grads import WeightGradQueue
 from raypipe.partition.graph import ModelGraph
 
 Tail = tuple[Callable[[Tensor], Tensor], ...]
@@ -32,13 +32,18 @@ class LazyLogits(Tensor):
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
-    backlog: Backlog
+    backlog: WeightGradQueue
     tail: Tail
     whole: Tensor | None
 
     @staticmethod
     def of(
-        hidden: Tensor, weight: Tensor, bias: Tensor | None, backlog: Backlog, tail: Tail = (), dtype: Any = None
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        backlog: WeightGradQueue,
+        tail: Tail = (),
+        dtype: Any = None,
     ) -> "LazyLogits":
         """`hidden` has the dtype of the arithmetic."""
         shape = (*hidden.shape[:-1], len(weight))
@@ -100,7 +105,7 @@ def _defers(func: Any, lazy: LazyLogits, operands: tuple[Any, ...]) -> bool:
     )
 
 
-def defer_logits(model: Any, graph: ModelGraph, backlog: Backlog) -> None:
+def defer_logits(model: Any, graph: ModelGraph, backlog: WeightGradQueue) -> None:
     """Make the vocabulary projection give lazy logits, if it is a plain linear layer and nothing but glue follows."""
     head = model.get_output_embeddings()
     if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
@@ -110,7 +115,7 @@ def defer_logits(model: Any, graph: ModelGraph, backlog: Backlog) -> None:
         head.forward = partial(_project, backlog, head)  # type: ignore[method-assign]
 
 
-def _project(backlog: Backlog, head: nn.Linear, input: Tensor) -> Tensor:
+def _project(backlog: WeightGradQueue, head: nn.Linear, input: Tensor) -> Tensor:
     if type(input) is not Tensor or type(head.weight) is not nn.Parameter:
         return F.linear(input, head.weight, head.bias)
     return LazyLogits.of(input.to(arithmetic_dtype(head.weight)), head.weight, head.bias, backlog)

@@ -10,7 +10,7 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from raypipe.ops.cpu import gradient_room
+from raypipe.ops.cpu import new_grad_buffer
 
 _LEAST_WORK = 1 << 23  # multiplications. oneDNN builds a kernel for each new shape, which a small product never repays.
 _LEAST_WIDENED = 1 << 18
@@ -38,11 +38,11 @@ def fast_library() -> Literal["oneDNN", "OpenBLAS"] | None:
     return "OpenBLAS"
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`."""
     if _lacks_kernel(left, right):
         with torch.autocast("cpu", enabled=False):
-            return product(left.float(), right.float(), None if bias is None else bias.float()).to(left.dtype)
+            return matmul(left.float(), right.float(), None if bias is None else bias.float()).to(left.dtype)
     library, (inner, columns) = _library_for(left, right), right.shape
     if library == "oneDNN":
         return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
@@ -75,21 +75,21 @@ def nonzero_rows(left: Tensor, right: Tensor) -> Tensor | None:
     return is_kept.nonzero()[:, 0]
 
 
-def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
+def accumulate_weight_grad(weight: Tensor, left: Tensor, right: Tensor) -> None:
     """`weight.grad += left @ right`. The factors may be in half precision."""
     if left.dtype is weight.dtype and _library_for(left, right) != "oneDNN":
         if weight.grad is None:
-            weight.grad = torch.mm(left, right, out=gradient_room(weight))
+            weight.grad = torch.mm(left, right, out=new_grad_buffer(weight))
         else:
             weight.grad.addmm_(left, right)
         return
     # These products can't add in place. A tile at a time, their results stay small.
     keep = Tensor.add_
     if weight.grad is None:
-        weight.grad, keep = gradient_room(weight), Tensor.copy_  # type: ignore[assignment]
+        weight.grad, keep = new_grad_buffer(weight), Tensor.copy_  # type: ignore[assignment]
     rows = max(1, _TILE_ELEMENTS * (16 if weight.is_cuda else 1) // right.shape[1])
     for total, part in zip(weight.grad.split(rows), left.split(rows), strict=True):
-        keep(total, product(part, right))
+        keep(total, matmul(part, right))
 
 
 def _is_large(left: Tensor, right: Tensor) -> bool:

@@ -19,7 +19,7 @@ def derive_seed(*position: int | str) -> int:
 
 
 @contextmanager
-def private_randomness(seed: int = 0) -> Iterator[None]:
+def isolated_rng(seed: int = 0) -> Iterator[None]:
     states = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
@@ -41,7 +41,7 @@ def python_state() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-class LayerDraws(TorchFunctionMode):
+class FixedLayerDrop(TorchFunctionMode):
     """Fixes the single numbers that LayerDrop draws: near 1 it keeps every layer, and at 0 it drops them all."""
 
     def __init__(self, keep: bool) -> None:

@@ -12,7 +12,7 @@ Addition = Callable[[], None]
 """Adds one term to one weight's gradient."""
 
 
-class Backlog:
+class WeightGradQueue:
     """The terms of each weight are added in the order in which they arose. So their timing changes no bit."""
 
     def __init__(self) -> None:

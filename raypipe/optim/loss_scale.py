@@ -6,7 +6,7 @@ from torch import Tensor
 _GROWTH_INTERVAL = 2000
 
 
-class LossScale:
+class LossScaler:
     """Halved by an overflow, doubled after many steps without one. It never leaves the device."""
 
     def __init__(self, initial: float, device: torch.device) -> None:

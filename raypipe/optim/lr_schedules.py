@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from raypipe.config import OptimizerConfig
 
-RATE_SCHEDULES: dict[str, Callable[[float], float]] = {
+LR_SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1.0 - progress,
     "cosine": lambda progress: (1.0 + math.cos(math.pi * progress)) / 2,
@@ -18,4 +18,4 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     done = step - 1
     if done < warmup:
         return config.lr * done / warmup
-    return config.lr * RATE_SCHEDULES[config.schedule]((done - warmup) / max(1, steps - warmup))
+    return config.lr * LR_SCHEDULES[config.schedule]((done - warmup) / max(1, steps - warmup))

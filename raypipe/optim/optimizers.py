@@ -15,7 +15,7 @@ from raypipe.optim.nadamw import NAdamW
 
 
 @dataclass(frozen=True)
-class Kind:
+class OptimizerSpec:
     build: Callable[[list[Tensor], OptimizerConfig], torch.optim.Optimizer]
     state_size: Callable[[OptimizerConfig, tuple[int, ...]], int]
     """The numbers in its state for a parameter of some shape."""
@@ -49,15 +49,17 @@ def _adafactor(parameters: list[Tensor], config: OptimizerConfig) -> torch.optim
 
 
 OPTIMIZERS = {
-    "sgd": Kind(_sgd, lambda config, shape: math.prod(shape) if config.momentum else 0, ("momentum", "nesterov")),
-    "adam": Kind(partial(_adam, torch.optim.Adam), lambda _, shape: 2 * math.prod(shape), ("betas", "eps")),
-    "adamw": Kind(partial(_adam, torch.optim.AdamW), lambda _, shape: 2 * math.prod(shape), ("betas", "eps")),
-    "nadamw": Kind(_nadamw, lambda _, shape: 2 * math.prod(shape), ("betas", "eps"), scratch_copies=1),
-    "adafactor": Kind(_adafactor, lambda _, shape: adafactor.state_size(shape), (), scratch_copies=1),
+    "sgd": OptimizerSpec(
+        _sgd, lambda config, shape: math.prod(shape) if config.momentum else 0, ("momentum", "nesterov")
+    ),
+    "adam": OptimizerSpec(partial(_adam, torch.optim.Adam), lambda _, shape: 2 * math.prod(shape), ("betas", "eps")),
+    "adamw": OptimizerSpec(partial(_adam, torch.optim.AdamW), lambda _, shape: 2 * math.prod(shape), ("betas", "eps")),
+    "nadamw": OptimizerSpec(_nadamw, lambda _, shape: 2 * math.prod(shape), ("betas", "eps"), scratch_copies=1),
+    "adafactor": OptimizerSpec(_adafactor, lambda _, shape: adafactor.state_size(shape), (), scratch_copies=1),
 }
 
 
-class Optimizer:
+class StageOptimizer:
     """Updates one stage's trained parameters."""
 
     def __init__(self, parameters: dict[str, Tensor], config: OptimizerConfig) -> None:
@@ -90,9 +92,9 @@ class Optimizer:
     def state_of(self, name: str) -> dict[str, Tensor]:
         return dict(self._inner.state.get(self.parameters[name], {}))
 
-    def copy(self, names: list[str]) -> "Optimizer":
+    def copy(self, names: list[str]) -> "StageOptimizer":
         """With copies of these parameters, and of their state."""
-        twin = Optimizer({name: self.parameters[name].detach().clone() for name in names}, self.config)
+        twin = StageOptimizer({name: self.parameters[name].detach().clone() for name in names}, self.config)
         for name in names:
             twin.restore(name, self.state_of(name))
         return twin

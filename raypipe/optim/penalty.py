@@ -6,17 +6,17 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from raypipe.optim.optimizers import OPTIMIZERS, Optimizer
+from raypipe.optim.optimizers import OPTIMIZERS, StageOptimizer
 from raypipe.optim.roots import root_plus_
 
 _SGD_RATE, _SGD_FLOOR = 0.999, 1e-8
 _MEAN, _COUNT = "gap_mean", "gap_count"
 
 
-class Penalty:
+class GapPenalty:
     """Keeps a running mean of the square of each weight's momentum under SGD, and otherwise of its update."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: StageOptimizer) -> None:
         self._optimizer, self._config = optimizer, optimizer.config
         self._of_momentum = "momentum" in OPTIMIZERS[self._config.name].settings
         self._rate = _SGD_RATE if self._of_momentum else self._config.betas[1]

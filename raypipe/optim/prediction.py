@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from raypipe.optim.optimizers import Optimizer
+from raypipe.optim.optimizers import StageOptimizer
 
 GROUP_BYTES = 16 << 20
 """Of weights whose optimizer state is copied at once."""
 
 
-def predict(
-    optimizer: Optimizer,
+def predict_weights(
+    optimizer: StageOptimizer,
     names: Iterable[str],
     rates: Sequence[float],
     gradients: dict[str, Tensor],

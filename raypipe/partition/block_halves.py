@@ -10,15 +10,15 @@ from typing import Any
 
 from torch import nn
 
-from raypipe.partition.units import Call, Handler
+from raypipe.partition.units import Handler, UnitCall
 
-LEAST_PARAMETERS = 1 << 20
+MIN_PARAMETERS = 1 << 20
 """In a smaller block, a cut costs more than any balance gains."""
 
 
 def may_be_halved(name: str, block: nn.Module) -> bool:
     """Both segments run the block's code up to that child, so it must have no buffer to update."""
-    is_large = sum(each.numel() for each in block.parameters()) >= LEAST_PARAMETERS
+    is_large = sum(each.numel() for each in block.parameters()) >= MIN_PARAMETERS
     return name.rpartition(".")[2].isdecimal() and is_large and next(block.buffers(), None) is None
 
 
@@ -43,7 +43,7 @@ def diverted(block: nn.Module, name: str, handler: Handler) -> Iterator[None]:
 
     def intercepted(*args: Any, **kwargs: Any) -> Any:
         put_in(own)
-        return handler(Call(name, child, forward, args, kwargs))
+        return handler(UnitCall(name, child, forward, args, kwargs))
 
     intercepted.__wrapped__ = forward  # type: ignore[attr-defined]
     put_in(intercepted)

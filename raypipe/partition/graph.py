@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 
 from raypipe.errors import ConfigError
-from raypipe.messages import suggestion
+from raypipe.messages import did_you_mean
 from raypipe.schedules.plan import Segment, Tie
 
 
-class Weight(NamedTuple):
+class WeightSpec(NamedTuple):
     names: tuple[str, ...]
     """More than one if it is tied."""
     shape: tuple[int, ...]
@@ -26,7 +26,7 @@ class Weight(NamedTuple):
         return math.prod(self.shape)
 
 
-class Value(NamedTuple):
+class ActivationKey(NamedTuple):
     """The tensor at `position` in the flattened output of a unit."""
 
     unit: int
@@ -39,7 +39,7 @@ class Unit:
 
     module: str
     call: int
-    reads: frozenset[Value]
+    reads: frozenset[ActivationKey]
     parameters: frozenset[str]
     flops: int
     optional: bool = False
@@ -68,7 +68,7 @@ class Unit:
 @dataclass(frozen=True)
 class ModelGraph:
     units: tuple[Unit, ...]
-    weights: dict[str, Weight]
+    weights: dict[str, WeightSpec]
     """Tied parameters appear once, under their first name."""
     glue_parameters: frozenset[str]
     """Those that the code between units uses."""
@@ -93,7 +93,7 @@ class ModelGraph:
                 found.add(index)
         return frozenset(found)
 
-    def inputs(self, first: int, end: int, ran: Collection[int] = ()) -> set[Value]:
+    def inputs(self, first: int, end: int, ran: Collection[int] = ()) -> set[ActivationKey]:
         """The values that units `first` to `end - 1` may need from earlier units, of which `ran` were not skipped."""
         found = {value for unit in self.units[first:end] for value in unit.reads}
         for index in reversed(range(end)) if self.drops_layers else ():
@@ -164,7 +164,7 @@ class ModelGraph:
         allowed = [self.units[point].name for point in self.cut_points]
         listed = ", ".join(allowed if len(allowed) <= 12 else [*allowed[:4], "...", *allowed[-4:]]) or "none"
         if index is None:
-            problem = f"the model has no layer {name} to cut at.{suggestion(name, allowed)}"
+            problem = f"the model has no layer {name} to cut at.{did_you_mean(name, allowed)}"
         elif index == 0:
             problem = f"{name} is where the model starts, so the first segment would be empty."
         else:

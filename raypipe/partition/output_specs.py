@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raypipe.partition.units import Call
+from raypipe.partition.units import UnitCall
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.Size)
 _BRANCHING = (tuple, list, dict)
 
 
 @dataclass(frozen=True)
-class Form:
+class TensorSpec:
     """A tensor that the unit computed."""
 
     shape: tuple[int, ...]
@@ -59,7 +59,7 @@ def map_leaves(tree: Any, change: Callable[[int, Any], Any]) -> Any:
     return visit(tree)
 
 
-def run_outlined(call: Call) -> tuple[Any, Any]:
+def run_outlined(call: UnitCall) -> tuple[Any, Any]:
     """Make the call. Return its output and the outline of that."""
     arguments = {id(leaf): (at, _version(leaf)) for at, leaf in enumerate(leaves((call.args, call.kwargs)))}
     output = call.run()
@@ -71,7 +71,7 @@ def run_outlined(call: Call) -> tuple[Any, Any]:
             return Argument(arguments[id(leaf)][0])
         if isinstance(leaf, Tensor):
             strides = None if leaf.is_contiguous() else torch.empty_like(leaf, device="meta").stride()
-            return Form(tuple(leaf.shape), leaf.dtype, strides)
+            return TensorSpec(tuple(leaf.shape), leaf.dtype, strides)
         return None  # the dry run forbids a cut between such an object and any use of a tensor inside it
 
     return output, map_leaves(output, describe)
@@ -81,12 +81,12 @@ def _version(leaf: Any) -> int:
     return leaf._version if isinstance(leaf, Tensor) else 0
 
 
-def rebuild(outlined: Any, call: Call, tensor: Callable[[int, Form], Tensor]) -> Any:
+def rebuild(outlined: Any, call: UnitCall, tensor: Callable[[int, TensorSpec], Tensor]) -> Any:
     """The output of a skipped call, with `tensor(position, form)` for each tensor that it would have computed."""
 
     def fill(position: int, leaf: Any) -> Any:
         if isinstance(leaf, Argument):
             return list(leaves((call.args, call.kwargs)))[leaf.position]
-        return tensor(position, leaf) if isinstance(leaf, Form) else leaf
+        return tensor(position, leaf) if isinstance(leaf, TensorSpec) else leaf
 
     return map_leaves(outlined, fill)

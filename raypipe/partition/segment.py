@@ -12,16 +12,16 @@ from raypipe.errors import SplitError
 from raypipe.ops.randomness import derive_seed, seed_python
 from raypipe.partition.block_halves import diverted
 from raypipe.partition.ghost import Ghost
-from raypipe.partition.graph import ModelGraph, Value
-from raypipe.partition.output_specs import Form, leaves, rebuild, run_outlined
-from raypipe.partition.units import Call, Units
+from raypipe.partition.graph import ActivationKey, ModelGraph
+from raypipe.partition.output_specs import TensorSpec, leaves, rebuild, run_outlined
+from raypipe.partition.units import UnitCall, UnitDispatcher
 
 
 @dataclass
 class SegmentOutput:
     outlines: list[Any]
     """One for each unit so far; None for one that LayerDrop skipped."""
-    values: dict[Value, Tensor] = field(default_factory=dict)
+    values: dict[ActivationKey, Tensor] = field(default_factory=dict)
     """What later segments need."""
     ran: set[int] = field(default_factory=set)
     """The units that this segment computed."""
@@ -36,12 +36,12 @@ class _Leave(BaseException):
 class SegmentModel:
     """Units `first` to `end - 1` of a model."""
 
-    def __init__(self, units: Units, graph: ModelGraph, first: int, end: int, device: torch.device) -> None:
+    def __init__(self, units: UnitDispatcher, graph: ModelGraph, first: int, end: int, device: torch.device) -> None:
         self.units, self.graph, self.first, self.end, self.device = units, graph, first, end, device
         self.observe: Callable[[int, Any], None] = lambda index, output: None
         """Sees the output of each unit that is computed."""
         self.is_last = end == len(graph.units)
-        self.exports: dict[int, list[Value]] = {}
+        self.exports: dict[int, list[ActivationKey]] = {}
         for value in sorted(graph.inputs(end, len(graph.units))):
             self.exports.setdefault(value.unit, []).append(value)
         self._generators = [torch.default_generator]
@@ -50,7 +50,12 @@ class SegmentModel:
             self._generators.append(torch.cuda.default_generators[device.index or 0])
 
     def __call__(
-        self, inputs: dict[Any, Any], outlines: list[Any], received: dict[Value, Tensor], seed: int, start: int = 0
+        self,
+        inputs: dict[Any, Any],
+        outlines: list[Any],
+        received: dict[ActivationKey, Tensor],
+        seed: int,
+        start: int = 0,
     ) -> SegmentOutput:
         """Run on one micro-batch, given the outlines of all earlier units and the values that cross into this segment.
 
@@ -60,7 +65,7 @@ class SegmentModel:
         output = SegmentOutput(list(outlines))
         index = start - 1
 
-        def handle(call: Call) -> Any:
+        def handle(call: UnitCall) -> Any:
             nonlocal index
             index = self._next(index, call.name)
             output.outlines += [None] * (min(index, self.end) - len(output.outlines))
@@ -95,11 +100,11 @@ class SegmentModel:
 
     @contextmanager
     def _first_half(
-        self, index: int, block: Call, output: SegmentOutput, received: dict[Value, Tensor], seed: int
+        self, index: int, block: UnitCall, output: SegmentOutput, received: dict[ActivationKey, Tensor], seed: int
     ) -> Iterator[None]:
         """Encloses the call of a block, within which unit `index` ends."""
 
-        def handle(call: Call) -> Any:
+        def handle(call: UnitCall) -> Any:
             if index < self.first:
                 result = self._skip(index, call, output.outlines[index], received)
             else:
@@ -137,9 +142,9 @@ class SegmentModel:
         if self.graph.draws_in_python:
             seed_python(seed)
 
-    def _skip(self, index: int, call: Call, outlined: Any, received: dict[Value, Tensor]) -> Any:
-        def tensor(position: int, form: Form) -> Tensor:
-            real = received.get(Value(index, position))
+    def _skip(self, index: int, call: UnitCall, outlined: Any, received: dict[ActivationKey, Tensor]) -> Any:
+        def tensor(position: int, form: TensorSpec) -> Tensor:
+            real = received.get(ActivationKey(index, position))
             if real is None:
                 return Ghost(form.shape, form.dtype, self.device, form.strides)
             # A copy, because models change their inputs in place.
@@ -149,16 +154,18 @@ class SegmentModel:
 
         return rebuild(outlined, call, tensor)
 
-    def _compute(self, index: int, call: Call, output: SegmentOutput) -> Any:
+    def _compute(self, index: int, call: UnitCall, output: SegmentOutput) -> Any:
         result, outlined = run_outlined(call)
         output.outlines.append(outlined)
         output.ran.add(index)
         self.observe(index, result)
         flat, forms = list(leaves(result)), list(leaves(outlined))
-        if any(isinstance(leaf, Ghost) and isinstance(form, Form) for leaf, form in zip(flat, forms, strict=True)):
+        if any(
+            isinstance(leaf, Ghost) and isinstance(form, TensorSpec) for leaf, form in zip(flat, forms, strict=True)
+        ):
             raise SplitError("it used a tensor that its dry run did not use, and another stage holds it")
         for value in self.exports.get(index, ()):
-            if value.position >= len(forms) or not isinstance(forms[value.position], Form):
+            if value.position >= len(forms) or not isinstance(forms[value.position], TensorSpec):
                 raise SplitError("it did not return a tensor that it returned in its dry run")
             # The receiver repeats the glue that follows, so it must get the value before that glue changes it.
             # And a view of a weight would change with an asynchronous step.

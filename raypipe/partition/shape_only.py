@@ -18,7 +18,7 @@ _LARGE = 1 << 17  # elements
 _FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0)
 
 
-def hollow_zeros(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
+def virtual_zeros(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
     """Zeros that take no memory unless they are written to."""
     form = torch.empty(shape, dtype=dtype, device="meta")
     form = form if strides is None else torch.empty_strided(shape, strides, dtype=dtype, device="meta")
@@ -28,7 +28,7 @@ def hollow_zeros(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int
     return torch.empty(0, dtype=dtype).set_(pages.untyped_storage(), 0, form.shape, form.stride())
 
 
-class Hollow(TorchDispatchMode):
+class ShapeOnlyMode(TorchDispatchMode):
     """Floating-point operations on large tensors give hollow zeros. Masks, indices and all that is small stay real."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -41,7 +41,7 @@ class Hollow(TorchDispatchMode):
                 if len(written) == 1 and written[0].is_floating_point() and len(op._schema.returns) == 1:
                     return written[0]
             elif (forms := _forms(op, args, kwargs)) is not None:
-                return tree_map_only(Tensor, lambda form: hollow_zeros(form.shape, form.dtype, form.stride()), forms)
+                return tree_map_only(Tensor, lambda form: virtual_zeros(form.shape, form.dtype, form.stride()), forms)
         return op(*args, **kwargs)
 
 
@@ -56,7 +56,7 @@ def _forms(op: Any, args: Any, kwargs: Any) -> Any:
     return forms if isinstance(first, Tensor) and first.is_floating_point() else None
 
 
-def flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
+def count_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
     """The arithmetic of a matrix product, a convolution or an attention. Anything else counts as none."""
     name = op.overloadpacket.__name__
     if name in ("_linear_pointwise", "_grouped_mm", "grouped_mm_fallback"):

@@ -15,13 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from raypipe.errors import ConfigError
-from raypipe.ops.randomness import LayerDraws, private_randomness, python_state
+from raypipe.ops.randomness import FixedLayerDrop, isolated_rng, python_state
 from raypipe.partition.block_halves import children_of, diverted, may_be_halved
 from raypipe.partition.ghost import SHAPE_ONLY, Ghost, steering_inputs, written_inputs
-from raypipe.partition.graph import ModelGraph, Unit, Value, Weight
-from raypipe.partition.output_specs import Form, leaves, map_leaves, run_outlined
-from raypipe.partition.shape_only import Hollow, flops, hollow_zeros
-from raypipe.partition.units import Call, Units
+from raypipe.partition.graph import ActivationKey, ModelGraph, Unit, WeightSpec
+from raypipe.partition.output_specs import TensorSpec, leaves, map_leaves, run_outlined
+from raypipe.partition.shape_only import ShapeOnlyMode, count_flops, virtual_zeros
+from raypipe.partition.units import UnitCall, UnitDispatcher
 
 
 class _Inside(NamedTuple):
@@ -35,7 +35,7 @@ class _Input:
     name: str
 
 
-_Source = Value | _Inside | _Input | str
+_Source = ActivationKey | _Inside | _Input | str
 """Where a tensor's data comes from: a unit's output, a unit's inside, an input, or the parameter of that name."""
 
 
@@ -48,9 +48,9 @@ class _Record:
     begins_with: str | None = None
 
 
-def trace(
-    units: Units,
-    weights: dict[str, Weight],
+def trace_model(
+    units: UnitDispatcher,
+    weights: dict[str, WeightSpec],
     inputs: dict[Any, Any],
     result: Callable[[Any], Any],
     watched: Iterable[str] = (),
@@ -59,14 +59,14 @@ def trace(
 
     `result` picks the part of its output that is used. Each unit learns which of the `watched` inputs it reads.
     """
-    dry_run, draws = partial(_trace, units, weights, inputs, result, watched), LayerDraws(keep=True)
+    dry_run, draws = partial(_trace, units, weights, inputs, result, watched), FixedLayerDrop(keep=True)
     graph = dry_run(draws, {name for name, module in units.model.named_modules() if may_be_halved(name, module)})
     halved = {unit.module for unit in graph.units if unit.ends_with}
     if uncuttable := halved if draws.drawn or graph.draws_in_python else _uncuttable(graph):
         graph = dry_run(draws, halved - uncuttable)
     if not draws.drawn:
         return graph
-    always = {unit.module for unit in dry_run(LayerDraws(keep=False), set()).units}
+    always = {unit.module for unit in dry_run(FixedLayerDrop(keep=False), set()).units}
     marked: list[Unit] = []
     for unit in graph.units:
         # In the place of a dropped layer's output it may get what the code before that layer made of some parameters.
@@ -91,19 +91,19 @@ def _uncuttable(graph: ModelGraph) -> set[str]:
 
 
 def _trace(
-    units: Units,
-    weights: dict[str, Weight],
+    units: UnitDispatcher,
+    weights: dict[str, WeightSpec],
     inputs: dict[Any, Any],
     result: Callable[[Any], Any],
     watched: Iterable[str],
-    draws: LayerDraws,
+    draws: FixedLayerDrop,
     halved: set[str],
 ) -> ModelGraph:
     tracer = _Tracer(units.model, halved)
     tracer.sources |= {_storage(inputs[name]): frozenset({_Input(name)}) for name in watched}
     buffers = {buffer: buffer.clone() for buffer in units.model.buffers()}
     try:
-        with private_randomness(), torch.no_grad(), draws, Hollow(), tracer, units.handled_by(tracer.unit):
+        with isolated_rng(), torch.no_grad(), draws, ShapeOnlyMode(), tracer, units.handled_by(tracer.unit):
             untouched = python_state()
             used = result(units.call_model(inputs))
             draws_in_python = python_state() != untouched
@@ -137,7 +137,7 @@ class _Tracer(TorchDispatchMode):
         # The same for a block's code before its first half ends, which the second half repeats. None elsewhere.
         self.block_steering: set[_Source] | None = None
 
-    def unit(self, call: Call) -> Any:
+    def unit(self, call: UnitCall) -> Any:
         self.records.append(first := _Record(call.name, set(self.steering)))
         self.in_unit, self.block_steering = True, set() if call.name in self.halved else None
         with ExitStack() as stack:
@@ -148,7 +148,7 @@ class _Tracer(TorchDispatchMode):
         self.in_unit, self.block_steering = False, None
         return output
 
-    def _child(self, call: Call) -> Any:
+    def _child(self, call: UnitCall) -> Any:
         record, steering = self.records[-1], self.block_steering
         if steering is None or all(each.ndim < 2 for each in call.module.parameters()):
             if len(self.records) > 1 and self.records[-2].ends_with:
@@ -160,16 +160,16 @@ class _Tracer(TorchDispatchMode):
         self.records.append(_Record(record.module, self.steering | steering))
         return output
 
-    def _published(self, call: Call) -> Any:
+    def _published(self, call: UnitCall) -> Any:
         """Make the call, whose output ends the latest unit."""
         output, outlined = run_outlined(call)
         forms = list(leaves(outlined))
 
         def publish(position: int, leaf: Any) -> Any:
-            if not isinstance(forms[position], Form):
+            if not isinstance(forms[position], TensorSpec):
                 return leaf
             copy = leaf.clone()  # the original keeps its mark, in case the unit also stored it somewhere
-            self.sources[_storage(copy)] = frozenset({Value(len(self.records) - 1, position)})
+            self.sources[_storage(copy)] = frozenset({ActivationKey(len(self.records) - 1, position)})
             return copy
 
         return map_leaves(output, publish)
@@ -186,7 +186,7 @@ class _Tracer(TorchDispatchMode):
         sources = self._sources_of(inputs)
         if self.in_unit:
             self.records[-1].sources |= sources
-            self.records[-1].flops += flops(op, args, kwargs, result)
+            self.records[-1].flops += count_flops(op, args, kwargs, result)
             if self.block_steering is not None:
                 self.block_steering |= self._sources_of(steering_inputs(op, args, kwargs))
             sources = {_Inside(len(self.records) - 1)} if sources else set()
@@ -201,7 +201,7 @@ class _Tracer(TorchDispatchMode):
             self.sources[storage] = self.sources.get(storage, frozenset()) | sources
         return result
 
-    def graph(self, used: Iterable[Any], weights: dict[str, Weight]) -> ModelGraph:
+    def graph(self, used: Iterable[Any], weights: dict[str, WeightSpec]) -> ModelGraph:
         if not self.records:
             raise ConfigError(
                 f"{type(self.model).__name__} calls no submodule that has weights, so it can't be cut. Put its layers "
@@ -213,7 +213,7 @@ class _Tracer(TorchDispatchMode):
         bonds = set(range(1, len(self.records))) if self.glue_keeps_state else set()
         calls: Counter[str] = Counter()
         for index, record in enumerate(self.records):
-            reads = frozenset(each for each in record.sources if isinstance(each, Value) and each.unit < index)
+            reads = frozenset(each for each in record.sources if isinstance(each, ActivationKey) and each.unit < index)
             parameters = frozenset(each for each in record.sources if isinstance(each, str))
             inputs = frozenset(each.name for each in record.sources if isinstance(each, _Input))
             unit = Unit(record.module, calls[record.module], reads, parameters, record.flops, inputs=inputs)
@@ -231,7 +231,7 @@ class _Tracer(TorchDispatchMode):
         return {source for tensor in tensors for source in self.sources.get(_storage(tensor), ())}
 
     def _zeros(self, parameter: Ghost) -> Tensor:
-        zeros = hollow_zeros(parameter.shape, parameter.dtype)
+        zeros = virtual_zeros(parameter.shape, parameter.dtype)
         self.sources[_storage(zeros)] = frozenset({self.names[id(parameter)]})
         return zeros
 

@@ -12,7 +12,7 @@ from raypipe.errors import ConfigError
 from raypipe.models.transformers_internals import router_logits
 
 
-class Call(NamedTuple):
+class UnitCall(NamedTuple):
     """A call that the model is about to make."""
 
     name: str
@@ -25,14 +25,14 @@ class Call(NamedTuple):
         return self.forward(*self.args, **self.kwargs)
 
 
-Handler = Callable[[Call], Any]
+Handler = Callable[[UnitCall], Any]
 
 CROSS_MASK = "cross_attention_mask"
 """An input that goes to the decoder alone. Models otherwise take that mask from the encoder's."""
 _LISTS = (nn.ModuleList, nn.Sequential)
 
 
-class Units:
+class UnitDispatcher:
     """Routes a model's unit calls to a handler. The model's code and its parameter names stay as they are."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -78,8 +78,8 @@ class Units:
             self._handler = None  # a shared module called from inside a unit is part of that unit
             try:
                 if (collected := router_logits()) is None:
-                    return handler(Call(name, module, forward, args, kwargs))
-                output, logits = handler(Call(name, module, partial(_collecting, forward, collected), args, kwargs))
+                    return handler(UnitCall(name, module, forward, args, kwargs))
+                output, logits = handler(UnitCall(name, module, partial(_collecting, forward, collected), args, kwargs))
                 collected += logits
                 return output
             finally:

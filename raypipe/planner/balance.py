@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from raypipe.planner.forecast import PASS_SECONDS, SKIP_SECONDS, Setting
+from raypipe.planner.forecast import PASS_SECONDS, SKIP_SECONDS, CostModel
 from raypipe.planner.layout import is_delayed
 from raypipe.planner.tying import parts_ties, reunited, tied_units
 
@@ -26,7 +26,7 @@ class Load(NamedTuple):
 
 
 class Balancer:
-    def __init__(self, setting: Setting, recompute: bool) -> None:
+    def __init__(self, setting: CostModel, recompute: bool) -> None:
         """With `recompute`, a stage needs room for the activations of just one micro-batch in one segment."""
         self.setting, self.recompute, graph = setting, recompute, setting.job.graph
         self.points, self.units = graph.cut_points, len(graph.units)

@@ -4,19 +4,19 @@ from dataclasses import replace
 
 from raypipe.config import Config
 from raypipe.engine.job import Job
-from raypipe.engine.pipeline import Link
+from raypipe.engine.pipeline import LinkSpeed
 from raypipe.planner.balance import Layout
 from raypipe.planner.chart import chart
 from raypipe.planner.costs import NOMINAL
-from raypipe.planner.forecast import Setting, forecast
+from raypipe.planner.forecast import CostModel, forecast
 from raypipe.planner.hardware import Hardware
-from raypipe.planner.layout import given_layout, is_delayed
+from raypipe.planner.layout import check_layout, is_delayed
 from raypipe.planner.search import PlanSearch, excess
 from raypipe.planner.shapes import typical_and_largest
 from raypipe.schedules import SCHEDULES
-from raypipe.schedules.algorithms import ASYNC
+from raypipe.schedules.algorithms import ASYNC_SCHEDULE
 from raypipe.schedules.build import evaluation_program, training_program
-from raypipe.schedules.check import check
+from raypipe.schedules.check import check_program
 from raypipe.schedules.plan import Plan
 
 _HEAP_WASTE = 1.15  # activations come and go, and leave holes
@@ -26,14 +26,14 @@ def choose_plan(job: Job, hardware: Hardware) -> Plan:
     """The fastest plan that fits, or else the one that comes nearest. `job.config` has its devices resolved."""
     config = job.config
     agg = config.agg or _default_agg(job, hardware)
-    given_layout(config.updated(agg=agg), job.graph, config.pipeline_stages)
+    check_layout(config.updated(agg=agg), job.graph, config.pipeline_stages)
     setting = _counted(job, hardware, agg)
     if sum(setting.resident.values()) <= sum(setting.memory):  # or even one unit may be too much to time
         shape = hardware.bounded(typical_and_largest(job, agg * setting.replicas)[0])
         setting = replace(setting, timings=hardware.timings(shape), link=hardware.link)
     plan = _search(setting, _schedules(config), config.recompute, config.segments)
-    check(training_program(plan))
-    check(evaluation_program(plan))
+    check_program(training_program(plan))
+    check_program(evaluation_program(plan))
     return replace(plan, chart=chart(forecast(plan, setting)[1]))
 
 
@@ -59,14 +59,14 @@ def _default_agg(job: Job, hardware: Hardware) -> int:
     return most
 
 
-def _counted(job: Job, hardware: Hardware, agg: int) -> Setting:
+def _counted(job: Job, hardware: Hardware, agg: int) -> CostModel:
     """A setting in which all devices are nominal ones."""
     config, stages = job.config, job.config.pipeline_stages
     typical, largest = typical_and_largest(job, agg * config.workers // stages)
     usual, worst = hardware.bounded(typical), hardware.bounded(largest)
     counts = hardware.counts(usual)
     nominal = NOMINAL[config.device or "cpu"].timings(counts)
-    return Setting(
+    return CostModel(
         job=job,
         agg=agg,
         typical=counts,
@@ -77,26 +77,26 @@ def _counted(job: Job, hardware: Hardware, agg: int) -> Setting:
         timings=[nominal] * stages,
         memory=hardware.memory,
         baseline=hardware.baseline,
-        link=lambda first, second: Link(0.0, 1e10),
+        link=lambda first, second: LinkSpeed(0.0, 1e10),
     )
 
 
 def _search(
-    setting: Setting,
+    setting: CostModel,
     schedules: list[str],
     recompute: bool | list[int] | None,
     segments: int | None,
     polish: bool = True,
 ) -> Plan:
     search, config = PlanSearch(setting, recompute), setting.job.config
-    if given := given_layout(config, setting.job.graph, setting.stages):
+    if given := check_layout(config, setting.job.graph, setting.stages):
         return search.best([search.plan(schedule, Layout(*given)) for schedule in schedules])
     return search.run(schedules, segments, polish)
 
 
 def _schedules(config: Config) -> list[str]:
     if config.is_asynchronous:
-        return [ASYNC]
+        return [ASYNC_SCHEDULE]
     if config.alg in SCHEDULES:
         return [config.alg]
     if config.schedule in SCHEDULES:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from raypipe.schedules.plan import Work
+from raypipe.schedules.plan import PassCosts
 
 
 class Effort(NamedTuple):
@@ -32,7 +32,7 @@ class UnitCount(NamedTuple):
 class Timings(NamedTuple):
     """Seconds on one device."""
 
-    units: list[Work]
+    units: list[PassCosts]
     update: float
     """For each trained number: the gradient norm and the optimizer's step."""
 
@@ -49,7 +49,7 @@ class Speed(NamedTuple):
             busy = effort.flops / self.flops + effort.traffic / self.bytes_per_second
             return busy + effort.operations * self.operation_seconds
 
-        return Timings([Work(*map(seconds, count.efforts)) for count in counts], 32 / self.bytes_per_second)
+        return Timings([PassCosts(*map(seconds, count.efforts)) for count in counts], 32 / self.bytes_per_second)
 
 
 NOMINAL = {"cpu": Speed(1.2e11, 1.5e10, 5e-6), "cuda": Speed(13e12, 6e11, 4e-6)}

@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from raypipe.data.batching import Shape
+from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Job
 from raypipe.partition.output_specs import leaves
-from raypipe.partition.shape_only import Hollow, flops
+from raypipe.partition.shape_only import ShapeOnlyMode, count_flops
 from raypipe.planner.costs import Effort, UnitCount
 from raypipe.planner.walk import Trial, Walk
 
@@ -23,11 +23,11 @@ aten = torch.ops.aten
 _SPARSE = {aten.embedding, aten.index_add_, aten.index_put_}  # these touch a few rows of their first argument
 
 
-def count(job: Job, shape: Shape, device: torch.device) -> list[UnitCount]:
+def count(job: Job, shape: BatchShape, device: torch.device) -> list[UnitCount]:
     """On a CPU nothing large is computed or held, so any model can be counted, and for a GPU too."""
     with ExitStack() as stack:
         if device.type == "cpu":
-            stack.enter_context(Hollow())
+            stack.enter_context(ShapeOnlyMode())
             if job.config.device == "cuda":
                 stack.enter_context(_AsOnGpu())
         counts = Walk(job, shape, device, _count, hollow=device.type == "cpu").run()
@@ -68,7 +68,7 @@ class _Ledger(TorchDispatchMode):
         if not op.is_view and op is not aten._unsafe_view.default:
             sparse = op.overloadpacket in _SPARSE
             touched = [each for each in inputs + outputs if not (sparse and each.shape == args[0].shape)]
-            self._flops += flops(op, args, kwargs or {}, result)
+            self._flops += count_flops(op, args, kwargs or {}, result)
             self._traffic += sum(each.nbytes for each in touched)
             self._operations += 1
         self._known.update(each.untyped_storage() for each in inputs)

@@ -6,15 +6,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 from raypipe.engine.job import Job
-from raypipe.engine.pipeline import Link
+from raypipe.engine.pipeline import LinkSpeed
 from raypipe.engine.replicas import BUCKET_BYTES
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.planner.costs import Timings, UnitCount
 from raypipe.planner.staleness import Staleness
-from raypipe.schedules.algorithms import ASYNC
+from raypipe.schedules.algorithms import ASYNC_SCHEDULE
 from raypipe.schedules.build import training_timeline
-from raypipe.schedules.plan import Plan, Segment, StageForecast, Work
-from raypipe.schedules.program import Content, Instruction, Op, Parcel
+from raypipe.schedules.plan import PassCosts, Plan, Segment, StageForecast
+from raypipe.schedules.program import Instruction, MessageKey, MessageKind, Op
 from raypipe.schedules.simulate import Simulation, simulate
 
 # The Python of entering the model, and of skipping one unit.
@@ -22,7 +22,7 @@ PASS_SECONDS, SKIP_SECONDS = 5e-4, 5e-5
 
 
 @dataclass(frozen=True)
-class Setting:
+class CostModel:
     """All that a forecast needs besides the cuts and the schedule."""
 
     job: Job
@@ -33,13 +33,13 @@ class Setting:
     largest: list[UnitCount]
     bulk: float
     """From the micro-batch that was counted to the largest."""
-    work: list[Work]
+    work: list[PassCosts]
     """Counted, never timed."""
     timings: list[Timings]
     memory: list[int]
     baseline: list[int]
     """These three by stage."""
-    link: Callable[[int, int], Link]
+    link: Callable[[int, int], LinkSpeed]
 
     @property
     def stages(self) -> int:
@@ -72,9 +72,9 @@ class Setting:
         return Plan(segments, schedule, self.agg, graph.ties(segments), self.replicas)
 
 
-def forecast(plan: Plan, setting: Setting) -> tuple[Plan, Simulation]:
+def forecast(plan: Plan, setting: CostModel) -> tuple[Plan, Simulation]:
     """`plan` with its predictions filled in."""
-    graph, stale = setting.job.graph, Staleness(setting.job, plan) if plan.schedule == ASYNC else None
+    graph, stale = setting.job.graph, Staleness(setting.job, plan) if plan.schedule == ASYNC_SCHEDULE else None
     held = [graph.parameters(plan.segments[index] for index in plan.segments_on(stage)) for stage in range(plan.stages)]
     trained = [setting.trained(names) for names in held]
     costs = [_segment_cost(segment, setting) for segment in plan.segments]
@@ -88,11 +88,11 @@ def forecast(plan: Plan, setting: Setting) -> tuple[Plan, Simulation]:
     def tied(*stages: int) -> int:
         return 4 * sum(setting.trained(tie.parameters) for tie in plan.ties if set(stages) <= set(tie.stages))
 
-    def transit(parcel: Parcel, sender: int, receiver: int) -> float:
+    def transit(parcel: MessageKey, sender: int, receiver: int) -> float:
         if parcel.micro is not None:
             size = crossing.get((min(parcel.source, parcel.target), max(parcel.source, parcel.target)), 0.0)
         else:
-            size = tied(sender, receiver) if parcel.content in (Content.TIED_PART, Content.TIED_SUM) else 0
+            size = tied(sender, receiver) if parcel.content in (MessageKind.TIED_PART, MessageKind.TIED_SUM) else 0
         return setting.link(sender, receiver).seconds(size)
 
     def cost(instruction: Instruction) -> _SegmentCost:
@@ -143,7 +143,7 @@ def forecast(plan: Plan, setting: Setting) -> tuple[Plan, Simulation]:
 
 
 class _SegmentCost(NamedTuple):
-    times: Work
+    times: PassCosts
     recompute: bool
     is_last: bool
     inputs: float
@@ -171,7 +171,7 @@ class _SegmentCost(NamedTuple):
         return 0.0, -self.deferred
 
 
-def _segment_cost(segment: Segment, setting: Setting) -> _SegmentCost:
+def _segment_cost(segment: Segment, setting: CostModel) -> _SegmentCost:
     graph, span = setting.job.graph, slice(segment.first, segment.end)
     forward, inputs, weights = (each * setting.pace for each in _total(setting.timings[segment.stage].units[span]))
     counts = setting.largest[span]
@@ -185,11 +185,11 @@ def _segment_cost(segment: Segment, setting: Setting) -> _SegmentCost:
         sum(each.deferred for each in counts),
         max(each.scratch for each in counts),
     )
-    times = Work(forward + PASS_SECONDS + SKIP_SECONDS * segment.first, inputs, weights)
+    times = PassCosts(forward + PASS_SECONDS + SKIP_SECONDS * segment.first, inputs, weights)
     return _SegmentCost(
         times, segment.recompute, segment.end == len(graph.units), *(each * setting.bulk for each in sizes)
     )
 
 
-def _total(works: Sequence[Work]) -> Work:
-    return Work(*map(sum, zip(*works, strict=True)))
+def _total(works: Sequence[PassCosts]) -> PassCosts:
+    return PassCosts(*map(sum, zip(*works, strict=True)))

@@ -6,16 +6,16 @@ from typing import Any, Protocol
 import torch
 
 from raypipe.config import Config
-from raypipe.data.batching import Shape
+from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Job
 from raypipe.engine.memory import memory_in_use
-from raypipe.engine.pipeline import Link, Pipeline
+from raypipe.engine.pipeline import LinkSpeed, Pipeline
 from raypipe.errors import ConfigError
-from raypipe.io.cache import cached
+from raypipe.io.cache import cached_json
 from raypipe.planner.costs import NOMINAL, Timings, UnitCount, as_counts
 from raypipe.planner.counting import count
 from raypipe.planner.timing import time_units
-from raypipe.schedules.plan import Work
+from raypipe.schedules.plan import PassCosts
 
 UNLIMITED = 1 << 60
 _MEASURED_TOKENS = 4096  # more rows than this are extrapolated, so that measuring fits where training does
@@ -31,18 +31,18 @@ class Hardware(Protocol):
     baseline: list[int]
     """The bytes in use before any weight is loaded."""
 
-    def bounded(self, shape: Shape) -> Shape:
+    def bounded(self, shape: BatchShape) -> BatchShape:
         """`shape` with no more rows than `counts` and `timings` can take."""
 
-    def counts(self, shape: Shape) -> list[UnitCount]: ...
+    def counts(self, shape: BatchShape) -> list[UnitCount]: ...
 
-    def timings(self, shape: Shape) -> list[Timings]: ...
+    def timings(self, shape: BatchShape) -> list[Timings]: ...
 
-    def link(self, first: int, second: int) -> Link:
+    def link(self, first: int, second: int) -> LinkSpeed:
         """Between two workers."""
 
 
-class Measured:
+class MeasuredHardware:
     """Each kind of device and of link is measured once, and the results are cached."""
 
     def __init__(self, job: Job, pipeline: Pipeline) -> None:
@@ -51,34 +51,34 @@ class Measured:
         self._teams = [range(stage, config.workers, stages) for stage in range(stages)]
         self.memory = _caps(config) or [min(self.devices[worker].memory for worker in team) for team in self._teams]
         self.baseline = [self._on(team[0], ("baseline", _OVERHEAD), _baseline) for team in self._teams]
-        self._links: dict[bool, Link] = {}
+        self._links: dict[bool, LinkSpeed] = {}
 
-    def bounded(self, shape: Shape) -> Shape:
+    def bounded(self, shape: BatchShape) -> BatchShape:
         return shape._replace(rows=max(1, min(shape.rows, _MEASURED_TOKENS // shape.length)))
 
-    def counts(self, shape: Shape) -> list[UnitCount]:
+    def counts(self, shape: BatchShape) -> list[UnitCount]:
         return as_counts(self._on(0, ("counts", _recipe(self.job), shape), partial(count, self.job, shape)))
 
-    def timings(self, shape: Shape) -> list[Timings]:
+    def timings(self, shape: BatchShape) -> list[Timings]:
         key, measure = ("timings", _recipe(self.job), shape), partial(time_units, self.job, shape)
         by_team = ([self._on(worker, key, measure) for worker in team] for team in self._teams)
         slowest = (max(team, key=lambda timings: sum(map(sum, timings[0]))) for team in by_team)
-        return [Timings([Work(*unit) for unit in units], update) for units, update in slowest]
+        return [Timings([PassCosts(*unit) for unit in units], update) for units, update in slowest]
 
-    def link(self, first: int, second: int) -> Link:
+    def link(self, first: int, second: int) -> LinkSpeed:
         """One figure serves within a node, and one between nodes."""
         near, transport = self.devices[first].node == self.devices[second].node, self.job.config.transport
         assert transport is not None
         if near not in self._links:
             key = "link", transport, near, self.devices[first].kind
-            self._links[near] = Link(*cached(key, partial(self.pipeline.time_link, transport, first, second)))
+            self._links[near] = LinkSpeed(*cached_json(key, partial(self.pipeline.time_link, transport, first, second)))
         return self._links[near]
 
     def _on(self, worker: int, key: Any, function: Any) -> Any:
-        return cached((key, self.devices[worker].kind), partial(self.pipeline.on_device, worker, function))
+        return cached_json((key, self.devices[worker].kind), partial(self.pipeline.on_device, worker, function))
 
 
-class Described:
+class DescribedHardware:
     """Times come from counted arithmetic and traffic, at the speeds in the config's `hardware`."""
 
     def __init__(self, job: Job) -> None:
@@ -88,19 +88,19 @@ class Described:
         self.speeds = [nominal._replace(flops=each * 1e12) for each in tflops]
         self.memory, self.baseline = _caps(config) or [UNLIMITED] * stages, [0] * stages
 
-    def bounded(self, shape: Shape) -> Shape:
+    def bounded(self, shape: BatchShape) -> BatchShape:
         return shape
 
-    def counts(self, shape: Shape) -> list[UnitCount]:
+    def counts(self, shape: BatchShape) -> list[UnitCount]:
         key = "described", self.job.config.device, _recipe(self.job), shape, torch.__version__
-        return as_counts(cached(key, partial(count, self.job, shape, torch.device("cpu"))))
+        return as_counts(cached_json(key, partial(count, self.job, shape, torch.device("cpu"))))
 
-    def timings(self, shape: Shape) -> list[Timings]:
+    def timings(self, shape: BatchShape) -> list[Timings]:
         counts = self.counts(shape)
         return [speed.timings(counts) for speed in self.speeds]
 
-    def link(self, first: int, second: int) -> Link:
-        return Link(5e-5, self.job.config.hardware.link or 10e9)
+    def link(self, first: int, second: int) -> LinkSpeed:
+        return LinkSpeed(5e-5, self.job.config.hardware.link or 10e9)
 
 
 def _caps(config: Config) -> list[int] | None:
@@ -121,7 +121,7 @@ def _baseline(device: torch.device) -> int:
 
 def _recipe(job: Job) -> Any:
     """All that costs depend on, besides the device and the shape."""
-    config, sample = job.config, job.task.sample(Shape(1, 2, 1), padded=False)
+    config, sample = job.config, job.task.sample(BatchShape(1, 2, 1), padded=False)
     forms = [getattr(each, "shape", None) for each in sample.inputs.values()]
     return (
         job.model.identity,

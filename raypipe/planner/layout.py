@@ -2,13 +2,13 @@
 
 from raypipe.config import Config
 from raypipe.errors import ConfigError
-from raypipe.messages import typed_list
+from raypipe.messages import format_list_setting
 from raypipe.partition.graph import ModelGraph
 from raypipe.planner.tying import parts_ties, reunited, tied_placement, tied_units
-from raypipe.schedules.algorithms import ALGORITHMS
+from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 
 
-def given_layout(config: Config, graph: ModelGraph, stages: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+def check_layout(config: Config, graph: ModelGraph, stages: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     """The cuts and the placement that the user fixed, or None if they are for the planner to choose."""
     if config.alg == "ddp":
         return (), (0,)
@@ -62,9 +62,9 @@ def _check_ties(config: Config, graph: ModelGraph, cuts: tuple[int, ...], placem
     name = next(name for name in parted if graph.weights[name].trained)
     more_cuts, returning = reunited(graph, groups, cuts, placement)
     if working := tied_placement(groups, cuts, stages):
-        fix = f"Set placement={typed_list(working)}, or cuts=auto"
+        fix = f"Set placement={format_list_setting(working)}, or cuts=auto"
     elif len(set(returning)) == stages:
-        fix = f"Set cuts={typed_list(graph.units[cut].name for cut in more_cuts)} placement={typed_list(returning)}"
+        fix = f"Set cuts={format_list_setting(graph.units[cut].name for cut in more_cuts)} placement={format_list_setting(returning)}"
     else:
         fix = "Set cuts=auto"
     raise ConfigError(
@@ -74,7 +74,7 @@ def _check_ties(config: Config, graph: ModelGraph, cuts: tuple[int, ...], placem
 
 
 def is_delayed(config: Config) -> bool:
-    return config.is_asynchronous and ALGORITHMS[config.alg].delayed
+    return config.is_asynchronous and ASYNC_ALGORITHMS[config.alg].delayed
 
 
 def _check_delay(config: Config, segments: int) -> None:

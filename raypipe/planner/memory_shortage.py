@@ -7,7 +7,7 @@ from raypipe.planner.search import excess
 from raypipe.schedules.plan import Plan
 
 
-def shortage(plan: Plan, job: Job, memory: Sequence[int]) -> str | None:
+def describe_shortage(plan: Plan, job: Job, memory: Sequence[int]) -> str | None:
     over, stage = max((over, stage) for stage, over in enumerate(excess(plan, memory)))
     if not over:
         return None
@@ -28,14 +28,14 @@ def shortage(plan: Plan, job: Job, memory: Sequence[int]) -> str | None:
         "lower data.max_length": config.data.max_length is not None,
     }
     helpful = [remedy for remedy, applies in remedies.items() if applies] or ["raise memory"]
-    need, lack, room = map(show_bytes, (plan.forecast[stage].memory, over, memory[stage]))
+    need, lack, room = map(format_bytes, (plan.forecast[stage].memory, over, memory[stage]))
     return (
         f"Stage {stage} is predicted to need {need}, which is {lack} more than its {room} of memory. "
         f"To fit, {', or '.join(helpful)}."
     )
 
 
-def show_bytes(count: int) -> str:
+def format_bytes(count: int) -> str:
     unit, size = next(
         ((unit, size) for unit, size in (("GiB", 2**30), ("MiB", 2**20)) if count >= size), ("KiB", 2**10)
     )

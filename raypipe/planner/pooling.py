@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raypipe.engine.job import SMALL, Job
+from raypipe.engine.job import PROBE_SHAPE, Job
 from raypipe.models.loading import CPU
-from raypipe.ops.randomness import private_randomness
+from raypipe.ops.randomness import isolated_rng
 from raypipe.partition.output_specs import leaves
 from raypipe.partition.segment import SegmentModel
-from raypipe.partition.units import Units
-from raypipe.preflight.dummy_weights import random_pool, with_stand_ins
-from raypipe.preflight.split import is_affordable
+from raypipe.partition.units import UnitDispatcher
+from raypipe.preflight.dummy_weights import dummy_weight_pool, load_dummy_model
+from raypipe.preflight.split import is_small_enough_to_verify
 
 
 def pooled_units(job: Job) -> set[int]:
@@ -29,11 +29,11 @@ def pooled_units(job: Job) -> set[int]:
         if type(first) is Tensor and first.ndim == 3 and first.shape[1] > 1 and first.requires_grad:
             first.register_hook(lambda gradient: note(index, gradient))
 
-    if job.train.targets.max() > 1 or not job.graph.learning or not is_affordable(job):
+    if job.train.targets.max() > 1 or not job.graph.learning or not is_small_enough_to_verify(job):
         return found
-    with private_randomness(), torch.enable_grad(), suppress(Exception):  # not every model runs on made-up weights
-        units = Units(with_stand_ins(job, random_pool(job), set(job.graph.weights)))
-        whole, batch = SegmentModel(units, job.graph, 0, len(job.graph.units), CPU), job.task.sample(SMALL, False)
+    with isolated_rng(), torch.enable_grad(), suppress(Exception):  # not every model runs on made-up weights
+        units = UnitDispatcher(load_dummy_model(job, dummy_weight_pool(job), set(job.graph.weights)))
+        whole, batch = SegmentModel(units, job.graph, 0, len(job.graph.units), CPU), job.task.sample(PROBE_SHAPE, False)
         whole.observe = observe
         objective = job.task.loss(
             job.task.prediction(whole(batch.inputs, [], {}, 0).result), batch.labels, 1.0

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from raypipe.errors import ConfigError
 from raypipe.planner.balance import Balancer, Layout, Load
-from raypipe.planner.forecast import Setting, forecast
+from raypipe.planner.forecast import CostModel, forecast
 from raypipe.planner.placements import PLACEMENTS, segment_counts
 from raypipe.planner.tying import without_inner_cuts
 from raypipe.schedules import SCHEDULES
-from raypipe.schedules.algorithms import ASYNC
+from raypipe.schedules.algorithms import ASYNC_SCHEDULE
 from raypipe.schedules.plan import Plan
 
 # The effort is bounded by a count and not by a clock, so that the result repeats.
@@ -21,7 +21,7 @@ _SEGMENT_TAX = 0.01  # for each further segment a stage: they add transfers and 
 
 
 class PlanSearch:
-    def __init__(self, setting: Setting, recompute: bool | list[int] | None) -> None:
+    def __init__(self, setting: CostModel, recompute: bool | list[int] | None) -> None:
         self.setting, self.recompute = setting, recompute
         self._plans: dict[tuple[str, Layout], Plan] = {}
         self._balanced: dict[tuple[str, int], list[tuple[Load, Layout]]] = {}
@@ -35,7 +35,7 @@ class PlanSearch:
         counts = (
             [segments] if segments else segment_counts(self.setting.stages, len(self.setting.job.graph.cut_points) + 1)
         )
-        families = {name: _UNFLUSHED if name == ASYNC else SCHEDULES[name].placements for name in schedules}
+        families = {name: _UNFLUSHED if name == ASYNC_SCHEDULE else SCHEDULES[name].placements for name in schedules}
         starts = {name: self._starts(families[name], counts, segments) for name in schedules}
         if not any(starts.values()):  # too few pieces for this schedule's own placements
             starts = {name: self._starts(["straight", "mixed"], counts, segments) for name in schedules}
@@ -135,7 +135,7 @@ class PlanSearch:
         return self.plan(schedule, layout)
 
     def _forecast(self, schedule: str, layout: Layout, recompute: set[int]) -> Plan:
-        slots = self.setting.agg if schedule != ASYNC else 3 * (len(layout.placement) + 2 * self.setting.agg)
+        slots = self.setting.agg if schedule != ASYNC_SCHEDULE else 3 * (len(layout.placement) + 2 * self.setting.agg)
         self._budget -= 3 * slots * len(layout.placement) + 200
         return forecast(self.setting.plan(schedule, *layout, recompute), self.setting)[0]
 

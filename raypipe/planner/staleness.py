@@ -5,9 +5,9 @@ from dataclasses import replace
 from raypipe.engine.job import Job
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.optim.prediction import GROUP_BYTES
-from raypipe.schedules.algorithms import ALGORITHMS, Predictor
+from raypipe.schedules.algorithms import ASYNC_ALGORITHMS, Predictor
 from raypipe.schedules.build import training_timeline
-from raypipe.schedules.merge import Timed
+from raypipe.schedules.merge import TimedInstruction
 from raypipe.schedules.plan import Plan
 from raypipe.schedules.program import Instruction, Op
 from raypipe.schedules.simulate import Simulation
@@ -18,7 +18,7 @@ _COPY, _GAP, _PREDICTION, _PENALTY, _WATCH = 0.3, 0.3, 1.0, 3.0, 1.1
 
 class Staleness:
     def __init__(self, job: Job, plan: Plan) -> None:
-        self.job, self.plan, self.algorithm = job, plan, ALGORITHMS[job.config.alg]
+        self.job, self.plan, self.algorithm = job, plan, ASYNC_ALGORITHMS[job.config.alg]
         self.keeps = self.algorithm.keeps(job.config.log_gap)
         self.bundles = job.graph.bundles(plan.segments)
         self.led = [0] * len(plan.segments)
@@ -42,7 +42,7 @@ class Staleness:
         for each, start, end in simulation.timeline:
             busy[each.stage] += end - start if first < each.step <= last else 0
         timeline = [
-            Timed(each, max(start - origin, 0), min(end - origin, seconds))
+            TimedInstruction(each, max(start - origin, 0), min(end - origin, seconds))
             for each, start, end in simulation.timeline
             if origin < end and start < origin + seconds
         ]

@@ -9,30 +9,30 @@ from typing import Any
 import torch
 from torch import nn
 
-from raypipe.data.batching import Shape
+from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Job
 from raypipe.optim.norm import squared_norm
-from raypipe.optim.optimizers import Optimizer
+from raypipe.optim.optimizers import StageOptimizer
 from raypipe.planner.costs import Timings
 from raypipe.planner.pooling import pooled_units
 from raypipe.planner.walk import Trial, Walk
-from raypipe.schedules.plan import Work
+from raypipe.schedules.plan import PassCosts
 
 _MOST_REPEATS = 7
 _ENOUGH_SECONDS = 0.7
 
 
-def time_units(job: Job, shape: Shape, device: torch.device) -> Timings:
+def time_units(job: Job, shape: BatchShape, device: torch.device) -> Timings:
     walk = Walk(job, shape, device, partial(_time, device), pooled=pooled_units(job) if device.type == "cpu" else ())
     return Timings(walk.run(), _update_seconds(job, device))
 
 
-def _time(device: torch.device, trial: Trial, output: Any) -> Work:
+def _time(device: torch.device, trial: Trial, output: Any) -> PassCosts:
     list(trial(True))  # the first run builds kernels and faults memory in
     runs: list[list[float]] = []
     while len(runs) < _MOST_REPEATS and sum(map(sum, runs)) < _ENOUGH_SECONDS:
         runs.append([end - start for start, end in pairwise(_now(device) for _ in trial(True))])
-    return Work(*map(statistics.median_low, zip(*runs, strict=True)))
+    return PassCosts(*map(statistics.median_low, zip(*runs, strict=True)))
 
 
 def _update_seconds(job: Job, device: torch.device) -> float:
@@ -40,7 +40,7 @@ def _update_seconds(job: Job, device: torch.device) -> float:
     weight = nn.Parameter(
         torch.ones(min(max(size // 1024, 64), 65536 if device.type == "cuda" else 4096), 1024, device=device)
     )
-    optimizer, timings = Optimizer({"weight": weight}, job.config.optimizer), []
+    optimizer, timings = StageOptimizer({"weight": weight}, job.config.optimizer), []
     for _ in range(3):
         weight.grad = gradient = torch.ones_like(weight)
         start = _now(device)

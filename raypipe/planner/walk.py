@@ -7,18 +7,18 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from raypipe.data.batching import Shape
+from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Job
 from raypipe.engine.passes import autocast
 from raypipe.models.loading import as_ghost, load_skeleton, set_weights
-from raypipe.models.patches import tune
+from raypipe.models.patches import patch_model
 from raypipe.ops.lazy_logits import LazyLogits
-from raypipe.ops.randomness import LayerDraws, private_randomness
+from raypipe.ops.randomness import FixedLayerDrop, isolated_rng
 from raypipe.partition.block_halves import diverted
-from raypipe.partition.graph import Weight
+from raypipe.partition.graph import WeightSpec
 from raypipe.partition.output_specs import leaves, map_leaves
-from raypipe.partition.shape_only import hollow_zeros
-from raypipe.partition.units import Call
+from raypipe.partition.shape_only import virtual_zeros
+from raypipe.partition.units import UnitCall
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Walk(Generic[T]):
     def __init__(
         self,
         job: Job,
-        shape: Shape,
+        shape: BatchShape,
         device: torch.device,
         examine: Callable[[Trial, Any], T],
         hollow: bool = False,
@@ -40,20 +40,20 @@ class Walk(Generic[T]):
     ) -> None:
         self.job, self.device, self.examine, self.hollow, self.pooled = job, device, examine, hollow, pooled
         self.model, _ = load_skeleton(job.model, job.config, device)
-        self.units, self.backlog = tune(self.model, job.graph, job.task.lazy_logits)
+        self.units, self.backlog = patch_model(self.model, job.graph, job.task.lazy_logits)
         self.batch = job.task.sample(shape, padded=job.train.is_ragged).to(device)
         self.results: list[T] = []
         self.seen: dict[Any, tuple[list[T], Any]] = {}
 
     def run(self) -> list[T]:
-        draws = LayerDraws(keep=True) if self.job.graph.drops_layers else torch.enable_grad()
-        with private_randomness(), torch.enable_grad(), draws, autocast(self.device, self.job.dtype):
+        draws = FixedLayerDrop(keep=True) if self.job.graph.drops_layers else torch.enable_grad()
+        with isolated_rng(), torch.enable_grad(), draws, autocast(self.device, self.job.dtype):
             self._set(self.job.graph.glue_parameters, self._made_up)
             with self.units.handled_by(self._unit):
                 self.units.call_model(self.batch.inputs)
         return self.results
 
-    def _unit(self, call: Call) -> Any:
+    def _unit(self, call: UnitCall) -> Any:
         graph, index = self.job.graph, len(self.results)
         span = range(index, index + 1 + bool(graph.units[index].ends_with))
         units, pooled = [graph.units[each] for each in span], [each in self.pooled for each in span]
@@ -86,7 +86,7 @@ class Walk(Generic[T]):
 
         return map_leaves(output, onward)
 
-    def _trial(self, call: Call, is_pooled: bool, split: bool) -> Iterator[None]:
+    def _trial(self, call: UnitCall, is_pooled: bool, split: bool) -> Iterator[None]:
         args, kwargs = map_leaves((call.args, call.kwargs), _fresh)
         with self.backlog.holding("trial" if split else None):
             yield
@@ -106,25 +106,25 @@ class Walk(Generic[T]):
                 self.backlog.finish("trial")
         yield
 
-    def _set(self, names: Iterable[str], make: Callable[[str, Weight], Tensor]) -> None:
+    def _set(self, names: Iterable[str], make: Callable[[str, WeightSpec], Tensor]) -> None:
         set_weights(self.model, {name: self.job.graph.weights[name] for name in sorted(names)}, make)
 
-    def _made_up(self, _: str, weight: Weight) -> Tensor:
+    def _made_up(self, _: str, weight: WeightSpec) -> Tensor:
         if self.hollow or not weight.dtype.is_floating_point:
-            parameter = nn.Parameter(hollow_zeros(weight.shape, weight.dtype).to(self.device), weight.trained)
+            parameter = nn.Parameter(virtual_zeros(weight.shape, weight.dtype).to(self.device), weight.trained)
         else:
             values = torch.empty(weight.shape, dtype=weight.dtype, device=self.device)
             parameter = nn.Parameter(values.uniform_(-0.02, 0.02), weight.trained)
         if self.hollow and weight.trained:
-            parameter.grad = hollow_zeros(weight.shape, weight.dtype)
+            parameter.grad = virtual_zeros(weight.shape, weight.dtype)
         return parameter
 
 
-def _halves(block: Call, child: str, output: Any) -> list[tuple[Call, Any]]:
+def _halves(block: UnitCall, child: str, output: Any) -> list[tuple[UnitCall, Any]]:
     """Each half as a call of its own, with its output."""
-    found: list[tuple[Call, Any]] = []
+    found: list[tuple[UnitCall, Any]] = []
 
-    def note(call: Call) -> Any:
+    def note(call: UnitCall) -> Any:
         found.append((call, call.run()))
         return found[0][1]
 

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raypipe.data.batching import Shape
+from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Job
-from raypipe.generation.segment_decoder import Lane, Order, has_plain_cache
+from raypipe.generation.segment_decoder import DecodeRequest, SegmentDecoder, has_plain_cache
 from raypipe.messages import first_line
-from raypipe.ops.randomness import private_randomness
-from raypipe.partition.units import Units
-from raypipe.preflight.dummy_weights import random_pool, split_stand_ins, with_stand_ins
+from raypipe.ops.randomness import isolated_rng
+from raypipe.partition.units import UnitDispatcher
+from raypipe.preflight.dummy_weights import dummy_weight_pool, load_dummy_model, load_dummy_stages
 from raypipe.schedules.plan import Plan
-from raypipe.tasks.base import MicroBatch, Request
+from raypipe.tasks.base import CollateOptions, MicroBatch
 from raypipe.tasks.language_model import LanguageModel
 from raypipe.transports.base import Message
 
@@ -24,17 +24,19 @@ _TOLERANCE = 2e-5
 @torch.no_grad()
 def why_not_packable(job: Job, task: LanguageModel) -> str:
     """Packed, two examples must get the logits that each gets alone, and the second none of the first's influence."""
-    first, second = (task.sample_sequences(shape, padded=False)[-1] for shape in (Shape(1, 7, 4), Shape(2, 5, 3)))
+    first, second = (
+        task.sample_sequences(shape, padded=False)[-1] for shape in (BatchShape(1, 7, 4), BatchShape(2, 5, 3))
+    )
     other = {name: np.roll(each, 1) if name.endswith("input_ids") else each for name, each in first.items()}
-    with private_randomness():
-        units = Units(with_stand_ins(job, random_pool(job), set(job.graph.weights)).eval())
+    with isolated_rng():
+        units = UnitDispatcher(load_dummy_model(job, dummy_weight_pool(job), set(job.graph.weights)).eval())
 
         def logits(batch: MicroBatch) -> Tensor:
             return units.call_model(batch.inputs)["logits"][0]
 
         try:
             alone = [logits(task.assemble([each], labelled=False)) for each in (first, second)]
-            together, changed = (logits(task.pack([[each, second]], Request())) for each in (first, other))
+            together, changed = (logits(task.pack([[each, second]], CollateOptions())) for each in (first, other))
             tail = slice(len(alone[0]), None)
             is_apart = _close(together, torch.cat(alone), _TOLERANCE) and _close(changed[tail], together[tail], 1e-6)
             return task.why_unpackable() or ("" if is_apart else "its examples would affect each other")
@@ -42,23 +44,26 @@ def why_not_packable(job: Job, task: LanguageModel) -> str:
             return f"it does not take the inputs that keep examples apart ({first_line(error):.100})"
 
 
-def caches_work(job: Job, plan: Plan) -> bool:
+def supports_segment_caches(job: Job, plan: Plan) -> bool:
     """Whether a few steps of beam search give the same logits with a cache in each segment as with none."""
-    with private_randomness():
-        models, passes = split_stand_ins(job, plan, random_pool(job))
+    with isolated_rng():
+        models, passes = load_dummy_stages(job, plan, dummy_weight_pool(job))
     for model in models:
         model.eval()
     if job.graph.bonds or not has_plain_cache(models[0]):
         return False
-    ids = job.task.sample(Shape(2, 6, 3), padded=False).inputs["input_ids"].flatten().numpy()
+    ids = job.task.sample(BatchShape(2, 6, 3), padded=False).inputs["input_ids"].flatten().numpy()
     prompts, start = [ids[:6], ids[6:10]], ids[:2, None]
     orders = [
-        Order(0, start, None),
-        *(Order(None, ids[at : at + 4, None], np.array(each)) for at, each in enumerate([(0, 0, 1, 1), (1, 0, 3, 3)])),
+        DecodeRequest(0, start, None),
+        *(
+            DecodeRequest(None, ids[at : at + 4, None], np.array(each))
+            for at, each in enumerate([(0, 0, 1, 1), (1, 0, 3, 3)])
+        ),
     ]
 
     def logits(with_cache: bool) -> Tensor:
-        lanes, found = [Lane(passes[index], prompts, with_cache) for index in sorted(passes)], []
+        lanes, found = [SegmentDecoder(passes[index], prompts, with_cache) for index in sorted(passes)], []
         for order in orders:
             inboxes: dict[int, dict[int, Message]] = defaultdict(dict)
             for index, lane in enumerate(lanes):

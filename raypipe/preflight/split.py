@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raypipe.engine.job import SMALL, Job
-from raypipe.engine.passes import Flight
+from raypipe.engine.job import PROBE_SHAPE, Job
+from raypipe.engine.passes import MicroBatchState
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
 from raypipe.models.loading import CPU
-from raypipe.ops.randomness import private_randomness
+from raypipe.ops.randomness import isolated_rng
 from raypipe.partition.output_specs import leaves
 from raypipe.partition.segment import SegmentModel
-from raypipe.partition.units import Units
-from raypipe.preflight.dummy_weights import random_pool, split_stand_ins, with_stand_ins
+from raypipe.partition.units import UnitDispatcher
+from raypipe.preflight.dummy_weights import dummy_weight_pool, load_dummy_model, load_dummy_stages
 from raypipe.schedules.plan import Plan
 from raypipe.transports.base import Message
 
@@ -30,17 +30,17 @@ Findings = dict[str, Tensor]
 """By module in running order: its output, then the loss, then the gradients."""
 
 
-def is_affordable(job: Job) -> bool:
+def is_small_enough_to_verify(job: Job) -> bool:
     parameters = sum(weight.size for weight in job.graph.weights.values())
     return parameters <= _MOST_PARAMETERS and sum(unit.flops for unit in job.graph.units) <= _MOST_FLOPS
 
 
-def rehearse(job: Job, plan: Plan) -> bool:
+def verify_split(job: Job, plan: Plan) -> bool:
     """Refuse the run if the split changes the result. Return whether there was a result to compare with."""
     job = replace(job, task=copy.copy(job.task))
     job.task.smoothing = 0.0  # or the model's own loss could not be compared
-    with private_randomness(), torch.enable_grad():
-        pool = random_pool(job)
+    with isolated_rng(), torch.enable_grad():
+        pool = dummy_weight_pool(job)
         try:
             expected = _unsplit(job, pool)
         except ConfigError:
@@ -68,11 +68,11 @@ def _refusal(job: Job, reason: str) -> ConfigError:
 
 
 def _unsplit(job: Job, pool: Tensor) -> Findings:
-    model = with_stand_ins(job, pool, set(job.graph.weights))
-    whole = SegmentModel(Units(model), job.graph, 0, len(job.graph.units), CPU)  # for its seeds
+    model = load_dummy_model(job, pool, set(job.graph.weights))
+    whole = SegmentModel(UnitDispatcher(model), job.graph, 0, len(job.graph.units), CPU)  # for its seeds
     findings: Findings = {}
     _observe(whole, findings)
-    batch = job.task.sample(SMALL, padded=True)
+    batch = job.task.sample(PROBE_SHAPE, padded=True)
     loss = job.task.loss(job.task.prediction(whole(batch.inputs, [], {}, _SEED).result), batch.labels, 1.0)
     if loss.objective is not None and loss.objective.requires_grad:
         loss.objective.backward()
@@ -93,13 +93,13 @@ def _unsplit(job: Job, pool: Tensor) -> Findings:
 
 
 @torch.no_grad()
-def _require_causal(job: Job, units: Units, key: str) -> None:
+def _require_causal(job: Job, units: UnitDispatcher, key: str) -> None:
     """A model that sees the token that it is to predict would reach a perfect loss, and learn nothing."""
-    inputs, model = job.task.sample(SMALL, padded=False).inputs, units.model.eval()
+    inputs, model = job.task.sample(PROBE_SHAPE, padded=False).inputs, units.model.eval()
     changed = inputs | {key: torch.cat([inputs[key][:, :-2], inputs[key][:, -2:] + 1], dim=1)}
 
     def early_logits(arguments: dict[Any, Any]) -> Tensor:
-        with private_randomness():
+        with isolated_rng():
             return units.call_model(arguments)["logits"][:, :-2]
 
     first, second = early_logits(inputs), early_logits(changed)
@@ -112,12 +112,12 @@ def _require_causal(job: Job, units: Units, key: str) -> None:
 
 
 def _split(job: Job, plan: Plan, pool: Tensor) -> Findings:
-    models, passes = split_stand_ins(job, plan, pool)
+    models, passes = load_dummy_stages(job, plan, pool)
     findings: Findings = {}
     for each in passes.values():
         _observe(each.model, findings)
 
-    flights = [Flight(job.task.sample(SMALL, padded=True), _SEED, 1.0, {}) for _ in plan.segments]
+    flights = [MicroBatchState(job.task.sample(PROBE_SHAPE, padded=True), _SEED, 1.0, {}) for _ in plan.segments]
     for index, flight in enumerate(flights):
         for target, (tensors, note) in passes[index].forward(flight).items():
             flights[target].received[index] = Message({key: each.clone() for key, each in tensors.items()}, note)

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from raypipe.errors import ConfigError
-from raypipe.io.job_paths import lasting
+from raypipe.io.job_paths import output_location
 from raypipe.io.storage import Location
-from raypipe.messages import suggestion
+from raypipe.messages import did_you_mean
 from raypipe.results.loading import Folder, places_of
 
 Names = str | Sequence[str]
@@ -42,7 +42,7 @@ def write_report(
     if not _listed(by):
         raise ConfigError("--by names nothing. Name a setting, as in --by alg,batch.")
     study = Study.of(places, _listed(by), _listed(metrics), score)
-    race, folder = Race.of(study, target, baseline), places[0] / "report" if out is None else lasting(out)
+    race, folder = Race.of(study, target, baseline), places[0] / "report" if out is None else output_location(out)
     if folder.is_file():
         raise ConfigError(f"{folder} is a file. Name a folder with --out.")
     unfinished = "No trial is done, so this reports those that are unfinished." * (
@@ -73,5 +73,5 @@ def _listed(names: Names) -> list[str]:
 
 def _chosen(option: str, names: Names, known: Iterable[str]) -> list[str]:
     for name in (each for each in _listed(names) or [""] if each not in known):
-        raise ConfigError(f"{option} can't be '{name}'.{suggestion(name, known)} Choose from: {', '.join(known)}.")
+        raise ConfigError(f"{option} can't be '{name}'.{did_you_mean(name, known)} Choose from: {', '.join(known)}.")
     return list(dict.fromkeys(_listed(names)))

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 
 from raypipe.report.formats import printable
 from raypipe.report.study import Study, described
-from raypipe.schedules.algorithms import ALGORITHMS
+from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 
 STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -58,7 +58,11 @@ class Panel(NamedTuple):
 
 def _place(alg: str) -> int:
     """A synonym has the place of the algorithm that it stands for."""
-    same = (at for at, name in enumerate(_COLOURS) if name == alg or ALGORITHMS.get(name, 0) == ALGORITHMS.get(alg, 1))
+    same = (
+        at
+        for at, name in enumerate(_COLOURS)
+        if name == alg or ASYNC_ALGORITHMS.get(name, 0) == ASYNC_ALGORITHMS.get(alg, 1)
+    )
     return next(same, zlib.crc32(alg.encode()) % len(_COLOURS))
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raypipe.errors import ConfigError
 from raypipe.io.storage import Location
-from raypipe.messages import suggestion
+from raypipe.messages import did_you_mean
 from raypipe.results.loading import gather
 from raypipe.results.metric_names import headline
 from raypipe.results.tables import metrics_of, read_table
@@ -136,5 +136,5 @@ def _on_set_of(score: str, evals: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _check(option: str, names: Sequence[str], known: Sequence[str], fix: str) -> None:
     for name in (each for each in names if each not in known):
-        hint = suggestion(next((each for each in known if each.endswith(f".{name}")), name), known)
+        hint = did_you_mean(next((each for each in known if each.endswith(f".{name}")), name), known)
         raise ConfigError(f"{option} can't take {name}.{hint} {fix}")

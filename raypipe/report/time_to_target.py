@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from raypipe.errors import ConfigError
-from raypipe.messages import suggestion
+from raypipe.messages import did_you_mean
 from raypipe.report.formats import Table
 from raypipe.report.study import UNSHARED, Study, described
 from raypipe.results.metric_names import axis_label, is_higher_better
@@ -27,7 +27,7 @@ class Race:
         trials, algs = study.trials, list(study.trials["alg"].unique())
         if baseline is not None and baseline not in algs:
             raise ConfigError(
-                f"--baseline {baseline} was not run.{suggestion(baseline, algs)} Choose from: {', '.join(algs)}."
+                f"--baseline {baseline} was not run.{did_you_mean(baseline, algs)} Choose from: {', '.join(algs)}."
             )
         if target is not None and not (study.has_curves and math.isfinite(target)):
             raise ConfigError(

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 import matplotlib
 
-from raypipe.io.atomic import replacing, write_text
+from raypipe.io.atomic import atomic_write, write_text
 from raypipe.io.storage import Location
 from raypipe.report.canvas import STYLE, Plot
 from raypipe.report.comparisons import comparisons
@@ -60,7 +60,7 @@ def _drawn(plot: Plot, folder: Location, forms: Sequence[str]) -> tuple[Any, ...
         plot.figure.savefig(buffer := io.BytesIO(), format=form)
         contents[form] = buffer.getvalue()
     for form in forms:
-        with replacing(folder / f"{plot.name}.{form}") as scratch:
+        with atomic_write(folder / f"{plot.name}.{form}") as scratch:
             scratch.write_bytes(contents[form])
     return plot, round(plot.figure.get_figwidth() * _PIXELS_PER_INCH), base64.b64encode(contents["png"]).decode()
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from raypipe.errors import ConfigError
-from raypipe.io.job_paths import lasting
+from raypipe.io.job_paths import output_location
 from raypipe.io.storage import Location, Remote
-from raypipe.results.sweep_tables import RESULTS, SweepTables
-from raypipe.results.tables import Row
+from raypipe.results.sweep_tables import RESULTS_FILE, SweepTables
+from raypipe.results.tables import TableRow
 from raypipe.results.trial_rows import USUAL, evals_table, results_table, trial_rows
 
 if TYPE_CHECKING:
@@ -33,12 +33,12 @@ def load_evals(*folders: Folder | Iterable[Folder]) -> "pd.DataFrame":
 
 def places_of(folders: Iterable[Folder | Iterable[Folder]]) -> list[Location]:
     lists = ([each] if isinstance(each, str | os.PathLike | Remote) else each for each in folders)
-    if not (places := [lasting(each) for some in lists for each in some]):
+    if not (places := [output_location(each) for some in lists for each in some]):
         raise ConfigError("No folder was named. Name the out of a run or a sweep.")
-    return [each.parent if each.name == RESULTS else each for each in places]
+    return [each.parent if each.name == RESULTS_FILE else each for each in places]
 
 
-def gather(places: list[Location]) -> list[tuple[Row, list[Row], Location]]:
+def gather(places: list[Location]) -> list[tuple[TableRow, list[TableRow], Location]]:
     """Each trial once: its row, its evaluations and its run folder."""
     found = {}
     for place in places:
@@ -53,9 +53,9 @@ def gather(places: list[Location]) -> list[tuple[Row, list[Row], Location]]:
     return list(found.values())
 
 
-def _trials(place: Location, depth: int) -> Iterator[tuple[Row, list[Row], Location]]:
-    if (place / RESULTS).is_file():
-        tables, evals = SweepTables(place), dict[str, list[Row]]()
+def _trials(place: Location, depth: int) -> Iterator[tuple[TableRow, list[TableRow], Location]]:
+    if (place / RESULTS_FILE).is_file():
+        tables, evals = SweepTables(place), dict[str, list[TableRow]]()
         for each in tables.evals():
             evals.setdefault(each["trial"], []).append(each)
         yield from (

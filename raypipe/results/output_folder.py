@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from raypipe.errors import ConfigError
-from raypipe.io.atomic import PARTIAL, write_json
-from raypipe.io.locks import LEASE, lock_of
+from raypipe.io.atomic import PARTIAL_SUFFIX, write_json
+from raypipe.io.locks import LEASE_FILE, folder_lock
 from raypipe.io.storage import Location
 from raypipe.messages import first_line
 
 
-class ClaimedFolder:
+class OutputFolder:
     """Nothing is written before `claim`."""
 
     kind: ClassVar[str]
@@ -20,7 +20,7 @@ class ClaimedFolder:
     format: ClassVar[int]
 
     def __init__(self, path: Location) -> None:
-        self.path, self.lock = path, lock_of(path)
+        self.path, self.lock = path, folder_lock(path)
         self.record: dict[str, Any] | None = None
 
     def __enter__(self) -> Self:
@@ -83,7 +83,9 @@ class ClaimedFolder:
                 raise ConfigError(
                     f"out={self.path} holds a {self.kind} that is still going. Wait for it, or choose another out."
                 )
-            is_empty = all(each.name == LEASE or each.name.endswith(PARTIAL) for each in self.path.iterdir())
+            is_empty = all(
+                each.name == LEASE_FILE or each.name.endswith(PARTIAL_SUFFIX) for each in self.path.iterdir()
+            )
             self.record = None if is_empty else self.read_record(self.path)
         except BaseException as error:
             self.lock.release()

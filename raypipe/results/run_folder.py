@@ -12,10 +12,10 @@ import yaml
 from raypipe.config import Config, flatten
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import write_json, write_text
-from raypipe.io.job_paths import portable
-from raypipe.io.log_files import Spool
+from raypipe.io.job_paths import without_job_folder
+from raypipe.io.log_files import LogFiles
 from raypipe.io.storage import Location, remove_tree
-from raypipe.results.output_folder import ClaimedFolder
+from raypipe.results.output_folder import OutputFolder
 from raypipe.schedules.plan import Plan
 
 RUN_FORMAT = 1
@@ -35,12 +35,12 @@ def new_folder_name() -> str:
     return os.path.join("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
 
 
-class RunFolder(ClaimedFolder):
+class RunFolder(OutputFolder):
     kind, format = "run", RUN_FORMAT
 
     def __init__(self, path: Location, command: str = "train") -> None:
         super().__init__(path)
-        self.command, self.spool = command, Spool(path)
+        self.command, self.spool = command, LogFiles(path)
         self.model, self.adapter = path / "model", path / "adapter"
         self._created = isinstance(path, Path) and not os.path.lexists(path)
 
@@ -60,7 +60,7 @@ class RunFolder(ClaimedFolder):
         stored = flatten(Config.model_validate(self.record["config"]).model_dump(mode="json"))
         for key, value in flatten(config.model_dump(mode="json")).items():
             may_differ = key in _MAY_CHANGE or (value is None and key in _KEPT_IF_UNSET)
-            if not may_differ and portable(value) != portable(stored[key]):
+            if not may_differ and without_job_folder(value) != without_job_folder(stored[key]):
                 was, now = (json.dumps(each).strip('"') for each in (stored[key], value))
                 raise ConfigError(
                     f"out={self.path} holds another run: its {key} is {was}, not {now}. "

@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.errors import ConfigError
-from raypipe.io.atomic import replacing
+from raypipe.io.atomic import atomic_write
 from raypipe.io.storage import Location
 from raypipe.messages import first_line
 from raypipe.results.result import Result
 
 TABLES_FORMAT = 1
 _FORMAT_KEY = b"raypipe.format"
-Row = dict[str, Any]
+TableRow = dict[str, Any]
 ACTIVITIES = ("forward", "backward", "update")
 
 # Any other column is a float64 too: tasks add their metrics to the evaluations.
@@ -64,7 +64,7 @@ class StageReport(NamedTuple):
 
 
 def write_table(table: Any, path: Location) -> None:
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         pq.write_table(table.replace_schema_metadata({_FORMAT_KEY: str(TABLES_FORMAT)}), scratch)
 
 
@@ -80,26 +80,30 @@ def read_table(path: Location) -> Any:
     return table
 
 
-def metrics_of(evaluation: Row) -> dict[str, float]:
+def metrics_of(evaluation: TableRow) -> dict[str, float]:
     position = ("step", "epoch", "total_time", "set")
     return {key: value for key, value in evaluation.items() if key not in position and value is not None}
 
 
 @dataclass
-class Tables:
+class RunTables:
     folder: Location
-    steps: list[Row] = field(default_factory=list)
-    stages: list[Row] = field(default_factory=list)
-    evals: list[Row] = field(default_factory=list)
+    steps: list[TableRow] = field(default_factory=list)
+    stages: list[TableRow] = field(default_factory=list)
+    evals: list[TableRow] = field(default_factory=list)
 
     @staticmethod
-    def read(folder: Location, names: Iterable[str] = _COLUMNS) -> "Tables":
+    def read(folder: Location, names: Iterable[str] = _COLUMNS) -> "RunTables":
         paths = {name: folder / f"{name}.parquet" for name in names}
-        return Tables(folder, **{name: read_table(path).to_pylist() for name, path in paths.items() if path.exists()})
+        return RunTables(
+            folder, **{name: read_table(path).to_pylist() for name, path in paths.items() if path.exists()}
+        )
 
-    def up_to(self, step: int) -> "Tables":
+    def up_to(self, step: int) -> "RunTables":
         """With the rows of that step and of earlier ones."""
-        return Tables(self.folder, *([row for row in getattr(self, name) if row["step"] <= step] for name in _COLUMNS))
+        return RunTables(
+            self.folder, *([row for row in getattr(self, name) if row["step"] <= step] for name in _COLUMNS)
+        )
 
     @property
     def total_time(self) -> float:
@@ -110,7 +114,7 @@ class Tables:
         """How far the run has come."""
         return {"step": len(self.steps), "epoch": self.steps[-1]["epoch"] if self.steps else 0}
 
-    def add_evaluation(self, row: Row) -> None:
+    def add_evaluation(self, row: TableRow) -> None:
         """In the place of any of the same step and set."""
         keys = [(each["step"], each["set"]) for each in self.evals]
         at = keys.index(key) if (key := (row["step"], row["set"])) in keys else len(keys)

@@ -12,7 +12,7 @@ TRACE_FORMAT = 1
 
 
 @dataclass
-class Trace:
+class ChromeTrace:
     stages: int
     reports: list[StageReport] = field(default_factory=list)
 

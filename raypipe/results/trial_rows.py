@@ -14,7 +14,7 @@ from raypipe.config.loading import KEYS, default_settings
 from raypipe.config.schema import GenerateConfig
 from raypipe.io.storage import Location
 from raypipe.results.run_folder import RunFolder
-from raypipe.results.tables import Row, Tables
+from raypipe.results.tables import RunTables, TableRow
 
 Status = Literal["done", "failed", "stopped", "skipped"]
 STATUSES: tuple[Status, ...] = ("done", "stopped", "failed", "skipped")
@@ -46,11 +46,11 @@ def metric_columns(columns: Iterable[str]) -> list[str]:
 
 def trial_rows(
     name: str, folder: Location, settings: Mapping[str, Any], status: Status | None = None, error: str | None = None
-) -> tuple[Row, list[Row]]:
+) -> tuple[TableRow, list[TableRow]]:
     """Its row, and its evaluations. What `folder` has recorded overrides `settings`, and gives any missing status."""
-    tables = Tables(folder)
+    tables = RunTables(folder)
     if status != "skipped" and (folder / "run.json").is_file():
-        record, tables = RunFolder.read_record(folder), Tables.read(folder, names=("steps", "evals"))
+        record, tables = RunFolder.read_record(folder), RunTables.read(folder, names=("steps", "evals"))
         settings = flatten(Config.model_validate(record["config"]).model_dump(mode="json"))
         is_whole = record["finished"] == record["steps"] or (record["command"] == "eval" and bool(tables.evals))
         status = status or ("done" if is_whole else "stopped")
@@ -59,12 +59,12 @@ def trial_rows(
     return facts | metrics | _cells(settings), tables.evals
 
 
-def differing(row: Row, settings: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
+def differing(row: TableRow, settings: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
     """Those of `keys` that `settings` fixes, and that `row` has another value of."""
     return [key for key in keys if _cell(settings.get(key), setting_types()[key]) not in (None, row[key])]
 
 
-def as_table(rows: list[Row], leading: Iterable[str]) -> Any:
+def as_table(rows: list[TableRow], leading: Iterable[str]) -> Any:
     """With the `leading` columns, then the metrics, and then the other settings."""
     present = dict.fromkeys(key for row in rows for key in row)
     types = setting_types() | _FACTS
@@ -72,15 +72,15 @@ def as_table(rows: list[Row], leading: Iterable[str]) -> Any:
     return pa.Table.from_pylist(rows, pa.schema([(each, types.get(each, pa.float64())) for each in columns]))
 
 
-def results_table(rows: list[Row]) -> Any:
+def results_table(rows: list[TableRow]) -> Any:
     return as_table(rows, ("trial", "status", "error", *USUAL, *_ALWAYS))
 
 
-def evals_table(rows: list[Row]) -> Any:
+def evals_table(rows: list[TableRow]) -> Any:
     return as_table(rows, ("trial", *USUAL, "step", "epoch", "set", "total_time", "eval_loss"))
 
 
-def _cells(settings: Mapping[str, Any]) -> Row:
+def _cells(settings: Mapping[str, Any]) -> TableRow:
     values = {**default_settings(), **settings}
     for key in ("lora", "generate"):
         values |= {f"{key}.{name}": each for name, each in values[key].items()} if isinstance(values[key], dict) else {}

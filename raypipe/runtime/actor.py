@@ -12,7 +12,7 @@ import ray
 from raypipe.imports import quick_imports
 
 
-class Lane(StrEnum):
+class CallThread(StrEnum):
     """The threads of a stage. The last two let questions and messages through during a stretch of steps."""
 
     MAIN = "main"
@@ -20,11 +20,11 @@ class Lane(StrEnum):
     MAIL = "mail"
 
 
-SIDE_THREADS = {Lane.CONTROL: 3, Lane.MAIL: 1}
+SIDE_THREADS = {CallThread.CONTROL: 3, CallThread.MAIL: 1}
 
 
 class Line(Protocol):
-    def __call__(self, lane: Lane, method: str, *args: Any) -> Any:
+    def __call__(self, lane: CallThread, method: str, *args: Any) -> Any:
         """Call a method of a stage's `Host`. Returns an object ref."""
 
 
@@ -65,9 +65,9 @@ class StageActor:
 
     def start(self, *args: Any) -> Any:
         with quick_imports():
-            from raypipe.runtime.stage_host import Host
+            from raypipe.runtime.stage_host import StageHost
 
-        self._host = Host(*args)
+        self._host = StageHost(*args)
         return self._host.describe()
 
 
@@ -75,6 +75,6 @@ class StageActor:
 class ActorLine:
     actor: Any
 
-    def __call__(self, lane: Lane, method: str, *args: Any) -> Any:
-        options = {} if lane is Lane.MAIN else {"concurrency_group": lane.value}
+    def __call__(self, lane: CallThread, method: str, *args: Any) -> Any:
+        options = {} if lane is CallThread.MAIN else {"concurrency_group": lane.value}
         return self.actor.attempt.options(**options).remote(method, *args)

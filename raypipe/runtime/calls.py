@@ -9,7 +9,7 @@ import ray
 
 from raypipe.errors import ConfigError, PeerLostError, RaypipeError, RunError, StageLostError, StageMemoryError
 from raypipe.messages import first_line
-from raypipe.runtime.actor import Failure, Lane, Line
+from raypipe.runtime.actor import CallThread, Failure, Line
 from raypipe.runtime.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class Calls:
         self.lines, self.freeze_timeout = lines, freeze_timeout
         self._watchdogs = [Watchdog(stage, line) for stage, line in enumerate(lines)]
 
-    def call(self, workers: Sequence[int], method: str, *args: Any, lane: Lane = Lane.MAIN) -> list[Any]:
+    def call(self, workers: Sequence[int], method: str, *args: Any, lane: CallThread = CallThread.MAIN) -> list[Any]:
         return self.results({worker: self.lines[worker](lane, method, *args) for worker in workers})
 
     def results(self, calls: dict[int, Any], meanwhile: Callable[[], None] = lambda: None) -> list[Any]:

@@ -30,7 +30,7 @@ CPU_ALLOCATOR = {
 }
 
 
-class Site(Protocol):
+class Launcher(Protocol):
     """Where a run's stages come from: the cluster, a trial's reservation, or the workers of Ray Train."""
 
     def decided(self, config: Config) -> Config:
@@ -40,7 +40,7 @@ class Site(Protocol):
         """It is asked for again after a stage is lost."""
 
 
-class ClusterSite:
+class ClusterLauncher:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self._has_fitted = cluster, False
 
@@ -56,9 +56,9 @@ class ClusterSite:
 
 
 @contextmanager
-def cluster_site() -> Iterator[ClusterSite]:
+def cluster_launcher() -> Iterator[ClusterLauncher]:
     with connect() as cluster:
-        yield ClusterSite(cluster)
+        yield ClusterLauncher(cluster)
 
 
 @contextmanager

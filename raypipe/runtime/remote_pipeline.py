@@ -12,12 +12,12 @@ import torch
 
 from raypipe.config import Config
 from raypipe.engine.job import Job
-from raypipe.engine.pipeline import Device, Link, Watcher
+from raypipe.engine.pipeline import DeviceInfo, LinkSpeed, Watcher
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError
-from raypipe.io.manifest import Cargo
+from raypipe.io.manifest import FileManifest
 from raypipe.io.storage import Location
-from raypipe.runtime.actor import Lane, Line
+from raypipe.runtime.actor import CallThread, Line
 from raypipe.runtime.calls import Calls
 from raypipe.runtime.stage_host import Meeting
 from raypipe.schedules.plan import Plan
@@ -29,19 +29,23 @@ _PIECE = 32 << 20
 class RemotePipeline:
     def __init__(self, lines: list[Line], config: Config, threads: int, meetings: Path) -> None:
         self.calls, self._meetings, self._all = Calls(lines, config.freeze_timeout), meetings, range(len(lines))
-        starts = {index: line(Lane.MAIN, "start", index, config.device, threads) for index, line in enumerate(lines)}
+        starts = {
+            index: line(CallThread.MAIN, "start", index, config.device, threads) for index, line in enumerate(lines)
+        }
         described = self.calls.results(starts)
         sharing = Counter(pool for _, pool in described)
-        self.devices: list[Device] = [each._replace(memory=each.memory // sharing[pool]) for each, pool in described]
+        self.devices: list[DeviceInfo] = [
+            each._replace(memory=each.memory // sharing[pool]) for each, pool in described
+        ]
 
     def on_device(self, worker: int, function: Callable[[torch.device], T]) -> T:
         return self.calls.call([worker], "on_device", function)[0]
 
-    def time_link(self, transport: str, first: int, second: int) -> Link:
+    def time_link(self, transport: str, first: int, second: int) -> LinkSpeed:
         pair, lines = [first, second], [self.calls.lines[first], self.calls.lines[second]]
-        return Link(*self.calls.call(pair, "time_link", transport, pair, self._meeting(), lines)[0])
+        return LinkSpeed(*self.calls.call(pair, "time_link", transport, pair, self._meeting(), lines)[0])
 
-    def provide(self, cargo: list[Cargo], say: Callable[[str], None]) -> None:
+    def provide(self, cargo: list[FileManifest], say: Callable[[str], None]) -> None:
         receivers = list({device.node: worker for worker, device in enumerate(self.devices)}.values())
         for each in cargo:
             lacking = dict(zip(receivers, self.calls.call(receivers, "lacking", each), strict=True))
@@ -74,13 +78,13 @@ class RemotePipeline:
                 watch(self.beside(Stage.progress))
 
         results = self.calls.results(
-            {each: self.calls.lines[each](Lane.MAIN, "run", method) for each in self._all}, look
+            {each: self.calls.lines[each](CallThread.MAIN, "run", method) for each in self._all}, look
         )
         look()
         return results
 
     def beside(self, method: Callable[[Stage], Any]) -> list[Any]:
-        return self.calls.call(self._all, "answer", method, lane=Lane.CONTROL)
+        return self.calls.call(self._all, "answer", method, lane=CallThread.CONTROL)
 
     def _meeting(self) -> Meeting:
         """torch's TCP store is one more open port, so stages on the driver's node meet in a file."""

@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from raypipe.runtime.actor import SIDE_THREADS, Lane, StageActor
+from raypipe.runtime.actor import SIDE_THREADS, CallThread, StageActor
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class _Sealed:
         return pickle.loads, (self.content,)
 
 
-class Switchboard:
+class RpcRelay:
     """An actor that keeps each call until its stage fetches it, and each answer until it is there."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Switchboard:
         self._answers: dict[int, asyncio.Future[bytes]] = {}
         self._numbers = count()
 
-    async def call(self, worker: int, lane: Lane, request: bytes) -> _Sealed:
+    async def call(self, worker: int, lane: CallThread, request: bytes) -> _Sealed:
         number = next(self._numbers)
         answer = self._answers[number] = asyncio.get_running_loop().create_future()
         self._queues[worker].put_nowait((number, lane, request))
@@ -54,14 +54,14 @@ class BoardLine:
     board: Any
     worker: int
 
-    def __call__(self, lane: Lane, method: str, *args: Any) -> Any:
+    def __call__(self, lane: CallThread, method: str, *args: Any) -> Any:
         return self.board.call.remote(self.worker, lane, cloudpickle.dumps((method, args)))
 
 
 def serve(board: Any, worker: int, on_news: Callable[[Any], bool]) -> None:
     """Be that worker's stage. What is told to it goes to `on_news`, in this thread, until that returns False."""
     stage = StageActor()
-    lanes = {lane: ThreadPoolExecutor(SIDE_THREADS.get(lane, 1), f"raypipe-{lane}") for lane in Lane}
+    lanes = {lane: ThreadPoolExecutor(SIDE_THREADS.get(lane, 1), f"raypipe-{lane}") for lane in CallThread}
 
     def attend(number: int, request: bytes) -> None:
         board.answer.remote(number, cloudpickle.dumps(stage.attempt("relayed", request)))

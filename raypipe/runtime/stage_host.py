@@ -18,22 +18,22 @@ import torch.distributed as dist
 
 from raypipe.engine.job import Job
 from raypipe.engine.memory import release_memory
-from raypipe.engine.pipeline import Device, device_kind, run_to_end
+from raypipe.engine.pipeline import DeviceInfo, device_kind, run_blocking
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError
 from raypipe.generation.decoding import generation_links
-from raypipe.io.atomic import replacing
-from raypipe.io.log_files import Spool
-from raypipe.io.manifest import Cargo
+from raypipe.io.atomic import atomic_write
+from raypipe.io.log_files import LogFiles
+from raypipe.io.manifest import FileManifest
 from raypipe.io.storage import Location
 from raypipe.messages import first_line
-from raypipe.runtime.actor import Lane, Line
+from raypipe.runtime.actor import CallThread, Line
 from raypipe.schedules.build import evaluation_program, training_program
 from raypipe.schedules.plan import Plan
 from raypipe.transports import TRANSPORTS, object_refs
-from raypipe.transports.base import Inbox, Transport, Wiring
+from raypipe.transports.base import Inbox, Rendezvous, Transport
 from raypipe.transports.local import local_transports
-from raypipe.transports.probe import probe
+from raypipe.transports.probe import measure_link
 
 _CUDA_RESERVE = 768 << 20  # for the context and the libraries, which the count of tensors leaves out
 
@@ -41,7 +41,7 @@ Meeting = Path | tuple[str, int]
 """A file, or the address of a TCP store."""
 
 
-class Host:
+class StageHost:
     def __init__(self, index: int, device: str, threads: int) -> None:
         if device == "cuda" and not torch.cuda.is_available():
             raise ConfigError(
@@ -54,30 +54,30 @@ class Host:
         self._stage: Stage | None = None
         self._stores: list[Any] = []
         self._transport: Transport = local_transports(1)[0]
-        self._spool: Spool | None = None
+        self._spool: LogFiles | None = None
         self._arrival = ExitStack()
         self._arriving: BinaryIO | None = None
         gc.freeze()  # the imports' objects, which every full collection would otherwise go through
 
-    def describe(self) -> tuple[Device, Any]:
+    def describe(self) -> tuple[DeviceInfo, Any]:
         """The device with all its memory, and what is the same for the workers that share that memory."""
         node, kind = ray.get_runtime_context().get_node_id(), device_kind(self._device)
         if self._device.type == "cpu":
-            return Device(kind, node, psutil.virtual_memory().total, False), node
+            return DeviceInfo(kind, node, psutil.virtual_memory().total, False), node
         total = torch.cuda.get_device_properties(self._device).total_memory
-        return Device(kind, node, total - _CUDA_RESERVE, torch.cuda.is_bf16_supported(False)), (
+        return DeviceInfo(kind, node, total - _CUDA_RESERVE, torch.cuda.is_bf16_supported(False)), (
             node,
             *ray.get_gpu_ids(),
         )
 
-    def lacking(self, cargo: Cargo) -> list[str]:
+    def lacking(self, cargo: FileManifest) -> list[str]:
         return cargo.lacking()
 
-    def receive(self, cargo: Cargo, name: str, piece: bytes | None) -> None:
+    def receive(self, cargo: FileManifest, name: str, piece: bytes | None) -> None:
         """The next piece of a file. None ends it."""
         if self._arriving is None:
             cargo.here.mkdir(exist_ok=True)
-            scratch = self._arrival.enter_context(replacing(cargo.here / name))
+            scratch = self._arrival.enter_context(atomic_write(cargo.here / name))
             self._arriving = self._arrival.enter_context(scratch.open("wb"))
         if piece is None:
             self._arriving = None
@@ -108,7 +108,7 @@ class Host:
 
     def load(self, job: Job, plan: Plan, out: Location, meeting: Meeting, lines: list[Line]) -> None:
         self.unload()
-        self._spool = Spool(out)
+        self._spool = LogFiles(out)
         with self._spool.file(f"logs/stage-{self._index}.log").open("ab") as log:
             for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
                 stream.flush()
@@ -131,7 +131,7 @@ class Host:
         end = workers.index(self._index)
         wiring = self._wiring("probe", end, lines, {(0, 1), (1, 0)}, meeting)
         with closing(TRANSPORTS[transport].transport(wiring)) as link:
-            return self.on_device(partial(probe, link, end))
+            return self.on_device(partial(measure_link, link, end))
 
     def unload(self) -> None:
         """Make room for another stage."""
@@ -143,7 +143,7 @@ class Host:
     def run(self, method: Callable[[Stage], Any]) -> Any:
         assert self._stage is not None and self._spool is not None
         try:
-            return run_to_end(method(self._stage))
+            return run_blocking(method(self._stage))
         finally:
             self._spool.send()
 
@@ -158,12 +158,12 @@ class Host:
 
     def _wiring(
         self, group: str, rank: int, lines: list[Line], links: set[tuple[int, int]], meeting: Meeting
-    ) -> Wiring:
+    ) -> Rendezvous:
         channel = f"{meeting} {group}"
         store = dist.FileStore(str(meeting), -1) if isinstance(meeting, Path) else dist.TCPStore(*meeting)
-        couriers = [partial(line, Lane.MAIL, "deliver", channel) for line in lines]
+        couriers = [partial(line, CallThread.MAIL, "deliver", channel) for line in lines]
         host, inbox = ray.util.get_node_ip_address(), self._inboxes.setdefault(channel, Inbox())
-        return Wiring(
+        return Rendezvous(
             rank, len(lines), frozenset(links), self._device, host, dist.PrefixStore(group, store), inbox, couriers
         )
 

@@ -20,10 +20,10 @@ from raypipe.io.storage import Location, cache_folder, locate_in
 from raypipe.runtime.launcher import Say
 from raypipe.runtime.remote_pipeline import RemotePipeline
 from raypipe.runtime.resources import with_transport
-from raypipe.runtime.rpc_relay import BoardLine, Switchboard, serve
+from raypipe.runtime.rpc_relay import BoardLine, RpcRelay, serve
 
 
-class TrainSite:
+class RayTrainLauncher:
     def __init__(self, board: Any, resources: dict[str, float]) -> None:
         self._board, self._resources = board, resources
         self._workers = range(ray.train.get_context().get_world_size())
@@ -69,16 +69,16 @@ class TrainSite:
         ray.get([self._board.tell.remote(each, news) for each in self._workers[first:]])
 
 
-def work(drive: Callable[[TrainSite], None]) -> None:
+def work(drive: Callable[[RayTrainLauncher], None]) -> None:
     """Call this in every worker. If `drive` raises, so does the first worker, and Ray Train ends the others."""
     rank, context = ray.train.get_context().get_world_rank(), ray.get_runtime_context()
     here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
-    own = None if rank else ray.remote(Switchboard).options(num_cpus=0, scheduling_strategy=here).remote()
+    own = None if rank else ray.remote(RpcRelay).options(num_cpus=0, scheduling_strategy=here).remote()
     board, failures = broadcast_from_rank_zero(own), queue.SimpleQueue[BaseException]()
     resources = context.get_assigned_resources()
 
     def first_worker() -> None:
-        site = TrainSite(board, resources)
+        site = RayTrainLauncher(board, resources)
         try:
             drive(site)
             site.tell(None)

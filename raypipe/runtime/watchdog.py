@@ -16,7 +16,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypipe.errors import StageLostError
-from raypipe.runtime.actor import Lane, Line, Whereabouts
+from raypipe.runtime.actor import CallThread, Line, Whereabouts
 
 _PING_SECONDS = 1.0
 _SAMPLES = 10
@@ -44,7 +44,7 @@ class Watchdog:
             self._ping, self._look, self._alive = None, None, now
         if self._ping is None:
             if self._where is None or now - self._alive > _PING_SECONDS:
-                self._ping, self._alive = self.line(Lane.CONTROL, "ping"), now
+                self._ping, self._alive = self.line(CallThread.CONTROL, "ping"), now
         elif self._where is None:
             if now - self._alive > _START_PATIENCE:
                 raise StageLostError(f"The process of stage {self.stage} has not started in {_START_PATIENCE:g} s.")

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-ASYNC = "async"
+ASYNC_SCHEDULE = "async"
 """The schedule that they share."""
 
 
@@ -20,7 +20,7 @@ class Predictor(Enum):
 
 
 @dataclass(frozen=True)
-class Algorithm:
+class AsyncAlgorithm:
     stash: bool = False
     """The backward pass uses the forward pass's weights. Otherwise it repeats that pass on the current ones."""
     predictor: Predictor | None = None
@@ -58,13 +58,13 @@ class Algorithm:
         return max(map(len, in_flight))
 
 
-def _table() -> dict[str, Algorithm]:
-    table: dict[str, Algorithm] = {}
+def _table() -> dict[str, AsyncAlgorithm]:
+    table: dict[str, AsyncAlgorithm] = {}
     for name, predictor in {"stale": None, "msnag": Predictor.MOMENTUM, "aggmsnag": Predictor.AGGREGATE}.items():
-        table |= {name: Algorithm(False, predictor), f"{name}_ws": Algorithm(True, predictor)}
+        table |= {name: AsyncAlgorithm(False, predictor), f"{name}_ws": AsyncAlgorithm(True, predictor)}
     table |= {"pipedream": table["stale_ws"], "ws": table["stale_ws"], "wp": table["msnag"], "wp_ws": table["msnag_ws"]}
     table |= {f"{name}_ga": replace(each, penalty=True) for name, each in table.items()}
-    return table | {"ga": table["stale_ga"], "2bw": Algorithm(stash=True, delayed=True)}
+    return table | {"ga": table["stale_ga"], "2bw": AsyncAlgorithm(stash=True, delayed=True)}
 
 
-ALGORITHMS = _table()
+ASYNC_ALGORITHMS = _table()

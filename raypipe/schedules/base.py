@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from raypipe.schedules.plan import Plan
 from raypipe.schedules.program import Instruction, Op
 
-Order = list[tuple[Op, int]]
+PassOrder = list[tuple[Op, int]]
 """Passes of one segment that must run one after the other, as (operation, micro-batch)."""
 
 Rank = Callable[[Instruction, int], tuple[int, ...]]
@@ -20,7 +20,7 @@ def backward_first(instruction: Instruction, stages: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Schedule:
-    orders: Callable[[Plan, int], list[Order]]
+    orders: Callable[[Plan, int], list[PassOrder]]
     """From the plan and a segment's index to what that segment must keep to in a step.
 
     It goes without saying that each kind of pass takes the micro-batches in turn, and that a micro-batch goes forward
@@ -33,7 +33,7 @@ class Schedule:
     """Whether `alg: sync` may choose it."""
 
 
-def alternate(slots: int, ahead: int) -> Order:
+def alternate(slots: int, ahead: int) -> PassOrder:
     """Run `ahead` forward passes, then one forward and one backward in turn, then the remaining backward passes."""
     ahead = min(ahead, slots)
     order = [(Op.FORWARD, micro) for micro in range(ahead)]
@@ -44,6 +44,6 @@ def alternate(slots: int, ahead: int) -> Order:
     return order
 
 
-def at_most(count: int, slots: int, until: Op) -> list[Order]:
+def at_most(count: int, slots: int, until: Op) -> list[PassOrder]:
     """Let no more than `count` micro-batches be between their forward pass and their pass `until`."""
     return [[(until, micro), (Op.FORWARD, micro + count)] for micro in range(slots - count)]

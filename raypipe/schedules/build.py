@@ -6,12 +6,12 @@ from functools import partial
 from itertools import pairwise
 
 from raypipe.schedules import SCHEDULES, asynchronous
-from raypipe.schedules.algorithms import ASYNC
+from raypipe.schedules.algorithms import ASYNC_SCHEDULE
 from raypipe.schedules.base import Schedule
 from raypipe.schedules.communication import add_communication
-from raypipe.schedules.merge import Timed, merge
+from raypipe.schedules.merge import TimedInstruction, merge
 from raypipe.schedules.plan import Plan
-from raypipe.schedules.program import Content, Instruction, Op, Parcel, Program
+from raypipe.schedules.program import Instruction, MessageKey, MessageKind, Op, Program
 
 # The pipeline drains after this many micro-batches of evaluation, which costs about (stages - 1) / 64 of its time.
 EVALUATION_SLOTS = 64
@@ -23,15 +23,15 @@ def training_program(plan: Plan) -> Program:
     return Program(add_communication(training_timeline(plan), plan.stages), slots=plan.agg)
 
 
-def training_timeline(plan: Plan) -> list[Timed]:
+def training_timeline(plan: Plan) -> list[TimedInstruction]:
     """That round without its transfers, in an order in which one thread could run it."""
-    if plan.schedule == ASYNC:
+    if plan.schedule == ASYNC_SCHEDULE:
         return _unflushed(plan)
     timeline = _passes(plan, SCHEDULES[plan.schedule], Op.BACKWARD, split_last=plan.replicas > 1)
     if plan.replicas > 1:
         timeline = _sharing(timeline)
     end = max(timed.end for timed in timeline)
-    return timeline + [Timed(each, end + tick, end + tick + 1) for tick, each in enumerate(_closing(plan))]
+    return timeline + [TimedInstruction(each, end + tick, end + tick + 1) for tick, each in enumerate(_closing(plan))]
 
 
 def evaluation_program(plan: Plan) -> Program:
@@ -41,7 +41,7 @@ def evaluation_program(plan: Plan) -> Program:
     return Program(add_communication(timeline, plan.stages), slots=plan.agg)
 
 
-def _passes(plan: Plan, schedule: Schedule, back: Op, split_last: bool) -> list[Timed]:
+def _passes(plan: Plan, schedule: Schedule, back: Op, split_last: bool) -> list[TimedInstruction]:
     instructions: list[Instruction] = []
     before: list[tuple[int, int]] = []
     for index in range(len(plan.segments)):
@@ -59,8 +59,8 @@ def _passes(plan: Plan, schedule: Schedule, back: Op, split_last: bool) -> list[
     return merge(instructions, before, _ticks(plan), lambda each: schedule.rank(each, stages))
 
 
-def _unflushed(plan: Plan) -> list[Timed]:
-    timeline, ticks, clocks = list[Timed](), _ticks(plan), [0.0] * plan.stages
+def _unflushed(plan: Plan) -> list[TimedInstruction]:
+    timeline, ticks, clocks = list[TimedInstruction](), _ticks(plan), [0.0] * plan.stages
     targets = [plan.targets(index) for index in range(len(plan.segments))]
     for beat in asynchronous.beats(plan):
         clocks = [max(clocks)] * plan.stages
@@ -70,7 +70,7 @@ def _unflushed(plan: Plan) -> list[Timed]:
                 instruction = _pass(plan, index, targets[index], op, micro, split=True).shifted(step)
             else:
                 instruction = Instruction(op, stage, step, segment=index)
-            timeline.append(Timed(instruction, clocks[stage], clocks[stage] + ticks(instruction)))
+            timeline.append(TimedInstruction(instruction, clocks[stage], clocks[stage] + ticks(instruction)))
             clocks[stage] = timeline[-1].end
     return sorted(timeline, key=lambda timed: timed.start)
 
@@ -81,9 +81,9 @@ def _pass(plan: Plan, index: int, targets: list[int], op: Op, micro: int, split:
     if op is Op.WEIGHTS:
         return Instruction(op, segment.stage, 0, micro, index)
     senders, receivers = (segment.sources, targets) if op is Op.FORWARD else (targets, segment.sources)
-    content = Content.ACTIVATIONS if op is Op.FORWARD else Content.GRADIENTS
-    takes = tuple(Parcel(content, other, index, 0, micro) for other in senders)
-    gives = tuple(Parcel(content, index, other, 0, micro) for other in receivers)
+    content = MessageKind.ACTIVATIONS if op is Op.FORWARD else MessageKind.GRADIENTS
+    takes = tuple(MessageKey(content, other, index, 0, micro) for other in senders)
+    gives = tuple(MessageKey(content, index, other, 0, micro) for other in receivers)
     return Instruction(op, segment.stage, 0, micro, index, None, takes, gives, split)
 
 
@@ -101,10 +101,10 @@ def _ticks(plan: Plan) -> Callable[[Instruction], float]:
     return ticks
 
 
-def _sharing(timeline: list[Timed]) -> list[Timed]:
+def _sharing(timeline: list[TimedInstruction]) -> list[TimedInstruction]:
     """Start each stage's sums over the replicas after its last backward pass, so they run behind its weight passes."""
     last = {timed.instruction.stage: timed for timed in timeline if timed.instruction.op is Op.BACKWARD}
-    shares = [Timed(Instruction(Op.SHARE, stage), timed.end, timed.end) for stage, timed in last.items()]
+    shares = [TimedInstruction(Instruction(Op.SHARE, stage), timed.end, timed.end) for stage, timed in last.items()]
     return sorted(shares + timeline, key=lambda timed: timed.start)
 
 
@@ -113,12 +113,12 @@ def _closing(plan: Plan) -> list[Instruction]:
     stages = range(plan.stages)
     hub = plan.segments[0].stage  # it runs the last backward pass, so the others' shares are waiting for it
     pairs = sorted({(holder, tie.stages[0]) for tie in plan.ties for holder in tie.stages[1:]})
-    offers = [Parcel(Content.TIED_PART, holder, owner) for holder, owner in pairs]
-    sums = [Parcel(Content.TIED_SUM, owner, holder) for holder, owner in pairs]
-    shares = [Parcel(Content.NORM_PART, stage, hub) for stage in stages]
-    totals = [Parcel(Content.NORM, hub, stage) for stage in stages]
+    offers = [MessageKey(MessageKind.TIED_PART, holder, owner) for holder, owner in pairs]
+    sums = [MessageKey(MessageKind.TIED_SUM, owner, holder) for holder, owner in pairs]
+    shares = [MessageKey(MessageKind.NORM_PART, stage, hub) for stage in stages]
+    totals = [MessageKey(MessageKind.NORM, hub, stage) for stage in stages]
 
-    def at(op: Op, stage: int, takes: list[Parcel], gives: list[Parcel]) -> Instruction:
+    def at(op: Op, stage: int, takes: list[MessageKey], gives: list[MessageKey]) -> Instruction:
         return Instruction(
             op,
             stage,

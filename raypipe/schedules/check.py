@@ -2,14 +2,14 @@
 
 from collections import deque
 
-from raypipe.schedules.program import Instruction, Op, Parcel, Program
+from raypipe.schedules.program import Instruction, MessageKey, Op, Program
 
 
 class ProgramError(Exception):
     """A program would hang or lose a parcel. This is a fault in a schedule, never in a user's config."""
 
 
-def check(program: Program) -> None:
+def check_program(program: Program) -> None:
     """Execute `program` under the harshest rules: no tags, no buffers, and a send and its receive block each other.
 
     No step of this execution involves a choice, so one success covers every timing. Skipping the empty slots of a
@@ -18,7 +18,7 @@ def check(program: Program) -> None:
     if program.lag:  # enough steps to fill the pipeline, go round once more, and drain
         program = program.unrolled(program.lag + 2)
     queues = [deque(stage) for stage in program.stages]
-    held: list[set[Parcel]] = [set() for _ in queues]
+    held: list[set[MessageKey]] = [set() for _ in queues]
 
     def execute(stage: int) -> None:
         instruction = queues[stage].popleft()

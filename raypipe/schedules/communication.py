@@ -1,10 +1,10 @@
 """The pass that adds a send and a receive for every parcel that changes stage."""
 
-from raypipe.schedules.merge import Timed
+from raypipe.schedules.merge import TimedInstruction
 from raypipe.schedules.program import Instruction, Op
 
 
-def add_communication(timeline: list[Timed], stages: int) -> tuple[tuple[Instruction, ...], ...]:
+def add_communication(timeline: list[TimedInstruction], stages: int) -> tuple[tuple[Instruction, ...], ...]:
     """Each stage's instructions, with both ends of a transfer placed at the moment when its parcel is made.
 
     So receives are posted early. And as every stage's list is a part of one global sequence, no cycle of waits can

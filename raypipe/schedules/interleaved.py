@@ -1,11 +1,11 @@
 """Interleaved 1F1B (Narayanan et al. 2021): several segments a stage, so that the pipeline fills sooner."""
 
-from raypipe.schedules.base import Order, at_most
+from raypipe.schedules.base import PassOrder, at_most
 from raypipe.schedules.plan import Plan
 from raypipe.schedules.program import Instruction, Op
 
 
-def orders(plan: Plan, segment: int) -> list[Order]:
+def orders(plan: Plan, segment: int) -> list[PassOrder]:
     return at_most(2 * plan.depth(segment) + 1, plan.agg, until=Op.BACKWARD)
 
 

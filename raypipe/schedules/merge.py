@@ -8,7 +8,7 @@ from raypipe.schedules.check import ProgramError
 from raypipe.schedules.program import Instruction
 
 
-class Timed(NamedTuple):
+class TimedInstruction(NamedTuple):
     instruction: Instruction
     start: float
     end: float
@@ -19,7 +19,7 @@ def merge(
     orders: Iterable[tuple[int, int]],
     duration: Callable[[Instruction], float],
     rank: Callable[[Instruction], tuple[int, ...]],
-) -> list[Timed]:
+) -> list[TimedInstruction]:
     """Time every instruction, in the order of their starts. A free stage never waits if it has one that can start.
 
     An instruction follows those whose parcels it takes, and each of `orders` puts one position before another.
@@ -33,14 +33,14 @@ def merge(
         awaited[after] += 1
 
     ready: dict[int, list[tuple[tuple[int, ...], int]]] = {each.stage: [] for each in instructions}
-    free, running, timeline = set(ready), list[tuple[float, int]](), list[Timed]()
+    free, running, timeline = set(ready), list[tuple[float, int]](), list[TimedInstruction]()
     now, released = 0.0, [index for index, count in enumerate(awaited) if not count]
     while True:
         for index in released:
             heappush(ready[instructions[index].stage], (rank(instructions[index]), index))
         for stage in sorted(stage for stage in free if ready[stage]):
             _, index = heappop(ready[stage])
-            timeline.append(Timed(instructions[index], now, now + duration(instructions[index])))
+            timeline.append(TimedInstruction(instructions[index], now, now + duration(instructions[index])))
             heappush(running, (timeline[-1].end, index))
             free.remove(stage)
         if not running:

@@ -1,10 +1,10 @@
 """1F1B (Narayanan et al. 2021): as fast as GPipe, with a bounded number of micro-batches in flight."""
 
-from raypipe.schedules.base import Order, alternate
+from raypipe.schedules.base import PassOrder, alternate
 from raypipe.schedules.plan import Plan
 
 
-def orders(plan: Plan, segment: int) -> list[Order]:
+def orders(plan: Plan, segment: int) -> list[PassOrder]:
     later_stages = plan.placement[segment + 1 :]
     if all(stage == plan.placement[segment] for stage in later_stages):
         return [alternate(plan.agg, ahead=0)]

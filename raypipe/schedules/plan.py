@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 PLAN_FORMAT = 1
 
 
-class Work(NamedTuple):
+class PassCosts(NamedTuple):
     """The cost of a forward pass, and of the two halves of its backward pass."""
 
     forward: float = 1.0
@@ -14,7 +14,7 @@ class Work(NamedTuple):
     weights: float = 1.0
 
 
-EVEN_WORK = Work()
+EQUAL_COSTS = PassCosts()
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Segment:
     stage: int
     sources: tuple[int, ...]
     """The earlier segments that send to this one: the one before it, and any whose values skip ahead."""
-    work: Work = EVEN_WORK
+    work: PassCosts = EQUAL_COSTS
     """Relative. It is counted, not timed, because it decides the order in which gradients add up."""
     recompute: bool = False
 

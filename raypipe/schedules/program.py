@@ -27,7 +27,7 @@ class Op(StrEnum):
     STEP = "step"
 
 
-class Content(StrEnum):
+class MessageKind(StrEnum):
     ACTIVATIONS = "activations"
     GRADIENTS = "gradients"
     TIED_PART = "tied part"
@@ -36,10 +36,10 @@ class Content(StrEnum):
     NORM = "norm"
 
 
-class Parcel(NamedTuple):
+class MessageKey(NamedTuple):
     """The name of something that one instruction gives and exactly one other takes."""
 
-    content: Content
+    content: MessageKind
     source: int
     target: int
     """Segments for the parcels of a micro-batch, stages for those of a whole step."""
@@ -56,8 +56,8 @@ class Instruction(NamedTuple):
     """The slot within the step. A short batch leaves the last slots empty, and every stage skips their instructions."""
     segment: int | None = None
     peer: int | None = None
-    takes: tuple[Parcel, ...] = ()
-    gives: tuple[Parcel, ...] = ()
+    takes: tuple[MessageKey, ...] = ()
+    gives: tuple[MessageKey, ...] = ()
     split: bool = False
     """Whether this pass leaves its weight gradients to a WEIGHTS instruction."""
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from raypipe.schedules.merge import Timed
-from raypipe.schedules.program import Instruction, Parcel
+from raypipe.schedules.merge import TimedInstruction
+from raypipe.schedules.program import Instruction, MessageKey
 
 
 @dataclass(frozen=True)
 class Simulation:
-    timeline: list[Timed]
+    timeline: list[TimedInstruction]
     seconds: float
     idle: tuple[float, ...]
     """Per stage, the share of `seconds` spent waiting."""
@@ -20,7 +20,7 @@ def simulate(
     instructions: Iterable[Instruction],
     stages: int,
     seconds: Callable[[Instruction], float],
-    transit: Callable[[Parcel, int, int], float] = lambda *_: 0.0,
+    transit: Callable[[MessageKey, int, int], float] = lambda *_: 0.0,
     memory: Callable[[Instruction], tuple[float, float]] = lambda _: (0, 0),
 ) -> Simulation:
     """Play through a step's instructions, which are in running order and hold no transfers.
@@ -29,7 +29,7 @@ def simulate(
     the most bytes that an instruction adds while it runs, and those that it has added at its end.
     """
     clock, busy, held, peak = ([0.0] * stages for _ in range(4))
-    made: dict[Parcel, tuple[int, float]] = {}
+    made: dict[MessageKey, tuple[int, float]] = {}
     link_free: dict[tuple[int, int], float] = {}
     timeline = []
     for instruction in instructions:
@@ -48,6 +48,6 @@ def simulate(
         during, after = memory(instruction)
         peak[stage] = max(peak[stage], held[stage] + during)
         held[stage] += after
-        timeline.append(Timed(instruction, start, end))
+        timeline.append(TimedInstruction(instruction, start, end))
     total = max(clock)
     return Simulation(timeline, total, tuple(1 - each / total if total else 0.0 for each in busy), tuple(peak))

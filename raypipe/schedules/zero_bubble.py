@@ -4,14 +4,14 @@ With a segment for each stage this is ZB-H1, and with a V-shaped placement ZB-V.
 micro-batches than the first stage does under 1F1B.
 """
 
-from raypipe.schedules.base import Order, at_most
+from raypipe.schedules.base import PassOrder, at_most
 from raypipe.schedules.plan import Plan
 from raypipe.schedules.program import Instruction, Op
 
 _URGENCY = {Op.FORWARD: 0, Op.BACKWARD: 1, Op.WEIGHTS: 2}
 
 
-def orders(plan: Plan, segment: int) -> list[Order]:
+def orders(plan: Plan, segment: int) -> list[PassOrder]:
     segments = len(plan.segments)
     return [
         [(Op.WEIGHTS, micro) for micro in range(plan.agg)],

@@ -4,20 +4,20 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from raypipe.config.loading import ConfigSource, check_key, read_overrides, read_settings, with_changes
+from raypipe.config.loading import ConfigSource, check_key, merge_settings, read_overrides, read_settings
 from raypipe.console.display import open_display
-from raypipe.console.log_capture import Chatter
+from raypipe.console.log_capture import LogCapture
 from raypipe.errors import ConfigError, RunError
 from raypipe.imports import quick_imports
-from raypipe.io.job_paths import lasting
+from raypipe.io.job_paths import output_location
 from raypipe.results.loading import load_results
 from raypipe.results.run_folder import new_folder_name
-from raypipe.results.sweep_tables import RESULTS
+from raypipe.results.sweep_tables import RESULTS_FILE
 from raypipe.results.trial_rows import STATUSES, differing
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.listing import identity_of, list_trials, refuse_if_none_is_possible, shared_settings
 from raypipe.sweep.space import read_space
-from raypipe.trainer.python_objects import Handed
+from raypipe.trainer.python_objects import HubObjects
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,7 +35,10 @@ def run_sweep(config: ConfigSource = None, overrides: Iterable[str] = (), *, qui
     trials = list_trials(space)
     refuse_if_none_is_possible(trials)
     out = next(each.config.out for each in trials if each.config is not None)
-    with SweepFolder(lasting(out or new_folder_name())) as folder, open_display(quiet, warns_once=True) as display:
+    with (
+        SweepFolder(output_location(out or new_folder_name())) as folder,
+        open_display(quiet, warns_once=True) as display,
+    ):
         folder.check(shared_settings(trials, space))
         before = {identity_of(row["trial"]): row for row in folder.tables.results()}
         ended = ("done", "stopped") if space.search.scheduler else ("done",)
@@ -51,7 +54,7 @@ def run_sweep(config: ConfigSource = None, overrides: Iterable[str] = (), *, qui
                 from raypipe.sweep.tuning import run_trials
 
             try:
-                with Chatter() as chatter:
+                with LogCapture() as chatter:
                     run_trials(space, trials, open_ones, folder, display, chatter)
             except KeyboardInterrupt as interrupt:
                 if folder.record is not None:
@@ -62,10 +65,10 @@ def run_sweep(config: ConfigSource = None, overrides: Iterable[str] = (), *, qui
         counts = Counter(results["status"])
         if not counts["done"]:
             first = next(iter(results["error"].dropna()), "")
-            raise RunError(f"No trial got done; {folder.path / RESULTS} has the reasons. The first: {first}")
+            raise RunError(f"No trial got done; {folder.path / RESULTS_FILE} has the reasons. The first: {first}")
         display.conclude(
             f"Trials: {', '.join(f'{counts[each]} {each}' for each in STATUSES if counts[each])}\n"
-            f"Results: {folder.path / RESULTS}\nFor tables and plots: raypipe report {folder.path}"
+            f"Results: {folder.path / RESULTS_FILE}\nFor tables and plots: raypipe report {folder.path}"
         )
         return results
 
@@ -76,16 +79,16 @@ def trainable(config: ConfigSource = None, overrides: Iterable[str] = ()) -> typ
     Each trial reserves all its stages, and reports at each evaluation. Its run folder, and results.parquet, go under
     `out`, or else into the folder of Tune's experiment.
     """
-    base = with_changes(read_settings(config), read_overrides(overrides))
+    base = merge_settings(read_settings(config), read_overrides(overrides))
     _refuse_objects(base)
     for key in base:
         check_key(key)
     out = base.pop("out", None)
     from raypipe.sweep.trainable import Recipe, trainable_for
 
-    return trainable_for(Recipe(base, None if out is None else str(lasting(out))))
+    return trainable_for(Recipe(base, None if out is None else str(output_location(out))))
 
 
 def _refuse_objects(settings: ConfigSource) -> None:
-    if (handed := Handed.out_of(settings, {})[1]).tables or handed.task:
+    if (handed := HubObjects.out_of(settings, {})[1]).tables or handed.task:
         raise ConfigError("A sweep takes no Python objects as data or task. Write the rows to a file, and name that.")

@@ -5,13 +5,13 @@ from typing import Any
 
 from raypipe.errors import ConfigError
 from raypipe.io.storage import Location
-from raypipe.results.output_folder import ClaimedFolder
+from raypipe.results.output_folder import OutputFolder
 from raypipe.results.sweep_tables import SweepTables
 
 SWEEP_FORMAT = 1
 
 
-class SweepFolder(ClaimedFolder):
+class SweepFolder(OutputFolder):
     kind, format = "sweep", SWEEP_FORMAT
 
     def __init__(self, path: Location) -> None:

@@ -14,7 +14,7 @@ from raypipe.runtime.remote_pipeline import RemotePipeline
 from raypipe.runtime.resources import with_transport
 
 
-class TrialSite:
+class TrialLauncher:
     """Its actors outlast a trial that ends well, so the next in the same group need not wait for new ones."""
 
     def __init__(self) -> None:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from raypipe.config import Config, flatten, load_config
-from raypipe.config.loading import default_settings, with_changes
+from raypipe.config.loading import default_settings, merge_settings
 from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint
-from raypipe.io.job_paths import portable
+from raypipe.io.job_paths import without_job_folder
 from raypipe.results.run_folder import OPERATIONAL
 from raypipe.sweep.space import Space
-from raypipe.trainer.validation import checked
+from raypipe.trainer.validation import validate_config
 
 _SLUG = 60
 
@@ -37,7 +37,7 @@ def identity_of(name: str) -> str:
 def list_trials(space: Space) -> list[Trial]:
     trials, located = dict[str, Trial](), dict[str, Config]()
     for combination in space.combinations():
-        settings, config, problem = with_changes(space.base, combination), None, None
+        settings, config, problem = merge_settings(space.base, combination), None, None
         try:
             config = _checked(load_config(settings), located)
             settings = flatten(config.model_dump(mode="json"))
@@ -55,7 +55,7 @@ def shared_settings(trials: list[Trial], space: Space) -> dict[str, Any]:
     first, *others = [trial.settings for trial in trials if trial.config is not None]
     swept = {each for key in space.swept for each in (key, key.rpartition(".")[0])}
     return {
-        key: portable(value)
+        key: without_job_folder(value)
         for key, value in first.items()
         if key not in OPERATIONAL and key not in swept and all(each[key] == value for each in others)
     }
@@ -70,7 +70,7 @@ def refuse_if_none_is_possible(trials: list[Trial]) -> None:
 def _defining(settings: dict[str, Any], space: Space) -> dict[str, Any]:
     """Defaults are left out, so that a setting that a later release adds renames no trial."""
     return {
-        key: portable(value)
+        key: without_job_folder(value)
         for key, value in settings.items()
         if (key not in OPERATIONAL or key in space.swept) and value != default_settings().get(key)
     }
@@ -80,8 +80,8 @@ def _checked(config: Config, located: dict[str, Config]) -> Config:
     """Looking for the files may mean listing a large folder, so it is done once for all trials that share them."""
     key = json.dumps(config.model_dump(mode="json", include={"model", "task", "data"}))
     if key not in located:
-        located[key] = checked(config)
-    return checked(config, has_paths=False).updated(model=located[key].model, data=located[key].data)
+        located[key] = validate_config(config)
+    return validate_config(config, has_paths=False).updated(model=located[key].model, data=located[key].data)
 
 
 def _slug(combination: dict[str, Any]) -> str:

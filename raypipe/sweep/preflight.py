@@ -9,8 +9,8 @@ from raypipe.config import Config
 from raypipe.console.display import Display
 from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint
-from raypipe.io.job_paths import portable
-from raypipe.planner.layout import given_layout
+from raypipe.io.job_paths import without_job_folder
+from raypipe.planner.layout import check_layout
 from raypipe.results.run_folder import OPERATIONAL
 from raypipe.runtime.cluster import Cluster
 from raypipe.runtime.reservation import check_room
@@ -23,7 +23,7 @@ _AFTER_PREPARING = {"alg", "batch", "agg", "seed", "steps", "epochs", "eval_ever
 _NO_LAYOUT = dict.fromkeys(("cuts", "placement", "segments", "recompute")) | {"alg": "sync", "stages": 1}
 
 
-class Vetting:
+class TrialChecker:
     def __init__(self, trials: list[Trial], display: Display) -> None:
         self._trials, self._display = trials, display
         self._outcomes: dict[str, Any] = {}
@@ -53,9 +53,9 @@ class Vetting:
         needs = trial.settings | dict.fromkeys(later)
         self._graphs[trial.name], contents = self._once(needs, partial(self._prepare, config))
         sources = config.model, config.data.train, config.data.eval, config.data.subset, config.task
-        self.contents[fingerprint(portable(sources))] = contents
+        self.contents[fingerprint(without_job_folder(sources))] = contents
         if config.stages is not None:
-            given_layout(config, self._graphs[trial.name], config.pipeline_stages)
+            check_layout(config, self._graphs[trial.name], config.pipeline_stages)
 
     def _prepare(self, config: Config) -> tuple[Any, dict[str, str]]:
         prepared = prepare(config.updated(**_NO_LAYOUT), self._display)
@@ -63,7 +63,7 @@ class Vetting:
 
     def _check_devices(self, cluster: Cluster, trial: Trial, config: Config) -> None:
         config, resources = for_trial(config, cluster)
-        given_layout(config, self._graphs[trial.name], config.pipeline_stages)
+        check_layout(config, self._graphs[trial.name], config.pipeline_stages)
         self._once(
             [resources, config.workers], partial(check_room, resources, config.workers, cluster, self._display.say)
         )

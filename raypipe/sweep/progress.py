@@ -17,7 +17,7 @@ from raypipe.sweep.trainable import trial_groups
 _FIRST_PATIENCE = 15.0
 
 
-class Progress(tune.Callback):
+class SweepProgress(tune.Callback):
     def __init__(
         self, trials: list[Trial], swept: list[str], folder: SweepFolder, metric: str | None, display: Display
     ) -> None:

@@ -10,10 +10,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ValidationError
 
-from raypipe.config.loading import ConfigSource, check_key, flatten, read_overrides, read_settings, with_changes
+from raypipe.config.loading import ConfigSource, check_key, flatten, merge_settings, read_overrides, read_settings
 from raypipe.config.schema import Count, Options, Whole
 from raypipe.errors import ConfigError
-from raypipe.messages import suggestion
+from raypipe.messages import did_you_mean
 from raypipe.results.metric_names import KNOWN, known_form
 
 _MOST_TRIALS = 100_000
@@ -61,7 +61,7 @@ def read_space(source: ConfigSource, overrides: Iterable[str] = ()) -> Space:
         _parted, (read_settings(source), read_overrides(overrides))
     )
     swept |= {key: [value] for key, value in changes.items() if key in swept} | more_swept
-    base = with_changes(base, changes)
+    base = merge_settings(base, changes)
     for key in {*base, *swept} & {*Search.model_fields} - {"seed"}:
         raise ConfigError(f"{key} belongs in the search section. Write search.{key}.")
     for key in (key for key, each in swept.items() if isinstance(each, str) and re.search(r"[,(]", each)):
@@ -124,7 +124,7 @@ def _draw(key: str, value: Any) -> Draw:
     if len(value) != 1 or kind not in kinds:
         raise ConfigError(
             f"sweep.{key} should be a list, or one of {', '.join(kinds)}, as in {{uniform: [0, 1]}}."
-            + suggestion(str(kind), kinds) * (kind not in kinds)
+            + did_you_mean(str(kind), kinds) * (kind not in kinds)
         )
     if kind == "choice":
         choices = _grid_values(key, bounds) or [bounds]
@@ -151,7 +151,7 @@ def _search(settings: dict[str, Any]) -> Search:
         raise ConfigError("search.reduction=1 would stop no trial. Set it to 2 or more.")
     if known_form(search.metric) is None:
         raise ConfigError(
-            f"search.metric={search.metric} is not a metric.{suggestion(search.metric, KNOWN)} "
+            f"search.metric={search.metric} is not a metric.{did_you_mean(search.metric, KNOWN)} "
             f"Choose from: {', '.join(KNOWN)}."
         )
     if "scheduler" not in settings and (unused := search.model_fields_set & {"metric", "grace", "reduction"}):

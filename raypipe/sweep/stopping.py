@@ -7,7 +7,7 @@ from ray.tune.schedulers import ASHAScheduler
 
 from raypipe.results.metric_names import is_higher_better
 from raypipe.results.sweep_tables import SweepTables
-from raypipe.results.tables import Tables
+from raypipe.results.tables import RunTables
 from raypipe.sweep.listing import Trial
 from raypipe.sweep.space import Search
 
@@ -34,6 +34,6 @@ class Asha(ASHAScheduler):
     def _add(self, trial: Any, name: str) -> None:
         """With the evaluations that its folder has. Or its next ones would be entered at the rungs of those."""
         super().on_trial_add(None, trial)
-        past = Tables.read(self._folder / name, names=("evals",))
+        past = RunTables.read(self._folder / name, names=("evals",))
         for count, step in enumerate(sorted({row["step"] for row in past.evals} - {0}), start=1):
             self.on_trial_result(None, trial, past.up_to(step).metrics | {"evaluations": count})

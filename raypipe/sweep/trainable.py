@@ -18,7 +18,7 @@ import ray
 from ray import tune
 
 from raypipe.config import Config, flatten, load_config
-from raypipe.config.loading import with_changes
+from raypipe.config.loading import merge_settings
 from raypipe.errors import ConfigError, RunError
 from raypipe.imports import quick_imports
 from raypipe.io.atomic import write_json
@@ -31,10 +31,10 @@ from raypipe.runtime.cluster import Cluster, connect
 from raypipe.runtime.reservation import check_room
 from raypipe.runtime.resources import for_trial
 from raypipe.sweep.space import plain
-from raypipe.trainer.validation import checked
+from raypipe.trainer.validation import validate_config
 
 if TYPE_CHECKING:
-    from raypipe.sweep.launcher import TrialSite
+    from raypipe.sweep.launcher import TrialLauncher
     from raypipe.sweep.trial import RunningTrial
 
 _DRIVER_SHARE = 0.001
@@ -69,11 +69,11 @@ class Recipe:
         return list(flatten(parameters))
 
     def settings(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        return with_changes(self.base, {key: plain(each) for key, each in flatten(parameters).items()})
+        return merge_settings(self.base, {key: plain(each) for key, each in flatten(parameters).items()})
 
     def config(self, parameters: Mapping[str, Any]) -> Config:
         with chdir(self.directory):
-            return checked(load_config(self.settings(parameters)))
+            return validate_config(load_config(self.settings(parameters)))
 
     def warn(self, text: str) -> str:
         """Returns what should go into the trial's next result."""
@@ -94,7 +94,7 @@ class PipelineTrainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         os.environ.update(self.recipe.environment)
-        self._site: TrialSite | None = None
+        self._site: TrialLauncher | None = None
         self._trial: RunningTrial | None = None
         self._warnings: list[str] = []
         self.reset_config(config)
@@ -162,15 +162,15 @@ class PipelineTrainable(tune.Trainable):
     def _begin(self) -> "RunningTrial":
         config = self.recipe.config(self._parameters)
         with quick_imports():
-            from raypipe.checkpoint.manager import Origin
-            from raypipe.sweep.launcher import TrialSite
+            from raypipe.checkpoint.manager import SourceCheckpoint
+            from raypipe.sweep.launcher import TrialLauncher
             from raypipe.sweep.trial import RunningTrial
 
-        self._site = self._site or TrialSite()
+        self._site = self._site or TrialLauncher()
         if not self._site.bundles:
             _stage_bundles(config)
             raise RunError("The cluster had no room for this trial when it was listed. Run it again.")
-        origin = Origin(*self._origin) if self._origin else None
+        origin = SourceCheckpoint(*self._origin) if self._origin else None
         return RunningTrial(config, self._root / self._name, self._site, origin, self._warn)
 
     def _warn(self, text: str) -> None:

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
-from raypipe.checkpoint.manager import Origin
-from raypipe.checkpoint.store import Checkpoints
+from raypipe.checkpoint.manager import SourceCheckpoint
+from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config import Config
 from raypipe.console.display import Display
-from raypipe.console.log_capture import Chatter
+from raypipe.console.log_capture import LogCapture
 from raypipe.io.storage import Location
 from raypipe.results.run_folder import RunFolder
-from raypipe.results.tables import Tables
-from raypipe.sweep.launcher import TrialSite
+from raypipe.results.tables import RunTables
+from raypipe.sweep.launcher import TrialLauncher
 from raypipe.trainer.preparation import prepare
 from raypipe.trainer.session import supervised
 
@@ -38,12 +38,17 @@ class _Logged(Display):
 
 class RunningTrial:
     def __init__(
-        self, config: Config, out: Location, site: TrialSite, origin: Origin | None, on_warning: Callable[[str], None]
+        self,
+        config: Config,
+        out: Location,
+        site: TrialLauncher,
+        origin: SourceCheckpoint | None,
+        on_warning: Callable[[str], None],
     ) -> None:
         self.out, self.step, self.is_done = out, 0, False
         self._evaluates = config.data.eval is not None
         with ExitStack() as stack:
-            folder, chatter = stack.enter_context(RunFolder(out)), stack.enter_context(Chatter())
+            folder, chatter = stack.enter_context(RunFolder(out)), stack.enter_context(LogCapture())
             chatter.capture()
             display = _Logged(on_warning)
             prepared = prepare(config.updated(out=str(out)), display)
@@ -58,7 +63,7 @@ class RunningTrial:
                 pass
             tables = pause.tables
         except StopIteration:
-            self.is_done, tables = True, Tables.read(self.out, names=("steps", "evals"))
+            self.is_done, tables = True, RunTables.read(self.out, names=("steps", "evals"))
         self.step = len(tables.steps)
         position = tables.position
         position["evaluations"] = len({row["step"] for row in tables.evals} - {0})
@@ -73,5 +78,5 @@ class RunningTrial:
         """A scheduler may come back to this step at any time, so its checkpoint stays."""
         if not self.is_done:
             self._training.send(True)
-            if self.step in (checkpoints := Checkpoints(self.out / "checkpoints")).whole():
+            if self.step in (checkpoints := CheckpointStore(self.out / "checkpoints")).whole():
                 checkpoints.pin(self.step)

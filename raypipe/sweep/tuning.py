@@ -14,14 +14,14 @@ from ray.util.placement_group import PlacementGroup
 
 from raypipe.config import Config, flatten
 from raypipe.console.display import Display
-from raypipe.console.log_capture import Chatter
+from raypipe.console.log_capture import LogCapture
 from raypipe.io.storage import cache_folder
 from raypipe.results.trial_rows import trial_rows
 from raypipe.runtime.cluster import connect
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.listing import Trial, refuse_if_none_is_possible, shared_settings
-from raypipe.sweep.preflight import Vetting
-from raypipe.sweep.progress import Progress
+from raypipe.sweep.preflight import TrialChecker
+from raypipe.sweep.progress import SweepProgress
 from raypipe.sweep.space import Space
 from raypipe.sweep.stopping import Asha
 from raypipe.sweep.trainable import Recipe, trainable_for, trial_groups
@@ -62,11 +62,16 @@ class _Listed(Recipe):
 
 
 def run_trials(
-    space: Space, trials: list[Trial], open_ones: list[Trial], folder: SweepFolder, display: Display, chatter: Chatter
+    space: Space,
+    trials: list[Trial],
+    open_ones: list[Trial],
+    folder: SweepFolder,
+    display: Display,
+    chatter: LogCapture,
 ) -> None:
     """`open_ones` are those of `trials` that have yet to end well."""
     chatter.capture()
-    vetting = Vetting(open_ones, display)
+    vetting = TrialChecker(open_ones, display)
     vetting.against_models()
     folder.check_contents(vetting.contents)
     refuse_if_none_is_possible(trials)
@@ -104,7 +109,7 @@ def _begin(space: Space, trials: list[Trial], open_ones: list[Trial], folder: Sw
 
 def _tuner(space: Space, trials: list[Trial], folder: SweepFolder, scratch: str, display: Display) -> Any:
     search = space.search
-    progress = Progress(trials, space.swept, folder, search.scheduler and search.metric, display)
+    progress = SweepProgress(trials, space.swept, folder, search.scheduler and search.metric, display)
     scheduler = Asha(search, folder.tables, trials) if search.scheduler else None
     return tune.Tuner(
         trainable_for(_Listed({}, str(folder.path), trials=trials, keys=space.swept)),

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from raypipe.data.batching import Shape
-from raypipe.data.rows import Array, Rows
+from raypipe.data.batching import BatchShape
+from raypipe.data.rows import Array, ExampleTable
 from raypipe.partition.ghost import Ghost
 
-Scale = float | Tensor | None
+LossWeight = float | Tensor | None
 """The weight of a label in the step: one over their count, times any loss scale. None when evaluating."""
 
 
@@ -34,7 +34,7 @@ class MicroBatch:
         return MicroBatch(*({key: move(each) for key, each in part.items()} for part in (self.inputs, self.labels)))
 
 
-class Request(NamedTuple):
+class CollateOptions(NamedTuple):
     """What a stage wants of a micro-batch."""
 
     epoch: int = 0
@@ -44,7 +44,7 @@ class Request(NamedTuple):
     """Those of the task's `bulky_inputs` of which only the shape matters."""
 
 
-class Loss(NamedTuple):
+class LossOutput(NamedTuple):
     total: Tensor
     """The sum over the micro-batch's labels, detached."""
     objective: Tensor | None
@@ -56,7 +56,7 @@ class Loss(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class EvalOutput:
     """Of an evaluation, or of one stage's part in it."""
 
     loss: float = 0.0
@@ -73,7 +73,7 @@ class Scores(NamedTuple):
     """Predictions, by the ending of their file's name. `.jsonl` takes a list."""
 
 
-class Task(Protocol):
+class PipelineTask(Protocol):
     lazy_logits: bool
     """Whether `loss` takes `LazyLogits`."""
     causal_input: str | None
@@ -86,9 +86,9 @@ class Task(Protocol):
     classifies: bool
     """Whether `loss` counts hits in training too."""
 
-    def collate(self, rows: Rows, indices: Array, request: Request) -> MicroBatch: ...
+    def collate(self, rows: ExampleTable, indices: Array, request: CollateOptions) -> MicroBatch: ...
 
-    def sample(self, shape: Shape, padded: bool) -> MicroBatch:
+    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch:
         """A made-up micro-batch, for the dry run and for measuring costs."""
 
     def own_labels(self, batch: MicroBatch) -> Tensor | None:
@@ -97,13 +97,13 @@ class Task(Protocol):
     def prediction(self, output: Any) -> Any:
         """The part of the model's output that the loss reads."""
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: Scale) -> Loss: ...
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput: ...
 
-    def generates(self, rows: Rows) -> bool:
+    def generates(self, rows: ExampleTable) -> bool:
         """Whether an evaluation on `rows` includes generating."""
 
-    def prompts(self, rows: Rows, indices: Array) -> list[Array]:
+    def prompts(self, rows: ExampleTable, indices: Array) -> list[Array]:
         """What to generate from."""
 
-    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores:
+    def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
         """On the driver. `eval_loss` is not among these."""

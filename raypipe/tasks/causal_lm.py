@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from raypipe.data.batching import Shape
+from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text
-from raypipe.data.labels import IGNORED
-from raypipe.data.roles import Form, Row
-from raypipe.data.rows import Array, Example, Rows
-from raypipe.tasks.base import Outcome, Request, Scores
+from raypipe.data.labels import IGNORE_INDEX
+from raypipe.data.roles import Row, RowFormat
+from raypipe.data.rows import Array, Example, ExampleTable
+from raypipe.tasks.base import CollateOptions, EvalOutput, Scores
 from raypipe.tasks.dialogue import dialogue, with_end
 from raypipe.tasks.generated import generation_scores
-from raypipe.tasks.hub_task import Columns, Reading
+from raypipe.tasks.hub_task import Columns, EncodeOptions
 from raypipe.tasks.language_model import TEXT_ROLE, LanguageModel, positions_within
 from raypipe.tasks.token_task import trimmed
 
@@ -22,10 +22,10 @@ from raypipe.tasks.token_task import trimmed
 class CausalLM(LanguageModel):
     model_classes = MODEL_FOR_CAUSAL_LM_MAPPING
     forms = (
-        Form.of("input_ids", may=["attention_mask", "labels"]),
-        Form.of("messages|conversations|conversation", may=["tools"]),
-        Form.of("prompt|instruction|question", "completion|response|output|answer", may=["input|context"]),
-        Form.of(TEXT_ROLE),
+        RowFormat.of("input_ids", may=["attention_mask", "labels"]),
+        RowFormat.of("messages|conversations|conversation", may=["tools"]),
+        RowFormat.of("prompt|instruction|question", "completion|response|output|answer", may=["input|context"]),
+        RowFormat.of(TEXT_ROLE),
     )
     columns = dict.fromkeys(("input_ids", "attention_mask", "labels"), np.int32)
     options = (*LanguageModel.options, "generate")
@@ -37,7 +37,7 @@ class CausalLM(LanguageModel):
     def assumed_targets(self, length: int) -> int:
         return length - 1
 
-    def examples(self, row: Row, reading: Reading) -> Iterator[Example]:
+    def examples(self, row: Row, reading: EncodeOptions) -> Iterator[Example]:
         values, note = row.values, None
         if "text" in values:
             text = as_text(values["text"], row.where, "text")
@@ -50,23 +50,23 @@ class CausalLM(LanguageModel):
                 return
             values, prompt, answer = found
             # If truncation takes the last answer, an earlier one is generated, and its tokens are the reference.
-            is_kept = _last_answer(values["labels"] != IGNORED) < (reading.max_length or np.inf)
+            is_kept = _last_answer(values["labels"] != IGNORE_INDEX) < (reading.max_length or np.inf)
             note = None if reading.is_training or not is_kept else {"input": prompt, "references": [answer.strip()]}
         yield _example(self.read_aligned(Row(row.where, values), with_labels=True), reading.max_length)._replace(
             note=note
         )
 
-    def block(self, tokens: Array, reading: Reading) -> Example | None:
+    def block(self, tokens: Array, reading: EncodeOptions) -> Example | None:
         count = len(tokens) - 1
         return Example({"input_ids": tokens}, len(tokens), count, len(tokens), count) if count else None
 
-    def sequence(self, rows: Rows, index: int, request: Request) -> Columns:
+    def sequence(self, rows: ExampleTable, index: int, request: CollateOptions) -> Columns:
         found = super().sequence(rows, index, request)
-        return found | {"labels": np.append(_labels(found)[1:], IGNORED)} if request.labelled else found
+        return found | {"labels": np.append(_labels(found)[1:], IGNORE_INDEX)} if request.labelled else found
 
-    def sample_labels(self, ids: Array, shape: Shape) -> Columns:
-        labels = np.where(np.arange(shape.length) <= shape.targets, ids, IGNORED)
-        return {"labels": np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)}
+    def sample_labels(self, ids: Array, shape: BatchShape) -> Columns:
+        labels = np.where(np.arange(shape.length) <= shape.targets, ids, IGNORE_INDEX)
+        return {"labels": np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORE_INDEX)}
 
     def partitions(self, owners: Array, target_owners: Array) -> dict[str, Array]:
         """Where the positions start again, transformers begins a new sequence, and keeps any sliding window."""
@@ -76,13 +76,13 @@ class CausalLM(LanguageModel):
     def arguments(self) -> dict[str, Any]:
         return {"use_cache": False}
 
-    def generates(self, rows: Rows) -> bool:
+    def generates(self, rows: ExampleTable) -> bool:
         return bool(self.config.generate)
 
-    def prompts(self, rows: Rows, indices: Array) -> list[Array]:
+    def prompts(self, rows: ExampleTable, indices: Array) -> list[Array]:
         return [self._parted(rows, index)[0] for index in indices]
 
-    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores:
+    def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
         scores = super().score(rows, outcome, tokenizer)
         if not outcome.generated:
             return scores
@@ -90,11 +90,11 @@ class CausalLM(LanguageModel):
         metrics, files = generation_scores(self.config, rows, outcome, pairs, tokenizer)
         return Scores(scores.metrics | metrics, files)
 
-    def _parted(self, rows: Rows, index: int) -> tuple[Array, Array]:
+    def _parted(self, rows: ExampleTable, index: int) -> tuple[Array, Array]:
         """The prompt and the last answer. A row that is labelled throughout is all prompt."""
         found = rows.row(index, self.columns)
         real = found.get("attention_mask", np.ones(len(found["input_ids"]))) == 1
-        ids, labelled = found["input_ids"][real], _labels(found)[real] != IGNORED
+        ids, labelled = found["input_ids"][real], _labels(found)[real] != IGNORE_INDEX
         start = _last_answer(labelled)
         return ids[:start], ids[start:][labelled[start:]]
 
@@ -104,10 +104,10 @@ def _last_answer(labelled: Array) -> int:
 
 
 def _labels(columns: Columns) -> Array:
-    return columns.get("labels", np.where(columns.get("attention_mask", True), columns["input_ids"], IGNORED))
+    return columns.get("labels", np.where(columns.get("attention_mask", True), columns["input_ids"], IGNORE_INDEX))
 
 
 def _example(whole: Columns, limit: int | None) -> Example:
     columns, real, length = trimmed(whole, limit)
-    labels, all_labels = (int((_labels(each)[1:] != IGNORED).sum()) for each in (columns, whole))
+    labels, all_labels = (int((_labels(each)[1:] != IGNORE_INDEX).sum()) for each in (columns, whole))
     return Example(columns, len(real), labels, real.sum(), labels, length > len(real), (length, all_labels))

@@ -8,44 +8,44 @@ from typing import Any
 from torch import Tensor
 
 from raypipe.config import Config
-from raypipe.data.files import Kind
-from raypipe.data.labels import Census, Labels, numbered
+from raypipe.data.files import DataKind
+from raypipe.data.labels import Labels, LabelSummary, default_label_names
 from raypipe.data.presets import PRESETS
 from raypipe.data.roles import Row
-from raypipe.data.rows import ROWS_FORMAT
+from raypipe.data.rows import EXAMPLES_FORMAT
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import write_json
 from raypipe.io.digests import fingerprint
 from raypipe.io.storage import cache_folder
 from raypipe.models.hub import HubSource
 from raypipe.ops.cross_entropy import cross_entropy
-from raypipe.tasks.base import Loss, Scale
-from raypipe.tasks.hub_task import HubTask, Materials
+from raypipe.tasks.base import LossOutput, LossWeight
+from raypipe.tasks.hub_task import HubTask, TaskInputs
 
 LABEL_ROLE = "label|labels|class|category|sentiment|target|gold_label|fine_label|quality|is_duplicate"
 _LISTED = 5
 
 
-def decide_labels(task: HubTask, materials: Materials) -> Labels:
+def decide_labels(task: HubTask, materials: TaskInputs) -> Labels:
     """The model's own classes if the data's are among them, whatever their order. Otherwise the data's."""
     config, own = task.config, Labels(_own_names(materials.model))
     preset = PRESETS.get(config.data.preset or "")
     if config.data.labels:
         return _checked(Labels(tuple(config.data.labels), are_given=True), config, materials, own)
-    census = Census({}, list(preset.labels)) if preset and preset.labels else _census(task, materials)
+    census = LabelSummary({}, list(preset.labels)) if preset and preset.labels else _census(task, materials)
     seen, numbers = census.order or list(census.places), census.numbers
     fits = bool(own.names) and config.num_labels in (None, len(own.names))
     # Pictures numbered 0 to 9 are not of ImageNet's first ten classes.
-    counts_own = numbers is not None and not (Kind.PICTURES in task.kinds and materials.will_train and numbers)
+    counts_own = numbers is not None and not (DataKind.PICTURES in task.kinds and materials.will_train and numbers)
     if fits and (own.covers(seen) or counts_own):
         names: Iterable[str] = own.names
     elif numbers is not None and (config.num_labels or census.is_tokenized or max(numbers, default=-1) < len(numbers)):
         least = 2 if materials.model.is_as_saved else materials.model.config.num_labels
-        names = numbered(config.num_labels or max(least, max(numbers, default=0) + 1))
+        names = default_label_names(config.num_labels or max(least, max(numbers, default=0) + 1))
     else:
         names = census.names()
         has_order = config.data.preset == "imagenet" or (
-            census.order and (own.names == numbered(len(own.names)) or own.lines_up_with(census.order))
+            census.order and (own.names == default_label_names(len(own.names)) or own.lines_up_with(census.order))
         )
         if own.names and not materials.will_train and not has_order:
             unknown = next((name for name in names if not own.covers([name])), seen[0])
@@ -60,7 +60,7 @@ def with_head(model: HubSource, names: Iterable[str], problem: str) -> HubSource
     return replace(model.with_labels(names).with_settings(problem_type=problem), has_task_head=True)
 
 
-def class_loss(logits: Tensor, labels: dict[Any, Tensor], scale: Scale, smoothing: float) -> Loss:
+def class_loss(logits: Tensor, labels: dict[Any, Tensor], scale: LossWeight, smoothing: float) -> LossOutput:
     """When evaluating, the outputs are each row's likeliest classes, and below them their probabilities."""
     loss = cross_entropy(logits, labels["positions"], labels["targets"], scale, smoothing, count_hits=True)
     if scale is not None:
@@ -76,10 +76,10 @@ def _own_names(model: HubSource) -> tuple[str, ...]:
     return tuple(str(names[index]) for index in sorted(names)) if model.is_as_saved and len(names) > 1 else ()
 
 
-def _checked(labels: Labels, config: Config, materials: Materials, own: Labels) -> Labels:
+def _checked(labels: Labels, config: Config, materials: TaskInputs, own: Labels) -> Labels:
     count = len(labels.names)
     if count < 2:
-        has_folders = materials.source is not None and materials.source.kind is Kind.PICTURES
+        has_folders = materials.source is not None and materials.source.kind is DataKind.PICTURES
         fix = "Put the pictures in a folder for each class" if has_folders else "Check the data"
         raise ConfigError(f"Every row has the label {labels.names[0]!r}. {fix}, or list all in data.labels.")
     if config.num_labels not in (None, count):
@@ -91,12 +91,12 @@ def _checked(labels: Labels, config: Config, materials: Materials, own: Labels) 
     return labels
 
 
-def _census(task: HubTask, materials: Materials) -> Census:
+def _census(task: HubTask, materials: TaskInputs) -> LabelSummary:
     if (source := materials.source) is None:
-        return Census({}, [])
+        return LabelSummary({}, [])
     data = task.config.data
-    key = fingerprint(ROWS_FORMAT, source.name, source.content, task.config.task, data.columns, data.header)
+    key = fingerprint(EXAMPLES_FORMAT, source.name, source.content, task.config.task, data.columns, data.header)
     if not (path := cache_folder("labels") / f"{key}.json").exists():
         rows: Iterable[Row] = task.rows(source, [])
-        write_json(path, Census.of(rows))
-    return Census(*json.loads(path.read_bytes()))
+        write_json(path, LabelSummary.of(rows))
+    return LabelSummary(*json.loads(path.read_bytes()))

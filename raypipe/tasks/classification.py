@@ -9,12 +9,12 @@ from raypipe.config import Config
 from raypipe.data.features import ClassValue
 from raypipe.data.presets import PRESETS
 from raypipe.data.roles import Row
-from raypipe.data.rows import Array, Rows
+from raypipe.data.rows import Array, ExampleTable
 from raypipe.metrics.answers import answer_scores
 from raypipe.metrics.classes import class_scores, whole_groups
-from raypipe.tasks.base import Loss, MicroBatch, Outcome, Scale, Scores
+from raypipe.tasks.base import EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
 from raypipe.tasks.classes import LABEL_ROLE, class_loss, decide_labels, with_head
-from raypipe.tasks.hub_task import Materials
+from raypipe.tasks.hub_task import TaskInputs
 from raypipe.tasks.sequence_task import SequenceTask, sequence_forms
 from raypipe.tasks.token_task import INPUTS
 
@@ -25,7 +25,7 @@ class Classification(SequenceTask):
     options = ("num_labels", "data.labels", "label_smoothing")
     classifies = True
 
-    def __init__(self, config: Config, materials: Materials) -> None:
+    def __init__(self, config: Config, materials: TaskInputs) -> None:
         super().__init__(config, materials)
         self.labels = decide_labels(self, materials)
         self.adopt(with_head(self.model, self.labels.names, "single_label_classification"))
@@ -39,10 +39,10 @@ class Classification(SequenceTask):
     def own_labels(self, batch: MicroBatch) -> Tensor | None:
         return batch.labels["targets"]
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: Scale) -> Loss:
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput:
         return class_loss(prediction, labels, scale, self.smoothing)
 
-    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores:
+    def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
         scored, all_notes, names = np.flatnonzero(rows.labels).tolist(), rows.notes(), self.labels.names
         notes, outputs = [all_notes[index] or {} for index in scored], [outcome.outputs[index] for index in scored]
         truths = [int(rows.row(index, ["labels"])["labels"][0]) for index in scored]

@@ -8,19 +8,19 @@ import numpy as np
 
 from raypipe.config import Config
 from raypipe.data.cells import as_text
-from raypipe.data.roles import Form, Row
-from raypipe.data.rows import Array, Example, Rows
-from raypipe.tasks.base import Request
+from raypipe.data.roles import Row, RowFormat
+from raypipe.data.rows import Array, Example, ExampleTable
+from raypipe.tasks.base import CollateOptions
 from raypipe.tasks.encoder_decoder import EncoderDecoder
-from raypipe.tasks.hub_task import Columns, Materials, Reading
+from raypipe.tasks.hub_task import Columns, EncodeOptions, TaskInputs
 from raypipe.tasks.language_model import TEXT_ROLE, special_frame
 
 
 class Corruption(EncoderDecoder):
-    forms = (Form.of("input_ids"), Form.of(TEXT_ROLE))
+    forms = (RowFormat.of("input_ids"), RowFormat.of(TEXT_ROLE))
     columns = {"input_ids": np.int32}  # noqa: RUF012
 
-    def __init__(self, config: Config, materials: Materials) -> None:
+    def __init__(self, config: Config, materials: TaskInputs) -> None:
         super().__init__(config, materials)
         self.before, self.after = special_frame(self.needed(materials.processor))
 
@@ -37,7 +37,7 @@ class Corruption(EncoderDecoder):
         room = max_length - len(self.before) - len(self.after)
         return max(2, bisect_right(range(2 * room), room, key=lambda count: max(self.sizes(max(count, 2)))) - 1)
 
-    def examples(self, row: Row, reading: Reading) -> Iterator[Example]:
+    def examples(self, row: Row, reading: EncodeOptions) -> Iterator[Example]:
         if "text" in row.values:
             text = as_text(row.values["text"], row.where, "text")
             ids = self.needed(reading.tokenizer)(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -48,14 +48,14 @@ class Corruption(EncoderDecoder):
         if (example := self.block(kept, reading)) and (whole := self.block(tokens, reading)):
             yield example._replace(truncated=len(kept) < len(tokens), whole=(whole.length, whole.targets))
 
-    def block(self, tokens: Array, reading: Reading) -> Example | None:
+    def block(self, tokens: Array, reading: EncodeOptions) -> Example | None:
         if len(tokens) < 2:
             return None
         length, targets = (each + len(self.before) + len(self.after) for each in self.sizes(len(tokens)))
         self.shifted(tokens[:1])  # or only a stage would find that the decoder's start is unknown
         return Example({"input_ids": tokens}, length, targets, length + targets, targets)
 
-    def sequence(self, rows: Rows, index: int, request: Request) -> Columns:
+    def sequence(self, rows: ExampleTable, index: int, request: CollateOptions) -> Columns:
         sides = self.corrupt(rows.row(index, self.columns)["input_ids"], self.random(index, request))
         source, target = (np.concatenate([self.before, each, self.after]).astype(np.int64) for each in sides)
         return {"input_ids": source, "decoder_input_ids": self.shifted(target), "labels": target}

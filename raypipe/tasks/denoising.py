@@ -6,14 +6,14 @@ from raypipe.config import Config
 from raypipe.data.rows import Array
 from raypipe.errors import ConfigError
 from raypipe.tasks.corruption import Corruption
-from raypipe.tasks.hub_task import Materials
+from raypipe.tasks.hub_task import TaskInputs
 
 _NOISE = 0.3
 _MEAN_SPAN = 3
 
 
 class Denoising(Corruption):
-    def __init__(self, config: Config, materials: Materials) -> None:
+    def __init__(self, config: Config, materials: TaskInputs) -> None:
         super().__init__(config, materials)
         tokenizer = self.needed(materials.processor)
         if tokenizer.mask_token_id is None:

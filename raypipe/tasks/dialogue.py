@@ -9,7 +9,7 @@ import numpy as np
 from jinja2 import TemplateError
 
 from raypipe.data.cells import as_nested, as_text
-from raypipe.data.labels import IGNORED
+from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.roles import Row
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
@@ -52,7 +52,11 @@ def _completed(prompt: str, completion: str, tokenizer: Any) -> tuple[Columns, s
     if both[: len(before)] != before:
         both = before + tokenizer(completion, add_special_tokens=False, verbose=False)["input_ids"]
     ids = np.array(with_end(both, tokenizer))
-    return {"input_ids": ids, "labels": np.where(np.arange(len(ids)) < len(before), IGNORED, ids)}, prompt, completion
+    return (
+        {"input_ids": ids, "labels": np.where(np.arange(len(ids)) < len(before), IGNORE_INDEX, ids)},
+        prompt,
+        completion,
+    )
 
 
 def _messages(value: Any, where: str) -> list[Message]:
@@ -103,7 +107,7 @@ def _chat(
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     ids, (starts, ends) = np.array(encoded["input_ids"]), np.array(encoded["offset_mapping"]).T
     labelled = np.any([(np.maximum(ends, starts + 1) > start) & (starts < end) for start, end in spans], axis=0)
-    columns = {"input_ids": ids, "labels": np.where(labelled, ids, IGNORED)}
+    columns = {"input_ids": ids, "labels": np.where(labelled, ids, IGNORE_INDEX)}
     return columns, text[: spans[-1][0]], messages[answers[-1]]["content"]
 
 

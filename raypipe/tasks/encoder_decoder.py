@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 
-from raypipe.data.batching import Shape
-from raypipe.data.labels import IGNORED
+from raypipe.data.batching import BatchShape
+from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.rows import Array
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
@@ -46,10 +46,10 @@ class EncoderDecoder(LanguageModel):
                 f"model={self.model.name} does not say how its decoder starts: {self._start}. Set "
                 "decoder_start_token_id and pad_token_id in its config.json, or give each row decoder_input_ids."
             )
-        ids = np.where(labels == IGNORED, self.pad_id, labels)
+        ids = np.where(labels == IGNORE_INDEX, self.pad_id, labels)
         return np.append(ids[-1] if self._start == _LAST_TOKEN else self._start, ids[:-1])
 
-    def sample_labels(self, ids: Array, shape: Shape) -> Columns:
+    def sample_labels(self, ids: Array, shape: BatchShape) -> Columns:
         target = self.sample_ids(shape.rows, shape.targets) % self.target_vocabulary
         return {"decoder_input_ids": target, "labels": target}
 

@@ -5,23 +5,23 @@ from contextlib import suppress
 from typing import Any
 
 from raypipe.config import Config
-from raypipe.data.labels import IGNORED
+from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.preset_rows import UNANSWERABLE
 from raypipe.data.presets import PRESETS, Preset
-from raypipe.data.rows import Array, Rows
+from raypipe.data.rows import Array, ExampleTable
 from raypipe.metrics.answers import answer_scores
 from raypipe.metrics.classes import class_scores, number_scores, whole_groups
 from raypipe.metrics.texts import text_scores
-from raypipe.tasks.base import Outcome, Scores
+from raypipe.tasks.base import EvalOutput, Scores
 
 
 def generation_scores(
-    config: Config, rows: Rows, outcome: Outcome, pairs: list[tuple[Array, Array]], tokenizer: Any
+    config: Config, rows: ExampleTable, outcome: EvalOutput, pairs: list[tuple[Array, Array]], tokenizer: Any
 ) -> Scores:
     """`pairs` has each row's prompt and target as tokens, which stand in where the rows had no text."""
 
     def text(tokens: Array) -> str:
-        ids = tokens[tokens != IGNORED].tolist()
+        ids = tokens[tokens != IGNORE_INDEX].tolist()
         return " ".join(map(str, ids)) if tokenizer is None else tokenizer.decode(ids, skip_special_tokens=True).strip()
 
     notes = [

@@ -8,21 +8,21 @@ import numpy as np
 from torch import Tensor
 
 from raypipe.config import Config
-from raypipe.data.batching import Shape
-from raypipe.data.files import Kind
-from raypipe.data.reader import Reader
-from raypipe.data.roles import Form, Row
-from raypipe.data.rows import Array, Example, Rows
+from raypipe.data.batching import BatchShape
+from raypipe.data.files import DataKind
+from raypipe.data.reader import RowReader
+from raypipe.data.roles import Row, RowFormat
+from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
 from raypipe.models.hub import HubSource
-from raypipe.tasks.base import Loss, MicroBatch, Outcome, Request, Scale, Scores
+from raypipe.tasks.base import CollateOptions, EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
 
 Columns = dict[str, Any]
 """One example's arrays, by name."""
 
 
-class Materials(NamedTuple):
+class TaskInputs(NamedTuple):
     """What a task is made from. It keeps only the model, since it travels to every stage."""
 
     model: HubSource
@@ -33,7 +33,7 @@ class Materials(NamedTuple):
     will_train: bool
 
 
-class Reading(NamedTuple):
+class EncodeOptions(NamedTuple):
     """How one split is turned into examples."""
 
     tokenizer: Any | None
@@ -44,11 +44,11 @@ class Reading(NamedTuple):
 class HubTask(ABC):
     model_classes: ClassVar[Any]
     """The mapping of transformers from a config's type to the model class."""
-    forms: ClassVar[Sequence[Form]]
+    forms: ClassVar[Sequence[RowFormat]]
     """How a user's rows may look."""
     columns: ClassVar[Mapping[str, Any]]
     """Those of prepared rows, with their types."""
-    kinds: ClassVar[Sequence[Kind]] = (Kind.ROWS,)
+    kinds: ClassVar[Sequence[DataKind]] = (DataKind.ROWS,)
     options: ClassVar[Sequence[str]] = ()
     """The settings that it heeds, of those that some tasks don't."""
     lazy_logits = False
@@ -59,7 +59,7 @@ class HubTask(ABC):
     fixed_length: int | None = None
     """What each example counts for as tokens, if they are all alike."""
 
-    def __init__(self, config: Config, materials: Materials) -> None:
+    def __init__(self, config: Config, materials: TaskInputs) -> None:
         self.config, self.model, self.smoothing = config, materials.model, config.label_smoothing
 
     @staticmethod
@@ -86,17 +86,17 @@ class HubTask(ABC):
         return None
 
     def rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
-        return Reader(self.config, self.forms).rows(source, remarks)
+        return RowReader(self.config, self.forms).rows(source, remarks)
 
     @abstractmethod
-    def examples(self, row: Row, reading: Reading) -> Iterable[Example]:
+    def examples(self, row: Row, reading: EncodeOptions) -> Iterable[Example]:
         """Check and tokenize. A row that lacks its input or its label gives none."""
 
     @abstractmethod
-    def collate(self, rows: Rows, indices: Array, request: Request) -> MicroBatch: ...
+    def collate(self, rows: ExampleTable, indices: Array, request: CollateOptions) -> MicroBatch: ...
 
     @abstractmethod
-    def sample(self, shape: Shape, padded: bool) -> MicroBatch: ...
+    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch: ...
 
     def own_labels(self, batch: MicroBatch) -> Tensor | None:
         return None
@@ -105,18 +105,18 @@ class HubTask(ABC):
         return output["logits"]
 
     @abstractmethod
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: Scale) -> Loss: ...
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput: ...
 
-    def generates(self, rows: Rows) -> bool:
+    def generates(self, rows: ExampleTable) -> bool:
         return False
 
-    def prompts(self, rows: Rows, indices: Array) -> list[Array]:
+    def prompts(self, rows: ExampleTable, indices: Array) -> list[Array]:
         return []
 
     @abstractmethod
-    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores: ...
+    def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores: ...
 
-    def random(self, index: int, request: Request) -> np.random.Generator:
+    def random(self, index: int, request: CollateOptions) -> np.random.Generator:
         """An example's own draws for one epoch. In evaluation they are the same whatever the seed."""
         return np.random.default_rng([self.config.seed if request.epoch else 0, request.epoch, int(index)])
 

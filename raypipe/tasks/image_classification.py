@@ -10,19 +10,19 @@ from torch import Tensor
 from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
 
 from raypipe.config import Config
-from raypipe.data.batching import Shape
+from raypipe.data.batching import BatchShape
 from raypipe.data.cells import is_missing
-from raypipe.data.files import Kind
-from raypipe.data.images import picture_bytes, picture_path
-from raypipe.data.roles import Form, Row
-from raypipe.data.rows import Array, Example, Rows
+from raypipe.data.files import DataKind
+from raypipe.data.images import image_bytes, image_path
+from raypipe.data.roles import Row, RowFormat
+from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.data.sources import DataSource
-from raypipe.io.digests import digest, fingerprint
+from raypipe.io.digests import file_sha256, fingerprint
 from raypipe.models.hub import HubSource
 from raypipe.partition.ghost import Ghost
-from raypipe.tasks.base import Loss, MicroBatch, Outcome, Request, Scale, Scores
+from raypipe.tasks.base import CollateOptions, EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
 from raypipe.tasks.classes import LABEL_ROLE, class_loss, decide_labels, with_head
-from raypipe.tasks.hub_task import HubTask, Materials, Reading
+from raypipe.tasks.hub_task import EncodeOptions, HubTask, TaskInputs
 from raypipe.tasks.image_settings import framing_of, image_processor, native_size
 from raypipe.tasks.token_task import positions_and_targets
 
@@ -32,14 +32,16 @@ _PATCH = 16
 
 class ImageClassification(HubTask):
     model_classes = MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-    forms = (Form.of("image|img|picture|path|file|file_name|filename|image_path", LABEL_ROLE, by_elimination=True),)
+    forms = (
+        RowFormat.of("image|img|picture|path|file|file_name|filename|image_path", LABEL_ROLE, by_elimination=True),
+    )
     columns = {"image": np.uint8, "labels": np.int32}  # noqa: RUF012
-    kinds = (Kind.PICTURES, Kind.ROWS)
+    kinds = (DataKind.PICTURES, DataKind.ROWS)
     options = ("num_labels", "data.labels", "data.image_size", "data.augment", "label_smoothing")
     bulky_inputs = (_PIXELS,)
     classifies = True
 
-    def __init__(self, config: Config, materials: Materials) -> None:
+    def __init__(self, config: Config, materials: TaskInputs) -> None:
         super().__init__(config, materials)
         self.labels = decide_labels(self, materials)
         self.framing = framing_of(materials.processor, self.model)
@@ -64,15 +66,15 @@ class ImageClassification(HubTask):
         return [self.labels.names, self.labels.are_given, self.fixed_length]
 
     def referenced(self, source: DataSource) -> Any:
-        if source.kind is Kind.PICTURES:
+        if source.kind is DataKind.PICTURES:
             return None
-        paths = (picture_path(values["image"], values["folder"]) for _, values in self.rows(source, []))
-        return fingerprint([path.is_file() and digest(path) for path in paths if path])
+        paths = (image_path(values["image"], values["folder"]) for _, values in self.rows(source, []))
+        return fingerprint([path.is_file() and file_sha256(path) for path in paths if path])
 
-    def examples(self, row: Row, reading: Reading) -> Iterator[Example]:
+    def examples(self, row: Row, reading: EncodeOptions) -> Iterator[Example]:
         image, label, folder = (row.values[role] for role in ("image", "label", "folder"))
         if not is_missing(image) and not is_missing(label):
-            content = np.frombuffer(picture_bytes(image, folder, row.where), np.uint8)
+            content = np.frombuffer(image_bytes(image, folder, row.where), np.uint8)
             index = self.labels.index(label, row.where)
             note = None if reading.is_training else dict[str, str]()
             yield Example(
@@ -84,7 +86,7 @@ class ImageClassification(HubTask):
                 note=note,
             )
 
-    def collate(self, rows: Rows, indices: Array, request: Request) -> MicroBatch:
+    def collate(self, rows: ExampleTable, indices: Array, request: CollateOptions) -> MicroBatch:
         def pixels(index: int) -> Array:
             random = self.random(index, request) if request.epoch and self.config.data.augment else None
             return self.framing.pixels(rows.row(index, ["image"])["image"].tobytes(), random)
@@ -96,7 +98,7 @@ class ImageClassification(HubTask):
         labels = positions_and_targets(self._truths(rows, indices)) if request.labelled else {}
         return MicroBatch({_PIXELS: values} | self.arguments, labels)
 
-    def sample(self, shape: Shape, padded: bool) -> MicroBatch:
+    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch:
         values = np.random.default_rng(0).standard_normal(self._shape(shape.rows), np.float32)
         labels = positions_and_targets(np.arange(shape.rows) % 2)
         return MicroBatch({_PIXELS: torch.from_numpy(values)} | self.arguments, labels)
@@ -105,10 +107,10 @@ class ImageClassification(HubTask):
         accepts = "labels" in inspect.signature(self.model.model_class.forward).parameters
         return batch.labels["targets"] if accepts else None
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: Scale) -> Loss:
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput:
         return class_loss(prediction, labels, scale, self.smoothing)
 
-    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores:
+    def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
         scored, notes, names = np.flatnonzero(rows.labels).tolist(), rows.notes(), self.labels.names
         truths, outputs = self._truths(rows, scored), np.stack([outcome.outputs[index] for index in scored])
         right = outputs[:, 0] == truths[:, None]
@@ -125,5 +127,5 @@ class ImageClassification(HubTask):
     def _shape(self, rows: int) -> tuple[int, ...]:
         return rows, len(self.framing.mean), self.framing.size, self.framing.size
 
-    def _truths(self, rows: Rows, indices: Iterable[int]) -> Array:
+    def _truths(self, rows: ExampleTable, indices: Iterable[int]) -> Array:
         return np.array([rows.row(index, ["labels"])["labels"][0] for index in indices], np.int64)

@@ -6,7 +6,7 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from raypipe.data.images import Framing
+from raypipe.data.images import ImageTransform
 from raypipe.errors import ConfigError
 from raypipe.models.hub import HubSource
 
@@ -38,7 +38,7 @@ def image_processor(model: HubSource, size: int | None) -> Any:
     return type(processor).from_dict(settings)
 
 
-def framing_of(processor: Any, model: HubSource) -> Framing:
+def framing_of(processor: Any, model: HubSource) -> ImageTransform:
     """Processors state their arithmetic in many ways, so it is read off what they make of plain colours."""
     (size, shorter), is_grey = _sides(processor), getattr(model.config, "num_channels", 3) == 1
 
@@ -49,7 +49,9 @@ def framing_of(processor: Any, model: HubSource) -> Framing:
     black, white, red = map(values, ("black", "white", "red"))
     is_bgr = not is_grey and bool(red[2] != black[2])
     mean, deviation = (tuple(each[:: -1 if is_bgr else 1]) for each in (black / (black - white), 1 / (white - black)))
-    return Framing(size, max(1.0, shorter / size), int(processor.to_dict().get("resample", 2)), mean, deviation, is_bgr)
+    return ImageTransform(
+        size, max(1.0, shorter / size), int(processor.to_dict().get("resample", 2)), mean, deviation, is_bgr
+    )
 
 
 def _sides(processor: Any) -> tuple[int, float]:

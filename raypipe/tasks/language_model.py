@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from raypipe.data.batching import Shape, packed_width
-from raypipe.data.files import Kind
-from raypipe.data.packing import packed
-from raypipe.data.rows import Array, Example, Rows
+from raypipe.data.batching import BatchShape, packed_width
+from raypipe.data.files import DataKind
+from raypipe.data.packing import pack_rows
+from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.errors import ConfigError
 from raypipe.ops.cross_entropy import cross_entropy
-from raypipe.tasks.base import Loss, MicroBatch, Outcome, Request, Scale, Scores
-from raypipe.tasks.hub_task import Columns, Reading
+from raypipe.tasks.base import CollateOptions, EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
+from raypipe.tasks.hub_task import Columns, EncodeOptions
 from raypipe.tasks.token_task import TokenTask, stacked
 
 TEXT_ROLE = "text|content|document|sentence|article"
@@ -23,7 +23,7 @@ _HIDDEN = np.float32(-1e9)
 
 
 class LanguageModel(TokenTask):
-    kinds: ClassVar[Sequence[Kind]] = (Kind.ROWS, Kind.TEXT)
+    kinds: ClassVar[Sequence[DataKind]] = (DataKind.ROWS, DataKind.TEXT)
     options: ClassVar[Sequence[str]] = ("data.pack", "data.join", "label_smoothing")
     lazy_logits = True
     reports_accuracy = True
@@ -38,22 +38,22 @@ class LanguageModel(TokenTask):
         """The tokens of running text that make one example."""
         return max_length
 
-    def block(self, tokens: Array, reading: Reading) -> Example | None:
+    def block(self, tokens: Array, reading: EncodeOptions) -> Example | None:
         """None if there is nothing to predict."""
         raise NotImplementedError
 
-    def collate(self, rows: Rows, indices: Array, request: Request) -> MicroBatch:
+    def collate(self, rows: ExampleTable, indices: Array, request: CollateOptions) -> MicroBatch:
         if not self.config.data.pack:
             return super().collate(rows, indices, request)
-        lines = packed(rows.lengths[indices], packed_width(self.config, rows))
+        lines = pack_rows(rows.lengths[indices], packed_width(self.config, rows))
         return self.pack([[self.sequence(rows, index, request) for index in indices[each]] for each in lines], request)
 
-    def sample(self, shape: Shape, padded: bool) -> MicroBatch:
+    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch:
         if not self.config.data.pack:
             return super().sample(shape, padded)
-        return self.pack([[each] for each in self.sample_sequences(shape, padded=False)], Request())
+        return self.pack([[each] for each in self.sample_sequences(shape, padded=False)], CollateOptions())
 
-    def pack(self, lines: Sequence[Sequence[Columns]], request: Request) -> MicroBatch:
+    def pack(self, lines: Sequence[Sequence[Columns]], request: CollateOptions) -> MicroBatch:
         """Each of `lines` becomes one row."""
         names = [
             name for name in dict.fromkeys(n for line in lines for each in line for n in each) if "mask" not in name
@@ -94,14 +94,14 @@ class LanguageModel(TokenTask):
             )
         return output["logits"], factor * output["aux_loss"]
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: Scale) -> Loss:
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput:
         (logits, router_loss), count_hits = prediction, self.reports_accuracy and scale is None
         loss = cross_entropy(logits, labels["positions"], labels["targets"], scale, self.smoothing, count_hits)
         if loss.objective is not None and router_loss is not None:  # a mean, so it counts once for each label
             return loss._replace(objective=loss.objective + router_loss * len(labels["targets"]) * scale)
         return loss
 
-    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores:
+    def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
         labels = int(rows.labels.sum())
         perplexity = math.inf if outcome.loss / labels > 700 else math.exp(outcome.loss / labels)
         return Scores({"ppl": perplexity} | ({"acc": 100 * outcome.hits / labels} if self.reports_accuracy else {}), {})

@@ -10,14 +10,14 @@ from torch import Tensor
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from raypipe.config import Config
-from raypipe.data.batching import Shape
+from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text
-from raypipe.data.labels import IGNORED
-from raypipe.data.roles import Form, Row
-from raypipe.data.rows import Array, Example, Rows
+from raypipe.data.labels import IGNORE_INDEX
+from raypipe.data.roles import Row, RowFormat
+from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.errors import ConfigError
-from raypipe.tasks.base import MicroBatch, Request
-from raypipe.tasks.hub_task import Columns, Materials, Reading
+from raypipe.tasks.base import CollateOptions, MicroBatch
+from raypipe.tasks.hub_task import Columns, EncodeOptions, TaskInputs
 from raypipe.tasks.language_model import TEXT_ROLE, LanguageModel, block_mask, positions_within, special_frame
 from raypipe.tasks.token_task import INPUTS, trimmed
 
@@ -27,10 +27,10 @@ _MASKED, _SWAPPED = 0.8, 0.1
 
 class MaskedLM(LanguageModel):
     model_classes = MODEL_FOR_MASKED_LM_MAPPING
-    forms = (Form.of("input_ids", may=[*INPUTS[1:], "labels"]), Form.of(TEXT_ROLE))
+    forms = (RowFormat.of("input_ids", may=[*INPUTS[1:], "labels"]), RowFormat.of(TEXT_ROLE))
     columns = dict.fromkeys((*INPUTS, "labels"), np.int32)
 
-    def __init__(self, config: Config, materials: Materials) -> None:
+    def __init__(self, config: Config, materials: TaskInputs) -> None:
         if materials.model.config.is_encoder_decoder:
             raise ConfigError(
                 f"model={materials.model.name} is an encoder-decoder, which learns from whole targets. "
@@ -50,7 +50,7 @@ class MaskedLM(LanguageModel):
     def assumed_targets(self, length: int) -> int:
         return max(1, round(_CHOSEN * length))
 
-    def examples(self, row: Row, reading: Reading) -> Iterator[Example]:
+    def examples(self, row: Row, reading: EncodeOptions) -> Iterator[Example]:
         if "text" not in row.values:
             yield self._example(self.read_aligned(row, with_labels=True), row.where, reading.max_length)
         elif (text := as_text(row.values["text"], row.where, "text")).strip():
@@ -61,24 +61,24 @@ class MaskedLM(LanguageModel):
     def block_length(self, max_length: int) -> int:
         return max(1, max_length - len(self._before) - len(self._after))
 
-    def block(self, tokens: Array, reading: Reading) -> Example:
+    def block(self, tokens: Array, reading: EncodeOptions) -> Example:
         ids = np.concatenate([self._before, tokens, self._after]).astype(np.int64)
         return self._example({"input_ids": ids}, "Plain text", None)
 
-    def sequence(self, rows: Rows, index: int, request: Request) -> Columns:
+    def sequence(self, rows: ExampleTable, index: int, request: CollateOptions) -> Columns:
         found = rows.row(index, self.columns)
         if "labels" in found:
             return found
         random, ids = self.random(index, request), found["input_ids"].copy()
         chosen = random.choice(self._maskable(found), rows.labels[index], replace=False)
-        labels, fate = np.full(len(ids), IGNORED), random.random(len(chosen))
+        labels, fate = np.full(len(ids), IGNORE_INDEX), random.random(len(chosen))
         labels[chosen] = ids[chosen]
         swapped = np.where(fate < _MASKED + _SWAPPED, random.choice(self._words, len(chosen)), ids[chosen])
         ids[chosen] = np.where(fate < _MASKED, self._mask or 0, swapped)
         return found | {"input_ids": ids, "labels": labels}
 
-    def sample_labels(self, ids: Array, shape: Shape) -> Columns:
-        return {"labels": np.where(np.arange(shape.length) < shape.targets, ids, IGNORED)}
+    def sample_labels(self, ids: Array, shape: BatchShape) -> Columns:
+        return {"labels": np.where(np.arange(shape.length) < shape.targets, ids, IGNORE_INDEX)}
 
     def partitions(self, owners: Array, target_owners: Array) -> dict[str, Array]:
         positions = positions_within(owners) + self._first_position
@@ -89,7 +89,7 @@ class MaskedLM(LanguageModel):
         return {}
 
     def own_labels(self, batch: MicroBatch) -> Tensor | None:
-        labels = torch.full_like(batch.inputs["input_ids"], IGNORED)
+        labels = torch.full_like(batch.inputs["input_ids"], IGNORE_INDEX)
         labels.view(-1)[batch.labels["positions"]] = batch.labels["targets"]
         return labels
 
@@ -97,7 +97,7 @@ class MaskedLM(LanguageModel):
         """The count of its labels is fixed, so that every stage knows a step's count without drawing the masks."""
         columns, real, length = trimmed(whole, limit)
         if "labels" in columns:
-            labels = int((columns["labels"] != IGNORED).sum())
+            labels = int((columns["labels"] != IGNORE_INDEX).sum())
         elif self._mask is None:
             raise ConfigError(
                 f"{where} has no labels, which task=masked_lm needs where the model has no tokenizer with a mask "

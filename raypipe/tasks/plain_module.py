@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raypipe.data.batching import Shape
-from raypipe.data.rows import Array, Example, Rows
+from raypipe.data.batching import BatchShape
+from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
-from raypipe.tasks.base import Loss, MicroBatch, Outcome, Request, Scale, Scores
+from raypipe.tasks.base import CollateOptions, EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
 
 Parts = dict[Any, Array]
 """A tensor, a tuple or a dict of them, by position or name."""
 
 
 @dataclass
-class CustomTask:
+class PlainModuleTask:
     function: Callable[[Any, Any], Tensor]
     """From the model's output and the targets to the mean loss over the rows."""
     first: tuple[Parts, Parts]
@@ -33,9 +33,9 @@ class CustomTask:
     classifies = False
 
     @staticmethod
-    def of(function: Callable[[Any, Any], Tensor], row: Any) -> "CustomTask":
+    def of(function: Callable[[Any, Any], Tensor], row: Any) -> "PlainModuleTask":
         first = _parts(row, "data, row 1")
-        return CustomTask(
+        return PlainModuleTask(
             function, first, next((kind for kind in (Mapping, tuple) if isinstance(row[1], kind)), Tensor)
         )
 
@@ -56,7 +56,7 @@ class CustomTask:
                 {f"{i} {key!r}": each for i, side in enumerate(parts) for key, each in side.items()}, 1, 1, 1, 1
             )
 
-    def collate(self, rows: Rows, indices: Array, request: Request) -> MicroBatch:
+    def collate(self, rows: ExampleTable, indices: Array, request: CollateOptions) -> MicroBatch:
         def stacked(side: int) -> dict[Any, Tensor]:
             cells: dict[Any, Any] = {key: rows.take(f"{side} {key!r}", indices) for key in self.first[side]}
             return {
@@ -66,7 +66,7 @@ class CustomTask:
 
         return MicroBatch(stacked(0), stacked(1) if request.labelled else {})
 
-    def sample(self, shape: Shape, padded: bool) -> MicroBatch:
+    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch:
         sides = (
             {key: torch.from_numpy(np.stack([row] * shape.rows)) for key, row in each.items()} for each in self.first
         )
@@ -78,22 +78,22 @@ class CustomTask:
     def prediction(self, output: Any) -> Any:
         return output
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: Scale) -> Loss:
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput:
         tensors = tuple(labels.values())
         forms: dict[type, Any] = {Mapping: labels, tuple: tensors, Tensor: tensors[0]}
         mean = self.function(prediction, forms[self.target_kind])
         if not isinstance(mean, Tensor) or mean.numel() != 1:
             raise ConfigError("The loss function should return one number as a tensor: the mean over the rows.")
         total = mean.reshape(()).double() * len(tensors[0])
-        return Loss(total.detach(), None if scale is None else total * scale)
+        return LossOutput(total.detach(), None if scale is None else total * scale)
 
-    def generates(self, rows: Rows) -> bool:
+    def generates(self, rows: ExampleTable) -> bool:
         return False
 
-    def prompts(self, rows: Rows, indices: Array) -> list[Array]:
+    def prompts(self, rows: ExampleTable, indices: Array) -> list[Array]:
         return []
 
-    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores:
+    def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
         return Scores({}, {})
 
 

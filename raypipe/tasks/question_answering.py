@@ -11,14 +11,14 @@ from torch import Tensor
 from transformers import MODEL_FOR_QUESTION_ANSWERING_MAPPING
 
 from raypipe.config import Config
-from raypipe.data.answers import QUESTION_FORM, answers_of, span_of
-from raypipe.data.batching import Shape
+from raypipe.data.answers import QUESTION_FORMAT, answers_of, span_of
+from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_number, as_text
-from raypipe.data.roles import Form, Row
-from raypipe.data.rows import Array, Example, Rows
+from raypipe.data.roles import Row, RowFormat
+from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.errors import ConfigError
-from raypipe.tasks.base import Loss, Outcome, Scale, Scores
-from raypipe.tasks.hub_task import Columns, Materials, Reading
+from raypipe.tasks.base import EvalOutput, LossOutput, LossWeight, Scores
+from raypipe.tasks.hub_task import Columns, EncodeOptions, TaskInputs
 from raypipe.tasks.spans import span_scores
 from raypipe.tasks.token_task import INPUTS, TokenTask, trimmed
 from raypipe.tasks.tokenized import require_offsets
@@ -29,12 +29,12 @@ _ENDS = ("start_positions", "end_positions")
 
 class QuestionAnswering(TokenTask):
     model_classes = MODEL_FOR_QUESTION_ANSWERING_MAPPING
-    forms = (Form.of("input_ids", *_ENDS, may=INPUTS[1:]), QUESTION_FORM)
+    forms = (RowFormat.of("input_ids", *_ENDS, may=INPUTS[1:]), QUESTION_FORMAT)
     columns = dict.fromkeys((*INPUTS, "labels"), np.int32)
     options = ("doc_stride", "max_query_length", "n_best", "max_answer_length", "null_threshold")
     peft_type = "QUESTION_ANS"
 
-    def __init__(self, config: Config, materials: Materials) -> None:
+    def __init__(self, config: Config, materials: TaskInputs) -> None:
         super().__init__(config, materials)
         self.model = replace(self.model, has_task_head=True)
         if self.model.config.num_labels != 2:  # a start and an end
@@ -46,7 +46,7 @@ class QuestionAnswering(TokenTask):
     def rules(self) -> Any:
         return [super().rules(), self.config.doc_stride, self.config.max_query_length]
 
-    def examples(self, row: Row, reading: Reading) -> Iterator[Example]:
+    def examples(self, row: Row, reading: EncodeOptions) -> Iterator[Example]:
         if "input_ids" in row.values:
             yield self._tokenized(row, reading)
             return
@@ -79,7 +79,7 @@ class QuestionAnswering(TokenTask):
             measures = len(kept), 1, len(kept), 1, bool(len(cut)) and not number, (len(sides), 1)
             yield Example(columns | {"labels": labels}, *measures, None if reading.is_training else place)
 
-    def sample_labels(self, ids: Array, shape: Shape) -> Columns:
+    def sample_labels(self, ids: Array, shape: BatchShape) -> Columns:
         return {"labels": np.zeros((shape.rows, 2), np.int64)}
 
     def label_tensors(self, table: dict[str, Array]) -> dict[Any, Tensor]:
@@ -88,13 +88,13 @@ class QuestionAnswering(TokenTask):
     def prediction(self, output: Any) -> Any:
         return output["start_logits"], output["end_logits"]
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: Scale) -> Loss:
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput:
         """The mean of the two ends' losses. Padding is no candidate, or the loss would depend on its amount."""
         logits = torch.stack(prediction, dim=1).float().masked_fill(~labels["real"][:, None], -torch.inf)
         total = F.cross_entropy(logits.flatten(0, 1), labels["targets"].flatten(), reduction="sum") / 2
-        return Loss(total, None, outputs=logits) if scale is None else Loss(total.detach(), total * scale)
+        return LossOutput(total, None, outputs=logits) if scale is None else LossOutput(total.detach(), total * scale)
 
-    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores:
+    def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
         return span_scores(self.config, rows.notes(), outcome.outputs) if rows.has_notes else Scores({}, {})
 
     def _windows(self, tokens: Array, room: int, limit: int) -> list[Array]:
@@ -108,7 +108,7 @@ class QuestionAnswering(TokenTask):
             )
         return [tokens[start : start + room] for start in range(0, len(tokens) - overlap, room - overlap)]
 
-    def _tokenized(self, row: Row, reading: Reading) -> Example:
+    def _tokenized(self, row: Row, reading: EncodeOptions) -> Example:
         columns, real, length = trimmed(self.read_aligned(row), reading.max_length)
         ends = [as_number(row.values[role], row.where, role) for role in _ENDS]
         if any(each % 1 or not 0 <= each < length for each in ends):

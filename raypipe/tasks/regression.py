@@ -8,12 +8,12 @@ from torch import Tensor
 
 from raypipe.config import Config
 from raypipe.data.roles import Row
-from raypipe.data.rows import Array, Rows
+from raypipe.data.rows import Array, ExampleTable
 from raypipe.errors import ConfigError
 from raypipe.metrics.classes import number_scores
-from raypipe.tasks.base import Loss, MicroBatch, Outcome, Scale, Scores
+from raypipe.tasks.base import EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
 from raypipe.tasks.classes import with_head
-from raypipe.tasks.hub_task import Materials
+from raypipe.tasks.hub_task import TaskInputs
 from raypipe.tasks.sequence_task import SequenceTask, sequence_forms
 from raypipe.tasks.token_task import INPUTS
 
@@ -22,7 +22,7 @@ class Regression(SequenceTask):
     forms = sequence_forms("label|labels|score|target|rating|value|similarity_score")
     columns = dict.fromkeys(INPUTS, np.int32) | {"labels": np.float32}
 
-    def __init__(self, config: Config, materials: Materials) -> None:
+    def __init__(self, config: Config, materials: TaskInputs) -> None:
         super().__init__(config, materials)
         if not materials.will_train and self.model.is_as_saved and self.model.config.num_labels != 1:
             raise ConfigError(
@@ -40,12 +40,12 @@ class Regression(SequenceTask):
     def own_labels(self, batch: MicroBatch) -> Tensor | None:
         return batch.labels["targets"]
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: Scale) -> Loss:
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput:
         guesses = prediction[:, 0].float()
         total = (guesses - labels["targets"]).square().sum()
-        return Loss(total, None, outputs=guesses) if scale is None else Loss(total.detach(), total * scale)
+        return LossOutput(total, None, outputs=guesses) if scale is None else LossOutput(total.detach(), total * scale)
 
-    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores:
+    def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
         truths = [float(rows.row(index, ["labels"])["labels"][0]) for index in range(len(rows))]
         guesses = [float(outcome.outputs[index]) for index in range(len(rows))]
         lines = [

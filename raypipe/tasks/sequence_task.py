@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
-from raypipe.data.batching import Shape
+from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text, is_missing
-from raypipe.data.labels import IGNORED
-from raypipe.data.roles import Form, Row
+from raypipe.data.labels import IGNORE_INDEX
+from raypipe.data.roles import Row, RowFormat
 from raypipe.data.rows import Array, Example
 from raypipe.errors import ConfigError
 from raypipe.models.hub import HubSource
-from raypipe.tasks.hub_task import Columns, Reading
+from raypipe.tasks.hub_task import Columns, EncodeOptions
 from raypipe.tasks.token_task import INPUTS, TokenTask, trimmed
 
 _TEXT = "text|sentence|review|content|document|tweet|message|comment|utterance|question"
@@ -25,11 +25,11 @@ _PAIRS = (
 )
 
 
-def sequence_forms(label: str) -> tuple[Form, ...]:
+def sequence_forms(label: str) -> tuple[RowFormat, ...]:
     return (
-        Form.of("input_ids", label, may=INPUTS[1:]),
-        *(Form.of(f"text={first}", f"text_pair={second}", label) for first, second in _PAIRS),
-        Form.of(_TEXT, label, may=["text_pair"], by_elimination=True),
+        RowFormat.of("input_ids", label, may=INPUTS[1:]),
+        *(RowFormat.of(f"text={first}", f"text_pair={second}", label) for first, second in _PAIRS),
+        RowFormat.of(_TEXT, label, may=["text_pair"], by_elimination=True),
     )
 
 
@@ -46,7 +46,7 @@ class SequenceTask(TokenTask):
     @abstractmethod
     def label(self, row: Row) -> Array: ...
 
-    def examples(self, row: Row, reading: Reading) -> Iterator[Example]:
+    def examples(self, row: Row, reading: EncodeOptions) -> Iterator[Example]:
         texts = {
             role: as_text(row.values[role], row.where, role) for role in ("text", "text_pair") if role in row.values
         }
@@ -69,7 +69,7 @@ class SequenceTask(TokenTask):
         note: dict[str, Any] = texts | {
             key: row.values[key] for key in ("group", "candidate", "references") if key in row.values
         }
-        length, counts = max(length, needed), label.dtype.kind == "f" or label[0] != IGNORED
+        length, counts = max(length, needed), label.dtype.kind == "f" or label[0] != IGNORE_INDEX
         measures = len(real), 1, real.sum(), counts, length > len(real), (length, 1)
         yield Example(columns | {"labels": label}, *measures, None if reading.is_training else note)
 
@@ -79,7 +79,7 @@ class SequenceTask(TokenTask):
             ids[:, -2] = self._end_token
         return ids
 
-    def sample_labels(self, ids: Array, shape: Shape) -> Columns:
+    def sample_labels(self, ids: Array, shape: BatchShape) -> Columns:
         return {"labels": (np.arange(shape.rows)[:, None] % 2).astype(self.columns["labels"])}
 
     @property

@@ -8,14 +8,14 @@ from raypipe.config import Config
 from raypipe.data.rows import Array
 from raypipe.errors import ConfigError
 from raypipe.tasks.corruption import Corruption
-from raypipe.tasks.hub_task import Materials
+from raypipe.tasks.hub_task import TaskInputs
 
 _NOISE = 0.15
 _MEAN_SPAN = 3
 
 
 class SpanCorruption(Corruption):
-    def __init__(self, config: Config, materials: Materials) -> None:
+    def __init__(self, config: Config, materials: TaskInputs) -> None:
         super().__init__(config, materials)
         vocabulary = self.needed(materials.processor).get_vocab()
         ids = (

@@ -17,18 +17,18 @@ from raypipe.config import Config
 from raypipe.console.display import Display
 from raypipe.data import datasets
 from raypipe.data.cells import as_text
-from raypipe.data.files import Kind, find_files
-from raypipe.data.parallel import default_workers, mapped
+from raypipe.data.files import DataKind, find_files
+from raypipe.data.parallel import default_workers, parallel_map
 from raypipe.data.roles import Row
-from raypipe.data.rows import ROWS_FORMAT, Example, Rows, write_rows
-from raypipe.data.sources import DataSource, Files, hub_id, is_saved_dataset
+from raypipe.data.rows import EXAMPLES_FORMAT, Example, ExampleTable, write_examples
+from raypipe.data.sources import DataSource, FileSource, hub_id, is_saved_dataset
 from raypipe.data.text import file_text, token_blocks
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import write_json
-from raypipe.io.cache import exclusively, fetched
-from raypipe.io.digests import digest, fingerprint
+from raypipe.io.cache import cache_lock, local_copy
+from raypipe.io.digests import file_sha256, fingerprint
 from raypipe.io.storage import cache_folder
-from raypipe.tasks.hub_task import HubTask, Reading
+from raypipe.tasks.hub_task import EncodeOptions, HubTask
 from raypipe.tasks.language_model import LanguageModel
 from raypipe.tasks.tokenized import token_ids
 
@@ -41,33 +41,33 @@ def open_source(key: str, location: str, config: Config, objects: Mapping[str, A
         return datasets.from_object(key, objects[location])
     if found := hub_id(location):
         return datasets.from_hub(key, found[0], config.data.subset, found[1])
-    path = fetched(location)
-    return datasets.from_disk(key, path) if is_saved_dataset(path) else Files(location, find_files(key, path))
+    path = local_copy(location)
+    return datasets.from_disk(key, path) if is_saved_dataset(path) else FileSource(location, find_files(key, path))
 
 
 @dataclass
-class Split:
+class SplitPreparer:
     key: str
     """The setting that names it."""
     source: DataSource
     task: HubTask
-    reading: Reading
+    reading: EncodeOptions
     display: Display
     read: Counter[str] = field(default_factory=Counter)
     """After `rows`: how many rows, or lines of text, the source has. Their examples may be more or fewer."""
     _remarks: list[str] = field(default_factory=list)
 
-    def rows(self) -> Rows:
+    def rows(self) -> ExampleTable:
         task, data, rules = self.task, self.task.config.data, self.task.rules()
         recipe = [task.config.task, data.model_dump(include=_SHAPING), rules, self.reading[1:]]
-        key = fingerprint(ROWS_FORMAT, recipe, _identity(self.reading.tokenizer), self.content)
+        key = fingerprint(EXAMPLES_FORMAT, recipe, _identity(self.reading.tokenizer), self.content)
         path = cache_folder("rows") / f"{uuid.uuid4().hex if rules is None else key}.arrow"
-        with exclusively(key):  # of trials that start together, one prepares
+        with cache_lock(key):  # of trials that start together, one prepares
             if not path.exists() or not path.with_suffix(".json").exists():
                 path = self._prepared(path, is_named=rules is not None)
         read, remarks = json.loads(path.with_suffix(".json").read_bytes())
         self.read = Counter(read)
-        return self._reported(Rows.open(path), remarks)
+        return self._reported(ExampleTable.open(path), remarks)
 
     def _prepared(self, path: Path, is_named: bool) -> Path:
         self.display.status(f"Preparing {self.key}")
@@ -75,12 +75,12 @@ class Split:
         self.reading = self.reading._replace(tokenizer=copy.deepcopy(self.reading.tokenizer))
         examples = self._counted(self._blocks() if self.is_running_text else self._examples())
         try:
-            write_rows(path, self.task.columns, examples)
+            write_examples(path, self.task.columns, examples)
         except ConfigError:
             self._tell(self._remarks)  # a wrong guess at a column may be the cause
             raise
         if not is_named:  # only the rows themselves tell them from another task's
-            path = path.replace(path.with_stem(digest(path)[:24]))
+            path = path.replace(path.with_stem(file_sha256(path)[:24]))
         write_json(path.with_suffix(".json"), [self.read, list(dict.fromkeys(self._remarks))])
         return path
 
@@ -110,7 +110,7 @@ class Split:
 
     def _examples(self) -> Iterator[Example]:
         chunks, dropped, first = _chunks(self._source_rows()), 0, None
-        for examples, places in mapped(
+        for examples, places in parallel_map(
             partial(_convert, self.task, self.reading, self.source.prefix), chunks, self._workers
         ):
             dropped, first = dropped + len(places), first or next(iter(places), None)
@@ -123,7 +123,7 @@ class Split:
     def _blocks(self) -> Iterator[Example]:
         task, name = self.task, self.source.name
         assert isinstance(task, LanguageModel) and self.reading.max_length
-        texts = map(self._text, self.source.paths) if self.source.kind is Kind.TEXT else [self._joined()]
+        texts = map(self._text, self.source.paths) if self.source.kind is DataKind.TEXT else [self._joined()]
         length, tokenizer = task.block_length(self.reading.max_length), task.needed(self.reading.tokenizer)
         for number, tokens in enumerate(token_blocks(texts, tokenizer, length, self._workers), start=1):
             checked = token_ids(tokens, f"{name}, block {number}", "the text", task.model.vocabulary)
@@ -142,7 +142,7 @@ class Split:
                 self.display.detail(f"{count:,} rows")
             yield example
 
-    def _reported(self, rows: Rows, remarks: list[str]) -> Rows:
+    def _reported(self, rows: ExampleTable, remarks: list[str]) -> ExampleTable:
         setting = f"{self.key}: {self.source.name}"
         if not rows.tokens.any():
             raise ConfigError(
@@ -158,7 +158,7 @@ class Split:
         notes += [f"{rows.truncated:,} truncated"] if rows.truncated else []
         notes += [f"{unlabelled:,} with nothing to predict"] if (unlabelled := int((rows.labels == 0).sum())) else []
         if (paths := self.source.paths) and str(paths[0]) != self.source.name:
-            first = "/".join(paths[0].parts[-3 if self.source.kind is Kind.PICTURES else -1 :])
+            first = "/".join(paths[0].parts[-3 if self.source.kind is DataKind.PICTURES else -1 :])
             notes.append(f"from {first}" + f" and {len(paths) - 1:,} more files" * (len(paths) > 1))
         self.display.say(f"{self.key}: {', '.join(notes)}")
         self._tell(remarks)
@@ -170,8 +170,8 @@ class Split:
 
 
 def is_running_text(task: HubTask, source: DataSource | None) -> bool:
-    is_text = source is None or source.kind is Kind.TEXT or task.config.data.join
-    return is_text and Kind.TEXT in task.kinds
+    is_text = source is None or source.kind is DataKind.TEXT or task.config.data.join
+    return is_text and DataKind.TEXT in task.kinds
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -185,7 +185,7 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     yield chunk
 
 
-def _convert(task: HubTask, reading: Reading, prefix: str, rows: list[Row]) -> tuple[list[Example], list[str]]:
+def _convert(task: HubTask, reading: EncodeOptions, prefix: str, rows: list[Row]) -> tuple[list[Example], list[str]]:
     """The examples, and the places of the rows that gave none."""
     found = [list(task.examples(row, reading)) for row in rows]
     for row, examples in zip(rows, found, strict=True):

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from raypipe.config import Config
-from raypipe.data.batching import Shape
+from raypipe.data.batching import BatchShape
 from raypipe.data.cells import is_missing
-from raypipe.data.labels import IGNORED
+from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.roles import Row
-from raypipe.data.rows import Array, Rows
+from raypipe.data.rows import Array, ExampleTable
 from raypipe.errors import ConfigError
-from raypipe.tasks.base import MicroBatch, Request
-from raypipe.tasks.hub_task import Columns, HubTask, Materials
+from raypipe.tasks.base import CollateOptions, MicroBatch
+from raypipe.tasks.hub_task import Columns, HubTask, TaskInputs
 from raypipe.tasks.tokenized import attention_mask, token_ids
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -23,7 +23,7 @@ _NO_LIMIT = 10**6  # tokenizers give a huge number for that
 
 
 class TokenTask(HubTask):
-    def __init__(self, config: Config, materials: Materials) -> None:
+    def __init__(self, config: Config, materials: TaskInputs) -> None:
         super().__init__(config, materials)
         limit = getattr(materials.processor, "model_max_length", _NO_LIMIT)
         self._tokenizer_limit = int(limit) if limit < _NO_LIMIT else None
@@ -35,24 +35,24 @@ class TokenTask(HubTask):
         keys = ("type_vocab_size", "pad_token_id", "eos_token_id", "decoder_start_token_id", "model_type")
         return [self.model.vocabulary, self.model.positions, *(getattr(self.model.config, key, None) for key in keys)]
 
-    def collate(self, rows: Rows, indices: Array, request: Request) -> MicroBatch:
+    def collate(self, rows: ExampleTable, indices: Array, request: CollateOptions) -> MicroBatch:
         return self.assemble([self.sequence(rows, index, request) for index in indices], request.labelled)
 
-    def sequence(self, rows: Rows, index: int, request: Request) -> Columns:
+    def sequence(self, rows: ExampleTable, index: int, request: CollateOptions) -> Columns:
         """The model's inputs for one example, and `labels` with an entry for each vector of its logits."""
         return rows.row(index, [name for name in self.columns if request.labelled or name != "labels"])
 
-    def sample(self, shape: Shape, padded: bool) -> MicroBatch:
+    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch:
         return self.assemble(self.sample_sequences(shape, padded), labelled=True)
 
-    def sample_sequences(self, shape: Shape, padded: bool) -> list[Columns]:
+    def sample_sequences(self, shape: BatchShape, padded: bool) -> list[Columns]:
         ids, mask = self.sample_ids(shape.rows, shape.length), np.ones((shape.rows, shape.length), np.int64)
         mask[-1, -1] = not padded
         table = {"input_ids": ids, "attention_mask": mask} | self.sample_labels(ids, shape)
         return [{name: each[index] for name, each in table.items()} for index in range(shape.rows)]
 
     @abstractmethod
-    def sample_labels(self, ids: Array, shape: Shape) -> Columns:
+    def sample_labels(self, ids: Array, shape: BatchShape) -> Columns:
         """For a sample's `ids`, its other columns, each with a line for every row."""
 
     def sample_ids(self, rows: int, length: int) -> Array:
@@ -66,7 +66,7 @@ class TokenTask(HubTask):
         return self.micro_batch(table, labelled)
 
     def padded(self, sequences: Sequence[Columns]) -> dict[str, Array]:
-        fillers = {"input_ids": self.pad_id, "decoder_input_ids": self.pad_id, "labels": IGNORED}
+        fillers = {"input_ids": self.pad_id, "decoder_input_ids": self.pad_id, "labels": IGNORE_INDEX}
         names = dict.fromkeys(name for each in sequences for name in each)
         width = max(len(each["input_ids"]) for each in sequences)
         return {
@@ -126,11 +126,11 @@ def trimmed(columns: Columns, limit: int | None) -> tuple[Columns, Array, int]:
     Padding at its start stays, since it shifts the positions. An empty row keeps its place, as one token.
     """
     real = columns["attention_mask"] == 1 if "attention_mask" in columns else np.ones(len(columns["input_ids"]), bool)
-    used = np.flatnonzero(real | (columns["labels"] != IGNORED) if "labels" in columns else real)
+    used = np.flatnonzero(real | (columns["labels"] != IGNORE_INDEX) if "labels" in columns else real)
     needed = int(used[-1]) + 1 if len(used) else 0
     length = min(needed, limit or needed)
     if not real[:length].any():
-        return {"input_ids": np.zeros(1), "labels": np.full(1, IGNORED)}, np.zeros(1, bool), max(needed, 1)
+        return {"input_ids": np.zeros(1), "labels": np.full(1, IGNORE_INDEX)}, np.zeros(1, bool), max(needed, 1)
     kept = {
         name: each[:length] for name, each in columns.items() if name != "attention_mask" or not real[:length].all()
     }
@@ -147,5 +147,5 @@ def stacked(lines: Sequence[Any], filler: int, width: int = 0) -> Array:
 
 def positions_and_targets(labels: Array) -> dict[Any, torch.Tensor]:
     """The labelled positions are found here on the host; on a GPU, finding them would wait for the device."""
-    positions = np.flatnonzero(labels != IGNORED)
+    positions = np.flatnonzero(labels != IGNORE_INDEX)
     return {"positions": torch.tensor(positions), "targets": torch.tensor(labels.ravel()[positions])}

@@ -5,19 +5,19 @@ from typing import Any
 import numpy as np
 
 from raypipe.data.cells import as_nested
-from raypipe.data.labels import IGNORED
+from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.rows import Array
 from raypipe.errors import ConfigError
 
 
 def token_ids(value: Any, where: str, column: str, vocabulary: int, may_ignore: bool = False) -> Array:
     ids = _integers(value, where, column)
-    wrong = ((ids < 0) | (ids >= vocabulary)) & ~(may_ignore & (ids == IGNORED))
+    wrong = ((ids < 0) | (ids >= vocabulary)) & ~(may_ignore & (ids == IGNORE_INDEX))
     if wrong.any():
         kind = "token types" if column == "token_type_ids" else "token ids"
         raise ConfigError(
             f"{where}: {column} holds {ids[wrong][0]}, but the model's {kind} go from 0 to {vocabulary - 1}. "
-            f"Use this model's tokenizer{f', and {IGNORED} for a label to ignore' if may_ignore else ''}."
+            f"Use this model's tokenizer{f', and {IGNORE_INDEX} for a label to ignore' if may_ignore else ''}."
         )
     return ids
 

@@ -11,29 +11,29 @@ import torch
 from torch import Tensor
 
 from raypipe.config import Config
-from raypipe.data.batching import Shape
+from raypipe.data.batching import BatchShape
 from raypipe.data.features import ClassValue
-from raypipe.data.labels import IGNORED
+from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.records import Dialect
 from raypipe.data.roles import Row
-from raypipe.data.rows import Array, Example, Rows
+from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
 from raypipe.tasks import user_task
-from raypipe.tasks.base import Loss, MicroBatch, Outcome, Request, Scale, Scores
-from raypipe.tasks.hub_task import Columns, HubTask, Materials, Reading
+from raypipe.tasks.base import CollateOptions, EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
+from raypipe.tasks.hub_task import Columns, EncodeOptions, HubTask, TaskInputs
 
 _BARE = "labels"  # the name of labels that are no dict
 _SURVEYED = 64
 
 
-class Adapter(HubTask):
+class UserTaskWrapper(HubTask):
     forms = ()
     columns = {"inputs": np.uint8, "labels": np.uint8}  # noqa: RUF012
     options = ("num_labels", "data.labels")
 
-    def __init__(self, config: Config, materials: Materials, own: user_task.Task) -> None:
+    def __init__(self, config: Config, materials: TaskInputs, own: user_task.Task) -> None:
         super().__init__(config, materials)
         self.own, self.model = own, replace(self.model, has_task_head=True)
         if names := config.data.labels:
@@ -56,7 +56,7 @@ class Adapter(HubTask):
                 where, {name: each.number if isinstance(each, ClassValue) else each for name, each in columns.items()}
             )
 
-    def examples(self, row: Row, reading: Reading) -> Iterator[Example]:
+    def examples(self, row: Row, reading: EncodeOptions) -> Iterator[Example]:
         if (encoded := self._encode(row, reading.tokenizer)) is None:
             return
         sides, length = (encoded[0], _named(encoded[1])), _length(encoded[0])
@@ -75,12 +75,12 @@ class Adapter(HubTask):
         }
         yield Example(columns, length, 1, length, int(self.own.count(encoded[1])))
 
-    def collate(self, rows: Rows, indices: Array, request: Request) -> MicroBatch:
+    def collate(self, rows: ExampleTable, indices: Array, request: CollateOptions) -> MicroBatch:
         inputs = self._padded([_side(rows, index, "inputs") for index in indices], are_labels=False)
         labels = [_side(rows, index, "labels") for index in indices] if request.labelled else []
         return MicroBatch(inputs, self._padded(labels, are_labels=True) if labels else {})
 
-    def sample(self, shape: Shape, padded: bool) -> MicroBatch:
+    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch:
         """The shortest row seen, with whatever runs along its tokens repeated until it is long enough."""
         length = _length(self._shortest[0])
 
@@ -94,16 +94,16 @@ class Adapter(HubTask):
     def prediction(self, output: Any) -> Any:
         return output
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: Scale) -> Loss:
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput:
         total = self.own.loss(prediction, labels[_BARE] if self._is_bare else labels)
         if not isinstance(total, Tensor) or total.numel() != 1:
             raise ConfigError(f"{type(self.own).__name__}.loss should return one number as a tensor: the sum.")
         total = total.reshape(()).float()
         if scale is None:
-            return Loss(total, None, outputs=self.own.predict(prediction))
-        return Loss(total.detach(), total * scale)
+            return LossOutput(total, None, outputs=self.own.predict(prediction))
+        return LossOutput(total.detach(), total * scale)
 
-    def score(self, rows: Rows, outcome: Outcome, tokenizer: Any) -> Scores:
+    def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
         if not outcome.outputs:
             return Scores({}, {})
         predictions = [outcome.outputs[index] for index in range(len(rows))]
@@ -130,7 +130,7 @@ class Adapter(HubTask):
     def _padded(self, rows: Sequence[Columns], are_labels: bool) -> dict[Any, Tensor]:
         found = {}
         for name, first in rows[0].items():
-            filler = IGNORED if are_labels and first.dtype.kind == "i" else 0
+            filler = IGNORE_INDEX if are_labels and first.dtype.kind == "i" else 0
             if name == "input_ids" and not are_labels:
                 filler = getattr(self.model.config.get_text_config(), "pad_token_id", None) or 0
             sizes = np.max([each[name].shape for each in rows], axis=0).astype(int)
@@ -154,7 +154,7 @@ def _length(inputs: Columns) -> int:
     return len(inputs["input_ids"]) if "input_ids" in inputs else 1
 
 
-def _side(rows: Rows, index: int, column: str) -> Columns:
+def _side(rows: ExampleTable, index: int, column: str) -> Columns:
     return safetensors.numpy.load(rows.row(index, [column])[column].tobytes())
 
 

@@ -7,37 +7,37 @@ from typing import Any
 
 from raypipe.config import UNNAMED_SET
 from raypipe.console.display import Display
-from raypipe.console.summaries import scores
-from raypipe.data.batching import Batching
+from raypipe.console.summaries import format_metrics
+from raypipe.data.batching import MicroBatcher
 from raypipe.engine.pipeline import Pipeline
-from raypipe.engine.stage import Progress, Stage
-from raypipe.io.cache import cached
-from raypipe.preflight.capabilities import caches_work
+from raypipe.engine.stage import Stage, StageProgress
+from raypipe.io.cache import cached_json
+from raypipe.preflight.capabilities import supports_segment_caches
 from raypipe.results.predictions import write_predictions
-from raypipe.results.tables import Tables
-from raypipe.results.tensorboard import Board
+from raypipe.results.tables import RunTables
+from raypipe.results.tensorboard import TensorBoardLogger
 from raypipe.schedules.plan import Plan
-from raypipe.tasks.base import Outcome
-from raypipe.trainer.preparation import Prepared
+from raypipe.tasks.base import EvalOutput
+from raypipe.trainer.preparation import PreparedRun
 from raypipe.version import VERSION
 
 
 @dataclass
 class Evaluator:
-    prepared: Prepared
+    prepared: PreparedRun
     plan: Plan
     pipeline: Pipeline
-    tables: Tables
+    tables: RunTables
     display: Display
-    board: Board
+    board: TensorBoardLogger
     meanwhile: Callable[[], None] = lambda: None
 
     def evaluate(self, name: str, step: int, epoch: int, total_time: float) -> None:
         """Add a row to the tables, and write the predictions."""
         task, rows = self.prepared.job.task, self.prepared.job.evals[name]
-        outcome = Outcome()
+        outcome = EvalOutput()
         for part in self._run("Evaluating", name, partial(Stage.evaluate, name=name)):
-            outcome = Outcome(outcome.loss + part.loss, outcome.hits + part.hits, outcome.outputs | part.outputs)
+            outcome = EvalOutput(outcome.loss + part.loss, outcome.hits + part.hits, outcome.outputs | part.outputs)
         if task.generates(rows):
             for part in self._run("Generating", name, partial(Stage.generate, name=name, with_cache=self._caches_work)):
                 outcome.generated |= part
@@ -48,13 +48,13 @@ class Evaluator:
         self.tables.add_evaluation(row)
         self.tables.write(["evals"])
         self.board.add_evaluation(row)
-        self.display.say(f"Evaluation{f' of {name}' * (name != UNNAMED_SET)} at step {step}: {scores(metrics)}")
+        self.display.say(f"Evaluation{f' of {name}' * (name != UNNAMED_SET)} at step {step}: {format_metrics(metrics)}")
 
     def _run(self, phase: str, name: str, method: Callable[[Stage], Any]) -> list[Any]:
         job = self.prepared.job
-        total = len(Batching(job.config, job.evals[name], self.plan.agg * self.plan.replicas).of_evaluation())
+        total = len(MicroBatcher(job.config, job.evals[name], self.plan.agg * self.plan.replicas).of_evaluation())
 
-        def watch(progress: list[Progress]) -> None:
+        def watch(progress: list[StageProgress]) -> None:
             self.display.advance(phase, sum(each.evaluated for each in progress), total)
             self.meanwhile()
 
@@ -66,7 +66,7 @@ class Evaluator:
     def _caches_work(self) -> bool:
         job, plan = self.prepared.job, self.plan
         key = "caches", VERSION, job.model.identity, job.config.lora, plan.cuts, plan.placement
-        if not (works := cached(key, lambda: caches_work(job, plan))):
+        if not (works := cached_json(key, lambda: supports_segment_caches(job, plan))):
             self.display.warn(
                 "This model's cache can't be divided, so each new token repeats the work on all before it."
             )

@@ -11,24 +11,24 @@ from torch import nn
 
 from raypipe.config import UNNAMED_SET, Config
 from raypipe.console.display import Display
-from raypipe.data.rows import Rows, write_rows
-from raypipe.engine.job import SMALL, Job
+from raypipe.data.rows import ExampleTable, write_examples
+from raypipe.engine.job import PROBE_SHAPE, Job
 from raypipe.errors import ConfigError
-from raypipe.io.digests import digest, fingerprint
+from raypipe.io.digests import file_sha256, fingerprint
 from raypipe.io.storage import cache_folder
 from raypipe.messages import first_line
 from raypipe.models.loading import load_skeleton, set_weights
 from raypipe.models.plain_module import ModuleSource
-from raypipe.ops.randomness import private_randomness
-from raypipe.partition.shape_only import Hollow, hollow_zeros
-from raypipe.partition.units import Units
-from raypipe.tasks.plain_module import CustomTask
-from raypipe.trainer.preparation import Prepared, check_names, examined, source_code
-from raypipe.trainer.python_objects import Objects
+from raypipe.ops.randomness import isolated_rng
+from raypipe.partition.shape_only import ShapeOnlyMode, virtual_zeros
+from raypipe.partition.units import UnitDispatcher
+from raypipe.tasks.plain_module import PlainModuleTask
+from raypipe.trainer.preparation import PreparedRun, check_names, examined, source_code
+from raypipe.trainer.python_objects import ModuleObjects
 
 
 @contextmanager
-def prepared_objects(config: Config, objects: Objects, display: Display) -> Iterator[Prepared]:
+def prepared_objects(config: Config, objects: ModuleObjects, display: Display) -> Iterator[PreparedRun]:
     """The stages read the weights and the rows from files that last as long as this block."""
     check_names(config, display)
     if not isinstance(objects.model, nn.Module):
@@ -39,41 +39,41 @@ def prepared_objects(config: Config, objects: Objects, display: Display) -> Iter
     for name, rows in given.items():
         if not hasattr(rows, "__getitem__") or not hasattr(rows, "__len__") or not len(rows):
             raise ConfigError(f"{name} has no rows to index. Pass a list or a Dataset of (inputs, target) pairs.")
-    task = CustomTask.of(objects.loss, objects.data[0])
+    task = PlainModuleTask.of(objects.loss, objects.data[0])
     with TemporaryDirectory(dir=cache_folder("objects")) as folder:
         source = ModuleSource.of(objects.model, Path(folder))
         skeleton, graph = examined(source, task, config)
         _try_loss(source, config, task)
         paths = [Path(folder, f"{name}.arrow") for name in given]
         for path, (name, rows) in zip(paths, given.items(), strict=True):
-            write_rows(path, task.columns, task.examples((rows[index] for index in range(len(rows))), name))
-        train, *others = map(Rows.open, paths)
+            write_examples(path, task.columns, task.examples((rows[index] for index in range(len(rows))), name))
+        train, *others = map(ExampleTable.open, paths)
         job = Job(config, source, graph, task, train, dict(zip([UNNAMED_SET], others, strict=False)))
         # Not the trained weights, which a resumed run takes from its checkpoint.
         frozen = [each.detach().double().sum().item() for each in objects.model.parameters() if not each.requires_grad]
         contents = {
-            "data": fingerprint([digest(path) for path in paths]),
+            "data": fingerprint([file_sha256(path) for path in paths]),
             "model": fingerprint(source.identity, [f"{each:.9g}" for each in frozen]),
             "loss function": fingerprint(_code(objects.loss)),
         }
-        yield Prepared(job, skeleton, None, contents)
+        yield PreparedRun(job, skeleton, None, contents)
 
 
 def _code(function: Any) -> str:
     return source_code(function) or (repr(function) if isinstance(function, nn.Module) else type(function).__name__)
 
 
-def _try_loss(source: ModuleSource, config: Config, task: CustomTask) -> None:
+def _try_loss(source: ModuleSource, config: Config, task: PlainModuleTask) -> None:
     """On the model's output for made-up weights, so that a mistake shows before any stage starts."""
-    batch = task.sample(SMALL, padded=False)
+    batch = task.sample(PROBE_SHAPE, padded=False)
     model, weights = load_skeleton(source, config)
     set_weights(
         model,
         weights,
-        lambda name, each: nn.Parameter(hollow_zeros(each.shape, model.get_parameter(name).dtype), False),
+        lambda name, each: nn.Parameter(virtual_zeros(each.shape, model.get_parameter(name).dtype), False),
     )
-    with private_randomness(), torch.no_grad(), Hollow():
-        output = Units(model).call_model(batch.inputs)
+    with isolated_rng(), torch.no_grad(), ShapeOnlyMode():
+        output = UnitDispatcher(model).call_model(batch.inputs)
         try:
             task.loss(output, batch.labels, None)
         except ConfigError:

@@ -4,32 +4,32 @@ from dataclasses import replace
 
 from raypipe.config import Config, HardwareConfig
 from raypipe.console.display import Display
-from raypipe.console.log_capture import Chatter
+from raypipe.console.log_capture import LogCapture
 from raypipe.console.summaries import plan_table
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.errors import ConfigError
-from raypipe.io.cache import cached
+from raypipe.io.cache import cached_json
 from raypipe.planner.choose import choose_plan
-from raypipe.planner.hardware import Described, Hardware, Measured
-from raypipe.planner.layout import given_layout
-from raypipe.planner.memory_shortage import shortage
-from raypipe.preflight.split import is_affordable, rehearse
+from raypipe.planner.hardware import DescribedHardware, Hardware, MeasuredHardware
+from raypipe.planner.layout import check_layout
+from raypipe.planner.memory_shortage import describe_shortage
+from raypipe.preflight.split import is_small_enough_to_verify, verify_split
 from raypipe.runtime.cluster import Cluster
-from raypipe.runtime.launcher import Site, cluster_site
+from raypipe.runtime.launcher import Launcher, cluster_launcher
 from raypipe.runtime.resources import with_transport
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.preparation import Purpose, prepare
-from raypipe.trainer.python_objects import CUSTOM
+from raypipe.trainer.python_objects import CUSTOM_TASK
 from raypipe.version import VERSION
 
 _PROCESS_BYTES = 500 << 20
 
 
-def with_site(job: Job, site: Site) -> Job:
+def with_site(job: Job, site: Launcher) -> Job:
     """The job with its devices decided. Cuts that don't suit them are refused before any stage starts."""
     config = site.decided(job.config)
-    given_layout(config, job.graph, config.pipeline_stages)
+    check_layout(config, job.graph, config.pipeline_stages)
     return replace(job, config=config)
 
 
@@ -39,13 +39,13 @@ def plan_on(job: Job, pipeline: Pipeline, display: Display) -> tuple[Job, Plan]:
     display.status("Planning")
     half = job.config.device == "cuda" and all(device.has_bf16 for device in pipeline.devices)
     job = replace(job, config=job.config.updated(precision=job.config.precision or ("bf16" if half else "fp32")))
-    job, plan = _fitted(job, Measured(job, pipeline), display)
+    job, plan = _fitted(job, MeasuredHardware(job, pipeline), display)
     _check_split(job, plan, display)
     return job, plan
 
 
 def _check_split(job: Job, plan: Plan, display: Display) -> None:
-    if not is_affordable(job):
+    if not is_small_enough_to_verify(job):
         display.say("The model is too large to rehearse, so only its dry run vouches for these cuts.")
         return
     display.status("Checking the split")
@@ -53,16 +53,20 @@ def _check_split(job: Job, plan: Plan, display: Display) -> None:
     model = job.model.identity, config.lora, config.freeze, bool(job.graph.learning)
     key = "rehearsed", VERSION, model, plan.cuts, plan.placement, config.task, config.data.pack
     # A user's own code may have changed since the last time.
-    if not (rehearse(job, plan) if config.task == CUSTOM else cached(key, lambda: rehearse(job, plan) or None)):
+    if not (
+        verify_split(job, plan)
+        if config.task == CUSTOM_TASK
+        else cached_json(key, lambda: verify_split(job, plan) or None)
+    ):
         display.warn("The model does not run on stand-in weights, so only its dry run vouches for these cuts.")
 
 
-def run_planning(config: Config, display: Display, chatter: Chatter) -> str:
+def run_planning(config: Config, display: Display, chatter: LogCapture) -> str:
     chatter.capture()
     job = prepare(config, display, Purpose.INSPECT).job
     if config.hardware == HardwareConfig():
         display.status("Starting Ray")
-        with cluster_site() as site:
+        with cluster_launcher() as site:
             if _is_at_hand(job, site.cluster):
                 job = with_site(job, site)
                 with site.pipeline(job.config, display.say) as pipeline:
@@ -78,13 +82,13 @@ def plan_described(job: Job, display: Display) -> tuple[Job, Plan]:
         raise ConfigError("This run needs devices that are not at hand. Describe them, as in stages=8 memory=11GiB.")
     settings = job.config.updated(stages=stages, device=config.device or "cuda", precision=config.precision or "fp32")
     job = replace(job, config=with_transport(settings))
-    return _fitted(job, Described(job), display)
+    return _fitted(job, DescribedHardware(job), display)
 
 
 def _fitted(job: Job, hardware: Hardware, display: Display) -> tuple[Job, Plan]:
     """A forecast can be wrong, so only a cap that the user set makes it refuse."""
     plan = choose_plan(job, hardware)
-    if problem := shortage(plan, job, hardware.memory):
+    if problem := describe_shortage(plan, job, hardware.memory):
         if job.config.memory is not None:
             raise ConfigError(problem)
         display.warn(problem)

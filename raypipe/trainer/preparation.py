@@ -10,32 +10,32 @@ from typing import Any
 from raypipe.config import Config, OptimizerConfig, flatten
 from raypipe.config.loading import KEYS
 from raypipe.console.display import Display
-from raypipe.data.files import Kind
-from raypipe.data.rows import ROWS_FORMAT, Example, Rows, write_rows
+from raypipe.data.files import DataKind
+from raypipe.data.rows import EXAMPLES_FORMAT, Example, ExampleTable, write_examples
 from raypipe.data.sources import DataSource
-from raypipe.engine.job import SMALL, Job
-from raypipe.errors import ConfigError, RaypipeError, unknown_name
-from raypipe.io.cache import cached, fetched
+from raypipe.engine.job import PROBE_SHAPE, Job
+from raypipe.errors import ConfigError, RaypipeError, unknown_name_error
+from raypipe.io.cache import cached_json, local_copy
 from raypipe.io.digests import fingerprint
 from raypipe.io.storage import cache_folder
 from raypipe.messages import first_few, first_line
 from raypipe.models import trainable, transformers_internals
 from raypipe.models.hub import find_model
 from raypipe.models.loading import load_skeleton
-from raypipe.models.source import Source
+from raypipe.models.source import ModelSource
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.partition.graph import ModelGraph
-from raypipe.partition.tracing import trace
-from raypipe.partition.units import Units
-from raypipe.planner.layout import given_layout
+from raypipe.partition.tracing import trace_model
+from raypipe.partition.units import UnitDispatcher
+from raypipe.planner.layout import check_layout
 from raypipe.preflight.capabilities import why_not_packable
-from raypipe.tasks.base import Task
-from raypipe.tasks.hub_task import HubTask, Materials, Reading
+from raypipe.tasks.base import PipelineTask
+from raypipe.tasks.hub_task import EncodeOptions, HubTask, TaskInputs
 from raypipe.tasks.language_model import LanguageModel
 from raypipe.tasks.registry import TASKS
-from raypipe.tasks.splits import Split, is_running_text, open_source
-from raypipe.tasks.user_task_wrapper import Adapter
-from raypipe.trainer.python_objects import NOTHING_HANDED, Handed
+from raypipe.tasks.splits import SplitPreparer, is_running_text, open_source
+from raypipe.tasks.user_task_wrapper import UserTaskWrapper
+from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects
 from raypipe.trainer.stored_run import SCORING
 from raypipe.transports import TRANSPORTS
 from raypipe.version import VERSION
@@ -55,7 +55,7 @@ class Purpose(Enum):
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedRun:
     job: Job
     skeleton: Any
     processor: Any | None
@@ -80,30 +80,30 @@ class Prepared:
 
 
 def prepare(
-    config: Config, display: Display, purpose: Purpose = Purpose.TRAIN, handed: Handed = NOTHING_HANDED
-) -> Prepared:
+    config: Config, display: Display, purpose: Purpose = Purpose.TRAIN, handed: HubObjects = NO_OBJECTS
+) -> PreparedRun:
     check_names(config, display)
-    kind = Adapter if handed.task else TASKS[config.task]
+    kind = UserTaskWrapper if handed.task else TASKS[config.task]
     _check_options(config, kind, display)
     display.status(f"Reading {config.model}")
     classes = transformers_internals.classes_of(handed.task.model_class) if handed.task else kind.model_classes
     others = {name: each.model_classes for name, each in TASKS.items()}
-    model = find_model(fetched(config.model), classes, config.task, others)
+    model = find_model(local_copy(config.model), classes, config.task, others)
     model = replace(model, weightless=purpose is Purpose.INSPECT and not model.weights_at_hand)
     processor, sources = kind.processor(model, config), _sources(config, kind, handed, purpose)
     first = next(iter(sources.values()), None)
-    materials = Materials(model, processor, first, will_train=purpose is not Purpose.SCORE)
-    task = Adapter(config, materials, handed.task) if handed.task else kind(config, materials)
+    materials = TaskInputs(model, processor, first, will_train=purpose is not Purpose.SCORE)
+    task = UserTaskWrapper(config, materials, handed.task) if handed.task else kind(config, materials)
     skeleton, graph = examined(task.model, task, config)
     task.examine(skeleton)
     model = task.model.pinned()
     config = task.config = _with_length(config, task, model.usable_positions(skeleton), first)
-    if purpose is Purpose.INSPECT and processor is None and first and first.kind is Kind.TEXT:
+    if purpose is Purpose.INSPECT and processor is None and first and first.kind is DataKind.TEXT:
         config, sources = config.updated(data=config.data.model_copy(update={"train": None, "eval": None})), {}
 
-    def split(key: str) -> Split:
+    def split(key: str) -> SplitPreparer:
         length = (key != _TRAIN and config.data.eval_max_length) or config.data.max_length
-        return Split(key, sources[key], task, Reading(processor, length, key == _TRAIN), display)
+        return SplitPreparer(key, sources[key], task, EncodeOptions(processor, length, key == _TRAIN), display)
 
     splits = list(map(split, sources))
     rows = {each.key: each.rows() for each in splits}
@@ -116,7 +116,7 @@ def prepare(
     contents |= {} if model.weightless else {"model": model.content()}
     contents |= {"task": fingerprint(source_code(type(handed.task)))} if handed.task else {}
     sets = {name: each.content for name, key in _evaluation_keys(config).items() for each in splits if each.key == key}
-    prepared = Prepared(job, skeleton, processor, contents, sets, {each.key: each.read for each in splits})
+    prepared = PreparedRun(job, skeleton, processor, contents, sets, {each.key: each.read for each in splits})
     if splits and (names := prepared.labels):
         display.say(f"Classes: {first_few(names, 10)}")
     return prepared
@@ -131,9 +131,9 @@ def source_code(function: Any) -> str | None:
 def check_names(config: Config, display: Display) -> None:
     optimizer = config.optimizer
     if optimizer.name not in OPTIMIZERS:
-        raise unknown_name("optimizer.name", optimizer.name, OPTIMIZERS)
+        raise unknown_name_error("optimizer.name", optimizer.name, OPTIMIZERS)
     if config.transport is not None and config.transport not in TRANSPORTS:
-        raise unknown_name("transport", config.transport, TRANSPORTS)
+        raise unknown_name_error("transport", config.transport, TRANSPORTS)
     # Not an error, since one config may serve several optimizers.
     others = {key for kind in OPTIMIZERS.values() for key in kind.settings} - {*OPTIMIZERS[optimizer.name].settings}
     for key in sorted(others):
@@ -141,13 +141,13 @@ def check_names(config: Config, display: Display) -> None:
             display.warn(f"optimizer.{key} has no effect on {optimizer.name}.")
 
 
-def examined(model: Source, task: Task, config: Config) -> tuple[Any, ModelGraph]:
+def examined(model: ModelSource, task: PipelineTask, config: Config) -> tuple[Any, ModelGraph]:
     """The model without its weights, and its graph, which must allow the config's layout."""
     skeleton, weights = load_skeleton(model, config)
-    trainable.check(weights, config)
+    trainable.check_trainable(weights, config)
     try:
-        inputs = task.sample(SMALL, padded=True).inputs
-        graph = trace(Units(skeleton), weights, inputs, task.prediction, task.bulky_inputs)
+        inputs = task.sample(PROBE_SHAPE, padded=True).inputs
+        graph = trace_model(UnitDispatcher(skeleton), weights, inputs, task.prediction, task.bulky_inputs)
     except RaypipeError:
         raise
     except Exception as error:
@@ -158,7 +158,7 @@ def examined(model: Source, task: Task, config: Config) -> tuple[Any, ModelGraph
             f"model={model.name} {problem}, because its dry run failed {where}: "
             f"{type(error).__name__}: {first_line(error)}. {fix}."
         ) from error
-    given_layout(config, graph, config.stages or max(config.placement or [0]) + 1)
+    check_layout(config, graph, config.stages or max(config.placement or [0]) + 1)
     return skeleton, graph
 
 
@@ -174,13 +174,13 @@ def _evaluation_keys(config: Config) -> dict[str, str]:
     return {name: "data.eval" if is_unnamed else f"data.eval.{name}" for name in config.data.evaluation_sets}
 
 
-def _sources(config: Config, kind: type[HubTask], handed: Handed, purpose: Purpose) -> dict[str, DataSource]:
+def _sources(config: Config, kind: type[HubTask], handed: HubObjects, purpose: Purpose) -> dict[str, DataSource]:
     """By the setting that names each, the training data first."""
     locations = {_TRAIN: config.data.train} if purpose in (Purpose.TRAIN, Purpose.INSPECT) else {}
     locations |= {key: config.data.evaluation_sets[name] for name, key in _evaluation_keys(config).items()}
     sources = {key: open_source(key, each, config, handed.tables) for key, each in locations.items() if each}
     for key, source in sources.items():
-        if source.kind is Kind.PICTURES and source.kind not in kind.kinds:
+        if source.kind is DataKind.PICTURES and source.kind not in kind.kinds:
             raise ConfigError(
                 f"{key}: {source.name} holds pictures. Use task=image_classification, or name other data."
             )
@@ -199,7 +199,7 @@ def _with_length(config: Config, task: HubTask, positions: int | None, source: D
     return config.updated(data=data.model_copy(update={"max_length": length}))
 
 
-def _check_packing(job: Job, task: HubTask, splits: dict[str, Rows]) -> None:
+def _check_packing(job: Job, task: HubTask, splits: dict[str, ExampleTable]) -> None:
     assert isinstance(task, LanguageModel)
     for key, rows in splits.items():
         if "attention_mask" in task.columns and rows.table["attention_mask"].null_count < len(rows):
@@ -208,11 +208,11 @@ def _check_packing(job: Job, task: HubTask, splits: dict[str, Rows]) -> None:
                 "padding, or leave data.pack out."
             )
     trial = "packable", VERSION, job.model.identity, job.config.task
-    if reason := cached(trial, lambda: why_not_packable(job, task)):
+    if reason := cached_json(trial, lambda: why_not_packable(job, task)):
         raise ConfigError(f"model={job.model.name} can't use data.pack=true: {reason}. Leave data.pack out.")
 
 
-def _assumed_rows(config: Config, task: HubTask, display: Display, purpose: Purpose) -> Rows:
+def _assumed_rows(config: Config, task: HubTask, display: Display, purpose: Purpose) -> ExampleTable:
     """One batch of full rows, which have their measures and no content."""
     length = task.fixed_length or config.data.max_length or _ASSUMED_LENGTH
     targets = task.assumed_targets(length)
@@ -220,6 +220,6 @@ def _assumed_rows(config: Config, task: HubTask, display: Display, purpose: Purp
         display.say(
             f"With no data to read, rows are taken to have {length} tokens and {targets} label{'s' * (targets > 1)}."
         )
-    path = cache_folder("rows") / f"{fingerprint(ROWS_FORMAT, config.batch, length, targets)}.arrow"
-    write_rows(path, {}, [Example({}, length, targets, length, targets)] * config.batch)
-    return Rows.open(path)
+    path = cache_folder("rows") / f"{fingerprint(EXAMPLES_FORMAT, config.batch, length, targets)}.arrow"
+    write_examples(path, {}, [Example({}, length, targets, length, targets)] * config.batch)
+    return ExampleTable.open(path)

@@ -9,10 +9,10 @@ from raypipe.config.loading import ConfigSource, read_settings
 from raypipe.errors import ConfigError
 from raypipe.tasks.user_task import Task
 
-CUSTOM = "custom"
+CUSTOM_TASK = "custom"
 
 
-class Objects(NamedTuple):
+class ModuleObjects(NamedTuple):
     """A plain module, with its loss function and its rows."""
 
     model: Any
@@ -29,13 +29,13 @@ class Objects(NamedTuple):
         evaluation = None if self.eval_data is None else "<eval_data>"
         return {
             "model": f"<{type(self.model).__name__}>",
-            "task": CUSTOM,
+            "task": CUSTOM_TASK,
             "data.train": "<data>",
             "data.eval": evaluation,
         }
 
 
-class Handed(NamedTuple):
+class HubObjects(NamedTuple):
     """For a Hugging Face model: data sets, and a task of the user's own."""
 
     tables: Mapping[str, Any] = MappingProxyType({})
@@ -43,7 +43,7 @@ class Handed(NamedTuple):
     task: Task | None = None
 
     @staticmethod
-    def out_of(config: ConfigSource, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], "Handed"]:
+    def out_of(config: ConfigSource, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], "HubObjects"]:
         """The settings with names in the place of the objects, be they in `config` or among `arguments`."""
         settings, tables = read_settings(config), {}
         for key, value in arguments.items():
@@ -67,10 +67,10 @@ class Handed(NamedTuple):
         if isinstance(task, type) and issubclass(task, Task):
             raise ConfigError(f"task is a class. Pass an instance of it, as in task={task.__name__}().")
         if not isinstance(task, Task):
-            return settings, Handed(tables)
+            return settings, HubObjects(tables)
         if not hasattr(task, "model_class"):
             raise ConfigError(f"{type(task).__name__} has no model_class. Set it to an Auto class of transformers.")
-        return settings | {"task": CUSTOM}, Handed(tables, task)
+        return settings | {"task": CUSTOM_TASK}, HubObjects(tables, task)
 
 
-NOTHING_HANDED = Handed()
+NO_OBJECTS = HubObjects()

@@ -5,34 +5,34 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import count
 
-from raypipe.checkpoint.manager import Origin
-from raypipe.checkpoint.store import Checkpoints
+from raypipe.checkpoint.manager import SourceCheckpoint
+from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config import Config
 from raypipe.console.display import Display
-from raypipe.console.log_capture import Chatter
+from raypipe.console.log_capture import LogCapture
 from raypipe.console.summaries import plan_line, result_summary
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.errors import ConfigError, RunError, StageLostError, StageMemoryError
 from raypipe.models.plain_module import load_exported
-from raypipe.planner.layout import given_layout
+from raypipe.planner.layout import check_layout
 from raypipe.results.result import Result
 from raypipe.results.run_folder import RunFolder
-from raypipe.results.tables import Tables
-from raypipe.runtime.launcher import Site, cluster_site
+from raypipe.results.tables import RunTables
+from raypipe.runtime.launcher import Launcher, cluster_launcher
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.plain_module import prepared_objects
 from raypipe.trainer.planning import plan_on
-from raypipe.trainer.preparation import Prepared, prepare
-from raypipe.trainer.python_objects import Handed, Objects
+from raypipe.trainer.preparation import PreparedRun, prepare
+from raypipe.trainer.python_objects import HubObjects, ModuleObjects
 from raypipe.trainer.trainer import Loop, Training, to_the_end
 
 
 def run_training(
-    config: Config, objects: Objects | Handed, folder: RunFolder, display: Display, chatter: Chatter
+    config: Config, objects: ModuleObjects | HubObjects, folder: RunFolder, display: Display, chatter: LogCapture
 ) -> Result:
     chatter.capture()
-    if isinstance(objects, Handed):
+    if isinstance(objects, HubObjects):
         return to_the_end(supervised(prepare(config, display, handed=objects), folder, display, chatter))
     with prepared_objects(config, objects, display) as prepared:
         result = to_the_end(supervised(prepared, folder, display, chatter))
@@ -41,20 +41,20 @@ def run_training(
 
 
 def supervised(
-    prepared: Prepared,
+    prepared: PreparedRun,
     folder: RunFolder,
     display: Display,
-    chatter: Chatter,
-    open_site: Callable[[], AbstractContextManager[Site]] = cluster_site,
-    origin: Origin | None = None,
+    chatter: LogCapture,
+    open_site: Callable[[], AbstractContextManager[Launcher]] = cluster_launcher,
+    origin: SourceCheckpoint | None = None,
 ) -> Training:
     job, retries = prepared.job, prepared.job.config.retries
     folder.check_settings(job.config)
     folder.check_work(prepared.contents, job.steps)
-    checkpoints = Checkpoints(folder.path / "checkpoints")
+    checkpoints = CheckpointStore(folder.path / "checkpoints")
     checkpoints.whole()  # refuses a newer format before anything is written
     if folder.is_finished(job.steps):
-        result = Tables.read(folder.path).result()
+        result = RunTables.read(folder.path).result()
         display.conclude(f"This run had already finished.\n{result_summary(result)}")
         return result
     if folder.record is not None:
@@ -83,11 +83,11 @@ def supervised(
 
 def training(
     pipeline: Pipeline,
-    prepared: Prepared,
+    prepared: PreparedRun,
     folder: RunFolder,
     display: Display,
-    chatter: Chatter,
-    origin: Origin | None = None,
+    chatter: LogCapture,
+    origin: SourceCheckpoint | None = None,
 ) -> Training:
     """Plan, claim the folder and train, on stages that are up."""
     job, plan = plan_on(prepared.job, pipeline, display)
@@ -106,7 +106,7 @@ def training(
 
 
 def load_stages(
-    pipeline: Pipeline, job: Job, plan: Plan, folder: RunFolder, is_new: bool, display: Display, chatter: Chatter
+    pipeline: Pipeline, job: Job, plan: Plan, folder: RunFolder, is_new: bool, display: Display, chatter: LogCapture
 ) -> None:
     """If that is refused, a folder that was just started is given up."""
     folder.lock.hold()
@@ -121,7 +121,7 @@ def load_stages(
         raise
 
 
-def _at_site(job: Job, site: Site, folder: RunFolder) -> Job:
+def _at_site(job: Job, site: Launcher, folder: RunFolder) -> Job:
     """Decide the devices. A resumed run keeps `agg`, and on as many stages as before the rest of its plan too."""
     config = job.config
     before = Config.model_validate(folder.record["config"]) if folder.record else None
@@ -134,5 +134,5 @@ def _at_site(job: Job, site: Site, folder: RunFolder) -> Job:
         recompute = before.recompute if config.recompute is None else config.recompute
         schedule = config.schedule or before.schedule
         config = config.updated(cuts=before.cuts, placement=before.placement, schedule=schedule, recompute=recompute)
-    given_layout(config, job.graph, config.pipeline_stages)
+    check_layout(config, job.graph, config.pipeline_stages)
     return replace(job, config=config)

@@ -6,12 +6,12 @@ from collections import defaultdict
 
 from raypipe.console.display import Display
 from raypipe.engine.job import Job
-from raypipe.engine.stage import Progress
+from raypipe.engine.stage import StageProgress
 from raypipe.errors import RunError, StageLostError
 from raypipe.optim.lr_schedules import learning_rate
-from raypipe.results.tables import StageReport, Tables
-from raypipe.results.tensorboard import Board
-from raypipe.results.trace import Trace
+from raypipe.results.tables import RunTables, StageReport
+from raypipe.results.tensorboard import TensorBoardLogger
+from raypipe.results.trace import ChromeTrace
 from raypipe.schedules.plan import Plan
 
 _MOST_SKIPPED = 10
@@ -19,10 +19,10 @@ _RECENT = 10
 
 
 class StepLog:
-    def __init__(self, job: Job, plan: Plan, tables: Tables, display: Display, board: Board) -> None:
+    def __init__(self, job: Job, plan: Plan, tables: RunTables, display: Display, board: TensorBoardLogger) -> None:
         self._job, self._plan, self._tables, self._display, self._board = job, plan, tables, display, board
         self._stages = job.config.workers // job.config.replicas
-        self.trace = Trace(self._stages)
+        self.trace = ChromeTrace(self._stages)
         self._partial: dict[int, list[StageReport]] = defaultdict(list)
         self._elapsed, self._heard = 0.0, time.monotonic()
         self._skipped: list[int] = []
@@ -38,7 +38,7 @@ class StepLog:
         self._elapsed, self._heard = 0.0, time.monotonic()
         self._show()
 
-    def add(self, progress: list[Progress]) -> None:
+    def add(self, progress: list[StageProgress]) -> None:
         for report in (report for stage in progress for report in stage.reports):
             self._partial[report.step].append(report)
         for step in sorted(step for step, reports in self._partial.items() if len(reports) == self._plan.workers):

@@ -5,18 +5,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from raypipe.checkpoint.store import Checkpoints
+from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config import Config, flatten, load_config
 from raypipe.config.loading import read_overrides
 from raypipe.console.display import Display
-from raypipe.data.files import near
+from raypipe.data.files import suggest_similar_file
 from raypipe.data.sources import hub_id
 from raypipe.errors import ConfigError
-from raypipe.io.job_paths import lasting
+from raypipe.io.job_paths import output_location
 from raypipe.io.storage import Remote
 from raypipe.results.run_folder import RunFolder
-from raypipe.trainer.python_objects import CUSTOM
-from raypipe.trainer.validation import checked
+from raypipe.trainer.python_objects import CUSTOM_TASK
+from raypipe.trainer.validation import validate_config
 
 _LAYOUT = ("cuts", "placement", "segments", "recompute", "schedule", "transport", "memory")
 _DEVICES = ("device", "stages", "replicas", "gpus_per_stage", "cpus_per_stage")
@@ -26,19 +26,21 @@ SCORING = ("data.eval_max_length", "data.columns", "data.header", "data.subset",
 """The settings that change what an evaluation finds, besides its data."""
 
 
-class PastRun:
+class StoredRun:
     def __init__(self, folder: "str | os.PathLike[str] | Remote") -> None:
-        self.path = lasting(folder)
+        self.path = output_location(folder)
         if not (self.path / "run.json").is_file():
             parents = self.path.parents if isinstance(self.path, Path) else [self.path.parent, self.path.parent.parent]
             above = next((each for each in parents if (each / "run.json").is_file()), None)
-            problem = "has no run.json." if self.path.exists() else f"does not exist.{near(str(folder))}"
+            problem = (
+                "has no run.json." if self.path.exists() else f"does not exist.{suggest_similar_file(str(folder))}"
+            )
             fix = f"Name {above}, with --step for a checkpoint" if above else "Name the out of a training run"
             raise ConfigError(f"{folder} is not a run folder: it {problem} {fix}.")
         self.record: dict[str, Any] = RunFolder.read_record(self.path)
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.checkpoints = CheckpointStore(self.path / "checkpoints")
         self._own = Config.model_validate(self.record["config"])
-        if self._own.task == CUSTOM:
+        if self._own.task == CUSTOM_TASK:
             raise ConfigError(
                 f"{folder} was trained on a task or a model from Python, which its folder does not hold. Its final "
                 f"weights are in {self.path / 'model'}; name that as model in raypipe.evaluate."
@@ -84,7 +86,7 @@ class PastRun:
         settings |= {"data.train": None, "out": None}
         settings |= {"eval_every": None, "eval_at_start": False}
         settings |= {"data.eval": None} if is_other_data or not to_evaluate else {}
-        config = checked(load_config(settings | changes, needs="data.eval" if to_evaluate else None))
+        config = validate_config(load_config(settings | changes, needs="data.eval" if to_evaluate else None))
         data: dict[str, Any] = {"labels": self.record["labels"]}  # unchecked: ImageNet has two classes called crane
         if is_other_data and isinstance(location := config.data.eval, str) and location != self._own.data.eval:
             stem = (hub_id(location) or ("", None))[1] or Path(location).stem

@@ -7,20 +7,20 @@ from functools import partial
 from typing import NamedTuple
 
 from raypipe.checkpoint.export import export
-from raypipe.checkpoint.manager import Origin, Saving
+from raypipe.checkpoint.manager import CheckpointManager, SourceCheckpoint
 from raypipe.console.display import Display
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
-from raypipe.engine.stage import Progress, Stage
+from raypipe.engine.stage import Stage, StageProgress
 from raypipe.errors import RaypipeError, StageLostError
 from raypipe.messages import first_few
 from raypipe.results.result import Result
 from raypipe.results.run_folder import RunFolder
-from raypipe.results.tables import Tables
-from raypipe.results.tensorboard import Board
+from raypipe.results.tables import RunTables
+from raypipe.results.tensorboard import TensorBoardLogger
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.evaluation import Evaluator
-from raypipe.trainer.preparation import Prepared
+from raypipe.trainer.preparation import PreparedRun
 from raypipe.trainer.signals import Signals
 from raypipe.trainer.step_log import StepLog
 
@@ -30,7 +30,7 @@ _CHECKPOINT_EVERY = 500
 class Pause(NamedTuple):
     """The run between two stretches."""
 
-    tables: Tables
+    tables: RunTables
     is_evaluated: bool
     is_saved: bool
     """Whether a checkpoint of this step has been begun."""
@@ -52,21 +52,21 @@ def to_the_end(training: Training) -> Result:
 class Loop:
     def __init__(
         self,
-        prepared: Prepared,
+        prepared: PreparedRun,
         plan: Plan,
         pipeline: Pipeline,
         folder: RunFolder,
         display: Display,
-        origin: Origin | None,
+        origin: SourceCheckpoint | None,
     ) -> None:
         self.prepared, self.job = prepared, prepared.job
         self.pipeline, self.folder, self.display = pipeline, folder, display
-        self.saving, self.signals = Saving(self.job.config, pipeline, folder, display), Signals()
+        self.saving, self.signals = CheckpointManager(self.job.config, pipeline, folder, display), Signals()
         self.step = self.saving.restore(origin)
         if not self.step:
             warn_of_new_weights(self.job, pipeline, display, is_training=True)
-        self.tables = Tables.read(folder.path).up_to(self.step) if self.step else Tables(folder.path)
-        board = Board(folder.spool, "tensorboard", self.step + bool(self.step))
+        self.tables = RunTables.read(folder.path).up_to(self.step) if self.step else RunTables(folder.path)
+        board = TensorBoardLogger(folder.spool, "tensorboard", self.step + bool(self.step))
         self.log = StepLog(self.job, plan, self.tables, display, board)
         self.evaluator = Evaluator(prepared, plan, pipeline, self.tables, display, board, self._during_evaluation)
         self._end, self._is_cut = self.step, True
@@ -113,7 +113,7 @@ class Loop:
             self._save()  # first, so that an evaluation that fails loses nothing
         self._heed_signal()
 
-    def _during_steps(self, progress: list[Progress]) -> None:
+    def _during_steps(self, progress: list[StageProgress]) -> None:
         self.log.add(progress)
         self.saving.poll()
         if self.job.config.is_asynchronous:  # draining at a moment that the config does not fix would change the result

@@ -7,25 +7,25 @@ from raypipe.config import Config, flatten
 from raypipe.data.files import find_files
 from raypipe.data.presets import PRESETS, tasks_of
 from raypipe.data.sources import hub_id, is_saved_dataset
-from raypipe.errors import ConfigError, unknown_name
+from raypipe.errors import ConfigError, unknown_name_error
 from raypipe.io.storage import is_uri, locate
-from raypipe.optim.lr_schedules import RATE_SCHEDULES
+from raypipe.optim.lr_schedules import LR_SCHEDULES
 from raypipe.schedules import SCHEDULES
-from raypipe.schedules.algorithms import ALGORITHMS, ASYNC
-from raypipe.trainer.python_objects import NOTHING_HANDED, Handed
+from raypipe.schedules.algorithms import ASYNC_ALGORITHMS, ASYNC_SCHEDULE
+from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects
 
 PACKING_TASKS = ("causal_lm", "masked_lm", "span_corruption", "denoising", "seq2seq")
 TASK_NAMES = (*PACKING_TASKS, "classification", "regression", "question_answering", "image_classification")
 
 
-def checked(config: Config, has_paths: bool = True, handed: Handed = NOTHING_HANDED) -> Config:
+def validate_config(config: Config, has_paths: bool = True, handed: HubObjects = NO_OBJECTS) -> Config:
     """`config` with absolute paths, so that it means the same in every process and folder."""
     config = _with_preset(config)
     settings = flatten(config.model_dump())
     if has_paths and not handed.task and config.task not in TASK_NAMES:
         if config.task in ("chat", "sft", "instruct"):
             raise ConfigError(f"task={config.task} is not available. Use task=causal_lm, which also reads chats.")
-        raise unknown_name("task", config.task, TASK_NAMES)
+        raise unknown_name_error("task", config.task, TASK_NAMES)
     if config.data.pack and config.task not in PACKING_TASKS:
         raise ConfigError(
             f"task={config.task} has one output for each row, so its examples can't share one. Leave data.pack out."
@@ -35,12 +35,12 @@ def checked(config: Config, has_paths: bool = True, handed: Handed = NOTHING_HAN
             f"replicas={config.replicas} is more than batch={config.batch}, so some would have no rows. Raise batch."
         )
     for key, table in {
-        "alg": ["sync", *SCHEDULES, "ddp", *ALGORITHMS],
-        "schedule": [*SCHEDULES, ASYNC],
-        "optimizer.schedule": RATE_SCHEDULES,
+        "alg": ["sync", *SCHEDULES, "ddp", *ASYNC_ALGORITHMS],
+        "schedule": [*SCHEDULES, ASYNC_SCHEDULE],
+        "optimizer.schedule": LR_SCHEDULES,
     }.items():
         if settings[key] is not None and settings[key] not in table:
-            raise unknown_name(key, settings[key], table)
+            raise unknown_name_error(key, settings[key], table)
     if config.is_asynchronous and config.precision == "fp16":
         raise ConfigError(
             f"alg={config.alg} can't use precision=fp16: an overflow must skip the step on every stage, and they would "
@@ -62,7 +62,7 @@ def _with_preset(config: Config) -> Config:
     if name is None:
         return config
     if (preset := PRESETS.get(name)) is None:
-        raise unknown_name("data.preset", name, PRESETS)
+        raise unknown_name_error("data.preset", name, PRESETS)
     task = preset.task if config.task == "auto" else config.task
     if task not in tasks_of(preset):
         raise ConfigError(f"data.preset={name} is not for task={task}. Use task={' or '.join(tasks_of(preset))}.")
@@ -73,7 +73,7 @@ def _with_preset(config: Config) -> Config:
     return config.updated(task=task, data=data.model_copy(update=unset))
 
 
-def _located(key: str, location: Any, handed: Handed) -> Any:
+def _located(key: str, location: Any, handed: HubObjects) -> Any:
     if isinstance(location, dict):
         return {name: _located(f"{key}.{name}", each, handed) for name, each in location.items()}
     if location is None or location in handed.tables or hub_id(location):

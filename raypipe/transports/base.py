@@ -17,7 +17,7 @@ class Message(NamedTuple):
     """Small plain data that goes with them."""
 
 
-class Pending(Protocol):
+class PendingTransfer(Protocol):
     """A transfer under way."""
 
     def done(self) -> bool:
@@ -26,11 +26,11 @@ class Pending(Protocol):
     def result(self) -> Any: ...
 
 
-Waiting = Generator[Pending, None, Any]
+StageCoroutine = Generator[PendingTransfer, None, Any]
 """Work that yields whatever it has to wait for."""
 
 
-def wait_for(pending: Pending) -> Waiting:
+def wait_for(pending: PendingTransfer) -> StageCoroutine:
     if not pending.done():
         yield pending
     return pending.result()
@@ -39,10 +39,10 @@ def wait_for(pending: Pending) -> Waiting:
 class Transport(Protocol):
     """Messages from one stage to another arrive in the order sent. There are no tags."""
 
-    def send(self, peer: int, message: Message) -> Pending:
+    def send(self, peer: int, message: Message) -> PendingTransfer:
         """Start sending. The tensors must not change until the result is in, which may need the peer's `receive`."""
 
-    def receive(self, peer: int) -> Pending:
+    def receive(self, peer: int) -> PendingTransfer:
         """Start receiving the next message from `peer`. The result is the `Message`, on this stage's device."""
 
     def close(self) -> None:
@@ -53,14 +53,14 @@ class Outbox:
     """Sends that nobody waits for yet."""
 
     def __init__(self, transport: Transport) -> None:
-        self._transport, self._sending = transport, deque[Pending]()
+        self._transport, self._sending = transport, deque[PendingTransfer]()
 
     def send(self, peer: int, message: Message) -> None:
         self._sending.append(self._transport.send(peer, message))
         while self._sending and self._sending[0].done():
             self._sending.popleft().result()
 
-    def finish(self) -> Waiting:
+    def finish(self) -> StageCoroutine:
         while self._sending:
             yield from wait_for(self._sending.popleft())
 
@@ -110,7 +110,7 @@ class Inbox:
 class OnDevice:
     """A message on its way into host memory, which goes on to the stage's device when it is taken."""
 
-    arriving: Pending
+    arriving: PendingTransfer
     device: torch.device
 
     def done(self) -> bool:
@@ -122,7 +122,7 @@ class OnDevice:
 
 
 @dataclass(frozen=True)
-class Wiring:
+class Rendezvous:
     """What a stage is given to connect with the others."""
 
     stage: int

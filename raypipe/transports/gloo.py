@@ -18,7 +18,7 @@ from torch import Tensor
 
 from raypipe.errors import PeerLostError
 from raypipe.messages import first_line
-from raypipe.transports.base import Header, Message, OnDevice, Pending, Wiring, payload
+from raypipe.transports.base import Header, Message, OnDevice, PendingTransfer, Rendezvous, payload
 
 PATIENCE = timedelta(days=20)
 """A link is silent for as long as a stage loads, saves or computes. It is the driver that notices a dead stage."""
@@ -44,14 +44,14 @@ def gloo_group(store: Any, rank: int, size: int, host: str) -> Any:
 
 
 class GlooTransport:
-    def __init__(self, wiring: Wiring) -> None:
+    def __init__(self, wiring: Rendezvous) -> None:
         self._wiring = wiring
         self._group = gloo_group(dist.PrefixStore("gloo", wiring.store), wiring.stage, wiring.stages, wiring.host)
         self._writers: dict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1, "raypipe-send"))
         for peer in wiring.senders:
             threading.Thread(target=self._listen, args=(peer,), name="raypipe-receive", daemon=True).start()
 
-    def send(self, peer: int, message: Message) -> Pending:
+    def send(self, peer: int, message: Message) -> PendingTransfer:
         header, parts = Header.of(message), payload(message)
         if self._wiring.device.type == "cpu":  # no copy to wait for, and so no need to wait for another thread either
             return self._writers[peer].submit(_wait, peer, self._post(peer, header, parts))
@@ -67,7 +67,7 @@ class GlooTransport:
 
         return self._writers[peer].submit(write)
 
-    def receive(self, peer: int) -> Pending:
+    def receive(self, peer: int) -> PendingTransfer:
         return OnDevice(self._wiring.inbox.next_from(peer), self._wiring.device)
 
     def close(self) -> None:

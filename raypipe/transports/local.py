@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from raypipe.transports.base import Message, Pending
+from raypipe.transports.base import Message, PendingTransfer
 
 
 @dataclass
@@ -30,13 +30,13 @@ class LocalTransport:
     stage: int
     links: dict[tuple[int, int], _Link]
 
-    def send(self, peer: int, message: Message) -> Pending:
+    def send(self, peer: int, message: Message) -> PendingTransfer:
         link, sent = self.links[self.stage, peer], Future[Any]()
         link.sends.append((message, sent))
         link.match()
         return sent
 
-    def receive(self, peer: int) -> Pending:
+    def receive(self, peer: int) -> PendingTransfer:
         link, received = self.links[peer, self.stage], Future[Any]()
         link.receives.append(received)
         link.match()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from raypipe.transports.base import Header, Message, Pending, Wiring, payload
+from raypipe.transports.base import Header, Message, PendingTransfer, Rendezvous, payload
 from raypipe.transports.gloo import PATIENCE, GlooTransport
 
 _SENDER, _RECEIVER = 0, 1
@@ -31,7 +31,7 @@ class _Queued:
 
     works: list[Any]
     message: Message | None = None
-    header: Pending | None = None
+    header: PendingTransfer | None = None
 
     def done(self) -> bool:
         return all(work.is_completed() for work in self.works) and (self.header is None or self.header.done())
@@ -45,7 +45,7 @@ class _Queued:
 
 
 class NcclTransport:
-    def __init__(self, wiring: Wiring, communicator: Callable[[Any, int], Any]) -> None:
+    def __init__(self, wiring: Rendezvous, communicator: Callable[[Any, int], Any]) -> None:
         """`communicator(store, rank)` makes one end of a group of two."""
         self._device = wiring.device
         self._headers = GlooTransport(wiring)
@@ -63,11 +63,11 @@ class NcclTransport:
                 self._from[sender].recv([probe], _SENDER, 0).wait()
             probe.item()
 
-    def send(self, peer: int, message: Message) -> Pending:
+    def send(self, peer: int, message: Message) -> PendingTransfer:
         header = self._headers.send(peer, Message({}, Header.of(message)))
         return _Queued([self._to[peer].send([part], _RECEIVER, 0) for part in payload(message)], header=header)
 
-    def receive(self, peer: int) -> Pending:
+    def receive(self, peer: int) -> PendingTransfer:
         """Blocks until the peer's host has reached its send. The checker proves that every program allows that."""
         message = self._headers.receive(peer).result().note.allocate(self._device)
         return _Queued([self._from[peer].recv([part], _SENDER, 0) for part in payload(message)], message)

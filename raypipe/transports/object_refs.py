@@ -4,15 +4,15 @@ from collections import Counter
 from concurrent.futures import Future
 from typing import Any
 
-from raypipe.transports.base import Header, Inbox, Message, OnDevice, Pending, Wiring, payload
+from raypipe.transports.base import Header, Inbox, Message, OnDevice, PendingTransfer, Rendezvous, payload
 
 
 class ObjectRefTransport:
-    def __init__(self, wiring: Wiring) -> None:
+    def __init__(self, wiring: Rendezvous) -> None:
         self._wiring = wiring
         self._sent: Counter[int] = Counter()
 
-    def send(self, peer: int, message: Message) -> Pending:
+    def send(self, peer: int, message: Message) -> PendingTransfer:
         # Ray copies the arrays before the call returns, and passes large ones as object refs. The number restores
         # the order, which an actor with several threads does not keep.
         arrays = [part.cpu().numpy() for part in payload(message)]
@@ -21,7 +21,7 @@ class ObjectRefTransport:
         future: Future[None] = delivery.future()
         return future
 
-    def receive(self, peer: int) -> Pending:
+    def receive(self, peer: int) -> PendingTransfer:
         return OnDevice(self._wiring.inbox.next_from(peer), self._wiring.device)
 
     def close(self) -> None:

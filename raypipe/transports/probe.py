@@ -9,7 +9,7 @@ from raypipe.transports.base import Message, Transport
 _LARGE_BYTES = {"cpu": 32 << 20, "cuda": 64 << 20}
 
 
-def probe(transport: Transport, end: int, device: torch.device) -> tuple[float, float]:
+def measure_link(transport: Transport, end: int, device: torch.device) -> tuple[float, float]:
     """Call this at both ends, 0 and 1. Return the seconds of latency, and the bytes a second."""
 
     def one_way(size: int) -> float:

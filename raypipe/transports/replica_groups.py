@@ -9,20 +9,20 @@ from torch import Tensor
 
 from raypipe.errors import PeerLostError
 from raypipe.messages import first_line
-from raypipe.transports.base import Message, Pending, Transport, Wiring
+from raypipe.transports.base import Message, PendingTransfer, Rendezvous, Transport
 from raypipe.transports.gloo import gloo_group
 from raypipe.transports.nccl import nccl_group
 
 
-class Team(Protocol):
-    def add_up(self, tensor: Tensor) -> Pending:
+class ReplicaGroup(Protocol):
+    def add_up(self, tensor: Tensor) -> PendingTransfer:
         """Start to replace `tensor` by its sum over the team. All call this in one order, and get the same bits."""
 
 
-class RingTeam:
+class CollectiveReplicaGroup:
     """The all-reduce of gloo, and if asked that of NCCL for what is on a GPU."""
 
-    def __init__(self, wiring: Wiring, nccl: bool = False) -> None:
+    def __init__(self, wiring: Rendezvous, nccl: bool = False) -> None:
         self._host = gloo_group(dist.PrefixStore("gloo", wiring.store), wiring.stage, wiring.stages, wiring.host)
         self._device = self._host
         if nccl:
@@ -30,7 +30,7 @@ class RingTeam:
             # NCCL connects at its first operation, which blocks the host.
             self.add_up(torch.zeros(1, device=wiring.device)).result()
 
-    def add_up(self, tensor: Tensor) -> Pending:
+    def add_up(self, tensor: Tensor) -> PendingTransfer:
         return _Reducing((self._device if tensor.is_cuda else self._host).allreduce([tensor]))
 
 
@@ -49,14 +49,14 @@ class _Reducing:
 
 
 @dataclass(frozen=True)
-class ExchangeTeam:
+class MessageReplicaGroup:
     """For a transport that has only messages: each member sends its tensor to every other."""
 
     transport: Transport
     member: int
     size: int
 
-    def add_up(self, tensor: Tensor) -> Pending:
+    def add_up(self, tensor: Tensor) -> PendingTransfer:
         own, device = tensor.clone(), tensor.device
         others = [peer for peer in range(self.size) if peer != self.member]
         sends = [self.transport.send(peer, Message({"part": own})) for peer in others]
@@ -74,7 +74,7 @@ class ExchangeTeam:
 
 @dataclass
 class _Exchanging:
-    transfers: list[Pending]
+    transfers: list[PendingTransfer]
     finish: Any
 
     def done(self) -> bool:

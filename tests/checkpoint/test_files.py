@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import raypipe
 from raypipe.checkpoint.writer import Writer
-from raypipe.io.tensor_files import TensorFile, encoded
+from raypipe.io.tensor_files import TensorFile, serialize_tensors
 from tests.harness import assert_same_weights, observed, run, snapshot, weights
 
 ADAMW = {"name": "adamw", "lr": 0.01, "eps": 1e-4}
@@ -33,7 +33,7 @@ def test_the_safetensors_library_reads_what_is_written_here_and_the_reverse(tmp_
         name: (9 * torch.rand(shape)).to(dtype).permute([*range(len(shape))][::-1])
         for name, (shape, dtype) in forms.items()
     }
-    torch.testing.assert_close(safetensors.torch.load(b"".join(encoded(tensors))), tensors, rtol=0, atol=0)
+    torch.testing.assert_close(safetensors.torch.load(b"".join(serialize_tensors(tensors))), tensors, rtol=0, atol=0)
     path = tmp_path_factory.getbasetemp() / "theirs.safetensors"
     safetensors.torch.save_file({name: each.contiguous() for name, each in tensors.items()}, path)
     with path.open("rb") as opened:

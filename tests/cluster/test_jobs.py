@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from raypipe.checkpoint.store import Checkpoints
+from raypipe.checkpoint.store import CheckpointStore
 from tests.cluster.nodes import Nodes
 from tests.commands import finish, write_config
 from tests.harness import assert_same_weights, run, wait_until, weights
@@ -40,7 +40,7 @@ def test_jobs_train_sweep_fail_and_resume_and_their_results_outlive_them(setting
         finish(nodes.job("stop", "first"))
         log = finish(first)
         assert f"so {out} on this node takes its place" in log and "\x1b[2K" not in log and "Traceback" not in log
-        (saved,) = Checkpoints(out / "checkpoints").whole()
+        (saved,) = CheckpointStore(out / "checkpoints").whole()
         assert 0 < saved < 400
 
         (project / "notes.txt").write_text("Ray now unpacks this folder somewhere else.")

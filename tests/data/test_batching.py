@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe.config import Config
-from raypipe.data.batching import Batching, Order, micro_batches
+from raypipe.data.batching import MicroBatcher, RowOrder, micro_batches
 
 lengths = st.lists(st.integers(1, 300), min_size=1, max_size=9).map(np.array)
 
 
 @given(st.integers(1, 60), st.integers(1, 12), st.booleans(), st.integers(0, 5))
 def test_every_epoch_has_every_row_once(rows, batch, shuffle, seed):
-    order = Order(rows, batch, shuffle, seed)
+    order = RowOrder(rows, batch, shuffle, seed)
     for epoch in (1, 2):
         steps = [step for step in range(1, 2 * order.steps_per_epoch + 1) if order.epoch(step) == epoch]
         seen = np.concatenate([order.rows_of(step) for step in steps]).tolist()
@@ -23,7 +23,7 @@ def test_every_epoch_has_every_row_once(rows, batch, shuffle, seed):
 
 
 def test_the_order_changes_with_the_seed_and_the_epoch():
-    orders = {tuple(Order(50, 50, True, seed).rows_of(step)) for seed in (0, 1) for step in (1, 2)}
+    orders = {tuple(RowOrder(50, 50, True, seed).rows_of(step)) for seed in (0, 1) for step in (1, 2)}
     assert len(orders) == 4
 
 
@@ -41,5 +41,5 @@ def test_no_division_of_the_sorted_rows_has_a_smaller_largest_micro_batch(length
 
 @given(lengths, st.integers(1, 8))
 def test_evaluation_has_every_row_once(lengths, batch):
-    batching = Batching(Config(model="-", task="-", eval_batch=batch), SimpleNamespace(lengths=lengths), 1)
+    batching = MicroBatcher(Config(model="-", task="-", eval_batch=batch), SimpleNamespace(lengths=lengths), 1)
     assert sorted(np.concatenate(batching.of_evaluation())) == list(range(len(lengths)))

@@ -8,11 +8,11 @@ import pytest
 import raypipe
 from raypipe.config import load_config
 from raypipe.data.files import find_files
-from raypipe.data.reader import Reader
-from raypipe.data.sources import Files
+from raypipe.data.reader import RowReader
+from raypipe.data.sources import FileSource
 from raypipe.data.text import file_text
 from raypipe.tasks.registry import TASKS
-from raypipe.trainer.validation import checked
+from raypipe.trainer.validation import validate_config
 
 DATA = Path(os.environ.get("RAYPIPE_TEST_DATA") or Path(__file__).parents[3] / "shared/data")
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason=f"needs the public data sets in {DATA}")
@@ -55,9 +55,9 @@ FILES = [
 
 
 def rows(file, preset, task=None, key="data.train"):
-    config = checked(load_config({"model": "-", "task": task, "data.preset": preset}, needs=None))
-    source = Files(file, find_files(key, str(DATA / file)))
-    return [values for _, values in Reader(config, TASKS[config.task].forms).rows(source, [])]
+    config = validate_config(load_config({"model": "-", "task": task, "data.preset": preset}, needs=None))
+    source = FileSource(file, find_files(key, str(DATA / file)))
+    return [values for _, values in RowReader(config, TASKS[config.task].forms).rows(source, [])]
 
 
 @pytest.mark.parametrize(("file", "preset", "count"), FILES)

@@ -9,7 +9,7 @@ import pytest
 from raypipe import ConfigError
 from raypipe.data.files import find_files
 from raypipe.data.records import Dialect
-from raypipe.data.sources import Files
+from raypipe.data.sources import FileSource
 from raypipe.data.text import file_text, token_blocks
 from raypipe.io.text import open_text
 from tests import zoo
@@ -20,7 +20,7 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def read_records(path):
-    return Files(str(path), [path]).records(Dialect())
+    return FileSource(str(path), [path]).records(Dialect())
 
 
 @pytest.mark.parametrize("zipped", [False, True])

@@ -14,9 +14,9 @@ from raypipe import ConfigError
 from raypipe.config import load_config
 from raypipe.data import json_files
 from raypipe.data.cells import as_nested
-from raypipe.data.reader import Reader
+from raypipe.data.reader import RowReader
 from raypipe.data.records import MAX_ROW, Dialect
-from raypipe.data.sources import Files
+from raypipe.data.sources import FileSource
 from raypipe.tasks.registry import TASKS
 
 ROWS = [("null", "a"), ("NA", "b"), ("007", "a"), ('Café, "so"; then', "b")]
@@ -29,8 +29,8 @@ def read(tmp_path_factory):
 
     def rows(content, name="a.csv", task="classification", encoding="utf-8", **data):
         (folder / name).write_bytes(content.encode(encoding))
-        reader = Reader(load_config({"model": "-", "task": task, "data": data}, needs=None), TASKS[task].forms)
-        found = reader.rows(Files(name, [folder / name]), [])
+        reader = RowReader(load_config({"model": "-", "task": task, "data": data}, needs=None), TASKS[task].forms)
+        found = reader.rows(FileSource(name, [folder / name]), [])
         return [tuple(values[role] for role in ("text", "text_pair", "label") if role in values) for _, values in found]
 
     return rows
@@ -185,4 +185,4 @@ def test_json_reads_the_same_wherever_its_blocks_end(tmp_path_factory, rows, blo
     path.write_text(json.dumps(rows, indent=indent or None))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_files, "_BLOCK", block)
-        assert [record.columns for record in Files("", [path]).records(Dialect())] == rows
+        assert [record.columns for record in FileSource("", [path]).records(Dialect())] == rows

@@ -10,9 +10,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from raypipe.engine import asynchronous
 from raypipe.engine.pipeline import LocalPipeline
-from raypipe.engine.weight_versions import Bundle
+from raypipe.engine.weight_versions import ParamGroup
 from raypipe.optim import prediction
-from raypipe.schedules.algorithms import ALGORITHMS
+from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 from tests import reference, zoo
 from tests.harness import assert_same_weights, observed, run, weights
 from tests.replay import Replay
@@ -87,9 +87,9 @@ def test_the_aliases_name_their_algorithms():
         "ga": "stale_ga",
         "pipedream_ga": "stale_ws_ga",
     }
-    assert all(ALGORITHMS[alias] == ALGORITHMS[name] for alias, name in aliases.items())
-    assert set(ALGORITHMS.values()) == {ALGORITHMS[name] for name in PARTS}
-    assert len(set(ALGORITHMS.values())) == len(PARTS)
+    assert all(ASYNC_ALGORITHMS[alias] == ASYNC_ALGORITHMS[name] for alias, name in aliases.items())
+    assert set(ASYNC_ALGORITHMS.values()) == {ASYNC_ALGORITHMS[name] for name in PARTS}
+    assert len(set(ASYNC_ALGORITHMS.values())) == len(PARTS)
 
 
 @pytest.mark.sampled(3)
@@ -119,7 +119,10 @@ def test_prediction_leaves_the_weights_the_state_and_the_gradients_alone(setting
         def everything():
             return real.parameters, {name: real.state_of(name) for name in real.parameters}, gradients
 
-        before, predicted = copy.deepcopy(everything()), prediction.predict(real, names, rates, gradients, *rest)
+        before, predicted = (
+            copy.deepcopy(everything()),
+            prediction.predict_weights(real, names, rates, gradients, *rest),
+        )
         torch.testing.assert_close(everything(), before, rtol=0, atol=0)
         moved.append(any(not torch.equal(each, real.parameters[name]) for name, each in predicted.items()))
         return predicted
@@ -183,7 +186,7 @@ def test_a_stage_holds_the_versions_that_its_algorithm_needs_and_no_more(
             for op, action in stage.worker._actions.items():
                 stage.worker._actions[op] = counting(action, index, bundle, name)
 
-    def counting(action, index, bundle: Bundle, name):
+    def counting(action, index, bundle: ParamGroup, name):
         def counted(*arguments):
             result = action(*arguments)
             for version in (bundle.current, *bundle.used.values(), *bundle.spare.values()):
@@ -196,7 +199,7 @@ def test_a_stage_holds_the_versions_that_its_algorithm_needs_and_no_more(
 
     run(settings, observed(watch))
     assert held == most
-    algorithm = ALGORITHMS[alg]
+    algorithm = ASYNC_ALGORITHMS[alg]
     assert most == [1 + algorithm.copies(depth, agg, algorithm.keeps(bool(changes))) for depth in (3, 2, 1, 0)]
 
 

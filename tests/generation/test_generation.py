@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from raypipe.generation.segment_decoder import Lane
+from raypipe.generation.segment_decoder import SegmentDecoder
 from tests import reference, samples
 from tests.harness import evaluate, job_of, predictions
 
@@ -55,9 +55,11 @@ def test_the_tokens_are_those_of_generate(tmp_path, monkeypatch, task, kind, sea
     if layout.get("cuts"):
         graph = job_of(settings | {"cuts": None}).graph
         settings["cuts"] = [graph.units[index].name for index in graph.cut_points]
-    widths, inputs = [], Lane._inputs
+    widths, inputs = [], SegmentDecoder._inputs
     key = "decoder_input_ids" if task == "seq2seq" else "input_ids"
-    monkeypatch.setattr(Lane, "_inputs", lambda self: widths.append(inputs(self)[key].shape[1]) or inputs(self))
+    monkeypatch.setattr(
+        SegmentDecoder, "_inputs", lambda self: widths.append(inputs(self)[key].shape[1]) or inputs(self)
+    )
     lines, expected = predictions(evaluate(settings)), expected_tokens(settings)
     assert [line["tokens"] for line in lines] == expected
     assert len(set(map(len, expected))) > 1 and len(set(map(tuple, expected))) > 6

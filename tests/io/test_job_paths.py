@@ -3,15 +3,18 @@
 import pytest
 
 from raypipe import ConfigError
-from raypipe.io.job_paths import lasting
+from raypipe.io.job_paths import output_location
 
 
 def test_results_are_moved_out_of_the_copy_or_refused(tmp_path, monkeypatch, capsys):
     (copy := tmp_path / "session/runtime_resources/working_dir_files/_ray_pkg_1").mkdir(parents=True)
     monkeypatch.chdir(copy)
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert lasting(tmp_path / "kept") == tmp_path / "kept" and not capsys.readouterr().err
-    assert lasting("runs/a") == tmp_path / "raypipe-results/runs/a" and "takes its place" in capsys.readouterr().err
+    assert output_location(tmp_path / "kept") == tmp_path / "kept" and not capsys.readouterr().err
+    assert (
+        output_location("runs/a") == tmp_path / "raypipe-results/runs/a"
+        and "takes its place" in capsys.readouterr().err
+    )
     for name in ("../a", "../../a"):
         with pytest.raises(ConfigError, match="Name an absolute folder or a URI"):
-            lasting(name)
+            output_location(name)

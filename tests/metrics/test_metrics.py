@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe.config import load_config
-from raypipe.data.rows import Example, Rows, write_rows
+from raypipe.data.rows import Example, ExampleTable, write_examples
 from raypipe.metrics.answers import answer_scores, best_scores
 from raypipe.metrics.classes import class_scores, number_scores, whole_groups
 from raypipe.metrics.texts import text_scores
-from raypipe.tasks.base import Outcome
+from raypipe.tasks.base import EvalOutput
 from raypipe.tasks.generated import generation_scores
 from tests import samples
 
@@ -72,9 +72,9 @@ def test_rouge_stems_splits_sentences_and_reads_any_script():
 def test_generated_text_that_is_no_label_counts_as_wrong(tmp_path):
     targets = ["equivalent", "equivalent", "not_equivalent", "not_equivalent"]
     notes = [{"input": "", "references": [each]} for each in targets]
-    write_rows(tmp_path / "rows", {}, [Example({}, 1, 1, 1, 1, note=each) for each in notes])
+    write_examples(tmp_path / "rows", {}, [Example({}, 1, 1, 1, 1, note=each) for each in notes])
     tokenizer, guesses = samples.tokenizer("t5"), ["equivalent", "maybe", "maybe", "not_equivalent"]
-    outcome = Outcome(generated={at: np.array(tokenizer(each).input_ids) for at, each in enumerate(guesses)})
+    outcome = EvalOutput(generated={at: np.array(tokenizer(each).input_ids) for at, each in enumerate(guesses)})
     config = load_config({"model": "-", "task": "seq2seq", "data.preset": "glue/mrpc"}, needs=None)
-    scores = generation_scores(config, Rows.open(tmp_path / "rows"), outcome, [(None, None)] * 4, tokenizer)
+    scores = generation_scores(config, ExampleTable.open(tmp_path / "rows"), outcome, [(None, None)] * 4, tokenizer)
     assert scores.metrics == {"acc": 50, "f1": 50, "mcc": 0}

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from raypipe.ops import cross_entropy as module
 from raypipe.ops.lazy_logits import LazyLogits
-from raypipe.ops.weight_grads import Backlog
+from raypipe.ops.weight_grads import WeightGradQueue
 
 TAILS = {
     "none": lambda logits: logits,
@@ -29,7 +29,7 @@ def test_chunks_give_the_whole_loss(monkeypatch, tail, chunk, smoothing):
     whole = F.cross_entropy(chosen, targets, reduction="sum", label_smoothing=smoothing)
     expected = torch.autograd.grad(whole * 0.25, leaves)
 
-    logits = TAILS[tail](LazyLogits.of(*leaves, Backlog()))
+    logits = TAILS[tail](LazyLogits.of(*leaves, WeightGradQueue()))
     assert isinstance(logits, LazyLogits) == (tail != "not elementwise")
     loss = module.cross_entropy(logits, positions, targets, 0.25, smoothing, count_hits=True)
     assert loss.hits == 3

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from raypipe.ops import matmul
 from raypipe.ops.cpu import recycle_gradients
 from raypipe.ops.layers import accumulate_in_place
-from raypipe.ops.weight_grads import Backlog
+from raypipe.ops.weight_grads import WeightGradQueue
 
 
 @pytest.mark.parametrize("library", [None, "oneDNN", "OpenBLAS"])
@@ -27,7 +27,7 @@ def test_large_layers_have_the_gradients_of_autograd(monkeypatch, library, used)
         return (output[:, :used].square().sum() + output[0, -1, -1] * bool(used)) / output.numel()
 
     expected = torch.autograd.grad(sum(map(loss, inputs)), list(model.parameters()))
-    accumulate_in_place(model, Backlog())
+    accumulate_in_place(model, WeightGradQueue())
     for _ in range(2):  # the second step writes over the first one's gradients
         recycle_gradients(model.parameters())
         model.zero_grad()
@@ -47,21 +47,21 @@ def test_a_large_product_in_half_precision_is_the_exact_one_rounded(dtype):
     torch.manual_seed(0)
     left, right, bias = (torch.randn(*shape).to(dtype) for shape in ((64, 128), (128, 96), (96,)))
     exact = torch.addmm(bias.double(), left.double(), right.double())
-    torch.testing.assert_close(matmul.product(left, right, bias), exact.to(dtype))
+    torch.testing.assert_close(matmul.matmul(left, right, bias), exact.to(dtype))
 
 
 def test_autocast_does_not_narrow_a_widened_product_again(monkeypatch):
     monkeypatch.setattr(matmul, "_lacks_kernel", lambda left, right: left.dtype is torch.bfloat16)
     left, right = torch.ones(2, 4, 4, dtype=torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile(record_shapes=True) as profile:
-        matmul.product(left, right)
+        matmul.matmul(left, right)
     assert [each.input_dtypes[:2] for each in profile.events() if each.name == "aten::mm"] == [["float", "float"]]
 
 
 def test_the_moment_of_a_weight_pass_changes_no_bit_even_if_the_weight_is_also_used_directly():
     def gradient(waits):
         torch.manual_seed(0)
-        layer, backlog = nn.Linear(8, 8), Backlog()
+        layer, backlog = nn.Linear(8, 8), WeightGradQueue()
         accumulate_in_place(layer, backlog)
         for micro, x in enumerate(torch.randn(6, 5, 8)):
             with backlog.holding(micro if waits else None):

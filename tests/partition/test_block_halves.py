@@ -7,7 +7,7 @@ from raypipe.partition import block_halves
 from raypipe.planner.pooling import pooled_units
 from tests import reference, samples, zoo
 from tests.engine.test_adapters import LORA, assert_follows_peft
-from tests.engine.test_generation import BEAMS, expected_tokens, lively
+from tests.generation.test_generation import BEAMS, expected_tokens, lively
 from tests.harness import assert_matches, assert_same_weights, evaluate, job_of, predictions, run, weights
 from tests.unflushed import assert_follows_replay, case
 
@@ -16,7 +16,7 @@ INNER = {"cuts": ["transformer.h.0.ln_2", "transformer.h.2.ln_2"], "placement": 
 
 @pytest.fixture
 def halved(monkeypatch):
-    monkeypatch.setattr(block_halves, "LEAST_PARAMETERS", 0)
+    monkeypatch.setattr(block_halves, "MIN_PARAMETERS", 0)
 
 
 def cut_names(settings):

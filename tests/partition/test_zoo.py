@@ -3,7 +3,7 @@
 import pytest
 
 from raypipe.partition import block_halves
-from raypipe.preflight.split import rehearse
+from raypipe.preflight.split import verify_split
 from tests.harness import TOLERANCE
 from tests.splitting import Case, distance, plan_of
 
@@ -30,7 +30,7 @@ CHANGES = {
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(("task", "kind"), [(task, kind) for task, kinds in ZOO.items() for kind in kinds.split()])
 def test_every_single_cut_and_a_mixed_pipe_plan_give_the_unsplit_gradients(tmp_path, monkeypatch, task, kind):
-    monkeypatch.setattr(block_halves, "LEAST_PARAMETERS", 0)
+    monkeypatch.setattr(block_halves, "MIN_PARAMETERS", 0)
     case = Case.build(task, kind, tmp_path, **CHANGES.get(kind, {}))
     job = case.job()
     cuts = job.graph.cut_points
@@ -41,4 +41,4 @@ def test_every_single_cut_and_a_mixed_pipe_plan_give_the_unsplit_gradients(tmp_p
     placement = [(0, 1, 2, 1, 0, 2, 2)[index % 7] for index in range(len(cuts) + 1)]
     mixed = plan_of(job, cuts, placement, "zero_bubble", agg=1 if kind == "resnet" else 3)  # BatchNorm mixes rows
     assert distance(case.split(job, mixed), case.gradients) <= TOLERANCE
-    assert rehearse(job, mixed)
+    assert verify_split(job, mixed)

@@ -5,27 +5,27 @@ import json
 import pytest
 
 from raypipe import ConfigError
-from raypipe.engine.pipeline import Link, LocalPipeline
+from raypipe.engine.pipeline import LinkSpeed, LocalPipeline
 from raypipe.planner import hardware
 from raypipe.planner.choose import choose_plan
 from raypipe.planner.costs import Timings
-from raypipe.schedules.plan import Work
+from raypipe.schedules.plan import PassCosts
 from tests import zoo
 from tests.harness import LOCAL, job_of, run
 
 
 def plan_of(settings):
     job = job_of(LOCAL | settings)
-    return choose_plan(job, hardware.Measured(job, LocalPipeline()))
+    return choose_plan(job, hardware.MeasuredHardware(job, LocalPipeline()))
 
 
 def plan_with(settings, seconds, bytes_per_second=1e12):
     """With seconds by module name in the place of timings, which on a tiny model are too noisy to test against."""
     job = job_of(LOCAL | settings)
     times = [next((each for key, each in seconds.items() if key in unit.name), 0.0) for unit in job.graph.units]
-    known = hardware.Measured(job, LocalPipeline())
-    known.timings = lambda shape: [Timings([Work(time, time, time) for time in times], 0.0)] * job.config.stages
-    known.link = lambda *_: Link(0.0, bytes_per_second)
+    known = hardware.MeasuredHardware(job, LocalPipeline())
+    known.timings = lambda shape: [Timings([PassCosts(time, time, time) for time in times], 0.0)] * job.config.stages
+    known.link = lambda *_: LinkSpeed(0.0, bytes_per_second)
     return choose_plan(job, known)
 
 

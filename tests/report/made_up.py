@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from raypipe.results.sweep_tables import SweepTables
-from raypipe.results.tables import Tables
+from raypipe.results.tables import RunTables
 from raypipe.results.trial_rows import trial_rows
 
 PACE = {"gpipe": 1.0, "zero_bubble": 0.8, "stale": 0.5, "pipedream": 0.6, "msnag": 0.7}
@@ -16,7 +16,7 @@ def write_sweep(folder, algs=("gpipe", "stale"), batches=(16, 32), aggs=(2,), se
     """Accuracy is 60, 70 and 80 plus the seed at three evaluations. A step takes its `PACE` times batch / 16."""
     random, trials = np.random.default_rng(0), []
     for number, (alg, batch, agg, seed) in enumerate(product(algs, batches, aggs, seeds)):
-        tables, seconds = Tables(folder / f"trial-{number}"), PACE[alg] * batch / 16
+        tables, seconds = RunTables(folder / f"trial-{number}"), PACE[alg] * batch / 16
         for step in range(1, steps + 1):
             place = {"step": step, "epoch": math.ceil(3 * step / steps)}
             tables.steps.append(

@@ -20,7 +20,7 @@ from raypipe.report.canvas import colour
 from raypipe.report.formats import Table, as_csv, as_latex, as_markdown, as_text, printable
 from raypipe.results.trial_rows import results_table, trial_rows
 from raypipe.schedules import SCHEDULES
-from raypipe.schedules.algorithms import ALGORITHMS
+from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 from tests.harness import run
 from tests.report.made_up import write_sweep
 
@@ -132,7 +132,7 @@ def test_every_plot_is_written_in_the_colours_of_its_algorithms_and_the_page_nee
 
 
 def test_no_two_algorithms_share_a_colour():
-    algs = {name: ALGORITHMS.get(name, name) for name in ("sync", "ddp", *SCHEDULES, *ALGORITHMS)}
+    algs = {name: ASYNC_ALGORITHMS.get(name, name) for name in ("sync", "ddp", *SCHEDULES, *ASYNC_ALGORITHMS)}
     assert (
         len({(colour(name), kind) for name, kind in algs.items()})
         == len(set(algs.values()))

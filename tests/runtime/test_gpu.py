@@ -12,7 +12,7 @@ import raypipe
 from raypipe.engine.pipeline import LocalPipeline
 from tests import reference, samples, zoo
 from tests.engine.test_adapters import LORA, assert_follows_peft
-from tests.engine.test_generation import BEAMS, expected_tokens, lively
+from tests.generation.test_generation import BEAMS, expected_tokens, lively
 from tests.engine.test_precision import assert_follows_autocast
 from tests.harness import assert_matches, assert_same_weights, evaluate, predictions, run, weights
 from tests.unflushed import PARTS, assert_follows_replay, case

@@ -8,7 +8,7 @@ import raypipe
 from raypipe import ConfigError
 from raypipe.cli import app
 from tests import samples, zoo
-from tests.engine.test_generation import BEAMS, GREEDY, expected_tokens, lively
+from tests.generation.test_generation import BEAMS, GREEDY, expected_tokens, lively
 from tests.harness import assert_same_weights, evaluate, job_of, predictions, run, weights
 from tests.tasks.test_user_task import Vowels
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.build import evaluation_program, training_program, training_timeline
-from raypipe.schedules.check import ProgramError, check
-from raypipe.schedules.plan import Plan, Segment, Tie, Work
+from raypipe.schedules.check import ProgramError, check_program
+from raypipe.schedules.plan import PassCosts, Plan, Segment, Tie
 from raypipe.schedules.program import Op
 from raypipe.schedules.simulate import simulate
 
@@ -28,7 +28,7 @@ def plans(draw):
     segments = []
     for index, stage in enumerate(placement):
         sources = {index - 1, *draw(st.sets(st.integers(0, index - 1), max_size=2))} if index else set()
-        work = Work(*(draw(st.integers(0, 9)) for _ in range(3)))
+        work = PassCosts(*(draw(st.integers(0, 9)) for _ in range(3)))
         segments.append(Segment(index, index + 1, "", stage, tuple(sorted(sources)), work, draw(st.booleans())))
     holders = draw(st.lists(st.sets(st.integers(0, stages - 1)), max_size=2))
     ties = tuple(Tie(tuple(sorted(each)), ("w",)) for each in holders if len(each) > 1)
@@ -41,7 +41,7 @@ def plans(draw):
 @given(plans())
 def test_a_training_program_runs_each_pass_once_and_never_deadlocks(plan):
     program = training_program(plan)
-    check(program)
+    check_program(program)
     for stage, instructions in enumerate(program.stages):
         wanted = Counter((segment, micro) for segment in plan.segments_on(stage) for micro in range(plan.agg))
         for op in (Op.FORWARD, Op.BACKWARD):
@@ -65,16 +65,16 @@ def test_a_training_program_runs_each_pass_once_and_never_deadlocks(plan):
 def test_a_short_batch_never_deadlocks(plan, filled):
     for program in (training_program(plan), evaluation_program(plan)):
         kept = tuple(tuple(each for each in stage if (each.micro or 0) <= filled) for stage in program.stages)
-        check(replace(program, stages=kept))
+        check_program(replace(program, stages=kept))
 
 
 @given(plans(), st.integers(1, 6), st.integers(0, 16))
 def test_an_unflushed_program_keeps_each_segments_order_and_never_deadlocks(plan, steps, filled):
     plan = replace(plan, schedule="async", agg=plan.agg % 5 + 1)
     program = training_program(plan).unrolled(steps)
-    check(program)
+    check_program(program)
     short = (tuple(x for x in stage if x.step != 1 or (x.micro or 0) <= filled) for stage in program.stages)
-    check(replace(program, stages=tuple(short)))
+    check_program(replace(program, stages=tuple(short)))
     for index, segment in enumerate(plan.segments):
         forwards, backwards, expected = 0, 0, []
         while backwards < steps * plan.agg:
@@ -102,7 +102,7 @@ def test_the_checker_catches_a_deadlock_a_mix_up_and_a_lost_parcel():
     }
     for message, stages in faults.items():
         with pytest.raises(ProgramError, match=message):
-            check(replace(program, stages=stages))
+            check_program(replace(program, stages=stages))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raypipe.tasks.base import Request
+from raypipe.tasks.base import CollateOptions
 from tests import samples, zoo
 from tests.harness import job_of
 from tests.samples import END, FIRST_SENTINEL, MASK, START
@@ -27,7 +27,7 @@ def job(tiny, tmp_path_factory):
 
 
 def drawn(job, epoch=1):
-    return [job.task.sequence(job.train, index, Request(epoch)) for index in range(len(job.train))]
+    return [job.task.sequence(job.train, index, CollateOptions(epoch)) for index in range(len(job.train))]
 
 
 @pytest.mark.parametrize("task", ["masked_lm", "span_corruption", "denoising"])

@@ -11,8 +11,8 @@ from PIL import Image
 
 from raypipe import ConfigError
 from raypipe.config import flatten
-from raypipe.schedules.algorithms import ALGORITHMS
-from raypipe.tasks.base import Request
+from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
+from raypipe.tasks.base import CollateOptions
 from raypipe.tasks.registry import TASKS
 from raypipe.trainer.validation import PACKING_TASKS, TASK_NAMES
 from tests import reference, samples
@@ -33,7 +33,9 @@ def plain_rows(settings, key, count, seed):
         ]
     if task in ("masked_lm", "span_corruption", "denoising"):
         job = job_of(settings)
-        rows, request = (job.train, Request(epoch=1)) if key == "data.train" else (job.evals["eval"], Request())
+        rows, request = (
+            (job.train, CollateOptions(epoch=1)) if key == "data.train" else (job.evals["eval"], CollateOptions())
+        )
         drawn = (job.task.sequence(rows, index, request) for index in range(count))
         return [{name: each[name].tolist() for name in ("input_ids", "labels")} for each in drawn]
     tokenize = transformers.AutoTokenizer.from_pretrained(model)
@@ -89,7 +91,7 @@ def test_two_stages_give_the_plain_loop(tiny, tmp_path, task):
         assert result.metrics["pearson"] == pytest.approx(100 * correlation, abs=1e-3)
 
 
-ALGS = ["seq", "gpipe", "interleaved", "ddp", *sorted({each: name for name, each in ALGORITHMS.items()}.values())]
+ALGS = ["seq", "gpipe", "interleaved", "ddp", *sorted({each: name for name, each in ASYNC_ALGORITHMS.items()}.values())]
 
 
 @pytest.mark.sampled(2)
@@ -141,7 +143,7 @@ def test_packing_changes_neither_the_losses_nor_the_weights(tiny, tmp_path, task
     settings = samples.settings(tmp_path, tiny(task, kind), task, agg=2, generate=False, **{"data.max_length": 120})
     packed = settings | {"data.pack": True, "out": tmp_path / "packed"}
     job, plain, result = job_of(packed), run(settings), run(packed)
-    assert 1 < len(job.task.collate(job.train, np.arange(10), Request()).inputs["input_ids"]) < 10
+    assert 1 < len(job.task.collate(job.train, np.arange(10), CollateOptions()).inputs["input_ids"]) < 10
     assert list(result.steps["loss"]) == pytest.approx(list(plain.steps["loss"]), rel=1e-5)
     assert result.metrics["eval_loss"] == pytest.approx(plain.metrics["eval_loss"], rel=1e-5)
     assert_same_weights(result.path / "model", weights(plain.path / "model"))

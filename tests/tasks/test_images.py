@@ -13,7 +13,7 @@ from PIL import Image
 
 from raypipe import ConfigError
 from raypipe.partition.ghost import Ghost
-from raypipe.tasks.base import Request
+from raypipe.tasks.base import CollateOptions
 from raypipe.tasks.image_settings import framing_of
 from tests import reference, samples
 from tests.harness import evaluate, job_of, observed, predictions, run
@@ -27,7 +27,7 @@ def settings(tiny, tmp_path):
 
 
 def pixels(job, epoch=0, indices=(0, 1, 2, 3, 4, 5)):
-    return job.task.collate(job.train, np.array(indices), Request(epoch)).inputs["pixel_values"]
+    return job.task.collate(job.train, np.array(indices), CollateOptions(epoch)).inputs["pixel_values"]
 
 
 def test_every_source_gives_the_pictures_of_the_folder(settings, tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 import raypipe
 from raypipe import ConfigError
-from raypipe.tasks.base import Outcome
+from raypipe.tasks.base import EvalOutput
 from tests import reference, samples
 from tests.harness import evaluate, job_of, predictions
 
@@ -52,7 +52,7 @@ def test_logits_that_point_at_the_labels_score_full_marks(settings):
     rows = job.evals["eval"]
     labels = rows.take("labels", range(len(rows)))
     outputs = {index: 9 * np.eye(rows.lengths[index])[each] for index, each in enumerate(labels)}
-    metrics, files = job.task.score(rows, Outcome(outputs=outputs), None)
+    metrics, files = job.task.score(rows, EvalOutput(outputs=outputs), None)
     assert files[".json"] == {"q0": "word0", "q1": "word14 word15", "q2": "word29", "q3": ""}
     assert {metrics[name] for name in ("em", "f1", "has_answer_em", "no_answer_f1", "best_f1")} == {100}
 

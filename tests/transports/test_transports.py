@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from raypipe.engine.pipeline import LocalPipeline, run_to_end
+from raypipe.engine.pipeline import LocalPipeline, run_blocking
 from raypipe.engine.stage import Stage
 from raypipe.schedules.build import evaluation_program, training_program
-from raypipe.transports.base import Header, Inbox, Message, Wiring, payload
+from raypipe.transports.base import Header, Inbox, Message, Rendezvous, payload
 from raypipe.transports.gloo import GlooTransport, gloo_group
 from raypipe.transports.local import local_transports
 from raypipe.transports.nccl import NcclTransport
@@ -30,7 +30,7 @@ def connected(make, stages, links):
     store = dist.HashStore()
     with ThreadPoolExecutor(stages) as threads:
         return list(
-            threads.map(make, [Wiring(each, stages, frozenset(links), CPU, HOST, store) for each in range(stages)])
+            threads.map(make, [Rendezvous(each, stages, frozenset(links), CPU, HOST, store) for each in range(stages)])
         )
 
 
@@ -99,7 +99,7 @@ class ThreadedPipeline(LocalPipeline):
 
     def each(self, method, watch=None):
         with ThreadPoolExecutor(len(self.stages)) as threads:
-            results = list(threads.map(lambda stage: run_to_end(method(stage)), self.stages))
+            results = list(threads.map(lambda stage: run_blocking(method(stage)), self.stages))
         if watch:
             watch([stage.progress() for stage in self.stages])
         return results
