@@ -41,14 +41,14 @@ class Bench(NamedTuple):
     logs: Path
 
     def plan(self, name: str, **changes: Any) -> tuple[Job, Plan]:
-        job = replace(self.jobs[name], config=self.jobs[name].config.updated(**changes))
+        job = replace(self.jobs[name], config=self.jobs[name].config.with_changes(**changes))
         return job, choose_plan(job, MeasuredHardware(job, self.pipeline))
 
     def time(self, job: Job, plan: Plan, before: int, timed: int, after: int = 0) -> Pace:
         """One stretch of steps, of which those in the middle are timed."""
         reports: list[StageReport] = []
         self.pipeline.load(job, plan, self.logs)
-        self.pipeline.each(
+        self.pipeline.run_on_stages(
             partial(Stage.train, steps=range(1, before + timed + after + 1)),
             lambda stages: reports.extend(report for stage in stages for report in stage.reports),
         )

@@ -39,7 +39,7 @@ def main() -> None:
         turns: dict[str, Callable[[], Cost]] = {
             SHALLOW: partial(cost, actors, SHALLOW, options.steps),
             DEEP: partial(cost, actors, DEEP, options.steps),
-            "plain": lambda: max(actors.pipeline.each(lambda _: plain_loop(options.steps))),
+            "plain": lambda: max(actors.pipeline.run_on_stages(lambda _: plain_loop(options.steps))),
         }
         shallow, deep, plain = in_turns(turns, options.rounds).values()
     own = [ours.wall - theirs.wall / 2 for ours, theirs in zip(shallow, plain, strict=True)]
@@ -80,10 +80,10 @@ def settings_for(layers: str, folder: Path) -> dict[str, Any]:
 
 def cost(actors: Bench, name: str, steps: int) -> Cost:
     def clocks() -> Cost:
-        return Cost(time.perf_counter(), actors.pipeline.each(lambda _: time.process_time())[-1])
+        return Cost(time.perf_counter(), actors.pipeline.run_on_stages(lambda _: time.process_time())[-1])
 
     actors.pipeline.load(*actors.plan(name), actors.logs)
-    return timed(lambda some: actors.pipeline.each(partial(Stage.train, steps=some)), clocks, steps)
+    return timed(lambda some: actors.pipeline.run_on_stages(partial(Stage.train, steps=some)), clocks, steps)
 
 
 def plain_loop(steps: int) -> Cost:

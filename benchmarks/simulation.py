@@ -57,7 +57,7 @@ def main() -> None:
         job = prepare(config, Display(), Purpose.INSPECT).job
         print_header(f"Simulated: {name}", "Tokens a second", "Segments", "Of which recompute", "`agg`", "Most GiB")
         for alg in options.algs:
-            print_row(f"`{alg}`", *simulated(replace(job, config=job.config.updated(alg=alg))))
+            print_row(f"`{alg}`", *simulated(replace(job, config=job.config.with_changes(alg=alg))))
 
 
 def simulated(job: Job) -> list[object]:

@@ -59,7 +59,7 @@ def train(
                 from raypipe.trainer.session import run_training
 
             try:
-                return run_training(settings.updated(out=str(path)), objects, folder, display, chatter)
+                return run_training(settings.with_changes(out=str(path)), objects, folder, display, chatter)
             except KeyboardInterrupt as interrupt:
                 if folder.record is not None:
                     interrupt.add_note(f"The same settings, with out={path}, resume from the last checkpoint.")
@@ -99,7 +99,9 @@ def evaluate(
         raise ConfigError("--step and --all choose among a run's checkpoints. Give its folder: raypipe eval RUN --all.")
     named, handed = HubObjects.out_of(config, {"data.eval": eval_data, "task": task})
     settings = load_config(named, overrides, needs="data.eval")
-    settings = validate_config(settings.updated(data=settings.data.model_copy(update={"train": None})), handed=handed)
+    settings = validate_config(
+        settings.with_changes(data=settings.data.model_copy(update={"train": None})), handed=handed
+    )
     path = output_location(settings.out or new_folder_name())
     with RunFolder(path, "eval") as folder:
         folder.check_settings(settings)
@@ -107,7 +109,7 @@ def evaluate(
             with quick_imports():
                 from raypipe.commands.evaluate import score_model
 
-            return score_model(settings.updated(out=str(path)), handed, folder, display, chatter)
+            return score_model(settings.with_changes(out=str(path)), handed, folder, display, chatter)
 
 
 def export(

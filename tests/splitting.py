@@ -84,7 +84,7 @@ class Case:
         for stage in pipeline.stages:
             stage.model.train(self.training).train = lambda: None
             stage.optimizer.step = lambda *_, trained=stage.trained: gradients.update(_gradients(trained.items()))
-        pipeline.each(lambda stage: stage.train(range(1, 2)))
+        pipeline.run_on_stages(lambda stage: stage.train(range(1, 2)))
         return gradients
 
 

@@ -32,8 +32,8 @@ Each = Callable[[Callable[[Stage], Any]], list[Any]]
 
 def export(prepared: PreparedRun, pipeline: Pipeline, folder: RunFolder) -> None:
     if prepared.job.config.lora is not None:
-        _write_adapter(prepared, pipeline.each, folder.adapter)
-    _write_result(prepared, pipeline.each, folder.model)
+        _write_adapter(prepared, pipeline.run_on_stages, folder.adapter)
+    _write_result(prepared, pipeline.run_on_stages, folder.model)
 
 
 def export_checkpoint(run: StoredRun, step: int, destination: Location, display: Display, chatter: LogCapture) -> None:
@@ -43,7 +43,7 @@ def export_checkpoint(run: StoredRun, step: int, destination: Location, display:
     prepared = prepare(run.config(to_evaluate=False), display, Purpose.REVISIT)
     run.check_model(prepared.contents)
     config, graph = prepared.job.config, prepared.job.graph
-    job = replace(prepared.job, config=config.updated(alg="1f1b", precision="fp32"))
+    job = replace(prepared.job, config=config.with_changes(alg="1f1b", precision="fp32"))
     segments = graph.segments(graph.find_cuts(config.cuts or []), config.placement or [0])
     plan = Plan(segments, "1f1b", 1, graph.ties(segments))
 

@@ -45,19 +45,19 @@ class CheckpointManager:
 
     def restore(self, origin: SourceCheckpoint | None) -> int:
         """Load the latest checkpoint that passes its checksums, and return its step, or 0."""
-        if origin is not None and max(self.checkpoints.whole(), default=0) < origin.step:
+        if origin is not None and max(self.checkpoints.complete_steps(), default=0) < origin.step:
             origin.copy_to(self._folder.path)
-        for step in self.checkpoints.damaged():
+        for step in self.checkpoints.damaged_steps():
             self._display.warn(f"{self.checkpoints.folder(step)} is damaged, and is not used.")
-        for step in reversed(self.checkpoints.whole()):
-            shares = self._pipeline.each(partial(Stage.altered, checkpoints=self.checkpoints, step=step))
+        for step in reversed(self.checkpoints.complete_steps()):
+            shares = self._pipeline.run_on_stages(partial(Stage.altered, checkpoints=self.checkpoints, step=step))
             if altered := [name for share in shares for name in share]:
                 self._display.warn(
                     f"{self.checkpoints.folder(step)} is damaged ({altered[0]} fails its checksum), and is not used."
                 )
                 continue
             self._display.say(f"Resuming after step {step}")
-            self._pipeline.each(partial(Stage.restore, folder=self.checkpoints.folder(step)))
+            self._pipeline.run_on_stages(partial(Stage.restore, folder=self.checkpoints.folder(step)))
             self.step = step
             break
         self._began = time.monotonic()
@@ -68,16 +68,18 @@ class CheckpointManager:
         self.finish()
         if step == self.step and step:
             return
-        if not all(self._pipeline.beside(Stage.is_finite)):
+        if not all(self._pipeline.query_stages(Stage.is_finite)):
             raise RunError(
                 f"By step {step} some weights are not finite, so they were not saved. "
                 "Start in a new out with a lower optimizer.lr."
             )
         self._display.status(f"Saving step {step}")
-        self._folder.lock.hold()
+        self._folder.lock.ensure_held()
         with self._explaining(step):
             tables.write()
-            self._pipeline.beside(partial(Stage.save, folder=self.checkpoints.begin(step), in_background=in_background))
+            self._pipeline.query_stages(
+                partial(Stage.save, folder=self.checkpoints.begin(step), in_background=in_background)
+            )
         self.step, self._is_writing, self._began = step, True, time.monotonic()
         self.poll()
 
@@ -86,13 +88,13 @@ class CheckpointManager:
             return
         self._is_writing = False  # for good, if anything below fails
         with self._explaining(self.step):
-            parts = self._pipeline.beside(lambda stage: stage.writer.written())
+            parts = self._pipeline.query_stages(lambda stage: stage.writer.written())
             if None in parts:
                 self._is_writing = True
                 return
-            self._folder.lock.hold()
+            self._folder.lock.ensure_held()
             self.checkpoints.commit(self.step, [each for part in parts for each in part], self._config.checkpoint.keep)
-        self._folder.spool.send()
+        self._folder.logs.upload()
 
     def finish(self) -> None:
         while self._is_writing:
@@ -107,8 +109,8 @@ class CheckpointManager:
             raise
         except (OSError, RunError) as error:
             with suppress(OSError):
-                self._folder.lock.hold()
-                if step not in self.checkpoints.whole():
+                self._folder.lock.ensure_held()
+                if step not in self.checkpoints.complete_steps():
                     self.checkpoints.discard(step)  # on a full disk, this makes room for the tables
             raise RunError(
                 f"Step {step} could not be saved: {first_line(error)}. Any earlier checkpoint is intact. "

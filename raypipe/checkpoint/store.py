@@ -39,7 +39,7 @@ class CheckpointStore:
         """`files` has the name, the size and the SHA-256 of each. Any later checkpoint belongs to a damaged past."""
         listed = {name: {"bytes": size, "sha256": sha256} for name, size, sha256 in files}
         write_json(self.folder(step) / _MANIFEST, {"format": CHECKPOINT_FORMAT, "step": step, "files": listed})
-        kept = [each for each in self.whole() if each <= step][0 if keep == "all" else -keep :]
+        kept = [each for each in self.complete_steps() if each <= step][0 if keep == "all" else -keep :]
         for other in set(self._steps()) - set(kept):
             if other > step or not (self.folder(other) / _PIN).exists():
                 self.discard(other)
@@ -57,15 +57,15 @@ class CheckpointStore:
         for name in (*shard_files(self.folder(step)), _MANIFEST):
             copy_file(self.folder(step) / name, folder / name)
 
-    def whole(self) -> list[int]:
+    def complete_steps(self) -> list[int]:
         """The steps whose files are all there, at their full size, in order."""
         return [step for step in self._steps() if self._is_whole(step)]
 
-    def damaged(self) -> list[int]:
+    def damaged_steps(self) -> list[int]:
         """The steps that were committed, and are no longer whole."""
         return [step for step in self._steps() if (self.folder(step) / _MANIFEST).exists() and not self._is_whole(step)]
 
-    def altered(self, step: int, part: int = 0, parts: int = 1) -> list[str]:
+    def corrupt_files(self, step: int, part: int = 0, parts: int = 1) -> list[str]:
         """The files of a whole checkpoint that fail their checksums. Several readers may each take a part of them."""
         files = sorted(self._manifest(step)["files"].items())[part::parts]
         return [name for name, facts in files if file_sha256(self.folder(step) / name) != facts.get("sha256")]

@@ -19,7 +19,9 @@ _LISTED = 8
 
 def describe(config: Config, display: Display, chatter: LogCapture) -> str:
     chatter.capture()
-    prepared = prepare(config.updated(data=config.data.model_copy(update={"pack": False})), display, Purpose.INSPECT)
+    prepared = prepare(
+        config.with_changes(data=config.data.model_copy(update={"pack": False})), display, Purpose.INSPECT
+    )
     job, parts = prepared.job, []
     config, data = job.config, job.config.data
     splits = [(job.train, data.max_length)] if data.train else []
@@ -38,7 +40,7 @@ def _counted(count: int, unit: str) -> str:
 def _split(config: Config, title: str, rows: ExampleTable, limit: int | None, can_pack: bool) -> str:
     lengths = [
         (name, *(f"{int(each):,}" for each in np.percentile(values, _PERCENTILES, method="inverted_cdf")))
-        for name, values in zip(("input", "target"), rows.whole, strict=True)
+        for name, values in zip(("input", "target"), rows.untruncated_lengths, strict=True)
         if values.max() > 1
     ]
     width = limit or rows.longest
@@ -67,10 +69,10 @@ def _classes(rows: ExampleTable, names: list[str] | None) -> str:
 
 def _density(config: Config, rows: ExampleTable, pack: bool) -> tuple[str, str]:
     """The share of real tokens, and the examples in a row, in micro-batches as training would make them."""
-    settings = config.updated(data=config.data.model_copy(update={"pack": pack}))
+    settings = config.with_changes(data=config.data.model_copy(update={"pack": pack}))
     batching = MicroBatcher(settings, rows, (config.agg or _USUAL_AGG) * config.replicas)
     steps = sampled_steps(len(rows), config.batch, _SAMPLED_STEPS)
     order = np.concatenate(steps)
-    shapes = [batching.shape(group) for step in steps for group in batching.of_step(step)]
+    shapes = [batching.shape(group) for step in steps for group in batching.split_step(step)]
     density = rows.lengths[order].sum() / sum(each.tokens for each in shapes)
     return f"{density:.1%}", f"{len(order) / sum(each.rows for each in shapes):.2f}"

@@ -49,8 +49,8 @@ def score_model(
     stages: Stages = on_actors,
 ) -> Result:
     chatter.capture()
-    prepared = prepare(_forward_only(config).updated(lora=None, freeze=[]), display, Purpose.SCORE, handed)
-    folder.check_work(prepared.contents, 0)
+    prepared = prepare(_forward_only(config).with_changes(lora=None, freeze=[]), display, Purpose.SCORE, handed)
+    folder.check_contents(prepared.contents, 0)
     with _evaluator(prepared, config, folder, display, chatter, stages) as evaluator:
         warn_of_new_weights(evaluator.prepared.job, evaluator.pipeline, display, is_training=False)
         for name in evaluator.prepared.job.evals:
@@ -73,7 +73,7 @@ def score_checkpoints(
     run.check_model(prepared.contents)
     with _evaluator(prepared, config, folder, display, chatter, stages) as evaluator:
         for step in steps:
-            evaluator.pipeline.each(partial(Stage.adopt, folder=run.checkpoints.folder(step)))
+            evaluator.pipeline.run_on_stages(partial(Stage.adopt, folder=run.checkpoints.folder(step)))
             epoch = max((row["epoch"] for row in history[:step]), default=0)
             for name in evaluator.prepared.job.evals:
                 evaluator.evaluate(name, step, epoch, math.fsum(row["seconds"] for row in history[:step]))
@@ -83,7 +83,7 @@ def score_checkpoints(
 def _forward_only(config: Config) -> Config:
     alg, batch = "ddp" if config.alg == "ddp" else "1f1b", config.eval_batch or config.batch
     agg = config.agg and min(config.agg, batch)
-    return config.updated(alg=alg, schedule=None, recompute=False, steps=0, batch=batch, agg=agg, trace=0)
+    return config.with_changes(alg=alg, schedule=None, recompute=False, steps=0, batch=batch, agg=agg, trace=0)
 
 
 @contextmanager
@@ -96,12 +96,12 @@ def _evaluator(
         is_new = folder.record is None
         if is_new:
             folder.start(given, plan, prepared.contents, 0)
-        names = folder.name_sets(replace(prepared, job=job).set_identities)
+        names = folder.register_eval_sets(replace(prepared, job=job).set_identities)
         job = replace(job, evals={names[name]: rows for name, rows in job.evals.items()})
         load_stages(pipeline, job, plan, folder, is_new, display, chatter)
         # TensorBoard takes an earlier step for a restart, so each scoring of a run's checkpoints is a run to it.
         scalars = "tensorboard" + f"/checkpoints-{time.strftime('%Y%m%d-%H%M%S')}" * (folder.command == "train")
-        board = TensorBoardLogger(folder.spool, scalars, 0)
+        board = TensorBoardLogger(folder.logs, scalars, 0)
         yield Evaluator(replace(prepared, job=job), plan, pipeline, RunTables.read(folder.path), display, board)
 
 

@@ -37,9 +37,9 @@ def _drive(source: ConfigSource, site: RayTrainLauncher) -> None:
     config = validate_config(config, handed=handed)
     site.decided(config)
     path = output_location(config.out) if config.out else site.storage / "raypipe"
-    config = config.updated(out=str(path), retries=0)  # only Ray Train can replace its workers
+    config = config.with_changes(out=str(path), retries=0)  # only Ray Train can replace its workers
     latest = site.checkpoint
-    steps = CheckpointStore(latest / "checkpoints").whole() if latest else []
+    steps = CheckpointStore(latest / "checkpoints").complete_steps() if latest else []
     origin = SourceCheckpoint(latest, steps[-1]) if latest and steps else None
     with RunFolder(path) as folder, open_display(quiet=False) as display, LogCapture() as chatter:
         folder.check_settings(config)
@@ -58,7 +58,7 @@ def _report(
     """Ray Train's checkpoint is a run folder with that one step."""
     step = len(tables.steps)
     metrics = tables.metrics | tables.position | {"out": str(run)}
-    if not is_saved or step not in CheckpointStore(run / "checkpoints").whole():
+    if not is_saved or step not in CheckpointStore(run / "checkpoints").complete_steps():
         return site.report(metrics, None)
     with TemporaryDirectory(dir=cache_folder("spools")) as scratch:
         SourceCheckpoint(run, step).copy_to(Path(scratch))

@@ -110,6 +110,10 @@ class DataConfig(Section):
     """Role to column, where it can't be inferred, as `data.columns.text=body`."""
     header: Annotated[list[Name], Field(min_length=1)] | None = None
     """The names of the columns, for a CSV or TSV file that has no header."""
+    encoding: Annotated[Text | None, Auto] = None
+    """The encoding of text files, as `cp1251`. Default: UTF-8, UTF-16, UTF-32 or Windows-1252, as detected."""
+    delimiter: Annotated[Text | None, Auto] = None
+    """The character between the cells of a CSV or TSV file, as `;` or `tab`. Default: found from the header."""
     labels: Annotated[list[Name], Field(min_length=2)] | None = None
     """The classes, in order. Default: the model's if they fit the data, else the data's."""
     prefix: str | None = None
@@ -347,5 +351,5 @@ class Config(Section):
     def is_asynchronous(self) -> bool:
         return self.alg in ASYNC_ALGORITHMS
 
-    def updated(self, **changes: Any) -> Self:
+    def with_changes(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

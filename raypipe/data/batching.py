@@ -112,20 +112,20 @@ class MicroBatcher:
     rows: ExampleTable
     parts: int
 
-    def of_step(self, indices: Array) -> list[Array]:
+    def split_step(self, indices: Array) -> list[Array]:
         regroup, lengths = not self.config.is_asynchronous, self.rows.lengths
         if regroup and self.config.data.pack:
             return [indices[each] for each in balance_groups(lengths[indices], self.parts)]
         return micro_batches(indices, lengths, self.parts, regroup)
 
-    def of_evaluation(self) -> list[Array]:
+    def split_evaluation(self) -> list[Array]:
         """Every example once, longest first."""
         order = np.argsort(-self.rows.lengths, kind="stable")
         size = -(-(self.config.eval_batch or self.config.batch) // self.parts)
         return [order[start : start + size] for start in range(0, len(order), size)]
 
     def shape(self, indices: Array) -> BatchShape:
-        lengths, targets = self.rows.lengths[indices], self.rows.targets[indices]
+        lengths, targets = self.rows.lengths[indices], self.rows.target_counts[indices]
         if not self.config.data.pack:
             return BatchShape(len(indices), int(lengths.max()), int(targets.max()))
         lines = pack_rows(lengths, packed_width(self.config, self.rows))

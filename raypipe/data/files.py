@@ -20,7 +20,7 @@ from raypipe.messages import did_you_mean, first_line
 class DataKind(StrEnum):
     TEXT = "plain text"
     ROWS = "rows"
-    PICTURES = "pictures"
+    IMAGES = "pictures"
 
 
 DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
@@ -69,7 +69,7 @@ def suffix(path: Path) -> str:
 
 
 def kind_of(path: Path) -> DataKind:
-    return DataKind.ROWS if suffix(path) in _ROWS else DataKind.PICTURES if suffix(path) in _PICTURES else DataKind.TEXT
+    return DataKind.ROWS if suffix(path) in _ROWS else DataKind.IMAGES if suffix(path) in _PICTURES else DataKind.TEXT
 
 
 def suggest_similar_file(pattern: str) -> str:
@@ -97,7 +97,7 @@ def _in_folder(key: str, folder: Path) -> list[Path]:
 def _splits(files: list[Path]) -> dict[str, list[Path]]:
     """A name that begins with a split's is of that split. Elsewhere in a name it counts only if all names have one."""
     texts = ["/".join(each.parts).lower() for each in files]
-    if pictures := [each for each in files if kind_of(each) is DataKind.PICTURES]:
+    if pictures := [each for each in files if kind_of(each) is DataKind.IMAGES]:
         # A picture and its class may have any name, so some split must lie above the classes.
         has_splits = any(re.search(rf"(?:^|/){_SPLIT}", "/".join(each.parts[:-2]).lower()) for each in pictures)
         texts = [text.rpartition("/")[0] * has_splits for text in texts]

@@ -29,7 +29,7 @@ class Example(NamedTuple):
     labels: int
     """What it adds to the count that divides the loss."""
     truncated: bool = False
-    whole: tuple[int, int] | None = None
+    untruncated: tuple[int, int] | None = None
     """Its length and its targets before truncation, if they differ."""
     note: Any = None
     """Plain data for the driver, which scores its predictions with it."""
@@ -48,7 +48,7 @@ def write_examples(path: Path, columns: Mapping[str, Any], examples: Iterable[Ex
             content: list[Any] = [
                 [_as(kind, example.columns.get(name)) for example in group] for name, kind in columns.items()
             ]
-            measures = ((*each[1:6], *(each.whole or each[1:3])) for each in group)
+            measures = ((*each[1:6], *(each.untruncated or each[1:3])) for each in group)
             content += [list(map(int, column)) for column in zip(*measures, strict=True)]
             content.append([None if each.note is None else json.dumps(each.note) for each in group])
             writer.write_batch(pa.record_batch(content, schema=schema))
@@ -74,9 +74,9 @@ class ExampleTable:
     path: Path
     table: Any
     lengths: Array
-    targets: Array
-    tokens: Array
-    labels: Array
+    target_counts: Array
+    token_counts: Array
+    label_counts: Array
     truncated: int
 
     @staticmethod
@@ -89,14 +89,14 @@ class ExampleTable:
         return len(self.lengths)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ExampleTable.arrived, (self.cargo,)
+        return ExampleTable.arrived, (self.manifest,)
 
     @staticmethod
     def arrived(cargo: FileManifest) -> "ExampleTable":
-        return ExampleTable.open(cargo.here / cargo.digests[0][0])
+        return ExampleTable.open(cargo.local_folder / cargo.digests[0][0])
 
     @property
-    def cargo(self) -> FileManifest:
+    def manifest(self) -> FileManifest:
         return FileManifest.of(self.path.parent, [self.path.name])
 
     @cached_property
@@ -108,7 +108,7 @@ class ExampleTable:
         return int(self.lengths.min()) < self.longest
 
     @property
-    def whole(self) -> tuple[Array, Array]:
+    def untruncated_lengths(self) -> tuple[Array, Array]:
         """The lengths and the targets before truncation."""
         return self.table["#whole length"].to_numpy(), self.table["#whole targets"].to_numpy()
 

@@ -67,20 +67,20 @@ class FileSource:
 
     @cached_property
     def content(self) -> str:
-        has_names = len(self.paths) > 1 or self.kind is DataKind.PICTURES  # they are classes, or are in the predictions
+        has_names = len(self.paths) > 1 or self.kind is DataKind.IMAGES  # they are classes, or are in the predictions
         names = [path.relative_to(self._root.parent) for path in self.paths] if has_names else []
         return fingerprint([(file_sha256(path), suffix(path)) for path in self.paths], names)
 
     @property
     def prefix(self) -> str:
-        return f"{self.paths[0]}, " if len(self.paths) == 1 and self.kind is not DataKind.PICTURES else f"{self._root}/"
+        return f"{self.paths[0]}, " if len(self.paths) == 1 and self.kind is not DataKind.IMAGES else f"{self._root}/"
 
     @cached_property
     def _root(self) -> Path:
         return Path(os.path.commonpath([path.parent for path in self.paths]))
 
     def records(self, dialect: Dialect) -> Iterator[Record]:
-        if self.kind is DataKind.PICTURES:
+        if self.kind is DataKind.IMAGES:
             yield from self._pictures()
             return
         for path in self.paths:

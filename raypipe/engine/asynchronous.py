@@ -58,22 +58,22 @@ class AsynchronousUpdater:
             job.graph.weights,
         )
         self.penalty = GapPenalty(optimizer) if self.algorithm.penalty else None
-        self.keeps = self.algorithm.keeps(job.config.log_gap)
+        self.keeps = self.algorithm.keeps_forward_weights(job.config.log_gap)
         self.bundles = [
             ParamGroup(model, {name: weights[name] for name in names}, users)
-            for users, names in job.graph.bundles(plan.segments).items()
+            for users, names in job.graph.param_groups(plan.segments).items()
             if users[0] in self._own
         ]
         self._led = {index: [each for each in self.bundles if each.users[0] == index] for index in self._own}
         led = {
             index: [each for bundle in self._led[index] for each in bundle.parameters.values()] for index in self._own
         }
-        trained = sum(weight.size for weight in weights.values() if weight.trained)
+        trained = sum(weight.numel for weight in weights.values() if weight.trained)
         self._shares = {index: sum(each.numel() for each in own) / trained for index, own in led.items()}
         self._replicas = {index: replicas.of(own) for index, own in led.items()} if replicas else {}
         self._loans: dict[tuple[int, int], list[WeightVersion]] = {}
         self._tallies: dict[int, _Tally] = defaultdict(lambda: _Tally(self._zero(), self._zero()))
-        self.actions: dict[Op, Action] = {Op.SHARE: self._share, Op.STEP: self._step}
+        self.actions: dict[Op, Action] = {Op.START_ALL_REDUCE: self._share, Op.STEP: self._step}
 
     @contextmanager
     def forward(self, instruction: Instruction, batch: Batch, flight: MicroBatchState) -> Iterator[None]:
@@ -112,7 +112,7 @@ class AsynchronousUpdater:
         for bundle in self._led[segment]:
             used, apart = bundle.used.pop(slot, None), bundle.apart.pop(slot, {})
             if used is not None and staleness:
-                source = self.algorithm.source(slot, self.plan.depth(segment), self.plan.agg)
+                source = self.algorithm.weights_key(slot, self.plan.depth(segment), self.plan.agg)
                 tally.gaps[slot] = tally.gaps.get(slot, 0) + bundle.squared_gap(source, used)
                 if self.penalty:
                     for name, gradient in apart.items():
@@ -150,7 +150,10 @@ class AsynchronousUpdater:
     def _choose(self, bundle: ParamGroup, slot: int, batch: Batch) -> Tensors:
         """The weights of a forward pass."""
         segment, algorithm = bundle.users[0], self.algorithm
-        source, ahead = algorithm.source(slot, self.plan.depth(segment), self.plan.agg), self._staleness(segment, slot)
+        source, ahead = (
+            algorithm.weights_key(slot, self.plan.depth(segment), self.plan.agg),
+            self._staleness(segment, slot),
+        )
         if algorithm.predictor is None or not ahead:
             return bundle.spare.get(source, bundle.current)
         if source not in bundle.spare:
@@ -212,10 +215,10 @@ class AsynchronousUpdater:
             before |= old
             if self.algorithm.delayed:
                 bundle.spare[instruction.step] = old
-        if bundles and batch.labels and batch.rate is not None:
+        if bundles and batch.label_count and batch.lr is not None:
             norm = square.sqrt()
             with penalty.watching(before, self.optimizer.divisor(norm, share)) if penalty else nullcontext():
-                self.optimizer.step(batch.rate, norm, share=share)
+                self.optimizer.step(batch.lr, norm, share=share)
         self.optimizer.zero_grad()
         return []
 

@@ -23,14 +23,14 @@ class Batch:
     seeds: list[int]
     parts: int
     """The number of micro-batches over all replicas."""
-    labels: int
+    label_count: int
     """The count that divides the loss. It is known from the data, so no stage has to ask another."""
-    rate: float | None
+    lr: float | None
     """The learning rate, or None when evaluating."""
 
     @property
     def scale(self) -> float | None:
-        return None if self.rate is None else 1 / max(self.labels, 1)
+        return None if self.lr is None else 1 / max(self.label_count, 1)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class BatchLoader:
 
         def prepare(step: int) -> Batch:
             groups, rate = (
-                batching.of_step(job.order.rows_of(step)),
+                batching.split_step(job.order.rows_of(step)),
                 learning_rate(job.config.optimizer, step, job.steps),
             )
             return self._batch(job.train, step, job.order.epoch(step), groups, rate)
@@ -55,11 +55,11 @@ class BatchLoader:
         return _ahead(prepare, steps)
 
     def evaluation(self, rows: ExampleTable, slots: int) -> Iterator[Batch]:
-        groups, size = self._batching(rows).of_evaluation(), slots * self.plan.replicas
+        groups, size = self._batching(rows).split_evaluation(), slots * self.plan.replicas
         return _ahead(lambda at: self._batch(rows, at, 0, groups[at : at + size], None), range(0, len(groups), size))
 
     def generation(self, rows: ExampleTable) -> list[Array]:
-        return self._batching(rows).of_evaluation()[self.replica :: self.plan.replicas]
+        return self._batching(rows).split_evaluation()[self.replica :: self.plan.replicas]
 
     def _batching(self, rows: ExampleTable) -> MicroBatcher:
         return MicroBatcher(self.job.config, rows, self.plan.agg * self.plan.replicas)
@@ -68,7 +68,7 @@ class BatchLoader:
         own, request = range(self.replica, len(groups), self.plan.replicas), self.request._replace(epoch=epoch)
         collated = [self.job.task.collate(rows, groups[micro], request) for micro in own]
         seeds = [derive_seed(self.job.config.seed, number, micro) for micro in own]
-        labels = sum(int(rows.labels[group].sum()) for group in groups)
+        labels = sum(int(rows.label_counts[group].sum()) for group in groups)
         return Batch(number, collated, [groups[micro] for micro in own], seeds, len(groups), labels, rate)
 
 

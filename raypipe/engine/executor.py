@@ -43,7 +43,7 @@ class ProgramExecutor:
         self._actions: dict[Op, Action] = self.updater.actions | {
             Op.FORWARD: self._forward,
             Op.BACKWARD: self._backward,
-            Op.WEIGHTS: self._weights,
+            Op.WEIGHT_GRADS: self._weights,
             Op.RELEASE: self._release,
         }
 
@@ -71,30 +71,30 @@ class ProgramExecutor:
     def _execute(self, instruction: Instruction, batch: Batch) -> StageCoroutine:
         if instruction.peer is not None:
             return self._transfer(instruction, instruction.peer)
-        if instruction.op is Op.GATHER:
+        if instruction.op is Op.WAIT_ALL_REDUCE:
             return (yield from self.updater.gather(instruction))
         taken = []
-        for parcel in instruction.takes:
+        for parcel in instruction.inputs:
             taken.append(self._held.pop(parcel) if parcel in self._held else (yield from self._await(parcel)))
         if instruction.op is Op.STEP and instruction.segment is None:
             yield from self.outbox.finish()  # the update overwrites tied gradients that may still be on their way
         label = _trip(instruction) if instruction.split else None
-        with self.meter.busy(instruction, batch.rate is not None), self.backlog.holding(label):
+        with self.meter.busy(instruction, batch.lr is not None), self.backlog.deferring(label):
             given = self._actions[instruction.op](instruction, batch, taken)
-        self._held.update(zip(instruction.gives, given, strict=True))
+        self._held.update(zip(instruction.outputs, given, strict=True))
         if instruction.op is Op.STEP and (figures := self.updater.figures(instruction)):
             self.meter.end_step(batch.number, figures, self._hits.pop(instruction.step, None))
 
     def _forward(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
         assert instruction.segment is not None and instruction.micro is not None
-        received = {parcel.source: message for parcel, message in zip(instruction.takes, taken, strict=True)}
+        received = {parcel.source: message for parcel, message in zip(instruction.inputs, taken, strict=True)}
         flight = MicroBatchState(
             batch.micro_batches[instruction.micro], batch.seeds[instruction.micro], batch.scale, received
         )
         self._flights[_trip(instruction)] = flight
-        with nullcontext() if batch.rate is None else self.updater.forward(instruction, batch, flight):
+        with nullcontext() if batch.lr is None else self.updater.forward(instruction, batch, flight):
             messages = self.passes[instruction.segment].forward(flight)
-        return [messages[parcel.target] for parcel in instruction.gives]
+        return [messages[parcel.target] for parcel in instruction.outputs]
 
     def _backward(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
         assert instruction.segment is not None
@@ -102,10 +102,10 @@ class ProgramExecutor:
         with self.updater.backward(instruction, flight):
             messages = self.passes[instruction.segment].backward(flight, taken)
         self._count_hits(instruction.step, flight)
-        return [messages[parcel.target] for parcel in instruction.gives]
+        return [messages[parcel.target] for parcel in instruction.outputs]
 
     def _weights(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
-        self.backlog.finish(_trip(instruction))
+        self.backlog.flush(_trip(instruction))
         self.updater.finish(instruction, batch)
         return []
 
@@ -117,7 +117,7 @@ class ProgramExecutor:
             self._loss = self._loss + flight.loss
             self._count_hits(None, flight)
             self.evaluated += 1
-        return [Message({}) for _ in instruction.gives]
+        return [Message({}) for _ in instruction.outputs]
 
     def _count_hits(self, step: int | None, flight: MicroBatchState) -> None:
         if flight.hits is not None:
@@ -125,19 +125,19 @@ class ProgramExecutor:
 
     def _transfer(self, instruction: Instruction, peer: int) -> None:
         if instruction.op is Op.RECEIVE:
-            self._arriving[instruction.gives[0]] = self.transport.receive(peer)
+            self._arriving[instruction.outputs[0]] = self.transport.receive(peer)
             return
-        parcel = instruction.takes[0]
+        parcel = instruction.inputs[0]
         tensors, note = self._held.pop(parcel)
         self.outbox.send(peer, Message(tensors, (parcel, note)))
 
     def _await(self, parcel: MessageKey) -> StageCoroutine:
         arriving = self._arriving.pop(parcel)
         # No program can foresee every gap. Only on a CPU does a waiting host mean an idle device.
-        while self.device.type == "cpu" and self.backlog.oldest and not arriving.done():
-            segment, _, micro = self.backlog.oldest
-            with self.meter.busy(Instruction(Op.WEIGHTS, self.stage, 0, micro, segment), timed=True):
-                self.backlog.work_once()
+        while self.device.type == "cpu" and self.backlog.oldest_label and not arriving.done():
+            segment, _, micro = self.backlog.oldest_label
+            with self.meter.busy(Instruction(Op.WEIGHT_GRADS, self.stage, 0, micro, segment), timed=True):
+                self.backlog.run_oldest()
         tensors, (label, note) = yield from wait_for(arriving)
         if label != parcel:
             raise RuntimeError(f"Stage {self.stage} expected {parcel} and received {label}")

@@ -33,9 +33,11 @@ class Job:
         return DTYPES[self.config.precision or "fp32"]
 
     @property
-    def cargo(self) -> list[FileManifest]:
+    def manifest(self) -> list[FileManifest]:
         """The files that every stage's node needs."""
-        return list(filter(None, [self.model.cargo, *(rows.cargo for rows in (self.train, *self.evals.values()))]))
+        return list(
+            filter(None, [self.model.manifest, *(rows.manifest for rows in (self.train, *self.evals.values()))])
+        )
 
     @property
     def order(self) -> RowOrder:

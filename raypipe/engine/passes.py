@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from raypipe.errors import SplitError
+from raypipe.ops.cross_entropy import LossWeight
 from raypipe.partition.ghost import Ghost
 from raypipe.partition.graph import ActivationKey, ModelGraph
 from raypipe.partition.output_specs import leaves
 from raypipe.partition.segment import SegmentModel
 from raypipe.partition.units import UnitDispatcher
 from raypipe.schedules.plan import Plan
-from raypipe.tasks.base import LossWeight, MicroBatch, PipelineTask
+from raypipe.tasks.base import MicroBatch, PipelineTask
 from raypipe.transports.base import Message
 
 Buffers = list[tuple[nn.Module, str, Tensor]]
@@ -56,7 +57,9 @@ class SegmentRunner:
     ) -> None:
         segment = plan.segments[index]
         self.index, self.graph, self.task, self.device, self.dtype = index, graph, task, device, dtype
-        self.recompute = segment.recompute and not graph.learning.isdisjoint(range(segment.first, segment.end))
+        self.recompute = segment.recompute and not graph.units_needing_grad.isdisjoint(
+            range(segment.first, segment.end)
+        )
         self.model = SegmentModel(units, graph, segment.first, segment.end, device)
         self._targets = {target: plan.segments[target] for target in plan.targets(index)}
         self._wanted = self._wanted_after(set(range(segment.first, segment.end)))
@@ -99,9 +102,11 @@ class SegmentRunner:
             return {target: Message({}, []) for target in self._wanted}, None
         values = {value: tensor for message in received.values() for value, tensor in message.tensors.items()}
         with torch.no_grad(), autocast(self.device, self.dtype):
-            output = self.model(inputs, received[self.index - 1].note if self.index else [], values, 0, start)
-        made = {target: [each for each in wanted if each in output.values] for target, wanted in self._wanted.items()}
-        return self._messages(made, output.values, output.outlines), output.result
+            output = self.model(inputs, received[self.index - 1].metadata if self.index else [], values, 0, start)
+        made = {
+            target: [each for each in wanted if each in output.activations] for target, wanted in self._wanted.items()
+        }
+        return self._messages(made, output.activations, output.specs), output.result
 
     def _messages(
         self, wanted: dict[int, list[ActivationKey]], values: dict[ActivationKey, Tensor], outlines: list[Any]
@@ -115,16 +120,16 @@ class SegmentRunner:
     def _run(self, flight: MicroBatchState, with_graph: bool) -> None:
         received = {
             value: tensor.requires_grad_(
-                with_graph and tensor.is_floating_point() and value.unit in self.graph.learning
+                with_graph and tensor.is_floating_point() and value.unit in self.graph.units_needing_grad
             )
             for message in flight.received.values()
             for value, tensor in message.tensors.items()
         }
-        outlines = flight.received[self.index - 1].note if self.index else []
+        outlines = flight.received[self.index - 1].metadata if self.index else []
         batch = flight.batch.to(self.device)
         with torch.set_grad_enabled(with_graph), autocast(self.device, self.dtype):
             output = self.model(batch.inputs, outlines, received, flight.seed)
-            flight.outlines, flight.values, flight.ran = output.outlines, output.values, output.ran
+            flight.outlines, flight.values, flight.ran = output.specs, output.activations, output.computed_units
             if self.model.is_last:
                 prediction = self.task.prediction(output.result)
                 if any(isinstance(leaf, Ghost) for leaf in leaves(prediction)):

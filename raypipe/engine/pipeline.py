@@ -61,19 +61,19 @@ class Pipeline(Protocol):
     def time_link(self, transport: str, first: int, second: int) -> LinkSpeed:
         """Measure the way between two workers. This works before `load`."""
 
-    def provide(self, cargo: list[FileManifest], say: Callable[[str], None]) -> None:
+    def send_files(self, cargo: list[FileManifest], say: Callable[[str], None]) -> None:
         """Send these files to each node that lacks them. Do this before any call that takes the job."""
 
-    def require(self, file: Location) -> None:
+    def check_visible(self, file: Location) -> None:
         """Refuse the run unless every stage reads the same there as the driver."""
 
     def load(self, job: Job, plan: Plan, out: Location) -> None:
         """Build the stages and connect them. Their logs go under `out`."""
 
-    def beside(self, method: Callable[[Stage], Any]) -> list[Any]:
+    def query_stages(self, method: Callable[[Stage], Any]) -> list[Any]:
         """As `each`, but in a second thread of each stage. So `watch` may call it."""
 
-    def each(self, method: Callable[[Stage], Any], watch: Watcher | None = None) -> list[Any]:
+    def run_on_stages(self, method: Callable[[Stage], Any], watch: Watcher | None = None) -> list[Any]:
         """Call `method` on all stages at once, and return their results.
 
         A method that gives a generator is run to its end. Meanwhile, and once after, `watch` gets the stages' progress.
@@ -105,13 +105,13 @@ class LocalPipeline:
     def time_link(self, transport: str, first: int, second: int) -> LinkSpeed:
         return LinkSpeed(0.0, 1e10)  # a copy in memory
 
-    def provide(self, cargo: list[FileManifest], say: Callable[[str], None]) -> None:
+    def send_files(self, cargo: list[FileManifest], say: Callable[[str], None]) -> None:
         """These stages see what their caller sees."""
 
-    def require(self, file: Location) -> None:
+    def check_visible(self, file: Location) -> None:
         """The same holds here."""
 
-    def beside(self, method: Callable[[Stage], Any]) -> list[Any]:
+    def query_stages(self, method: Callable[[Stage], Any]) -> list[Any]:
         return [method(stage) for stage in self.stages]
 
     def load(self, job: Job, plan: Plan, out: Location) -> None:
@@ -123,7 +123,7 @@ class LocalPipeline:
             team = MessageReplicaGroup(columns[stage][replica], replica, plan.replicas) if plan.replicas > 1 else None
             self.stages.append(Stage(job, plan, worker, self.device, rows[replica][stage], team))
 
-    def each(self, method: Callable[[Stage], Any], watch: Watcher | None = None) -> list[Any]:
+    def run_on_stages(self, method: Callable[[Stage], Any], watch: Watcher | None = None) -> list[Any]:
         results = [method(stage) for stage in self.stages]
         waits: dict[int, PendingTransfer | None] = {
             i: None for i, each in enumerate(results) if isinstance(each, Generator)

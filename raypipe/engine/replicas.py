@@ -29,15 +29,15 @@ class ReplicaReducer:
         """Start to replace the gradients and `loss` by their sums. Each bucket finishes its backlog first."""
         used = [True]
         for bucket in self._buckets:
-            self._backlog.settle(bucket)
+            self._backlog.flush_weights(bucket)
             used += [each.grad is not None for each in bucket]
             parts = [each.new_zeros(each.numel()) if each.grad is None else each.grad.reshape(-1) for each in bucket]
             flat = torch.cat(parts) if len(parts) > 1 else parts[0]
             for each, part in zip(bucket, flat.split([len(part) for part in parts]), strict=True):
                 each.grad = part.view(each.shape)
-            self._pending.append(self._team.add_up(flat))
+            self._pending.append(self._team.all_reduce(flat))
         self._used = torch.tensor(used, dtype=torch.float32)
-        self._pending += [self._team.add_up(self._used), self._team.add_up(loss.view(1))]
+        self._pending += [self._team.all_reduce(self._used), self._team.all_reduce(loss.view(1))]
 
     def gather(self) -> StageCoroutine:
         while self._pending:
@@ -51,7 +51,7 @@ class ReplicaReducer:
         """Give every replica the first one's buffers, which are those that get saved."""
         for buffer in dict.fromkeys(each for each in buffers if each.is_floating_point() and each.numel()):
             first = buffer.flatten().clone() if self._replica == 0 else buffer.new_zeros(buffer.numel())
-            yield from wait_for(self._team.add_up(first))
+            yield from wait_for(self._team.all_reduce(first))
             buffer.copy_(first.view(buffer.shape))
 
 

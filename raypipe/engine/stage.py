@@ -69,8 +69,10 @@ class Stage:
         self.replicas = None if team is None else ReplicaReducer(team, self.replica, self.trained.values(), backlog)
         self.meter = StepMeter(worker, device, config.trace)
         read = job.graph.inputs_read(plan.segments[segment] for segment in own)
-        request = CollateOptions(labelled=len(plan.segments) - 1 in own, unread=frozenset(job.task.bulky_inputs) - read)
-        self.feed = BatchLoader(job, plan, self.replica, request)
+        request = CollateOptions(
+            labelled=len(plan.segments) - 1 in own, unused_inputs=frozenset(job.task.large_inputs) - read
+        )
+        self.loader = BatchLoader(job, plan, self.replica, request)
         passes = {
             segment: SegmentRunner(units, job.graph, job.task, plan, segment, device, job.dtype) for segment in own
         }
@@ -79,7 +81,7 @@ class Stage:
             if config.is_asynchronous
             else SynchronousUpdater(self.optimizer, self.loss_scale, self.ties, self.replicas, device)
         )
-        self.worker = ProgramExecutor(self.index, passes, backlog, self.updater, transport, self.meter, device)
+        self.executor = ProgramExecutor(self.index, passes, backlog, self.updater, transport, self.meter, device)
         self._training, self._evaluation = training_program(plan), evaluation_program(plan)
         self.gate, self.writer = StepGate(), Writer()
 
@@ -87,7 +89,7 @@ class Stage:
         self.model.train()
         self.updater.begin()
         self.meter.start()
-        yield from self.worker.run(self._training, self.gate.admit(self.feed.training(steps)))
+        yield from self.executor.run(self._training, self.gate.admit(self.loader.training(steps)))
         self.updater.drain()
         self.meter.finish()
 
@@ -96,22 +98,24 @@ class Stage:
         self.model.eval()
         if self.replicas is not None:
             yield from self.replicas.align(self._buffers().values())
-        rounds = self.feed.evaluation(self.job.evals[name], self._evaluation.slots)
-        yield from self.worker.run(self._evaluation, rounds)
-        return self.worker.outcome()
+        rounds = self.loader.evaluation(self.job.evals[name], self._evaluation.slots)
+        yield from self.executor.run(self._evaluation, rounds)
+        return self.executor.outcome()
 
     def generate(self, name: str, with_cache: bool) -> StageCoroutine:
         """After `evaluate`. Return the new tokens, by row, if this stage chose them."""
         rows = self.job.evals[name]
-        generation = PipelinedDecoder(self.job, self.plan, self.worker, rows, self.feed.generation(rows), with_cache)
+        generation = PipelinedDecoder(
+            self.job, self.plan, self.executor, rows, self.loader.generation(rows), with_cache
+        )
         return (yield from generation.run())
 
     def reset_progress(self) -> None:
-        self.worker.evaluated = 0
+        self.executor.evaluated = 0
 
     def progress(self) -> StageProgress:
         """Safe to call from another thread at any time."""
-        return StageProgress(self.meter.collect(), self.worker.evaluated)
+        return StageProgress(self.meter.collect(), self.executor.evaluated)
 
     def initialized(self) -> list[str]:
         """The weights that the model's checkpoint lacks, and that were drawn from the seed."""
@@ -131,7 +135,7 @@ class Stage:
 
     def altered(self, checkpoints: CheckpointStore, step: int) -> list[str]:
         """This worker's share of checking a checkpoint."""
-        return checkpoints.altered(step, self.replica * self.plan.stages + self.index, self.plan.workers)
+        return checkpoints.corrupt_files(step, self.replica * self.plan.stages + self.index, self.plan.workers)
 
     def restore(self, folder: Location) -> None:
         tensors = self.trained | self._buffers() | self._scale_state()
@@ -170,7 +174,7 @@ class Stage:
     def _room(self) -> float:
         """For a copy in host memory. All stages may share the host, and half of what is spare stays free."""
         room, caps = spare_memory() / 2 / self.plan.stages, self.job.config.memory
-        if caps is None or self.worker.device.type != "cpu" or not self.plan.forecast:
+        if caps is None or self.executor.device.type != "cpu" or not self.plan.forecast:
             return room
         return min(room, (caps[self.index] if isinstance(caps, list) else caps) - self.plan.forecast[self.index].memory)
 

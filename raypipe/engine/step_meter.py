@@ -13,7 +13,7 @@ from raypipe.engine.memory import peak_memory
 from raypipe.results.tables import ACTIVITIES, Span, StageReport
 from raypipe.schedules.program import Instruction, Op
 
-_ACTIVITY = {Op.FORWARD: "forward", Op.BACKWARD: "backward", Op.WEIGHTS: "backward"}
+_ACTIVITY = {Op.FORWARD: "forward", Op.BACKWARD: "backward", Op.WEIGHT_GRADS: "backward"}
 
 
 class StepStats(NamedTuple):

@@ -33,10 +33,10 @@ class SynchronousUpdater:
         self._loss, self._own_norm = self._zero(), self._zero()
         self._scale: Tensor | None = None
         self.actions: dict[Op, Action] = {
-            Op.SHARE: self._share,
-            Op.OFFER: self._offer,
-            Op.REDUCE: self._reduce,
-            Op.TOTAL: self._total,
+            Op.START_ALL_REDUCE: self._share,
+            Op.SEND_TIED_GRADS: self._offer,
+            Op.SUM_TIED_GRADS: self._reduce,
+            Op.SUM_NORMS: self._total,
             Op.STEP: self._step,
         }
 
@@ -81,7 +81,7 @@ class SynchronousUpdater:
         return []
 
     def _offer(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
-        return [self.ties.gradients(owner=parcel.target, holder=instruction.stage) for parcel in instruction.gives]
+        return [self.ties.gradients(owner=parcel.target, holder=instruction.stage) for parcel in instruction.outputs]
 
     def _reduce(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
         for part in taken:
@@ -95,20 +95,20 @@ class SynchronousUpdater:
         share = Message({"square": square + 0 * self._loss})
         return [
             share if parcel.content is MessageKind.NORM_PART else self.ties.gradients(instruction.stage, parcel.target)
-            for parcel in instruction.gives
+            for parcel in instruction.outputs
         ]
 
     def _total(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
         norm = torch.stack([share.tensors["square"] for share in taken]).sum().sqrt()
-        return [Message({"norm": norm}) for _ in instruction.gives]
+        return [Message({"norm": norm}) for _ in instruction.outputs]
 
     def _step(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
         *tied_sums, total = taken
         for tied_sum in tied_sums:
             self.ties.adopt(tied_sum)
         self._scale = None if self.loss_scale is None else self.loss_scale.value.clone()
-        if batch.labels and batch.rate is not None:  # with no label, even momentum and decay must not move a weight
-            self.optimizer.step(batch.rate, total.tensors["norm"], self._scale)
+        if batch.label_count and batch.lr is not None:  # with no label, even momentum and decay must not move a weight
+            self.optimizer.step(batch.lr, total.tensors["norm"], self._scale)
             if self.loss_scale is not None:
                 self.loss_scale.update(total.tensors["norm"])
         recycle_gradients(self.optimizer.parameters.values())

@@ -70,7 +70,7 @@ class WeightVersion:
         self._stand_ins = {name: nn.Parameter(each.data) for name, each in version.items()}
         self._sum: Tensors = {}
         for each in self._stand_ins.values():
-            backlog.guard(each)
+            backlog.keep_order(each)
 
     @contextmanager
     def in_model(self) -> Iterator[None]:

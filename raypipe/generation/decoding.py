@@ -50,8 +50,8 @@ class PipelinedDecoder:
         self._closed_at: dict[int, int] = {}
         self._lanes: dict[tuple[int, int], SegmentDecoder] = {}
         self._searches: dict[int, tuple[int, TokenSearch]] = {}
-        self._model = next(iter(self.worker.passes.values())).model.units.model
-        self._longest = self.job.config.data.max_target_length or int(self.rows.targets.max())
+        self._model = next(iter(self.worker.passes.values())).model.dispatcher.model
+        self._longest = self.job.config.data.max_target_length or int(self.rows.target_counts.max())
         self._last_rows = {int(each[-1]) for each in self.groups}
         self.groups = [part for group in self.groups for part in self._by_room(group)]
         self._unstarted = iter(range(len(self.groups)))

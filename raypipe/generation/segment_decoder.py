@@ -50,7 +50,7 @@ class SegmentDecoder:
         with ExitStack() as stack:
             if self._has_encoder and not self._start:
                 stack.enter_context(self._model.get_encoder().register_forward_hook(self._keep_encoded))
-            messages, output = self._passes.infer(self._inputs(), received, self._start)
+            messages, output = self._passes.infer(self._model_inputs(), received, self._start)
         if self._has_encoder:
             self._start = self._start or _decoder_start(self._passes)
         if self._own is not None:
@@ -58,7 +58,7 @@ class SegmentDecoder:
             self._keep_count()
         return messages, None if output is None else self._last_logits(output["logits"])
 
-    def _inputs(self) -> dict[str, Any]:
+    def _model_inputs(self) -> dict[str, Any]:
         new, inputs = self._sequences[:, self._seen :], dict[str, Any](use_cache=self._cache is not None)
         if self._cache is not None:
             inputs[_cache_argument(self._accepted)] = self._cache
@@ -127,7 +127,7 @@ def _cache_argument(accepted: Container[str]) -> str:
 
 
 def _model_of(passes: SegmentRunner) -> Any:
-    return passes.model.units.model
+    return passes.model.dispatcher.model
 
 
 def _decoder_start(passes: SegmentRunner) -> int:

@@ -6,9 +6,10 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from raypipe.io.storage import Location, cache_folder, copy_file, remove_tree
+from raypipe.io.storage import Location, cache_folder, copy_file, copy_tree, remove_tree
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -49,3 +50,22 @@ def make_empty_folder(path: Location) -> Location:
     remove_tree(path)
     path.mkdir(parents=True)
     return path
+
+
+@contextmanager
+def atomic_folder(folder: Location) -> Iterator[tuple[Location, Path]]:
+    """Replace `folder` by what is written in this block.
+
+    Yield two folders: one that every node can write to, and a local one for the files that must appear last. On a file
+    system they are one scratch folder, which is renamed. An object store can't rename, so there the first is `folder`
+    itself, and the second is uploaded at the end.
+    """
+    if isinstance(folder, Path):
+        scratch = folder.with_name(f".{folder.name}{PARTIAL_SUFFIX}")
+        yield make_empty_folder(scratch), scratch
+        remove_tree(folder)
+        scratch.rename(folder)
+    else:
+        with TemporaryDirectory(dir=cache_folder("spools")) as local:
+            yield make_empty_folder(folder), Path(local)
+            copy_tree(Path(local), folder)

@@ -36,7 +36,7 @@ class KernelLock:
                 return False
         return True
 
-    def hold(self) -> None:
+    def ensure_held(self) -> None:
         """It can't be lost."""
 
     def release(self) -> None:
@@ -68,7 +68,7 @@ class Lease:
                 return not now
         return True
 
-    def hold(self) -> None:
+    def ensure_held(self) -> None:
         """Call this before writing to the folder."""
         if not (self._is_mine() if self._beating else self.acquire()):
             raise RunError(f"Another command has taken over {self._file.parent}, so this one stops.")

@@ -12,7 +12,7 @@ class LogFiles:
         self._folder, self._sent = folder, dict[str, int]()
         self._scratch: TemporaryDirectory[str] | None = None
 
-    def file(self, name: str) -> Path:
+    def local_path(self, name: str) -> Path:
         """The local file to append to. `name` is relative to the folder."""
         if isinstance(self._folder, Path):
             path = self._folder / name
@@ -25,7 +25,7 @@ class LogFiles:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
-    def send(self) -> None:
+    def upload(self) -> None:
         """Those that have grown. A log that can't be sent must not end the run."""
         for name, size in list(self._sent.items()):
             assert self._scratch is not None and isinstance(self._folder, Remote)

@@ -20,15 +20,15 @@ class FileManifest:
         return FileManifest(folder, tuple((name, sampled_digest(folder / name)) for name in sorted(names)))
 
     @property
-    def here(self) -> Path:
+    def local_folder(self) -> Path:
         """The folder that has them on this node, or that will."""
-        return cache_folder("copies") / fingerprint(self.digests) if self._lacking(self.folder) else self.folder
+        return cache_folder("copies") / fingerprint(self.digests) if self._missing_files(self.folder) else self.folder
 
-    def lacking(self) -> list[str]:
+    def missing_files(self) -> list[str]:
         """Those that have yet to be sent to this node."""
-        return self._lacking(self.here)
+        return self._missing_files(self.local_folder)
 
-    def _lacking(self, folder: Path) -> list[str]:
+    def _missing_files(self, folder: Path) -> list[str]:
         return [name for name, digest in self.digests if not _has(folder / name, digest)]
 
 

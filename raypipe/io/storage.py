@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeGuard
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
@@ -76,6 +76,18 @@ class Remote:
 
 
 Location = Path | Remote
+LocationName = str | os.PathLike[str] | Remote
+"""What a caller may pass to name a location."""
+
+
+def is_local(location: Location) -> TypeGuard[Path]:
+    """Return whether `location` is on a file system, and not in an object store."""
+    return isinstance(location, Path)
+
+
+def is_location_name(value: object) -> TypeGuard[LocationName]:
+    """Return whether `value` names a file or a folder, as opposed to being an object such as a dict."""
+    return isinstance(value, str | os.PathLike | Remote)
 
 
 def is_uri(name: object) -> bool:

@@ -33,7 +33,7 @@ class HubSource:
     """The hub id or the absolute folder."""
     config: Any
     model_class: Any
-    cargo: FileManifest | None = None
+    manifest: FileManifest | None = None
     weightless: bool = False
     """Build it from the config alone, which is enough to plan."""
     has_task_head: bool = False
@@ -104,7 +104,7 @@ class HubSource:
     @property
     def location(self) -> str:
         """Where this machine loads it from."""
-        return self.name if self.cargo is None else str(self.cargo.here)
+        return self.name if self.manifest is None else str(self.manifest.local_folder)
 
     def pinned(self) -> "HubSource":
         """Call this once the weights are downloaded. Stages then read that very copy, and don't ask the hub again."""
@@ -117,7 +117,7 @@ class HubSource:
         folder = Path(config).parent
         weights = next(filter(None, ([*folder.glob(each)] for each in _WEIGHT_PATTERNS)), [])
         files = [*weights, *folder.glob("*config.json"), *folder.glob("*.index.json")]
-        return replace(self, cargo=FileManifest.of(folder, (each.name for each in files if each.is_file())))
+        return replace(self, manifest=FileManifest.of(folder, (each.name for each in files if each.is_file())))
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
         options = _OPTIONS | {"config": copy.deepcopy(self.config), "ignore_mismatched_sizes": self.has_task_head}
@@ -137,7 +137,7 @@ class HubSource:
         for parameter in model.parameters():  # as transformers leaves those that it has read, even if built frozen
             parameter.requires_grad_(parameter.is_floating_point())
         if self.origin is not None and (grids := [key for key in missing if position_interpolation.is_grid(key)]):
-            saved, absent = replace(self.origin, cargo=self.cargo, weightless=self.weightless).load(grids, seed)
+            saved, absent = replace(self.origin, manifest=self.manifest, weightless=self.weightless).load(grids, seed)
             for key in set(grids) - set(absent):
                 position_interpolation.fill(model.get_parameter(key), saved.get_parameter(key))
                 missing.remove(key)

@@ -26,7 +26,7 @@ class ModuleSource:
     name: str
     identity: Any
     structure: bytes
-    cargo: FileManifest
+    manifest: FileManifest
 
     @staticmethod
     def of(module: nn.Module, folder: Path) -> "ModuleSource":
@@ -50,7 +50,7 @@ class ModuleSource:
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
         model = cloudpickle.loads(self.structure)
-        with safe_open(self.cargo.here / _WEIGHTS, framework="pt") as file:
+        with safe_open(self.manifest.local_folder / _WEIGHTS, framework="pt") as file:
             loaded = {
                 parameter: nn.Parameter(file.get_tensor(name), parameter.requires_grad)
                 for name, parameter in model.named_parameters()

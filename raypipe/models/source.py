@@ -18,7 +18,7 @@ class ModelSource(Protocol):
         """Plain data that changes with the model's structure."""
 
     @property
-    def cargo(self) -> FileManifest | None:
+    def manifest(self) -> FileManifest | None:
         """The files that the stages read."""
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, initialization
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.utils.output_capturing import _active_collector
 
 
 def load_only(
@@ -53,11 +52,6 @@ def initialize(model: nn.Module, keys: Collection[str], seed_for: Callable[[str]
 def classes_of(model_class: Any) -> Any:
     """From a config's type to a model class, for an Auto class or for one model's own."""
     return getattr(model_class, "_model_mapping", None) or {model_class.config_class: model_class}
-
-
-def router_logits() -> list[Tensor] | None:
-    """The list to which hooks inside the layers add their routers' logits, if the running model collects them."""
-    return (_active_collector.get() or {}).get("router_logits")
 
 
 def as_saved(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -9,10 +9,24 @@ from torch import Tensor
 
 from raypipe.ops.lazy_logits import LazyLogits
 from raypipe.ops.matmul import accumulate_weight_grad, matmul
-from raypipe.tasks.base import LossOutput, LossWeight
 
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 26}
 """Logits held at once. Much smaller chunks slow the matrix products down."""
+
+
+LossWeight = float | Tensor | None
+"""The weight of a label in the step: one over their count, times any loss scale. None when evaluating."""
+
+
+class LossOutput(NamedTuple):
+    total: Tensor
+    """The sum over the micro-batch's labels, detached."""
+    objective: Tensor | None
+    """When training, the scalar whose backward pass completes the gradient of `scale * total`."""
+    correct: Tensor | None = None
+    """How many labels the model guessed, if the task counts that."""
+    outputs: Tensor | None = None
+    """When evaluating, what the task wants to know of each row."""
 
 
 def cross_entropy(
@@ -25,11 +39,11 @@ def cross_entropy(
 ) -> LossOutput:
     """The summed loss of `targets` at `positions`, which index the logits' flattened leading dimensions."""
     rule = _Rule(scale, 0.0 if scale is None else smoothing, [] if count_hits else None)
-    if isinstance(logits, LazyLogits) and logits.whole is None:
+    if isinstance(logits, LazyLogits) and logits.materialized is None:
         with torch.autocast(logits.device.type, enabled=False):
             total, objective = _chunked(logits, positions, targets, rule)
     else:
-        whole = logits.compute() if isinstance(logits, LazyLogits) else logits
+        whole = logits.materialize() if isinstance(logits, LazyLogits) else logits
         total = rule.loss(whole.flatten(0, -2).index_select(0, positions), targets)
         objective = None if scale is None else total * scale
     return LossOutput(total.detach(), objective, None if rule.hits is None else torch.stack(rule.hits).sum())
@@ -67,7 +81,7 @@ def _chunked(logits: LazyLogits, positions: Tensor, targets: Tensor, rule: _Rule
                 for_hidden.append(matmul(gradient, matrix).mul_(owed))
                 if weight.requires_grad:
                     # Of several chunks none may wait, or all the logits would be held after all.
-                    logits.backlog.add(
+                    logits.grad_queue.add(
                         weight, partial(accumulate_weight_grad, weight, gradient.T, rows * owed), chunks == 1
                     )
                 if bias is not None:

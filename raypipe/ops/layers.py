@@ -33,7 +33,7 @@ def accumulate_in_place(model: nn.Module, backlog: WeightGradQueue) -> None:
         elif isinstance(module, nn.Embedding):
             module.forward = partial(_embedding, backlog, module.forward)  # type: ignore[method-assign]
     for weight in model.parameters():
-        backlog.guard(weight)
+        backlog.keep_order(weight)
 
 
 def arithmetic_dtype(weight: Tensor) -> torch.dtype:

@@ -1,7 +1,6 @@
 """Logits that are not computed until the loss asks for them, a chunk at a time."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch.utils._pytree import tree_map_only
 
 from raypipe.ops.layers import arithmetic_dtype
 from raypipe.ops.weight_grads import WeightGradQueue
-from raypipe.partition.graph import ModelGraph
 
 Tail = tuple[Callable[[Tensor], Tensor], ...]
 
@@ -32,9 +30,9 @@ class LazyLogits(Tensor):
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
-    backlog: WeightGradQueue
+    grad_queue: WeightGradQueue
     tail: Tail
-    whole: Tensor | None
+    materialized: Tensor | None
 
     @staticmethod
     def of(
@@ -48,8 +46,8 @@ class LazyLogits(Tensor):
         """`hidden` has the dtype of the arithmetic."""
         shape = (*hidden.shape[:-1], len(weight))
         lazy = Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=dtype or hidden.dtype, device=hidden.device)
-        lazy.hidden, lazy.weight, lazy.bias, lazy.backlog = hidden, weight, bias, backlog
-        lazy.tail, lazy.whole = tail, None
+        lazy.hidden, lazy.weight, lazy.bias, lazy.grad_queue = hidden, weight, bias, backlog
+        lazy.tail, lazy.materialized = tail, None
         return lazy
 
     def finish(self, projected: Tensor) -> Tensor:
@@ -58,15 +56,15 @@ class LazyLogits(Tensor):
             projected = operation(projected)
         return projected
 
-    def compute(self) -> Tensor:
-        if self.whole is None:
-            self.whole = self.finish(F.linear(self.hidden, self.weight.to(self.hidden.dtype), self.bias))
-        return self.whole
+    def materialize(self) -> Tensor:
+        if self.materialized is None:
+            self.materialized = self.finish(F.linear(self.hidden, self.weight.to(self.hidden.dtype), self.bias))
+        return self.materialized
 
     def last(self) -> Tensor:
         """Those of each row's last position."""
-        if self.whole is not None:
-            return self.whole[:, -1]
+        if self.materialized is not None:
+            return self.materialized[:, -1]
         return self.finish(F.linear(self.hidden[:, -1], self.weight.to(self.hidden.dtype), self.bias))
 
     @classmethod
@@ -76,14 +74,18 @@ class LazyLogits(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         lazy, operands = (args[0], args[1:]) if args else (None, ())
-        if isinstance(lazy, LazyLogits) and lazy.whole is None and _defers(func, lazy, (*operands, *kwargs.values())):
+        if (
+            isinstance(lazy, LazyLogits)
+            and lazy.materialized is None
+            and _defers(func, lazy, (*operands, *kwargs.values()))
+        ):
             operands = tree_map_only(Tensor, Tensor.flatten, operands)
             dtype = func(lazy.hidden.new_empty(0, len(lazy.weight), dtype=lazy.dtype), *operands, **kwargs).dtype
             if func.__name__ in ("float", "to", "contiguous") and dtype is lazy.dtype:
                 return lazy
             tail = (*lazy.tail, lambda rows: func(rows, *operands, **kwargs))
-            return cls.of(lazy.hidden, lazy.weight, lazy.bias, lazy.backlog, tail, dtype)
-        args, kwargs = tree_map_only(LazyLogits, LazyLogits.compute, (args, kwargs))
+            return cls.of(lazy.hidden, lazy.weight, lazy.bias, lazy.grad_queue, tail, dtype)
+        args, kwargs = tree_map_only(LazyLogits, LazyLogits.materialize, (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
@@ -105,17 +107,7 @@ def _defers(func: Any, lazy: LazyLogits, operands: tuple[Any, ...]) -> bool:
     )
 
 
-def defer_logits(model: Any, graph: ModelGraph, backlog: WeightGradQueue) -> None:
-    """Make the vocabulary projection give lazy logits, if it is a plain linear layer and nothing but glue follows."""
-    head = model.get_output_embeddings()
-    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
-        return
-    holders = [unit for unit in graph.units if any(head is each for each in model.get_submodule(unit.module).modules())]
-    if holders == [graph.units[-1]]:
-        head.forward = partial(_project, backlog, head)  # type: ignore[method-assign]
-
-
-def _project(backlog: WeightGradQueue, head: nn.Linear, input: Tensor) -> Tensor:
+def project_lazily(backlog: WeightGradQueue, head: nn.Linear, input: Tensor) -> Tensor:
     if type(input) is not Tensor or type(head.weight) is not nn.Parameter:
         return F.linear(input, head.weight, head.bias)
     return LazyLogits.of(input.to(arithmetic_dtype(head.weight)), head.weight, head.bias, backlog)

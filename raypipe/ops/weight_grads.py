@@ -22,7 +22,7 @@ class WeightGradQueue:
         self._added: dict[int, int] = defaultdict(int)
 
     @contextmanager
-    def holding(self, label: Hashable | None) -> Iterator[None]:
+    def deferring(self, label: Hashable | None) -> Iterator[None]:
         """Keep the terms that arise in this block under `label`. With None they are added at once."""
         self._label = label
         try:
@@ -30,7 +30,7 @@ class WeightGradQueue:
         finally:
             self._label = None
 
-    def guard(self, weight: Tensor) -> None:
+    def keep_order(self, weight: Tensor) -> None:
         """Keep that order even where autograd adds a term of its own, as when a model uses a weight directly."""
         if weight.requires_grad and weight.ndim == 2:
             key = id(weight)
@@ -44,25 +44,25 @@ class WeightGradQueue:
         else:
             self._by_label.setdefault(self._label, deque()).append((key, self._added[key] + len(self._by_weight[key])))
 
-    def finish(self, label: Hashable) -> None:
+    def flush(self, label: Hashable) -> None:
         for key, number in self._by_label.pop(label, ()):
             self._add(key, number)
 
-    def settle(self, weights: Iterable[Tensor]) -> None:
+    def flush_weights(self, weights: Iterable[Tensor]) -> None:
         for weight in weights:
             self._add(id(weight))
 
     @property
-    def oldest(self) -> Any:
+    def oldest_label(self) -> Any:
         """The label that has waited longest, or None."""
         return next(iter(self._by_label), None)
 
-    def work_once(self) -> None:
+    def run_oldest(self) -> None:
         """Add the oldest term."""
-        terms = self._by_label[self.oldest]
+        terms = self._by_label[self.oldest_label]
         self._add(*terms.popleft())
         if not terms:
-            del self._by_label[self.oldest]
+            del self._by_label[self.oldest_label]
 
     def _add(self, key: int, up_to: float = float("inf")) -> None:
         waiting = self._by_weight[key]

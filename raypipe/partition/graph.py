@@ -22,7 +22,7 @@ class WeightSpec(NamedTuple):
     trained: bool
 
     @property
-    def size(self) -> int:
+    def numel(self) -> int:
         return math.prod(self.shape)
 
 
@@ -72,22 +72,22 @@ class ModelGraph:
     """Tied parameters appear once, under their first name."""
     glue_parameters: frozenset[str]
     """Those that the code between units uses."""
-    bonds: frozenset[int]
+    forbidden_cuts: frozenset[int]
     """Units at which no segment can begin, because state reaches them by some other way than a unit's output."""
-    draws_in_python: bool = False
+    uses_python_rng: bool = False
     """Whether it uses the generators of Python or NumPy, which are slow to seed."""
 
     @property
     def cut_points(self) -> list[int]:
-        return [index for index in range(1, len(self.units)) if index not in self.bonds]
+        return [index for index in range(1, len(self.units)) if index not in self.forbidden_cuts]
 
     @cached_property
-    def learning(self) -> frozenset[int]:
+    def units_needing_grad(self) -> frozenset[int]:
         """The units whose outputs depend on a trained weight. No backward pass has to reach the others."""
         found: set[int] = set()
         for index, unit in enumerate(self.units):
             earlier = {value.unit for value in self.inputs(index, index + 1)} | (
-                {index - 1} if index in self.bonds else set()
+                {index - 1} if index in self.forbidden_cuts else set()
             )
             if found & earlier or any(self.weights[name].trained for name in unit.parameters):
                 found.add(index)
@@ -137,7 +137,7 @@ class ModelGraph:
                 groups.setdefault(tuple(sorted(stages)), []).append(name)
         return tuple(Tie(stages, tuple(names)) for stages, names in groups.items())
 
-    def bundles(self, segments: Sequence[Segment]) -> dict[tuple[int, ...], list[str]]:
+    def param_groups(self, segments: Sequence[Segment]) -> dict[tuple[int, ...], list[str]]:
         """The trained parameters, by the segments that use them."""
         users: dict[str, list[int]] = {name: [] for name, weight in self.weights.items() if weight.trained}
         for index, segment in enumerate(segments):

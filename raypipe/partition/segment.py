@@ -19,11 +19,11 @@ from raypipe.partition.units import UnitCall, UnitDispatcher
 
 @dataclass
 class SegmentOutput:
-    outlines: list[Any]
+    specs: list[Any]
     """One for each unit so far; None for one that LayerDrop skipped."""
-    values: dict[ActivationKey, Tensor] = field(default_factory=dict)
+    activations: dict[ActivationKey, Tensor] = field(default_factory=dict)
     """What later segments need."""
-    ran: set[int] = field(default_factory=set)
+    computed_units: set[int] = field(default_factory=set)
     """The units that this segment computed."""
     result: Any = None
     """From the last segment, the model's output."""
@@ -37,7 +37,7 @@ class SegmentModel:
     """Units `first` to `end - 1` of a model."""
 
     def __init__(self, units: UnitDispatcher, graph: ModelGraph, first: int, end: int, device: torch.device) -> None:
-        self.units, self.graph, self.first, self.end, self.device = units, graph, first, end, device
+        self.dispatcher, self.graph, self.first, self.end, self.device = units, graph, first, end, device
         self.observe: Callable[[int, Any], None] = lambda index, output: None
         """Sees the output of each unit that is computed."""
         self.is_last = end == len(graph.units)
@@ -68,7 +68,7 @@ class SegmentModel:
         def handle(call: UnitCall) -> Any:
             nonlocal index
             index = self._next(index, call.name)
-            output.outlines += [None] * (min(index, self.end) - len(output.outlines))
+            output.specs += [None] * (min(index, self.end) - len(output.specs))
             if index >= self.end:
                 raise _Leave
             is_halved = self.graph.units[index].ends_with is not None
@@ -87,10 +87,10 @@ class SegmentModel:
         self._seed(seed, index, "glue")
         seed_python(seed)
         try:
-            with self.units.handled_by(handle):
-                output.result = self.units.call_model(inputs)
+            with self.dispatcher.handled_by(handle):
+                output.result = self.dispatcher.call_model(inputs)
             self._next(index, None)
-            output.outlines += [None] * (self.end - len(output.outlines))
+            output.specs += [None] * (self.end - len(output.specs))
         except _Leave:
             pass
         except SplitError as error:
@@ -106,7 +106,7 @@ class SegmentModel:
 
         def handle(call: UnitCall) -> Any:
             if index < self.first:
-                result = self._skip(index, call, output.outlines[index], received)
+                result = self._skip(index, call, output.specs[index], received)
             else:
                 result = self._compute(index, call, output)
             if index == self.end - 1:
@@ -119,8 +119,8 @@ class SegmentModel:
             yield
         if index == self.end - 1:
             raise SplitError(f"it left out {child}, which its dry run ran, so the block can't be cut there")
-        if len(output.outlines) == index + 1:  # it left that child out, which matters to no other segment
-            output.outlines.insert(index, None)
+        if len(output.specs) == index + 1:  # it left that child out, which matters to no other segment
+            output.specs.insert(index, None)
 
     def _next(self, index: int, module: str | None) -> int:
         """The unit after `index` that a call of `module` is. None stands for the model's end."""
@@ -139,7 +139,7 @@ class SegmentModel:
         seed = derive_seed(*position)
         for generator in self._generators:
             generator.manual_seed(seed)
-        if self.graph.draws_in_python:
+        if self.graph.uses_python_rng:
             seed_python(seed)
 
     def _skip(self, index: int, call: UnitCall, outlined: Any, received: dict[ActivationKey, Tensor]) -> Any:
@@ -156,8 +156,8 @@ class SegmentModel:
 
     def _compute(self, index: int, call: UnitCall, output: SegmentOutput) -> Any:
         result, outlined = run_outlined(call)
-        output.outlines.append(outlined)
-        output.ran.add(index)
+        output.specs.append(outlined)
+        output.computed_units.add(index)
         self.observe(index, result)
         flat, forms = list(leaves(result)), list(leaves(outlined))
         if any(
@@ -171,5 +171,5 @@ class SegmentModel:
             # And a view of a weight would change with an asynchronous step.
             tensor = flat[value.position]
             is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
-            output.values[value] = tensor if index == self.end - 1 and not is_weight else tensor.clone()
+            output.activations[value] = tensor if index == self.end - 1 and not is_weight else tensor.clone()
         return result

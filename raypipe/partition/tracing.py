@@ -62,7 +62,7 @@ def trace_model(
     dry_run, draws = partial(_trace, units, weights, inputs, result, watched), FixedLayerDrop(keep=True)
     graph = dry_run(draws, {name for name, module in units.model.named_modules() if may_be_halved(name, module)})
     halved = {unit.module for unit in graph.units if unit.ends_with}
-    if uncuttable := halved if draws.drawn or graph.draws_in_python else _uncuttable(graph):
+    if uncuttable := halved if draws.drawn or graph.uses_python_rng else _uncuttable(graph):
         graph = dry_run(draws, halved - uncuttable)
     if not draws.drawn:
         return graph
@@ -83,7 +83,7 @@ def _uncuttable(graph: ModelGraph) -> set[str]:
         for index, (first, second) in enumerate(pairwise(graph.units), start=1)
         if first.ends_with
         and (
-            index in graph.bonds
+            index in graph.forbidden_cuts
             or first.parameters & second.parameters
             or not (first.flops and second.flops and second.begins_with)
         )
@@ -116,7 +116,7 @@ def _trace(
     finally:
         for buffer, before in buffers.items():
             buffer.copy_(before)
-    return replace(tracer.graph(leaves(used), weights), draws_in_python=draws_in_python)
+    return replace(tracer.graph(leaves(used), weights), uses_python_rng=draws_in_python)
 
 
 class _Tracer(TorchDispatchMode):

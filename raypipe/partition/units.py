@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers.utils.output_capturing import _active_collector
 
 from raypipe.errors import ConfigError
-from raypipe.models.transformers_internals import router_logits
 
 
 class UnitCall(NamedTuple):
@@ -108,3 +108,8 @@ def _unit_modules(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Modu
             yield from _unit_modules(child, f"{prefix}{name}.")
         elif not isinstance(child, nn.ParameterList | nn.ParameterDict):
             yield prefix + name, child
+
+
+def router_logits() -> list[Tensor] | None:
+    """The list to which hooks inside the layers add their routers' logits, if the running model collects them."""
+    return (_active_collector.get() or {}).get("router_logits")

@@ -6,7 +6,7 @@ from raypipe.schedules.simulate import Simulation
 LEGEND = (
     "F forward, B backward, W weight gradients, R sum over replicas, U update, . idle; case alternates by micro-batch"
 )
-_LETTERS = {Op.FORWARD: "F", Op.BACKWARD: "B", Op.WEIGHTS: "W", Op.GATHER: "R", Op.STEP: "U"}
+_LETTERS = {Op.FORWARD: "F", Op.BACKWARD: "B", Op.WEIGHT_GRADS: "W", Op.WAIT_ALL_REDUCE: "R", Op.STEP: "U"}
 _WIDTH = 100
 
 

@@ -26,7 +26,7 @@ def choose_plan(job: Job, hardware: Hardware) -> Plan:
     """The fastest plan that fits, or else the one that comes nearest. `job.config` has its devices resolved."""
     config = job.config
     agg = config.agg or _default_agg(job, hardware)
-    check_layout(config.updated(agg=agg), job.graph, config.pipeline_stages)
+    check_layout(config.with_changes(agg=agg), job.graph, config.pipeline_stages)
     setting = _counted(job, hardware, agg)
     if sum(setting.resident.values()) <= sum(setting.memory):  # or even one unit may be too much to time
         shape = hardware.bounded(typical_and_largest(job, agg * setting.replicas)[0])

@@ -55,13 +55,13 @@ class CostModel:
         config = self.job.config.optimizer
         state = OPTIMIZERS[config.name].state_size
         return {
-            name: each.dtype.itemsize * (each.size + each.trained * (each.size + state(config, each.shape)))
+            name: each.dtype.itemsize * (each.numel + each.trained * (each.numel + state(config, each.shape)))
             for name, each in self.job.graph.weights.items()
         }
 
     def trained(self, names: Iterable[str]) -> int:
         weights = self.job.graph.weights
-        return sum(weights[name].size for name in names if weights[name].trained)
+        return sum(weights[name].numel for name in names if weights[name].trained)
 
     def plan(self, schedule: str, cuts: Sequence[int], placement: Sequence[int], recompute: Iterable[int]) -> Plan:
         graph, recomputed = self.job.graph, set(recompute)
@@ -104,17 +104,17 @@ def forecast(plan: Plan, setting: CostModel) -> tuple[Plan, Simulation]:
         updates = stale.updates(instruction) * setting.timings[stage].update if stale else 0.0
         if instruction.micro is not None:
             return cost(instruction).seconds(instruction) + updates
-        if stale and instruction.op is Op.GATHER:
+        if stale and instruction.op is Op.WAIT_ALL_REDUCE:
             size = 8 * stale.led[instruction.segment or 0] * (1 - 1 / plan.replicas)
             return setting.link(stage, stage + plan.stages).seconds(size)
         if stale:
             return updates
-        if instruction.op is Op.GATHER:  # a ring, less the part that runs behind the last weight pass
+        if instruction.op is Op.WAIT_ALL_REDUCE:  # a ring, less the part that runs behind the last weight pass
             ring = setting.link(stage, stage + plan.stages).seconds(8 * trained[stage] * (1 - 1 / plan.replicas))
             return max(0.0, ring - costs[plan.segments_on(stage)[0]].times.weights)
-        if instruction.op is Op.REDUCE:  # adding the other stages' parts to its own
+        if instruction.op is Op.SUM_TIED_GRADS:  # adding the other stages' parts to its own
             return (
-                sum(tied(stage, parcel.source) for parcel in instruction.takes) / 4 * setting.timings[stage].update / 2
+                sum(tied(stage, parcel.source) for parcel in instruction.inputs) / 4 * setting.timings[stage].update / 2
             )
         return trained[stage] * setting.timings[stage].update if instruction.op is Op.STEP else 0.0
 
@@ -125,7 +125,7 @@ def forecast(plan: Plan, setting: CostModel) -> tuple[Plan, Simulation]:
             largest = max((setting.trained([name]) for name in held[instruction.stage]), default=0)
             copies = OPTIMIZERS[setting.job.config.optimizer.name].scratch_copies
             return 4 * largest * copies + tied(instruction.stage), 0
-        return min(BUCKET_BYTES, 4 * trained[instruction.stage]) if instruction.op is Op.SHARE else 0, 0
+        return min(BUCKET_BYTES, 4 * trained[instruction.stage]) if instruction.op is Op.START_ALL_REDUCE else 0, 0
 
     instructions = stale.instructions() if stale else [timed.instruction for timed in training_timeline(plan)]
     simulation = simulate(instructions, plan.stages, seconds, transit, memory)
@@ -133,7 +133,7 @@ def forecast(plan: Plan, setting: CostModel) -> tuple[Plan, Simulation]:
     fixed = [setting.baseline[stage] + (stale.extra_bytes(stage) if stale else 0) for stage in range(plan.stages)]
     stages = tuple(
         StageForecast(
-            sum(graph.weights[name].size for name in names),
+            sum(graph.weights[name].numel for name in names),
             round(fixed[stage] + sum(setting.resident[name] for name in names) + simulation.peak_bytes[stage]),
             simulation.idle[stage],
         )

@@ -121,7 +121,7 @@ def _baseline(device: torch.device) -> int:
 
 def _recipe(job: Job) -> Any:
     """All that costs depend on, besides the device and the shape."""
-    config, sample = job.config, job.task.sample(BatchShape(1, 2, 1), padded=False)
+    config, sample = job.config, job.task.dummy_batch(BatchShape(1, 2, 1), padded=False)
     forms = [getattr(each, "shape", None) for each in sample.inputs.values()]
     return (
         job.model.identity,

@@ -15,7 +15,7 @@ def check_layout(config: Config, graph: ModelGraph, stages: int) -> tuple[tuple[
     most = len(graph.cut_points) + 1
     for key, count in (("stages", stages), ("segments", config.segments or 1)):
         if count > most:
-            bound = min(graph.bonds, default=None)
+            bound = min(graph.forbidden_cuts, default=None)
             reason = f", since {graph.units[bound].name} shares hidden state with earlier layers" if bound else ""
             raise ConfigError(
                 f"{key}={count} is more than the {most} pieces that this model can be cut into{reason}. "

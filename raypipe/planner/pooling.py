@@ -29,11 +29,14 @@ def pooled_units(job: Job) -> set[int]:
         if type(first) is Tensor and first.ndim == 3 and first.shape[1] > 1 and first.requires_grad:
             first.register_hook(lambda gradient: note(index, gradient))
 
-    if job.train.targets.max() > 1 or not job.graph.learning or not is_small_enough_to_verify(job):
+    if job.train.target_counts.max() > 1 or not job.graph.units_needing_grad or not is_small_enough_to_verify(job):
         return found
     with isolated_rng(), torch.enable_grad(), suppress(Exception):  # not every model runs on made-up weights
         units = UnitDispatcher(load_dummy_model(job, dummy_weight_pool(job), set(job.graph.weights)))
-        whole, batch = SegmentModel(units, job.graph, 0, len(job.graph.units), CPU), job.task.sample(PROBE_SHAPE, False)
+        whole, batch = (
+            SegmentModel(units, job.graph, 0, len(job.graph.units), CPU),
+            job.task.dummy_batch(PROBE_SHAPE, False),
+        )
         whole.observe = observe
         objective = job.task.loss(
             job.task.prediction(whole(batch.inputs, [], {}, 0).result), batch.labels, 1.0

@@ -19,12 +19,12 @@ _COPY, _GAP, _PREDICTION, _PENALTY, _WATCH = 0.3, 0.3, 1.0, 3.0, 1.1
 class Staleness:
     def __init__(self, job: Job, plan: Plan) -> None:
         self.job, self.plan, self.algorithm = job, plan, ASYNC_ALGORITHMS[job.config.alg]
-        self.keeps = self.algorithm.keeps(job.config.log_gap)
-        self.bundles = job.graph.bundles(plan.segments)
+        self.keeps = self.algorithm.keeps_forward_weights(job.config.log_gap)
+        self.bundles = job.graph.param_groups(plan.segments)
         self.led = [0] * len(plan.segments)
         """How many trained numbers each segment steps."""
         for users, names in self.bundles.items():
-            self.led[users[0]] += sum(job.graph.weights[name].size for name in names)
+            self.led[users[0]] += sum(job.graph.weights[name].numel for name in names)
         filling = -(-len(plan.segments) // plan.agg)
         self._steady, self._steps = (filling, 2 * filling + 2), 3 * filling + 3
 
@@ -56,11 +56,11 @@ class Staleness:
         """Its work on the weights, as a count of numbers that the optimizer could step in that time."""
         segment, algorithm, ahead = instruction.segment or 0, self.algorithm, self._of(instruction)
         depth, slot, agg = self.plan.depth(segment), instruction.slot(self.plan.agg), self.plan.agg
-        steps, is_new = 0.0, algorithm.source(slot, depth, agg) != algorithm.source(slot - 1, depth, agg)
+        steps, is_new = 0.0, algorithm.weights_key(slot, depth, agg) != algorithm.weights_key(slot - 1, depth, agg)
         if instruction.op is Op.STEP:
             copies = algorithm.delayed or (self.keeps and depth > 0)
             steps = 1 + _COPY * copies + _WATCH * (algorithm.penalty and depth > 0)
-        elif instruction.op is Op.WEIGHTS and ahead:
+        elif instruction.op is Op.WEIGHT_GRADS and ahead:
             steps = _GAP * (self.keeps and (is_new or not slot % agg)) + _PENALTY * algorithm.penalty
         elif instruction.op is Op.FORWARD and ahead and algorithm.predictor:
             steps = (_PREDICTION + ahead) * is_new
@@ -75,7 +75,7 @@ class Staleness:
                 continue
             depth, weights = self.plan.depth(users[0]), [self.job.graph.weights[name] for name in names]
             penalized = algorithm.penalty and depth > 0
-            copies = algorithm.copies(depth, agg, kept=self.keeps or len(users) > 1) + penalized
+            copies = algorithm.max_weight_copies(depth, agg, kept=self.keeps or len(users) > 1) + penalized
             if users[1:]:  # the last use runs about half as many slots ahead of the first as it is segments away
                 lead = (users[-1] - users[0] + 1) // 2
                 copies += (
@@ -83,15 +83,15 @@ class Staleness:
                 )
             else:
                 copies += penalized and agg > 1
-            held += copies * sum(each.size * each.dtype.itemsize for each in weights)
-            largest = max(weights, key=lambda each: each.size)
+            held += copies * sum(each.numel * each.dtype.itemsize for each in weights)
+            largest = max(weights, key=lambda each: each.numel)
             if algorithm.predictor and depth:
-                state = OPTIMIZERS[optimizer.name].state_size(optimizer, largest.shape) / max(largest.size, 1)
-                group = min(max(4 * largest.size, GROUP_BYTES), 4 * sum(each.size for each in weights))
+                state = OPTIMIZERS[optimizer.name].state_size(optimizer, largest.shape) / max(largest.numel, 1)
+                group = min(max(4 * largest.numel, GROUP_BYTES), 4 * sum(each.numel for each in weights))
                 scratch = max(scratch, round(group * (1 + state)))
-            scratch = max(scratch, 8 * largest.size * penalized)
+            scratch = max(scratch, 8 * largest.numel * penalized)
             if self.job.config.device == "cpu":  # versions and gradients come and go, and leave holes in the heap
-                hole = max(hole, 4 * largest.size)
+                hole = max(hole, 4 * largest.numel)
         return held + scratch + hole
 
     def _of(self, instruction: Instruction) -> int:

@@ -36,7 +36,7 @@ def _time(device: torch.device, trial: Trial, output: Any) -> PassCosts:
 
 
 def _update_seconds(job: Job, device: torch.device) -> float:
-    size = sum(weight.size for weight in job.graph.weights.values() if weight.trained)
+    size = sum(weight.numel for weight in job.graph.weights.values() if weight.trained)
     weight = nn.Parameter(
         torch.ones(min(max(size // 1024, 64), 65536 if device.type == "cuda" else 4096), 1024, device=device)
     )

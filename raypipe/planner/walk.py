@@ -41,7 +41,7 @@ class Walk(Generic[T]):
         self.job, self.device, self.examine, self.hollow, self.pooled = job, device, examine, hollow, pooled
         self.model, _ = load_skeleton(job.model, job.config, device)
         self.units, self.backlog = patch_model(self.model, job.graph, job.task.lazy_logits)
-        self.batch = job.task.sample(shape, padded=job.train.is_ragged).to(device)
+        self.batch = job.task.dummy_batch(shape, padded=job.train.is_ragged).to(device)
         self.results: list[T] = []
         self.seen: dict[Any, tuple[list[T], Any]] = {}
 
@@ -62,7 +62,7 @@ class Walk(Generic[T]):
         inputs = [(each.shape, each.requires_grad) for each in _tensors((call.args, call.kwargs))]
         likeness = type(call.module), [unit.flops for unit in units], pooled, weights, inputs
         # Units that pass hidden state along all have to run.
-        key = index if {index, span.stop} & graph.bonds else repr(likeness)
+        key = index if {index, span.stop} & graph.forbidden_cuts else repr(likeness)
         if key not in self.seen:
             self._set(names - graph.glue_parameters, self._made_up)
             with torch.no_grad():
@@ -82,28 +82,30 @@ class Walk(Generic[T]):
         def onward(_: int, leaf: Any) -> Any:
             if type(leaf) is not Tensor or not leaf.is_floating_point() or id(leaf) in passed:
                 return leaf
-            return leaf.detach().requires_grad_(span[-1] in graph.learning).clone()
+            return leaf.detach().requires_grad_(span[-1] in graph.units_needing_grad).clone()
 
         return map_leaves(output, onward)
 
     def _trial(self, call: UnitCall, is_pooled: bool, split: bool) -> Iterator[None]:
         args, kwargs = map_leaves((call.args, call.kwargs), _fresh)
-        with self.backlog.holding("trial" if split else None):
+        with self.backlog.deferring("trial" if split else None):
             yield
             output = call.forward(*args, **kwargs)
             if isinstance(output, LazyLogits):
-                scale = 1.0 if self.job.graph.learning else None
+                scale = 1.0 if self.job.graph.units_needing_grad else None
                 output = self.job.task.loss((output, None), self.batch.labels, scale).objective
             yield
             with torch.autocast(self.device.type, enabled=False):
                 if roots := [each for each in _tensors(output) if each.requires_grad]:
                     # Hidden state may lead back into an earlier unit's graph.
                     torch.autograd.backward(
-                        roots, [_gradient(each, is_pooled) for each in roots], retain_graph=bool(self.job.graph.bonds)
+                        roots,
+                        [_gradient(each, is_pooled) for each in roots],
+                        retain_graph=bool(self.job.graph.forbidden_cuts),
                     )
                 del output, roots, args, kwargs
                 yield
-                self.backlog.finish("trial")
+                self.backlog.flush("trial")
         yield
 
     def _set(self, names: Iterable[str], make: Callable[[str, WeightSpec], Tensor]) -> None:

@@ -50,9 +50,9 @@ def supports_segment_caches(job: Job, plan: Plan) -> bool:
         models, passes = load_dummy_stages(job, plan, dummy_weight_pool(job))
     for model in models:
         model.eval()
-    if job.graph.bonds or not has_plain_cache(models[0]):
+    if job.graph.forbidden_cuts or not has_plain_cache(models[0]):
         return False
-    ids = job.task.sample(BatchShape(2, 6, 3), padded=False).inputs["input_ids"].flatten().numpy()
+    ids = job.task.dummy_batch(BatchShape(2, 6, 3), padded=False).inputs["input_ids"].flatten().numpy()
     prompts, start = [ids[:6], ids[6:10]], ids[:2, None]
     orders = [
         DecodeRequest(0, start, None),

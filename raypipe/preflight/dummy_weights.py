@@ -19,7 +19,7 @@ _SMALL_WEIGHT = 1 << 16  # only these get gradients, which is enough to show tha
 
 
 def dummy_weight_pool(job: Job) -> Tensor:
-    largest = max(weight.size for weight in job.graph.weights.values())
+    largest = max(weight.numel for weight in job.graph.weights.values())
     return (torch.randn(min(_PERIOD, 2 * largest)) * 0.03).repeat(largest // _PERIOD + 2)
 
 
@@ -28,9 +28,9 @@ def load_dummy_model(job: Job, pool: Tensor, own: set[str]) -> nn.Module:
         weight = weight._replace(dtype=torch.float32) if weight.dtype in (torch.bfloat16, torch.float16) else weight
         if name not in own:
             return as_ghost(weight, CPU)
-        start = derive_seed(name) % min(_PERIOD, len(pool) - weight.size)
-        values = pool[start : start + weight.size].view(weight.shape).to(weight.dtype)
-        if weight.size > _SMALL_WEIGHT or not values.is_floating_point():
+        start = derive_seed(name) % min(_PERIOD, len(pool) - weight.numel)
+        values = pool[start : start + weight.numel].view(weight.shape).to(weight.dtype)
+        if weight.numel > _SMALL_WEIGHT or not values.is_floating_point():
             return nn.Parameter(values, requires_grad=False)
         return nn.Parameter(values + (len(weight.shape) == 1 and not name.endswith("bias")), weight.trained)
 

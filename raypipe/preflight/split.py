@@ -31,14 +31,14 @@ Findings = dict[str, Tensor]
 
 
 def is_small_enough_to_verify(job: Job) -> bool:
-    parameters = sum(weight.size for weight in job.graph.weights.values())
+    parameters = sum(weight.numel for weight in job.graph.weights.values())
     return parameters <= _MOST_PARAMETERS and sum(unit.flops for unit in job.graph.units) <= _MOST_FLOPS
 
 
 def verify_split(job: Job, plan: Plan) -> bool:
     """Refuse the run if the split changes the result. Return whether there was a result to compare with."""
     job = replace(job, task=copy.copy(job.task))
-    job.task.smoothing = 0.0  # or the model's own loss could not be compared
+    job.task.label_smoothing = 0.0  # or the model's own loss could not be compared
     with isolated_rng(), torch.enable_grad():
         pool = dummy_weight_pool(job)
         try:
@@ -72,11 +72,11 @@ def _unsplit(job: Job, pool: Tensor) -> Findings:
     whole = SegmentModel(UnitDispatcher(model), job.graph, 0, len(job.graph.units), CPU)  # for its seeds
     findings: Findings = {}
     _observe(whole, findings)
-    batch = job.task.sample(PROBE_SHAPE, padded=True)
+    batch = job.task.dummy_batch(PROBE_SHAPE, padded=True)
     loss = job.task.loss(job.task.prediction(whole(batch.inputs, [], {}, _SEED).result), batch.labels, 1.0)
     if loss.objective is not None and loss.objective.requires_grad:
         loss.objective.backward()
-    if (labels := job.task.own_labels(batch)) is not None and loss.objective is not None:
+    if (labels := job.task.labels_for_model_loss(batch)) is not None and loss.objective is not None:
         whole.observe = lambda index, output: None
         with torch.no_grad():
             own = whole(batch.inputs | {"labels": labels}, [], {}, _SEED).result["loss"]
@@ -86,7 +86,7 @@ def _unsplit(job: Job, pool: Tensor) -> Findings:
                 "Choose another model, or pass this one and a loss function to raypipe.train."
             )
     if job.task.causal_input is not None:
-        _require_causal(job, whole.units, job.task.causal_input)
+        _require_causal(job, whole.dispatcher, job.task.causal_input)
     if job.task.lazy_logits:  # those have no numbers to look at, so the loss speaks for them
         findings.pop(f"the output of {job.graph.units[-1].name}", None)
     return _with_gradients(findings | {"the loss": loss.total}, job, [model])
@@ -95,7 +95,7 @@ def _unsplit(job: Job, pool: Tensor) -> Findings:
 @torch.no_grad()
 def _require_causal(job: Job, units: UnitDispatcher, key: str) -> None:
     """A model that sees the token that it is to predict would reach a perfect loss, and learn nothing."""
-    inputs, model = job.task.sample(PROBE_SHAPE, padded=False).inputs, units.model.eval()
+    inputs, model = job.task.dummy_batch(PROBE_SHAPE, padded=False).inputs, units.model.eval()
     changed = inputs | {key: torch.cat([inputs[key][:, :-2], inputs[key][:, -2:] + 1], dim=1)}
 
     def early_logits(arguments: dict[Any, Any]) -> Tensor:
@@ -117,7 +117,7 @@ def _split(job: Job, plan: Plan, pool: Tensor) -> Findings:
     for each in passes.values():
         _observe(each.model, findings)
 
-    flights = [MicroBatchState(job.task.sample(PROBE_SHAPE, padded=True), _SEED, 1.0, {}) for _ in plan.segments]
+    flights = [MicroBatchState(job.task.dummy_batch(PROBE_SHAPE, padded=True), _SEED, 1.0, {}) for _ in plan.segments]
     for index, flight in enumerate(flights):
         for target, (tensors, note) in passes[index].forward(flight).items():
             flights[target].received[index] = Message({key: each.clone() for key, each in tensors.items()}, note)

@@ -59,7 +59,7 @@ class OutputFolder:
             raise ConfigError(f"out={self.path} can't be written: {_reason(error)}. Choose another out.") from None
 
     def write_record(self, record: dict[str, Any]) -> None:
-        self.lock.hold()
+        self.lock.ensure_held()
         record = json.loads(json.dumps({"format": self.format} | record))
         write_json(self.path / f"{self.kind}.json", record)
         self.record = record

@@ -40,13 +40,13 @@ class RunFolder(OutputFolder):
 
     def __init__(self, path: Location, command: str = "train") -> None:
         super().__init__(path)
-        self.command, self.spool = command, LogFiles(path)
+        self.command, self.logs = command, LogFiles(path)
         self.model, self.adapter = path / "model", path / "adapter"
         self._created = isinstance(path, Path) and not os.path.lexists(path)
 
     def __exit__(self, *_: object) -> None:
         if self.record is not None:
-            self.spool.send()
+            self.logs.upload()
         super().__exit__()
 
     def check_settings(self, config: Config) -> None:
@@ -67,7 +67,7 @@ class RunFolder(OutputFolder):
                     "Set that back to resume it, or choose another out."
                 )
 
-    def check_work(self, contents: dict[str, str], steps: int) -> None:
+    def check_contents(self, contents: dict[str, str], steps: int) -> None:
         for name, content in contents.items():
             if self.record is not None and self.record["contents"].get(name) != content:
                 raise ConfigError(f"out={self.path} holds another run: the {name} has changed since. {_ELSEWHERE}")
@@ -88,7 +88,7 @@ class RunFolder(OutputFolder):
         write_text(self.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
         write_json(self.path / "plan.json", plan.to_json())
 
-    def name_sets(self, identities: dict[str, str]) -> dict[str, str]:
+    def register_eval_sets(self, identities: dict[str, str]) -> dict[str, str]:
         """The name under which each evaluation set is recorded: its own, unless that stands for other scores."""
         assert self.record is not None
         known = self.record["sets"]

@@ -59,7 +59,7 @@ class StageReport(NamedTuple):
     """The rest of the step, by activity."""
     peak_memory: int
     spans: list[Span]
-    hits: int
+    correct: int
     """The labels that this worker saw guessed, in a task that counts them."""
 
 

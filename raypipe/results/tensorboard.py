@@ -20,7 +20,7 @@ class TensorBoardLogger:
 
     def __init__(self, spool: LogFiles, folder: str, first_step: int) -> None:
         """TensorBoard drops what earlier files have from `first_step` on."""
-        self._path = spool.file(f"{folder}/events.out.tfevents.{time.time_ns()}.{uuid.uuid4().hex[:6]}")
+        self._path = spool.local_path(f"{folder}/events.out.tfevents.{time.time_ns()}.{uuid.uuid4().hex[:6]}")
         self._write(file_version="brain.Event:2")
         self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
 

@@ -45,7 +45,7 @@ class RemotePipeline:
         pair, lines = [first, second], [self.calls.lines[first], self.calls.lines[second]]
         return LinkSpeed(*self.calls.call(pair, "time_link", transport, pair, self._meeting(), lines)[0])
 
-    def provide(self, cargo: list[FileManifest], say: Callable[[str], None]) -> None:
+    def send_files(self, cargo: list[FileManifest], say: Callable[[str], None]) -> None:
         receivers = list({device.node: worker for worker, device in enumerate(self.devices)}.values())
         for each in cargo:
             lacking = dict(zip(receivers, self.calls.call(receivers, "lacking", each), strict=True))
@@ -57,7 +57,7 @@ class RemotePipeline:
                         self.calls.call(workers, "receive", each, name, piece)
                 self.calls.call(workers, "receive", each, name, None)
 
-    def require(self, file: Location) -> None:
+    def check_visible(self, file: Location) -> None:
         for stage, problem in enumerate(self.calls.call(self._all, "why_unseen", file, file.read_bytes())):
             if problem:
                 fix = "Name an s3:// or gs:// URI, or a folder on a disk that all nodes share"
@@ -72,10 +72,10 @@ class RemotePipeline:
     def unload(self) -> None:
         self.calls.call(self._all, "unload")
 
-    def each(self, method: Callable[[Stage], Any], watch: Watcher | None = None) -> list[Any]:
+    def run_on_stages(self, method: Callable[[Stage], Any], watch: Watcher | None = None) -> list[Any]:
         def look() -> None:
             if watch is not None:
-                watch(self.beside(Stage.progress))
+                watch(self.query_stages(Stage.progress))
 
         results = self.calls.results(
             {each: self.calls.lines[each](CallThread.MAIN, "run", method) for each in self._all}, look
@@ -83,7 +83,7 @@ class RemotePipeline:
         look()
         return results
 
-    def beside(self, method: Callable[[Stage], Any]) -> list[Any]:
+    def query_stages(self, method: Callable[[Stage], Any]) -> list[Any]:
         return self.calls.call(self._all, "answer", method, lane=CallThread.CONTROL)
 
     def _meeting(self) -> Meeting:

@@ -34,14 +34,14 @@ def with_devices(config: Config, cluster: Cluster) -> Config:
             f"{wanted} with cpus_per_stage={config.cpus_per_stage:g} needs more than the "
             f"{sum(cluster.cpus):g} cores here. Lower cpus_per_stage, or leave it out."
         )
-    return with_transport(config.updated(device=device, stages=stages))
+    return with_transport(config.with_changes(device=device, stages=stages))
 
 
 def with_transport(config: Config) -> Config:
     own_gpus = config.device == "cuda" and config.gpus_per_stage > 0.5
     if config.transport == "nccl" and not own_gpus:
         raise ConfigError("transport=nccl needs a GPU for each stage alone. Set transport=gloo, or leave it out.")
-    return config.updated(transport=config.transport or ("nccl" if own_gpus else "gloo"))
+    return config.with_changes(transport=config.transport or ("nccl" if own_gpus else "gloo"))
 
 
 def for_trial(config: Config, cluster: Cluster) -> tuple[Config, dict[str, float]]:
@@ -49,7 +49,7 @@ def for_trial(config: Config, cluster: Cluster) -> tuple[Config, dict[str, float
     config = with_devices(config, cluster)
     resources = stage_resources(config, replace(cluster, free_cpus=sum(cluster.cpus)))
     resources["CPU"] = config.cpus_per_stage or min(1.0, resources["CPU"])
-    return config.updated(cpus_per_stage=resources["CPU"]), resources
+    return config.with_changes(cpus_per_stage=resources["CPU"]), resources
 
 
 def stage_resources(config: Config, cluster: Cluster) -> dict[str, float]:

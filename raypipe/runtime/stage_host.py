@@ -71,13 +71,13 @@ class StageHost:
         )
 
     def lacking(self, cargo: FileManifest) -> list[str]:
-        return cargo.lacking()
+        return cargo.missing_files()
 
     def receive(self, cargo: FileManifest, name: str, piece: bytes | None) -> None:
         """The next piece of a file. None ends it."""
         if self._arriving is None:
-            cargo.here.mkdir(exist_ok=True)
-            scratch = self._arrival.enter_context(atomic_write(cargo.here / name))
+            cargo.local_folder.mkdir(exist_ok=True)
+            scratch = self._arrival.enter_context(atomic_write(cargo.local_folder / name))
             self._arriving = self._arrival.enter_context(scratch.open("wb"))
         if piece is None:
             self._arriving = None
@@ -109,7 +109,7 @@ class StageHost:
     def load(self, job: Job, plan: Plan, out: Location, meeting: Meeting, lines: list[Line]) -> None:
         self.unload()
         self._spool = LogFiles(out)
-        with self._spool.file(f"logs/stage-{self._index}.log").open("ab") as log:
+        with self._spool.local_path(f"logs/stage-{self._index}.log").open("ab") as log:
             for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
                 stream.flush()
                 os.dup2(log.fileno(), descriptor)
@@ -123,7 +123,9 @@ class StageHost:
         team = None
         if plan.replicas > 1:
             pairs = set(permutations(range(plan.replicas), 2))
-            team = medium.team(self._wiring(f"stage {stage}", replica, lines[stage :: plan.stages], pairs, meeting))
+            team = medium.replica_group(
+                self._wiring(f"stage {stage}", replica, lines[stage :: plan.stages], pairs, meeting)
+            )
         self._stage = Stage(job, plan, self._index, self._device, self._transport, team)
         release_memory(self._device)
 
@@ -145,7 +147,7 @@ class StageHost:
         try:
             return run_blocking(method(self._stage))
         finally:
-            self._spool.send()
+            self._spool.upload()
 
     def answer(self, method: Callable[[Stage], Any]) -> Any:
         """In a thread beside the one that runs."""

@@ -50,7 +50,7 @@ class RayTrainLauncher:
         if config.device == "cuda" and not gpus:
             raise ConfigError("device=cuda, but the workers have no GPU. Set use_gpu=True in the ScalingConfig.")
         device, stages = config.device or ("cuda" if gpus else "cpu"), count // config.replicas
-        return with_transport(config.updated(device=device, stages=stages, gpus_per_stage=min(gpus, 1) or 1))
+        return with_transport(config.with_changes(device=device, stages=stages, gpus_per_stage=min(gpus, 1) or 1))
 
     @contextmanager
     def pipeline(self, config: Config, say: Say) -> Iterator[Pipeline]:

@@ -29,7 +29,7 @@ class AsyncAlgorithm:
     delayed: bool = False
     """All micro-batches of a step use the weights of the step before."""
 
-    def keeps(self, log_gap: bool) -> bool:
+    def keeps_forward_weights(self, log_gap: bool) -> bool:
         """Whether the weights of a forward pass are held until its backward pass."""
         return self.stash or self.penalty or log_gap
 
@@ -40,21 +40,23 @@ class AsyncAlgorithm:
     def staleness(self, slot: int, depth: int, agg: int) -> int:
         return slot // agg - self.version(slot, depth, agg)
 
-    def source(self, slot: int, depth: int, agg: int) -> Hashable:
+    def weights_key(self, slot: int, depth: int, agg: int) -> Hashable:
         """Equal for slots whose forward passes use the same weights. For unpredicted weights it is their version."""
         version, ahead = self.version(slot, depth, agg), self.staleness(slot, depth, agg)
         if self.predictor is None or not ahead:
             return version
         return version, ahead, max(slot - depth, 0) % agg if self.predictor is Predictor.AGGREGATE else 0
 
-    def copies(self, depth: int, agg: int, kept: bool) -> int:
+    def max_weight_copies(self, depth: int, agg: int, kept: bool) -> int:
         """The most sets of weights beside the current one, if each is or is not `kept` until its backward pass."""
         if self.delayed:
             return 1
         if not kept:
             return int(self.predictor is not None and depth > 0)
         oldest = range(depth * agg, (depth + 1) * agg)
-        in_flight = ({self.source(slot + i, depth, agg) for i in range(depth + 1)} - {slot // agg} for slot in oldest)
+        in_flight = (
+            {self.weights_key(slot + i, depth, agg) for i in range(depth + 1)} - {slot // agg} for slot in oldest
+        )
         return max(map(len, in_flight))
 
 

@@ -17,9 +17,9 @@ def beats(plan: Plan) -> Iterator[list[tuple[Op, int, int]]]:
 
     def back(segment: int, slot: int) -> list[tuple[Op, int, int]]:
         # The gradients of the inputs leave before those of the weights are computed, which gives the pipeline slack.
-        operations = [Op.BACKWARD, Op.WEIGHTS]
+        operations = [Op.BACKWARD, Op.WEIGHT_GRADS]
         if (slot + 1) % plan.agg == 0:
-            operations += [Op.SHARE, Op.GATHER, Op.STEP] if plan.replicas > 1 else [Op.STEP]
+            operations += [Op.START_ALL_REDUCE, Op.WAIT_ALL_REDUCE, Op.STEP] if plan.replicas > 1 else [Op.STEP]
         return [(op, segment, slot) for op in operations]
 
     for beat in range(2 * plan.agg):

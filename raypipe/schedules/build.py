@@ -46,11 +46,11 @@ def _passes(plan: Plan, schedule: Schedule, back: Op, split_last: bool) -> list[
     before: list[tuple[int, int]] = []
     for index in range(len(plan.segments)):
         orders, slots = schedule.orders(plan, index), range(plan.agg)
-        split = {micro for order in orders for op, micro in order if op is Op.WEIGHTS}
+        split = {micro for order in orders for op, micro in order if op is Op.WEIGHT_GRADS}
         split |= {slots[-1]} if split_last else set()
         lanes = [[(op, micro) for micro in slots] for op in (Op.FORWARD, Op.BACKWARD)]
-        lanes.append([(Op.WEIGHTS, micro) for micro in sorted(split)])
-        trips = [[(Op.FORWARD, i), (Op.BACKWARD, i), *[(Op.WEIGHTS, i)] * (i in split)] for i in slots]
+        lanes.append([(Op.WEIGHT_GRADS, micro) for micro in sorted(split)])
+        trips = [[(Op.FORWARD, i), (Op.BACKWARD, i), *[(Op.WEIGHT_GRADS, i)] * (i in split)] for i in slots]
         position = {each: len(instructions) + at for at, each in enumerate(each for lane in lanes for each in lane)}
         make = partial(_pass, plan, index, plan.targets(index))
         instructions += [make(back if op is Op.BACKWARD else op, micro, micro in split) for op, micro in position]
@@ -66,7 +66,7 @@ def _unflushed(plan: Plan) -> list[TimedInstruction]:
         clocks = [max(clocks)] * plan.stages
         for op, index, slot in beat:
             (step, micro), stage = divmod(slot, plan.agg), plan.segments[index].stage
-            if op in (Op.FORWARD, Op.BACKWARD, Op.WEIGHTS):
+            if op in (Op.FORWARD, Op.BACKWARD, Op.WEIGHT_GRADS):
                 instruction = _pass(plan, index, targets[index], op, micro, split=True).shifted(step)
             else:
                 instruction = Instruction(op, stage, step, segment=index)
@@ -78,7 +78,7 @@ def _unflushed(plan: Plan) -> list[TimedInstruction]:
 def _pass(plan: Plan, index: int, targets: list[int], op: Op, micro: int, split: bool) -> Instruction:
     """One pass, with the parcels that it takes and gives."""
     segment = plan.segments[index]
-    if op is Op.WEIGHTS:
+    if op is Op.WEIGHT_GRADS:
         return Instruction(op, segment.stage, 0, micro, index)
     senders, receivers = (segment.sources, targets) if op is Op.FORWARD else (targets, segment.sources)
     content = MessageKind.ACTIVATIONS if op is Op.FORWARD else MessageKind.GRADIENTS
@@ -96,7 +96,7 @@ def _ticks(plan: Plan) -> Callable[[Instruction], float]:
         forward, inputs, weights = work[index]
         if instruction.op is Op.BACKWARD:
             return inputs + (0 if instruction.split else weights) + (forward if plan.segments[index].recompute else 0)
-        return {Op.FORWARD: forward, Op.WEIGHTS: weights}.get(instruction.op, 1)
+        return {Op.FORWARD: forward, Op.WEIGHT_GRADS: weights}.get(instruction.op, 1)
 
     return ticks
 
@@ -104,7 +104,9 @@ def _ticks(plan: Plan) -> Callable[[Instruction], float]:
 def _sharing(timeline: list[TimedInstruction]) -> list[TimedInstruction]:
     """Start each stage's sums over the replicas after its last backward pass, so they run behind its weight passes."""
     last = {timed.instruction.stage: timed for timed in timeline if timed.instruction.op is Op.BACKWARD}
-    shares = [TimedInstruction(Instruction(Op.SHARE, stage), timed.end, timed.end) for stage, timed in last.items()]
+    shares = [
+        TimedInstruction(Instruction(Op.START_ALL_REDUCE, stage), timed.end, timed.end) for stage, timed in last.items()
+    ]
     return sorted(shares + timeline, key=lambda timed: timed.start)
 
 
@@ -122,14 +124,14 @@ def _closing(plan: Plan) -> list[Instruction]:
         return Instruction(
             op,
             stage,
-            takes=tuple(parcel for parcel in takes if parcel.target == stage),
-            gives=tuple(parcel for parcel in gives if parcel.source == stage),
+            inputs=tuple(parcel for parcel in takes if parcel.target == stage),
+            outputs=tuple(parcel for parcel in gives if parcel.source == stage),
         )
 
     return [
-        *(at(Op.GATHER, stage, [], []) for stage in stages if plan.replicas > 1),
-        *(at(Op.OFFER, stage, [], offers) for stage in sorted({holder for holder, _ in pairs})),
-        *(at(Op.REDUCE, stage, offers, sums + shares) for stage in stages),
-        at(Op.TOTAL, hub, shares, totals),
+        *(at(Op.WAIT_ALL_REDUCE, stage, [], []) for stage in stages if plan.replicas > 1),
+        *(at(Op.SEND_TIED_GRADS, stage, [], offers) for stage in sorted({holder for holder, _ in pairs})),
+        *(at(Op.SUM_TIED_GRADS, stage, offers, sums + shares) for stage in stages),
+        at(Op.SUM_NORMS, hub, shares, totals),
         *(at(Op.STEP, stage, sums + totals, []) for stage in stages),
     ]

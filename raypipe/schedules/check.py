@@ -22,10 +22,10 @@ def check_program(program: Program) -> None:
 
     def execute(stage: int) -> None:
         instruction = queues[stage].popleft()
-        if not held[stage].issuperset(instruction.takes):
-            raise ProgramError(f"Stage {stage} reaches {instruction} without all of {instruction.takes}")
-        held[stage].difference_update(instruction.takes)
-        held[stage].update(instruction.gives)
+        if not held[stage].issuperset(instruction.inputs):
+            raise ProgramError(f"Stage {stage} reaches {instruction} without all of {instruction.inputs}")
+        held[stage].difference_update(instruction.inputs)
+        held[stage].update(instruction.outputs)
 
     def advance(stage: int) -> bool:
         instruction = queues[stage][0]
@@ -49,6 +49,8 @@ def check_program(program: Program) -> None:
 def _meet(send: Instruction, receive: Instruction) -> bool:
     if (send.op, receive.op, receive.peer) != (Op.SEND, Op.RECEIVE, send.stage):
         return False
-    if send.takes != receive.gives:
-        raise ProgramError(f"Stage {send.stage} sends {send.takes} where stage {receive.stage} expects {receive.gives}")
+    if send.inputs != receive.outputs:
+        raise ProgramError(
+            f"Stage {send.stage} sends {send.inputs} where stage {receive.stage} expects {receive.outputs}"
+        )
     return True

@@ -24,8 +24,8 @@ def merge(
 
     An instruction follows those whose parcels it takes, and each of `orders` puts one position before another.
     """
-    giver = {parcel: index for index, each in enumerate(instructions) for parcel in each.gives}
-    parcels = ((giver[parcel], index) for index, each in enumerate(instructions) for parcel in each.takes)
+    giver = {parcel: index for index, each in enumerate(instructions) for parcel in each.outputs}
+    parcels = ((giver[parcel], index) for index, each in enumerate(instructions) for parcel in each.inputs)
     followers: list[list[int]] = [[] for _ in instructions]
     awaited = [0] * len(instructions)
     for before, after in (*orders, *parcels):

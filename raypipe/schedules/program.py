@@ -8,21 +8,21 @@ from typing import NamedTuple
 class Op(StrEnum):
     FORWARD = "forward"
     BACKWARD = "backward"
-    WEIGHTS = "weights"
+    WEIGHT_GRADS = "weights"
     """The weight gradients that a split backward pass left for later."""
     RELEASE = "release"
     """Evaluation's stand-in for a backward pass. It does no work, and keeps early stages from running far ahead."""
     SEND = "send"
     RECEIVE = "receive"
-    SHARE = "share"
+    START_ALL_REDUCE = "share"
     """Start summing the gradients over the replicas."""
-    GATHER = "gather"
+    WAIT_ALL_REDUCE = "gather"
     """Wait for those sums."""
-    OFFER = "offer"
+    SEND_TIED_GRADS = "offer"
     """Hand the gradients of tied weights to the stage that sums them."""
-    REDUCE = "reduce"
+    SUM_TIED_GRADS = "reduce"
     """Sum the offered gradients, and measure this stage's share of the gradient norm."""
-    TOTAL = "total"
+    SUM_NORMS = "total"
     """Add up the shares of the norm."""
     STEP = "step"
 
@@ -56,8 +56,8 @@ class Instruction(NamedTuple):
     """The slot within the step. A short batch leaves the last slots empty, and every stage skips their instructions."""
     segment: int | None = None
     peer: int | None = None
-    takes: tuple[MessageKey, ...] = ()
-    gives: tuple[MessageKey, ...] = ()
+    inputs: tuple[MessageKey, ...] = ()
+    outputs: tuple[MessageKey, ...] = ()
     split: bool = False
     """Whether this pass leaves its weight gradients to a WEIGHTS instruction."""
 
@@ -68,8 +68,8 @@ class Instruction(NamedTuple):
     def shifted(self, turn: int) -> "Instruction":
         """This instruction in round `turn` of its program."""
         step = self.step + turn
-        takes, gives = (tuple([each._replace(step=step) for each in side]) for side in (self.takes, self.gives))
-        return self._replace(step=step, takes=takes, gives=gives)
+        takes, gives = (tuple([each._replace(step=step) for each in side]) for side in (self.inputs, self.outputs))
+        return self._replace(step=step, inputs=takes, outputs=gives)
 
     def __str__(self) -> str:
         details = {"segment": self.segment, "peer": self.peer, "step": self.step, "micro": self.micro}

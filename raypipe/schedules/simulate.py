@@ -35,7 +35,7 @@ def simulate(
     for instruction in instructions:
         stage = instruction.stage
         start = clock[stage]
-        for parcel in instruction.takes:
+        for parcel in instruction.inputs:
             sender, arrival = made.pop(parcel)
             if sender != stage:
                 arrival = max(arrival, link_free.get((sender, stage), 0.0)) + transit(parcel, sender, stage)
@@ -43,7 +43,7 @@ def simulate(
             start = max(start, arrival)
         clock[stage] = end = start + seconds(instruction)
         busy[stage] += end - start
-        for parcel in instruction.gives:
+        for parcel in instruction.outputs:
             made[parcel] = stage, end
         during, after = memory(instruction)
         peak[stage] = max(peak[stage], held[stage] + during)

@@ -8,15 +8,15 @@ from raypipe.schedules.base import PassOrder, at_most
 from raypipe.schedules.plan import Plan
 from raypipe.schedules.program import Instruction, Op
 
-_URGENCY = {Op.FORWARD: 0, Op.BACKWARD: 1, Op.WEIGHTS: 2}
+_URGENCY = {Op.FORWARD: 0, Op.BACKWARD: 1, Op.WEIGHT_GRADS: 2}
 
 
 def orders(plan: Plan, segment: int) -> list[PassOrder]:
     segments = len(plan.segments)
     return [
-        [(Op.WEIGHTS, micro) for micro in range(plan.agg)],
+        [(Op.WEIGHT_GRADS, micro) for micro in range(plan.agg)],
         *at_most(segments - segment, plan.agg, until=Op.BACKWARD),
-        *at_most(segments, plan.agg, until=Op.WEIGHTS),
+        *at_most(segments, plan.agg, until=Op.WEIGHT_GRADS),
     ]
 
 

@@ -44,4 +44,4 @@ class SweepFolder(OutputFolder):
         record = {"shared": {key: stored[key] for key in stored if key in shared}, "contents": self._contents}
         if {"format": SWEEP_FORMAT} | record != self.record:
             self.claim(record)
-        self.lock.hold()
+        self.lock.ensure_held()

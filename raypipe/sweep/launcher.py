@@ -26,7 +26,7 @@ class TrialLauncher:
     def decided(self, config: Config) -> Config:
         resources = self._group.bundle_specs[1]
         device, stages = "cuda" if "GPU" in resources else "cpu", len(self.bundles) // config.replicas
-        return with_transport(config.updated(device=device, stages=stages, cpus_per_stage=resources["CPU"]))
+        return with_transport(config.with_changes(device=device, stages=stages, cpus_per_stage=resources["CPU"]))
 
     @contextmanager
     def pipeline(self, config: Config, say: Say) -> Iterator[Pipeline]:

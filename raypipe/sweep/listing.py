@@ -81,7 +81,7 @@ def _checked(config: Config, located: dict[str, Config]) -> Config:
     key = json.dumps(config.model_dump(mode="json", include={"model", "task", "data"}))
     if key not in located:
         located[key] = validate_config(config)
-    return validate_config(config, has_paths=False).updated(model=located[key].model, data=located[key].data)
+    return validate_config(config, has_paths=False).with_changes(model=located[key].model, data=located[key].data)
 
 
 def _slug(combination: dict[str, Any]) -> str:

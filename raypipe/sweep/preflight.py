@@ -58,7 +58,7 @@ class TrialChecker:
             check_layout(config, self._graphs[trial.name], config.pipeline_stages)
 
     def _prepare(self, config: Config) -> tuple[Any, dict[str, str]]:
-        prepared = prepare(config.updated(**_NO_LAYOUT), self._display)
+        prepared = prepare(config.with_changes(**_NO_LAYOUT), self._display)
         return prepared.job.graph, prepared.contents
 
     def _check_devices(self, cluster: Cluster, trial: Trial, config: Config) -> None:

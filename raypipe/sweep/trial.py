@@ -51,7 +51,7 @@ class RunningTrial:
             folder, chatter = stack.enter_context(RunFolder(out)), stack.enter_context(LogCapture())
             chatter.capture()
             display = _Logged(on_warning)
-            prepared = prepare(config.updated(out=str(out)), display)
+            prepared = prepare(config.with_changes(out=str(out)), display)
             self._training = supervised(prepared, folder, display, chatter, lambda: nullcontext(site), origin)
             stack.callback(self._training.close)
             self.close = stack.pop_all().close
@@ -78,5 +78,5 @@ class RunningTrial:
         """A scheduler may come back to this step at any time, so its checkpoint stays."""
         if not self.is_done:
             self._training.send(True)
-            if self.step in (checkpoints := CheckpointStore(self.out / "checkpoints")).whole():
+            if self.step in (checkpoints := CheckpointStore(self.out / "checkpoints")).complete_steps():
                 checkpoints.pin(self.step)

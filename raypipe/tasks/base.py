@@ -8,10 +8,8 @@ from torch import Tensor
 
 from raypipe.data.batching import BatchShape
 from raypipe.data.rows import Array, ExampleTable
+from raypipe.ops.cross_entropy import LossOutput, LossWeight
 from raypipe.partition.ghost import Ghost
-
-LossWeight = float | Tensor | None
-"""The weight of a label in the step: one over their count, times any loss scale. None when evaluating."""
 
 
 @dataclass(frozen=True)
@@ -40,19 +38,8 @@ class CollateOptions(NamedTuple):
     epoch: int = 0
     """From 1, for masks and crops that change with it. 0 is evaluation."""
     labelled: bool = True
-    unread: frozenset[str] = frozenset()
+    unused_inputs: frozenset[str] = frozenset()
     """Those of the task's `bulky_inputs` of which only the shape matters."""
-
-
-class LossOutput(NamedTuple):
-    total: Tensor
-    """The sum over the micro-batch's labels, detached."""
-    objective: Tensor | None
-    """When training, the scalar whose backward pass completes the gradient of `scale * total`."""
-    hits: Tensor | None = None
-    """How many labels the model guessed, if the task counts that."""
-    outputs: Tensor | None = None
-    """When evaluating, what the task wants to know of each row."""
 
 
 @dataclass
@@ -60,7 +47,7 @@ class EvalOutput:
     """Of an evaluation, or of one stage's part in it."""
 
     loss: float = 0.0
-    hits: int = 0
+    correct: int = 0
     """These two are sums."""
     outputs: dict[int, Array] = field(default_factory=dict)
     generated: dict[int, Array] = field(default_factory=dict)
@@ -80,18 +67,18 @@ class PipelineTask(Protocol):
     """The input whose later tokens must be hidden from the logits of earlier ones."""
     peft_type: str | None
     """The task's name in an adapter's config."""
-    bulky_inputs: tuple[str, ...]
+    large_inputs: tuple[str, ...]
     """Those that only the stages that read them should prepare."""
-    smoothing: float
+    label_smoothing: float
     classifies: bool
     """Whether `loss` counts hits in training too."""
 
     def collate(self, rows: ExampleTable, indices: Array, request: CollateOptions) -> MicroBatch: ...
 
-    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch:
+    def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
         """A made-up micro-batch, for the dry run and for measuring costs."""
 
-    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+    def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
         """For a sample, the `labels` with which the model itself should find this task's loss. None skips the check."""
 
     def prediction(self, output: Any) -> Any:

@@ -21,14 +21,14 @@ from raypipe.tasks.token_task import trimmed
 
 class CausalLM(LanguageModel):
     model_classes = MODEL_FOR_CAUSAL_LM_MAPPING
-    forms = (
+    row_formats = (
         RowFormat.of("input_ids", may=["attention_mask", "labels"]),
         RowFormat.of("messages|conversations|conversation", may=["tools"]),
         RowFormat.of("prompt|instruction|question", "completion|response|output|answer", may=["input|context"]),
         RowFormat.of(TEXT_ROLE),
     )
     columns = dict.fromkeys(("input_ids", "attention_mask", "labels"), np.int32)
-    options = (*LanguageModel.options, "generate")
+    task_settings = (*LanguageModel.task_settings, "generate")
     causal_input = "input_ids"
     peft_type = "CAUSAL_LM"
     reports_accuracy = False
@@ -41,12 +41,12 @@ class CausalLM(LanguageModel):
         values, note = row.values, None
         if "text" in values:
             text = as_text(values["text"], row.where, "text")
-            tokenizer = self.needed(reading.tokenizer)
+            tokenizer = self.require_tokenizer(reading.tokenizer)
             values = {
                 "input_ids": with_end(tokenizer(text, verbose=False)["input_ids"], tokenizer) if text.strip() else []
             }
         elif "input_ids" not in values:
-            if (found := dialogue(row, self.needed(reading.tokenizer))) is None:
+            if (found := dialogue(row, self.require_tokenizer(reading.tokenizer))) is None:
                 return
             values, prompt, answer = found
             # If truncation takes the last answer, an earlier one is generated, and its tokens are the reference.

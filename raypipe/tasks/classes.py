@@ -18,8 +18,7 @@ from raypipe.io.atomic import write_json
 from raypipe.io.digests import fingerprint
 from raypipe.io.storage import cache_folder
 from raypipe.models.hub import HubSource
-from raypipe.ops.cross_entropy import cross_entropy
-from raypipe.tasks.base import LossOutput, LossWeight
+from raypipe.ops.cross_entropy import LossOutput, LossWeight, cross_entropy
 from raypipe.tasks.hub_task import HubTask, TaskInputs
 
 LABEL_ROLE = "label|labels|class|category|sentiment|target|gold_label|fine_label|quality|is_duplicate"
@@ -36,7 +35,7 @@ def decide_labels(task: HubTask, materials: TaskInputs) -> Labels:
     seen, numbers = census.order or list(census.places), census.numbers
     fits = bool(own.names) and config.num_labels in (None, len(own.names))
     # Pictures numbered 0 to 9 are not of ImageNet's first ten classes.
-    counts_own = numbers is not None and not (DataKind.PICTURES in task.kinds and materials.will_train and numbers)
+    counts_own = numbers is not None and not (DataKind.IMAGES in task.data_kinds and materials.will_train and numbers)
     if fits and (own.covers(seen) or counts_own):
         names: Iterable[str] = own.names
     elif numbers is not None and (config.num_labels or census.is_tokenized or max(numbers, default=-1) < len(numbers)):
@@ -79,7 +78,7 @@ def _own_names(model: HubSource) -> tuple[str, ...]:
 def _checked(labels: Labels, config: Config, materials: TaskInputs, own: Labels) -> Labels:
     count = len(labels.names)
     if count < 2:
-        has_folders = materials.source is not None and materials.source.kind is DataKind.PICTURES
+        has_folders = materials.source is not None and materials.source.kind is DataKind.IMAGES
         fix = "Put the pictures in a folder for each class" if has_folders else "Check the data"
         raise ConfigError(f"Every row has the label {labels.names[0]!r}. {fix}, or list all in data.labels.")
     if config.num_labels not in (None, count):

@@ -12,7 +12,8 @@ from raypipe.data.roles import Row
 from raypipe.data.rows import Array, ExampleTable
 from raypipe.metrics.answers import answer_scores
 from raypipe.metrics.classes import class_scores, whole_groups
-from raypipe.tasks.base import EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
+from raypipe.ops.cross_entropy import LossOutput, LossWeight
+from raypipe.tasks.base import EvalOutput, MicroBatch, Scores
 from raypipe.tasks.classes import LABEL_ROLE, class_loss, decide_labels, with_head
 from raypipe.tasks.hub_task import TaskInputs
 from raypipe.tasks.sequence_task import SequenceTask, sequence_forms
@@ -20,9 +21,9 @@ from raypipe.tasks.token_task import INPUTS
 
 
 class Classification(SequenceTask):
-    forms = sequence_forms(LABEL_ROLE)
+    row_formats = sequence_forms(LABEL_ROLE)
     columns = dict.fromkeys((*INPUTS, "labels"), np.int32)
-    options = ("num_labels", "data.labels", "label_smoothing")
+    task_settings = ("num_labels", "data.labels", "label_smoothing")
     classifies = True
 
     def __init__(self, config: Config, materials: TaskInputs) -> None:
@@ -30,20 +31,20 @@ class Classification(SequenceTask):
         self.labels = decide_labels(self, materials)
         self.adopt(with_head(self.model, self.labels.names, "single_label_classification"))
 
-    def rules(self) -> Any:
-        return [super().rules(), self.labels.names, self.labels.are_given]
+    def cache_key(self) -> Any:
+        return [super().cache_key(), self.labels.names, self.labels.are_given]
 
     def label(self, row: Row) -> Array:
         return np.array([self.labels.index(row.values["label"], row.where)])
 
-    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+    def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
         return batch.labels["targets"]
 
     def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput:
-        return class_loss(prediction, labels, scale, self.smoothing)
+        return class_loss(prediction, labels, scale, self.label_smoothing)
 
     def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
-        scored, all_notes, names = np.flatnonzero(rows.labels).tolist(), rows.notes(), self.labels.names
+        scored, all_notes, names = np.flatnonzero(rows.label_counts).tolist(), rows.notes(), self.labels.names
         notes, outputs = [all_notes[index] or {} for index in scored], [outcome.outputs[index] for index in scored]
         truths = [int(rows.row(index, ["labels"])["labels"][0]) for index in scored]
         guesses = [int(each[0, 0]) for each in outputs]

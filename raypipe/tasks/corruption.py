@@ -17,12 +17,12 @@ from raypipe.tasks.language_model import TEXT_ROLE, special_frame
 
 
 class Corruption(EncoderDecoder):
-    forms = (RowFormat.of("input_ids"), RowFormat.of(TEXT_ROLE))
+    row_formats = (RowFormat.of("input_ids"), RowFormat.of(TEXT_ROLE))
     columns = {"input_ids": np.int32}  # noqa: RUF012
 
     def __init__(self, config: Config, materials: TaskInputs) -> None:
         super().__init__(config, materials)
-        self.before, self.after = special_frame(self.needed(materials.processor))
+        self.before, self.after = special_frame(self.require_tokenizer(materials.processor))
 
     @abstractmethod
     def sizes(self, count: int) -> tuple[int, int]:
@@ -40,13 +40,13 @@ class Corruption(EncoderDecoder):
     def examples(self, row: Row, reading: EncodeOptions) -> Iterator[Example]:
         if "text" in row.values:
             text = as_text(row.values["text"], row.where, "text")
-            ids = self.needed(reading.tokenizer)(text, add_special_tokens=False, verbose=False)["input_ids"]
+            ids = self.require_tokenizer(reading.tokenizer)(text, add_special_tokens=False, verbose=False)["input_ids"]
             row = Row(row.where, {"input_ids": ids if text.strip() else []})
         tokens = self.read_aligned(row)["input_ids"]
         tokens = tokens[~np.isin(tokens, [*self.before, *self.after, self.pad_id])]
         kept = tokens[: reading.max_length and self.block_length(reading.max_length)]
         if (example := self.block(kept, reading)) and (whole := self.block(tokens, reading)):
-            yield example._replace(truncated=len(kept) < len(tokens), whole=(whole.length, whole.targets))
+            yield example._replace(truncated=len(kept) < len(tokens), untruncated=(whole.length, whole.targets))
 
     def block(self, tokens: Array, reading: EncodeOptions) -> Example | None:
         if len(tokens) < 2:

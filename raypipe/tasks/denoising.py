@@ -15,7 +15,7 @@ _MEAN_SPAN = 3
 class Denoising(Corruption):
     def __init__(self, config: Config, materials: TaskInputs) -> None:
         super().__init__(config, materials)
-        tokenizer = self.needed(materials.processor)
+        tokenizer = self.require_tokenizer(materials.processor)
         if tokenizer.mask_token_id is None:
             raise ConfigError(
                 f"The tokenizer of model={self.model.name} has no mask token. Use a BART model, or "

@@ -27,7 +27,7 @@ class EncoderDecoder(LanguageModel):
     _start: int | str = "it has not been built"
     """The decoder's first token, or why that is unknown."""
 
-    def examine(self, skeleton: Any) -> None:
+    def inspect_model(self, skeleton: Any) -> None:
         """By the model's own rule: mBART, for one, starts with the target's last token."""
         try:
             if hasattr(skeleton, "prepare_decoder_input_ids_from_labels"):
@@ -65,7 +65,7 @@ class EncoderDecoder(LanguageModel):
     def arguments(self) -> dict[str, Any]:
         return {"use_cache": False}
 
-    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+    def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
         return batch.labels["targets"].view(batch.inputs["decoder_input_ids"].shape)
 
     @property

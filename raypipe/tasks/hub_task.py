@@ -16,7 +16,8 @@ from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
 from raypipe.models.hub import HubSource
-from raypipe.tasks.base import CollateOptions, EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
+from raypipe.ops.cross_entropy import LossOutput, LossWeight
+from raypipe.tasks.base import CollateOptions, EvalOutput, MicroBatch, Scores
 
 Columns = dict[str, Any]
 """One example's arrays, by name."""
@@ -44,29 +45,29 @@ class EncodeOptions(NamedTuple):
 class HubTask(ABC):
     model_classes: ClassVar[Any]
     """The mapping of transformers from a config's type to the model class."""
-    forms: ClassVar[Sequence[RowFormat]]
+    row_formats: ClassVar[Sequence[RowFormat]]
     """How a user's rows may look."""
     columns: ClassVar[Mapping[str, Any]]
     """Those of prepared rows, with their types."""
-    kinds: ClassVar[Sequence[DataKind]] = (DataKind.ROWS,)
-    options: ClassVar[Sequence[str]] = ()
+    data_kinds: ClassVar[Sequence[DataKind]] = (DataKind.ROWS,)
+    task_settings: ClassVar[Sequence[str]] = ()
     """The settings that it heeds, of those that some tasks don't."""
     lazy_logits = False
     causal_input: str | None = None
     peft_type: str | None = None
-    bulky_inputs: tuple[str, ...] = ()
+    large_inputs: tuple[str, ...] = ()
     classifies = False
     fixed_length: int | None = None
     """What each example counts for as tokens, if they are all alike."""
 
     def __init__(self, config: Config, materials: TaskInputs) -> None:
-        self.config, self.model, self.smoothing = config, materials.model, config.label_smoothing
+        self.config, self.model, self.label_smoothing = config, materials.model, config.label_smoothing
 
     @staticmethod
     def processor(model: HubSource, config: Config) -> Any | None:
         return model.tokenizer()
 
-    def examine(self, skeleton: Any) -> None:  # noqa: B027
+    def inspect_model(self, skeleton: Any) -> None:  # noqa: B027
         """Learn what only the built model can tell."""
 
     def default_length(self, positions: int | None, is_running_text: bool) -> int | None:
@@ -77,7 +78,7 @@ class HubTask(ABC):
         """The labels of a full row, for planning without data."""
         return 1
 
-    def rules(self) -> Any:
+    def cache_key(self) -> Any:
         """All that shapes the examples as plain data, besides the settings and the tokenizer. None forbids caching."""
         return []
 
@@ -86,7 +87,7 @@ class HubTask(ABC):
         return None
 
     def rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
-        return RowReader(self.config, self.forms).rows(source, remarks)
+        return RowReader(self.config, self.row_formats).rows(source, remarks)
 
     @abstractmethod
     def examples(self, row: Row, reading: EncodeOptions) -> Iterable[Example]:
@@ -96,9 +97,9 @@ class HubTask(ABC):
     def collate(self, rows: ExampleTable, indices: Array, request: CollateOptions) -> MicroBatch: ...
 
     @abstractmethod
-    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch: ...
+    def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch: ...
 
-    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+    def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
         return None
 
     def prediction(self, output: Any) -> Any:
@@ -120,7 +121,7 @@ class HubTask(ABC):
         """An example's own draws for one epoch. In evaluation they are the same whatever the seed."""
         return np.random.default_rng([self.config.seed if request.epoch else 0, request.epoch, int(index)])
 
-    def needed(self, tokenizer: Any) -> Any:
+    def require_tokenizer(self, tokenizer: Any) -> Any:
         if tokenizer is None:
             raise ConfigError(
                 f"model={self.model.name} has no tokenizer that loads, and text needs one. "

@@ -19,8 +19,9 @@ from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.data.sources import DataSource
 from raypipe.io.digests import file_sha256, fingerprint
 from raypipe.models.hub import HubSource
+from raypipe.ops.cross_entropy import LossOutput, LossWeight
 from raypipe.partition.ghost import Ghost
-from raypipe.tasks.base import CollateOptions, EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
+from raypipe.tasks.base import CollateOptions, EvalOutput, MicroBatch, Scores
 from raypipe.tasks.classes import LABEL_ROLE, class_loss, decide_labels, with_head
 from raypipe.tasks.hub_task import EncodeOptions, HubTask, TaskInputs
 from raypipe.tasks.image_settings import framing_of, image_processor, native_size
@@ -32,13 +33,13 @@ _PATCH = 16
 
 class ImageClassification(HubTask):
     model_classes = MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-    forms = (
+    row_formats = (
         RowFormat.of("image|img|picture|path|file|file_name|filename|image_path", LABEL_ROLE, by_elimination=True),
     )
     columns = {"image": np.uint8, "labels": np.int32}  # noqa: RUF012
-    kinds = (DataKind.PICTURES, DataKind.ROWS)
-    options = ("num_labels", "data.labels", "data.image_size", "data.augment", "label_smoothing")
-    bulky_inputs = (_PIXELS,)
+    data_kinds = (DataKind.IMAGES, DataKind.ROWS)
+    task_settings = ("num_labels", "data.labels", "data.image_size", "data.augment", "label_smoothing")
+    large_inputs = (_PIXELS,)
     classifies = True
 
     def __init__(self, config: Config, materials: TaskInputs) -> None:
@@ -62,11 +63,11 @@ class ImageClassification(HubTask):
     def default_length(self, positions: int | None, is_running_text: bool) -> int | None:
         return None
 
-    def rules(self) -> Any:
+    def cache_key(self) -> Any:
         return [self.labels.names, self.labels.are_given, self.fixed_length]
 
     def referenced(self, source: DataSource) -> Any:
-        if source.kind is DataKind.PICTURES:
+        if source.kind is DataKind.IMAGES:
             return None
         paths = (image_path(values["image"], values["folder"]) for _, values in self.rows(source, []))
         return fingerprint([path.is_file() and file_sha256(path) for path in paths if path])
@@ -91,27 +92,27 @@ class ImageClassification(HubTask):
             random = self.random(index, request) if request.epoch and self.config.data.augment else None
             return self.framing.pixels(rows.row(index, ["image"])["image"].tobytes(), random)
 
-        if _PIXELS in request.unread:
+        if _PIXELS in request.unused_inputs:
             values: Tensor = Ghost(self._shape(len(indices)), torch.float32, torch.device("cpu"))
         else:
             values = torch.from_numpy(np.ascontiguousarray(np.stack([pixels(index) for index in indices])))
         labels = positions_and_targets(self._truths(rows, indices)) if request.labelled else {}
         return MicroBatch({_PIXELS: values} | self.arguments, labels)
 
-    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch:
+    def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
         values = np.random.default_rng(0).standard_normal(self._shape(shape.rows), np.float32)
         labels = positions_and_targets(np.arange(shape.rows) % 2)
         return MicroBatch({_PIXELS: torch.from_numpy(values)} | self.arguments, labels)
 
-    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+    def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
         accepts = "labels" in inspect.signature(self.model.model_class.forward).parameters
         return batch.labels["targets"] if accepts else None
 
     def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput:
-        return class_loss(prediction, labels, scale, self.smoothing)
+        return class_loss(prediction, labels, scale, self.label_smoothing)
 
     def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
-        scored, notes, names = np.flatnonzero(rows.labels).tolist(), rows.notes(), self.labels.names
+        scored, notes, names = np.flatnonzero(rows.label_counts).tolist(), rows.notes(), self.labels.names
         truths, outputs = self._truths(rows, scored), np.stack([outcome.outputs[index] for index in scored])
         right = outputs[:, 0] == truths[:, None]
         lines = [

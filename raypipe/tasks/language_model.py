@@ -12,8 +12,8 @@ from raypipe.data.files import DataKind
 from raypipe.data.packing import pack_rows
 from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.errors import ConfigError
-from raypipe.ops.cross_entropy import cross_entropy
-from raypipe.tasks.base import CollateOptions, EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
+from raypipe.ops.cross_entropy import LossOutput, LossWeight, cross_entropy
+from raypipe.tasks.base import CollateOptions, EvalOutput, MicroBatch, Scores
 from raypipe.tasks.hub_task import Columns, EncodeOptions
 from raypipe.tasks.token_task import TokenTask, stacked
 
@@ -23,8 +23,8 @@ _HIDDEN = np.float32(-1e9)
 
 
 class LanguageModel(TokenTask):
-    kinds: ClassVar[Sequence[DataKind]] = (DataKind.ROWS, DataKind.TEXT)
-    options: ClassVar[Sequence[str]] = ("data.pack", "data.join", "label_smoothing")
+    data_kinds: ClassVar[Sequence[DataKind]] = (DataKind.ROWS, DataKind.TEXT)
+    task_settings: ClassVar[Sequence[str]] = ("data.pack", "data.join", "label_smoothing")
     lazy_logits = True
     reports_accuracy = True
     longest_default_block = 512
@@ -48,9 +48,9 @@ class LanguageModel(TokenTask):
         lines = pack_rows(rows.lengths[indices], packed_width(self.config, rows))
         return self.pack([[self.sequence(rows, index, request) for index in indices[each]] for each in lines], request)
 
-    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch:
+    def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
         if not self.config.data.pack:
-            return super().sample(shape, padded)
+            return super().dummy_batch(shape, padded)
         return self.pack([[each] for each in self.sample_sequences(shape, padded=False)], CollateOptions())
 
     def pack(self, lines: Sequence[Sequence[Columns]], request: CollateOptions) -> MicroBatch:
@@ -96,15 +96,17 @@ class LanguageModel(TokenTask):
 
     def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput:
         (logits, router_loss), count_hits = prediction, self.reports_accuracy and scale is None
-        loss = cross_entropy(logits, labels["positions"], labels["targets"], scale, self.smoothing, count_hits)
+        loss = cross_entropy(logits, labels["positions"], labels["targets"], scale, self.label_smoothing, count_hits)
         if loss.objective is not None and router_loss is not None:  # a mean, so it counts once for each label
             return loss._replace(objective=loss.objective + router_loss * len(labels["targets"]) * scale)
         return loss
 
     def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
-        labels = int(rows.labels.sum())
+        labels = int(rows.label_counts.sum())
         perplexity = math.inf if outcome.loss / labels > 700 else math.exp(outcome.loss / labels)
-        return Scores({"ppl": perplexity} | ({"acc": 100 * outcome.hits / labels} if self.reports_accuracy else {}), {})
+        return Scores(
+            {"ppl": perplexity} | ({"acc": 100 * outcome.correct / labels} if self.reports_accuracy else {}), {}
+        )
 
 
 def positions_within(owners: Array) -> Array:

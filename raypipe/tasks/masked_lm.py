@@ -27,7 +27,7 @@ _MASKED, _SWAPPED = 0.8, 0.1
 
 class MaskedLM(LanguageModel):
     model_classes = MODEL_FOR_MASKED_LM_MAPPING
-    forms = (RowFormat.of("input_ids", may=[*INPUTS[1:], "labels"]), RowFormat.of(TEXT_ROLE))
+    row_formats = (RowFormat.of("input_ids", may=[*INPUTS[1:], "labels"]), RowFormat.of(TEXT_ROLE))
     columns = dict.fromkeys((*INPUTS, "labels"), np.int32)
 
     def __init__(self, config: Config, materials: TaskInputs) -> None:
@@ -44,7 +44,7 @@ class MaskedLM(LanguageModel):
         self._before, self._after = special_frame(tokenizer)
         self._first_position = 0
 
-    def examine(self, skeleton: Any) -> None:
+    def inspect_model(self, skeleton: Any) -> None:
         self._first_position = (self.model.positions or 0) - (self.model.usable_positions(skeleton) or 0)
 
     def assumed_targets(self, length: int) -> int:
@@ -56,7 +56,7 @@ class MaskedLM(LanguageModel):
         elif (text := as_text(row.values["text"], row.where, "text")).strip():
             columns, length = self.encode(row.where, reading.tokenizer, reading.max_length, text)
             example = self._example(columns, row.where, reading.max_length)
-            yield example._replace(truncated=length > example.length, whole=(length, example.targets))
+            yield example._replace(truncated=length > example.length, untruncated=(length, example.targets))
 
     def block_length(self, max_length: int) -> int:
         return max(1, max_length - len(self._before) - len(self._after))
@@ -70,7 +70,7 @@ class MaskedLM(LanguageModel):
         if "labels" in found:
             return found
         random, ids = self.random(index, request), found["input_ids"].copy()
-        chosen = random.choice(self._maskable(found), rows.labels[index], replace=False)
+        chosen = random.choice(self._maskable(found), rows.label_counts[index], replace=False)
         labels, fate = np.full(len(ids), IGNORE_INDEX), random.random(len(chosen))
         labels[chosen] = ids[chosen]
         swapped = np.where(fate < _MASKED + _SWAPPED, random.choice(self._words, len(chosen)), ids[chosen])
@@ -88,7 +88,7 @@ class MaskedLM(LanguageModel):
     def arguments(self) -> dict[str, Any]:
         return {}
 
-    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+    def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
         labels = torch.full_like(batch.inputs["input_ids"], IGNORE_INDEX)
         labels.view(-1)[batch.labels["positions"]] = batch.labels["targets"]
         return labels

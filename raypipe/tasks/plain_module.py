@@ -12,7 +12,8 @@ from raypipe.data.batching import BatchShape
 from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
-from raypipe.tasks.base import CollateOptions, EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
+from raypipe.ops.cross_entropy import LossOutput, LossWeight
+from raypipe.tasks.base import CollateOptions, EvalOutput, MicroBatch, Scores
 
 Parts = dict[Any, Array]
 """A tensor, a tuple or a dict of them, by position or name."""
@@ -28,8 +29,8 @@ class PlainModuleTask:
     lazy_logits = False
     causal_input: str | None = None
     peft_type: str | None = None
-    bulky_inputs: tuple[str, ...] = ()
-    smoothing = 0.0
+    large_inputs: tuple[str, ...] = ()
+    label_smoothing = 0.0
     classifies = False
 
     @staticmethod
@@ -66,13 +67,13 @@ class PlainModuleTask:
 
         return MicroBatch(stacked(0), stacked(1) if request.labelled else {})
 
-    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch:
+    def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
         sides = (
             {key: torch.from_numpy(np.stack([row] * shape.rows)) for key, row in each.items()} for each in self.first
         )
         return MicroBatch(*sides)
 
-    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+    def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
         return None
 
     def prediction(self, output: Any) -> Any:

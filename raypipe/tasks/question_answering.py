@@ -17,7 +17,8 @@ from raypipe.data.cells import as_number, as_text
 from raypipe.data.roles import Row, RowFormat
 from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.errors import ConfigError
-from raypipe.tasks.base import EvalOutput, LossOutput, LossWeight, Scores
+from raypipe.ops.cross_entropy import LossOutput, LossWeight
+from raypipe.tasks.base import EvalOutput, Scores
 from raypipe.tasks.hub_task import Columns, EncodeOptions, TaskInputs
 from raypipe.tasks.spans import span_scores
 from raypipe.tasks.token_task import INPUTS, TokenTask, trimmed
@@ -29,9 +30,9 @@ _ENDS = ("start_positions", "end_positions")
 
 class QuestionAnswering(TokenTask):
     model_classes = MODEL_FOR_QUESTION_ANSWERING_MAPPING
-    forms = (RowFormat.of("input_ids", *_ENDS, may=INPUTS[1:]), QUESTION_FORMAT)
+    row_formats = (RowFormat.of("input_ids", *_ENDS, may=INPUTS[1:]), QUESTION_FORMAT)
     columns = dict.fromkeys((*INPUTS, "labels"), np.int32)
-    options = ("doc_stride", "max_query_length", "n_best", "max_answer_length", "null_threshold")
+    task_settings = ("doc_stride", "max_query_length", "n_best", "max_answer_length", "null_threshold")
     peft_type = "QUESTION_ANS"
 
     def __init__(self, config: Config, materials: TaskInputs) -> None:
@@ -43,8 +44,8 @@ class QuestionAnswering(TokenTask):
     def default_length(self, positions: int | None, is_running_text: bool) -> int | None:
         return min(positions or _LENGTH, _LENGTH)
 
-    def rules(self) -> Any:
-        return [super().rules(), self.config.doc_stride, self.config.max_query_length]
+    def cache_key(self) -> Any:
+        return [super().cache_key(), self.config.doc_stride, self.config.max_query_length]
 
     def examples(self, row: Row, reading: EncodeOptions) -> Iterator[Example]:
         if "input_ids" in row.values:
@@ -53,9 +54,11 @@ class QuestionAnswering(TokenTask):
         question, context = (as_text(row.values[role], row.where, role) for role in ("question", "context"))
         if not question.strip() or not context.strip():
             return
-        require_offsets(self.needed(reading.tokenizer), row.where)
+        require_offsets(self.require_tokenizer(reading.tokenizer), row.where)
         answers, limit = answers_of(row), reading.max_length or _LENGTH
-        encoded = self.needed(reading.tokenizer)(question.strip(), context, return_offsets_mapping=True, verbose=False)
+        encoded = self.require_tokenizer(reading.tokenizer)(
+            question.strip(), context, return_offsets_mapping=True, verbose=False
+        )
         whole = self.read_aligned(Row(row.where, {name: np.array(encoded[name]) for name in INPUTS if name in encoded}))
         sides, offsets = (
             np.array([-1 if each is None else each for each in encoded.sequence_ids()]),

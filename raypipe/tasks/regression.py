@@ -11,7 +11,8 @@ from raypipe.data.roles import Row
 from raypipe.data.rows import Array, ExampleTable
 from raypipe.errors import ConfigError
 from raypipe.metrics.classes import number_scores
-from raypipe.tasks.base import EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
+from raypipe.ops.cross_entropy import LossOutput, LossWeight
+from raypipe.tasks.base import EvalOutput, MicroBatch, Scores
 from raypipe.tasks.classes import with_head
 from raypipe.tasks.hub_task import TaskInputs
 from raypipe.tasks.sequence_task import SequenceTask, sequence_forms
@@ -19,7 +20,7 @@ from raypipe.tasks.token_task import INPUTS
 
 
 class Regression(SequenceTask):
-    forms = sequence_forms("label|labels|score|target|rating|value|similarity_score")
+    row_formats = sequence_forms("label|labels|score|target|rating|value|similarity_score")
     columns = dict.fromkeys(INPUTS, np.int32) | {"labels": np.float32}
 
     def __init__(self, config: Config, materials: TaskInputs) -> None:
@@ -37,7 +38,7 @@ class Regression(SequenceTask):
     def label_tensors(self, table: dict[str, Array]) -> dict[Any, Tensor]:
         return {"targets": torch.from_numpy(table["labels"][:, 0])}
 
-    def own_labels(self, batch: MicroBatch) -> Tensor | None:
+    def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
         return batch.labels["targets"]
 
     def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput:

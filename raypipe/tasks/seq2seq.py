@@ -20,7 +20,7 @@ from raypipe.tasks.tokenized import token_ids
 
 
 class Seq2Seq(EncoderDecoder):
-    forms = (
+    row_formats = (
         RowFormat.of("input_ids", "labels", may=["attention_mask", "decoder_input_ids"]),
         RowFormat.of("source=instruction", "target|output|response", may=["input|context"]),
         RowFormat.of(
@@ -30,8 +30,8 @@ class Seq2Seq(EncoderDecoder):
         ),
     )
     columns = dict.fromkeys(("input_ids", "attention_mask", "decoder_input_ids", "labels"), np.int32)
-    kinds = (DataKind.ROWS,)
-    options = ("data.pack", "data.prefix", "data.max_target_length", "label_smoothing", "generate")
+    data_kinds = (DataKind.ROWS,)
+    task_settings = ("data.pack", "data.prefix", "data.max_target_length", "label_smoothing", "generate")
     reports_accuracy = False
 
     def assumed_targets(self, length: int) -> int:
@@ -58,7 +58,7 @@ class Seq2Seq(EncoderDecoder):
         note |= {key: row.values[key] for key in ("references", "group", "label") if key in row.values}
         truncated = length > example.length or len(whole) > len(labels)
         yield example._replace(
-            truncated=truncated, whole=(length, len(whole)), note=None if reading.is_training else note
+            truncated=truncated, untruncated=(length, len(whole)), note=None if reading.is_training else note
         )
 
     def generates(self, rows: ExampleTable) -> bool:

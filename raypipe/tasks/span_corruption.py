@@ -17,7 +17,7 @@ _MEAN_SPAN = 3
 class SpanCorruption(Corruption):
     def __init__(self, config: Config, materials: TaskInputs) -> None:
         super().__init__(config, materials)
-        vocabulary = self.needed(materials.processor).get_vocab()
+        vocabulary = self.require_tokenizer(materials.processor).get_vocab()
         ids = (
             vocabulary.get(f"<extra_id_{number}>", vocabulary.get(f"\u2581<extra_id_{number}>")) for number in count()
         )

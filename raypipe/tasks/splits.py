@@ -32,7 +32,7 @@ from raypipe.tasks.hub_task import EncodeOptions, HubTask
 from raypipe.tasks.language_model import LanguageModel
 from raypipe.tasks.tokenized import token_ids
 
-_SHAPING = {"preset", "columns", "header", "prefix", "max_target_length", "join"}
+_SHAPING = {"preset", "columns", "header", "encoding", "delimiter", "prefix", "max_target_length", "join"}
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 1 << 20
 
 
@@ -58,7 +58,7 @@ class SplitPreparer:
     _remarks: list[str] = field(default_factory=list)
 
     def rows(self) -> ExampleTable:
-        task, data, rules = self.task, self.task.config.data, self.task.rules()
+        task, data, rules = self.task, self.task.config.data, self.task.cache_key()
         recipe = [task.config.task, data.model_dump(include=_SHAPING), rules, self.reading[1:]]
         key = fingerprint(EXAMPLES_FORMAT, recipe, _identity(self.reading.tokenizer), self.content)
         path = cache_folder("rows") / f"{uuid.uuid4().hex if rules is None else key}.arrow"
@@ -124,7 +124,7 @@ class SplitPreparer:
         task, name = self.task, self.source.name
         assert isinstance(task, LanguageModel) and self.reading.max_length
         texts = map(self._text, self.source.paths) if self.source.kind is DataKind.TEXT else [self._joined()]
-        length, tokenizer = task.block_length(self.reading.max_length), task.needed(self.reading.tokenizer)
+        length, tokenizer = task.block_length(self.reading.max_length), task.require_tokenizer(self.reading.tokenizer)
         for number, tokens in enumerate(token_blocks(texts, tokenizer, length, self._workers), start=1):
             checked = token_ids(tokens, f"{name}, block {number}", "the text", task.model.vocabulary)
             if example := task.block(checked, self.reading):
@@ -144,21 +144,23 @@ class SplitPreparer:
 
     def _reported(self, rows: ExampleTable, remarks: list[str]) -> ExampleTable:
         setting = f"{self.key}: {self.source.name}"
-        if not rows.tokens.any():
+        if not rows.token_counts.any():
             raise ConfigError(
                 f"{setting} is empty, or has no row with both an input and a label. "
                 "Name a file that holds text or rows, and check task and data.columns. Evaluation needs labels too."
             )
-        if not rows.labels.any():
+        if not rows.label_counts.any():
             raise ConfigError(
                 f"{setting} has no token to predict: within data.max_length={self.reading.max_length}, every row is a "
                 "single token or has only labels of -100. Check the rows and data.max_length."
             )
-        notes = [f"{len(rows):,} row{'s' * (len(rows) > 1)}", f"{int(rows.tokens.sum()):,} tokens"]
+        notes = [f"{len(rows):,} row{'s' * (len(rows) > 1)}", f"{int(rows.token_counts.sum()):,} tokens"]
         notes += [f"{rows.truncated:,} truncated"] if rows.truncated else []
-        notes += [f"{unlabelled:,} with nothing to predict"] if (unlabelled := int((rows.labels == 0).sum())) else []
+        notes += (
+            [f"{unlabelled:,} with nothing to predict"] if (unlabelled := int((rows.label_counts == 0).sum())) else []
+        )
         if (paths := self.source.paths) and str(paths[0]) != self.source.name:
-            first = "/".join(paths[0].parts[-3 if self.source.kind is DataKind.PICTURES else -1 :])
+            first = "/".join(paths[0].parts[-3 if self.source.kind is DataKind.IMAGES else -1 :])
             notes.append(f"from {first}" + f" and {len(paths) - 1:,} more files" * (len(paths) > 1))
         self.display.say(f"{self.key}: {', '.join(notes)}")
         self._tell(remarks)
@@ -171,7 +173,7 @@ class SplitPreparer:
 
 def is_running_text(task: HubTask, source: DataSource | None) -> bool:
     is_text = source is None or source.kind is DataKind.TEXT or task.config.data.join
-    return is_text and DataKind.TEXT in task.kinds
+    return is_text and DataKind.TEXT in task.data_kinds
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:

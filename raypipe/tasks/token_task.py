@@ -31,7 +31,7 @@ class TokenTask(HubTask):
     def default_length(self, positions: int | None, is_running_text: bool) -> int | None:
         return positions or self._tokenizer_limit
 
-    def rules(self) -> Any:
+    def cache_key(self) -> Any:
         keys = ("type_vocab_size", "pad_token_id", "eos_token_id", "decoder_start_token_id", "model_type")
         return [self.model.vocabulary, self.model.positions, *(getattr(self.model.config, key, None) for key in keys)]
 
@@ -42,7 +42,7 @@ class TokenTask(HubTask):
         """The model's inputs for one example, and `labels` with an entry for each vector of its logits."""
         return rows.row(index, [name for name in self.columns if request.labelled or name != "labels"])
 
-    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch:
+    def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
         return self.assemble(self.sample_sequences(shape, padded), labelled=True)
 
     def sample_sequences(self, shape: BatchShape, padded: bool) -> list[Columns]:
@@ -113,7 +113,7 @@ class TokenTask(HubTask):
 
     def encode(self, where: str, tokenizer: Any, limit: int | None, *texts: str) -> tuple[Columns, int]:
         """One or two texts with their special tokens, which truncation spares; and their length without truncation."""
-        encoded = self.needed(tokenizer)(*texts, return_attention_mask=False, verbose=False)
+        encoded = self.require_tokenizer(tokenizer)(*texts, return_attention_mask=False, verbose=False)
         length = len(encoded["input_ids"])
         if limit and length > limit:
             encoded = tokenizer(*texts, return_attention_mask=False, truncation=True, max_length=limit)

@@ -20,8 +20,9 @@ from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
+from raypipe.ops.cross_entropy import LossOutput, LossWeight
 from raypipe.tasks import user_task
-from raypipe.tasks.base import CollateOptions, EvalOutput, LossOutput, LossWeight, MicroBatch, Scores
+from raypipe.tasks.base import CollateOptions, EvalOutput, MicroBatch, Scores
 from raypipe.tasks.hub_task import Columns, EncodeOptions, HubTask, TaskInputs
 
 _BARE = "labels"  # the name of labels that are no dict
@@ -29,9 +30,9 @@ _SURVEYED = 64
 
 
 class UserTaskWrapper(HubTask):
-    forms = ()
+    row_formats = ()
     columns = {"inputs": np.uint8, "labels": np.uint8}  # noqa: RUF012
-    options = ("num_labels", "data.labels")
+    task_settings = ("num_labels", "data.labels")
 
     def __init__(self, config: Config, materials: TaskInputs, own: user_task.Task) -> None:
         super().__init__(config, materials)
@@ -46,7 +47,7 @@ class UserTaskWrapper(HubTask):
         inputs, labels = min(encoded, key=lambda each: _length(each[0]))
         self._is_bare, self._shortest = not isinstance(labels, dict), (inputs, _named(labels))
 
-    def rules(self) -> Any:
+    def cache_key(self) -> Any:
         return None
 
     def rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
@@ -80,7 +81,7 @@ class UserTaskWrapper(HubTask):
         labels = [_side(rows, index, "labels") for index in indices] if request.labelled else []
         return MicroBatch(inputs, self._padded(labels, are_labels=True) if labels else {})
 
-    def sample(self, shape: BatchShape, padded: bool) -> MicroBatch:
+    def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
         """The shortest row seen, with whatever runs along its tokens repeated until it is long enough."""
         length = _length(self._shortest[0])
 

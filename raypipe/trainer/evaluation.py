@@ -37,12 +37,14 @@ class Evaluator:
         task, rows = self.prepared.job.task, self.prepared.job.evals[name]
         outcome = EvalOutput()
         for part in self._run("Evaluating", name, partial(Stage.evaluate, name=name)):
-            outcome = EvalOutput(outcome.loss + part.loss, outcome.hits + part.hits, outcome.outputs | part.outputs)
+            outcome = EvalOutput(
+                outcome.loss + part.loss, outcome.correct + part.correct, outcome.outputs | part.outputs
+            )
         if task.generates(rows):
             for part in self._run("Generating", name, partial(Stage.generate, name=name, with_cache=self._caches_work)):
                 outcome.generated |= part
         found, files = task.score(rows, outcome, self.prepared.processor)
-        metrics = {"eval_loss": outcome.loss / int(rows.labels.sum()), **found}
+        metrics = {"eval_loss": outcome.loss / int(rows.label_counts.sum()), **found}
         write_predictions(self.tables.folder, step, name, files)
         row = {"step": step, "epoch": epoch, "total_time": total_time, "set": name} | metrics
         self.tables.add_evaluation(row)
@@ -52,15 +54,15 @@ class Evaluator:
 
     def _run(self, phase: str, name: str, method: Callable[[Stage], Any]) -> list[Any]:
         job = self.prepared.job
-        total = len(MicroBatcher(job.config, job.evals[name], self.plan.agg * self.plan.replicas).of_evaluation())
+        total = len(MicroBatcher(job.config, job.evals[name], self.plan.agg * self.plan.replicas).split_evaluation())
 
         def watch(progress: list[StageProgress]) -> None:
             self.display.advance(phase, sum(each.evaluated for each in progress), total)
             self.meanwhile()
 
-        self.pipeline.each(Stage.reset_progress)
+        self.pipeline.run_on_stages(Stage.reset_progress)
         self.display.advance(phase, 0, total)
-        return self.pipeline.each(method, watch)
+        return self.pipeline.run_on_stages(method, watch)
 
     @cached_property
     def _caches_work(self) -> bool:

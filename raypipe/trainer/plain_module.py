@@ -65,7 +65,7 @@ def _code(function: Any) -> str:
 
 def _try_loss(source: ModuleSource, config: Config, task: PlainModuleTask) -> None:
     """On the model's output for made-up weights, so that a mistake shows before any stage starts."""
-    batch = task.sample(PROBE_SHAPE, padded=False)
+    batch = task.dummy_batch(PROBE_SHAPE, padded=False)
     model, weights = load_skeleton(source, config)
     set_weights(
         model,

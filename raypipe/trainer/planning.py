@@ -35,10 +35,10 @@ def with_site(job: Job, site: Launcher) -> Job:
 
 def plan_on(job: Job, pipeline: Pipeline, display: Display) -> tuple[Job, Plan]:
     """The plan, and the job with that plan's choices written into its config."""
-    pipeline.provide(job.cargo, display.say)
+    pipeline.send_files(job.manifest, display.say)
     display.status("Planning")
     half = job.config.device == "cuda" and all(device.has_bf16 for device in pipeline.devices)
-    job = replace(job, config=job.config.updated(precision=job.config.precision or ("bf16" if half else "fp32")))
+    job = replace(job, config=job.config.with_changes(precision=job.config.precision or ("bf16" if half else "fp32")))
     job, plan = _fitted(job, MeasuredHardware(job, pipeline), display)
     _check_split(job, plan, display)
     return job, plan
@@ -50,7 +50,7 @@ def _check_split(job: Job, plan: Plan, display: Display) -> None:
         return
     display.status("Checking the split")
     config = job.config
-    model = job.model.identity, config.lora, config.freeze, bool(job.graph.learning)
+    model = job.model.identity, config.lora, config.freeze, bool(job.graph.units_needing_grad)
     key = "rehearsed", VERSION, model, plan.cuts, plan.placement, config.task, config.data.pack
     # A user's own code may have changed since the last time.
     if not (
@@ -80,7 +80,9 @@ def plan_described(job: Job, display: Display) -> tuple[Job, Plan]:
     listed = [len(each) for each in (config.memory, config.hardware.tflops) if isinstance(each, list)]
     if not (stages := config.stages or max(listed, default=0)):
         raise ConfigError("This run needs devices that are not at hand. Describe them, as in stages=8 memory=11GiB.")
-    settings = job.config.updated(stages=stages, device=config.device or "cuda", precision=config.precision or "fp32")
+    settings = job.config.with_changes(
+        stages=stages, device=config.device or "cuda", precision=config.precision or "fp32"
+    )
     job = replace(job, config=with_transport(settings))
     return _fitted(job, DescribedHardware(job), display)
 
@@ -94,7 +96,7 @@ def _fitted(job: Job, hardware: Hardware, display: Display) -> tuple[Job, Plan]:
         display.warn(problem)
     choices = {"cuts": plan.cuts, "placement": plan.placement, "agg": plan.agg, "schedule": plan.schedule}
     recompute = len(plan.recomputed) == len(plan.segments) or plan.recomputed or False
-    return replace(job, config=job.config.updated(**choices, recompute=recompute)), plan
+    return replace(job, config=job.config.with_changes(**choices, recompute=recompute)), plan
 
 
 def _is_at_hand(job: Job, cluster: Cluster) -> bool:
@@ -105,6 +107,6 @@ def _is_at_hand(job: Job, cluster: Cluster) -> bool:
         return 0 < (config.stages or gpus / config.replicas) * config.replicas * config.gpus_per_stage <= gpus
     workers = (config.stages or 2) * config.replicas
     caps = sum(config.memory) * config.replicas if isinstance(config.memory, list) else (config.memory or 0) * workers
-    weights = sum(each.size * each.dtype.itemsize * (1 + each.trained) for each in job.graph.weights.values())
+    weights = sum(each.numel * each.dtype.itemsize * (1 + each.trained) for each in job.graph.weights.values())
     too_large = weights * config.replicas + workers * _PROCESS_BYTES > cluster.memory
     return not too_large and not (caps > cluster.memory and workers > sum(cluster.cpus))

@@ -95,11 +95,11 @@ def prepare(
     materials = TaskInputs(model, processor, first, will_train=purpose is not Purpose.SCORE)
     task = UserTaskWrapper(config, materials, handed.task) if handed.task else kind(config, materials)
     skeleton, graph = examined(task.model, task, config)
-    task.examine(skeleton)
+    task.inspect_model(skeleton)
     model = task.model.pinned()
     config = task.config = _with_length(config, task, model.usable_positions(skeleton), first)
     if purpose is Purpose.INSPECT and processor is None and first and first.kind is DataKind.TEXT:
-        config, sources = config.updated(data=config.data.model_copy(update={"train": None, "eval": None})), {}
+        config, sources = config.with_changes(data=config.data.model_copy(update={"train": None, "eval": None})), {}
 
     def split(key: str) -> SplitPreparer:
         length = (key != _TRAIN and config.data.eval_max_length) or config.data.max_length
@@ -146,8 +146,8 @@ def examined(model: ModelSource, task: PipelineTask, config: Config) -> tuple[An
     skeleton, weights = load_skeleton(model, config)
     trainable.check_trainable(weights, config)
     try:
-        inputs = task.sample(PROBE_SHAPE, padded=True).inputs
-        graph = trace_model(UnitDispatcher(skeleton), weights, inputs, task.prediction, task.bulky_inputs)
+        inputs = task.dummy_batch(PROBE_SHAPE, padded=True).inputs
+        graph = trace_model(UnitDispatcher(skeleton), weights, inputs, task.prediction, task.large_inputs)
     except RaypipeError:
         raise
     except Exception as error:
@@ -164,7 +164,7 @@ def examined(model: ModelSource, task: PipelineTask, config: Config) -> tuple[An
 
 def _check_options(config: Config, kind: type[HubTask], display: Display) -> None:
     settings = flatten(config.model_dump())
-    for key in sorted({key for each in TASKS.values() for key in each.options} - set(kind.options)):
+    for key in sorted({key for each in TASKS.values() for key in each.task_settings} - set(kind.task_settings)):
         if settings[key] not in (KEYS[key].default, False):
             display.warn(f"{key} has no effect on task={config.task}.")
 
@@ -180,7 +180,7 @@ def _sources(config: Config, kind: type[HubTask], handed: HubObjects, purpose: P
     locations |= {key: config.data.evaluation_sets[name] for name, key in _evaluation_keys(config).items()}
     sources = {key: open_source(key, each, config, handed.tables) for key, each in locations.items() if each}
     for key, source in sources.items():
-        if source.kind is DataKind.PICTURES and source.kind not in kind.kinds:
+        if source.kind is DataKind.IMAGES and source.kind not in kind.data_kinds:
             raise ConfigError(
                 f"{key}: {source.name} holds pictures. Use task=image_classification, or name other data."
             )
@@ -196,7 +196,7 @@ def _with_length(config: Config, task: HubTask, positions: int | None, source: D
                 f"Set data.{key} to {positions} or less."
             )
     length = data.max_length or task.default_length(positions, is_running_text(task, source))
-    return config.updated(data=data.model_copy(update={"max_length": length}))
+    return config.with_changes(data=data.model_copy(update={"max_length": length}))
 
 
 def _check_packing(job: Job, task: HubTask, splits: dict[str, ExampleTable]) -> None:

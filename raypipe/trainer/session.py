@@ -50,15 +50,15 @@ def supervised(
 ) -> Training:
     job, retries = prepared.job, prepared.job.config.retries
     folder.check_settings(job.config)
-    folder.check_work(prepared.contents, job.steps)
+    folder.check_contents(prepared.contents, job.steps)
     checkpoints = CheckpointStore(folder.path / "checkpoints")
-    checkpoints.whole()  # refuses a newer format before anything is written
+    checkpoints.complete_steps()  # refuses a newer format before anything is written
     if folder.is_finished(job.steps):
         result = RunTables.read(folder.path).result()
         display.conclude(f"This run had already finished.\n{result_summary(result)}")
         return result
     if folder.record is not None:
-        folder.lock.hold()  # through any wait for nodes
+        folder.lock.ensure_held()  # through any wait for nodes
     display.status("Starting Ray")
     with open_site() as site:
         short_at: list[int] | None = None
@@ -71,7 +71,7 @@ def supervised(
                 break
             except StageLostError as error:
                 is_short = isinstance(error, StageMemoryError)
-                repeats = is_short and short_at == (short_at := checkpoints.whole())
+                repeats = is_short and short_at == (short_at := checkpoints.complete_steps())
                 if restarts == retries or repeats:
                     fix = " with recompute=true or more stages, or start in a new out with a higher agg" * is_short
                     tried = "That has happened twice in a row" if repeats else f"It has had its {restarts} retries"
@@ -99,7 +99,7 @@ def training(
             f"longer {job.config.optimizer.schedule} schedule."
         )
     folder.start(job.config, plan, prepared.contents, job.steps, prepared.labels)
-    folder.name_sets(replace(prepared, job=job).set_identities)
+    folder.register_eval_sets(replace(prepared, job=job).set_identities)
     load_stages(pipeline, job, plan, folder, is_new, display, chatter)
     display.say(f"Writing to out={folder.path}")
     return (yield from Loop(replace(prepared, job=job), plan, pipeline, folder, display, origin).run())
@@ -109,11 +109,11 @@ def load_stages(
     pipeline: Pipeline, job: Job, plan: Plan, folder: RunFolder, is_new: bool, display: Display, chatter: LogCapture
 ) -> None:
     """If that is refused, a folder that was just started is given up."""
-    folder.lock.hold()
-    chatter.write_to(folder.spool.file("logs/driver.log"))
+    folder.lock.ensure_held()
+    chatter.write_to(folder.logs.local_path("logs/driver.log"))
     display.status("Loading the weights")
     try:
-        pipeline.require(folder.path / "run.json")
+        pipeline.check_visible(folder.path / "run.json")
         pipeline.load(job, plan, folder.path)
     except ConfigError:
         if is_new:
@@ -126,13 +126,15 @@ def _at_site(job: Job, site: Launcher, folder: RunFolder) -> Job:
     config = job.config
     before = Config.model_validate(folder.record["config"]) if folder.record else None
     if before is not None:
-        config = config.updated(agg=before.agg, device=before.device, precision=before.precision)
+        config = config.with_changes(agg=before.agg, device=before.device, precision=before.precision)
     config = site.decided(config)
     keys = ("stages", "replicas", "memory")
     same = before is not None and all(getattr(before, key) == getattr(config, key) for key in keys)
     if before is not None and same and config.cuts is None and config.segments == before.segments:
         recompute = before.recompute if config.recompute is None else config.recompute
         schedule = config.schedule or before.schedule
-        config = config.updated(cuts=before.cuts, placement=before.placement, schedule=schedule, recompute=recompute)
+        config = config.with_changes(
+            cuts=before.cuts, placement=before.placement, schedule=schedule, recompute=recompute
+        )
     check_layout(config, job.graph, config.pipeline_stages)
     return replace(job, config=config)

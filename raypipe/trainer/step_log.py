@@ -50,7 +50,7 @@ class StepLog:
 
     def _record(self, step: int, reports: list[StageReport]) -> None:
         job, rows = self._job, self._job.order.rows_of(step)
-        labels, end = int(job.train.labels[rows].sum()), max(report.elapsed for report in reports)
+        labels, end = int(job.train.label_counts[rows].sum()), max(report.elapsed for report in reports)
         loss = sum(report.loss for report in reports[: self._plan.stages])  # each replica has the sum over all
         norm = math.hypot(*(report.norm for report in reports[: self._plan.stages])) + 0 * loss
         self.trace.reports += [report for report in reports if report.spans]
@@ -61,12 +61,12 @@ class StepLog:
                 "loss": loss / max(labels, 1),
                 "lr": learning_rate(job.config.optimizer, step, job.steps),
                 "grad_norm": norm,
-                "tokens": int(job.train.tokens[rows].sum()),
+                "tokens": int(job.train.token_counts[rows].sum()),
                 "labels": labels,
                 "seconds": end - self._elapsed,
                 "loss_scale": reports[0].loss_scale,
             }
-            | ({"acc": 100 * sum(each.hits for each in reports) / max(labels, 1)} if job.task.classifies else {})
+            | ({"acc": 100 * sum(each.correct for each in reports) / max(labels, 1)} if job.task.classifies else {})
         )
         self._elapsed = end
         self._tables.stages += [

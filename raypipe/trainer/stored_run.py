@@ -48,11 +48,11 @@ class StoredRun:
 
     def steps(self, step: int | None, every: bool, display: Display) -> list[int]:
         """That step, all steps, or the latest."""
-        whole, damaged = self.checkpoints.whole(), self.checkpoints.damaged()
+        whole, damaged = self.checkpoints.complete_steps(), self.checkpoints.damaged_steps()
         if step is not None and every:
             raise ConfigError("--all and --step exclude each other. Give one of them.")
         for each in whole[::-1] if step is None else {step} & {*whole}:
-            if self.checkpoints.altered(each):
+            if self.checkpoints.corrupt_files(each):
                 whole.remove(each)
                 damaged.append(each)
             elif not every:
@@ -91,7 +91,7 @@ class StoredRun:
         if is_other_data and isinstance(location := config.data.eval, str) and location != self._own.data.eval:
             stem = (hub_id(location) or ("", None))[1] or Path(location).stem
             data["eval"] = {"".join(each if each.isalnum() else "_" for each in stem): location}
-        return config.updated(data=config.data.model_copy(update=data))
+        return config.with_changes(data=config.data.model_copy(update=data))
 
     def check_model(self, contents: dict[str, str]) -> None:
         """A checkpoint leaves out the frozen weights."""

@@ -66,7 +66,7 @@ class Loop:
         if not self.step:
             warn_of_new_weights(self.job, pipeline, display, is_training=True)
         self.tables = RunTables.read(folder.path).up_to(self.step) if self.step else RunTables(folder.path)
-        board = TensorBoardLogger(folder.spool, "tensorboard", self.step + bool(self.step))
+        board = TensorBoardLogger(folder.logs, "tensorboard", self.step + bool(self.step))
         self.log = StepLog(self.job, plan, self.tables, display, board)
         self.evaluator = Evaluator(prepared, plan, pipeline, self.tables, display, board, self._during_evaluation)
         self._end, self._is_cut = self.step, True
@@ -105,9 +105,9 @@ class Loop:
         self._end = min(self.job.steps, *(self.step - self.step % period + period for period in evaluations + saves))
         self._is_cut = False
         self.log.begin_stretch()
-        self.pipeline.each(partial(Stage.train, steps=range(self.step + 1, self._end + 1)), self._during_steps)
+        self.pipeline.run_on_stages(partial(Stage.train, steps=range(self.step + 1, self._end + 1)), self._during_steps)
         if self._is_cut:
-            self.pipeline.beside(lambda stage: stage.gate.release(math.inf))
+            self.pipeline.query_stages(lambda stage: stage.gate.release(math.inf))
         self.step = self._end
         if self.step == self.job.steps or self._is_cut or any(self.step % period == 0 for period in saves):
             self._save()  # first, so that an evaluation that fails loses nothing
@@ -120,8 +120,8 @@ class Loop:
             self._heed_signal()
         elif not self._is_cut and (self.signals.caught or self.saving.is_overdue):
             self._is_cut = True
-            self._end = last = max(self.step + 1, *self.pipeline.beside(lambda stage: stage.gate.hold()))
-            self.pipeline.beside(lambda stage: stage.gate.release(last))
+            self._end = last = max(self.step + 1, *self.pipeline.query_stages(lambda stage: stage.gate.hold()))
+            self.pipeline.query_stages(lambda stage: stage.gate.release(last))
             if self.signals.caught:
                 self.display.say(f"Stopping after step {last}, to save it. A second signal stops at once.")
 
@@ -150,17 +150,17 @@ class Loop:
     def _save(self) -> None:
         is_last = self.step == self.job.steps
         # After a skipped step these weights may be the cause, and must not push good ones out.
-        if is_last or not self.log.in_trouble or not all(self.pipeline.beside(Stage.is_finite)):
+        if is_last or not self.log.in_trouble or not all(self.pipeline.query_stages(Stage.is_finite)):
             self.saving.begin(self.step, self.tables, in_background=not is_last and not self.signals.caught)
 
     def _write_tables(self) -> None:
-        self.folder.lock.hold()
+        self.folder.lock.ensure_held()
         self.tables.write()
         self.log.trace.write(self.folder.path / "trace.json")
 
 
 def warn_of_new_weights(job: Job, pipeline: Pipeline, display: Display, is_training: bool) -> None:
-    if not (new := sorted({name for names in pipeline.each(Stage.initialized) for name in names})):
+    if not (new := sorted({name for names in pipeline.run_on_stages(Stage.initialized) for name in names})):
         return
     effect = "They are random, so the scores mean little"
     if is_training:

@@ -50,11 +50,11 @@ def validate_config(config: Config, has_paths: bool = True, handed: HubObjects =
         raise ConfigError("placement is set, but cuts is not. Give the cuts that it places, or set placement=auto.")
     if config.frozen_precision != "fp32" and config.lora is None and not config.freeze:
         raise ConfigError("frozen_precision is set, but no weight is frozen. Set lora or freeze, or use precision.")
-    config = config.updated(epochs=config.epochs if config.steps is None else None)
+    config = config.with_changes(epochs=config.epochs if config.steps is None else None)
     if not has_paths:
         return config
     paths = {name: _located(f"data.{name}", getattr(config.data, name), handed) for name in ("train", "eval")}
-    return config.updated(model=_model_path(config.model), data=config.data.model_copy(update=paths))
+    return config.with_changes(model=_model_path(config.model), data=config.data.model_copy(update=paths))
 
 
 def _with_preset(config: Config) -> Config:
@@ -70,7 +70,7 @@ def _with_preset(config: Config) -> Config:
     unset = {
         key: value for key, value in defaults.items() if key not in data.model_fields_set or getattr(data, key) is None
     }
-    return config.updated(task=task, data=data.model_copy(update=unset))
+    return config.with_changes(task=task, data=data.model_copy(update=unset))
 
 
 def _located(key: str, location: Any, handed: HubObjects) -> Any:

@@ -14,7 +14,7 @@ from raypipe.transports.replica_groups import CollectiveReplicaGroup, MessageRep
 class Backend(NamedTuple):
     transport: Callable[[Rendezvous], Transport]
     """Between the stages of one replica."""
-    team: Callable[[Rendezvous], ReplicaGroup]
+    replica_group: Callable[[Rendezvous], ReplicaGroup]
     """Between the replicas of one stage."""
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 class Message(NamedTuple):
     tensors: dict[Any, Tensor]
-    note: Any = None
+    metadata: Any = None
     """Small plain data that goes with them."""
 
 
@@ -73,7 +73,7 @@ class Header(NamedTuple):
 
     @staticmethod
     def of(message: Message) -> "Header":
-        return Header([(key, tuple(each.shape), each.dtype) for key, each in message.tensors.items()], message.note)
+        return Header([(key, tuple(each.shape), each.dtype) for key, each in message.tensors.items()], message.metadata)
 
     def allocate(self, device: torch.device | str) -> Message:
         return Message(

@@ -69,7 +69,7 @@ class NcclTransport:
 
     def receive(self, peer: int) -> PendingTransfer:
         """Blocks until the peer's host has reached its send. The checker proves that every program allows that."""
-        message = self._headers.receive(peer).result().note.allocate(self._device)
+        message = self._headers.receive(peer).result().metadata.allocate(self._device)
         return _Queued([self._from[peer].recv([part], _SENDER, 0) for part in payload(message)], message)
 
     def close(self) -> None:

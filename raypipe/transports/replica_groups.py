@@ -15,7 +15,7 @@ from raypipe.transports.nccl import nccl_group
 
 
 class ReplicaGroup(Protocol):
-    def add_up(self, tensor: Tensor) -> PendingTransfer:
+    def all_reduce(self, tensor: Tensor) -> PendingTransfer:
         """Start to replace `tensor` by its sum over the team. All call this in one order, and get the same bits."""
 
 
@@ -28,9 +28,9 @@ class CollectiveReplicaGroup:
         if nccl:
             self._device = nccl_group(dist.PrefixStore("nccl", wiring.store), wiring.stage, wiring.stages)
             # NCCL connects at its first operation, which blocks the host.
-            self.add_up(torch.zeros(1, device=wiring.device)).result()
+            self.all_reduce(torch.zeros(1, device=wiring.device)).result()
 
-    def add_up(self, tensor: Tensor) -> PendingTransfer:
+    def all_reduce(self, tensor: Tensor) -> PendingTransfer:
         return _Reducing((self._device if tensor.is_cuda else self._host).allreduce([tensor]))
 
 
@@ -56,7 +56,7 @@ class MessageReplicaGroup:
     member: int
     size: int
 
-    def add_up(self, tensor: Tensor) -> PendingTransfer:
+    def all_reduce(self, tensor: Tensor) -> PendingTransfer:
         own, device = tensor.clone(), tensor.device
         others = [peer for peer in range(self.size) if peer != self.member]
         sends = [self.transport.send(peer, Message({"part": own})) for peer in others]

@@ -16,7 +16,7 @@ from raypipe.runtime.autoscaler import Limits, NodeType
 from raypipe.runtime.cluster import Cluster
 from raypipe.runtime.reservation import check_room
 from raypipe.runtime.resources import stage_resources, with_devices
-from raypipe.trainer.validation import validate_config
+from raypipe.trainer import validation
 from tests import reference
 from tests.cluster.nodes import Nodes
 from tests.commands import finish, write_config
@@ -40,7 +40,7 @@ def test_cluster_yaml_passes_rays_schema_and_keeps_its_promises():
 def test_the_rayjob_asks_for_no_more_than_its_pods_have():
     spec = yaml.safe_load((ROOT / "examples/rayjob.yaml").read_text())["spec"]
     config, (group,) = (
-        validate_config(load_config(None, shlex.split(spec["entrypoint"])[2:])),
+        validation.validate_config(load_config(None, shlex.split(spec["entrypoint"])[2:])),
         spec["rayClusterSpec"]["workerGroupSpecs"],
     )
     assert config.workers <= group["maxReplicas"] * int(

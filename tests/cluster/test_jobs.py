@@ -40,7 +40,7 @@ def test_jobs_train_sweep_fail_and_resume_and_their_results_outlive_them(setting
         finish(nodes.job("stop", "first"))
         log = finish(first)
         assert f"so {out} on this node takes its place" in log and "\x1b[2K" not in log and "Traceback" not in log
-        (saved,) = CheckpointStore(out / "checkpoints").whole()
+        (saved,) = CheckpointStore(out / "checkpoints").complete_steps()
         assert 0 < saved < 400
 
         (project / "notes.txt").write_text("Ray now unpacks this folder somewhere else.")

@@ -42,4 +42,4 @@ def test_no_division_of_the_sorted_rows_has_a_smaller_largest_micro_batch(length
 @given(lengths, st.integers(1, 8))
 def test_evaluation_has_every_row_once(lengths, batch):
     batching = MicroBatcher(Config(model="-", task="-", eval_batch=batch), SimpleNamespace(lengths=lengths), 1)
-    assert sorted(np.concatenate(batching.of_evaluation())) == list(range(len(lengths)))
+    assert sorted(np.concatenate(batching.split_evaluation())) == list(range(len(lengths)))

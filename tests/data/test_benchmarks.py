@@ -57,7 +57,7 @@ FILES = [
 def rows(file, preset, task=None, key="data.train"):
     config = validate_config(load_config({"model": "-", "task": task, "data.preset": preset}, needs=None))
     source = FileSource(file, find_files(key, str(DATA / file)))
-    return [values for _, values in RowReader(config, TASKS[config.task].forms).rows(source, [])]
+    return [values for _, values in RowReader(config, TASKS[config.task].row_formats).rows(source, [])]
 
 
 @pytest.mark.parametrize(("file", "preset", "count"), FILES)

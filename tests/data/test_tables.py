@@ -29,7 +29,7 @@ def read(tmp_path_factory):
 
     def rows(content, name="a.csv", task="classification", encoding="utf-8", **data):
         (folder / name).write_bytes(content.encode(encoding))
-        reader = RowReader(load_config({"model": "-", "task": task, "data": data}, needs=None), TASKS[task].forms)
+        reader = RowReader(load_config({"model": "-", "task": task, "data": data}, needs=None), TASKS[task].row_formats)
         found = reader.rows(FileSource(name, [folder / name]), [])
         return [tuple(values[role] for role in ("text", "text_pair", "label") if role in values) for _, values in found]
 

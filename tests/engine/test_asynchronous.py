@@ -183,8 +183,8 @@ def test_a_stage_holds_the_versions_that_its_algorithm_needs_and_no_more(
     def watch(pipeline):
         for index, stage in enumerate(pipeline.stages):
             (bundle,), name = stage.updater.bundles, f"model.layers.{index}.mlp.up_proj.weight"
-            for op, action in stage.worker._actions.items():
-                stage.worker._actions[op] = counting(action, index, bundle, name)
+            for op, action in stage.executor._actions.items():
+                stage.executor._actions[op] = counting(action, index, bundle, name)
 
     def counting(action, index, bundle: ParamGroup, name):
         def counted(*arguments):
@@ -200,7 +200,10 @@ def test_a_stage_holds_the_versions_that_its_algorithm_needs_and_no_more(
     run(settings, observed(watch))
     assert held == most
     algorithm = ASYNC_ALGORITHMS[alg]
-    assert most == [1 + algorithm.copies(depth, agg, algorithm.keeps(bool(changes))) for depth in (3, 2, 1, 0)]
+    assert most == [
+        1 + algorithm.max_weight_copies(depth, agg, algorithm.keeps_forward_weights(bool(changes)))
+        for depth in (3, 2, 1, 0)
+    ]
 
 
 @pytest.mark.parametrize(("alg", "changes"), [("stale_ws", {}), ("msnag", {"log_gap": True}), ("stale", {})])
@@ -221,7 +224,7 @@ def test_each_stage_logs_its_staleness_and_gap(settings_for, alg, changes):
 @pytest.mark.parametrize(("alg", "optimizer"), [("aggmsnag_ws_ga", "nadamw"), ("stale_ga", "sgd"), ("2bw", "adamw")])
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(settings_for, alg, optimizer):
     def fail_after_the_checkpoint(pipeline):
-        worker = pipeline.stages[0].worker
+        worker = pipeline.stages[0].executor
         stretches = iter([worker.run, lambda *_: 1 / 0])
         worker.run = lambda *arguments: next(stretches)(*arguments)
 
@@ -236,4 +239,4 @@ def test_nothing_is_left_over_once_the_pipeline_has_drained(settings_for):
     run(case(settings_for, "aggmsnag_ws_ga", stages=3)[0], pipeline)
     for stage in pipeline.stages:
         assert not any(bundle.used or bundle.spare or bundle.sums or bundle.apart for bundle in stage.updater.bundles)
-        assert not (stage.updater._loans or stage.updater._tallies or stage.worker.backlog._by_weight)
+        assert not (stage.updater._loans or stage.updater._tallies or stage.executor.backlog._by_weight)

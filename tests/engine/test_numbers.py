@@ -169,8 +169,8 @@ def test_a_step_asks_the_device_for_no_value(settings_for, rows):
         for stage in pipeline.stages:
             stage.optimizer.step = guarded(stage.optimizer.step)
             stage.meter.end_step = guarded(stage.meter.end_step)
-            stage.worker._actions = {
-                op: action if op == "forward" else guarded(action) for op, action in stage.worker._actions.items()
+            stage.executor._actions = {
+                op: action if op == "forward" else guarded(action) for op, action in stage.executor._actions.items()
             }
 
     def guarded(function):

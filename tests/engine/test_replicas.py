@@ -43,9 +43,9 @@ def test_the_first_bucket_leaves_before_the_last_gradient_is_computed(settings_f
         stage = pipeline.stages[0]
 
         class Team:
-            def add_up(self, tensor, team=stage.replicas._team):
+            def all_reduce(self, tensor, team=stage.replicas._team):
                 missing.append(sum(each.grad is None for each in stage.trained.values()))
-                return team.add_up(tensor)
+                return team.all_reduce(tensor)
 
         stage.replicas._team = Team()
 

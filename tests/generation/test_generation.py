@@ -55,10 +55,10 @@ def test_the_tokens_are_those_of_generate(tmp_path, monkeypatch, task, kind, sea
     if layout.get("cuts"):
         graph = job_of(settings | {"cuts": None}).graph
         settings["cuts"] = [graph.units[index].name for index in graph.cut_points]
-    widths, inputs = [], SegmentDecoder._inputs
+    widths, inputs = [], SegmentDecoder._model_inputs
     key = "decoder_input_ids" if task == "seq2seq" else "input_ids"
     monkeypatch.setattr(
-        SegmentDecoder, "_inputs", lambda self: widths.append(inputs(self)[key].shape[1]) or inputs(self)
+        SegmentDecoder, "_model_inputs", lambda self: widths.append(inputs(self)[key].shape[1]) or inputs(self)
     )
     lines, expected = predictions(evaluate(settings)), expected_tokens(settings)
     assert [line["tokens"] for line in lines] == expected

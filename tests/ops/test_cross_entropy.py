@@ -32,7 +32,7 @@ def test_chunks_give_the_whole_loss(monkeypatch, tail, chunk, smoothing):
     logits = TAILS[tail](LazyLogits.of(*leaves, WeightGradQueue()))
     assert isinstance(logits, LazyLogits) == (tail != "not elementwise")
     loss = module.cross_entropy(logits, positions, targets, 0.25, smoothing, count_hits=True)
-    assert loss.hits == 3
+    assert loss.correct == 3
     loss.objective.backward()
     torch.testing.assert_close(loss.total, whole.detach())
     torch.testing.assert_close([leaf.grad for leaf in leaves], list(expected))

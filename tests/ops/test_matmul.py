@@ -64,11 +64,11 @@ def test_the_moment_of_a_weight_pass_changes_no_bit_even_if_the_weight_is_also_u
         layer, backlog = nn.Linear(8, 8), WeightGradQueue()
         accumulate_in_place(layer, backlog)
         for micro, x in enumerate(torch.randn(6, 5, 8)):
-            with backlog.holding(micro if waits else None):
+            with backlog.deferring(micro if waits else None):
                 (F.linear(layer(x), layer.weight) if micro % 3 == 2 else layer(x)).square().sum().backward()
             assert micro or (layer.weight.grad is None) == waits
         for micro in reversed(range(6)):
-            backlog.finish(micro)
+            backlog.flush(micro)
         return layer.weight.grad
 
     assert torch.equal(gradient(waits=True), gradient(waits=False))

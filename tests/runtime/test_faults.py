@@ -42,10 +42,10 @@ def test_an_exception_in_a_middle_stage_is_reported_at_once_and_ends_every_actor
         actor_pipeline(load_config(settings), {"CPU": 0.25}, print) as pipeline,
     ):
         run(settings, pipeline)
-        pipeline.each(break_a_layer)
+        pipeline.run_on_stages(break_a_layer)
         assert len(stage_processes()) == 3
         started = time.monotonic()
-        pipeline.each(lambda stage: stage.train(range(1, 100)))
+        pipeline.run_on_stages(lambda stage: stage.train(range(1, 100)))
     assert str(caught.value) == "Stage 1 failed: ArithmeticError: the layer gave up"
     assert time.monotonic() - started < 30, "the driver waited for the blocked stages"
     wait_until(lambda: not stage_processes())

@@ -12,8 +12,8 @@ import raypipe
 from raypipe.engine.pipeline import LocalPipeline
 from tests import reference, samples, zoo
 from tests.engine.test_adapters import LORA, assert_follows_peft
-from tests.generation.test_generation import BEAMS, expected_tokens, lively
 from tests.engine.test_precision import assert_follows_autocast
+from tests.generation.test_generation import BEAMS, expected_tokens, lively
 from tests.harness import assert_matches, assert_same_weights, evaluate, predictions, run, weights
 from tests.unflushed import PARTS, assert_follows_replay, case
 
@@ -94,7 +94,7 @@ def test_raypipe_itself_never_waits_for_the_device_during_steps(settings_for, ro
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            pipeline.each(lambda stage: stage.train(range(1, 4)))
+            pipeline.run_on_stages(lambda stage: stage.train(range(1, 4)))
             torch.ones(1, device="cuda").item()  # shows that a sync would be noticed
         finally:
             torch.cuda.set_sync_debug_mode("default")

@@ -25,7 +25,7 @@ COMMON = {"cuts": ["transformer.h.1", "lm_head"], "steps": 40, "checkpoint": {"e
 
 def on_load(monkeypatch, pipeline, method):
     load = pipeline.load
-    monkeypatch.setattr(pipeline, "load", lambda *arguments: (load(*arguments), pipeline.each(method)))
+    monkeypatch.setattr(pipeline, "load", lambda *arguments: (load(*arguments), pipeline.run_on_stages(method)))
 
 
 def at_step(step, action):
@@ -56,7 +56,7 @@ def test_a_signal_saves_the_step_under_way(actors, settings_for, rows, monkeypat
         with pytest.raises(error):
             run(settings, actors(2))
     assert signal.signal(number, before) is signal.default_int_handler
-    (saved,) = CheckpointStore(Path(settings["out"], "checkpoints")).whole()
+    (saved,) = CheckpointStore(Path(settings["out"], "checkpoints")).complete_steps()
     assert saved in (7, 8) and len(pd.read_parquet(f"{settings['out']}/steps.parquet")) == saved
     undisturbed = run(settings_for("gpt2-dropout", rows, **COMMON))
     assert_same_weights(run(settings, actors(2)).path / "model", weights(undisturbed.path / "model"), tolerance=0)
@@ -68,7 +68,7 @@ def test_only_a_synchronous_run_saves_on_a_timer_and_that_changes_no_bit(actors,
     common = COMMON | {"alg": alg, "checkpoint": {"every": 1000, "keep": "all", "minutes": 1e-6}}
     on_load(monkeypatch, actors(2), at_step(3, lambda stage: time.sleep(1)))
     result, undisturbed = (run(settings_for("gpt2-dropout", rows, **common), each) for each in (actors(2), None))
-    assert (len(CheckpointStore(result.path / "checkpoints").whole()) > 1) == (alg == "1f1b")
+    assert (len(CheckpointStore(result.path / "checkpoints").complete_steps()) > 1) == (alg == "1f1b")
     assert list(result.steps["step"]) == list(range(1, 41))
     assert_same_weights(result.path / "model", weights(undisturbed.path / "model"), tolerance=0)
 

@@ -31,13 +31,13 @@ def test_random_delays_change_no_bit(actors, settings_for, monkeypatch, stages, 
     prompt = run(case(settings_for, alg, "t5", stages, transport=transport)[0], pipeline)
 
     def delay(stage):
-        link, draws = stage.worker.transport, random.Random(stage.index)
+        link, draws = stage.executor.transport, random.Random(stage.index)
         for name in ("send", "receive"):
             method = getattr(link, name)
             setattr(link, name, lambda *a, method=method: time.sleep(draws.choice([0, 0, 0.002, 0.02])) or method(*a))
 
     load = pipeline.load
-    monkeypatch.setattr(pipeline, "load", lambda *arguments: (load(*arguments), pipeline.each(delay)))
+    monkeypatch.setattr(pipeline, "load", lambda *arguments: (load(*arguments), pipeline.run_on_stages(delay)))
     late = run(case(settings_for, alg, "t5", stages, transport=transport)[0], pipeline)
     assert_same_weights(late.path / "model", weights(prompt.path / "model"), tolerance=0)
     assert list(late.steps["loss"]) == list(prompt.steps["loss"])

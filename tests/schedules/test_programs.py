@@ -48,14 +48,16 @@ def test_a_training_program_runs_each_pass_once_and_never_deadlocks(plan):
             assert Counter((each.segment, each.micro) for each in instructions if each.op is op) == wanted
         last = {(each.op, each.segment, each.micro): at for at, each in enumerate(instructions)}
         split = [(each.segment, each.micro) for each in instructions if each.op is Op.BACKWARD and each.split]
-        assert Counter(split) == Counter((each.segment, each.micro) for each in instructions if each.op is Op.WEIGHTS)
+        assert Counter(split) == Counter(
+            (each.segment, each.micro) for each in instructions if each.op is Op.WEIGHT_GRADS
+        )
         assert all(last[Op.FORWARD, *trip] < last[Op.BACKWARD, *trip] for trip in wanted)
-        assert all(last[Op.BACKWARD, *trip] < last[Op.WEIGHTS, *trip] for trip in split)
+        assert all(last[Op.BACKWARD, *trip] < last[Op.WEIGHT_GRADS, *trip] for trip in split)
         if plan.replicas > 1:
             assert (
                 max(last[Op.BACKWARD, *trip] for trip in wanted)
-                < last[Op.SHARE, None, None]
-                < last[Op.GATHER, None, None]
+                < last[Op.START_ALL_REDUCE, None, None]
+                < last[Op.WAIT_ALL_REDUCE, None, None]
             )
         assert [each.op for each in instructions].count(Op.STEP) == 1
         assert instructions[-1].op is Op.STEP
@@ -118,10 +120,10 @@ def test_the_checker_catches_a_deadlock_a_mix_up_and_a_lost_parcel():
 )
 def test_the_simulator_gives_the_published_idle_time(schedule, placement, idle, in_flight):
     def seconds(each):
-        return {Op.FORWARD: 1, Op.BACKWARD: 2 - each.split, Op.WEIGHTS: 1}.get(each.op, 0)
+        return {Op.FORWARD: 1, Op.BACKWARD: 2 - each.split, Op.WEIGHT_GRADS: 1}.get(each.op, 0)
 
     def memory(each):
-        change = {Op.FORWARD: 1, Op.BACKWARD: each.split - 1, Op.WEIGHTS: -1}.get(each.op, 0)
+        change = {Op.FORWARD: 1, Op.BACKWARD: each.split - 1, Op.WEIGHT_GRADS: -1}.get(each.op, 0)
         return change, change
 
     instructions = [timed.instruction for timed in training_timeline(chain(placement, schedule, 8))]

@@ -39,7 +39,7 @@ def test_draws_follow_the_seed_and_the_epoch_and_evaluations_do_not(job, task):
     assert inputs(0, 1) != inputs(1, 1)
     assert inputs(0, 0) == inputs(1, 0)
     rows, sequences = job(task).train, drawn(job(task))
-    assert [(each["labels"] != -100).sum() for each in sequences] == list(rows.labels)
+    assert [(each["labels"] != -100).sum() for each in sequences] == list(rows.label_counts)
     assert all(len(each["input_ids"]) <= length for each, length in zip(sequences, rows.lengths, strict=True))
     assert rows.lengths.max() == 102
 

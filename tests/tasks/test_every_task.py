@@ -58,7 +58,7 @@ def plain_rows(settings, key, count, seed):
 
 def test_the_names_that_are_checked_early_are_those_of_the_tasks():
     assert set(TASK_NAMES) == set(TASKS) == set(samples.KINDS)
-    assert set(PACKING_TASKS) == {name for name, kind in TASKS.items() if "data.pack" in kind.options}
+    assert set(PACKING_TASKS) == {name for name, kind in TASKS.items() if "data.pack" in kind.task_settings}
 
 
 @pytest.mark.parametrize("task", TASKS)

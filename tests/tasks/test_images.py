@@ -67,7 +67,7 @@ def test_evaluation_resizes_crops_and_scales_as_the_models_processor_does(kind):
 def test_only_the_first_stage_decodes_pictures_and_only_the_last_reads_labels(settings):
     batches = []
     run(settings | {"segments": 2, "steps": 1}, observed(lambda pipeline: batches.extend(
-        next(stage.feed.training(range(1, 2))).micro_batches[0] for stage in pipeline.stages
+        next(stage.loader.training(range(1, 2))).micro_batches[0] for stage in pipeline.stages
     )))  # fmt: skip
     assert [(isinstance(each.inputs["pixel_values"], Ghost), bool(each.labels)) for each in batches] == [
         (False, False),

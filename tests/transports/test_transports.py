@@ -37,16 +37,16 @@ def connected(make, stages, links):
 def messages():
     torch.manual_seed(0)
     return [
-        Message({"a": torch.randn(3, 5), (1, 2): torch.randn(4, 6).T[1:]}, note={"shapes": [1, 2]}),
+        Message({"a": torch.randn(3, 5), (1, 2): torch.randn(4, 6).T[1:]}, metadata={"shapes": [1, 2]}),
         Message({}),
         Message({"scalar": torch.tensor(2.5, dtype=torch.float64), "empty": torch.empty(0, 7)}),
         Message({"mask": torch.rand(9) > 0.5, "half": torch.randn(5).bfloat16(), "ids": torch.arange(6).expand(2, 6)}),
-        Message({"one": torch.randn(4, 4)[:1, 2], "large": torch.randn(1_000_003)}, note="x" * 100_000),
+        Message({"one": torch.randn(4, 4)[:1, 2], "large": torch.randn(1_000_003)}, metadata="x" * 100_000),
     ]
 
 
 def assert_same(received, sent):
-    assert received.note == sent.note
+    assert received.metadata == sent.metadata
     torch.testing.assert_close(received.tensors, sent.tensors, rtol=0, atol=0)
 
 
@@ -63,7 +63,7 @@ def test_shapes_and_dtypes_may_change_with_every_message_in_both_directions(make
 def test_gloo_delivers_messages_of_every_size_around_that_of_its_first_frame():
     sender, receiver = connected(GlooTransport, 2, {(0, 1)})
     for data, note in [*((size, 0) for size in range(2040, 2056)), *((8, size) for size in range(3700, 4200))]:
-        sent = Message({"x": torch.randint(256, (data,), dtype=torch.uint8)}, note="x" * note)
+        sent = Message({"x": torch.randint(256, (data,), dtype=torch.uint8)}, metadata="x" * note)
         sender.send(1, sent)
         assert_same(receiver.receive(0).result(), sent)
 
@@ -97,7 +97,7 @@ class ThreadedPipeline(LocalPipeline):
         ends = connected(nccl_on_gloo, plan.stages, links)
         self.stages = [Stage(job, plan, index, CPU, end) for index, end in enumerate(ends)]
 
-    def each(self, method, watch=None):
+    def run_on_stages(self, method, watch=None):
         with ThreadPoolExecutor(len(self.stages)) as threads:
             results = list(threads.map(lambda stage: run_blocking(method(stage)), self.stages))
         if watch:
