@@ -20,8 +20,8 @@ _CONTEXT = 64
 _BORDERS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\w)"))
 
 
-def file_text(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
+def file_text(path: Path, encoding: str | None = None) -> Iterator[str]:
+    with open_text(path, encoding) as file:
         yield from iter(partial(file.read, _PIECE), "")
 
 

@@ -24,10 +24,10 @@ _UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|
 _OTHER_SCRIPT = re.compile(rb"[\xc0-\xff]{5}|[\x80-\xff]{8}")
 
 
-def open_text(path: Path) -> IO[str]:
+def open_text(path: Path, encoding: str | None = None) -> IO[str]:
     """Open `path` for reading, with every line ending as "\\n". A file that may be misread is refused."""
     try:
-        return io.TextIOWrapper(_open_bytes(path), encoding=_encoding(path))
+        return io.TextIOWrapper(_open_bytes(path), encoding=encoding or _encoding(path))
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise ConfigError(f"{path} can't be read: {reason}. Check the file, or copy it again.") from None
