@@ -434,6 +434,7 @@ def report(folder, sweeps, **options):
 
 
 case("report-one-trial", report, ["format-1/sweep"], plots="none")
+case("report-sweeps", report, ["release-ba2e14d/sweeps/finished", "release-ba2e14d/sweeps/unfinished"], by="alg")
 
 
 # Real actors

@@ -36,7 +36,7 @@ def record(folder, checkout, pattern):
     environment = os.environ | {"PYTHONPATH": str(checkout.resolve()), "HF_HUB_OFFLINE": "1"}
     environment.pop("RAY_ADDRESS", None)
     command = [sys.executable, "-B", str(HERE / "cases.py"), str(folder.resolve()), pattern]
-    return subprocess.run(command, env=environment).returncode
+    return subprocess.run(command, env=environment, cwd=checkout).returncode  # Ray's actors import from there first
 
 
 def differences(before, after, place=()):
