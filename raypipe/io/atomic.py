@@ -1,4 +1,4 @@
-"""Writing files so that a reader, or a crash, never meets half of one; and where caches live."""
+"""Writing files and folders so that neither a reader nor a crash ever meets half of one."""
 
 import json
 import os
@@ -12,17 +12,18 @@ from typing import Any
 from raypipe.io.storage import Location, cache_folder, copy_file, copy_tree, remove_tree
 
 PARTIAL_SUFFIX = ".partial"
+"""The suffix of scratch files and folders. What a crash leaves under such a name is safe to ignore."""
 
 
 @contextmanager
 def atomic_write(path: Location) -> Iterator[Path]:
     """Yield a local scratch path, and move what was written there to `path` if the block succeeds."""
-    name = f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
-    scratch = path.with_name(name) if isinstance(path, Path) else cache_folder("spools") / name
+    scratch_folder = path.parent if isinstance(path, Path) else cache_folder("uploads")
+    scratch = scratch_folder / f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
     try:
         yield scratch
         if isinstance(path, Path):
-            flush(scratch)
+            _sync_to_disk(scratch)
             scratch.replace(path)
         else:
             copy_file(scratch, path)
@@ -30,23 +31,24 @@ def atomic_write(path: Location) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def flush(path: Path) -> None:
-    """Return once the file's content is on the disk."""
+def _sync_to_disk(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
 
 
 def write_text(path: Location, text: str) -> None:
+    """Write `text` to `path` atomically, in UTF-8."""
     with atomic_write(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Location, content: Any) -> None:
+    """Write `content` to `path` atomically, as indented JSON."""
     write_text(path, json.dumps(content, indent=2) + "\n")
 
 
 def make_empty_folder(path: Location) -> Location:
-    """Create `path` empty, discarding what an interrupted attempt left there."""
+    """Create `path` empty and return it, discarding what an interrupted attempt left there."""
     remove_tree(path)
     path.mkdir(parents=True)
     return path
@@ -66,6 +68,6 @@ def atomic_folder(folder: Location) -> Iterator[tuple[Location, Path]]:
         remove_tree(folder)
         scratch.rename(folder)
     else:
-        with TemporaryDirectory(dir=cache_folder("spools")) as local:
-            yield make_empty_folder(folder), Path(local)
-            copy_tree(Path(local), folder)
+        with TemporaryDirectory(dir=cache_folder("uploads")) as local_folder:
+            yield make_empty_folder(folder), Path(local_folder)
+            copy_tree(Path(local_folder), folder)

@@ -8,28 +8,37 @@ from pathlib import Path
 from typing import Any
 
 from raypipe.errors import ConfigError
-from raypipe.io.storage import Location, Remote, locate
+from raypipe.io.storage import Location, LocationName, locate
 
-_COPY = re.compile(r'[^"]*/runtime_resources/working_dir_files/[^/"]+')
+_JOB_FOLDER = re.compile(r'[^"]*/runtime_resources/working_dir_files/[^/"]+')
 
 
-def output_location(name: "str | os.PathLike[str] | Remote") -> Location:
-    """Where results of that name are kept: never in the temporary copy, which Ray deletes."""
-    place, job = locate(name), _COPY.match(os.getcwd())
-    if not isinstance(place, Path) or job is None or not place.is_relative_to(Path(job[0]).parents[2]):
-        return place
-    if not place.is_relative_to(job[0]):
+def output_location(name: LocationName) -> Location:
+    """Return the location for results of that name. It is never in a job's temporary folder, which Ray deletes."""
+    location = locate(name)
+    match = _JOB_FOLDER.match(os.getcwd())
+    if match is None or not isinstance(location, Path):
+        return location
+
+    job_folder = Path(match[0])
+    ray_session_folder = job_folder.parents[2]
+    if not location.is_relative_to(ray_session_folder):
+        return location
+    if not location.is_relative_to(job_folder):
         raise ConfigError(f"{name} is in Ray's temporary folder, which is deleted. Name an absolute folder or a URI.")
-    kept = Path.home() / "raypipe-results" / place.relative_to(job[0])
+
+    substitute = Path.home() / "raypipe-results" / location.relative_to(job_folder)
     print(
-        f"Warning: {name} is in the job's temporary folder, which Ray deletes, so {kept} on this node takes its place. "
-        "To choose for yourself, name an absolute folder or a URI.",
+        f"Warning: {name} is in the job's temporary folder, which Ray deletes, so {substitute} on this node takes its "
+        "place. To choose for yourself, name an absolute folder or a URI.",
         file=sys.stderr,
         flush=True,
     )
-    return kept
+    return substitute
 
 
-def without_job_folder(setting: Any) -> Any:
-    """The value of a setting in a form that is the same for each submission of a job."""
-    return json.loads(_COPY.sub(".", json.dumps(setting))) if "working_dir_files" in str(setting) else setting
+def without_job_folder(value: Any) -> Any:
+    """Return a setting's value with "." for the job's temporary folder, so that it is the same at each submission."""
+    if "working_dir_files" not in str(value):
+        return value
+    return json.loads(_JOB_FOLDER.sub(".", json.dumps(value)))

@@ -1,108 +1,143 @@
-"""Keeping a second command out of a folder while the first is alive, and no longer."""
+"""Locks between processes: one for each output folder, and one for each entry of the cache.
 
-import fcntl
+A lock keeps others out while its holder is alive, and no longer.
+"""
+
+import itertools
 import os
 import threading
 import time
 import uuid
-from contextlib import suppress
-from itertools import count
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+from filelock import lock_descriptor
 
 from raypipe.errors import RunError
 from raypipe.io.atomic import write_text
-from raypipe.io.storage import Location, Remote
+from raypipe.io.digests import fingerprint
+from raypipe.io.object_store import ObjectPath
+from raypipe.io.storage import Location, cache_folder
 
 LEASE_FILE = "lease"
-_BEAT_SECONDS = 2.0
-_SILENT_BEATS = 4
+_HEARTBEAT_SECONDS = 2.0
+_MISSED_HEARTBEATS = 4
+"""A lease that misses this many heartbeats in a row has expired."""
 
 
-class KernelLock:
-    """On the folder itself, so it writes nothing, and dies with the process."""
+@contextmanager
+def cache_lock(*key: Any) -> Iterator[None]:
+    """Wait until no other process that shares this cache holds the lock for `key`, and hold it for the block."""
+    lock_path = cache_folder("locks") / fingerprint(key)
+    with lock_path.open("ab") as file:
+        with suppress(OSError):  # Some shared file systems have no locks, and the cache is correct without them.
+            lock_descriptor(file.fileno())
+        yield
+
+
+class DirectoryLock:
+    """The lock on a local folder, which the kernel releases if the process dies.
+
+    It is taken on the directory itself and not on a lock file, so it writes nothing and works on a read-only folder.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._descriptor: int | None = None
 
     def acquire(self) -> bool:
-        """Whether the folder was free."""
+        """Take the lock without waiting. Return False if another command holds it."""
         if self._descriptor is None:
             self._descriptor = os.open(self._folder, os.O_RDONLY)
-            try:
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not lock_descriptor(self._descriptor, blocking=False):
                 self.release()
                 return False
         return True
 
     def ensure_held(self) -> None:
-        """It can't be lost."""
+        """Do nothing: unlike a lease, this lock can't be lost."""
 
     def release(self) -> None:
+        """Give up the lock, if it is held."""
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
 
 class Lease:
-    """An object store has no locks. The holder keeps rewriting an object, and one that stays the same is a dead one's.
+    """The lock on a folder in an object store, which has no locks of its own.
 
-    No clocks are compared. A holder that was merely suspended learns at its next `hold` that it has been replaced.
+    The holder keeps rewriting one object. If that object stays the same for a while, its holder is taken to be dead, so
+    no clocks are compared. A holder that was only suspended learns at its next `ensure_held` that it was replaced.
     """
 
-    def __init__(self, folder: Remote) -> None:
-        self._file, self._token = folder / LEASE_FILE, uuid.uuid4().hex
-        self._found: str | None = None
+    def __init__(self, folder: ObjectPath) -> None:
+        self._file = folder / LEASE_FILE
+        self._token = uuid.uuid4().hex
+        self._first_content: str | None = None  # What `acquire` first read from the lease object.
         self._released = threading.Event()
-        self._beating: threading.Thread | None = None
+        self._heartbeat: threading.Thread | None = None
 
     def acquire(self) -> bool:
-        """Whether the folder was free. This writes nothing."""
-        if self._found is not None:
-            return self._read() in (self._found, "") or self._is_mine()
-        self._found = self._read()
-        for _ in range(_SILENT_BEATS if self._found else 0):
-            time.sleep(_BEAT_SECONDS)
-            if (now := self._read()) != self._found:
-                return not now
+        """Return False if another live command holds the lease. This writes nothing: `ensure_held` does."""
+        if self._first_content is not None:
+            return self._read() in (self._first_content, "") or self._is_ours()
+
+        self._first_content = self._read()
+        if not self._first_content:
+            return True
+        for _ in range(_MISSED_HEARTBEATS):
+            time.sleep(_HEARTBEAT_SECONDS)
+            content = self._read()
+            if content != self._first_content:
+                was_released = not content
+                return was_released
         return True
 
     def ensure_held(self) -> None:
-        """Call this before writing to the folder."""
-        if not (self._is_mine() if self._beating else self.acquire()):
+        """Start or confirm the lease, or raise a `RunError` if it is lost. Call this before writing to the folder."""
+        may_write = self.acquire() if self._heartbeat is None else self._is_ours()
+        if not may_write:
             raise RunError(f"Another command has taken over {self._file.parent}, so this one stops.")
-        if self._beating is None:
+        if self._heartbeat is None:
             write_text(self._file, f"{self._token} 0")
-            self._beating = threading.Thread(target=self._beat, name="raypipe-lease", daemon=True)
-            self._beating.start()
+            self._heartbeat = threading.Thread(target=self._renew_until_released, name="raypipe-lease", daemon=True)
+            self._heartbeat.start()
 
     def release(self) -> None:
+        """Stop renewing the lease, and remove its object unless another command has taken over."""
         self._released.set()
-        if self._beating is not None:
-            self._beating.join()
+        if self._heartbeat is not None:
+            self._heartbeat.join()
             with suppress(OSError):
-                if self._is_mine():
+                if self._is_ours():
                     self._file.unlink()
 
-    def _beat(self) -> None:
-        for number in count(1):
-            if self._released.wait(_BEAT_SECONDS):
+    def _renew_until_released(self) -> None:
+        for renewal in itertools.count(1):
+            if self._released.wait(_HEARTBEAT_SECONDS):
                 return
             with suppress(OSError):
-                if not self._is_mine():
+                if not self._is_ours():
                     return
-                write_text(self._file, f"{self._token} {number}")
+                write_text(self._file, f"{self._token} {renewal}")
 
-    def _is_mine(self) -> bool:
+    def _is_ours(self) -> bool:
         return self._read().startswith(self._token)
 
     def _read(self) -> str:
+        """Return the content of the lease object, or "" if there is none."""
         try:
-            return self._file.read_bytes().decode(errors="replace")
+            with self._file.open("rb", seekable=False) as stream:
+                return stream.read().decode(errors="replace")
         except FileNotFoundError:
             return ""
 
 
-def folder_lock(folder: Location) -> KernelLock | Lease:
-    return KernelLock(folder) if isinstance(folder, Path) else Lease(folder)
+def make_folder_lock(folder: Location) -> DirectoryLock | Lease:
+    """Return the kind of lock that suits `folder`, not yet acquired."""
+    if isinstance(folder, Path):
+        return DirectoryLock(folder)
+    return Lease(folder)

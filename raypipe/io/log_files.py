@@ -1,35 +1,47 @@
-"""Files that grow, such as logs. An object can't be appended to, so those of a remote run are written here and sent."""
+"""Files of a run that grow, such as logs and TensorBoard events."""
 
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from raypipe.io.storage import Location, Remote, cache_folder, copy_file
+from raypipe.io.storage import Location, cache_folder, copy_file
 
 
 class LogFiles:
+    """Gives local files to append to, for a folder that may be in an object store.
+
+    An object can't be appended to, so the logs of a remote folder are written on this node, and `upload` sends them.
+    """
+
     def __init__(self, folder: Location) -> None:
-        self._folder, self._sent = folder, dict[str, int]()
+        self._folder = folder
         self._scratch: TemporaryDirectory[str] | None = None
+        self._uploaded_bytes: dict[str, int | None] = {}  # By name, and None before a file's first upload.
 
     def local_path(self, name: str) -> Path:
-        """The local file to append to. `name` is relative to the folder."""
+        """Return the local file to append to for `name`, which is relative to the folder."""
         if isinstance(self._folder, Path):
             path = self._folder / name
         else:
-            self._scratch = self._scratch or TemporaryDirectory(dir=cache_folder("spools"))
-            path = Path(self._scratch.name, name)
-            if name not in self._sent and (self._folder / name).is_file():
-                copy_file(self._folder / name, path)
-            self._sent.setdefault(name, -1)
+            path = self._scratch_path(name)
+            if name not in self._uploaded_bytes:
+                if (self._folder / name).is_file():  # A resumed run continues its logs.
+                    copy_file(self._folder / name, path)
+                self._uploaded_bytes[name] = None
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
     def upload(self) -> None:
-        """Those that have grown. A log that can't be sent must not end the run."""
-        for name, size in list(self._sent.items()):
-            assert self._scratch is not None and isinstance(self._folder, Remote)
+        """Upload the files that have grown. Errors are ignored: a log that can't be sent must not end the run."""
+        for name, uploaded_bytes in list(self._uploaded_bytes.items()):
+            path = self._scratch_path(name)
             with suppress(OSError):
-                if (now := (path := Path(self._scratch.name, name)).stat().st_size) != size:
+                size = path.stat().st_size
+                if size != uploaded_bytes:
                     copy_file(path, self._folder / name)
-                    self._sent[name] = now
+                    self._uploaded_bytes[name] = size
+
+    def _scratch_path(self, name: str) -> Path:
+        if self._scratch is None:
+            self._scratch = TemporaryDirectory(dir=cache_folder("uploads"))
+        return Path(self._scratch.name, name)

@@ -1,10 +1,12 @@
-"""Places that hold a run: a folder on a disk, or one in an object store, which pyarrow's file systems reach."""
+"""Locations: files and folders that are on a file system or in an object store.
+
+`locate` turns a path or a URI into a `Location`. Both kinds have the methods of `pathlib.Path`, so most code need not
+know which it holds. The functions here add what `shutil` offers for local paths only.
+"""
 
 import os
 import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, TypeGuard
 from urllib.parse import unquote, urlsplit
 
@@ -12,72 +14,14 @@ import pyarrow as pa
 import pyarrow.fs
 
 from raypipe.errors import ConfigError
+from raypipe.io.object_store import SCHEMES, ObjectPath
 from raypipe.messages import first_line
 
-_SCHEMES = ("s3", "gs", "gcs")
-
-
-@dataclass(frozen=True)
-class Remote:
-    """A place in an object store. It offers as much of `pathlib.Path` as a run needs."""
-
-    scheme: str
-    key: str
-    """The bucket, and the path in it."""
-    query: str
-    system: Any = field(compare=False, repr=False)
-
-    def __str__(self) -> str:
-        return f"{self.scheme}://{self.key}{'?' * bool(self.query)}{self.query}"
-
-    def __truediv__(self, name: str) -> "Remote":
-        return replace(self, key=f"{self.key}/{name}")
-
-    @property
-    def name(self) -> str:
-        return PurePosixPath(self.key).name
-
-    @property
-    def parent(self) -> "Remote":
-        return replace(self, key=self.key.rpartition("/")[0] or self.key)
-
-    @property
-    def bucket(self) -> "Remote":
-        return replace(self, key=self.key.partition("/")[0])
-
-    def info(self) -> Any:
-        return self.system.get_file_info(self.key)
-
-    def exists(self) -> bool:
-        return self.info().type != pyarrow.fs.FileType.NotFound
-
-    def is_file(self) -> bool:
-        return self.info().type == pyarrow.fs.FileType.File
-
-    def is_dir(self) -> bool:
-        return self.info().type == pyarrow.fs.FileType.Directory
-
-    def iterdir(self) -> Iterator["Remote"]:
-        return (replace(self, key=each.path) for each in self.listing(recursive=False))
-
-    def listing(self, recursive: bool) -> list[Any]:
-        return list(self.system.get_file_info(pyarrow.fs.FileSelector(self.key, True, recursive)))
-
-    def read_bytes(self) -> bytes:
-        with self.system.open_input_stream(self.key, compression=None) as stream:
-            return bytes(stream.read())
-
-    def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
-        """A folder is there as soon as something is in it."""
-
-    def unlink(self, missing_ok: bool = False) -> None:
-        if not missing_ok or self.is_file():
-            self.system.delete_file(self.key)
-
-
-Location = Path | Remote
-LocationName = str | os.PathLike[str] | Remote
+Location = Path | ObjectPath
+LocationName = str | os.PathLike[str] | ObjectPath
 """What a caller may pass to name a location."""
+
+Remote = ObjectPath  # SHIM
 
 
 def is_local(location: Location) -> TypeGuard[Path]:
@@ -87,100 +31,109 @@ def is_local(location: Location) -> TypeGuard[Path]:
 
 def is_location_name(value: object) -> TypeGuard[LocationName]:
     """Return whether `value` names a file or a folder, as opposed to being an object such as a dict."""
-    return isinstance(value, str | os.PathLike | Remote)
+    return isinstance(value, str | os.PathLike | ObjectPath)
 
 
 def is_uri(name: object) -> bool:
+    """Return whether `name` has a scheme, as `s3://bucket/key` does."""
     return "://" in str(name)
 
 
-def locate(name: "str | os.PathLike[str] | Remote") -> Location:
-    """The absolute path or the remote place that `name` stands for."""
-    if isinstance(name, Remote):
+def locate(name: LocationName) -> Location:
+    """Return the absolute location that a path or a URI names. For an object store, check that the bucket is there."""
+    if isinstance(name, ObjectPath):
         return name
     if not is_uri(name):
         return Path(os.path.abspath(os.path.expanduser(name)))
-    parts = urlsplit(os.fspath(name))
-    if parts.scheme == "file":
-        return locate(unquote(parts.netloc + parts.path))
-    if "@" in parts.netloc:
+    uri = urlsplit(str(name))
+    if uri.scheme == "file":
+        return locate(unquote(uri.netloc + uri.path))
+    return _connect(str(name))
+
+
+def _connect(name: str) -> ObjectPath:
+    """Return the path that an object store's URI names, or raise a `ConfigError` that says why it can't be used."""
+    uri = urlsplit(name)
+    bucket = uri.netloc
+    if "@" in bucket:
         raise ConfigError(
-            f"The {parts.scheme}:// URI holds credentials, which would be written into the results. "
+            f"The {uri.scheme}:// URI holds credentials, which would be written into the results. "
             "Leave them out, and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         )
-    if parts.scheme not in _SCHEMES or not parts.netloc:
+    if uri.scheme not in SCHEMES or not bucket:
         raise ConfigError(
             f"{name} is not a place that raypipe can use. Name a folder, s3://BUCKET/... or gs://BUCKET/..."
         )
     try:
-        system = pyarrow.fs.FileSystem.from_uri(parts._replace(path="").geturl())[0]
-        place = Remote(parts.scheme, (parts.netloc + parts.path).rstrip("/"), parts.query, system)
-        found = place.bucket.exists()
+        filesystem, _ = pyarrow.fs.FileSystem.from_uri(uri._replace(path="").geturl())
+        bucket_exists = ObjectPath.from_filesystem(filesystem, bucket, uri.scheme).exists()
     except (OSError, pa.ArrowException) as error:
         raise ConfigError(
             f"{name} can't be reached: {first_line(error)}. Check the bucket's name, the credentials and the network."
         ) from None
-    if not found:
-        raise ConfigError(f"{name}: there is no bucket {parts.netloc}. Create it, or name another.")
-    return place
+    if not bucket_exists:
+        raise ConfigError(f"{name}: there is no bucket {bucket}. Create it, or name another.")
+    return ObjectPath.from_filesystem(filesystem, bucket + uri.path, uri.scheme, uri.query)
 
 
-def locate_in(system: Any, path: str) -> Location:
-    """The place that a pyarrow file system and a path stand for, as Tune and Train give them."""
-    return locate(path) if system.type_name == "local" else Remote(system.type_name, path.rstrip("/"), "", system)
+def locate_in(filesystem: pyarrow.fs.FileSystem, path: str) -> Location:
+    """Return the location of `path` on a pyarrow file system, as Ray Tune and Ray Train name their storage."""
+    if filesystem.type_name == "local":
+        return locate(path)
+    return ObjectPath.from_filesystem(filesystem, path, filesystem.type_name)
 
 
-def size_of(file: Location) -> int:
-    if isinstance(file, Path):
-        return file.stat().st_size
-    if (size := file.info().size) is None:
-        raise FileNotFoundError(str(file))
-    return int(size)
+def size_of(file: Location) -> int:  # SHIM
+    return file.stat().st_size
 
 
-def files_under(folder: Location) -> list[str]:
-    """Relative to `folder`, at any depth."""
+def open_input(file: Location) -> Any:  # SHIM
+    return file.open("rb")
+
+
+def list_files(folder: Location) -> list[str]:
+    """Return the sorted names of the files at any depth under `folder`, relative to it."""
     if isinstance(folder, Path):
-        return sorted(str(each.relative_to(folder)) for each in folder.rglob("*") if each.is_file())
-    return sorted(each.path.removeprefix(f"{folder.key}/") for each in folder.listing(recursive=True) if each.is_file)
-
-
-def open_input(file: Location) -> Any:
-    """For reading at any position."""
-    return file.open("rb") if isinstance(file, Path) else file.system.open_input_file(file.key)
-
-
-def open_output(file: Location) -> Any:
-    return file.open("wb") if isinstance(file, Path) else file.system.open_output_stream(file.key, compression=None)
+        return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    return sorted(info.path.removeprefix(f"{folder.path}/") for info in folder.list_files())
 
 
 def copy_file(source: Location, target: Location) -> None:
-    """An object appears whole or not at all."""
+    """Copy a file, and create the target's folder if needed. In an object store it appears whole or not at all."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(source, Path) and isinstance(target, Path):
         shutil.copyfile(source, target)
         return
-    names = [str(each) if isinstance(each, Path) else each.key for each in (source, target)]
-    systems = [pyarrow.fs.LocalFileSystem() if isinstance(each, Path) else each.system for each in (source, target)]
-    pyarrow.fs.copy_files(*names, *systems)
+    source_filesystem, source_path = _to_pyarrow(source)
+    target_filesystem, target_path = _to_pyarrow(target)
+    pyarrow.fs.copy_files(source_path, target_path, source_filesystem, target_filesystem)
+
+
+def _to_pyarrow(location: Location) -> tuple[pyarrow.fs.FileSystem, str]:
+    """Return the pyarrow file system that holds `location`, and its path there."""
+    if isinstance(location, Path):
+        return pyarrow.fs.LocalFileSystem(), str(location)
+    return location.filesystem, location.path
 
 
 def copy_tree(source: Location, target: Location) -> None:
-    for name in files_under(source):
+    """Copy every file under `source` to the same relative name under `target`."""
+    for name in list_files(source):
         copy_file(source / name, target / name)
 
 
 def remove_tree(folder: Location) -> None:
+    """Remove `folder` with everything in it, if it exists."""
     if isinstance(folder, Path):
         shutil.rmtree(folder, ignore_errors=True)
     elif folder.is_dir():
-        folder.system.delete_dir(folder.key)
+        folder.filesystem.delete_dir(folder.path)
 
 
-def cache_folder(kind: str) -> Path:
-    """The folder for one kind of cached result. Deleting it loses nothing but time."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raypipe"
-    folder = Path(os.environ.get("RAYPIPE_CACHE") or default).absolute() / kind
+def cache_folder(name: str) -> Path:
+    """Return a subfolder of raypipe's cache on this node, and create it if needed. Deleting it loses only time."""
+    default_root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raypipe"
+    folder = Path(os.environ.get("RAYPIPE_CACHE") or default_root).absolute() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

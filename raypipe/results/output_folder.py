@@ -1,4 +1,4 @@
-"""A folder that one command writes to, with the JSON record that says what it holds."""
+"""The base of run folders and sweep folders: a folder that one command at a time writes to."""
 
 import json
 import os
@@ -7,47 +7,45 @@ from typing import Any, ClassVar, Self
 
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import PARTIAL_SUFFIX, write_json
-from raypipe.io.locks import LEASE_FILE, folder_lock
-from raypipe.io.storage import Location
+from raypipe.io.locks import LEASE_FILE, make_folder_lock
+from raypipe.io.storage import Location, is_local
 from raypipe.messages import first_line
 
 
 class OutputFolder:
-    """Nothing is written before `claim`."""
+    """A locked folder, with a JSON record that says what it holds.
+
+    Entering the context takes the lock and reads the record. Nothing is written before `claim`, so a command that is
+    refused leaves the folder as it was, or leaves none.
+    """
 
     kind: ClassVar[str]
-    """What it holds. Its record is KIND.json."""
+    """What the folder holds: "run" or "sweep". The record is the file of that name, such as run.json."""
     format: ClassVar[int]
+    """The format version that is written, which is the newest that can be read."""
 
     def __init__(self, path: Location) -> None:
-        self.path, self.lock = path, folder_lock(path)
-        self.record: dict[str, Any] | None = None
+        self.path = path
+        self.lock = make_folder_lock(path)
+        self.record: dict[str, Any] | None = None  # None while the folder is new or empty.
 
     def __enter__(self) -> Self:
-        if isinstance(self.path, Path):
-            nearest = next(each for each in (self.path, *self.path.parents) if os.path.lexists(each))
-            if not nearest.is_dir():
-                raise ConfigError(
-                    f"out={self.path} can't be a folder, because {nearest} is a file. Choose another out."
-                )
-            if nearest != self.path:
-                if not os.access(nearest, os.W_OK):
-                    raise ConfigError(
-                        f"out={self.path} can't be created: {nearest} is not writable. Choose another out."
-                    )
-                return self
-        self._open()
+        if is_local(self.path):
+            _check_usable_as_folder(self.path)
+            if not os.path.lexists(self.path):
+                return self  # There is nothing to lock until `claim` creates it.
+        self._lock_and_read()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.lock.release()
 
     def claim(self, record: dict[str, Any]) -> None:
-        """Write the record, which for a new folder is the first thing in it."""
+        """Create the folder if needed and write `record`, unless another command has written there in the meantime."""
         try:
             if self.record is None:
                 self.path.mkdir(parents=True, exist_ok=True)
-                self._open()
+                self._lock_and_read()
                 if self.record is not None:
                     raise ConfigError(f"out={self.path} was just taken by another {self.kind}. Choose another out.")
             elif self.read_record(self.path) != self.record:
@@ -56,43 +54,60 @@ class OutputFolder:
                 )
             self.write_record(record)
         except OSError as error:
-            raise ConfigError(f"out={self.path} can't be written: {_reason(error)}. Choose another out.") from None
+            raise ConfigError(f"out={self.path} can't be written: {_describe(error)}. Choose another out.") from None
 
     def write_record(self, record: dict[str, Any]) -> None:
+        """Replace the folder's record, adding the format version to it."""
         self.lock.ensure_held()
-        record = json.loads(json.dumps({"format": self.format} | record))
+        record = json.loads(json.dumps({"format": self.format} | record))  # Keep it as a later read would give it.
         write_json(self.path / f"{self.kind}.json", record)
         self.record = record
 
     @classmethod
     def read_record(cls, folder: Location) -> dict[str, Any]:
+        """Return the record in `folder` without locking it. Refuse a folder that has none, or one of a newer format."""
         try:
             record: dict[str, Any] = json.loads((folder / f"{cls.kind}.json").read_bytes())
-            newer = record["format"] > cls.format
+            is_newer = record["format"] > cls.format
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise ConfigError(
                 f"out={folder} holds files that are not a raypipe {cls.kind}. Name a new or empty folder."
             ) from None
-        if newer:
+        if is_newer:
             raise ConfigError(f"{folder} was written by a newer raypipe. Upgrade raypipe, or choose another out.")
         return record
 
-    def _open(self) -> None:
+    def _lock_and_read(self) -> None:
+        """Take the lock and set `record`. If that fails, the lock is released."""
         try:
             if not self.lock.acquire():
                 raise ConfigError(
                     f"out={self.path} holds a {self.kind} that is still going. Wait for it, or choose another out."
                 )
-            is_empty = all(
-                each.name == LEASE_FILE or each.name.endswith(PARTIAL_SUFFIX) for each in self.path.iterdir()
-            )
-            self.record = None if is_empty else self.read_record(self.path)
-        except BaseException as error:
+            self.record = None if _is_empty(self.path) else self.read_record(self.path)
+        except OSError as error:
             self.lock.release()
-            if isinstance(error, OSError):
-                raise ConfigError(f"out={self.path} can't be opened: {_reason(error)}. Choose another out.") from None
+            raise ConfigError(f"out={self.path} can't be opened: {_describe(error)}. Choose another out.") from None
+        except BaseException:
+            self.lock.release()
             raise
 
 
-def _reason(error: OSError) -> str:
+def _check_usable_as_folder(path: Path) -> None:
+    """Refuse a local path that is not a folder and can't be made one."""
+    nearest_existing = path
+    while not os.path.lexists(nearest_existing):
+        nearest_existing = nearest_existing.parent
+    if not nearest_existing.is_dir():
+        raise ConfigError(f"out={path} can't be a folder, because {nearest_existing} is a file. Choose another out.")
+    if nearest_existing != path and not os.access(nearest_existing, os.W_OK):
+        raise ConfigError(f"out={path} can't be created: {nearest_existing} is not writable. Choose another out.")
+
+
+def _is_empty(folder: Location) -> bool:
+    """Return whether `folder` holds nothing but a lease and scratch files."""
+    return all(child.name == LEASE_FILE or child.name.endswith(PARTIAL_SUFFIX) for child in folder.iterdir())
+
+
+def _describe(error: OSError) -> str:
     return error.strerror or first_line(error)

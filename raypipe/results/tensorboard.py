@@ -1,49 +1,71 @@
-"""Scalars for TensorBoard."""
+"""Writing a run's scalars for TensorBoard."""
 
 import math
-import struct
 import time
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from tensorboardX import RecordWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import masked_crc32c
 
 from raypipe.io.log_files import LogFiles
 from raypipe.results.tables import TableRow, metrics_of
 
+_STEP_COLUMNS = ("loss", "acc", "lr", "grad_norm", "seconds")
+_STAGE_COLUMNS = ("grad_norm", "gap", "idle", "peak_memory")
+
+
+class _NoSyncRecordWriter(RecordWriter):
+    """A writer whose `flush` does not wait for the disk, which at every step would hold up the driver."""
+
+    def flush(self) -> None:
+        self._writer.flush()
+
 
 class TensorBoardLogger:
-    """One file of events. It is written as the rows come, with no thread, so it is current whenever the run dies."""
+    """Writes one file of events. Call `close` at the end of the run.
 
-    def __init__(self, spool: LogFiles, folder: str, first_step: int) -> None:
-        """TensorBoard drops what earlier files have from `first_step` on."""
-        self._path = spool.local_path(f"{folder}/events.out.tfevents.{time.time_ns()}.{uuid.uuid4().hex[:6]}")
-        self._write(file_version="brain.Event:2")
-        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+    Each event is flushed as it comes, so the file is current whenever the process dies. That rules out `SummaryWriter`,
+    which queues events for a thread of its own.
+    """
 
-    def add_step(self, row: TableRow, stages: list[TableRow]) -> None:
-        scalars = {f"train/{key}": row[key] for key in ("loss", "acc", "lr", "grad_norm", "seconds") if key in row}
-        for each in (each for each in stages if not each["replica"]):
-            scalars |= {
-                f"{key}/stage_{each['stage']}": each[key] for key in ("grad_norm", "gap", "idle", "peak_memory")
-            }
-        self._add(row["step"], scalars)
+    def __init__(self, logs: LogFiles, folder: str, first_step: int) -> None:
+        """Start a new file in `folder` of the run. TensorBoard drops what earlier files hold from `first_step` on."""
+        path = logs.local_path(f"{folder}/events.out.tfevents.{time.time_ns()}.{uuid.uuid4().hex[:6]}")
+        self._writer = _NoSyncRecordWriter(str(path))
+        self._write_event(file_version="brain.Event:2")
+        self._write_event(step=first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def add_step(self, step_row: TableRow, stage_rows: list[TableRow]) -> None:
+        """Log a step's row of the `steps` table, and the first replica's rows of the `stages` table."""
+        scalars = {f"train/{column}": step_row[column] for column in _STEP_COLUMNS if column in step_row}
+        for stage_row in stage_rows:
+            if stage_row["replica"] == 0:
+                for column in _STAGE_COLUMNS:
+                    scalars[f"{column}/stage_{stage_row['stage']}"] = stage_row[column]
+        self._write_scalars(step_row["step"], scalars)
 
     def add_evaluation(self, row: TableRow) -> None:
-        self._add(row["step"], {f"{row['set']}/{key}": value for key, value in metrics_of(row).items()})
+        """Log a row of the `evals` table, under the name of its evaluation set."""
+        scalars = {f"{row['set']}/{metric}": value for metric, value in metrics_of(row).items()}
+        self._write_scalars(row["step"], scalars)
 
-    def _add(self, step: int, scalars: Mapping[str, float | None]) -> None:
-        known = {tag: value for tag, value in scalars.items() if value is not None and math.isfinite(value)}
-        self._write(
-            step=step, summary=Summary(value=[Summary.Value(tag=tag, simple_value=known[tag]) for tag in known])
-        )
+    def close(self) -> None:
+        """Close the file. Closing it again does nothing."""
+        with suppress(OSError):  # Only an event whose write has already raised can still be in the buffer.
+            self._writer.close()
 
-    def _write(self, **content: Any) -> None:
-        event = Event(wall_time=time.time(), **content).SerializeToString()
-        with self._path.open("ab") as file:
-            file.writelines(
-                each + struct.pack("<I", masked_crc32c(each)) for each in (struct.pack("<Q", len(event)), event)
-            )
+    def _write_scalars(self, step: int, scalars: Mapping[str, float | None]) -> None:
+        """Write one event with the scalars that are finite."""
+        values = []
+        for tag, value in scalars.items():
+            if value is not None and math.isfinite(value):
+                values.append(Summary.Value(tag=tag, simple_value=value))
+        self._write_event(step=step, summary=Summary(value=values))
+
+    def _write_event(self, **fields: Any) -> None:
+        self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._writer.flush()

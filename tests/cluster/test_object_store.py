@@ -7,7 +7,7 @@ import pytest
 import raypipe
 from raypipe.errors import RunError
 from raypipe.io import locks
-from raypipe.io.storage import copy_file, copy_tree, files_under, locate
+from raypipe.io.storage import copy_file, copy_tree, list_files, locate
 from raypipe.results.run_folder import RunFolder
 from tests.cluster.nodes import s3_server
 from tests.harness import assert_same_weights, evaluate_run, run, weights
@@ -47,7 +47,7 @@ def test_a_run_in_a_bucket_resumes_and_is_read_as_one_in_a_folder(bucket, settin
     )
 
     def lasting(folder):
-        return [each for each in files_under(folder) if not each.startswith("tensorboard")]
+        return [each for each in list_files(folder) if not each.startswith("tensorboard")]
 
     assert lasting(out) == lasting(local.path)
     copy_tree(out / "model", tmp_path / "model")
@@ -62,18 +62,18 @@ def test_a_run_in_a_bucket_resumes_and_is_read_as_one_in_a_folder(bucket, settin
 
 
 def test_a_live_lease_refuses_and_a_dead_one_does_not(bucket, monkeypatch):
-    monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.5)
+    monkeypatch.setattr(locks, "_HEARTBEAT_SECONDS", 0.5)
     with RunFolder(bucket / "leased") as first:
         first.claim({})
         with pytest.raises(raypipe.ConfigError, match="still going"), RunFolder(bucket / "leased"):
             pass
         first.lock._released.set()  # it stops renewing, as a killed or suspended process would
-        first.lock._beating.join()
+        first.lock._heartbeat.join()
         with RunFolder(bucket / "leased") as second:
             second.claim({})
             with pytest.raises(RunError, match="taken over"):
                 first.write_record({})
-    assert files_under(bucket / "leased") == ["run.json"]
+    assert list_files(bucket / "leased") == ["run.json"]
 
 
 @pytest.mark.parametrize(

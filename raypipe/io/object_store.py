@@ -1,0 +1,106 @@
+"""Paths in an object store: universal_pathlib's `UPath` on top of a pyarrow file system.
+
+`UPath` would reach a store through s3fs or gcsfs. raypipe uses pyarrow's file systems instead, because they need no
+further dependency, cache no listings, and are what Ray Tune and Ray Train hand over. Nothing here is registered with
+fsspec or universal_pathlib, so `s3://` keeps its usual meaning for other code in the process.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import pyarrow.fs
+from fsspec.implementations.arrow import ArrowFSWrapper
+from upath import UPath
+from upath._chain import FSSpecChainParser
+
+SCHEMES = ("s3", "gs", "gcs")
+
+# To fsspec, "::" chains file systems, as in "zip::s3://...". Here it is part of a name, so chain on what no name has.
+_UNCHAINED_PARSER = FSSpecChainParser()
+_UNCHAINED_PARSER.link = "\0"
+
+
+class _StrictArrowFileSystem(ArrowFSWrapper):
+    """An fsspec file system that raises if the store does not answer, where fsspec would report a missing file."""
+
+    cachable = False  # fsspec would keep each instance for ever, under the address of its pyarrow file system.
+
+    def isfile(self, path: str) -> bool:
+        return self.fs.get_file_info(path).type == pyarrow.fs.FileType.File
+
+    def isdir(self, path: str) -> bool:
+        return self.fs.get_file_info(path).type == pyarrow.fs.FileType.Directory
+
+    def _open(self, path: str, mode: str = "rb", seekable: bool = True, **options: Any) -> Any:
+        # These are pyarrow's own files. fsspec's wrapper takes any error that says "does not exist" for a missing
+        # file, and in older versions it lacks `readinto`.
+        if mode == "rb" and seekable:
+            return self.fs.open_input_file(path)
+        if mode == "rb":
+            return self.fs.open_input_stream(path, compression=None)
+        if mode == "wb":
+            return self.fs.open_output_stream(path, compression=None)
+        return super()._open(path, mode, **options)
+
+
+class ObjectPath(UPath):
+    """A file or a folder in an object store. Its `path` is the bucket followed by the key, and `str` gives its URI."""
+
+    __slots__ = ()
+
+    @classmethod
+    def from_filesystem(cls, filesystem: pyarrow.fs.FileSystem, path: str, scheme: str, query: str = "") -> Self:
+        """Return `path` on `filesystem`. The `scheme` and the `query` serve only to write the path as a URI."""
+        # The protocol tells `UPath` how to split a path. A file system of the user's own splits them as S3 does.
+        protocol = scheme if scheme in SCHEMES else "s3"
+        return cls(path.rstrip("/"), protocol=protocol, filesystem=filesystem, uri_scheme=scheme, uri_query=query)
+
+    def __new__(cls, *segments: Any, **options: Any) -> Self:
+        return object.__new__(cls)  # `UPath.__new__` would choose the class that is registered for the protocol.
+
+    def __init__(self, *segments: Any, **options: Any) -> None:
+        super().__init__(*segments, chain_parser=_UNCHAINED_PARSER, **options)
+
+    def with_segments(self, *segments: Any) -> Self:
+        """Return the path that joins `segments`. They are joined first, or a name such as "a::b" passes for a URI."""
+        return super().with_segments(self.parser.join(*segments))
+
+    @classmethod
+    def _fs_factory(cls, urlpath: str, protocol: str, storage_options: Mapping[str, Any]) -> ArrowFSWrapper:
+        return _StrictArrowFileSystem(storage_options["filesystem"])
+
+    def __str__(self) -> str:
+        if not self.is_absolute():
+            return super().__str__()
+        uri = f"{self.storage_options['uri_scheme']}://{self.path}"
+        query = self.storage_options["uri_query"]
+        return f"{uri}?{query}" if query else uri
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ObjectPath) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    @property
+    def name(self) -> str:
+        """The last component. For a bucket, that is the bucket's name."""
+        return super().name or self.path
+
+    @property
+    def filesystem(self) -> pyarrow.fs.FileSystem:
+        """The pyarrow file system that reaches the store."""
+        return self.storage_options["filesystem"]
+
+    def mkdir(self, *args: Any, **options: Any) -> None:
+        """Do nothing: in an object store, a folder exists as soon as something is in it."""
+
+    def iterdir(self) -> Iterator[Self]:
+        """Yield what is directly in this folder. A store does not tell a missing folder from an empty one."""
+        if self.is_dir():
+            yield from super().iterdir()
+
+    def list_files(self) -> list[pyarrow.fs.FileInfo]:
+        """Return the files at any depth under this folder. Unlike `rglob`, this raises if the store does not answer."""
+        selector = pyarrow.fs.FileSelector(self.path, allow_not_found=True, recursive=True)
+        return [info for info in self.filesystem.get_file_info(selector) if info.is_file]
