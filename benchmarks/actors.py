@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from raypipe.config import load_config
+from raypipe.config.resolved import resolve
 from raypipe.console.display import Display
 from raypipe.console.log_capture import LogCapture
 from raypipe.engine.job import Job
@@ -21,7 +22,7 @@ from raypipe.planner.hardware import MeasuredHardware
 from raypipe.results.tables import StageReport
 from raypipe.runtime.cluster import connect
 from raypipe.runtime.launcher import actor_pipeline
-from raypipe.runtime.resources import stage_resources, with_devices
+from raypipe.runtime.resources import choose_devices, stage_resources
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.preparation import prepare
 from raypipe.trainer.validation import validate_config
@@ -67,7 +68,11 @@ def bench(
     """`settings_for` gets a name, and a folder for its files."""
     with tempfile.TemporaryDirectory() as scratch, LogCapture() as chatter, connect() as cluster:
         chatter.capture()
-        configs = (load_config(settings_for(name, Path(scratch)), overrides) for name in names)
-        jobs = [prepare(with_devices(validate_config(each), cluster), Display()).job for each in configs]
-        with actor_pipeline(jobs[0].config, stage_resources(jobs[0].config, cluster), print) as pipeline:
+        jobs = []
+        for name in names:
+            config = validate_config(load_config(settings_for(name, Path(scratch)), overrides))
+            workload = prepare(config, Display()).workload
+            jobs.append(workload.to_job(resolve(workload.config, choose_devices(config, cluster))))
+        devices = choose_devices(jobs[0].config, cluster)
+        with actor_pipeline(jobs[0].config, devices, stage_resources(devices, cluster), print) as pipeline:
             yield Bench(pipeline, dict(zip(names, jobs, strict=True)), Path(scratch))

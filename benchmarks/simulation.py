@@ -11,10 +11,10 @@ import pandas as pd
 import raypipe
 from benchmarks.cases import ALGS
 from benchmarks.rounds import print_header, print_row, spread
+from raypipe.commands.plan import plan_for_described_devices
 from raypipe.config import load_config
 from raypipe.console.display import Display
-from raypipe.engine.job import Job
-from raypipe.trainer.planning import plan_described
+from raypipe.engine.job import Workload
 from raypipe.trainer.preparation import Purpose, prepare
 from raypipe.trainer.validation import validate_config
 
@@ -54,15 +54,15 @@ def main() -> None:
         return check(options.check)
     for name in options.models:
         config = validate_config(load_config(MODELS[name] | {"model": CONFIGS / name}, options.overrides, needs=None))
-        job = prepare(config, Display(), Purpose.INSPECT).job
+        job = prepare(config, Display(), Purpose.INSPECT).workload
         print_header(f"Simulated: {name}", "Tokens a second", "Segments", "Of which recompute", "`agg`", "Most GiB")
         for alg in options.algs:
             print_row(f"`{alg}`", *simulated(replace(job, config=job.config.with_changes(alg=alg))))
 
 
-def simulated(job: Job) -> list[object]:
+def simulated(job: Workload) -> list[object]:
     try:
-        _, plan = plan_described(job, Display())
+        _, plan = plan_for_described_devices(job, Display())
     except raypipe.ConfigError as refusal:
         return [f"Refused: {refusal}"]
     tokens, memory = job.config.batch * job.train.longest, max(each.memory for each in plan.forecast)

@@ -1,4 +1,7 @@
-"""The entry points. Mistakes that can be seen without torch are reported before its slow import."""
+"""The Python entry points for a single run.
+
+Each first reports the mistakes that can be seen without torch, and only then imports it, which takes seconds.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -6,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from raypipe.commands.stored_run import StoredRun
 from raypipe.config import load_config
 from raypipe.config.loading import ConfigSource
 from raypipe.console.display import Display, open_display
@@ -13,13 +17,12 @@ from raypipe.console.log_capture import LogCapture
 from raypipe.errors import ConfigError
 from raypipe.imports import quick_imports
 from raypipe.io.job_paths import output_location
-from raypipe.io.storage import Location, Remote, is_uri
+from raypipe.io.storage import Location, LocationName, is_location_name, is_uri
 from raypipe.results.result import Result
 from raypipe.results.run_folder import RunFolder, new_folder_name
 from raypipe.tasks.user_task import Task
-from raypipe.trainer.python_objects import HubObjects, ModuleObjects
-from raypipe.trainer.stored_run import StoredRun
-from raypipe.trainer.validation import validate_config
+from raypipe.trainer.python_objects import HubObjects, ModuleObjects, extract_objects
+from raypipe.trainer.validation import validate_config, validate_settings
 
 
 def train(
@@ -45,24 +48,25 @@ def train(
     `data` as a sequence of (inputs, target) pairs, and `loss(output, targets)`, which returns the mean over the rows.
     `model` ends up with the trained weights.
     """
-    objects: ModuleObjects | HubObjects = ModuleObjects(model, loss, data, eval_data)
-    if isinstance(objects, ModuleObjects) and (model is not None or loss is not None):
-        settings = validate_config(load_config(config, overrides, given=objects.settings()), has_paths=False)
+    objects: ModuleObjects | HubObjects
+    if model is not None or loss is not None:
+        objects = ModuleObjects(model, loss, data, eval_data)
+        request = validate_settings(load_config(config, overrides, given=objects.placeholders()))
     else:
-        named, objects = HubObjects.out_of(config, {"data.train": data, "data.eval": eval_data, "task": task})
-        settings = validate_config(load_config(named, overrides), handed=objects)
-    path = output_location(settings.out or new_folder_name())
-    with RunFolder(path) as folder:
-        folder.check_settings(settings)
-        with _console(quiet) as (display, chatter):
-            with quick_imports():
-                from raypipe.trainer.session import run_training
+        settings, objects = extract_objects(config, {"data.train": data, "data.eval": eval_data, "task": task})
+        request = validate_config(load_config(settings, overrides), objects)
 
+    with RunFolder(output_location(request.out or new_folder_name())) as folder:
+        folder.check_settings(request)
+        with _open_console(quiet) as (display, log_capture):
+            with quick_imports():
+                from raypipe.trainer.trainer import Trainer
+            log_capture.capture()
             try:
-                return run_training(settings.with_changes(out=str(path)), objects, folder, display, chatter)
+                return Trainer(request, folder, display, log_capture, objects=objects).train()
             except KeyboardInterrupt as interrupt:
                 if folder.record is not None:
-                    interrupt.add_note(f"The same settings, with out={path}, resume from the last checkpoint.")
+                    interrupt.add_note(f"The same settings, with out={folder.path}, resume from the last checkpoint.")
                 raise
 
 
@@ -72,13 +76,12 @@ def train_loop(config: ConfigSource) -> None:
     Each worker is a stage. Metrics are reported at each evaluation and checkpoint, with the checkpoint as a run folder.
     """
     with quick_imports():
-        from raypipe.commands.ray_train import take_part
-
-    take_part(config)
+        from raypipe.commands.ray_train import run_train_worker
+    run_train_worker(config)
 
 
 def evaluate(
-    config: ConfigSource | Remote = None,
+    config: ConfigSource | LocationName = None,
     overrides: Iterable[str] = (),
     *,
     step: int | None = None,
@@ -91,96 +94,100 @@ def evaluate(
 
     If `config` is a run folder, score its latest checkpoint, that of `step`, or all. The rows join its evals.parquet.
     """
-    if isinstance(config, Remote) or (isinstance(config, str | os.PathLike) and _names_folder(config)):
+    if is_location_name(config) and _names_run_folder(config):
         if eval_data is not None or task is not None:
             raise ConfigError(f"A run folder takes no objects. Pass a config with model={config}/model.")
         return _evaluate_run(StoredRun(config), overrides, step, all_steps, quiet)
     if step is not None or all_steps:
         raise ConfigError("--step and --all choose among a run's checkpoints. Give its folder: raypipe eval RUN --all.")
-    named, handed = HubObjects.out_of(config, {"data.eval": eval_data, "task": task})
-    settings = load_config(named, overrides, needs="data.eval")
-    settings = validate_config(
-        settings.with_changes(data=settings.data.model_copy(update={"train": None})), handed=handed
-    )
-    path = output_location(settings.out or new_folder_name())
-    with RunFolder(path, "eval") as folder:
-        folder.check_settings(settings)
-        with _console(quiet) as (display, chatter):
-            with quick_imports():
-                from raypipe.commands.evaluate import score_model
 
-            return score_model(settings.with_changes(out=str(path)), handed, folder, display, chatter)
+    source: Any = config  # a location that is no run folder is a YAML file
+    settings, objects = extract_objects(source, {"data.eval": eval_data, "task": task})
+    request = load_config(settings, overrides, needs="data.eval")
+    request = validate_config(request.with_changes(data=request.data.with_changes(train=None)), objects)
+    with RunFolder(output_location(request.out or new_folder_name()), "eval") as folder:
+        folder.check_settings(request)
+        with _open_console(quiet) as (display, log_capture):
+            with quick_imports():
+                from raypipe.commands.evaluate import evaluate_model
+            log_capture.capture()
+            return evaluate_model(request.with_changes(out=str(folder.path)), objects, folder, display, log_capture)
 
 
 def export(
-    run: str | os.PathLike[str] | Remote,
-    destination: str | os.PathLike[str],
-    *,
-    step: int | None = None,
-    quiet: bool = False,
+    run: LocationName, destination: str | os.PathLike[str], *, step: int | None = None, quiet: bool = False
 ) -> Location:
     """Write a run's latest checkpoint, or that of `step`, as a Hugging Face folder. It must be new or empty."""
-    past, path = StoredRun(run), output_location(destination)
-    if (path.exists() or os.path.lexists(str(path))) and not (path.is_dir() and not any(path.iterdir())):
+    stored_run = StoredRun(run)
+    path = output_location(destination)
+    exists = path.exists() or os.path.lexists(str(path))
+    is_empty_folder = path.is_dir() and not any(path.iterdir())
+    if exists and not is_empty_folder:
         raise ConfigError(f"{destination} exists already. Name a new or empty folder.")
-    (chosen,) = past.steps(step, False, Display())
-    with _console(quiet) as (display, chatter):
-        with quick_imports():
-            from raypipe.checkpoint.export import export_checkpoint
+    (chosen_step,) = stored_run.choose_steps(step, all_steps=False, display=Display())
 
-        export_checkpoint(past, chosen, path.resolve() if isinstance(path, Path) else path, display, chatter)
+    with _open_console(quiet) as (display, log_capture):
+        with quick_imports():
+            from raypipe.commands.export import export_step
+        log_capture.capture()
+        export_step(stored_run, chosen_step, path, display)
     return path
 
 
 def score(predictions: str | os.PathLike[str], data: str | os.PathLike[str]) -> dict[str, float]:
-    """Exact match and F1 of a JSON file of answers by id, against the questions in `data`. No model is involved."""
+    """Return exact match and F1 of a JSON file of answers by id, against the questions in `data`. No model runs."""
     from raypipe.commands.score import score_answers
 
     return score_answers(Path(predictions), os.fspath(data), Display())
 
 
 def describe_plan(config: ConfigSource = None, overrides: Iterable[str] = ()) -> str:
-    """The plan that `train` would follow, as text."""
-    settings = validate_config(load_config(config, overrides, needs=None))
-    with _console(quiet=False) as (display, chatter):
+    """Return, as text, the plan that `train` would follow."""
+    request = validate_config(load_config(config, overrides, needs=None))
+    with _open_console(quiet=False) as (display, log_capture):
         with quick_imports():
-            from raypipe.trainer.planning import run_planning
-
-        return run_planning(settings, display, chatter)
+            from raypipe.commands.plan import plan_and_describe
+        log_capture.capture()
+        return plan_and_describe(request, display)
 
 
 def describe_data(config: ConfigSource = None, overrides: Iterable[str] = ()) -> str:
-    """Each split's lengths, truncation and padding, as text."""
-    settings = validate_config(load_config(config, overrides, needs=None))
-    if settings.data.train is None and settings.data.eval is None:
+    """Return, as text, each split's lengths, truncation and padding."""
+    request = validate_config(load_config(config, overrides, needs=None))
+    if request.data.train is None and request.data.eval is None:
         raise ConfigError("There is no data to describe. Set data.train or data.eval.")
-    with _console(quiet=False) as (display, chatter):
+    with _open_console(quiet=False) as (display, log_capture):
         with quick_imports():
-            from raypipe.commands.data import describe
-
-        return describe(settings, display, chatter)
-
-
-def _names_folder(path: str | os.PathLike[str]) -> bool:
-    found = Path(path).expanduser()
-    return is_uri(path) or found.is_dir() or not (found.exists() or found.suffix)
+            from raypipe.commands.data import describe_splits
+        log_capture.capture()
+        return describe_splits(request, display)
 
 
 def _evaluate_run(run: StoredRun, overrides: Iterable[str], step: int | None, all_steps: bool, quiet: bool) -> Result:
-    steps, settings = run.steps(step, all_steps, Display()), run.config(overrides)
-    path = output_location(settings.out or run.path)
-    with RunFolder(path, "train" if path == run.path else "eval") as folder:
-        if path != run.path:
-            folder.check_settings(settings)
-        with _console(quiet) as (display, chatter):
+    steps = run.choose_steps(step, all_steps, Display())
+    config = run.config_for_evaluation(overrides)
+    path = output_location(config.out or run.path)
+    is_own_folder = path == run.path
+    with RunFolder(path, "train" if is_own_folder else "eval") as folder:
+        if not is_own_folder:
+            folder.check_settings(config)
+        with _open_console(quiet) as (display, log_capture):
             with quick_imports():
-                from raypipe.commands.evaluate import score_checkpoints
+                from raypipe.commands.evaluate import evaluate_checkpoints
+            log_capture.capture()
+            return evaluate_checkpoints(run, steps, config, folder, display, log_capture)
 
-            return score_checkpoints(run, steps, settings, folder, display, chatter)
+
+def _names_run_folder(name: LocationName) -> bool:
+    """Tell a run folder from a YAML file. A name that does not exist and has no suffix was meant as a folder."""
+    if is_uri(name):
+        return True
+    path = Path(name).expanduser()  # type: ignore[arg-type]
+    return path.is_dir() or not (path.exists() or path.suffix)
 
 
 @contextmanager
-def _console(quiet: bool) -> Iterator[tuple[Display, LogCapture]]:
-    with open_display(quiet) as display, LogCapture() as chatter:
+def _open_console(quiet: bool) -> Iterator[tuple[Display, LogCapture]]:
+    with open_display(quiet) as display, LogCapture() as log_capture:
         display.status("Loading torch and transformers")
-        yield display, chatter
+        yield display, log_capture

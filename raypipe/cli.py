@@ -1,4 +1,4 @@
-"""The `raypipe` command: parse, call, print."""
+"""The `raypipe` command. Each subcommand parses its arguments and calls the Python API."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ import typer
 
 import raypipe
 from raypipe.api import describe_data, describe_plan
-from raypipe.config.loading import described_keys
+from raypipe.config.keys import KEYS, describe_key
 from raypipe.errors import RaypipeError, Terminated
 
 app = typer.Typer(
@@ -28,16 +28,24 @@ Arguments = Annotated[
         metavar="SETTINGS", help="A YAML file if you have one, then dotted key=value pairs with YAML values."
     ),
 ]
-# "\b" keeps the lines of the paragraph as they are.
-_SETTINGS = "\b\nSettings:\n" + "\n".join(
-    f"  {key:<23} {meaning.replace('`', '')}{f' Default: {default}.' * bool(default)}"
-    for key, default, meaning in described_keys()
-)
-_SWEEP_KEYS = """\b
+
+
+def _settings_help() -> str:
+    lines = ["\b", "Settings:"]  # "\b" keeps the lines of the paragraph as they are
+    for key, default, meaning in map(describe_key, KEYS):
+        line = f"  {key:<23} {meaning.replace('`', '')}"
+        if default:
+            line += f" Default: {default}."
+        lines.append(line)
+    return "\n".join(lines)
+
+
+_SETTINGS_HELP = _settings_help()
+_SWEEP_HELP = """\b
 Sweep:
   sweep.KEY               A list of values, or {uniform|loguniform|randint: [low, high]}, or {choice: [...]}.
   search.samples          How often the random keys are drawn; each draw goes with the whole grid. Default: 1.
-  search.seed             Of those draws. Default: 0.
+  search.seed             The seed of those draws. Default: 0.
   search.parallel         The most trials at once. Default: as many as fit.
   search.scheduler        asha stops poor trials early.
   search.metric           What asha ranks by. Default: eval_loss.
@@ -46,7 +54,7 @@ Sweep:
 
 """
 Step = Annotated[int | None, typer.Option("--step", metavar="N", help="This checkpoint. Default: the latest.")]
-_PASS_ON = {"ignore_unknown_options": True}  # so that --steps gets told about steps=
+_ACCEPT_UNKNOWN_FLAGS = {"ignore_unknown_options": True}  # so that our own message can say to write steps= for --steps
 
 
 def _show_version(wanted: bool) -> None:
@@ -62,26 +70,26 @@ def _options(
     pass
 
 
-@app.command(epilog=_SETTINGS, context_settings=_PASS_ON)
+@app.command(epilog=_SETTINGS_HELP, context_settings=_ACCEPT_UNKNOWN_FLAGS)
 def train(arguments: Arguments = None) -> None:
     """Fine-tune a model. The same command again resumes the run in `out`."""
-    _call(raypipe.train, arguments or [])
+    _run_with_config(raypipe.train, arguments or [])
 
 
-@app.command(epilog=_SETTINGS, context_settings=_PASS_ON)
+@app.command(epilog=_SETTINGS_HELP, context_settings=_ACCEPT_UNKNOWN_FLAGS)
 def plan(arguments: Arguments = None) -> None:
     """Show the cuts, the schedule, and each stage's memory and idle time. Needs no weights, and trains nothing."""
-    print(_call(describe_plan, arguments or []))
+    print(_run_with_config(describe_plan, arguments or []))
 
 
-@app.command("eval", epilog=_SETTINGS, context_settings=_PASS_ON)
+@app.command("eval", epilog=_SETTINGS_HELP, context_settings=_ACCEPT_UNKNOWN_FLAGS)
 def evaluate(
     arguments: Arguments = None,
     step: Step = None,
     all_steps: Annotated[bool, typer.Option("--all", help="Every checkpoint.")] = False,
 ) -> None:
     """Score `model` on `data.eval`; or, given a run folder in the place of a YAML file, its checkpoints."""
-    _call(partial(raypipe.evaluate, step=step, all_steps=all_steps), arguments or [])
+    _run_with_config(partial(raypipe.evaluate, step=step, all_steps=all_steps), arguments or [])
 
 
 @app.command()
@@ -90,10 +98,10 @@ def export(run_folder: str, destination: str, step: Step = None) -> None:
     as_command(partial(raypipe.export, run_folder, destination, step=step))
 
 
-@app.command(epilog=_SETTINGS, context_settings=_PASS_ON)
+@app.command(epilog=_SETTINGS_HELP, context_settings=_ACCEPT_UNKNOWN_FLAGS)
 def data(arguments: Arguments = None) -> None:
     """Show each split's lengths, how many examples are truncated, and padding against packing."""
-    print(_call(describe_data, arguments or []))
+    print(_run_with_config(describe_data, arguments or []))
 
 
 @app.command()
@@ -103,10 +111,10 @@ def score(predictions: str, questions: str) -> None:
     print("\n".join(f"{name} {value:.3f}" for name, value in metrics.items()))
 
 
-@app.command(epilog=_SWEEP_KEYS + _SETTINGS, context_settings=_PASS_ON)
+@app.command(epilog=_SWEEP_HELP + _SETTINGS_HELP, context_settings=_ACCEPT_UNKNOWN_FLAGS)
 def sweep(arguments: Arguments = None) -> None:
     """Run a config's `sweep` section on Ray Tune. The same command again resumes the sweep in `out`."""
-    _call(raypipe.run_sweep, arguments or [])
+    _run_with_config(raypipe.run_sweep, arguments or [])
 
 
 @app.command()
@@ -125,20 +133,36 @@ def report(
     out: Annotated[str | None, typer.Option(metavar="FOLDER", help="Default: report/ in the first folder.")] = None,
 ) -> None:
     """Summarize runs or sweeps by group, and write tables, plots and report/index.html."""
-    lists: dict[str, Any] = {"by": by, "metrics": metrics, "stats": stats, "plots": plots}
-    choices: dict[str, Any] = {"score": score, "target": target, "baseline": baseline, "form": form, "out": out}
-    as_command(partial(raypipe.write_report, folders, **lists, **choices))
-
-
-def _call(function: Callable[[str | None, list[str]], Any], arguments: list[str]) -> Any:
-    has_file = bool(arguments) and (
-        os.path.exists(arguments[0]) or not ("=" in arguments[0].partition("://")[0] or arguments[0].startswith("-"))
+    write_report = partial(
+        raypipe.write_report,
+        folders,
+        by=by,
+        metrics=metrics,
+        stats=stats,
+        score=score,
+        target=target,
+        baseline=baseline,
+        form=form,
+        plots=plots,
+        out=out,
     )
-    return as_command(partial(function, arguments[0] if has_file else None, arguments[has_file:]))
+    as_command(write_report)
+
+
+def _run_with_config(function: Callable[[str | None, list[str]], Any], arguments: list[str]) -> Any:
+    """Call `function(config, overrides)` as a command. The first argument is the config, unless it is an override."""
+    if arguments and _names_file(arguments[0]):
+        return as_command(partial(function, arguments[0], arguments[1:]))
+    return as_command(partial(function, None, arguments))
+
+
+def _names_file(argument: str) -> bool:
+    is_override = "=" in argument.partition("://")[0]  # the query of a URI may hold one too
+    return os.path.exists(argument) or not (is_override or argument.startswith("-"))
 
 
 def as_command(function: Callable[[], Any]) -> Any:
-    """Its result; or if it fails, one message and the exit status that goes with it."""
+    """Return the result of `function`. If it fails, print one message, and exit with the status that goes with it."""
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _terminate)
     try:
@@ -151,11 +175,12 @@ def as_command(function: Callable[[], Any]) -> Any:
         raise SystemExit(1) from None
     except KeyboardInterrupt as interrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        number, word = (
-            (signal.SIGTERM, "Stopped.") if isinstance(interrupt, Terminated) else (signal.SIGINT, "Interrupted.")
-        )
-        print(word, *getattr(interrupt, "__notes__", ()), file=sys.stderr)
-        raise SystemExit(128 + number) from None
+        notes = getattr(interrupt, "__notes__", ())
+        if isinstance(interrupt, Terminated):
+            print("Stopped.", *notes, file=sys.stderr)
+            raise SystemExit(128 + signal.SIGTERM) from None
+        print("Interrupted.", *notes, file=sys.stderr)
+        raise SystemExit(128 + signal.SIGINT) from None
 
 
 def _terminate(*_: object) -> None:
@@ -163,4 +188,5 @@ def _terminate(*_: object) -> None:
 
 
 def main() -> None:
+    """Run the command line."""
     app(prog_name="raypipe")

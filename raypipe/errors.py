@@ -42,6 +42,6 @@ class PeerLostError(RunError):
 
 
 def unknown_name_error(key: str, name: str, known: Iterable[str]) -> ConfigError:
-    """The error for a setting whose value is not in its table."""
+    """Return the error for a setting whose value is not one of the `known` names."""
     names = list(known)
     return ConfigError(f"{key}={name} is not available.{did_you_mean(name, names)} Choose from: {', '.join(names)}.")

@@ -1,4 +1,4 @@
-"""Importing torch and transformers sooner."""
+"""Importing torch and transformers faster."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """A quarter of their import time is the garbage collector's, going through objects that all stay."""
+    """Turn off garbage collection in this block. It takes a quarter of the time of those imports, and frees nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -2,73 +2,83 @@
 
 import json
 import time
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
-from types import SimpleNamespace
+from contextlib import nullcontext, suppress
 
 import psutil
 import pytest
 import torch
 import transformers
 
-from raypipe.commands.evaluate import score_checkpoints, score_model
-from raypipe.config import load_config
+from raypipe.commands.evaluate import evaluate_checkpoints, evaluate_model
+from raypipe.commands.stored_run import StoredRun
+from raypipe.config import Devices, load_config
+from raypipe.config.resolved import resolve
 from raypipe.console.display import Display
 from raypipe.console.log_capture import LogCapture
 from raypipe.engine.pipeline import LocalPipeline
 from raypipe.io.storage import locate
-from raypipe.models.plain_module import load_exported
 from raypipe.results.run_folder import RunFolder
-from raypipe.trainer.plain_module import prepared_objects
 from raypipe.trainer.preparation import prepare
-from raypipe.trainer.python_objects import HubObjects, ModuleObjects
-from raypipe.trainer.session import supervised, training
-from raypipe.trainer.stored_run import StoredRun
-from raypipe.trainer.trainer import to_the_end
-from raypipe.trainer.validation import validate_config
+from raypipe.trainer.python_objects import ModuleObjects, extract_objects
+from raypipe.trainer.trainer import Trainer
+from raypipe.trainer.validation import validate_config, validate_settings
 
 TOLERANCE = 1e-5
 LOCAL = {"device": "cpu", "transport": "gloo", "stages": 2}
 
 
-def job_of(settings):
-    return prepared_of(settings).job
+def devices_of(config):
+    return Devices.of(config, config.device or "cpu", config.stages or 2)
+
+
+class GivenLauncher:
+    """Gives the trainer the pipeline that `start(config, devices, say)` yields."""
+
+    def __init__(self, start):
+        self.choose_devices = devices_of
+        self.start = start
+
+
+def launcher_of(pipeline=None):
+    """Always the same pipeline, or by default a new one in this thread."""
+    return GivenLauncher(lambda config, devices, say: nullcontext(pipeline or LocalPipeline(devices.device)))
+
+
+def config_of(settings, needs="data.train"):
+    """The validated config, and the Python objects among the settings."""
+    settings, objects = extract_objects(settings)
+    return validate_config(load_config(settings, needs=needs), objects), objects
 
 
 def prepared_of(settings, display=None):
-    named, handed = HubObjects.out_of(settings, {})
-    return prepare(
-        validate_config(load_config(named), handed=handed), Display() if display is None else display, handed=handed
-    )
+    config, objects = config_of(settings)
+    return prepare(config, Display() if display is None else display, objects=objects)
+
+
+def job_of(settings):
+    workload = prepared_of(settings).workload
+    return workload.to_job(resolve(workload.config, devices_of(workload.config)))
 
 
 def run(settings, pipeline=None):
     """Train as `raypipe.train` does, with all stages in this thread unless `pipeline` is given."""
-    prepared = prepared_of(LOCAL | settings)
-    return _train(prepared, pipeline or LocalPipeline(prepared.job.config.device))
+    return _train(*config_of(LOCAL | settings), launcher_of(pipeline))
 
 
-def run_supervised(settings, pipeline):
-    """With restarts, for each of which `pipeline(config, say)` is entered."""
-    prepared = prepared_of(LOCAL | settings)
-    site = SimpleNamespace(decided=lambda config: config, pipeline=pipeline)
-    with RunFolder(locate(settings["out"])) as folder, LogCapture() as chatter:
-        return to_the_end(supervised(prepared, folder, Display(), chatter, lambda: nullcontext(site)))
+def run_with_restarts(settings, start):
+    """`start(config, devices, say)` is entered for each attempt, and yields its pipeline."""
+    return _train(*config_of(LOCAL | settings), GivenLauncher(start))
 
 
 def run_module(settings, model, loss, data, eval_data=None):
     objects = ModuleObjects(model, loss, data, eval_data)
-    config = validate_config(load_config(LOCAL | settings, given=objects.settings()), has_paths=False)
-    with prepared_objects(config, objects, Display()) as prepared:
-        result = _train(prepared, LocalPipeline())
-    load_exported(model, result.path / "model")
-    return result
+    config = validate_settings(load_config(LOCAL | settings, given=objects.placeholders()))
+    return _train(config, objects, launcher_of())
 
 
-def _train(prepared, pipeline):
-    with RunFolder(locate(prepared.job.config.out)) as folder, LogCapture() as chatter:
-        folder.check_settings(prepared.job.config)
-        return to_the_end(training(pipeline, prepared, folder, Display(), chatter))
+def _train(config, objects, launcher):
+    with RunFolder(locate(config.out)) as folder, LogCapture() as log_capture:
+        return Trainer(config, folder, Display(), log_capture, objects=objects, launcher=launcher).train()
 
 
 def observed(hook):
@@ -124,25 +134,21 @@ def snapshot(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
-@contextmanager
-def _in_this_thread(job, display):
-    yield replace(job, config=job.config.updated(**LOCAL | {"stages": job.config.stages or 2})), LocalPipeline()
-
-
 def evaluate(settings, pipeline=None):
     """As `raypipe.evaluate` does with a config, with all stages in this thread unless `pipeline` is given."""
-    named, handed = HubObjects.out_of(LOCAL | settings, {})
-    config = validate_config(load_config(named, needs="data.eval"), handed=handed)
-    stages = (lambda job, _: nullcontext((job, pipeline))) if pipeline else _in_this_thread
-    with RunFolder(locate(config.out), "eval") as folder, LogCapture() as chatter:
-        return score_model(config, handed, folder, Display(), chatter, stages)
+    config, objects = config_of(LOCAL | settings, needs="data.eval")
+    with RunFolder(locate(config.out), "eval") as folder, LogCapture() as log_capture:
+        log_capture.capture()
+        return evaluate_model(config, objects, folder, Display(), log_capture, launcher_of(pipeline))
 
 
 def evaluate_run(path, overrides=(), step=None, every=False):
-    past = StoredRun(path)
-    with RunFolder(past.path) as folder, LogCapture() as chatter:
-        steps, config = past.steps(step, every, Display()), past.config(overrides)
-        return score_checkpoints(past, steps, config, folder, Display(), chatter, _in_this_thread)
+    stored = StoredRun(path)
+    steps = stored.choose_steps(step, every, Display())
+    config = stored.config_for_evaluation(overrides)
+    with RunFolder(stored.path) as folder, LogCapture() as log_capture:
+        log_capture.capture()
+        return evaluate_checkpoints(stored, steps, config, folder, Display(), log_capture, launcher_of())
 
 
 def predictions(result, ending=".jsonl", name="eval"):

@@ -1,104 +1,178 @@
-"""Writing a model as a Hugging Face folder, and its adapter if it has one: at a run's end, or from a checkpoint."""
+"""Writing the trained model as a Hugging Face folder, and its LoRA adapter as a peft folder.
+
+Each stage writes its own file of the model, so no process ever holds all the weights.
+"""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
-from raypipe.checkpoint.model_files import write_index
+from torch import Tensor
+
+from raypipe.checkpoint.shards import load_weights
 from raypipe.console.display import Display
-from raypipe.console.log_capture import LogCapture
+from raypipe.engine.job import Workload
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
-from raypipe.io.atomic import PARTIAL_SUFFIX, make_empty_folder, write_json
-from raypipe.io.storage import Location, cache_folder, copy_tree, remove_tree
+from raypipe.engine.stage_weights import StageWeights
+from raypipe.io.atomic import atomic_folder, write_json
+from raypipe.io.storage import Location
 from raypipe.io.tensor_files import write_tensors
 from raypipe.models import lora
 from raypipe.models.loading import CPU
+from raypipe.models.source import ModelSource
 from raypipe.models.trainable import modules_to_save
 from raypipe.results.run_folder import RunFolder
-from raypipe.schedules.plan import Plan
-from raypipe.trainer.preparation import PreparedRun, Purpose, prepare
-from raypipe.trainer.stored_run import StoredRun
-from raypipe.transports.local import local_transports
+from raypipe.schedules.plan import Plan, Segment
 
-Each = Callable[[Callable[[Stage], Any]], list[Any]]
-"""Calls a method on every stage."""
+_SINGLE_FILE = "model.safetensors"
 
 
-def export(prepared: PreparedRun, pipeline: Pipeline, folder: RunFolder) -> None:
-    if prepared.job.config.lora is not None:
-        _write_adapter(prepared, pipeline.run_on_stages, folder.adapter)
-    _write_result(prepared, pipeline.run_on_stages, folder.model)
+@dataclass(frozen=True)
+class _RunningStages:
+    """The weights that a pipeline holds now."""
+
+    pipeline: Pipeline
+    count: int
+
+    def map(self, function: Callable[[StageWeights], Any]) -> list[Any]:
+        """Call `function` on the weights of every stage of the first replica."""
+        results = self.pipeline.run_on_stages(partial(_call_on_first_replica, function=function))
+        return results[: self.count]
 
 
-def export_checkpoint(run: StoredRun, step: int, destination: Location, display: Display, chatter: LogCapture) -> None:
-    """In this process, one stage after another. So it needs no GPU, and the memory of one stage's weights."""
-    chatter.capture()
-    checkpoint = run.checkpoints.folder(step)
-    prepared = prepare(run.config(to_evaluate=False), display, Purpose.REVISIT)
-    run.check_model(prepared.contents)
-    config, graph = prepared.job.config, prepared.job.graph
-    job = replace(prepared.job, config=config.with_changes(alg="1f1b", precision="fp32"))
-    segments = graph.segments(graph.find_cuts(config.cuts or []), config.placement or [0])
-    plan = Plan(segments, "1f1b", 1, graph.ties(segments))
-
-    def on_stage(method: Callable[[Stage], Any], index: int) -> Any:
-        display.status(f"Exporting stage {index}")
-        gc.collect()  # the stage before makes room
-        stage = Stage(job, plan, index, CPU, local_transports(1)[0])
-        stage.adopt(checkpoint)
-        return method(stage)
-
-    def each(method: Callable[[Stage], Any]) -> list[Any]:
-        return [on_stage(method, index) for index in range(plan.stages)]
-
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    _write_result(prepared, each, destination)
-    display.conclude(f"Step {step} is in {destination}")
+def _call_on_first_replica(stage: Stage, function: Callable[[StageWeights], Any]) -> Any:
+    if stage.replica != 0:
+        return None
+    return function(stage.weights)
 
 
-def _write_result(prepared: PreparedRun, each: Each, folder: Location) -> None:
-    """The whole model, unless its adapter is to stay apart."""
-    settings = prepared.job.config.lora
-    (_write_model if settings is None or settings.merge else _write_adapter)(prepared, each, folder)
+@dataclass(frozen=True)
+class _SavedStages:
+    """The weights in a checkpoint. One stage at a time is loaded, into this process and on the CPU."""
+
+    workload: Workload
+    segments: Sequence[Segment]
+    checkpoint: Location
+    display: Display
+
+    @property
+    def count(self) -> int:
+        return 1 + max(segment.stage for segment in self.segments)
+
+    def map(self, function: Callable[[StageWeights], Any]) -> list[Any]:
+        """Call `function` on the weights of every stage."""
+        results = []
+        for stage in range(self.count):
+            self.display.status(f"Exporting stage {stage}")
+            weights = StageWeights(self.workload, self.segments, stage, CPU)
+            load_weights(weights, self.checkpoint)
+            results.append(function(weights))
+            del weights
+            gc.collect()  # to make room for the next stage
+        return results
 
 
-def _write_model(prepared: PreparedRun, each: Each, folder: Location) -> None:
-    with _replacing(folder, prepared) as (shards, local):
-        write_index(local, each(partial(Stage.export, folder=shards)))
-        prepared.job.model.write_configs(prepared.skeleton, local)
+@dataclass(frozen=True)
+class Exporter:
+    """Writes a workload's trained weights, with the files that `from_pretrained` needs beside them."""
 
+    workload: Workload
+    skeleton: Any
+    """The model without its weights, from which the configs are written."""
+    processor: Any | None
+    """The tokenizer or the image processor."""
+    labels: list[str] | None
+    """The names of the classes, if the task has any."""
 
-def _write_adapter(prepared: PreparedRun, each: Each, folder: Location) -> None:
-    """An adapter is one file, and small, so the driver puts it together."""
-    job, skeleton = prepared.job, prepared.skeleton
-    whole = modules_to_save(skeleton, job.config, job.model.heads(skeleton))
-    tensors = {name: tensor for part in each(partial(Stage.adapter, whole=whole)) for name, tensor in part.items()}
-    with _replacing(folder, prepared) as (_, scratch):
-        write_tensors(tensors, scratch / "adapter_model.safetensors")
-        lora.write_config(skeleton, scratch, job.config.model, job.task.peft_type, whole)
-        if prepared.labels:  # an adapter's own config has no room for them
-            write_json(scratch / "labels.json", prepared.labels)
+    def export_pipeline(self, pipeline: Pipeline, plan: Plan, folder: RunFolder) -> None:
+        """Write model/ of a run folder, and with LoRA adapter/ too, from the weights that the stages hold."""
+        stages = _RunningStages(pipeline, plan.stages)
+        if self.workload.config.lora is not None:
+            self._write_adapter(stages, folder.adapter)
+        self._write_model_or_adapter(stages, folder.model)
 
+    def export_checkpoint(self, checkpoint: Location, destination: Location, display: Display) -> None:
+        """Write what model/ would hold at a checkpoint. This needs no GPU, and memory for one stage's weights."""
+        config = self.workload.config
+        graph = self.workload.graph
+        segments = graph.segments(graph.find_cuts(config.cuts or []), config.placement or [0])
+        self._write_model_or_adapter(_SavedStages(self.workload, segments, checkpoint, display), destination)
 
-@contextmanager
-def _replacing(folder: Location, prepared: PreparedRun) -> Iterator[tuple[Location, Path]]:
-    """Where the stages write, and where the driver does. An object store can't rename, so there the configs go last."""
-    with ExitStack() as stack:
-        if isinstance(folder, Path):
-            local = folder.with_name(f".{folder.name}{PARTIAL_SUFFIX}")
+    def _write_model_or_adapter(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
+        lora_config = self.workload.config.lora
+        if lora_config is None or lora_config.merge:
+            self._write_model(stages, folder)
         else:
-            local = Path(stack.enter_context(TemporaryDirectory(dir=cache_folder("spools"))))
-        yield make_empty_folder(local if isinstance(folder, Path) else folder), local
-        if prepared.processor is not None:
-            prepared.processor.save_pretrained(local)
-        if isinstance(folder, Path):
-            remove_tree(folder)
-            local.rename(folder)
-        else:
-            copy_tree(local, folder)
+            self._write_adapter(stages, folder)
+
+    def _write_model(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
+        source = self.workload.model
+        with atomic_folder(folder) as (shared_folder, local_folder):
+            files = stages.map(partial(_write_model_file, source=source, folder=shared_folder, stages=stages.count))
+            if stages.count > 1:
+                _write_index(local_folder, files)
+            source.write_configs(self.skeleton, local_folder)
+            self._write_processor(local_folder)
+
+    def _write_adapter(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
+        """An adapter is one small file, so the driver puts it together."""
+        config = self.workload.config
+        full_modules = modules_to_save(self.skeleton, config, self.workload.model.heads(self.skeleton))
+        tensors: dict[str, Tensor] = {}
+        for stage_tensors in stages.map(partial(_adapter_tensors, full_modules=full_modules)):
+            tensors |= stage_tensors
+        with atomic_folder(folder) as (_, local_folder):
+            write_tensors(tensors, local_folder / "adapter_model.safetensors")
+            lora.write_config(self.skeleton, local_folder, config.model, self.workload.task.peft_type, full_modules)
+            if self.labels:  # an adapter's own config has no place for them
+                write_json(local_folder / "labels.json", self.labels)
+            self._write_processor(local_folder)
+
+    def _write_processor(self, folder: Path) -> None:
+        if self.processor is not None:
+            self.processor.save_pretrained(folder)
+
+
+class _ModelFile(NamedTuple):
+    """One stage's file of the exported model."""
+
+    name: str
+    tensor_bytes: dict[str, int]
+
+
+def _write_model_file(weights: StageWeights, source: ModelSource, folder: Location, stages: int) -> _ModelFile:
+    """Write one stage's weights as `save_pretrained` would, with any adapters merged into them."""
+    name = _SINGLE_FILE
+    if stages > 1:
+        name = f"model-{weights.stage + 1:05d}-of-{stages:05d}.safetensors"
+    tensors = lora.merge_adapters(weights.model, weights.state_dict())
+    if tensors:
+        tensors = source.as_saved(weights.model, tensors)
+    if tensors:  # a stage that holds only a copy of a tied weight has nothing to write
+        write_tensors(tensors, folder / name)
+    return _ModelFile(name, {key: tensor.nbytes for key, tensor in tensors.items()})
+
+
+def _write_index(folder: Path, files: list[_ModelFile]) -> None:
+    weight_map = {}
+    total_size = 0
+    for file in files:
+        for key, size in file.tensor_bytes.items():
+            weight_map[key] = file.name
+            total_size += size
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    write_json(folder / f"{_SINGLE_FILE}.index.json", index)
+
+
+def _adapter_tensors(weights: StageWeights, full_modules: list[str]) -> dict[str, Tensor]:
+    """Return one stage's part of the adapter file: its adapters, and the modules that are trained in full."""
+    prefixes = tuple(f"{module}." for module in full_modules)
+    tensors = {}
+    for name, tensor in weights.state_dict().items():
+        if lora.is_adapter(name) or name.startswith(prefixes):
+            tensors[lora.saved_name(name)] = tensor.detach().cpu()
+    return tensors

@@ -1,4 +1,4 @@
-"""The driver's part in checkpoints: finding one that is sound, and committing one once every stage has written."""
+"""The driver's side of checkpoints: restoring the latest sound one, and committing one once every stage has written."""
 
 import time
 from collections.abc import Iterator
@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from raypipe.checkpoint.shards import find_corrupt_shards, poll_shard, restore_stage, save_shard
 from raypipe.checkpoint.store import CheckpointStore
-from raypipe.config import Config
+from raypipe.config.schema import CheckpointConfig
 from raypipe.console.display import Display
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
@@ -18,91 +19,122 @@ from raypipe.messages import first_line
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import RunTables
 
+_POLL_SECONDS = 0.02
+
 
 class SourceCheckpoint(NamedTuple):
-    """A checkpoint of another run folder, from which a new one sets out."""
+    """A checkpoint in another run's folder, from which a run may start."""
 
     folder: Location
+    """That run's folder."""
     step: int
 
     def copy_to(self, target: Location) -> None:
-        replace(RunTables.read(self.folder).up_to(self.step), folder=target).write()
+        """Copy the checkpoint, and the tables up to its step, into the run folder `target`."""
+        tables = RunTables.read(self.folder).up_to(self.step)
+        replace(tables, folder=target).write()
         CheckpointStore(self.folder / "checkpoints").copy(self.step, CheckpointStore(target / "checkpoints"))
 
 
 class CheckpointManager:
-    def __init__(self, config: Config, pipeline: Pipeline, folder: RunFolder, display: Display) -> None:
-        self._config, self._pipeline, self._folder, self._display = config, pipeline, folder, display
-        self.checkpoints = CheckpointStore(folder.path / "checkpoints")
-        self.step = 0
-        """Of the latest checkpoint that was begun."""
-        self._is_writing, self._began = False, time.monotonic()
+    """Saves and restores the stages of one pipeline.
 
-    @property
-    def is_overdue(self) -> bool:
-        minutes = self._config.checkpoint.minutes
-        return minutes is not None and not self._is_writing and time.monotonic() - self._began > 60 * minutes
+    `save` has every stage start to write its file. Training may then go on, while `poll` is called from time to time.
+    When all files are written, `poll` commits the checkpoint by writing its manifest.
+    """
 
-    def restore(self, origin: SourceCheckpoint | None) -> int:
-        """Load the latest checkpoint that passes its checksums, and return its step, or 0."""
-        if origin is not None and max(self.checkpoints.complete_steps(), default=0) < origin.step:
-            origin.copy_to(self._folder.path)
-        for step in self.checkpoints.damaged_steps():
-            self._display.warn(f"{self.checkpoints.folder(step)} is damaged, and is not used.")
-        for step in reversed(self.checkpoints.complete_steps()):
-            shares = self._pipeline.run_on_stages(partial(Stage.altered, checkpoints=self.checkpoints, step=step))
-            if altered := [name for share in shares for name in share]:
-                self._display.warn(
-                    f"{self.checkpoints.folder(step)} is damaged ({altered[0]} fails its checksum), and is not used."
-                )
-                continue
-            self._display.say(f"Resuming after step {step}")
-            self._pipeline.run_on_stages(partial(Stage.restore, folder=self.checkpoints.folder(step)))
-            self.step = step
-            break
-        self._began = time.monotonic()
-        return self.step
+    def __init__(self, config: CheckpointConfig, pipeline: Pipeline, folder: RunFolder, display: Display) -> None:
+        self._config = config
+        self._pipeline = pipeline
+        self._folder = folder
+        self._display = display
+        self._store = CheckpointStore(folder.path / "checkpoints")
+        self._is_writing = False
+        self._last_save_time = time.monotonic()
+        self.latest_step = 0
+        """The step of the latest checkpoint that was restored or begun, or 0."""
 
-    def begin(self, step: int, tables: RunTables, in_background: bool) -> None:
-        """No stage may be training. Once this returns they may, and `poll` commits the checkpoint in due course."""
-        self.finish()
-        if step == self.step and step:
+    def restore(self, source: SourceCheckpoint | None = None) -> int:
+        """Load the latest checkpoint that passes its checksums. Return its step, or 0 if there is none.
+
+        `source` is copied in first, unless the run has already come as far.
+        """
+        if source is not None and max(self._store.complete_steps(), default=0) < source.step:
+            source.copy_to(self._folder.path)
+        for step in self._store.damaged_steps():
+            self._display.warn(f"{self._store.folder(step)} is damaged, and is not used.")
+        for step in reversed(self._store.complete_steps()):
+            if self._passes_checksums(step):
+                self._display.say(f"Resuming after step {step}")
+                self._pipeline.run_on_stages(partial(restore_stage, folder=self._store.folder(step)))
+                self.latest_step = step
+                break
+        self._last_save_time = time.monotonic()
+        return self.latest_step
+
+    def save(self, step: int, tables: RunTables, in_background: bool) -> None:
+        """Write the tables, and begin the checkpoint of `step`. No stage may be training during this call."""
+        self.wait()
+        if step != 0 and step == self.latest_step:
             return
-        if not all(self._pipeline.query_stages(Stage.is_finite)):
+        if not all(self._pipeline.query_stages(Stage.has_finite_weights)):
             raise RunError(
                 f"By step {step} some weights are not finite, so they were not saved. "
                 "Start in a new out with a lower optimizer.lr."
             )
         self._display.status(f"Saving step {step}")
         self._folder.lock.ensure_held()
-        with self._explaining(step):
+        with self._discarding_on_failure(step):
             tables.write()
-            self._pipeline.query_stages(
-                partial(Stage.save, folder=self.checkpoints.begin(step), in_background=in_background)
-            )
-        self.step, self._is_writing, self._began = step, True, time.monotonic()
+            folder = self._store.begin(step)
+            self._pipeline.query_stages(partial(save_shard, folder=folder, in_background=in_background))
+        self.latest_step = step
+        self._is_writing = True
+        self._last_save_time = time.monotonic()
         self.poll()
 
     def poll(self) -> None:
+        """Commit the checkpoint that is being written, if every stage has finished its file."""
         if not self._is_writing:
             return
-        self._is_writing = False  # for good, if anything below fails
-        with self._explaining(self.step):
-            parts = self._pipeline.query_stages(lambda stage: stage.writer.written())
-            if None in parts:
-                self._is_writing = True
-                return
+        self._is_writing = False  # it stays so if anything below fails
+        with self._discarding_on_failure(self.latest_step):
+            files = []
+            for stage_files in self._pipeline.query_stages(poll_shard):
+                if stage_files is None:
+                    self._is_writing = True
+                    return
+                files += stage_files
             self._folder.lock.ensure_held()
-            self.checkpoints.commit(self.step, [each for part in parts for each in part], self._config.checkpoint.keep)
+            self._store.commit(self.latest_step, files, self._config.keep)
         self._folder.logs.upload()
 
-    def finish(self) -> None:
+    def wait(self) -> None:
+        """Return once no checkpoint is being written."""
+        self.poll()
         while self._is_writing:
+            time.sleep(_POLL_SECONDS)
             self.poll()
-            time.sleep(0.02 * self._is_writing)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether `checkpoint.minutes` have passed since the last checkpoint."""
+        if self._config.minutes is None or self._is_writing:
+            return False
+        return time.monotonic() - self._last_save_time > 60 * self._config.minutes
+
+    def _passes_checksums(self, step: int) -> bool:
+        for corrupt in self._pipeline.run_on_stages(partial(find_corrupt_shards, store=self._store, step=step)):
+            if corrupt:
+                self._display.warn(
+                    f"{self._store.folder(step)} is damaged ({corrupt[0]} fails its checksum), and is not used."
+                )
+                return False
+        return True
 
     @contextmanager
-    def _explaining(self, step: int) -> Iterator[None]:
+    def _discarding_on_failure(self, step: int) -> Iterator[None]:
+        """If writing fails, remove the unfinished checkpoint, and tell the user how to go on."""
         try:
             yield
         except StageLostError:
@@ -110,8 +142,8 @@ class CheckpointManager:
         except (OSError, RunError) as error:
             with suppress(OSError):
                 self._folder.lock.ensure_held()
-                if step not in self.checkpoints.complete_steps():
-                    self.checkpoints.discard(step)  # on a full disk, this makes room for the tables
+                if step not in self._store.complete_steps():
+                    self._store.discard(step)  # on a full disk, this makes room for the tables
             raise RunError(
                 f"Step {step} could not be saved: {first_line(error)}. Any earlier checkpoint is intact. "
                 f"Put that right, and resume with out={self._folder.path}."

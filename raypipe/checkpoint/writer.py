@@ -1,9 +1,8 @@
-"""Writing a stage's file of a checkpoint: from a copy while training goes on, or else while it waits."""
+"""Writing tensors to a file while training goes on, from a copy in host memory if there is room for one."""
 
 import os
 import re
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -17,40 +16,48 @@ from raypipe.io.tensor_files import CHUNK_BYTES, WrittenFile, serialize_tensors,
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-class Writer:
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "raypipe-save")
-        self._writing: Future[WrittenFile] | None = None
+def start_writing(tensors: dict[str, Tensor], path: Location, max_copy_bytes: float) -> Future[WrittenFile]:
+    """Write `tensors` as a safetensors file. Once this returns, they may change.
 
-    def start(self, tensors: dict[str, Tensor], path: Location, room: float) -> None:
-        """Once this returns, the tensors may change. `room` is the bytes that a copy of them may take."""
-        if not hasattr(os, "memfd_create") or sum(each.nbytes for each in tensors.values()) > room:
-            self._writing = Future()
-            self._writing.set_result(write_tensors(tensors, path))
-            return
-        # A file in memory goes back to the system when it is closed. The heap of a CPU stage never does.
-        copy = os.fdopen(os.memfd_create("checkpoint"), "w+b")
-        copy.writelines(serialize_tensors(tensors))
-        self._writing = self._thread.submit(_drain, copy, path)
+    If they fit in `max_copy_bytes`, they are copied, and a thread writes the copy. Otherwise they are written now.
+    """
+    total_bytes = sum(tensor.nbytes for tensor in tensors.values())
+    if total_bytes > max_copy_bytes or not hasattr(os, "memfd_create"):
+        finished: Future[WrittenFile] = Future()
+        finished.set_result(write_tensors(tensors, path))
+        return finished
 
-    def written(self) -> list[WrittenFile] | None:
-        """None while it is still at work. Raises what the writing raised."""
-        if self._writing is None:
-            return []
-        return [self._writing.result()] if self._writing.done() else None
+    # A file in memory goes back to the system when it is closed. The heap of a CPU stage never does.
+    copy = os.fdopen(os.memfd_create("checkpoint"), "w+b")
+    copy.writelines(serialize_tensors(tensors))
+    thread = ThreadPoolExecutor(1, "raypipe-save")
+    writing = thread.submit(_write_copy, copy, path)
+    thread.shutdown(wait=False)
+    return writing
 
 
-def _drain(copy: BinaryIO, path: Location) -> WrittenFile:
+def _write_copy(copy: BinaryIO, path: Location) -> WrittenFile:
     with copy:
         copy.seek(0)
         return write_chunks(iter(partial(copy.read, CHUNK_BYTES), b""), path)
 
 
-def spare_memory() -> int:
-    """Of the host, within any limit of the container."""
-    spare = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):
-        limit, used = (int((_CGROUP / name).read_text()) for name in ("memory.max", "memory.current"))
-        cached = re.findall(r"^(?:in)?active_file (\d+)", (_CGROUP / "memory.stat").read_text(), re.MULTILINE)
-        spare = min(spare, limit - used + sum(map(int, cached)))
-    return spare
+def available_host_memory() -> int:
+    """Return the bytes of memory that are available, within any limit of the container."""
+    available = int(psutil.virtual_memory().available)
+    try:
+        limit = int((_CGROUP / "memory.max").read_text())
+        used = int((_CGROUP / "memory.current").read_text())
+        statistics = (_CGROUP / "memory.stat").read_text()
+    except (OSError, ValueError):  # no container, or no limit
+        return available
+    page_cache = sum(map(int, re.findall(r"^(?:in)?active_file (\d+)", statistics, re.MULTILINE)))
+    return min(available, limit - used + page_cache)
+
+
+class Writer:  # SHIM
+    def start(self, tensors: dict[str, Tensor], path: Location, room: float) -> None:
+        self._writing = start_writing(tensors, path, room)
+
+    def written(self) -> list[WrittenFile] | None:
+        return [self._writing.result()] if self._writing.done() else None

@@ -1,1 +1,1 @@
-"""The commands other than plain training: eval, export, plan, data, score, and a run inside Ray Train."""
+"""What the commands other than `train` and `sweep` do, one file each. api.py imports them when they are called."""

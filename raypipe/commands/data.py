@@ -1,78 +1,100 @@
-"""`raypipe data`: how long the examples are, what truncation takes, and what padding costs."""
+"""`raypipe data`: how long the examples are, how many are truncated, and what padding costs."""
 
 import numpy as np
 import pyarrow.compute as pc
 
 from raypipe.config import Config
 from raypipe.console.display import Display
-from raypipe.console.log_capture import LogCapture
 from raypipe.console.summaries import align_columns
 from raypipe.data.batching import MicroBatcher, sampled_steps
 from raypipe.data.rows import ExampleTable
+from raypipe.messages import plural
 from raypipe.trainer.preparation import Purpose, prepare
 
 _PERCENTILES = (50, 75, 90, 99, 100)
 _SAMPLED_STEPS = 256
-_USUAL_AGG = 4
-_LISTED = 8
+_ASSUMED_AGG = 4
+_CLASSES_AT_EACH_END = 8
 
 
-def describe(config: Config, display: Display, chatter: LogCapture) -> str:
-    chatter.capture()
-    prepared = prepare(
-        config.with_changes(data=config.data.model_copy(update={"pack": False})), display, Purpose.INSPECT
-    )
-    job, parts = prepared.job, []
-    config, data = job.config, job.config.data
-    splits = [(job.train, data.max_length)] if data.train else []
-    splits += [(rows, data.eval_max_length or data.max_length) for rows in job.evals.values()]
-    can_pack = "data.pack" in getattr(job.task, "options", ())
-    for (key, read), (rows, limit) in zip(prepared.read.items(), splits, strict=True):
-        title = f"{key} has {', '.join(_counted(count, unit) for unit, count in read.items())}"
-        parts.append(_split(config, title, rows, limit, can_pack) + _classes(rows, prepared.labels))
-    return "\n\n".join(parts)
+def describe_splits(config: Config, display: Display) -> str:
+    """Prepare the training and evaluation data, and return a description of each split."""
+    prepared = prepare(_with_packing(config, False), display, Purpose.INSPECT)
+    workload = prepared.workload
+    config = workload.config
+    can_pack = "data.pack" in getattr(workload.task, "task_settings", ())
+
+    splits = []
+    if config.data.train:
+        splits.append((workload.train, config.data.max_length))
+    for examples in workload.evals.values():
+        splits.append((examples, config.data.eval_max_length or config.data.max_length))
+
+    descriptions = []
+    for (key, counts), (examples, max_length) in zip(prepared.source_counts.items(), splits, strict=True):
+        source_size = ", ".join(plural(count, unit) for unit, count in counts.items())
+        title = (
+            f"{key} has {source_size}: {plural(len(examples), 'example')}, "
+            f"{examples.truncated:,} ({examples.truncated / len(examples):.1%}) truncated"
+        )
+        if max_length:
+            title += f" at {max_length}"
+        lines = _length_table(examples) + _padding_table(config, examples, max_length, can_pack)
+        if prepared.labels:
+            lines += _class_table(examples, prepared.labels)
+        descriptions.append("\n  ".join([title, *lines]))
+    return "\n\n".join(descriptions)
 
 
-def _counted(count: int, unit: str) -> str:
-    return f"{count:,} {unit}{'s' * (count != 1)}"
+def _with_packing(config: Config, pack: bool) -> Config:
+    return config.with_changes(data=config.data.with_changes(pack=pack))
 
 
-def _split(config: Config, title: str, rows: ExampleTable, limit: int | None, can_pack: bool) -> str:
-    lengths = [
-        (name, *(f"{int(each):,}" for each in np.percentile(values, _PERCENTILES, method="inverted_cdf")))
-        for name, values in zip(("input", "target"), rows.untruncated_lengths, strict=True)
-        if values.max() > 1
+def _length_table(examples: ExampleTable) -> list[str]:
+    """Return the percentiles of the lengths before truncation."""
+    table = [["tokens", "50%", "75%", "90%", "99%", "max"]]
+    for name, lengths in zip(("input", "target"), examples.untruncated_lengths, strict=True):
+        if lengths.max() > 1:
+            percentiles = np.percentile(lengths, _PERCENTILES, method="inverted_cdf")
+            table.append([name, *(f"{int(length):,}" for length in percentiles)])
+    return align_columns(table)
+
+
+def _padding_table(config: Config, examples: ExampleTable, max_length: int | None, can_pack: bool) -> list[str]:
+    """Return the share of real tokens under each way of filling the rows."""
+    width = max_length or examples.longest
+    table = [
+        ["rows", "density", "examples per row"],
+        [f"padded to {width:,}", f"{examples.lengths.mean() / width:.1%}", "1.00"],
+        ["padded by micro-batch", *_measure_density(_with_packing(config, False), examples)],
     ]
-    width = limit or rows.longest
-    layouts = [(f"padded to {width:,}", f"{rows.lengths.mean() / width:.1%}", "1.00")]
-    layouts += [("padded by micro-batch", *_density(config, rows, False))]
-    layouts += [("packed", *_density(config, rows, True))] if can_pack else []
-    cut = f"{rows.truncated:,} ({rows.truncated / len(rows):.1%}) truncated" + f" at {limit}" * bool(limit)
-    tables = (
-        [("tokens", "50%", "75%", "90%", "99%", "max"), *lengths],
-        [("rows", "density", "examples per row"), *layouts],
-    )
-    lines = [f"  {line}" for table in tables for line in align_columns(table)]
-    return "\n".join([f"{title}: {_counted(len(rows), 'example')}, {cut}", *lines])
+    if can_pack:
+        table.append(["packed", *_measure_density(_with_packing(config, True), examples)])
+    return align_columns(table)
 
 
-def _classes(rows: ExampleTable, names: list[str] | None) -> str:
-    """Of many, the commonest and the rarest: a misspelt label is a rare class."""
-    if not names:
-        return ""
-    labels = pc.list_flatten(rows.table["labels"]).to_numpy()
+def _measure_density(config: Config, examples: ExampleTable) -> tuple[str, str]:
+    """Return the share of real tokens, and the examples in a row, in micro-batches as training would make them."""
+    batcher = MicroBatcher(config, examples, (config.agg or _ASSUMED_AGG) * config.replicas)
+    example_count = 0
+    real_tokens = 0
+    padded_tokens = 0
+    row_count = 0
+    for step in sampled_steps(len(examples), config.batch, _SAMPLED_STEPS):
+        example_count += len(step)
+        real_tokens += int(examples.lengths[step].sum())
+        for micro_batch in batcher.split_step(step):
+            shape = batcher.shape(micro_batch)
+            padded_tokens += shape.tokens
+            row_count += shape.rows
+    return f"{real_tokens / padded_tokens:.1%}", f"{example_count / row_count:.2f}"
+
+
+def _class_table(examples: ExampleTable, names: list[str]) -> list[str]:
+    """Return the examples of each class. Of many classes the commonest and the rarest show, as a misspelt one is rare."""
+    labels = pc.list_flatten(examples.table["labels"]).to_numpy()
     counts = np.bincount(labels[labels >= 0], minlength=len(names))
-    table = [(names[each], f"{counts[each]:,}") for each in np.argsort(-counts, kind="stable")]
-    shown = table if len(table) <= 2 * _LISTED else [*table[:_LISTED], ("...", ""), *table[-_LISTED:]]
-    return "".join(f"\n  {line}" for line in align_columns([("class", "examples"), *shown]))
-
-
-def _density(config: Config, rows: ExampleTable, pack: bool) -> tuple[str, str]:
-    """The share of real tokens, and the examples in a row, in micro-batches as training would make them."""
-    settings = config.with_changes(data=config.data.model_copy(update={"pack": pack}))
-    batching = MicroBatcher(settings, rows, (config.agg or _USUAL_AGG) * config.replicas)
-    steps = sampled_steps(len(rows), config.batch, _SAMPLED_STEPS)
-    order = np.concatenate(steps)
-    shapes = [batching.shape(group) for step in steps for group in batching.split_step(step)]
-    density = rows.lengths[order].sum() / sum(each.tokens for each in shapes)
-    return f"{density:.1%}", f"{len(order) / sum(each.rows for each in shapes):.2f}"
+    table = [[names[index], f"{counts[index]:,}"] for index in np.argsort(-counts, kind="stable")]
+    if len(table) > 2 * _CLASSES_AT_EACH_END:
+        table = [*table[:_CLASSES_AT_EACH_END], ["...", ""], *table[-_CLASSES_AT_EACH_END:]]
+    return align_columns([["class", "examples"], *table])

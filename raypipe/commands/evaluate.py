@@ -1,114 +1,122 @@
-"""Evaluating without training: a model as it is, or the checkpoints of a run."""
+"""`raypipe eval`: scoring a model as it is, or the checkpoints of a run, without training."""
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 
+from raypipe.checkpoint.shards import load_stage_for_evaluation
+from raypipe.commands.stored_run import StoredRun
 from raypipe.config import Config
 from raypipe.console.display import Display
 from raypipe.console.log_capture import LogCapture
-from raypipe.console.summaries import evaluation_summary, plan_line
-from raypipe.engine.job import Job
-from raypipe.engine.pipeline import Pipeline
-from raypipe.engine.stage import Stage
+from raypipe.console.summaries import format_evaluation_summary
 from raypipe.results.result import Result
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import RunTables
 from raypipe.results.tensorboard import TensorBoardLogger
-from raypipe.runtime.launcher import cluster_launcher
+from raypipe.runtime.launcher import Launcher
 from raypipe.trainer.evaluation import Evaluator
-from raypipe.trainer.planning import plan_on, with_site
+from raypipe.trainer.planning import describe_plan_briefly, make_plan
 from raypipe.trainer.preparation import PreparedRun, Purpose, prepare
 from raypipe.trainer.python_objects import HubObjects
-from raypipe.trainer.session import load_stages
-from raypipe.trainer.stored_run import StoredRun
-from raypipe.trainer.trainer import warn_of_new_weights
-
-Stages = Callable[[Job, Display], AbstractContextManager[tuple[Job, Pipeline]]]
-"""Gives a pipeline, and the job with its devices decided."""
+from raypipe.trainer.stages import load_stages, open_launcher, start_stages, warn_of_new_weights
 
 
-@contextmanager
-def on_actors(job: Job, display: Display) -> Iterator[tuple[Job, Pipeline]]:
-    display.status("Starting Ray")
-    with cluster_launcher() as site:
-        job = with_site(job, site)
-        with site.pipeline(job.config, display.say) as pipeline:
-            yield job, pipeline
-
-
-def score_model(
+def evaluate_model(
     config: Config,
-    handed: HubObjects,
+    objects: HubObjects,
     folder: RunFolder,
     display: Display,
-    chatter: LogCapture,
-    stages: Stages = on_actors,
+    log_capture: LogCapture,
+    launcher: Launcher | None = None,
 ) -> Result:
-    chatter.capture()
-    prepared = prepare(_forward_only(config).with_changes(lora=None, freeze=[]), display, Purpose.SCORE, handed)
-    folder.check_contents(prepared.contents, 0)
-    with _evaluator(prepared, config, folder, display, chatter, stages) as evaluator:
-        warn_of_new_weights(evaluator.prepared.job, evaluator.pipeline, display, is_training=False)
-        for name in evaluator.prepared.job.evals:
-            evaluator.evaluate(name, 0, 0, 0.0)
-    return _concluded(evaluator, [0])
+    """Score the pretrained `config.model`, and record the result in `folder` as step 0."""
+    without_adapters = _forward_only(config).with_changes(lora=None, freeze=[])
+    prepared = prepare(without_adapters, display, Purpose.EVALUATE_MODEL, objects)
+    folder.check_contents(prepared.contents, steps=0)
+    with _start_evaluator(prepared, config, folder, display, log_capture, launcher) as evaluator:
+        warn_of_new_weights(evaluator.job, evaluator.pipeline, display, is_training=False)
+        for name in evaluator.job.evals:
+            evaluator.evaluate(name, step=0, epoch=0, total_time=0.0)
+    return _summarize(evaluator, [0])
 
 
-def score_checkpoints(
+def evaluate_checkpoints(
     run: StoredRun,
     steps: list[int],
     config: Config,
     folder: RunFolder,
     display: Display,
-    chatter: LogCapture,
-    stages: Stages = on_actors,
+    log_capture: LogCapture,
+    launcher: Launcher | None = None,
 ) -> Result:
-    """`folder` is the run's own, or one for evaluations alone."""
-    chatter.capture()
-    prepared, history = prepare(_forward_only(config), display, Purpose.REVISIT), RunTables.read(run.path).steps
+    """Score the checkpoints of `steps`. `folder` is the run's own, or one that holds only evaluations."""
+    prepared = prepare(_forward_only(config), display, Purpose.LOAD_CHECKPOINTS)
+    step_rows = RunTables.read(run.path).steps
     run.check_model(prepared.contents)
-    with _evaluator(prepared, config, folder, display, chatter, stages) as evaluator:
+    with _start_evaluator(prepared, config, folder, display, log_capture, launcher) as evaluator:
         for step in steps:
-            evaluator.pipeline.run_on_stages(partial(Stage.adopt, folder=run.checkpoints.folder(step)))
-            epoch = max((row["epoch"] for row in history[:step]), default=0)
-            for name in evaluator.prepared.job.evals:
-                evaluator.evaluate(name, step, epoch, math.fsum(row["seconds"] for row in history[:step]))
-    return _concluded(evaluator, steps)
+            evaluator.pipeline.run_on_stages(partial(load_stage_for_evaluation, folder=run.checkpoints.folder(step)))
+            epoch = max((row["epoch"] for row in step_rows[:step]), default=0)
+            total_time = math.fsum(row["seconds"] for row in step_rows[:step])
+            for name in evaluator.job.evals:
+                evaluator.evaluate(name, step, epoch, total_time)
+    return _summarize(evaluator, steps)
 
 
 def _forward_only(config: Config) -> Config:
-    alg, batch = "ddp" if config.alg == "ddp" else "1f1b", config.eval_batch or config.batch
-    agg = config.agg and min(config.agg, batch)
-    return config.with_changes(alg=alg, schedule=None, recompute=False, steps=0, batch=batch, agg=agg, trace=0)
+    """Return the config to plan an evaluation with. Only forward passes run, so one plain schedule serves all."""
+    batch = config.eval_batch or config.batch
+    return config.with_changes(
+        alg="ddp" if config.alg == "ddp" else "1f1b",
+        schedule=None,
+        recompute=False,
+        steps=0,
+        batch=batch,
+        agg=None if config.agg is None else min(config.agg, batch),
+        trace=0,
+    )
 
 
 @contextmanager
-def _evaluator(
-    prepared: PreparedRun, given: Config, folder: RunFolder, display: Display, chatter: LogCapture, stages: Stages
+def _start_evaluator(
+    prepared: PreparedRun,
+    request: Config,
+    folder: RunFolder,
+    display: Display,
+    log_capture: LogCapture,
+    launcher: Launcher | None,
 ) -> Iterator[Evaluator]:
-    with stages(replace(prepared.job, graph=prepared.job.graph.frozen()), display) as (job, pipeline):
-        job, plan = plan_on(job, pipeline, display)
-        display.say(plan_line(job, plan))
-        is_new = folder.record is None
-        if is_new:
-            folder.start(given, plan, prepared.contents, 0)
-        names = folder.register_eval_sets(replace(prepared, job=job).set_identities)
-        job = replace(job, evals={names[name]: rows for name, rows in job.evals.items()})
-        load_stages(pipeline, job, plan, folder, is_new, display, chatter)
-        # TensorBoard takes an earlier step for a restart, so each scoring of a run's checkpoints is a run to it.
-        scalars = "tensorboard" + f"/checkpoints-{time.strftime('%Y%m%d-%H%M%S')}" * (folder.command == "train")
-        board = TensorBoardLogger(folder.logs, scalars, 0)
-        yield Evaluator(replace(prepared, job=job), plan, pipeline, RunTables.read(folder.path), display, board)
+    """Start and load the stages, with every weight frozen. A new folder records `request` as its config."""
+    workload = replace(prepared.workload, graph=prepared.workload.graph.frozen())
+    with open_launcher(launcher, display) as launcher:
+        devices = launcher.choose_devices(workload.config)
+        with start_stages(launcher, workload, devices, display) as (job, pipeline):
+            plan = make_plan(job, pipeline, display)
+            display.say(describe_plan_briefly(job, plan))
+
+            if folder.record is None:
+                folder.start(request, plan, prepared.contents, steps=0)
+            recorded_names = folder.register_eval_sets(prepared.eval_set_fingerprints(job.config))
+            job = replace(job, evals={recorded_names[name]: examples for name, examples in job.evals.items()})
+            load_stages(pipeline, job, plan, folder, display, log_capture)
+
+            events_folder = "tensorboard"
+            if folder.command == "train":
+                # TensorBoard takes an earlier step for a restart, so each scoring of checkpoints is a run of its own.
+                events_folder += f"/checkpoints-{time.strftime('%Y%m%d-%H%M%S')}"
+            tables = RunTables.read(folder.path)
+            with closing(TensorBoardLogger(folder.logs, events_folder, 0)) as tensorboard:
+                yield Evaluator(job, plan, pipeline, prepared.processor, tables, display, tensorboard)
 
 
-def _concluded(evaluator: Evaluator, steps: list[int]) -> Result:
-    """Of the evaluations just made, and not of any others in the folder."""
-    tables, names = evaluator.tables, evaluator.prepared.job.evals
-    rows = [row for row in tables.evals if row["step"] in steps and row["set"] in names]
+def _summarize(evaluator: Evaluator, steps: list[int]) -> Result:
+    """Show and return the evaluations just made, without any others that the folder holds."""
+    tables = evaluator.tables
+    rows = [row for row in tables.evals if row["step"] in steps and row["set"] in evaluator.job.evals]
     result = replace(tables, steps=tables.steps[: steps[-1]], evals=rows).result()
-    evaluator.display.conclude(evaluation_summary(result))
+    evaluator.display.conclude(format_evaluation_summary(result))
     return result

@@ -1,6 +1,6 @@
-"""A run inside Ray Train: the same loop and the same folder, with its metrics and checkpoints reported there."""
+"""`raypipe.train_loop`: the same `Trainer` and run folder inside Ray Train, which gets the metrics and checkpoints."""
 
-from contextlib import closing, nullcontext
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,53 +17,68 @@ from raypipe.io.storage import Location, cache_folder, copy_file, copy_tree, is_
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import RunTables
 from raypipe.runtime.train_workers import RayTrainLauncher, work
-from raypipe.trainer.preparation import prepare
-from raypipe.trainer.python_objects import HubObjects
-from raypipe.trainer.session import supervised
+from raypipe.trainer.loop import SAVE_NOW
+from raypipe.trainer.python_objects import extract_objects
+from raypipe.trainer.trainer import Trainer
 from raypipe.trainer.validation import validate_config
 
 
-def take_part(config: ConfigSource) -> None:
-    work(partial(_drive, config))
+def run_train_worker(config: ConfigSource) -> None:
+    """Serve as one stage. The worker of rank 0 also runs the trainer, in a thread of its own."""
+    work(partial(_run_trainer, config))
 
 
-def _drive(source: ConfigSource, site: RayTrainLauncher) -> None:
-    named, handed = HubObjects.out_of(source, {})
-    config = load_config(named)
+def _run_trainer(source: ConfigSource, launcher: RayTrainLauncher) -> None:
+    settings, objects = extract_objects(source)
+    config = load_config(settings)
     if config.out and not is_uri(config.out) and not Path(config.out).expanduser().is_absolute():
         raise ConfigError(
             f"out={config.out} is relative, and Ray Train's workers run in a temporary folder. Make it absolute."
         )
-    config = validate_config(config, handed=handed)
-    site.decided(config)
-    path = output_location(config.out) if config.out else site.storage / "raypipe"
-    config = config.with_changes(out=str(path), retries=0)  # only Ray Train can replace its workers
-    latest = site.checkpoint
-    steps = CheckpointStore(latest / "checkpoints").complete_steps() if latest else []
-    origin = SourceCheckpoint(latest, steps[-1]) if latest and steps else None
-    with RunFolder(path) as folder, open_display(quiet=False) as display, LogCapture() as chatter:
+    config = validate_config(config, objects).with_changes(retries=0)  # only Ray Train can replace its workers
+    launcher.choose_devices(config)  # refuses a wrong number of workers before the data is prepared
+    path = output_location(config.out) if config.out else launcher.storage / "raypipe"
+    start_from = _latest_checkpoint(launcher)
+
+    with RunFolder(path) as folder, open_display(quiet=False) as display, LogCapture() as log_capture:
         folder.check_settings(config)
-        prepared = prepare(config, display, handed=handed)
-        with closing(supervised(prepared, folder, display, chatter, lambda: nullcontext(site), origin)) as training:
-            for pause in training:
+        trainer = Trainer(
+            config, folder, display, log_capture, objects=objects, launcher=launcher, start_from=start_from
+        )
+        with closing(trainer.run()) as run:
+            for pause in run:
                 if pause.is_saved:
-                    training.send(True)  # which waits for it
-                _report(site, path, pause.tables, pause.is_saved)
-        _report(site, path, RunTables.read(path), is_saved=True, folders=("model", "adapter"))
+                    run.send(SAVE_NOW)  # waits until the checkpoint is complete
+                _report(launcher, path, pause.tables, pause.is_saved)
+        _report(launcher, path, RunTables.read(path), is_saved=True, with_model=True)
+
+
+def _latest_checkpoint(launcher: RayTrainLauncher) -> SourceCheckpoint | None:
+    """Return the checkpoint from which Ray Train wants the run to go on, if it has one."""
+    folder = launcher.checkpoint
+    if folder is None:
+        return None
+    steps = CheckpointStore(folder / "checkpoints").complete_steps()
+    if not steps:
+        return None
+    return SourceCheckpoint(folder, steps[-1])
 
 
 def _report(
-    site: RayTrainLauncher, run: Location, tables: RunTables, is_saved: bool, folders: tuple[str, ...] = ()
+    launcher: RayTrainLauncher, run_folder: Location, tables: RunTables, is_saved: bool, with_model: bool = False
 ) -> None:
-    """Ray Train's checkpoint is a run folder with that one step."""
+    """Report the metrics to Ray Train, and if the step is saved, a copy of the run folder with that one checkpoint."""
     step = len(tables.steps)
-    metrics = tables.metrics | tables.position | {"out": str(run)}
-    if not is_saved or step not in CheckpointStore(run / "checkpoints").complete_steps():
-        return site.report(metrics, None)
+    metrics = tables.metrics | tables.position | {"out": str(run_folder)}
+    if not is_saved or step not in CheckpointStore(run_folder / "checkpoints").complete_steps():
+        launcher.report(metrics, None)
+        return
     with TemporaryDirectory(dir=cache_folder("spools")) as scratch:
-        SourceCheckpoint(run, step).copy_to(Path(scratch))
+        copy = Path(scratch)
+        SourceCheckpoint(run_folder, step).copy_to(copy)
         for name in ("run.json", "config.yaml", "plan.json"):
-            copy_file(run / name, Path(scratch, name))
-        for name in (each for each in folders if (run / each).is_dir()):
-            copy_tree(run / name, Path(scratch, name))
-        site.report(metrics, Path(scratch))
+            copy_file(run_folder / name, copy / name)
+        for name in ("model", "adapter"):
+            if with_model and (run_folder / name).is_dir():
+                copy_tree(run_folder / name, copy / name)
+        launcher.report(metrics, copy)

@@ -14,31 +14,41 @@ from raypipe.errors import ConfigError
 from raypipe.io.text import open_text
 from raypipe.metrics.answers import answer_scores
 
-_UNANSWERED = "\0"  # which is wrong even where the right answer is none
+_MISSING_ANSWER = "\0"
+"""Stands for a question with no prediction. It is wrong even where the right answer is the empty one."""
 
 
-def score_answers(predictions: Path, data: str, display: Display) -> dict[str, float]:
-    guesses = _read(predictions)
-    reader = RowReader(load_config({"model": "-", "task": "question_answering"}, needs=None), [QUESTION_FORMAT])
-    rows = list(reader.rows(FileSource(data, find_files("data.eval", data)), []))
-    ids = unique_ids([as_text(values.get("id"), where, "id") for where, values in rows])
-    missing = [each for each in ids if each not in guesses]
-    if len(missing) == len(ids):
-        raise ConfigError(f"{predictions} answers none of the questions in {data}. Check that their ids agree.")
+def score_answers(predictions_file: Path, data: str, display: Display) -> dict[str, float]:
+    """Return exact match and F1 of the answers in `predictions_file`, against the questions in `data`."""
+    predictions = _read_predictions(predictions_file)
+    config = load_config({"model": "-", "task": "question_answering"}, needs=None)
+    source = FileSource(data, find_files("data.eval", data))
+    rows = list(RowReader(config, [QUESTION_FORMAT]).rows(source, []))
+    question_ids = unique_ids([as_text(row.values.get("id"), row.where, "id") for row in rows])
+
+    missing = [question_id for question_id in question_ids if question_id not in predictions]
+    if len(missing) == len(question_ids):
+        raise ConfigError(f"{predictions_file} answers none of the questions in {data}. Check that their ids agree.")
     if missing:
         display.warn(
-            f"{len(missing):,} of {len(ids):,} questions have no prediction, and count as wrong: first {missing[0]}."
+            f"{len(missing):,} of {len(question_ids):,} questions have no prediction, and count as wrong: "
+            f"first {missing[0]}."
         )
-    references = [[each.text for each in answers_of(row)] for row in rows]
-    return answer_scores([guesses.get(each, _UNANSWERED) for each in ids], references)
+
+    answers = []
+    references = []
+    for question_id, row in zip(question_ids, rows, strict=True):
+        answers.append(predictions.get(question_id, _MISSING_ANSWER))
+        references.append([answer.text for answer in answers_of(row)])
+    return answer_scores(answers, references)
 
 
-def _read(path: Path) -> dict[str, str]:
+def _read_predictions(path: Path) -> dict[str, str]:
     try:
         with open_text(path) as file:
-            guesses = json.load(file)
+            predictions = json.load(file)
     except (json.JSONDecodeError, RecursionError) as error:
         raise ConfigError(f"{path}, line {getattr(error, 'lineno', 1)}: this is not valid JSON. Correct it.") from None
-    if not isinstance(guesses, dict) or not all(isinstance(each, str) for each in guesses.values()):
+    if not isinstance(predictions, dict) or not all(isinstance(answer, str) for answer in predictions.values()):
         raise ConfigError(f'{path} should map each question\'s id to its answer, like {{"56be4d": "Denver"}}.')
-    return guesses
+    return predictions

@@ -1,92 +1,116 @@
-"""What the user sees during a run: a progress bar on a terminal, plain lines anywhere else."""
+"""What the user sees during a run: a progress bar on a terminal, and plain lines anywhere else."""
 
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-_LINE_SECONDS = 10.0
+_SECONDS_BETWEEN_LINES = 10.0
 
 
 class Display:
-    """Shows warnings and nothing else."""
+    """The interface for talking to the user. This base class is the quiet display: it shows only warnings."""
 
-    warned: set[str] | None = None
-    """If this is a set, no warning is shown twice."""
+    shown_warnings: set[str] | None = None
+    """Set this to an empty set to have each warning shown only once."""
 
     def status(self, text: str) -> None:
         """Begin a phase of unknown length."""
 
     def detail(self, text: str) -> None:
-        """Say how far that phase has come."""
+        """Say how far the phase of unknown length has come."""
 
-    def advance(self, phase: str, done: int, total: int, details: str = "", left: float | None = None) -> None:
-        """Show a phase of known length. Without `left`, the seconds left come from its pace so far."""
+    def advance(self, phase: str, done: int, total: int, details: str = "", seconds_left: float | None = None) -> None:
+        """Show the progress of a phase of known length. By default, the time left comes from its pace so far."""
 
     def say(self, text: str) -> None:
-        """A line that stays."""
+        """Print a line that stays on the screen."""
 
     def warn(self, text: str) -> None:
-        if self.warned is None or text not in self.warned:
-            self._insist(f"Warning: {text}")
-        if self.warned is not None:
-            self.warned.add(text)
+        """Print a warning, even when quiet."""
+        if self.shown_warnings is not None:
+            if text in self.shown_warnings:
+                return
+            self.shown_warnings.add(text)
+        self._print_to_stderr(f"Warning: {text}")
 
     def conclude(self, text: str) -> None:
-        """The closing summary."""
+        """Print the closing summary, to standard output."""
 
-    def _insist(self, text: str) -> None:
+    def _print_to_stderr(self, text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-class _Lines(Display):
+class _LineDisplay(Display):
+    """Prints plain lines, and one about progress every few seconds. This suits a log file."""
+
     def __init__(self) -> None:
-        self._phase, self._began, self._shown, self._done = "", 0.0, 0.0, -1
+        self._phase = ""
+        self._phase_start_time = 0.0
+        self._last_line_time = 0.0
+        self._done = -1
 
     def status(self, text: str) -> None:
-        self._phase, self._shown = text, time.monotonic()
+        self._phase = text
+        self._last_line_time = time.monotonic()
         self.say(text)
 
     def detail(self, text: str) -> None:
-        if time.monotonic() - self._shown > _LINE_SECONDS:
+        if self._is_line_due():
             self.say(f"{self._phase}: {text}")
-            self._shown = time.monotonic()
+            self._last_line_time = time.monotonic()
 
-    def advance(self, phase: str, done: int, total: int, details: str = "", left: float | None = None) -> None:
+    def advance(self, phase: str, done: int, total: int, details: str = "", seconds_left: float | None = None) -> None:
         now = time.monotonic()
         if phase != self._phase or done < self._done:
-            self._phase, self._began, self._shown, self._done = phase, now, now, done
-        if left is None and done:
-            left = (now - self._began) * (total - done) / done
-        remaining = "" if left is None else f"{timedelta(seconds=round(left))} left"
-        self._show(phase, done, total, "  ".join(filter(None, [f"{done}/{total}", details, remaining])))
+            self._phase = phase
+            self._phase_start_time = now
+            self._last_line_time = now
+            self._done = done
+        if seconds_left is None and done > 0:
+            seconds_left = (now - self._phase_start_time) * (total - done) / done
+
+        parts = [f"{done}/{total}"]
+        if details:
+            parts.append(details)
+        if seconds_left is not None:
+            parts.append(f"{timedelta(seconds=round(seconds_left))} left")
+        self._show_progress(phase, done, total, "  ".join(parts))
         self._done = done
 
     def say(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        self._print_to_stderr(text)
 
     def conclude(self, text: str) -> None:
         print(text, flush=True)
 
-    def _show(self, phase: str, done: int, total: int, text: str) -> None:
-        if done != self._done and (done in (1, total) or time.monotonic() - self._shown > _LINE_SECONDS):
+    def _show_progress(self, phase: str, done: int, total: int, text: str) -> None:
+        if done != self._done and (done in (1, total) or self._is_line_due()):
             self.say(f"{phase} {text}")
-            self._shown = time.monotonic()
+            self._last_line_time = time.monotonic()
+
+    def _is_line_due(self) -> bool:
+        return time.monotonic() - self._last_line_time > _SECONDS_BETWEEN_LINES
 
 
-class _Bar(_Lines):
+class _BarDisplay(_LineDisplay):
+    """Shows the current phase as a progress bar, with the lines that stay above it."""
+
     def __init__(self, console: Console) -> None:
         super().__init__()
-        columns = (
+        self.bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(20),
             TextColumn("{task.fields[text]}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
         )
-        self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False)
         self._task = self.bar.add_task("", total=None, text="")
 
     def status(self, text: str) -> None:
@@ -97,24 +121,32 @@ class _Bar(_Lines):
     def detail(self, text: str) -> None:
         self.bar.update(self._task, text=text)
 
-    def say(self, text: str) -> None:
-        self.bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-    def _insist(self, text: str) -> None:
-        self.say(text)
-
     def conclude(self, text: str) -> None:
         self.bar.stop()
         super().conclude(text)
 
-    def _show(self, phase: str, done: int, total: int, text: str) -> None:
+    def _print_to_stderr(self, text: str) -> None:
+        self.bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def _show_progress(self, phase: str, done: int, total: int, text: str) -> None:
         self.bar.update(self._task, description=phase, completed=done, total=total, text=text)
 
 
 @contextmanager
 def open_display(quiet: bool, warns_once: bool = False) -> Iterator[Display]:
+    """Yield the display that suits standard error. With `warns_once`, a repeated warning is not shown again."""
     console = Console(file=sys.stderr)
-    display = Display() if quiet else _Bar(console) if sys.stderr.isatty() and console.is_interactive else _Lines()
-    display.warned = set() if warns_once else None
-    with display.bar if isinstance(display, _Bar) else nullcontext():
+    if quiet:
+        display = Display()
+    elif sys.stderr.isatty() and console.is_interactive:
+        display = _BarDisplay(console)
+    else:
+        display = _LineDisplay()
+    if warns_once:
+        display.shown_warnings = set()
+
+    if isinstance(display, _BarDisplay):
+        with display.bar:
+            yield display
+    else:
         yield display

@@ -13,32 +13,34 @@ _LOGGERS = ("raypipe", "ray", "ray.tune", "transformers", "huggingface_hub", "py
 
 
 class LogCapture(ExitStack):
-    """Holds messages in memory until the run has a folder. On exit, logging is as it was."""
+    """Captures log messages, in memory until the run has a folder. On exit, logging is as it was before."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._early = io.StringIO()
-        self._handler: logging.StreamHandler[Any] = logging.StreamHandler(self._early)
+        self._buffer = io.StringIO()
+        self._handler: logging.StreamHandler[Any] = logging.StreamHandler(self._buffer)
         self._handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
 
     def capture(self) -> None:
-        """Call this after importing the libraries, which install their handlers then."""
+        """Start capturing. Call this after importing the libraries, which install their handlers at import."""
         for logger in map(logging.getLogger, _LOGGERS):
             self.callback(vars(logger).update, {"handlers": logger.handlers, "propagate": logger.propagate})
-            logger.handlers, logger.propagate = [self._handler], False
+            logger.handlers = [self._handler]
+            logger.propagate = False
         self.enter_context(warnings.catch_warnings())
         warnings.showwarning = _log_warning
-        bars = sys.modules["transformers"].utils.logging
-        if bars.is_progress_bar_enabled():
-            bars.disable_progress_bar()
-            self.callback(bars.enable_progress_bar)
+        transformers_logging = sys.modules["transformers"].utils.logging
+        if transformers_logging.is_progress_bar_enabled():
+            transformers_logging.disable_progress_bar()
+            self.callback(transformers_logging.enable_progress_bar)
 
     def write_to(self, path: Path) -> None:
-        if self._handler.stream is self._early:
+        """Append what has been captured to `path`, and send all later messages there."""
+        if self._handler.stream is self._buffer:
             file = self.enter_context(path.open("a", encoding="utf-8"))
-            self.callback(self._handler.setStream, self._early)
-            self._early.seek(0)
-            shutil.copyfileobj(self._early, file)
+            self.callback(self._handler.setStream, self._buffer)
+            self._buffer.seek(0)
+            shutil.copyfileobj(self._buffer, file)
             self._handler.setStream(file)
 
 

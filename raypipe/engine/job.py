@@ -1,10 +1,10 @@
-"""Everything that a stage needs to know about a run."""
+"""What the driver sends to every stage: the settings, the model's description, the task and the examples."""
 
 from dataclasses import dataclass
 
 import torch
 
-from raypipe.config import Config
+from raypipe.config import Config, ResolvedConfig
 from raypipe.data.batching import BatchShape, RowOrder
 from raypipe.data.rows import ExampleTable
 from raypipe.io.manifest import FileManifest
@@ -14,37 +14,54 @@ from raypipe.partition.graph import ModelGraph
 from raypipe.tasks.base import PipelineTask
 
 PROBE_SHAPE = BatchShape(rows=2, length=8, targets=5)
-"""The micro-batch of trial runs."""
+"""The shape of the dummy micro-batch on which a model is traced and checked before training."""
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
+    """What is to be trained. It is known before any device is."""
+
     config: Config
     model: ModelSource
     graph: ModelGraph
     task: PipelineTask
     train: ExampleTable
-    """In a job that only evaluates, the rows that it is planned for."""
+    """The training examples. When only evaluating, the examples whose shapes the plan is made for."""
     evals: dict[str, ExampleTable]
+    """The examples of each evaluation set, by its name."""
 
     @property
-    def dtype(self) -> torch.dtype:
-        """That of the arithmetic."""
-        return DTYPES[self.config.precision or "fp32"]
-
-    @property
-    def manifest(self) -> list[FileManifest]:
-        """The files that every stage's node needs."""
-        return list(
-            filter(None, [self.model.manifest, *(rows.manifest for rows in (self.train, *self.evals.values()))])
-        )
+    def manifests(self) -> list[FileManifest]:
+        """The files that the node of every stage needs."""
+        manifests = [table.manifest for table in (self.train, *self.evals.values())]
+        if self.model.manifest is not None:
+            manifests.insert(0, self.model.manifest)
+        return manifests
 
     @property
     def order(self) -> RowOrder:
+        """The order in which the training examples are used."""
         return RowOrder(len(self.train), self.config.batch, self.config.data.shuffle, self.config.seed)
 
     @property
     def steps(self) -> int:
+        """The number of optimizer steps in the whole run."""
         if self.config.steps is not None:
             return self.config.steps
         return (self.config.epochs or 1) * self.order.steps_per_epoch
+
+    def to_job(self, config: ResolvedConfig) -> "Job":
+        """Return this workload on the devices that `config` names."""
+        return Job(config, self.model, self.graph, self.task, self.train, self.evals)
+
+
+@dataclass(frozen=True)
+class Job(Workload):
+    """A workload whose devices and precision are decided. With a `Plan`, it is all that a stage needs."""
+
+    config: ResolvedConfig
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the arithmetic."""
+        return DTYPES[self.config.precision]

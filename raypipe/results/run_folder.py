@@ -1,111 +1,153 @@
-"""A run's folder: who may write to it, and which run it holds."""
+"""A run's folder, and whether a config continues the run that it holds."""
 
 import json
 import os
 import time
 import uuid
-from pathlib import Path
-from typing import Any
 
 import yaml
 
-from raypipe.config import Config, flatten
+from raypipe.config import Config, Trait, json_settings, keys_with
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import write_json, write_text
 from raypipe.io.job_paths import without_job_folder
 from raypipe.io.log_files import LogFiles
-from raypipe.io.storage import Location, remove_tree
+from raypipe.io.storage import Location, is_local, remove_tree
 from raypipe.results.output_folder import OutputFolder
 from raypipe.schedules.plan import Plan
 
 RUN_FORMAT = 1
 
-OPERATIONAL = {
-    *("stages", "replicas", "cuts", "placement", "segments", "schedule", "recompute", "transport", "memory"),
-    *("gpus_per_stage", "cpus_per_stage", "hardware.tflops", "hardware.link"),
-    *("retries", "freeze_timeout", "step_timeout", "checkpoint.minutes", "out", "trace", "log_gap", "data.workers"),
-}
-"""The settings that say where and how a run goes on, and not which run it is."""
-_MAY_CHANGE = {*OPERATIONAL, "steps", "epochs"}
-_KEPT_IF_UNSET = {"agg", "device", "precision", "data.max_length"}
-_ELSEWHERE = "Choose another out."
-
 
 def new_folder_name() -> str:
+    """Return the default value of `out`: a new folder under runs/."""
     return os.path.join("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
 
 
 class RunFolder(OutputFolder):
-    kind, format = "run", RUN_FORMAT
+    """The output of `raypipe train` or `raypipe eval`. Its record is run.json, which docs/run-folder.md describes."""
+
+    kind = "run"
+    format = RUN_FORMAT
 
     def __init__(self, path: Location, command: str = "train") -> None:
+        """`command` is "train" or "eval"."""
         super().__init__(path)
-        self.command, self.logs = command, LogFiles(path)
-        self.model, self.adapter = path / "model", path / "adapter"
-        self._created = isinstance(path, Path) and not os.path.lexists(path)
+        self.command = command
+        self.logs = LogFiles(path)
+        self.model = path / "model"
+        self.adapter = path / "adapter"
+        self._existed_before = not is_local(path) or os.path.lexists(path)
+        self._is_new_run = False
 
     def __exit__(self, *_: object) -> None:
         if self.record is not None:
             self.logs.upload()
         super().__exit__()
 
+    @property
+    def stored_config(self) -> Config | None:
+        """The config of the run that the folder holds, with the choices that were made for it."""
+        if self.record is None:
+            return None
+        return Config.model_validate(self.record["config"])
+
     def check_settings(self, config: Config) -> None:
-        """Refuse `config` unless it continues the run that is here."""
+        """Raise `ConfigError` unless the folder is new, or `config` continues the run that it holds."""
         if self.record is None:
             return
-        if self.record["command"] != self.command:
-            held = "an evaluation" if self.command == "train" else "a training run"
-            other = f", or score its checkpoints with `raypipe eval {self.path}`" * (self.command == "eval")
-            raise ConfigError(f"out={self.path} holds {held}. Choose another out{other}.")
-        stored = flatten(Config.model_validate(self.record["config"]).model_dump(mode="json"))
-        for key, value in flatten(config.model_dump(mode="json")).items():
-            may_differ = key in _MAY_CHANGE or (value is None and key in _KEPT_IF_UNSET)
-            if not may_differ and without_job_folder(value) != without_job_folder(stored[key]):
-                was, now = (json.dumps(each).strip('"') for each in (stored[key], value))
+        if self.command == "train" and self.record["command"] != "train":
+            raise ConfigError(f"out={self.path} holds an evaluation. Choose another out.")
+        if self.command == "eval" and self.record["command"] != "eval":
+            raise ConfigError(
+                f"out={self.path} holds a training run. Choose another out, or score its checkpoints with "
+                f"`raypipe eval {self.path}`."
+            )
+
+        assert self.stored_config is not None
+        stored = json_settings(self.stored_config)
+        for key, value in json_settings(config).items():
+            if key in keys_with(Trait.OPERATIONAL, Trait.RUN_LENGTH):
+                continue
+            if value is None and key in keys_with(Trait.KEPT_ON_RESUME):
+                continue
+            if without_job_folder(value) != without_job_folder(stored[key]):
+                old_text = json.dumps(stored[key]).strip('"')
+                new_text = json.dumps(value).strip('"')
                 raise ConfigError(
-                    f"out={self.path} holds another run: its {key} is {was}, not {now}. "
+                    f"out={self.path} holds another run: its {key} is {old_text}, not {new_text}. "
                     "Set that back to resume it, or choose another out."
                 )
 
     def check_contents(self, contents: dict[str, str], steps: int) -> None:
+        """Raise `ConfigError` if the model or the data differ from the stored run's, or if that run is longer."""
+        if self.record is None:
+            return
         for name, content in contents.items():
-            if self.record is not None and self.record["contents"].get(name) != content:
-                raise ConfigError(f"out={self.path} holds another run: the {name} has changed since. {_ELSEWHERE}")
-        if self.record is not None and steps < self.record["steps"]:
+            if self.record["contents"].get(name) != content:
+                raise ConfigError(
+                    f"out={self.path} holds another run: the {name} has changed since. Choose another out."
+                )
+        if steps < self.record["steps"]:
             raise ConfigError(
-                f"out={self.path} holds another run: it has {self.record['steps']} steps, not {steps}. {_ELSEWHERE}"
+                f"out={self.path} holds another run: it has {self.record['steps']} steps, not {steps}. "
+                "Choose another out."
             )
 
     def is_finished(self, steps: int) -> bool:
+        """Return whether the folder holds a run of `steps` steps, with its exported model."""
         return self.record is not None and self.record["finished"] == steps and self.model.is_dir()
 
     def start(
         self, config: Config, plan: Plan, contents: dict[str, str], steps: int, labels: list[str] | None = None
     ) -> None:
-        settings, sets = config.model_dump(mode="json"), self.record["sets"] if self.record else {}
-        facts: dict[str, Any] = {"config": settings, "contents": contents, "labels": labels, "sets": sets}
-        self.claim({"command": self.command, "steps": steps, "finished": None} | facts)
+        """Claim the folder, and write run.json, config.yaml and plan.json."""
+        self._is_new_run = self.record is None
+        settings = config.model_dump(mode="json")
+        record = {
+            "command": self.command,
+            "steps": steps,
+            "finished": None,
+            "config": settings,
+            "contents": contents,
+            "labels": labels,
+            "sets": {} if self.record is None else self.record["sets"],
+        }
+        self.claim(record)
         write_text(self.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
         write_json(self.path / "plan.json", plan.to_json())
 
-    def register_eval_sets(self, identities: dict[str, str]) -> dict[str, str]:
-        """The name under which each evaluation set is recorded: its own, unless that stands for other scores."""
+    def register_eval_sets(self, fingerprints: dict[str, str]) -> dict[str, str]:
+        """Return the name under which each evaluation set is recorded.
+
+        That is its own name, unless the folder has scores of other data or settings under it: then it gets a suffix.
+        """
         assert self.record is not None
         known = self.record["sets"]
-        names = {name: name + f"-{each[:6]}" * (known.get(name, each) != each) for name, each in identities.items()}
-        if (sets := known | {names[name]: each for name, each in identities.items()}) != known:
-            self.write_record(self.record | {"sets": sets})
-        return names
+        registered = dict(known)
+        recorded_names = {}
+        for name, fingerprint in fingerprints.items():
+            recorded_name = name
+            if name in known and known[name] != fingerprint:
+                recorded_name = f"{name}-{fingerprint[:6]}"
+            recorded_names[name] = recorded_name
+            registered[recorded_name] = fingerprint
+        if registered != known:
+            self.write_record(self.record | {"sets": registered})
+        return recorded_names
 
-    def abandon(self) -> None:
-        """Undo the `start` of a new run."""
+    def abandon_if_new(self) -> None:
+        """Undo `start` if that began a new run, so that a corrected command finds the folder free."""
+        if not self._is_new_run:
+            return
         remove_tree(self.path / "logs")
         for name in ("config.yaml", "plan.json", "run.json"):
             (self.path / name).unlink()
         self.record = None
-        if self._created:
+        if not self._existed_before:
             remove_tree(self.path)
 
-    def finish(self) -> None:
+    def mark_finished(self) -> None:
+        """Record that the run has trained its last step and exported its model."""
         assert self.record is not None
         self.write_record(self.record | {"finished": self.record["steps"]})

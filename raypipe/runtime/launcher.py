@@ -9,14 +9,14 @@ from typing import Any, Protocol
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raypipe.config import Config
+from raypipe.config import Config, Devices
 from raypipe.engine.pipeline import Pipeline
 from raypipe.io.storage import cache_folder
 from raypipe.runtime.actor import SIDE_THREADS, ActorLine, StageActor
 from raypipe.runtime.cluster import Cluster, connect
 from raypipe.runtime.remote_pipeline import RemotePipeline
 from raypipe.runtime.reservation import Resources, by_node, check_room, reserved, wait_for
-from raypipe.runtime.resources import stage_resources, with_devices
+from raypipe.runtime.resources import choose_devices, stage_resources
 
 Say = Callable[[str], None]
 
@@ -33,10 +33,10 @@ CPU_ALLOCATOR = {
 class Launcher(Protocol):
     """Where a run's stages come from: the cluster, a trial's reservation, or the workers of Ray Train."""
 
-    def decided(self, config: Config) -> Config:
+    def choose_devices(self, config: Config) -> Devices:
         """With its `device`, `stages` and `transport`."""
 
-    def pipeline(self, config: Config, say: Say) -> AbstractContextManager[Pipeline]:
+    def start(self, config: Config, devices: Devices, say: Say) -> AbstractContextManager[Pipeline]:
         """It is asked for again after a stage is lost."""
 
 
@@ -44,15 +44,15 @@ class ClusterLauncher:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self._has_fitted = cluster, False
 
-    def decided(self, config: Config) -> Config:
-        return with_devices(config, self.cluster)
+    def choose_devices(self, config: Config) -> Devices:
+        return choose_devices(config, self.cluster)
 
-    def pipeline(self, config: Config, say: Say) -> AbstractContextManager[Pipeline]:
-        resources = stage_resources(config, self.cluster)
+    def start(self, config: Config, devices: Devices, say: Say) -> AbstractContextManager[Pipeline]:
+        resources = stage_resources(devices, self.cluster)
         if not self._has_fitted:  # a node that is lost later is waited for
-            check_room(resources, config.workers, self.cluster, say)
+            check_room(resources, devices.workers, self.cluster, say)
             self._has_fitted = True
-        return actor_pipeline(config, resources, say)
+        return actor_pipeline(config, devices, resources, say)
 
 
 @contextmanager
@@ -62,18 +62,23 @@ def cluster_launcher() -> Iterator[ClusterLauncher]:
 
 
 @contextmanager
-def actor_pipeline(config: Config, resources: Resources, say: Say) -> Iterator[RemotePipeline]:
-    with reserved(resources, config.workers) as group, actors_in(group, range(config.workers), config, say) as pipeline:
+def actor_pipeline(config: Config, devices: Devices, resources: Resources, say: Say) -> Iterator[RemotePipeline]:
+    with (
+        reserved(resources, devices.workers) as group,
+        actors_in(group, range(devices.workers), config, devices, say) as pipeline,
+    ):
         yield pipeline
 
 
 @contextmanager
-def actors_in(group: Any, bundles: Sequence[int], config: Config, say: Say) -> Iterator[RemotePipeline]:
+def actors_in(
+    group: Any, bundles: Sequence[int], config: Config, devices: Devices, say: Say
+) -> Iterator[RemotePipeline]:
     """A stage in each of those bundles of a placement group."""
     resources = group.bundle_specs[bundles[0]]
     wait_for(group, resources, len(bundles), say)
     threads = max(1, int(resources["CPU"]))
-    environment = {"OMP_NUM_THREADS": str(threads)} | (CPU_ALLOCATOR if config.device == "cpu" else {})
+    environment = {"OMP_NUM_THREADS": str(threads)} | (CPU_ALLOCATOR if devices.device == "cpu" else {})
     environment |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if config.deterministic else {}
     actor_class = ray.remote(concurrency_groups={lane.value: each for lane, each in SIDE_THREADS.items()})(StageActor)
     with ExitStack() as stack:
@@ -88,4 +93,4 @@ def actors_in(group: Any, bundles: Sequence[int], config: Config, say: Say) -> I
             )
             actors.append(options.remote())
             stack.callback(ray.kill, actors[-1])
-        yield RemotePipeline([ActorLine(each) for each in actors], config, threads, Path(meetings))
+        yield RemotePipeline([ActorLine(each) for each in actors], config, devices, threads, Path(meetings))

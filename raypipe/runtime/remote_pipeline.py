@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import ray
 import torch
 
-from raypipe.config import Config
+from raypipe.config import Config, Devices
 from raypipe.engine.job import Job
-from raypipe.engine.pipeline import DeviceInfo, LinkSpeed, Watcher
+from raypipe.engine.pipeline import DeviceInfo, LinkSpeed, ProgressCallback
 from raypipe.engine.stage import Stage
-from raypipe.errors import ConfigError
+from raypipe.errors import Config
 from raypipe.io.manifest import FileManifest
 from raypipe.io.storage import Location
 from raypipe.runtime.actor import CallThread, Line
@@ -27,10 +27,10 @@ _PIECE = 32 << 20
 
 
 class RemotePipeline:
-    def __init__(self, lines: list[Line], config: Config, threads: int, meetings: Path) -> None:
+    def __init__(self, lines: list[Line], config: Config, devices: Devices, threads: int, meetings: Path) -> None:
         self.calls, self._meetings, self._all = Calls(lines, config.freeze_timeout), meetings, range(len(lines))
         starts = {
-            index: line(CallThread.MAIN, "start", index, config.device, threads) for index, line in enumerate(lines)
+            index: line(CallThread.MAIN, "start", index, devices.device, threads) for index, line in enumerate(lines)
         }
         described = self.calls.results(starts)
         sharing = Counter(pool for _, pool in described)
@@ -72,7 +72,7 @@ class RemotePipeline:
     def unload(self) -> None:
         self.calls.call(self._all, "unload")
 
-    def run_on_stages(self, method: Callable[[Stage], Any], watch: Watcher | None = None) -> list[Any]:
+    def run_on_stages(self, method: Callable[[Stage], Any], watch: ProgressCallback | None = None) -> list[Any]:
         def look() -> None:
             if watch is not None:
                 watch(self.query_stages(Stage.progress))

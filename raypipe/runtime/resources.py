@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from raypipe.config import Config
+from raypipe.config import Config, Devices
 from raypipe.errors import ConfigError
 from raypipe.runtime.cluster import Cluster
 
 
-def with_devices(config: Config, cluster: Cluster) -> Config:
+def choose_devices(config: Config, cluster: Cluster) -> Devices:
     """`config` with its `device`, `stages` and `transport` decided."""
     gpus = int(sum(cluster.gpus))
     can_launch = cluster.limits is not None and any(each.gpus for each in cluster.limits.types)
@@ -34,38 +34,34 @@ def with_devices(config: Config, cluster: Cluster) -> Config:
             f"{wanted} with cpus_per_stage={config.cpus_per_stage:g} needs more than the "
             f"{sum(cluster.cpus):g} cores here. Lower cpus_per_stage, or leave it out."
         )
-    return with_transport(config.with_changes(device=device, stages=stages))
+    return Devices.of(config, device, stages)
 
 
-def with_transport(config: Config) -> Config:
-    own_gpus = config.device == "cuda" and config.gpus_per_stage > 0.5
-    if config.transport == "nccl" and not own_gpus:
-        raise ConfigError("transport=nccl needs a GPU for each stage alone. Set transport=gloo, or leave it out.")
-    return config.with_changes(transport=config.transport or ("nccl" if own_gpus else "gloo"))
-
-
-def for_trial(config: Config, cluster: Cluster) -> tuple[Config, dict[str, float]]:
+def for_trial(config: Config, cluster: Cluster) -> tuple[Devices, dict[str, float]]:
     """A stage of a trial takes at most one core unless told otherwise, so that trials run side by side."""
-    config = with_devices(config, cluster)
-    resources = stage_resources(config, replace(cluster, free_cpus=sum(cluster.cpus)))
-    resources["CPU"] = config.cpus_per_stage or min(1.0, resources["CPU"])
-    return config.with_changes(cpus_per_stage=resources["CPU"]), resources
+    devices = choose_devices(config, cluster)
+    resources = stage_resources(devices, replace(cluster, free_cpus=sum(cluster.cpus)))
+    resources["CPU"] = devices.cpus_per_stage or min(1.0, resources["CPU"])
+    return replace(devices, cpus_per_stage=resources["CPU"]), resources
 
 
-def stage_resources(config: Config, cluster: Cluster) -> dict[str, float]:
+def stage_resources(devices: Devices, cluster: Cluster) -> dict[str, float]:
     """What each stage reserves."""
     launchable = cluster.limits.types if cluster.limits else ()
-    if config.device == "cpu" and launchable and not sum(cluster.cpus):
-        return {"CPU": config.cpus_per_stage or max(1.0, max(each.cpus for each in launchable) // config.workers)}
-    if config.device == "cpu":
+    if devices.device == "cpu" and launchable and not sum(cluster.cpus):
+        return {"CPU": devices.cpus_per_stage or max(1.0, max(each.cpus for each in launchable) // devices.workers)}
+    if devices.device == "cpu":
         # Cores that are taken may be the caller's own, and never come free. If most are taken, it pays to wait.
         taken = sum(cluster.cpus) - cluster.free_cpus
         nodes = sorted(cluster.cpus)
         nodes[-1] -= min(taken, nodes[-1]) if taken <= cluster.free_cpus else 0
-        return {"CPU": config.cpus_per_stage or _share(tuple(nodes), config.workers)}
+        return {"CPU": devices.cpus_per_stage or _share(tuple(nodes), devices.workers)}
     beside_gpus = tuple(cpus for cpus, gpus in zip(cluster.cpus, cluster.gpus, strict=True) if gpus)
     beside_gpus += tuple(each.cpus for each in launchable if each.gpus for _ in range(each.most))
-    return {"CPU": config.cpus_per_stage or min(1.0, _share(beside_gpus, config.workers)), "GPU": config.gpus_per_stage}
+    return {
+        "CPU": devices.cpus_per_stage or min(1.0, _share(beside_gpus, devices.workers)),
+        "GPU": devices.gpus_per_stage,
+    }
 
 
 def _share(nodes: tuple[float, ...], stages: int) -> float:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from raypipe.engine.job import Job
 from raypipe.engine.memory import release_memory
-from raypipe.engine.pipeline import DeviceInfo, device_kind, run_blocking
+from raypipe.engine.pipeline import DeviceInfo, describe_device, run_blocking
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError
 from raypipe.generation.decoding import generation_links
@@ -61,7 +61,7 @@ class StageHost:
 
     def describe(self) -> tuple[DeviceInfo, Any]:
         """The device with all its memory, and what is the same for the workers that share that memory."""
-        node, kind = ray.get_runtime_context().get_node_id(), device_kind(self._device)
+        node, kind = ray.get_runtime_context().get_node_id(), describe_device(self._device)
         if self._device.type == "cpu":
             return DeviceInfo(kind, node, psutil.virtual_memory().total, False), node
         total = torch.cuda.get_device_properties(self._device).total_memory
@@ -114,7 +114,6 @@ class StageHost:
                 stream.flush()
                 os.dup2(log.fileno(), descriptor)
         torch.use_deterministic_algorithms(job.config.deterministic and self._device.type == "cuda")
-        assert job.config.transport is not None
         medium, (replica, stage) = TRANSPORTS[job.config.transport], divmod(self._index, plan.stages)
         if plan.stages > 1:
             links = training_program(plan).links | evaluation_program(plan).links | generation_links(plan)

@@ -13,13 +13,12 @@ import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raypipe.config import Config
+from raypipe.config import Config, Devices
 from raypipe.engine.pipeline import Pipeline
-from raypipe.errors import ConfigError
+from raypipe.errors import Config
 from raypipe.io.storage import Location, cache_folder, locate_in
 from raypipe.runtime.launcher import Say
 from raypipe.runtime.remote_pipeline import RemotePipeline
-from raypipe.runtime.resources import with_transport
 from raypipe.runtime.rpc_relay import BoardLine, RpcRelay, serve
 
 
@@ -40,7 +39,7 @@ class RayTrainLauncher:
         latest = ray.train.get_checkpoint()
         return None if latest is None else locate_in(latest.filesystem, latest.path)
 
-    def decided(self, config: Config) -> Config:
+    def choose_devices(self, config: Config) -> Devices:
         count, gpus = len(self._workers), self._resources.get("GPU", 0)
         if (config.stages or count // config.replicas) * config.replicas != count:
             raise ConfigError(
@@ -50,14 +49,14 @@ class RayTrainLauncher:
         if config.device == "cuda" and not gpus:
             raise ConfigError("device=cuda, but the workers have no GPU. Set use_gpu=True in the ScalingConfig.")
         device, stages = config.device or ("cuda" if gpus else "cpu"), count // config.replicas
-        return with_transport(config.with_changes(device=device, stages=stages, gpus_per_stage=min(gpus, 1) or 1))
+        return Devices.of(config.with_changes(gpus_per_stage=min(gpus, 1) or 1), device, stages)
 
     @contextmanager
-    def pipeline(self, config: Config, say: Say) -> Iterator[Pipeline]:
+    def start(self, config: Config, devices: Devices, say: Say) -> Iterator[Pipeline]:
         with TemporaryDirectory(dir=cache_folder("meetings"), ignore_cleanup_errors=True) as meetings:
             threads = max(1, int(self._resources.get("CPU", 1)))
             yield RemotePipeline(
-                [BoardLine(self._board, each) for each in self._workers], config, threads, Path(meetings)
+                [BoardLine(self._board, each) for each in self._workers], config, devices, threads, Path(meetings)
             )
 
     def report(self, metrics: dict[str, Any], checkpoint: Path | None) -> None:

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from raypipe.config.loading import ConfigSource, check_key, merge_settings, read_overrides, read_settings
+from raypipe.config.keys import check_key
+from raypipe.config.loading import ConfigSource, merge_settings, read_overrides, read_settings
 from raypipe.console.display import open_display
 from raypipe.console.log_capture import LogCapture
 from raypipe.errors import ConfigError, RunError
@@ -17,7 +18,7 @@ from raypipe.results.trial_rows import STATUSES, differing
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.listing import identity_of, list_trials, refuse_if_none_is_possible, shared_settings
 from raypipe.sweep.space import read_space
-from raypipe.trainer.python_objects import HubObjects
+from raypipe.trainer.python_objects import extract_objects
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -90,5 +91,5 @@ def trainable(config: ConfigSource = None, overrides: Iterable[str] = ()) -> typ
 
 
 def _refuse_objects(settings: ConfigSource) -> None:
-    if (handed := HubObjects.out_of(settings, {})[1]).tables or handed.task:
+    if (handed := extract_objects(settings)[1]).tables or handed.task:
         raise ConfigError("A sweep takes no Python objects as data or task. Write the rows to a file, and name that.")

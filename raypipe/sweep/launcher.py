@@ -6,12 +6,12 @@ from typing import Any
 
 import ray
 
-from raypipe.config import Config
+from raypipe.config import Config, Devices
+from raypipe.config.schema import DeviceType
 from raypipe.engine.pipeline import Pipeline
 from raypipe.errors import RunError
 from raypipe.runtime.launcher import Say, actors_in
 from raypipe.runtime.remote_pipeline import RemotePipeline
-from raypipe.runtime.resources import with_transport
 
 
 class TrialLauncher:
@@ -23,19 +23,20 @@ class TrialLauncher:
         self._stack = ExitStack()
         self._kept: tuple[bool, RemotePipeline] | None = None
 
-    def decided(self, config: Config) -> Config:
+    def choose_devices(self, config: Config) -> Devices:
         resources = self._group.bundle_specs[1]
-        device, stages = "cuda" if "GPU" in resources else "cpu", len(self.bundles) // config.replicas
-        return with_transport(config.with_changes(device=device, stages=stages, cpus_per_stage=resources["CPU"]))
+        device: DeviceType = "cuda" if "GPU" in resources else "cpu"
+        stages = len(self.bundles) // config.replicas
+        return Devices.of(config.with_changes(cpus_per_stage=resources["CPU"]), device, stages)
 
     @contextmanager
-    def pipeline(self, config: Config, say: Say) -> Iterator[Pipeline]:
+    def start(self, config: Config, devices: Devices, say: Say) -> Iterator[Pipeline]:
         try:
             if self._kept is None or self._kept[0] != config.deterministic:
                 self.close()
                 self._kept = (
                     config.deterministic,
-                    self._stack.enter_context(actors_in(self._group, self.bundles, config, say)),
+                    self._stack.enter_context(actors_in(self._group, self.bundles, config, devices, say)),
                 )
             self._kept[1].calls.freeze_timeout = config.freeze_timeout
             yield self._kept[1]

@@ -5,14 +5,14 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from raypipe.config import Config, flatten, load_config
-from raypipe.config.loading import default_settings, merge_settings
+from raypipe.config import Config, Trait, flatten, keys_with, load_config
+from raypipe.config.keys import default_settings
+from raypipe.config.loading import merge_settings
 from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint
 from raypipe.io.job_paths import without_job_folder
-from raypipe.results.run_folder import OPERATIONAL
 from raypipe.sweep.space import Space
-from raypipe.trainer.validation import validate_config
+from raypipe.trainer.validation import validate_config, validate_settings
 
 _SLUG = 60
 
@@ -57,7 +57,7 @@ def shared_settings(trials: list[Trial], space: Space) -> dict[str, Any]:
     return {
         key: without_job_folder(value)
         for key, value in first.items()
-        if key not in OPERATIONAL and key not in swept and all(each[key] == value for each in others)
+        if key not in keys_with(Trait.OPERATIONAL) and key not in swept and all(each[key] == value for each in others)
     }
 
 
@@ -72,7 +72,7 @@ def _defining(settings: dict[str, Any], space: Space) -> dict[str, Any]:
     return {
         key: without_job_folder(value)
         for key, value in settings.items()
-        if (key not in OPERATIONAL or key in space.swept) and value != default_settings().get(key)
+        if (key not in keys_with(Trait.OPERATIONAL) or key in space.swept) and value != default_settings().get(key)
     }
 
 
@@ -81,7 +81,7 @@ def _checked(config: Config, located: dict[str, Config]) -> Config:
     key = json.dumps(config.model_dump(mode="json", include={"model", "task", "data"}))
     if key not in located:
         located[key] = validate_config(config)
-    return validate_config(config, has_paths=False).with_changes(model=located[key].model, data=located[key].data)
+    return validate_settings(config).with_changes(model=located[key].model, data=located[key].data)
 
 
 def _slug(combination: dict[str, Any]) -> str:

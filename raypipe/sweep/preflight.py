@@ -2,24 +2,23 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
 
-from raypipe.config import Config
+from raypipe.config import Config, Trait, keys_with
 from raypipe.console.display import Display
 from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint
 from raypipe.io.job_paths import without_job_folder
 from raypipe.planner.layout import check_layout
-from raypipe.results.run_folder import OPERATIONAL
 from raypipe.runtime.cluster import Cluster
 from raypipe.runtime.reservation import check_room
 from raypipe.runtime.resources import for_trial
 from raypipe.sweep.listing import Trial
-from raypipe.trainer.preparation import check_names, prepare
+from raypipe.trainer.preparation import check_optimizer_and_transport, prepare
 
 T = TypeVar("T")
-_AFTER_PREPARING = {"alg", "batch", "agg", "seed", "steps", "epochs", "eval_every", "eval_batch", *OPERATIONAL}
 _NO_LAYOUT = dict.fromkeys(("cuts", "placement", "segments", "recompute")) | {"alg": "sync", "stages": 1}
 
 
@@ -46,28 +45,26 @@ class TrialChecker:
                 trial.problem = str(error)
 
     def _check_model(self, trial: Trial, config: Config) -> None:
-        check_names(config, self._display)
-        later = [
-            key for key in trial.settings if key in _AFTER_PREPARING or key.startswith(("optimizer.", "checkpoint."))
-        ]
+        check_optimizer_and_transport(config, self._display)
+        later = [key for key in trial.settings if key in keys_with(Trait.TRAINING_ONLY, Trait.OPERATIONAL)]
         needs = trial.settings | dict.fromkeys(later)
         self._graphs[trial.name], contents = self._once(needs, partial(self._prepare, config))
         sources = config.model, config.data.train, config.data.eval, config.data.subset, config.task
         self.contents[fingerprint(without_job_folder(sources))] = contents
         if config.stages is not None:
-            check_layout(config, self._graphs[trial.name], config.pipeline_stages)
+            check_layout(config, self._graphs[trial.name], config.stages)
 
     def _prepare(self, config: Config) -> tuple[Any, dict[str, str]]:
         prepared = prepare(config.with_changes(**_NO_LAYOUT), self._display)
-        return prepared.job.graph, prepared.contents
+        return prepared.workload.graph, prepared.contents
 
     def _check_devices(self, cluster: Cluster, trial: Trial, config: Config) -> None:
-        config, resources = for_trial(config, cluster)
-        check_layout(config, self._graphs[trial.name], config.pipeline_stages)
+        devices, resources = for_trial(config, cluster)
+        check_layout(config, self._graphs[trial.name], devices.stages)
         self._once(
-            [resources, config.workers], partial(check_room, resources, config.workers, cluster, self._display.say)
+            [resources, devices.workers], partial(check_room, resources, devices.workers, cluster, self._display.say)
         )
-        trial.config = config
+        trial.config = config.with_changes(**asdict(devices))
 
     def _once(self, needs: Any, work: Callable[[], T]) -> T:
         """The result of `work`, or its refusal, for all trials with the same `needs`."""

@@ -10,8 +10,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ValidationError
 
-from raypipe.config.loading import ConfigSource, check_key, flatten, merge_settings, read_overrides, read_settings
-from raypipe.config.schema import Count, Options, Whole
+from raypipe.config.fields import Count, NonNegativeInt, Options
+from raypipe.config.keys import check_key, flatten
+from raypipe.config.loading import ConfigSource, merge_settings, read_overrides, read_settings
 from raypipe.errors import ConfigError
 from raypipe.messages import did_you_mean
 from raypipe.results.metric_names import KNOWN, known_form
@@ -29,7 +30,7 @@ Draw = Callable[[random.Random], Any]
 class Search(Options):
     key: ClassVar[str] = "search"
     samples: Count = 1
-    seed: Whole = 0
+    seed: NonNegativeInt = 0
     parallel: Count | None = None
     scheduler: Literal["asha"] | None = None
     metric: str = "eval_loss"

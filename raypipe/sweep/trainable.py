@@ -227,6 +227,6 @@ def _check_room(session: str, resources: tuple[tuple[str, float], ...], stages: 
 
 
 def _stage_bundles(config: Config) -> list[dict[str, float]]:
-    config, resources = for_trial(config, _cluster(_session()))
-    _check_room(_session(), tuple(resources.items()), config.workers)
-    return [dict(resources) for _ in range(config.workers)]
+    devices, resources = for_trial(config, _cluster(_session()))
+    _check_room(_session(), tuple(resources.items()), devices.workers)
+    return [dict(resources) for _ in range(devices.workers)]

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from raypipe.checkpoint.manager import SourceCheckpoint
@@ -15,8 +15,8 @@ from raypipe.io.storage import Location
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import RunTables
 from raypipe.sweep.launcher import TrialLauncher
-from raypipe.trainer.preparation import prepare
-from raypipe.trainer.session import supervised
+from raypipe.trainer.loop import SAVE_NOW
+from raypipe.trainer.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 _log.setLevel(logging.INFO)
@@ -51,8 +51,7 @@ class RunningTrial:
             folder, chatter = stack.enter_context(RunFolder(out)), stack.enter_context(LogCapture())
             chatter.capture()
             display = _Logged(on_warning)
-            prepared = prepare(config.with_changes(out=str(out)), display)
-            self._training = supervised(prepared, folder, display, chatter, lambda: nullcontext(site), origin)
+            self._training = Trainer(config, folder, display, chatter, launcher=site, start_from=origin).run()
             stack.callback(self._training.close)
             self.close = stack.pop_all().close
 
@@ -77,6 +76,6 @@ class RunningTrial:
     def save(self) -> None:
         """A scheduler may come back to this step at any time, so its checkpoint stays."""
         if not self.is_done:
-            self._training.send(True)
+            self._training.send(SAVE_NOW)
             if self.step in (checkpoints := CheckpointStore(self.out / "checkpoints")).complete_steps():
                 checkpoints.pin(self.step)

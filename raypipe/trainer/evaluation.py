@@ -9,8 +9,10 @@ from raypipe.config import UNNAMED_SET
 from raypipe.console.display import Display
 from raypipe.console.summaries import format_metrics
 from raypipe.data.batching import MicroBatcher
+from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage, StageProgress
+from raypipe.generation.decoding import PipelinedDecoder
 from raypipe.io.cache import cached_json
 from raypipe.preflight.capabilities import supports_segment_caches
 from raypipe.results.predictions import write_predictions
@@ -18,58 +20,78 @@ from raypipe.results.tables import RunTables
 from raypipe.results.tensorboard import TensorBoardLogger
 from raypipe.schedules.plan import Plan
 from raypipe.tasks.base import EvalOutput
-from raypipe.trainer.preparation import PreparedRun
+from raypipe.transports.base import StageCoroutine
 from raypipe.version import VERSION
 
 
 @dataclass
 class Evaluator:
-    prepared: PreparedRun
+    """Runs an evaluation set through the pipeline, has the task score it, and records the result."""
+
+    job: Job
     plan: Plan
     pipeline: Pipeline
+    processor: Any | None
+    """The tokenizer, with which generated tokens become text."""
     tables: RunTables
     display: Display
-    board: TensorBoardLogger
-    meanwhile: Callable[[], None] = lambda: None
+    tensorboard: TensorBoardLogger
+    on_progress: Callable[[], None] | None = None
+    """Called from time to time while the stages work."""
 
     def evaluate(self, name: str, step: int, epoch: int, total_time: float) -> None:
-        """Add a row to the tables, and write the predictions."""
-        task, rows = self.prepared.job.task, self.prepared.job.evals[name]
-        outcome = EvalOutput()
-        for part in self._run("Evaluating", name, partial(Stage.evaluate, name=name)):
-            outcome = EvalOutput(
-                outcome.loss + part.loss, outcome.correct + part.correct, outcome.outputs | part.outputs
-            )
-        if task.generates(rows):
-            for part in self._run("Generating", name, partial(Stage.generate, name=name, with_cache=self._caches_work)):
-                outcome.generated |= part
-        found, files = task.score(rows, outcome, self.prepared.processor)
-        metrics = {"eval_loss": outcome.loss / int(rows.label_counts.sum()), **found}
-        write_predictions(self.tables.folder, step, name, files)
-        row = {"step": step, "epoch": epoch, "total_time": total_time, "set": name} | metrics
+        """Score the set `name`, add its row to evals.parquet, and write its predictions."""
+        task = self.job.task
+        examples = self.job.evals[name]
+
+        output = EvalOutput()
+        for stage_output in self._run_with_progress("Evaluating", name, partial(Stage.evaluate, name=name)):
+            output.loss += stage_output.loss
+            output.correct += stage_output.correct
+            output.outputs |= stage_output.outputs
+        if task.generates(examples):
+            generate = partial(_generate_on_stage, name=name, use_cache=self._can_use_kv_cache)
+            for generated in self._run_with_progress("Generating", name, generate):
+                output.generated |= generated
+
+        task_metrics, prediction_files = task.score(examples, output, self.processor)
+        metrics = {"eval_loss": output.loss / int(examples.label_counts.sum()), **task_metrics}
+        write_predictions(self.tables.folder, step, name, prediction_files)
+        row = {"step": step, "epoch": epoch, "total_time": total_time, "set": name, **metrics}
         self.tables.add_evaluation(row)
         self.tables.write(["evals"])
-        self.board.add_evaluation(row)
-        self.display.say(f"Evaluation{f' of {name}' * (name != UNNAMED_SET)} at step {step}: {format_metrics(metrics)}")
+        self.tensorboard.add_evaluation(row)
 
-    def _run(self, phase: str, name: str, method: Callable[[Stage], Any]) -> list[Any]:
-        job = self.prepared.job
-        total = len(MicroBatcher(job.config, job.evals[name], self.plan.agg * self.plan.replicas).split_evaluation())
+        title = "Evaluation" if name == UNNAMED_SET else f"Evaluation of {name}"
+        self.display.say(f"{title} at step {step}: {format_metrics(metrics)}")
 
-        def watch(progress: list[StageProgress]) -> None:
-            self.display.advance(phase, sum(each.evaluated for each in progress), total)
-            self.meanwhile()
+    def _run_with_progress(self, phase: str, name: str, function: Callable[[Stage], Any]) -> list[Any]:
+        batcher = MicroBatcher(self.job.config, self.job.evals[name], self.plan.agg * self.plan.replicas)
+        micro_batch_count = len(batcher.split_evaluation())
+
+        def show_progress(progress: list[StageProgress]) -> None:
+            self.display.advance(phase, sum(stage.evaluated for stage in progress), micro_batch_count)
+            if self.on_progress is not None:
+                self.on_progress()
 
         self.pipeline.run_on_stages(Stage.reset_progress)
-        self.display.advance(phase, 0, total)
-        return self.pipeline.run_on_stages(method, watch)
+        self.display.advance(phase, 0, micro_batch_count)
+        return self.pipeline.run_on_stages(function, show_progress)
 
     @cached_property
-    def _caches_work(self) -> bool:
-        job, plan = self.prepared.job, self.plan
-        key = "caches", VERSION, job.model.identity, job.config.lora, plan.cuts, plan.placement
-        if not (works := cached_json(key, lambda: supports_segment_caches(job, plan))):
+    def _can_use_kv_cache(self) -> bool:
+        """Whether the model generates correctly when each segment keeps a key-value cache of its own."""
+        key = ("caches", VERSION, self.job.model.identity, self.job.config.lora, self.plan.cuts, self.plan.placement)
+        is_supported = bool(cached_json(key, partial(supports_segment_caches, self.job, self.plan)))
+        if not is_supported:
             self.display.warn(
                 "This model's cache can't be divided, so each new token repeats the work on all before it."
             )
-        return bool(works)
+        return is_supported
+
+
+def _generate_on_stage(stage: Stage, name: str, use_cache: bool) -> StageCoroutine:
+    """Generate for the set `name`, after `Stage.evaluate`. The stage that chose the tokens returns them, by example."""
+    examples = stage.job.evals[name]
+    groups = stage.loader.generation(examples)
+    return PipelinedDecoder(stage.job, stage.plan, stage.executor, examples, groups, use_cache).run()

@@ -1,26 +1,26 @@
-"""From a config to a job: the model's graph from its dry run, and the data as cached rows."""
+"""From a config to a workload: the model's graph from its dry run, and the data as tokenized, cached examples."""
 
 import inspect
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
-from raypipe.config import Config, OptimizerConfig, flatten
-from raypipe.config.loading import KEYS
+from raypipe.config import Config, OptimizerConfig, Trait, json_settings, keys_with
+from raypipe.config.keys import KEYS
 from raypipe.console.display import Display
 from raypipe.data.files import DataKind
 from raypipe.data.rows import EXAMPLES_FORMAT, Example, ExampleTable, write_examples
 from raypipe.data.sources import DataSource
-from raypipe.engine.job import PROBE_SHAPE, Job
+from raypipe.engine.job import PROBE_SHAPE, Workload
 from raypipe.errors import ConfigError, RaypipeError, unknown_name_error
 from raypipe.io.cache import cached_json, local_copy
 from raypipe.io.digests import fingerprint
 from raypipe.io.storage import cache_folder
-from raypipe.messages import first_few, first_line
+from raypipe.messages import first_few, first_line, plural
 from raypipe.models import trainable, transformers_internals
-from raypipe.models.hub import find_model
+from raypipe.models.hub import HubSource, find_model
 from raypipe.models.loading import load_skeleton
 from raypipe.models.source import ModelSource
 from raypipe.optim.optimizers import OPTIMIZERS
@@ -36,113 +36,154 @@ from raypipe.tasks.registry import TASKS
 from raypipe.tasks.splits import SplitPreparer, is_running_text, open_source
 from raypipe.tasks.user_task_wrapper import UserTaskWrapper
 from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects
-from raypipe.trainer.stored_run import SCORING
 from raypipe.transports import TRANSPORTS
 from raypipe.version import VERSION
 
+_TRAIN_KEY = "data.train"
 _ASSUMED_LENGTH = 512
-_TRAIN = "data.train"
+"""The tokens in a row, when planning with no data and no limit."""
+_FORMAT_1_SCORE_KEYS = (
+    "data.eval_max_length",
+    "data.columns",
+    "data.header",
+    "data.subset",
+    "precision",
+    "generate",
+    "doc_stride",
+    "max_query_length",
+    "n_best",
+    "max_answer_length",
+    "null_threshold",
+)
+"""Stored fingerprints of evaluation sets hash these keys in this order, so this tuple never changes."""
 
 
 class Purpose(Enum):
+    """What a model and its data are prepared for."""
+
     TRAIN = auto()
     INSPECT = auto()
     """To plan, or to describe the data. That needs no weights, and can do without data."""
-    SCORE = auto()
+    EVALUATE_MODEL = auto()
     """To evaluate the model as it is."""
-    REVISIT = auto()
-    """To evaluate or export a run's checkpoints."""
+    LOAD_CHECKPOINTS = auto()
+    """To evaluate or export the checkpoints of a run."""
 
 
 @dataclass(frozen=True)
 class PreparedRun:
-    job: Job
-    skeleton: Any
-    processor: Any | None
-    """The tokenizer or image processor. These two stay on the driver, for the exported model's folder."""
-    contents: dict[str, str]
-    """Fingerprints of what the settings only name, such as the data."""
-    set_contents: dict[str, str] = field(default_factory=dict)
-    """The same, of each evaluation set."""
-    read: dict[str, Mapping[str, int]] = field(default_factory=dict)
-    """By setting: the rows or lines in its source."""
+    """The workload that goes to the stages, and what stays on the driver."""
 
-    @property
-    def set_identities(self) -> dict[str, str]:
-        """Two evaluations of a step are the same if these are."""
-        settings = flatten(self.job.config.model_dump(mode="json"))
-        return {name: fingerprint(each, [settings[key] for key in SCORING]) for name, each in self.set_contents.items()}
+    workload: Workload
+    skeleton: Any
+    """The model without its weights."""
+    processor: Any | None
+    """The tokenizer or the image processor."""
+    contents: dict[str, str]
+    """Fingerprints of what the settings only name, such as the model's weights and the data."""
+    eval_set_contents: dict[str, str] = field(default_factory=dict)
+    """The fingerprint of each evaluation set's data, by its name."""
+    source_counts: dict[str, Mapping[str, int]] = field(default_factory=dict)
+    """For each data setting, the number of rows or lines in its source."""
 
     @property
     def labels(self) -> list[str] | None:
-        """The classes, in the order of the model's outputs."""
-        return list(self.skeleton.config.id2label.values()) if self.job.task.classifies else None
+        """The names of the classes in the order of the model's outputs, if the task has classes."""
+        if not self.workload.task.classifies:
+            return None
+        return list(self.skeleton.config.id2label.values())
+
+    def eval_set_fingerprints(self, config: Config) -> dict[str, str]:
+        """Return a fingerprint for each evaluation set, of its data and of the settings that change its scores."""
+        settings = json_settings(config)
+        values = [settings[key] for key in _FORMAT_1_SCORE_KEYS]
+        for key in keys_with(Trait.CHANGES_SCORES):
+            if key not in _FORMAT_1_SCORE_KEYS and settings[key] != KEYS[key].default:
+                values.append({key: settings[key]})
+        return {name: fingerprint(content, values) for name, content in self.eval_set_contents.items()}
 
 
 def prepare(
-    config: Config, display: Display, purpose: Purpose = Purpose.TRAIN, handed: HubObjects = NO_OBJECTS
+    config: Config, display: Display, purpose: Purpose = Purpose.TRAIN, objects: HubObjects = NO_OBJECTS
 ) -> PreparedRun:
-    check_names(config, display)
-    kind = UserTaskWrapper if handed.task else TASKS[config.task]
-    _check_options(config, kind, display)
+    """Trace a Hugging Face model and tokenize its data. The workload's config has `data.max_length` filled in."""
+    check_optimizer_and_transport(config, display)
+    task_class = TASKS[config.task] if objects.task is None else UserTaskWrapper
+    _warn_of_unused_settings(config, task_class, display)
+
+    # The task may adapt the model to the data, as a classifier does with its head.
     display.status(f"Reading {config.model}")
-    classes = transformers_internals.classes_of(handed.task.model_class) if handed.task else kind.model_classes
-    others = {name: each.model_classes for name, each in TASKS.items()}
-    model = find_model(local_copy(config.model), classes, config.task, others)
-    model = replace(model, weightless=purpose is Purpose.INSPECT and not model.weights_at_hand)
-    processor, sources = kind.processor(model, config), _sources(config, kind, handed, purpose)
-    first = next(iter(sources.values()), None)
-    materials = TaskInputs(model, processor, first, will_train=purpose is not Purpose.SCORE)
-    task = UserTaskWrapper(config, materials, handed.task) if handed.task else kind(config, materials)
-    skeleton, graph = examined(task.model, task, config)
+    model = _find_model(config, objects, purpose)
+    processor = task_class.processor(model, config)
+    sources = _open_sources(config, task_class, objects, purpose)
+    first_source = next(iter(sources.values()), None)
+    inputs = TaskInputs(model, processor, first_source, will_train=purpose is not Purpose.EVALUATE_MODEL)
+    task = task_class(config, inputs) if objects.task is None else UserTaskWrapper(config, inputs, objects.task)
+
+    skeleton, graph = trace_and_check_model(task.model, task, config)
     task.inspect_model(skeleton)
     model = task.model.pinned()
-    config = task.config = _with_length(config, task, model.usable_positions(skeleton), first)
-    if purpose is Purpose.INSPECT and processor is None and first and first.kind is DataKind.TEXT:
-        config, sources = config.with_changes(data=config.data.model_copy(update={"train": None, "eval": None})), {}
+    config = _fill_in_max_length(config, task, model.usable_positions(skeleton), first_source)
+    task.config = config
 
-    def split(key: str) -> SplitPreparer:
-        length = (key != _TRAIN and config.data.eval_max_length) or config.data.max_length
-        return SplitPreparer(key, sources[key], task, EncodeOptions(processor, length, key == _TRAIN), display)
+    is_text = first_source is not None and first_source.kind is DataKind.TEXT
+    if purpose is Purpose.INSPECT and processor is None and is_text:  # a config.json alone is enough to plan
+        no_data = config.data.with_changes(train=None, eval=None)
+        config = config.with_changes(data=no_data, eval_every=None, eval_at_start=False)
+        sources = {}
 
-    splits = list(map(split, sources))
-    rows = {each.key: each.rows() for each in splits}
-    evals = {name: rows[key] for name, key in _evaluation_keys(config).items() if key in rows}
-    planned = rows.get(_TRAIN) or max(evals.values(), key=lambda each: each.longest, default=None)
-    job = Job(config, model, graph, task, planned or _assumed_rows(config, task, display, purpose), evals)
+    splits = {}
+    for key, source in sources.items():
+        splits[key] = SplitPreparer(key, source, task, _encode_options(config, key, processor), display)
+    examples = {key: split.rows() for key, split in splits.items()}
+    eval_keys = _eval_keys_by_name(config)
+    evals = {name: examples[key] for name, key in eval_keys.items()}
+    train = examples.get(_TRAIN_KEY)
+    if train is None:
+        train = _examples_to_plan_for(config, task, evals, display, purpose)
+
+    workload = Workload(config, model, graph, task, train, evals)
     if config.data.pack:
-        _check_packing(job, task, rows)
-    contents = {"data": fingerprint([each.content for each in splits])}
-    contents |= {} if model.weightless else {"model": model.content()}
-    contents |= {"task": fingerprint(source_code(type(handed.task)))} if handed.task else {}
-    sets = {name: each.content for name, key in _evaluation_keys(config).items() for each in splits if each.key == key}
-    prepared = PreparedRun(job, skeleton, processor, contents, sets, {each.key: each.read for each in splits})
-    if splits and (names := prepared.labels):
-        display.say(f"Classes: {first_few(names, 10)}")
+        _check_packing(workload, task, examples)
+
+    contents = {"data": fingerprint([split.content for split in splits.values()])}
+    if not model.weightless:
+        contents["model"] = model.content()
+    if objects.task is not None:
+        contents["task"] = fingerprint(source_code(type(objects.task)))
+    prepared = PreparedRun(
+        workload,
+        skeleton,
+        processor,
+        contents,
+        eval_set_contents={name: splits[key].content for name, key in eval_keys.items()},
+        source_counts={key: split.read for key, split in splits.items()},
+    )
+    if splits and prepared.labels:
+        display.say(f"Classes: {first_few(prepared.labels, 10)}")
     return prepared
 
 
-def source_code(function: Any) -> str | None:
-    with suppress(OSError, TypeError):
-        return inspect.getsource(function)
-    return None
-
-
-def check_names(config: Config, display: Display) -> None:
+def check_optimizer_and_transport(config: Config, display: Display) -> None:
+    """Check the names whose tables import torch, which `validate_config` therefore leaves out."""
     optimizer = config.optimizer
     if optimizer.name not in OPTIMIZERS:
         raise unknown_name_error("optimizer.name", optimizer.name, OPTIMIZERS)
     if config.transport is not None and config.transport not in TRANSPORTS:
         raise unknown_name_error("transport", config.transport, TRANSPORTS)
-    # Not an error, since one config may serve several optimizers.
-    others = {key for kind in OPTIMIZERS.values() for key in kind.settings} - {*OPTIMIZERS[optimizer.name].settings}
-    for key in sorted(others):
+
+    # An unused setting is no error, since one config may serve several optimizers.
+    unused: set[str] = set()
+    for spec in OPTIMIZERS.values():
+        unused.update(spec.settings)
+    unused.difference_update(OPTIMIZERS[optimizer.name].settings)
+    for key in sorted(unused):
         if getattr(optimizer, key) != OptimizerConfig.model_fields[key].default:
             display.warn(f"optimizer.{key} has no effect on {optimizer.name}.")
 
 
-def examined(model: ModelSource, task: PipelineTask, config: Config) -> tuple[Any, ModelGraph]:
-    """The model without its weights, and its graph, which must allow the config's layout."""
+def trace_and_check_model(model: ModelSource, task: PipelineTask, config: Config) -> tuple[Any, ModelGraph]:
+    """Return the model without its weights, and its graph. Refuse cuts or a placement that the graph does not allow."""
     skeleton, weights = load_skeleton(model, config)
     trainable.check_trainable(weights, config)
     try:
@@ -152,74 +193,120 @@ def examined(model: ModelSource, task: PipelineTask, config: Config) -> tuple[An
         raise
     except Exception as error:
         where = getattr(error, "__notes__", ["at its end"])[-1]
-        problem = "can't use data.pack=true" if config.data.pack else "can't be split"
-        fix = "Leave data.pack out" if config.data.pack else "Check that it runs on this task's inputs alone"
+        if config.data.pack:
+            problem = "can't use data.pack=true"
+            fix = "Leave data.pack out"
+        else:
+            problem = "can't be split"
+            fix = "Check that it runs on this task's inputs alone"
         raise ConfigError(
             f"model={model.name} {problem}, because its dry run failed {where}: "
             f"{type(error).__name__}: {first_line(error)}. {fix}."
         ) from error
-    check_layout(config, graph, config.stages or max(config.placement or [0]) + 1)
+    min_stages = max(config.placement or [0]) + 1
+    check_layout(config, graph, config.stages or min_stages)
     return skeleton, graph
 
 
-def _check_options(config: Config, kind: type[HubTask], display: Display) -> None:
-    settings = flatten(config.model_dump())
-    for key in sorted({key for each in TASKS.values() for key in each.task_settings} - set(kind.task_settings)):
-        if settings[key] not in (KEYS[key].default, False):
+def source_code(function_or_class: Any) -> str | None:
+    """Return the source of a user's function or class, if Python can find it."""
+    try:
+        return inspect.getsource(function_or_class)
+    except (OSError, TypeError):
+        return None
+
+
+def _warn_of_unused_settings(config: Config, task_class: type[HubTask], display: Display) -> None:
+    unused: set[str] = set()
+    for other_class in TASKS.values():
+        unused.update(other_class.task_settings)
+    unused.difference_update(task_class.task_settings)
+    for key in sorted(unused):
+        if config.get(key) not in (KEYS[key].default, False):
             display.warn(f"{key} has no effect on task={config.task}.")
 
 
-def _evaluation_keys(config: Config) -> dict[str, str]:
-    is_unnamed = isinstance(config.data.eval, str)
-    return {name: "data.eval" if is_unnamed else f"data.eval.{name}" for name in config.data.evaluation_sets}
+def _find_model(config: Config, objects: HubObjects, purpose: Purpose) -> HubSource:
+    classes_by_task = {name: task_class.model_classes for name, task_class in TASKS.items()}
+    if objects.task is None:
+        classes = classes_by_task[config.task]
+    else:
+        classes = transformers_internals.classes_of(objects.task.model_class)
+    model = find_model(local_copy(config.model), classes, config.task, classes_by_task)
+    return replace(model, weightless=purpose is Purpose.INSPECT and not model.weights_at_hand)
 
 
-def _sources(config: Config, kind: type[HubTask], handed: HubObjects, purpose: Purpose) -> dict[str, DataSource]:
-    """By the setting that names each, the training data first."""
-    locations = {_TRAIN: config.data.train} if purpose in (Purpose.TRAIN, Purpose.INSPECT) else {}
-    locations |= {key: config.data.evaluation_sets[name] for name, key in _evaluation_keys(config).items()}
-    sources = {key: open_source(key, each, config, handed.tables) for key, each in locations.items() if each}
+def _eval_keys_by_name(config: Config) -> dict[str, str]:
+    """Return, for each evaluation set, the setting that names it."""
+    if isinstance(config.data.eval, str):
+        return dict.fromkeys(config.data.evaluation_sets, "data.eval")
+    return {name: f"data.eval.{name}" for name in config.data.evaluation_sets}
+
+
+def _open_sources(
+    config: Config, task_class: type[HubTask], objects: HubObjects, purpose: Purpose
+) -> dict[str, DataSource]:
+    """Return each data source by the setting that names it, with the training data first."""
+    sources = {}
+    if config.data.train is not None and purpose in (Purpose.TRAIN, Purpose.INSPECT):
+        sources[_TRAIN_KEY] = open_source(_TRAIN_KEY, config.data.train, config, objects.tables)
+    for name, key in _eval_keys_by_name(config).items():
+        sources[key] = open_source(key, config.data.evaluation_sets[name], config, objects.tables)
+
     for key, source in sources.items():
-        if source.kind is DataKind.IMAGES and source.kind not in kind.data_kinds:
-            raise ConfigError(
-                f"{key}: {source.name} holds pictures. Use task=image_classification, or name other data."
-            )
+        if source.kind is DataKind.IMAGES and source.kind not in task_class.data_kinds:
+            raise ConfigError(f"{key}: {source.name} holds images. Use task=image_classification, or name other data.")
     return sources
 
 
-def _with_length(config: Config, task: HubTask, positions: int | None, source: DataSource | None) -> Config:
-    data = config.data
-    for key in ("max_length", "eval_max_length", "max_target_length"):
-        if positions and (getattr(data, key) or 0) > positions:
+def _fill_in_max_length(config: Config, task: HubTask, positions: int | None, source: DataSource | None) -> Config:
+    """Check the length settings against the model's `positions`, and give `data.max_length` the task's default."""
+    for key in ("data.max_length", "data.eval_max_length", "data.max_target_length"):
+        length = config.get(key)
+        if positions and length and length > positions:
             raise ConfigError(
-                f"data.{key}={getattr(data, key)} is more than the {positions} positions of this model. "
-                f"Set data.{key} to {positions} or less."
+                f"{key}={length} is more than the {positions} positions of this model. "
+                f"Set {key} to {positions} or less."
             )
-    length = data.max_length or task.default_length(positions, is_running_text(task, source))
-    return config.with_changes(data=data.model_copy(update={"max_length": length}))
+    max_length = config.data.max_length or task.default_length(positions, is_running_text(task, source))
+    return config.with_changes(data=config.data.with_changes(max_length=max_length))
 
 
-def _check_packing(job: Job, task: HubTask, splits: dict[str, ExampleTable]) -> None:
+def _encode_options(config: Config, key: str, processor: Any | None) -> EncodeOptions:
+    if key == _TRAIN_KEY:
+        return EncodeOptions(processor, config.data.max_length, is_training=True)
+    return EncodeOptions(processor, config.data.eval_max_length or config.data.max_length, is_training=False)
+
+
+def _examples_to_plan_for(
+    config: Config, task: HubTask, evals: dict[str, ExampleTable], display: Display, purpose: Purpose
+) -> ExampleTable:
+    """With no training data, return the longest evaluation set, or else one batch of empty, full-length examples."""
+    if evals:
+        return max(evals.values(), key=lambda table: table.longest)
+    length = task.fixed_length or config.data.max_length or _ASSUMED_LENGTH
+    targets = task.assumed_targets(length)
+    if purpose is Purpose.INSPECT:
+        display.say(f"With no data to read, rows are taken to have {length} tokens and {plural(targets, 'label')}.")
+    path = cache_folder("rows") / f"{fingerprint(EXAMPLES_FORMAT, config.batch, length, targets)}.arrow"
+    example = Example({}, length=length, targets=targets, tokens=length, labels=targets)
+    write_examples(path, {}, [example] * config.batch)
+    return ExampleTable.open(path)
+
+
+def _check_packing(workload: Workload, task: HubTask, examples: dict[str, ExampleTable]) -> None:
+    """Refuse `data.pack` for rows with inner padding, and for a model that can't keep packed examples apart."""
     assert isinstance(task, LanguageModel)
-    for key, rows in splits.items():
-        if "attention_mask" in task.columns and rows.table["attention_mask"].null_count < len(rows):
+    for key, table in examples.items():
+        if "attention_mask" in task.columns and table.table["attention_mask"].null_count < len(table):
             raise ConfigError(
                 f"{key} has padding before or between its tokens, so data.pack=true can't be used. Remove that "
                 "padding, or leave data.pack out."
             )
-    trial = "packable", VERSION, job.model.identity, job.config.task
-    if reason := cached_json(trial, lambda: why_not_packable(job, task)):
-        raise ConfigError(f"model={job.model.name} can't use data.pack=true: {reason}. Leave data.pack out.")
+    cache_key = ("packable", VERSION, workload.model.identity, workload.config.task)
+    reason = cached_json(cache_key, partial(why_not_packable, workload, task))
+    if reason:
+        raise ConfigError(f"model={workload.model.name} can't use data.pack=true: {reason}. Leave data.pack out.")
 
 
-def _assumed_rows(config: Config, task: HubTask, display: Display, purpose: Purpose) -> ExampleTable:
-    """One batch of full rows, which have their measures and no content."""
-    length = task.fixed_length or config.data.max_length or _ASSUMED_LENGTH
-    targets = task.assumed_targets(length)
-    if purpose is Purpose.INSPECT:
-        display.say(
-            f"With no data to read, rows are taken to have {length} tokens and {targets} label{'s' * (targets > 1)}."
-        )
-    path = cache_folder("rows") / f"{fingerprint(EXAMPLES_FORMAT, config.batch, length, targets)}.arrow"
-    write_examples(path, {}, [Example({}, length, targets, length, targets)] * config.batch)
-    return ExampleTable.open(path)
+examined = trace_and_check_model  # SHIM

@@ -1,76 +1,96 @@
-"""What a caller may pass as Python objects, in the place of names in the config."""
+"""What a caller may pass as Python objects. In the config, a placeholder such as `<data>` stands for each."""
 
 import os
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from raypipe.config.keys import is_within
 from raypipe.config.loading import ConfigSource, read_settings
 from raypipe.errors import ConfigError
 from raypipe.tasks.user_task import Task
 
 CUSTOM_TASK = "custom"
+"""The value of the `task` setting when the task or the model is a Python object."""
 
 
 class ModuleObjects(NamedTuple):
-    """A plain module, with its loss function and its rows."""
+    """A plain `torch.nn.Module`, with its loss function and its rows."""
 
     model: Any
     loss: Any
     data: Any
     eval_data: Any
 
-    def settings(self) -> dict[str, Any]:
-        """What stands for them in the config."""
-        if missing := [name for name in ("model", "loss", "data") if getattr(self, name) is None]:
+    def placeholders(self) -> dict[str, Any]:
+        """Return the settings that stand for these objects. Raise `ConfigError` if one of them is missing."""
+        missing = [name for name in ("model", "loss", "data") if getattr(self, name) is None]
+        if missing:
             raise ConfigError(f"The arguments model, loss and data go together. Also pass {' and '.join(missing)}.")
         if not callable(self.loss):
             raise ConfigError("loss should be a function from the model's output and the targets to their mean loss.")
-        evaluation = None if self.eval_data is None else "<eval_data>"
         return {
             "model": f"<{type(self.model).__name__}>",
             "task": CUSTOM_TASK,
             "data.train": "<data>",
-            "data.eval": evaluation,
+            "data.eval": None if self.eval_data is None else "<eval_data>",
         }
 
 
 class HubObjects(NamedTuple):
-    """For a Hugging Face model: data sets, and a task of the user's own."""
+    """The objects that may go with a Hugging Face model: data sets, and a task of the user's own."""
 
     tables: Mapping[str, Any] = MappingProxyType({})
-    """By the name that stands for each in the config."""
+    """Each data set, by its placeholder."""
     task: Task | None = None
-
-    @staticmethod
-    def out_of(config: ConfigSource, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], "HubObjects"]:
-        """The settings with names in the place of the objects, be they in `config` or among `arguments`."""
-        settings, tables = read_settings(config), {}
-        for key, value in arguments.items():
-            if value is not None and settings.get(key) is not None:
-                raise ConfigError(f"{key} is set in the config, but it is also given as an argument. Leave {key} out.")
-            settings |= {} if value is None else {key: value}
-
-        def named(name: str, value: Any) -> Any:
-            is_paths = isinstance(value, list) and value and isinstance(value[0], str)
-            if value is None or is_paths or isinstance(value, str | os.PathLike | int | float):
-                return value
-            tables[f"<{name}>"] = value
-            return f"<{name}>"
-
-        for key, value in list(settings.items()):
-            if key == "data.eval" and type(value) is dict:
-                settings[key] = {name: named(f"{key}.{name}", each) for name, each in value.items()}
-            elif key in ("data.train", "data.eval") or key.startswith("data.eval."):
-                settings[key] = named(key, value)
-        task = settings.get("task")
-        if isinstance(task, type) and issubclass(task, Task):
-            raise ConfigError(f"task is a class. Pass an instance of it, as in task={task.__name__}().")
-        if not isinstance(task, Task):
-            return settings, HubObjects(tables)
-        if not hasattr(task, "model_class"):
-            raise ConfigError(f"{type(task).__name__} has no model_class. Set it to an Auto class of transformers.")
-        return settings | {"task": CUSTOM_TASK}, HubObjects(tables, task)
 
 
 NO_OBJECTS = HubObjects()
+
+
+def extract_objects(
+    config: ConfigSource, arguments: Mapping[str, Any] | None = None
+) -> tuple[dict[str, Any], HubObjects]:
+    """Return the settings with a placeholder for each object, and the objects.
+
+    They may be values in `config`, or in `arguments`, which maps settings to the keyword arguments that replace them.
+    """
+    settings = read_settings(config)
+    for key, value in (arguments or {}).items():
+        if value is None:
+            continue
+        if settings.get(key) is not None:
+            raise ConfigError(f"{key} is set in the config, but it is also given as an argument. Leave {key} out.")
+        settings[key] = value
+
+    tables: dict[str, Any] = {}
+
+    def replace_data_set(key: str, value: Any) -> Any:
+        if not _is_data_set(value):
+            return value
+        tables[f"<{key}>"] = value
+        return f"<{key}>"
+
+    for key, value in list(settings.items()):
+        if key == "data.eval" and type(value) is dict:
+            settings[key] = {name: replace_data_set(f"{key}.{name}", rows) for name, rows in value.items()}
+        elif key == "data.train" or is_within(key, "data.eval"):
+            settings[key] = replace_data_set(key, value)
+
+    task = settings.get("task")
+    if isinstance(task, type) and issubclass(task, Task):
+        raise ConfigError(f"task is a class. Pass an instance of it, as in task={task.__name__}().")
+    if not isinstance(task, Task):
+        return settings, HubObjects(tables)
+    if not hasattr(task, "model_class"):
+        raise ConfigError(f"{type(task).__name__} has no model_class. Set it to an Auto class of transformers.")
+    settings["task"] = CUSTOM_TASK
+    return settings, HubObjects(tables, task)
+
+
+def _is_data_set(value: Any) -> bool:
+    """Return whether `value` holds rows, as opposed to naming them or being a mistake for the schema to report."""
+    if value is None or isinstance(value, str | os.PathLike | int | float):
+        return False
+    is_list_of_paths = isinstance(value, list) and bool(value) and isinstance(value[0], str)
+    return not is_list_of_paths

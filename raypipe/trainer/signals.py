@@ -9,21 +9,23 @@ from types import FrameType
 from raypipe.errors import Terminated
 
 
-class Signals:
+class DeferredSignals:
+    """Notes the first Ctrl-C or SIGTERM, so that the run can stop at a safe moment. A second one is raised at once."""
+
     def __init__(self) -> None:
         self.caught: KeyboardInterrupt | None = None
-        """To be raised as soon as the run is safe."""
+        """The interrupt to raise as soon as the run is saved."""
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """The first signal is only noted. A second is raised at once."""
+        """Handle the signals within this block, and raise the one that was caught at its end."""
         with ExitStack() as stack:
-            for number in (
-                (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-            ):
-                if (before := signal.getsignal(number)) not in (None, signal.SIG_IGN):
-                    signal.signal(number, self._note)
-                    stack.callback(signal.signal, number, before)
+            if threading.current_thread() is threading.main_thread():  # only that thread may set handlers
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    previous_handler = signal.getsignal(number)
+                    if previous_handler not in (None, signal.SIG_IGN):
+                        signal.signal(number, self._handle)
+                        stack.callback(signal.signal, number, previous_handler)
             try:
                 yield
             except Exception as error:
@@ -33,7 +35,7 @@ class Signals:
         if self.caught is not None:
             raise self.caught
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.caught is not None:
             raise self.caught
         self.caught = KeyboardInterrupt() if number == signal.SIGINT else Terminated()

@@ -1,4 +1,4 @@
-"""Joining the stages' reports into a row per step, and noticing a run whose loss has stopped being a number."""
+"""Joining the stages' reports into a row for each step, and stopping a run whose loss is no longer finite."""
 
 import math
 import time
@@ -9,106 +9,143 @@ from raypipe.engine.job import Job
 from raypipe.engine.stage import StageProgress
 from raypipe.errors import RunError, StageLostError
 from raypipe.optim.lr_schedules import learning_rate
-from raypipe.results.tables import RunTables, StageReport
+from raypipe.results.tables import RunTables, StageReport, TableRow
 from raypipe.results.tensorboard import TensorBoardLogger
 from raypipe.results.trace import ChromeTrace
 from raypipe.schedules.plan import Plan
 
-_MOST_SKIPPED = 10
-_RECENT = 10
+_MAX_SKIPPED_STEPS = 10
+_RECENT_STEPS = 10
+"""The progress bar shows the mean loss and speed of this many steps."""
 
 
 class StepLog:
-    def __init__(self, job: Job, plan: Plan, tables: RunTables, display: Display, board: TensorBoardLogger) -> None:
-        self._job, self._plan, self._tables, self._display, self._board = job, plan, tables, display, board
-        self._stages = job.config.workers // job.config.replicas
-        self.trace = ChromeTrace(self._stages)
-        self._partial: dict[int, list[StageReport]] = defaultdict(list)
-        self._elapsed, self._heard = 0.0, time.monotonic()
-        self._skipped: list[int] = []
-        # A short run can't wait for ten.
-        self._patience = min(_MOST_SKIPPED, max(2, job.steps // 2 + 1), job.steps)
+    """Records each step in the tables, in TensorBoard and on the progress bar, once every worker has reported it."""
+
+    def __init__(
+        self, job: Job, plan: Plan, tables: RunTables, display: Display, tensorboard: TensorBoardLogger
+    ) -> None:
+        self._job = job
+        self._plan = plan
+        self._tables = tables
+        self._display = display
+        self._tensorboard = tensorboard
+        self.trace = ChromeTrace(job.config.stages)
+
+        self._pending_reports: dict[int, list[StageReport]] = defaultdict(list)
+        self._stretch_seconds = 0.0
+        """From the start of the stretch to the end of the latest recorded step."""
+        self._last_step_time = time.monotonic()
+        self._skipped_steps: list[int] = []
+        """The steps that were skipped since the last good one."""
+        self._max_skipped = min(_MAX_SKIPPED_STEPS, max(2, job.steps // 2 + 1), job.steps)  # fewer in a short run
 
     @property
-    def in_trouble(self) -> bool:
-        """Whether the latest step was skipped."""
-        return bool(self._skipped)
+    def last_step_was_skipped(self) -> bool:
+        """Whether the latest step made no update, because its loss or gradient was not finite."""
+        return bool(self._skipped_steps)
 
     def begin_stretch(self) -> None:
-        self._elapsed, self._heard = 0.0, time.monotonic()
-        self._show()
+        """Restart the clocks before a stretch of steps."""
+        self._stretch_seconds = 0.0
+        self._last_step_time = time.monotonic()
+        self._show_progress()
 
     def add(self, progress: list[StageProgress]) -> None:
-        for report in (report for stage in progress for report in stage.reports):
-            self._partial[report.step].append(report)
-        for step in sorted(step for step, reports in self._partial.items() if len(reports) == self._plan.workers):
-            self._record(step, sorted(self._partial.pop(step)))
-            self._heard = time.monotonic()
-            self._show()
-        if (limit := self._job.config.step_timeout) and time.monotonic() - self._heard > limit:
-            raise StageLostError(f"Step {len(self._tables.steps) + 1} has not ended within step_timeout={limit:g} s.")
+        """Take the workers' latest reports. Raise `StageLostError` if no step has ended within `step_timeout`."""
+        for stage_progress in progress:
+            for report in stage_progress.reports:
+                self._pending_reports[report.step].append(report)
+
+        for step in sorted(self._pending_reports):
+            if len(self._pending_reports[step]) == self._plan.workers:
+                reports = sorted(self._pending_reports.pop(step), key=lambda report: report.worker)
+                self._record(step, reports)
+                self._last_step_time = time.monotonic()
+                self._show_progress()
+
+        timeout = self._job.config.step_timeout
+        if timeout is not None and time.monotonic() - self._last_step_time > timeout:
+            raise StageLostError(f"Step {len(self._tables.steps) + 1} has not ended within step_timeout={timeout:g} s.")
 
     def _record(self, step: int, reports: list[StageReport]) -> None:
-        job, rows = self._job, self._job.order.rows_of(step)
-        labels, end = int(job.train.label_counts[rows].sum()), max(report.elapsed for report in reports)
-        loss = sum(report.loss for report in reports[: self._plan.stages])  # each replica has the sum over all
-        norm = math.hypot(*(report.norm for report in reports[: self._plan.stages])) + 0 * loss
+        step_row = self._step_row(step, reports)
+        stage_rows = [self._stage_row(report) for report in reports]
+        self._stretch_seconds = max(report.elapsed for report in reports)
+        self._tables.steps.append(step_row)
+        self._tables.stages += stage_rows
+        self._tensorboard.add_step(step_row, stage_rows)
         self.trace.reports += [report for report in reports if report.spans]
-        self._tables.steps.append(
-            {
-                "step": step,
-                "epoch": job.order.epoch(step),
-                "loss": loss / max(labels, 1),
-                "lr": learning_rate(job.config.optimizer, step, job.steps),
-                "grad_norm": norm,
-                "tokens": int(job.train.token_counts[rows].sum()),
-                "labels": labels,
-                "seconds": end - self._elapsed,
-                "loss_scale": reports[0].loss_scale,
-            }
-            | ({"acc": 100 * sum(each.correct for each in reports) / max(labels, 1)} if job.task.classifies else {})
-        )
-        self._elapsed = end
-        self._tables.stages += [
-            {
-                "step": step,
-                "stage": each.worker % self._stages,
-                "replica": each.worker // self._stages,
-                "grad_norm": each.norm,
-                "gap": each.gap,
-                "staleness": each.staleness,
-                "idle": each.idle,
-                "peak_memory": each.peak_memory,
-            }
-            | each.shares
-            for each in reports
-        ]
-        self._board.add_step(self._tables.steps[-1], self._tables.stages[-len(reports) :])
-        if not math.isfinite(norm):
-            if reports[0].loss_scale == 1 or not math.isfinite(loss):  # or it is how fp16 finds its scale
-                self._skip(step)
-        elif labels:
-            self._skipped.clear()
 
-    def _skip(self, step: int) -> None:
-        self._skipped.append(step)
+        if math.isfinite(step_row["grad_norm"]):
+            if step_row["labels"]:
+                self._skipped_steps.clear()
+        elif step_row["loss_scale"] == 1 or not math.isfinite(step_row["loss"]):
+            # With a higher loss scale, a gradient that overflows is only how fp16 finds its scale.
+            self._note_skipped(step)
+
+    def _step_row(self, step: int, reports: list[StageReport]) -> TableRow:
+        job = self._job
+        examples = job.order.rows_of(step)
+        label_count = int(job.train.label_counts[examples].sum())
+        first_replica = reports[: self._plan.stages]  # each replica has the sums over all of them
+        loss = sum(report.loss for report in first_replica)
+        grad_norm = math.hypot(*(report.norm for report in first_replica))
+        if not math.isfinite(loss):
+            grad_norm = math.nan
+
+        row = {
+            "step": step,
+            "epoch": job.order.epoch(step),
+            "loss": loss / max(label_count, 1),
+            "lr": learning_rate(job.config.optimizer, step, job.steps),
+            "grad_norm": grad_norm,
+            "tokens": int(job.train.token_counts[examples].sum()),
+            "labels": label_count,
+            "seconds": max(report.elapsed for report in reports) - self._stretch_seconds,
+            "loss_scale": reports[0].loss_scale,
+        }
+        if job.task.classifies:
+            row["acc"] = 100 * sum(report.correct for report in reports) / max(label_count, 1)
+        return row
+
+    def _stage_row(self, report: StageReport) -> TableRow:
+        replica, stage = divmod(report.worker, self._job.config.stages)
+        return {
+            "step": report.step,
+            "stage": stage,
+            "replica": replica,
+            "grad_norm": report.norm,
+            "gap": report.gap,
+            "staleness": report.staleness,
+            "idle": report.idle,
+            "peak_memory": report.peak_memory,
+            **report.shares,
+        }
+
+    def _note_skipped(self, step: int) -> None:
+        self._skipped_steps.append(step)
         where = " by the segments that it reached" if self._job.config.is_asynchronous else ""
-        if len(self._skipped) >= self._patience:
+        if len(self._skipped_steps) >= self._max_skipped:
             raise RunError(
-                f"The loss or its gradient has been NaN or infinite since step {self._skipped[0]}, so the run was "
-                f"stopped. Each such step was skipped{where}. Check the model and the data, "
+                f"The loss or its gradient has been NaN or infinite since step {self._skipped_steps[0]}, so the run "
+                f"was stopped. Each such step was skipped{where}. Check the model and the data, "
                 "or start in a new out with a lower optimizer.lr."
             )
-        if len(self._skipped) == 1:
+        if len(self._skipped_steps) == 1:
             self._display.warn(f"Step {step} was skipped{where}: its loss or gradient is NaN or infinite.")
 
-    def _show(self) -> None:
-        recent, done = self._tables.steps[-_RECENT:], len(self._tables.steps)
-        details, left = [], None
+    def _show_progress(self) -> None:
+        done = len(self._tables.steps)
+        recent = self._tables.steps[-_RECENT_STEPS:]
+        details = []
+        seconds_left = None
         if recent:
             seconds = sum(row["seconds"] for row in recent)
-            left = (self._job.steps - done) * seconds / len(recent)
-            if losses := [row["loss"] for row in recent if row["labels"] and math.isfinite(row["loss"])]:
+            tokens = sum(row["tokens"] for row in recent)
+            losses = [row["loss"] for row in recent if row["labels"] and math.isfinite(row["loss"])]
+            seconds_left = (self._job.steps - done) * seconds / len(recent)
+            if losses:
                 details.append(f"recent loss {sum(losses) / len(losses):.3f}")
-            details.append(f"{sum(row['tokens'] for row in recent) / seconds:,.0f} tokens/s")
-        self._display.advance("Training", done, self._job.steps, "  ".join(details), left)
+            details.append(f"{tokens / seconds:,.0f} tokens/s")
+        self._display.advance("Training", done, self._job.steps, "  ".join(details), seconds_left)

@@ -1,172 +1,198 @@
-"""The driver's loop: stretches of steps, with an evaluation or a checkpoint between them, and then the export."""
+"""The `Trainer`, which takes a run from its config to the exported model."""
 
-import math
-from collections.abc import Generator
-from contextlib import suppress
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
-from raypipe.checkpoint.export import export
+from raypipe.checkpoint.export import Exporter
 from raypipe.checkpoint.manager import CheckpointManager, SourceCheckpoint
+from raypipe.checkpoint.store import CheckpointStore
+from raypipe.config import Config, Devices
 from raypipe.console.display import Display
-from raypipe.engine.job import Job
-from raypipe.engine.pipeline import Pipeline
-from raypipe.engine.stage import Stage, StageProgress
-from raypipe.errors import RaypipeError, StageLostError
-from raypipe.messages import first_few
+from raypipe.console.log_capture import LogCapture
+from raypipe.console.summaries import format_training_summary
+from raypipe.engine.job import Job, Workload
+from raypipe.errors import RunError, StageLostError, StageMemoryError
+from raypipe.models.plain_module import load_exported
 from raypipe.results.result import Result
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import RunTables
-from raypipe.results.tensorboard import TensorBoardLogger
+from raypipe.runtime.launcher import Launcher
 from raypipe.schedules.plan import Plan
-from raypipe.trainer.evaluation import Evaluator
-from raypipe.trainer.preparation import PreparedRun
-from raypipe.trainer.signals import Signals
-from raypipe.trainer.step_log import StepLog
-
-_CHECKPOINT_EVERY = 500
-
-
-class Pause(NamedTuple):
-    """The run between two stretches."""
-
-    tables: RunTables
-    is_evaluated: bool
-    is_saved: bool
-    """Whether a checkpoint of this step has been begun."""
+from raypipe.trainer.loop import Pauses, TrainingLoop
+from raypipe.trainer.plain_module import prepare_module
+from raypipe.trainer.planning import describe_plan_briefly, make_plan
+from raypipe.trainer.preparation import PreparedRun, prepare
+from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects, ModuleObjects
+from raypipe.trainer.stages import load_stages, open_launcher, start_stages, warn_of_new_weights
 
 
-Training = Generator[Pause, bool | None, Result]
-"""Sending True has that step saved, and gives the same pause again. Closing it stops the run."""
+class Trainer:
+    """Trains one run into its folder, or resumes the run that the folder holds.
 
+    The trainer runs in the driver process and holds no weights. It calls the stages once for each stretch of steps.
 
-def to_the_end(training: Training) -> Result:
-    try:
-        while True:
-            next(training)
-    except StopIteration as end:
-        result: Result = end.value
-        return result
+    Args:
+        config: The request, already through `validate_config`.
+        folder: The run folder, already opened.
+        display: Where progress and warnings go.
+        log_capture: The libraries' log messages, which go to the run folder once that exists.
+        objects: What the user passed as Python objects, in the place of names in the config.
+        launcher: Where the stages come from. By default, the Ray cluster, or a private Ray if there is none.
+        start_from: A checkpoint of another run to start from.
+    """
 
-
-class Loop:
     def __init__(
         self,
-        prepared: PreparedRun,
-        plan: Plan,
-        pipeline: Pipeline,
+        config: Config,
         folder: RunFolder,
         display: Display,
-        origin: SourceCheckpoint | None,
+        log_capture: LogCapture,
+        *,
+        objects: HubObjects | ModuleObjects = NO_OBJECTS,
+        launcher: Launcher | None = None,
+        start_from: SourceCheckpoint | None = None,
     ) -> None:
-        self.prepared, self.job = prepared, prepared.job
-        self.pipeline, self.folder, self.display = pipeline, folder, display
-        self.saving, self.signals = CheckpointManager(self.job.config, pipeline, folder, display), Signals()
-        self.step = self.saving.restore(origin)
-        if not self.step:
-            warn_of_new_weights(self.job, pipeline, display, is_training=True)
-        self.tables = RunTables.read(folder.path).up_to(self.step) if self.step else RunTables(folder.path)
-        board = TensorBoardLogger(folder.logs, "tensorboard", self.step + bool(self.step))
-        self.log = StepLog(self.job, plan, self.tables, display, board)
-        self.evaluator = Evaluator(prepared, plan, pipeline, self.tables, display, board, self._during_evaluation)
-        self._end, self._is_cut = self.step, True
-        """Of the latest stretch: its last step, and whether it ended before the one that the config fixes."""
+        self.config = config.with_changes(out=str(folder.path))
+        self.folder = folder
+        self.display = display
+        self.log_capture = log_capture
+        self.objects = objects
+        self.launcher = launcher
+        self.start_from = start_from
+        self._store = CheckpointStore(folder.path / "checkpoints")
+        self._restarts = 0
+        self._saved_steps_at_last_oom: list[int] | None = None
 
-    def run(self) -> Training:
+    def train(self) -> Result:
+        """Run to the end, and return the result."""
+        run = self.run()
         try:
-            with self.signals.deferred():
-                is_evaluated = self._evaluate_if_due()
-            while self.step < self.job.steps:
-                is_news = self.step and (is_evaluated or not self._is_cut)
-                while is_news and (yield Pause(self.tables, is_evaluated, self.step == self.saving.step)):
-                    self.saving.begin(self.step, self.tables, in_background=False)
-                    self.saving.finish()
-                with self.signals.deferred():
-                    self._stretch()
-                    is_evaluated = self._evaluate_if_due()
-            self.saving.finish()
-        except BaseException as error:
-            with suppress(RaypipeError, OSError):  # the first error is the one to report
-                if not isinstance(error, StageLostError | KeyboardInterrupt):
-                    self.saving.finish()
-                self._write_tables()
-            raise
-        self._write_tables()
-        self.display.status("Writing the model")
-        export(self.prepared, self.pipeline, self.folder)
-        self.folder.finish()
-        return self.tables.result()
+            while True:
+                next(run)
+        except StopIteration as end:
+            result: Result = end.value
+        if isinstance(self.objects, ModuleObjects):
+            load_exported(self.objects.model, self.folder.model)
+        return result
 
-    def _stretch(self) -> None:
-        config, epoch = self.job.config, self.job.order.steps_per_epoch
-        evaluations = [config.eval_every or epoch] if self.job.evals else []
-        periods = config.checkpoint.every, epoch * (config.checkpoint.every_epochs or 0)
-        saves = [each for each in periods if each] or [epoch, _CHECKPOINT_EVERY]
-        self._end = min(self.job.steps, *(self.step - self.step % period + period for period in evaluations + saves))
-        self._is_cut = False
-        self.log.begin_stretch()
-        self.pipeline.run_on_stages(partial(Stage.train, steps=range(self.step + 1, self._end + 1)), self._during_steps)
-        if self._is_cut:
-            self.pipeline.query_stages(lambda stage: stage.gate.release(math.inf))
-        self.step = self._end
-        if self.step == self.job.steps or self._is_cut or any(self.step % period == 0 for period in saves):
-            self._save()  # first, so that an evaluation that fails loses nothing
-        self._heed_signal()
+    def run(self) -> Pauses[Result]:
+        """Prepare, plan, train and export, and start again from the last checkpoint whenever a stage is lost.
 
-    def _during_steps(self, progress: list[StageProgress]) -> None:
-        self.log.add(progress)
-        self.saving.poll()
-        if self.job.config.is_asynchronous:  # draining at a moment that the config does not fix would change the result
-            self._heed_signal()
-        elif not self._is_cut and (self.signals.caught or self.saving.is_overdue):
-            self._is_cut = True
-            self._end = last = max(self.step + 1, *self.pipeline.query_stages(lambda stage: stage.gate.hold()))
-            self.pipeline.query_stages(lambda stage: stage.gate.release(last))
-            if self.signals.caught:
-                self.display.say(f"Stopping after step {last}, to save it. A second signal stops at once.")
+        This is a generator that pauses between stretches of steps, where Ray Tune and Ray Train report their metrics.
+        """
+        with self._prepare() as prepared:  # trace the model and tokenize the data
+            self._check_folder(prepared)
+            if self.folder.is_finished(prepared.workload.steps):
+                return self._report_finished_run()
 
-    def _during_evaluation(self) -> None:
-        self.saving.poll()
-        self._heed_signal()
+            with open_launcher(self.launcher, self.display) as launcher:
+                while True:
+                    try:
+                        workload, devices = self._choose_devices(prepared.workload, launcher)
+                        with start_stages(launcher, workload, devices, self.display) as (job, pipeline):
+                            plan = make_plan(job, pipeline, self.display)
 
-    def _heed_signal(self) -> None:
-        if self.signals.caught:
-            if self.step and not self.job.config.is_asynchronous:
-                self._save()
-            self.saving.finish()
-            raise self.signals.caught
+                            self._record_run(prepared, job, plan)
+                            load_stages(pipeline, job, plan, self.folder, self.display, self.log_capture)
+                            self.display.say(f"Writing to out={self.folder.path}")
 
-    def _evaluate_if_due(self) -> bool:
-        config = self.job.config
-        period = config.eval_every or self.job.order.steps_per_epoch
-        due = self.step == self.job.steps or (self.step % period == 0 if self.step else config.eval_at_start)
-        done = {row["set"] for row in self.tables.evals if row["step"] == self.step}
-        for name in (missing := [name for name in self.job.evals if due and name not in done]):
-            self._write_tables()
-            self.evaluator.evaluate(name, self.step, self.job.order.epoch(self.step), self.tables.total_time)
-        self._heed_signal()
-        return bool(missing)
+                            checkpoints = CheckpointManager(job.config.checkpoint, pipeline, self.folder, self.display)
+                            if checkpoints.restore(self.start_from) == 0:
+                                warn_of_new_weights(job, pipeline, self.display, is_training=True)
 
-    def _save(self) -> None:
-        is_last = self.step == self.job.steps
-        # After a skipped step these weights may be the cause, and must not push good ones out.
-        if is_last or not self.log.in_trouble or not all(self.pipeline.query_stages(Stage.is_finite)):
-            self.saving.begin(self.step, self.tables, in_background=not is_last and not self.signals.caught)
+                            loop = TrainingLoop(
+                                job, plan, pipeline, checkpoints, prepared.processor, self.folder, self.display
+                            )
+                            yield from loop.run()  # train, evaluate and save
 
-    def _write_tables(self) -> None:
-        self.folder.lock.ensure_held()
-        self.tables.write()
-        self.log.trace.write(self.folder.path / "trace.json")
+                            self.display.status("Writing the model")
+                            exporter = Exporter(job, prepared.skeleton, prepared.processor, prepared.labels)
+                            exporter.export_pipeline(pipeline, plan, self.folder)
+                            self.folder.mark_finished()
+                        break
+                    except StageLostError as error:
+                        self._count_restart(error)
 
+        result = loop.tables.result()
+        self.display.conclude(format_training_summary(result))
+        return result
 
-def warn_of_new_weights(job: Job, pipeline: Pipeline, display: Display, is_training: bool) -> None:
-    if not (new := sorted({name for names in pipeline.run_on_stages(Stage.initialized) for name in names})):
-        return
-    effect = "They are random, so the scores mean little"
-    if is_training:
-        effect = "They start from random values, as is usual for a new head"
-    display.warn(f"The model's checkpoint lacks {first_few(new, 3)}. {effect}.")
-    frozen = [name for name in new if name in job.graph.weights and not job.graph.weights[name].trained]
-    if frozen and is_training:
-        fix = "Take its module out of freeze" if job.config.lora is None else "Add its module to lora.train"
-        display.warn(f"{frozen[0]} is frozen, so it stays random, and is in no adapter. {fix}.")
+    @contextmanager
+    def _prepare(self) -> Iterator[PreparedRun]:
+        if isinstance(self.objects, ModuleObjects):
+            with prepare_module(self.config, self.objects, self.display) as prepared:
+                yield prepared
+        else:
+            yield prepare(self.config, self.display, objects=self.objects)
+
+    def _check_folder(self, prepared: PreparedRun) -> None:
+        """Refuse the run, before anything is written, if the folder holds another one."""
+        self.folder.check_settings(prepared.workload.config)
+        self.folder.check_contents(prepared.contents, prepared.workload.steps)
+        self._store.check_format()
+        if self.folder.record is not None and not self.folder.is_finished(prepared.workload.steps):
+            self.folder.lock.ensure_held()  # through any wait for nodes
+
+    def _report_finished_run(self) -> Result:
+        result = RunTables.read(self.folder.path).result()
+        self.display.conclude(f"This run had already finished.\n{format_training_summary(result)}")
+        return result
+
+    def _choose_devices(self, workload: Workload, launcher: Launcher) -> tuple[Workload, Devices]:
+        """Return the devices, and the workload with the settings that a resumed run takes from its folder."""
+        stored = self.folder.stored_config
+        if stored is None:
+            return workload, launcher.choose_devices(workload.config)
+
+        # These decide the result, so they can't be chosen anew.
+        config = workload.config.with_changes(agg=stored.agg, device=stored.device, precision=stored.precision)
+        devices = launcher.choose_devices(config)
+
+        same_devices = (devices.stages, devices.replicas, config.memory) == (
+            stored.stages,
+            stored.replicas,
+            stored.memory,
+        )
+        if same_devices and config.cuts is None and config.segments == stored.segments:
+            config = config.with_changes(
+                cuts=stored.cuts,
+                placement=stored.placement,
+                schedule=config.schedule or stored.schedule,
+                recompute=stored.recompute if config.recompute is None else config.recompute,
+            )
+        return replace(workload, config=config), devices
+
+    def _record_run(self, prepared: PreparedRun, job: Job, plan: Plan) -> None:
+        """Show the plan, and write run.json, config.yaml and plan.json."""
+        self.display.say(describe_plan_briefly(job, plan))
+        record = self.folder.record
+        lr_schedule = job.config.optimizer.schedule
+        if record is not None and record["steps"] < job.steps and lr_schedule != "constant":
+            self.display.warn(
+                f"The run grows from {record['steps']} to {job.steps} steps, so its learning rate jumps to the "
+                f"longer {lr_schedule} schedule."
+            )
+        self.folder.start(job.config.with_plan(plan), plan, prepared.contents, job.steps, prepared.labels)
+        self.folder.register_eval_sets(prepared.eval_set_fingerprints(job.config))
+
+    def _count_restart(self, error: StageLostError) -> None:
+        """Announce a restart, or raise `RunError` if there have been enough."""
+        out_of_memory = isinstance(error, StageMemoryError)
+        failed_here_before = False
+        if out_of_memory:
+            saved_steps = self._store.complete_steps()
+            failed_here_before = saved_steps == self._saved_steps_at_last_oom
+            self._saved_steps_at_last_oom = saved_steps
+
+        if failed_here_before or self._restarts == self.config.retries:
+            reason = f"It has had its {self._restarts} retries"
+            if failed_here_before:
+                reason = "That has happened twice in a row"
+            fix = f"Resume out={self.folder.path}"
+            if out_of_memory:
+                fix += " with recompute=true or more stages, or start in a new out with a higher agg"
+            raise RunError(f"{error} {reason}. {fix}.") from None
+
+        self._restarts += 1
+        self.display.warn(f"{error} Restarting from the last checkpoint ({self._restarts} of {self.config.retries}).")

@@ -1,9 +1,8 @@
-"""Checking a config against the disk and against what raypipe offers, in an instant."""
+"""The checks of a config that go beyond its schema, and that need neither torch nor a model. They take an instant."""
 
 import os
-from typing import Any
 
-from raypipe.config import Config, flatten
+from raypipe.config import Config
 from raypipe.data.files import find_files
 from raypipe.data.presets import PRESETS, tasks_of
 from raypipe.data.sources import hub_id, is_saved_dataset
@@ -16,16 +15,34 @@ from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects
 
 PACKING_TASKS = ("causal_lm", "masked_lm", "span_corruption", "denoising", "seq2seq")
 TASK_NAMES = (*PACKING_TASKS, "classification", "regression", "question_answering", "image_classification")
+"""The keys of `tasks.registry.TASKS`, which can't be imported without torch."""
 
 
-def validate_config(config: Config, has_paths: bool = True, handed: HubObjects = NO_OBJECTS) -> Config:
-    """`config` with absolute paths, so that it means the same in every process and folder."""
-    config = _with_preset(config)
-    settings = flatten(config.model_dump())
-    if has_paths and not handed.task and config.task not in TASK_NAMES:
-        if config.task in ("chat", "sft", "instruct"):
-            raise ConfigError(f"task={config.task} is not available. Use task=causal_lm, which also reads chats.")
-        raise unknown_name_error("task", config.task, TASK_NAMES)
+def validate_config(config: Config, objects: HubObjects = NO_OBJECTS) -> Config:
+    """Check `config`, and return it with its preset applied and with absolute paths.
+
+    It then means the same in every process and every working directory.
+    """
+    config = _apply_preset(config)
+    if objects.task is None:
+        _check_task(config.task)
+    config = validate_settings(config)
+
+    train = _locate_data("data.train", config.data.train, objects)
+    evaluation: str | dict[str, str | None] | None
+    if isinstance(config.data.eval, dict):
+        evaluation = {}
+        for name, location in config.data.eval.items():
+            evaluation[name] = _locate_data(f"data.eval.{name}", location, objects)
+    else:
+        evaluation = _locate_data("data.eval", config.data.eval, objects)
+    data = config.data.with_changes(train=train, eval=evaluation)
+    return config.with_changes(model=_locate_model(config.model), data=data)
+
+
+def validate_settings(config: Config) -> Config:
+    """Do the part of `validate_config` that looks at no file, and at no task's name."""
+    config = _apply_preset(config)
     if config.data.pack and config.task not in PACKING_TASKS:
         raise ConfigError(
             f"task={config.task} has one output for each row, so its examples can't share one. Leave data.pack out."
@@ -34,13 +51,15 @@ def validate_config(config: Config, has_paths: bool = True, handed: HubObjects =
         raise ConfigError(
             f"replicas={config.replicas} is more than batch={config.batch}, so some would have no rows. Raise batch."
         )
-    for key, table in {
+    choices = {
         "alg": ["sync", *SCHEDULES, "ddp", *ASYNC_ALGORITHMS],
         "schedule": [*SCHEDULES, ASYNC_SCHEDULE],
-        "optimizer.schedule": LR_SCHEDULES,
-    }.items():
-        if settings[key] is not None and settings[key] not in table:
-            raise unknown_name_error(key, settings[key], table)
+        "optimizer.schedule": list(LR_SCHEDULES),
+    }
+    for key, names in choices.items():
+        value = config.get(key)
+        if value is not None and value not in names:
+            raise unknown_name_error(key, value, names)
     if config.is_asynchronous and config.precision == "fp16":
         raise ConfigError(
             f"alg={config.alg} can't use precision=fp16: an overflow must skip the step on every stage, and they would "
@@ -50,36 +69,43 @@ def validate_config(config: Config, has_paths: bool = True, handed: HubObjects =
         raise ConfigError("placement is set, but cuts is not. Give the cuts that it places, or set placement=auto.")
     if config.frozen_precision != "fp32" and config.lora is None and not config.freeze:
         raise ConfigError("frozen_precision is set, but no weight is frozen. Set lora or freeze, or use precision.")
-    config = config.with_changes(epochs=config.epochs if config.steps is None else None)
-    if not has_paths:
-        return config
-    paths = {name: _located(f"data.{name}", getattr(config.data, name), handed) for name in ("train", "eval")}
-    return config.with_changes(model=_model_path(config.model), data=config.data.model_copy(update=paths))
+
+    if config.steps is not None:
+        return config.with_changes(epochs=None)  # `steps` overrides it
+    return config
 
 
-def _with_preset(config: Config) -> Config:
-    name, data = config.data.preset, config.data
+def _check_task(task: str) -> None:
+    if task in ("chat", "sft", "instruct"):
+        raise ConfigError(f"task={task} is not available. Use task=causal_lm, which also reads chats.")
+    if task not in TASK_NAMES:
+        raise unknown_name_error("task", task, TASK_NAMES)
+
+
+def _apply_preset(config: Config) -> Config:
+    """Fill in the task and the data settings that `data.preset` implies, where the user gave none."""
+    name = config.data.preset
     if name is None:
         return config
-    if (preset := PRESETS.get(name)) is None:
+    if name not in PRESETS:
         raise unknown_name_error("data.preset", name, PRESETS)
+    preset = PRESETS[name]
     task = preset.task if config.task == "auto" else config.task
     if task not in tasks_of(preset):
         raise ConfigError(f"data.preset={name} is not for task={task}. Use task={' or '.join(tasks_of(preset))}.")
+
+    explicit = config.data.explicit_settings()
     defaults = {"subset": preset.subset} | preset.settings
-    unset = {
-        key: value for key, value in defaults.items() if key not in data.model_fields_set or getattr(data, key) is None
-    }
-    return config.with_changes(task=task, data=data.model_copy(update=unset))
+    changes = {key: value for key, value in defaults.items() if explicit.get(key) is None}
+    return config.with_changes(task=task, data=config.data.with_changes(**changes))
 
 
-def _located(key: str, location: Any, handed: HubObjects) -> Any:
-    if isinstance(location, dict):
-        return {name: _located(f"{key}.{name}", each, handed) for name, each in location.items()}
-    if location is None or location in handed.tables or hub_id(location):
+def _locate_data(key: str, location: str | None, objects: HubObjects) -> str | None:
+    """Return the absolute form of a data setting, after checking that there is something to read."""
+    if location is None or location in objects.tables or hub_id(location):
         return location
     if is_uri(location):
-        return _present(key, location)
+        return _locate_uri(key, location)
     if location == f"<{key}>":
         raise ConfigError(f"{key} was an object in Python, which a config does not hold. Name a file.")
     if location.startswith("[") and "," in location and not os.path.exists(location):
@@ -89,15 +115,17 @@ def _located(key: str, location: Any, handed: HubObjects) -> Any:
     return str(locate(location))
 
 
-def _present(key: str, uri: str) -> str:
-    if not (place := locate(uri)).exists():
+def _locate_uri(key: str, uri: str) -> str:
+    location = locate(uri)
+    if not location.exists():
         raise ConfigError(f"{key}: there is nothing at {uri}. Name a file or a folder; a URI takes no glob.")
-    return str(place)
+    return str(location)
 
 
-def _model_path(model: str) -> str:
+def _locate_model(model: str) -> str:
+    """Return the absolute path of a model's folder, or a hub id as it is."""
     if is_uri(model):
-        return _present("model", model)
+        return _locate_uri("model", model)
     path = str(locate(model))
     if os.path.isfile(os.path.join(path, "run.json")):
         raise ConfigError(f"model={model} is a run folder. Its model is {os.path.join(model, 'model')}.")

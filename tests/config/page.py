@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from raypipe.config.loading import described_keys
+from raypipe.config.keys import KEYS, describe_key
 
 PAGE = Path(__file__).parents[2] / "docs/settings.md"
 HEADER = "| Key | Default | Meaning |\n"
@@ -10,7 +10,8 @@ HEADER = "| Key | Default | Meaning |\n"
 
 def page():
     rows = [
-        f"| `{key}` | {f'`{default}`' if default else ''} | {meaning} |\n" for key, default, meaning in described_keys()
+        f"| `{key}` | {f'`{default}`' if default else ''} | {meaning} |\n"
+        for key, default, meaning in map(describe_key, KEYS)
     ]
     return "".join([PAGE.read_text().partition(HEADER)[0], HEADER, "| --- | --- | --- |\n", *rows])
 

@@ -4,7 +4,7 @@ import pytest
 
 from raypipe import ConfigError
 from raypipe.config import flatten, load_config
-from raypipe.config.loading import KEYS
+from raypipe.config.keys import KEYS
 from tests.config import page
 
 BASE = {"model": "m", "task": "causal_lm", "data": {"train": "t.txt"}}

@@ -18,7 +18,7 @@ from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config import load_config
 from raypipe.errors import StageLostError, Terminated
 from raypipe.runtime.launcher import actor_pipeline
-from tests.harness import assert_same_weights, run, run_supervised, wait_until, weights
+from tests.harness import assert_same_weights, run, run_with_restarts, wait_until, weights
 
 COMMON = {"cuts": ["transformer.h.1", "lm_head"], "steps": 40, "checkpoint": {"every": 1000}, "alg": "1f1b"}
 
@@ -109,7 +109,7 @@ def test_a_stage_that_runs_out_of_memory_or_hangs_restarts_but_not_if_it_would_a
             yield pipeline
 
     with pytest.raises(raypipe.RunError, match=r"Stage 0 ran out of memory\. That has happened twice in a row"):
-        run_supervised(settings, with_a_fault)
+        run_with_restarts(settings, with_a_fault)
     said = capsys.readouterr().err
     assert "Step 3 has not ended within step_timeout=5 s. Restarting from the last checkpoint (1 of 9)" in said
     assert "ran out of memory. Restarting from the last checkpoint (2 of 9)" in said

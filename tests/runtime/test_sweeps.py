@@ -13,7 +13,7 @@ from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
 
 import raypipe
-from raypipe.config.loading import KEYS
+from raypipe.config.keys import KEYS
 from tests import reference, samples, zoo
 from tests.harness import assert_same_weights, run, stage_processes, wait_until, weights
 

@@ -1,0 +1,124 @@
+"""`raypipe plan`: the plan for the devices that are connected, or for hardware that the config describes."""
+
+from collections.abc import Sequence
+
+from raypipe.config import Config, Devices, HardwareConfig
+from raypipe.config.resolved import resolve
+from raypipe.console.display import Display
+from raypipe.console.summaries import format_duration
+from raypipe.engine.job import Job, Workload
+from raypipe.errors import ConfigError
+from raypipe.messages import format_list_setting
+from raypipe.planner.chart import LEGEND
+from raypipe.planner.hardware import DescribedHardware
+from raypipe.planner.memory_shortage import format_bytes
+from raypipe.runtime.cluster import Cluster
+from raypipe.runtime.launcher import cluster_launcher
+from raypipe.schedules.plan import Plan, Segment
+from raypipe.trainer.planning import MAX_LISTED_SEGMENTS, describe_plan_briefly, make_plan, plan_for_hardware
+from raypipe.trainer.preparation import Purpose, prepare
+from raypipe.trainer.stages import start_stages
+
+_PROCESS_BYTES = 500 << 20
+"""The memory of a stage's process before it holds any weight."""
+
+
+def plan_and_describe(config: Config, display: Display) -> str:
+    """Return the plan as text. The devices are measured if the cluster has them, and simulated otherwise."""
+    workload = prepare(config, display, Purpose.INSPECT).workload
+    if config.hardware == HardwareConfig():
+        display.status("Starting Ray")
+        with cluster_launcher() as launcher:
+            if _has_devices_for(workload, launcher.cluster):
+                devices = launcher.choose_devices(workload.config)
+                with start_stages(launcher, workload, devices, display) as (job, pipeline):
+                    return _describe_plan(job, make_plan(job, pipeline, display), is_simulated=False)
+    job, plan = plan_for_described_devices(workload, display)
+    return _describe_plan(job, plan, is_simulated=True)
+
+
+def plan_for_described_devices(workload: Workload, display: Display) -> tuple[Job, Plan]:
+    """Plan for the devices that `stages`, `memory` and `hardware.*` describe."""
+    config = workload.config
+    display.status("Planning for devices that are not at hand")
+    list_lengths = [len(value) for value in (config.memory, config.hardware.tflops) if isinstance(value, list)]
+    stages = config.stages or max(list_lengths, default=0)
+    if stages == 0:
+        raise ConfigError("This run needs devices that are not at hand. Describe them, as in stages=8 memory=11GiB.")
+    job = workload.to_job(resolve(config, Devices.of(config, config.device or "cuda", stages)))
+    return job, plan_for_hardware(job, DescribedHardware(job), display)
+
+
+def _has_devices_for(workload: Workload, cluster: Cluster) -> bool:
+    """Return whether the nodes that are up could hold the run. Planning launches no node."""
+    config = workload.config
+    if cluster.limits is not None and sum(cluster.cpus) == 0:
+        return False
+
+    gpus = sum(cluster.gpus)
+    if config.device == "cuda" or (config.device is None and gpus > 0):
+        stages = config.stages or gpus / config.replicas
+        return 0 < stages * config.replicas * config.gpus_per_stage <= gpus
+
+    workers = (config.stages or 2) * config.replicas
+    weight_bytes = 0
+    for weight in workload.graph.weights.values():
+        copies = 2 if weight.trained else 1  # with its gradient
+        weight_bytes += copies * weight.numel * weight.dtype.itemsize
+    if weight_bytes * config.replicas + workers * _PROCESS_BYTES > cluster.memory:
+        return False
+
+    if isinstance(config.memory, list):
+        requested_bytes = sum(config.memory) * config.replicas
+    else:
+        requested_bytes = (config.memory or 0) * workers
+    describes_other_machines = requested_bytes > cluster.memory and workers > sum(cluster.cpus)
+    return not describes_other_machines
+
+
+def _describe_plan(job: Job, plan: Plan, is_simulated: bool) -> str:
+    lines = [describe_plan_briefly(job, plan), "", *_stage_table(job, plan), ""]
+    for stage, timeline in enumerate(plan.chart):
+        lines.append(f"{stage:>3} {timeline}")
+    lines += [f"    {LEGEND}", ""]
+
+    for tie in plan.ties:
+        lines.append(f"Stages {list(tie.stages)} each hold a copy of {', '.join(tie.parameters)}.")
+    if len(plan.segments) > MAX_LISTED_SEGMENTS:
+        lists: dict[str, Sequence[object]] = {
+            "cuts": plan.cuts,
+            "placement": plan.placement,
+            "recompute": plan.recomputed,
+        }
+        settings = [f"{key}={format_list_setting(items)}" for key, items in lists.items() if items]
+        lines.append(f"In full: {' '.join(settings)}")
+
+    basis = "Simulated from counted arithmetic, for devices that are not at hand" if is_simulated else "Predicted"
+    forecast = f"{basis}: {plan.step_seconds:.3g} s a step"
+    if job.config.data.train:
+        forecast += f", {format_duration(plan.step_seconds * job.steps)} for {job.steps:,} steps"
+    lines.append(f"{forecast}.")
+    return "\n".join(lines)
+
+
+def _stage_table(job: Job, plan: Plan) -> list[str]:
+    """Return a line for each stage, with its numbers aligned to the right and its modules last."""
+    numbers = [["stage", "parameters", "memory", "idle"]]
+    modules = ["modules"]
+    for stage, forecast in enumerate(plan.forecast):
+        numbers.append([str(stage), f"{forecast.parameters:,}", format_bytes(forecast.memory), f"{forecast.idle:.0%}"])
+        segments = [_describe_segment(job, plan.segments[index]) for index in plan.segments_on(stage)]
+        modules.append("; ".join(segments))
+
+    widths = [max(map(len, column)) for column in zip(*numbers, strict=True)]
+    lines = []
+    for cells, module_names in zip(numbers, modules, strict=True):
+        lines.append("  ".join([*map(str.rjust, cells, widths), module_names]))
+    return lines
+
+
+def _describe_segment(job: Job, segment: Segment) -> str:
+    last_module = job.graph.units[segment.end - 1].last_name
+    if last_module == segment.begins_at:
+        return last_module
+    return f"{segment.begins_at} to {last_module}"

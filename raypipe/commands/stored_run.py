@@ -1,0 +1,143 @@
+"""A run folder as `raypipe eval RUN` and `raypipe export` see it: its checkpoints, and the config that loads them."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from raypipe.checkpoint.store import CheckpointStore
+from raypipe.config import Config, Trait, json_settings, keys_with, load_config
+from raypipe.config.fields import StoredLabels
+from raypipe.config.keys import is_within
+from raypipe.config.loading import read_overrides
+from raypipe.console.display import Display
+from raypipe.data.files import suggest_similar_file
+from raypipe.data.sources import hub_id
+from raypipe.errors import ConfigError
+from raypipe.io.job_paths import output_location
+from raypipe.io.storage import LocationName, is_local
+from raypipe.results.run_folder import RunFolder
+from raypipe.trainer.python_objects import CUSTOM_TASK
+from raypipe.trainer.validation import validate_config
+
+
+class StoredRun:
+    """A read-only view of the folder of an earlier run."""
+
+    def __init__(self, folder: LocationName) -> None:
+        self.path = output_location(folder)
+        if not (self.path / "run.json").is_file():
+            raise self._not_a_run_error(str(folder))
+        self.record: dict[str, Any] = RunFolder.read_record(self.path)
+        self.checkpoints = CheckpointStore(self.path / "checkpoints")
+        self._config = Config.model_validate(self.record["config"])
+        if self._config.task == CUSTOM_TASK:
+            raise ConfigError(
+                f"{folder} was trained on a task or a model from Python, which its folder does not hold. Its final "
+                f"weights are in {self.path / 'model'}; name that as model in raypipe.evaluate."
+            )
+
+    def choose_steps(self, step: int | None, all_steps: bool, display: Display) -> list[int]:
+        """Return the checkpoints to use: that of `step`, all of them, or by default the latest that is sound."""
+        if step is not None and all_steps:
+            raise ConfigError("--all and --step exclude each other. Give one of them.")
+        if step is not None:
+            self._check_step(step)
+            return [step]
+
+        damaged = self.checkpoints.damaged_steps()
+        chosen = []
+        for candidate in reversed(self.checkpoints.complete_steps()):
+            if self.checkpoints.corrupt_files(candidate):
+                damaged.append(candidate)
+                continue
+            chosen.append(candidate)
+            if not all_steps:
+                break
+        if not chosen:
+            raise ConfigError(f"{self.path} has no checkpoint that is whole. Train it first.")
+
+        for damaged_step in sorted(damaged):
+            display.warn(f"{self.checkpoints.folder(damaged_step)} is damaged, and is skipped.")
+        keep = self._config.checkpoint.keep
+        if all_steps and len(chosen) == keep:
+            display.warn(
+                f"The run kept only its last {keep} checkpoints. To keep them all, train with checkpoint.keep=all."
+            )
+        return sorted(chosen)
+
+    def config_for_evaluation(self, overrides: Iterable[str] = ()) -> Config:
+        """Return the run's config without its training data, and with `overrides`."""
+        changes = read_overrides(overrides)
+        _check_may_change(changes)
+        settings = self._settings_without_training()
+        if changes.keys() & keys_with(Trait.DEVICES):
+            settings |= dict.fromkeys(keys_with(Trait.LAYOUT))
+        if "device" in changes:
+            settings |= {"stages": None, "precision": None}
+        changes_data = any(is_within(key, "data.eval") for key in changes)
+        if changes_data:
+            settings["data.eval"] = None
+        config = self._load(settings | changes, needs="data.eval")
+
+        location = config.data.eval
+        if changes_data and isinstance(location, str) and location != self._config.data.eval:
+            # Under a name of its own, so that its scores don't replace those of the run's evaluation set.
+            config = config.with_changes(data=config.data.with_changes(eval={_set_name(location): location}))
+        return config
+
+    def config_for_export(self) -> Config:
+        """Return the run's config without any data."""
+        return self._load(self._settings_without_training() | {"data.eval": None}, needs=None)
+
+    def check_model(self, contents: dict[str, str]) -> None:
+        """Refuse a pretrained model that has changed, since a checkpoint leaves the frozen weights out."""
+        if contents["model"] != self.record["contents"]["model"]:
+            raise ConfigError(f"model={self._config.model} has changed since {self.path} was trained. Restore it.")
+
+    def _settings_without_training(self) -> dict[str, Any]:
+        unset = {"data.train": None, "out": None, "eval_every": None, "eval_at_start": False}
+        return json_settings(self._config) | unset
+
+    def _load(self, settings: dict[str, Any], needs: str | None) -> Config:
+        """Validate `settings`. With no training data to take the classes from, they are those that the run recorded."""
+        config = validate_config(load_config(settings, needs=needs))
+        labels = None if self.record["labels"] is None else StoredLabels(self.record["labels"])
+        return config.with_changes(data=config.data.with_changes(labels=labels))
+
+    def _check_step(self, step: int) -> None:
+        complete = self.checkpoints.complete_steps()
+        if step in complete and not self.checkpoints.corrupt_files(step):
+            return
+        is_damaged = step in complete or step in self.checkpoints.damaged_steps()
+        problem = "is damaged" if is_damaged else "does not exist"
+        others = [str(other) for other in complete if other != step]
+        fix = f"Choose from: {', '.join(others)}." if others else "It has none that is whole."
+        raise ConfigError(f"The checkpoint of step {step} in {self.path} {problem}. {fix}")
+
+    def _not_a_run_error(self, name: str) -> ConfigError:
+        problem = "has no run.json." if self.path.exists() else f"does not exist.{suggest_similar_file(name)}"
+        fix = "Name the out of a training run"
+        # In an object store each look is a request, so only the two levels above a checkpoint are tried.
+        parents = self.path.parents if is_local(self.path) else [self.path.parent, self.path.parent.parent]
+        for parent in parents:
+            if (parent / "run.json").is_file():
+                fix = f"Name {parent}, with --step for a checkpoint"
+                break
+        return ConfigError(f"{name} is not a run folder: it {problem} {fix}.")
+
+
+def _check_may_change(changes: Mapping[str, Any]) -> None:
+    allowed = ["data.eval", *keys_with(Trait.CHANGES_SCORES, Trait.LAYOUT, Trait.DEVICES, Trait.EVAL_MAY_CHANGE)]
+    for key in changes:
+        if not any(is_within(key, parent) for parent in allowed):
+            raise ConfigError(f"{key} can't be changed for a run's checkpoints. What can is: {', '.join(allowed)}.")
+
+
+def _set_name(location: str) -> str:
+    """Return a name for an evaluation set: that of its split on the hub, or of its file."""
+    name = Path(location).stem
+    hub_name = hub_id(location)
+    if hub_name is not None:
+        _, split = hub_name
+        name = split or name
+    return "".join(character if character.isalpha() or character.isdecimal() else "_" for character in name)

@@ -1,0 +1,222 @@
+"""The training loop: stretches of steps, with an evaluation or a checkpoint between them."""
+
+import math
+from collections.abc import Generator
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from raypipe.checkpoint.manager import CheckpointManager
+from raypipe.console.display import Display
+from raypipe.engine.job import Job
+from raypipe.engine.pipeline import Pipeline
+from raypipe.engine.stage import Stage, StageProgress
+from raypipe.errors import RaypipeError, StageLostError
+from raypipe.results.run_folder import RunFolder
+from raypipe.results.tables import RunTables
+from raypipe.results.tensorboard import TensorBoardLogger
+from raypipe.schedules.plan import Plan
+from raypipe.trainer.evaluation import Evaluator
+from raypipe.trainer.signals import DeferredSignals
+from raypipe.trainer.step_log import StepLog
+
+_DEFAULT_CHECKPOINT_STEPS = 500
+
+
+class Pause(NamedTuple):
+    """The state of a run between two stretches of steps."""
+
+    tables: RunTables
+    is_evaluated: bool
+    """Whether this step has just been evaluated."""
+    is_saved: bool
+    """Whether a checkpoint of this step has been begun."""
+
+
+T = TypeVar("T")
+Pauses = Generator[Pause, bool | None, T]
+"""A run that yields at each pause. Closing the generator stops the run."""
+SAVE_NOW = True
+"""Send this to a paused run to have its step saved. It yields the same pause again once the checkpoint is complete."""
+
+
+class TrainingLoop:
+    """Trains loaded stages from their restored step to the last one.
+
+    The stages run a whole stretch of steps on one call, and the driver only collects their reports meanwhile. A stretch
+    ends at the next evaluation or checkpoint. A synchronous run may end one early, for a signal or a timed checkpoint.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        pipeline: Pipeline,
+        checkpoints: CheckpointManager,
+        processor: Any | None,
+        folder: RunFolder,
+        display: Display,
+    ) -> None:
+        self.job = job
+        self.pipeline = pipeline
+        self.checkpoints = checkpoints
+        self.folder = folder
+        self.display = display
+        self.signals = DeferredSignals()
+
+        self.step = checkpoints.latest_step
+        """The last step that every stage has finished."""
+        self._early_stop_step: int | None = None
+        """The step at which the current stretch was told to end, if that is before its planned end."""
+
+        if self.step == 0:
+            self.tables = RunTables(folder.path)
+            first_new_step = 0
+        else:
+            self.tables = RunTables.read(folder.path).up_to(self.step)
+            first_new_step = self.step + 1
+        self.tensorboard = TensorBoardLogger(folder.logs, "tensorboard", first_new_step)
+        self.step_log = StepLog(job, plan, self.tables, display, self.tensorboard)
+        self.evaluator = Evaluator(
+            job, plan, pipeline, processor, self.tables, display, self.tensorboard, self._during_evaluation
+        )
+
+    def run(self) -> Pauses[None]:
+        """Train to the last step. Whatever ends the loop, the tables are written first."""
+        with closing(self.tensorboard):
+            try:
+                yield from self._train()
+            except BaseException as error:
+                with suppress(RaypipeError, OSError):  # the first error is the one to report
+                    if not isinstance(error, StageLostError | KeyboardInterrupt):
+                        self.checkpoints.wait()
+                    self._write_tables()
+                raise
+            self._write_tables()
+
+    def _train(self) -> Pauses[None]:
+        with self.signals.deferred():
+            is_evaluated = self._evaluate_if_due()
+        should_pause = is_evaluated and self.step > 0
+
+        while self.step < self.job.steps:
+            if should_pause:
+                yield from self._pause(is_evaluated)
+            with self.signals.deferred():
+                ended_early = self._train_stretch()
+                if ended_early or self._is_checkpoint_due():
+                    self._save()  # first, so that an evaluation that fails loses nothing
+                self._stop_if_signalled()
+                is_evaluated = self._evaluate_if_due()
+            should_pause = is_evaluated or not ended_early
+        self.checkpoints.wait()
+
+    def _pause(self, is_evaluated: bool) -> Pauses[None]:
+        while True:
+            request = yield Pause(self.tables, is_evaluated, is_saved=self.step == self.checkpoints.latest_step)
+            if request != SAVE_NOW:
+                return
+            self.checkpoints.save(self.step, self.tables, in_background=False)
+            self.checkpoints.wait()
+
+    def _train_stretch(self) -> bool:
+        """Train up to the next evaluation or checkpoint. Return whether the stretch was told to end early."""
+        last_step = self._next_stop()
+        self._early_stop_step = None
+        self.step_log.begin_stretch()
+        self.pipeline.run_on_stages(partial(Stage.train, steps=range(self.step + 1, last_step + 1)), self._during_steps)
+
+        if self._early_stop_step is None:
+            self.step = last_step
+            return False
+        self.pipeline.query_stages(partial(Stage.continue_until, last_step=math.inf))
+        self.step = self._early_stop_step
+        return True
+
+    def _during_steps(self, progress: list[StageProgress]) -> None:
+        self.step_log.add(progress)
+        self.checkpoints.poll()
+        if self.job.config.is_asynchronous:
+            # Draining the pipeline at a moment that the config does not fix would change the result.
+            self._stop_if_signalled()
+        elif self._early_stop_step is None and (self.signals.caught or self.checkpoints.is_overdue):
+            self._end_stretch_early()
+
+    def _end_stretch_early(self) -> None:
+        """Pause every stage, and then let all of them finish the latest step that any has begun."""
+        begun_steps = self.pipeline.query_stages(Stage.pause)
+        self._early_stop_step = max(self.step + 1, *begun_steps)
+        self.pipeline.query_stages(partial(Stage.continue_until, last_step=self._early_stop_step))
+        if self.signals.caught:
+            self.display.say(f"Stopping after step {self._early_stop_step}, to save it. A second signal stops at once.")
+
+    def _during_evaluation(self) -> None:
+        self.checkpoints.poll()
+        self._stop_if_signalled()
+
+    def _stop_if_signalled(self) -> None:
+        """After Ctrl-C or SIGTERM, save what can be saved, and raise the interrupt."""
+        if self.signals.caught is None:
+            return
+        if self.step > 0 and not self.job.config.is_asynchronous:
+            self._save()
+        self.checkpoints.wait()
+        raise self.signals.caught
+
+    def _evaluate_if_due(self) -> bool:
+        """Evaluate the sets that are due at this step and have no row for it yet. Return whether there were any."""
+        names = []
+        if self._is_evaluation_due():
+            evaluated = {row["set"] for row in self.tables.evals if row["step"] == self.step}
+            names = [name for name in self.job.evals if name not in evaluated]
+        for name in names:
+            self._write_tables()
+            self.evaluator.evaluate(name, self.step, self.job.order.epoch(self.step), self.tables.total_time)
+        self._stop_if_signalled()
+        return bool(names)
+
+    def _save(self) -> None:
+        is_last_step = self.step == self.job.steps
+        if not is_last_step and self.step_log.last_step_was_skipped:
+            # These weights may be the cause, and must not push good checkpoints out. If they are not even finite,
+            # `save` ends the run with that message.
+            are_finite = all(self.pipeline.query_stages(Stage.has_finite_weights))
+            if are_finite:
+                return
+        self.checkpoints.save(self.step, self.tables, in_background=not is_last_step and not self.signals.caught)
+
+    def _write_tables(self) -> None:
+        self.folder.lock.ensure_held()
+        self.tables.write()
+        self.step_log.trace.write(self.folder.path / "trace.json")
+
+    def _next_stop(self) -> int:
+        """Return the next step that has an evaluation or a checkpoint."""
+        periods = self._checkpoint_periods()
+        if self.job.evals:
+            periods.append(self._evaluation_period())
+        next_multiples = [(self.step // period + 1) * period for period in periods]
+        return min(self.job.steps, *next_multiples)
+
+    def _is_checkpoint_due(self) -> bool:
+        return self.step == self.job.steps or any(self.step % period == 0 for period in self._checkpoint_periods())
+
+    def _is_evaluation_due(self) -> bool:
+        if self.step == self.job.steps:
+            return True
+        if self.step == 0:
+            return self.job.config.eval_at_start
+        return self.step % self._evaluation_period() == 0
+
+    def _evaluation_period(self) -> int:
+        return self.job.config.eval_every or self.job.order.steps_per_epoch
+
+    def _checkpoint_periods(self) -> list[int]:
+        config = self.job.config.checkpoint
+        steps_per_epoch = self.job.order.steps_per_epoch
+        periods = []
+        if config.every is not None:
+            periods.append(config.every)
+        if config.every_epochs is not None:
+            periods.append(config.every_epochs * steps_per_epoch)
+        return periods or [steps_per_epoch, _DEFAULT_CHECKPOINT_STEPS]
