@@ -91,7 +91,7 @@ def _measure_density(config: Config, examples: ExampleTable) -> tuple[str, str]:
 
 
 def _class_table(examples: ExampleTable, names: list[str]) -> list[str]:
-    """Return the examples of each class. Of many classes the commonest and the rarest show, as a misspelt one is rare."""
+    """Return the count of each class. Of many, show the commonest and the rarest: a misspelt one is rare."""
     labels = pc.list_flatten(examples.table["labels"]).to_numpy()
     counts = np.bincount(labels[labels >= 0], minlength=len(names))
     table = [[names[index], f"{counts[index]:,}"] for index in np.argsort(-counts, kind="stable")]

@@ -267,7 +267,7 @@ class Config(Section):
     generate: Annotated[GenerateConfig | Literal[False] | None, switch({}, False), Auto, Trait.CHANGES_SCORES] = None
     """Score by generating: true, false, or `{num_beams: 4, max_new_tokens: 64}`. Default: for `seq2seq` on text."""
     doc_stride: Annotated[NonNegativeInt | None, Auto, Trait.CHANGES_SCORES] = None
-    """For `question_answering`: the tokens by which windows overlap. Default: 128, up to a third of `data.max_length`."""
+    """For `question_answering`: the overlap of windows, in tokens. Default: 128, up to a third of `data.max_length`."""
     max_query_length: Annotated[Count | None, Auto, Trait.CHANGES_SCORES] = None
     """For `question_answering`: tokens per question. Default: 64, up to a third of `data.max_length`."""
     n_best: Annotated[Count, Trait.CHANGES_SCORES] = 20

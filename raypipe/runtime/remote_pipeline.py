@@ -14,7 +14,7 @@ from raypipe.config import Config, Devices
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import DeviceInfo, LinkSpeed, ProgressCallback
 from raypipe.engine.stage import Stage
-from raypipe.errors import Config
+from raypipe.errors import ConfigError
 from raypipe.io.manifest import FileManifest
 from raypipe.io.storage import Location
 from raypipe.runtime.actor import CallThread, Line

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypipe.config import Config, Devices
 from raypipe.engine.pipeline import Pipeline
-from raypipe.errors import Config
+from raypipe.errors import ConfigError
 from raypipe.io.storage import Location, cache_folder, locate_in
 from raypipe.runtime.launcher import Say
 from raypipe.runtime.remote_pipeline import RemotePipeline

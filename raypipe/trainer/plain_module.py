@@ -67,7 +67,7 @@ def _check_objects(objects: ModuleObjects) -> None:
 
 
 def _check_loss(source: ModuleSource, config: Config, task: PlainModuleTask) -> None:
-    """Call the loss function on the model's output for zero weights, so that a mistake shows before any stage starts."""
+    """Call the loss on the model's output for zero weights, so that a mistake shows before any stage starts."""
     batch = task.dummy_batch(PROBE_SHAPE, padded=False)
     model, weights = load_skeleton(source, config)
 

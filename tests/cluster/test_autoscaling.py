@@ -15,7 +15,7 @@ from raypipe.errors import ConfigError
 from raypipe.runtime.autoscaler import Limits, NodeType
 from raypipe.runtime.cluster import Cluster
 from raypipe.runtime.reservation import check_room
-from raypipe.runtime.resources import stage_resources, with_devices
+from raypipe.runtime.resources import choose_devices, stage_resources
 from raypipe.trainer import validation
 from tests import reference
 from tests.cluster.nodes import Nodes
@@ -52,8 +52,8 @@ def test_gpus_that_have_yet_to_be_launched_count_up_to_the_limit_on_all_workers(
     cluster = Cluster((0,), (0,), 0, 0, True, Limits((0, 0), (NodeType("one", 4, 1, 9), NodeType("four", 48, 4, 2)), 3))
     settings = {"model": "-", "task": "-", "data.train": "-"}
     with pytest.raises(ConfigError, match="Set stages to the number of GPUs"):
-        with_devices(load_config(settings), cluster)
-    config = with_devices(load_config(settings | {"stages": 9}), cluster)
+        choose_devices(load_config(settings), cluster)
+    config = choose_devices(load_config(settings | {"stages": 9}), cluster)
     assert (config.device, config.transport, stage_resources(config, cluster)) == ("cuda", "nccl", {"CPU": 1, "GPU": 1})
     check_room({"CPU": 1, "GPU": 1}, 9, cluster, print)
     with pytest.raises(ConfigError, match=r"can never fit.*has room for 9"):

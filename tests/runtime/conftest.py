@@ -4,7 +4,7 @@ import pytest
 
 from raypipe.config import load_config
 from raypipe.runtime.cluster import connect
-from raypipe.runtime.launcher import actor_pipeline
+from tests.harness import start_actors
 
 
 @pytest.fixture(scope="package")
@@ -26,7 +26,7 @@ def actors(cluster):
                 current.clear()
                 config = load_config({"model": "-", "task": "-", "data.train": "-", "stages": stages, "device": device})
                 resources = {"CPU": 0.125} | ({"GPU": gpus} if gpus else {})
-                current[stages, device, gpus] = stack.enter_context(actor_pipeline(config, resources, print))
+                current[stages, device, gpus] = stack.enter_context(start_actors(config, resources))
             return current[stages, device, gpus]
 
         yield pipeline

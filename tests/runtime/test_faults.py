@@ -17,10 +17,18 @@ import raypipe
 from raypipe.config import load_config
 from raypipe.engine.stage import Stage
 from raypipe.runtime.cluster import Cluster
-from raypipe.runtime.launcher import actor_pipeline
 from raypipe.runtime.resources import stage_resources
 from tests import reference, zoo
-from tests.harness import assert_matches, assert_same_weights, run, stage_processes, wait_until, weights
+from tests.harness import (
+    assert_matches,
+    assert_same_weights,
+    devices_of,
+    run,
+    stage_processes,
+    start_actors,
+    wait_until,
+    weights,
+)
 from tests.tasks.test_custom import SETTINGS, plain_loop
 
 
@@ -39,7 +47,7 @@ def test_an_exception_in_a_middle_stage_is_reported_at_once_and_ends_every_actor
 
     with (
         pytest.raises(raypipe.RunError) as caught,
-        actor_pipeline(load_config(settings), {"CPU": 0.25}, print) as pipeline,
+        start_actors(load_config(settings)) as pipeline,
     ):
         run(settings, pipeline)
         pipeline.run_on_stages(break_a_layer)
@@ -85,7 +93,7 @@ def test_a_run_waits_for_a_busy_cluster_and_says_what_for(cluster, settings_for,
 
 def test_a_core_that_the_caller_holds_is_not_waited_for():
     config = load_config({"model": "-", "task": "-", "data.train": "-", "stages": 2, "device": "cpu"})
-    shares = [stage_resources(config, Cluster((8,), (0,), free, 0, True))["CPU"] for free in (8, 7, 1)]
+    shares = [stage_resources(devices_of(config), Cluster((8,), (0,), free, 0, True))["CPU"] for free in (8, 7, 1)]
     assert shares == [4, 3, 4]
 
 
@@ -104,7 +112,7 @@ def test_a_plain_module_trains_on_actors(cluster, tmp_path):
 
 def test_the_private_ray_listens_on_loopback_alone_and_has_no_dashboard(cluster):
     config = load_config({"model": "-", "task": "-", "data.train": "-", "stages": 1, "device": "cpu"})
-    with actor_pipeline(config, {"CPU": 0.25}, print):
+    with start_actors(config):
         processes = psutil.Process().children(recursive=True)
         commands = [" ".join(process.cmdline()) for process in processes if process.status() != "zombie"]
         listeners = {
@@ -124,6 +132,6 @@ def test_the_private_ray_listens_on_loopback_alone_and_has_no_dashboard(cluster)
 @pytest.mark.slow
 def test_stages_on_several_nodes_meet_through_a_tcp_store(cluster, settings_for, rows):
     settings = settings_for("gpt2", rows, zoo.ragged_rows(3), stages=2, device="cpu")
-    with actor_pipeline(load_config(settings), {"CPU": 0.25}, print) as pipeline:
+    with start_actors(load_config(settings)) as pipeline:
         pipeline.devices = [device._replace(node=str(index)) for index, device in enumerate(pipeline.devices)]
         assert_matches(run(settings, pipeline), reference.train(settings, rows))

@@ -17,8 +17,7 @@ import raypipe
 from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config import load_config
 from raypipe.errors import StageLostError, Terminated
-from raypipe.runtime.launcher import actor_pipeline
-from tests.harness import assert_same_weights, run, run_with_restarts, wait_until, weights
+from tests.harness import assert_same_weights, run, run_with_restarts, start_actors, wait_until, weights
 
 COMMON = {"cuts": ["transformer.h.1", "lm_head"], "steps": 40, "checkpoint": {"every": 1000}, "alg": "1f1b"}
 
@@ -83,7 +82,7 @@ def test_a_slow_stage_is_not_taken_for_a_frozen_one_and_a_frozen_one_is_ended(cl
         ctypes.PyDLL(None).sleep(200)
 
     settings = {"model": "-", "task": "-", "data.train": "-", "stages": 2, "device": "cpu", "freeze_timeout": 1}
-    with actor_pipeline(load_config(settings), {"CPU": 0.25}, print) as pipeline:
+    with start_actors(load_config(settings)) as pipeline:
         assert pipeline.on_device(0, lambda _: time.sleep(2) or True)
         assert pipeline.on_device(0, compute_holding_the_lock)
         pids = [pipeline.on_device(each, lambda _: os.getpid()) for each in (0, 1)]
@@ -103,8 +102,8 @@ def test_a_stage_that_runs_out_of_memory_or_hangs_restarts_but_not_if_it_would_a
     settings = settings_for("gpt2", rows, stages=1, checkpoint={"every": 2}, step_timeout=5, retries=9)
 
     @contextmanager
-    def with_a_fault(config, say):
-        with actor_pipeline(config, {"CPU": 0.25}, say) as pipeline:
+    def with_a_fault(config, devices, say):
+        with start_actors(config) as pipeline:
             on_load(monkeypatch, pipeline, next(faults))
             yield pipeline
 

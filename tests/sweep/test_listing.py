@@ -42,7 +42,7 @@ def test_draws_lie_in_their_ranges_go_with_the_whole_grid_and_stay_when_there_ar
     assert [each.name for each in some] == [each.name for each in more[: 2 * samples]]
     assert len({each.config.optimizer.lr for each in more}) == samples + 1
     for first, second in zip(more[::2], more[1::2], strict=True):
-        assert first.config.updated(seed=1) == second.config
+        assert first.config.with_changes(seed=1) == second.config
         assert 1e-5 <= first.config.optimizer.lr <= 1e-2 and 0.1 <= first.config.label_smoothing <= 0.2
         assert first.config.batch in (4, 5, 6)
 
