@@ -1,1 +1,5 @@
-"""Sweeps on Ray Tune: from a grid to trials, each a run that reserves all its stages at once."""
+"""Sweeps on Ray Tune. Each trial is an ordinary run, which reserves all its stages at once.
+
+Start with `run_sweep` in api.py. space.py reads the sweep file, trials.py lists its trials, preflight.py checks them,
+and tuning.py hands them to Tune. Each then runs in the `PipelineTrainable` of trainable.py.
+"""

@@ -1,4 +1,4 @@
-"""The entry points of sweeps. Mistakes that can be seen without torch are reported before its slow import."""
+"""The Python entry points for sweeps. Mistakes that can be seen without torch are reported before it is imported."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from raypipe.config.keys import check_key
 from raypipe.config.loading import ConfigSource, merge_settings, read_overrides, read_settings
-from raypipe.console.display import open_display
+from raypipe.console.display import Display, open_display
 from raypipe.console.log_capture import LogCapture
 from raypipe.errors import ConfigError, RunError
 from raypipe.imports import quick_imports
@@ -14,10 +14,11 @@ from raypipe.io.job_paths import output_location
 from raypipe.results.loading import load_results
 from raypipe.results.run_folder import new_folder_name
 from raypipe.results.sweep_tables import RESULTS_FILE
+from raypipe.results.tables import TableRow
 from raypipe.results.trial_rows import STATUSES, differing
 from raypipe.sweep.folder import SweepFolder
-from raypipe.sweep.listing import identity_of, list_trials, refuse_if_none_is_possible, shared_settings
-from raypipe.sweep.space import read_space
+from raypipe.sweep.space import SearchSpace, read_search_space
+from raypipe.sweep.trials import Trial, check_any_can_run, hash_in_name, list_trials, shared_settings
 from raypipe.trainer.python_objects import extract_objects
 
 if TYPE_CHECKING:
@@ -31,51 +32,36 @@ def run_sweep(config: ConfigSource = None, overrides: Iterable[str] = (), *, qui
     Raises `ConfigError` if no trial is possible, and `RunError` if none got done. The table's `attrs["out"]` names the
     folder.
     """
-    space = read_space(config, overrides)
+    space = read_search_space(config, overrides)
     _refuse_objects(space.base)
     trials = list_trials(space)
-    refuse_if_none_is_possible(trials)
-    out = next(each.config.out for each in trials if each.config is not None)
-    with (
-        SweepFolder(output_location(out or new_folder_name())) as folder,
-        open_display(quiet, warns_once=True) as display,
-    ):
-        folder.check(shared_settings(trials, space))
-        before = {identity_of(row["trial"]): row for row in folder.tables.results()}
-        ended = ("done", "stopped") if space.search.scheduler else ("done",)
-        for each in (each for each in trials if each.identity in before):
-            each.name = before[each.identity]["trial"]
-        open_ones = [each for each in trials if before.get(each.identity, {}).get("status") not in ended]
-        for each in (each for each in trials if before.get(each.identity, {}).get("status") in ended):
-            for key in differing(before[each.identity], each.settings, ("stages", "replicas", "cuts", "placement")):
-                display.warn(f"Trials that have ended are kept, though they ran with another {key}.")
-        if any(each.problem is None or each.identity not in before for each in open_ones):
+    check_any_can_run(trials)
+    out = next(trial.config.out for trial in trials if trial.config is not None)
+
+    path = output_location(out or new_folder_name())
+    with SweepFolder(path) as folder, open_display(quiet, warns_once=True) as display:
+        folder.check_settings(shared_settings(trials, space))
+        stored_rows = {hash_in_name(row["trial"]): row for row in folder.tables.results()}
+        pending = _find_pending_trials(trials, stored_rows, space, display)
+
+        # A trial that was skipped before, and would be skipped again, is no reason to start Ray.
+        if any(trial.skip_reason is None or trial.settings_hash not in stored_rows for trial in pending):
             display.status("Loading torch and transformers")
             with quick_imports():
                 from raypipe.sweep.tuning import run_trials
-
             try:
-                with LogCapture() as chatter:
-                    run_trials(space, trials, open_ones, folder, display, chatter)
+                with LogCapture() as log_capture:
+                    log_capture.capture()
+                    run_trials(space, trials, pending, folder, display)
             except KeyboardInterrupt as interrupt:
                 if folder.record is not None:
                     interrupt.add_note(f"The same command, with out={folder.path}, resumes the sweep.")
                 raise
-        results = load_results(folder.path)
-        results.attrs["out"] = str(folder.path)
-        counts = Counter(results["status"])
-        if not counts["done"]:
-            first = next(iter(results["error"].dropna()), "")
-            raise RunError(f"No trial got done; {folder.path / RESULTS_FILE} has the reasons. The first: {first}")
-        display.conclude(
-            f"Trials: {', '.join(f'{counts[each]} {each}' for each in STATUSES if counts[each])}\n"
-            f"Results: {folder.path / RESULTS_FILE}\nFor tables and plots: raypipe report {folder.path}"
-        )
-        return results
+        return _summarize(folder, display)
 
 
 def trainable(config: ConfigSource = None, overrides: Iterable[str] = ()) -> type:
-    """For a `ray.tune.Tuner` of your own. The keys of its `param_space` are settings, and override those of `config`.
+    """Return a trainable for a `ray.tune.Tuner` of your own. The keys of its `param_space` override those of `config`.
 
     Each trial reserves all its stages, and reports at each evaluation. Its run folder, and results.parquet, go under
     `out`, or else into the folder of Tune's experiment.
@@ -85,11 +71,50 @@ def trainable(config: ConfigSource = None, overrides: Iterable[str] = ()) -> typ
     for key in base:
         check_key(key)
     out = base.pop("out", None)
-    from raypipe.sweep.trainable import Recipe, trainable_for
+    if out is not None:
+        out = str(output_location(out))
 
-    return trainable_for(Recipe(base, None if out is None else str(output_location(out))))
+    from raypipe.sweep.trainable import TrialTemplate, make_trainable
+
+    return make_trainable(TrialTemplate(base, out))
 
 
 def _refuse_objects(settings: ConfigSource) -> None:
-    if (handed := extract_objects(settings)[1]).tables or handed.task:
+    _, objects = extract_objects(settings)
+    if objects.tables or objects.task:
         raise ConfigError("A sweep takes no Python objects as data or task. Write the rows to a file, and name that.")
+
+
+def _find_pending_trials(
+    trials: list[Trial], stored_rows: dict[str, TableRow], space: SearchSpace, display: Display
+) -> list[Trial]:
+    """Return the trials that have yet to end. Each that the folder already knows gets the name that it has there."""
+    final_statuses = ("done", "stopped") if space.search.scheduler else ("done",)
+    pending = []
+    for trial in trials:
+        row = stored_rows.get(trial.settings_hash)
+        if row is not None:
+            trial.name = row["trial"]
+        if row is None or row.get("status") not in final_statuses:
+            pending.append(trial)
+            continue
+        for key in differing(row, trial.settings, ("stages", "replicas", "cuts", "placement")):
+            display.warn(f"Trials that have ended are kept, though they ran with another {key}.")
+    return pending
+
+
+def _summarize(folder: SweepFolder, display: Display) -> "pd.DataFrame":
+    """Show how the trials ended, and return their table. Raise `RunError` if none got done."""
+    results = load_results(folder.path)
+    results.attrs["out"] = str(folder.path)
+    counts = Counter(results["status"])
+    if counts["done"] == 0:
+        first_error = next(iter(results["error"].dropna()), "")
+        raise RunError(f"No trial got done; {folder.path / RESULTS_FILE} has the reasons. The first: {first_error}")
+    endings = [f"{counts[status]} {status}" for status in STATUSES if counts[status]]
+    display.conclude(
+        f"Trials: {', '.join(endings)}\n"
+        f"Results: {folder.path / RESULTS_FILE}\n"
+        f"For tables and plots: raypipe report {folder.path}"
+    )
+    return results

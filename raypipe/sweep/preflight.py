@@ -11,69 +11,79 @@ from raypipe.console.display import Display
 from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint
 from raypipe.io.job_paths import without_job_folder
+from raypipe.partition.graph import ModelGraph
 from raypipe.planner.layout import check_layout
 from raypipe.runtime.cluster import Cluster
 from raypipe.runtime.reservation import check_room
 from raypipe.runtime.resources import for_trial
-from raypipe.sweep.listing import Trial
+from raypipe.sweep.trials import Trial
 from raypipe.trainer.preparation import check_optimizer_and_transport, prepare
 
 T = TypeVar("T")
-_NO_LAYOUT = dict.fromkeys(("cuts", "placement", "segments", "recompute")) | {"alg": "sync", "stages": 1}
 
 
 class TrialChecker:
+    """Gives a `skip_reason` to each trial that can't run. Work that several trials share is done once."""
+
     def __init__(self, trials: list[Trial], display: Display) -> None:
-        self._trials, self._display = trials, display
-        self._outcomes: dict[str, Any] = {}
-        self._graphs: dict[str, Any] = {}
+        self._trials = trials
+        self._display = display
+        self._results: dict[str, Any] = {}
+        self._graphs: dict[str, ModelGraph] = {}
         self.contents: dict[str, dict[str, str]] = {}
+        """The fingerprints of the model and the data, by a hash of the settings that name them."""
 
-    def against_models(self) -> None:
-        self._each(self._check_model)
+    def check_models_and_data(self) -> None:
+        """Trace each trial's model, prepare its data, and check its cuts."""
+        self._check_all(self._check_model)
 
-    def against_cluster(self, cluster: Cluster) -> None:
-        """This also decides each trial's devices."""
-        self._each(partial(self._check_devices, cluster))
+    def check_devices(self, cluster: Cluster) -> None:
+        """Check that the cluster can hold each trial, and write its devices into its config."""
+        self._check_all(partial(self._check_devices, cluster))
 
-    def _each(self, check: Callable[[Trial, Config], None]) -> None:
+    def _check_all(self, check: Callable[[Trial, Config], None]) -> None:
         for trial in self._trials:
+            if trial.config is None or trial.skip_reason is not None:
+                continue
             try:
-                if trial.config is not None and trial.problem is None:
-                    check(trial, trial.config)
+                check(trial, trial.config)
             except ConfigError as error:
-                trial.problem = str(error)
+                trial.skip_reason = str(error)
 
     def _check_model(self, trial: Trial, config: Config) -> None:
         check_optimizer_and_transport(config, self._display)
-        later = [key for key in trial.settings if key in keys_with(Trait.TRAINING_ONLY, Trait.OPERATIONAL)]
-        needs = trial.settings | dict.fromkeys(later)
-        self._graphs[trial.name], contents = self._once(needs, partial(self._prepare, config))
-        sources = config.model, config.data.train, config.data.eval, config.data.subset, config.task
-        self.contents[fingerprint(without_job_folder(sources))] = contents
-        if config.stages is not None:
-            check_layout(config, self._graphs[trial.name], config.stages)
+        irrelevant = keys_with(Trait.TRAINING_ONLY, Trait.OPERATIONAL)
+        relevant_settings = {key: value for key, value in trial.settings.items() if key not in irrelevant}
+        graph, contents = self._compute_once(relevant_settings, partial(self._prepare, config))
+        self._graphs[trial.name] = graph
 
-    def _prepare(self, config: Config) -> tuple[Any, dict[str, str]]:
-        prepared = prepare(config.with_changes(**_NO_LAYOUT), self._display)
+        inputs = (config.model, config.data.train, config.data.eval, config.data.subset, config.task)
+        self.contents[fingerprint(without_job_folder(inputs))] = contents
+        if config.stages is not None:
+            check_layout(config, graph, config.stages)
+
+    def _prepare(self, config: Config) -> tuple[ModelGraph, dict[str, str]]:
+        """Prepare the run without its layout, since trials with other layouts share the result."""
+        config = config.with_changes(alg="sync", stages=1, cuts=None, placement=None, segments=None, recompute=None)
+        prepared = prepare(config, self._display)
         return prepared.workload.graph, prepared.contents
 
     def _check_devices(self, cluster: Cluster, trial: Trial, config: Config) -> None:
         devices, resources = for_trial(config, cluster)
         check_layout(config, self._graphs[trial.name], devices.stages)
-        self._once(
-            [resources, devices.workers], partial(check_room, resources, devices.workers, cluster, self._display.say)
-        )
+        check = partial(check_room, resources, devices.workers, cluster, self._display.say)
+        self._compute_once([resources, devices.workers], check)
         trial.config = config.with_changes(**asdict(devices))
 
-    def _once(self, needs: Any, work: Callable[[], T]) -> T:
-        """The result of `work`, or its refusal, for all trials with the same `needs`."""
-        if (key := json.dumps(needs)) not in self._outcomes:
+    def _compute_once(self, inputs: Any, compute: Callable[[], T]) -> T:
+        """Return the result of `compute`, or raise its `ConfigError`, calling it only once for the same `inputs`."""
+        key = json.dumps(inputs)
+        if key not in self._results:
             try:
-                self._outcomes[key] = work()
+                self._results[key] = compute()
             except ConfigError as error:
-                self._outcomes[key] = error
-        outcome: T = self._outcomes[key]
-        if isinstance(outcome, ConfigError):
-            raise ConfigError(str(outcome))
-        return outcome
+                self._results[key] = error
+        result: T = self._results[key]
+        if isinstance(result, ConfigError):
+            raise ConfigError(str(result))
+        return result

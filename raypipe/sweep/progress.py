@@ -1,4 +1,4 @@
-"""What the user sees of a sweep, and the row of a trial that died before it could write its own."""
+"""What the user sees of a running sweep."""
 
 import time
 from pathlib import Path
@@ -11,73 +11,103 @@ from raypipe.results.metric_names import headline
 from raypipe.results.trial_rows import Status, trial_rows
 from raypipe.runtime.reservation import REMIND_SECONDS, awaited
 from raypipe.sweep.folder import SweepFolder
-from raypipe.sweep.listing import Trial
-from raypipe.sweep.trainable import trial_groups
+from raypipe.sweep.trainable import trial_placement_groups
+from raypipe.sweep.trials import Trial
 
-_FIRST_PATIENCE = 15.0
+_FIRST_REMINDER_SECONDS = 15.0
 
 
 class SweepProgress(tune.Callback):
+    """Prints each trial's progress. It also writes the row of a trial that was stopped, or that died before it could.
+
+    In Tune's methods, `trial` and `trials` are Tune's own objects.
+    """
+
     def __init__(
-        self, trials: list[Trial], swept: list[str], folder: SweepFolder, metric: str | None, display: Display
+        self,
+        trials: list[Trial],
+        swept_keys: list[str],
+        folder: SweepFolder,
+        stopping_metric: str | None,
+        display: Display,
     ) -> None:
-        self._trials, self._swept, self._folder, self._metric, self._display = trials, swept, folder, metric, display
-        self._ended = 0
-        self._remind_at = time.monotonic() + _FIRST_PATIENCE
+        self._trials = trials
+        self._swept_keys = swept_keys
+        self._folder = folder
+        self._stopping_metric = stopping_metric
+        self._display = display
+        self._ended_count = 0
+        self._next_reminder_time = time.monotonic() + _FIRST_REMINDER_SECONDS
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Tune pickles its callbacks to restore an experiment. A sweep resumes from its own tables instead."""
         return tune.Callback, ()
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self._display.say(f"{self._of(trial).name}: started")
+        self._display.say(f"{self._listed_trial(trial).name}: started")
 
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
+        listed = self._listed_trial(trial)
         for warning in result["warnings"].splitlines():
-            self._display.warn(f"{self._of(trial).name}: {warning}" if "Restarting" in warning else warning)
-        if self._metric is not None and self._metric not in result:
+            if "Restarting" in warning:  # other warnings are alike for all trials, and are shown once
+                warning = f"{listed.name}: {warning}"
+            self._display.warn(warning)
+        if self._stopping_metric is not None and self._stopping_metric not in result:
             self._display.warn(
-                f"search.metric={self._metric} is not among this task's metrics, so no trial is stopped."
+                f"search.metric={self._stopping_metric} is not among this task's metrics, so no trial is stopped."
             )
         if not result["done"]:
-            self._display.say(f"{self._of(trial).name}: {self._scores(trial, result)}")
+            self._display.say(f"{listed.name}: {self._describe_score(listed, result)}")
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        result, own = trial.last_result, self._of(trial)
-        if not result["finished"]:
-            self._record(own, "stopped")
-        self._end(trial, f"{'done' if result['finished'] else 'stopped early'}, {self._scores(trial, result)}")
+        listed = self._listed_trial(trial)
+        ending = "done"
+        if not trial.last_result["finished"]:
+            self._record(listed, "stopped")
+            ending = "stopped early"
+        self._announce_end(listed, f"{ending}, {self._describe_score(listed, trial.last_result)}")
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        own, trace = self._of(trial), Path(trial.error_file).read_text()
-        reason = next((row["error"] for row in self._folder.tables.results() if row["trial"] == own.name), None)
-        if not reason or reason not in trace:  # then any row is that of an earlier attempt
-            reason = f"The process that drove this trial failed: {trace.strip().splitlines()[-1]}"
-            self._record(own, "failed", reason)
-        self._end(trial, f"did not finish. {reason}")
+        listed = self._listed_trial(trial)
+        traceback = Path(trial.error_file).read_text()
+        recorded_errors = {row["trial"]: row["error"] for row in self._folder.tables.results()}
+        reason = recorded_errors.get(listed.name)
+        if not reason or reason not in traceback:  # the trial wrote no row, or the row is of an earlier attempt
+            reason = f"The process that drove this trial failed: {traceback.strip().splitlines()[-1]}"
+            self._record(listed, "failed", reason)
+        self._announce_end(listed, f"did not finish. {reason}")
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        now, pending = time.monotonic(), [each for each in trials if each.status == "PENDING"]
-        if not pending or any(each.status == "RUNNING" for each in trials):
-            self._remind_at = now + _FIRST_PATIENCE
-        elif now > self._remind_at and (stages := pending[0].placement_group_factory.bundles[1:]):
-            if "CREATED" not in trial_groups().values():  # or a trial has its devices, and is starting
-                self._display.say(awaited(stages[0], len(stages)))
-            self._remind_at = now + REMIND_SECONDS
+        """While no trial runs, say from time to time which devices the next one waits for."""
+        now = time.monotonic()
+        waiting = [trial for trial in trials if trial.status == "PENDING"]
+        if not waiting or any(trial.status == "RUNNING" for trial in trials):
+            self._next_reminder_time = now + _FIRST_REMINDER_SECONDS
+            return
+        if now <= self._next_reminder_time:
+            return
+        stage_bundles = waiting[0].placement_group_factory.bundles[1:]
+        if stage_bundles:
+            is_starting = "CREATED" in trial_placement_groups().values()
+            if not is_starting:
+                self._display.say(awaited(stage_bundles[0], len(stage_bundles)))
+            self._next_reminder_time = now + REMIND_SECONDS
 
-    def _record(self, own: Trial, status: Status, reason: str | None = None) -> None:
-        rows = trial_rows(own.name, self._folder.path / own.name, own.settings, status, reason)
-        self._folder.tables.record([rows], self._swept)
+    def _listed_trial(self, tune_trial: Any) -> Trial:
+        return self._trials[tune_trial.config["trial"]]
 
-    def _of(self, trial: Any) -> Trial:
-        return self._trials[trial.config["trial"]]
+    def _record(self, trial: Trial, status: Status, reason: str | None = None) -> None:
+        rows = trial_rows(trial.name, self._folder.path / trial.name, trial.settings, status, reason)
+        self._folder.tables.record([rows], self._swept_keys)
 
-    def _scores(self, trial: Any, result: dict[str, Any]) -> str:
-        score = self._metric if self._metric in result else headline(result, self._of(trial).settings["data.preset"])
-        return f"{score} {result[score]:.5g} at step {result['step']}, after {result['total_time']:.1f} s of training"
+    def _describe_score(self, trial: Trial, result: dict[str, Any]) -> str:
+        metric = self._stopping_metric
+        if metric is None or metric not in result:
+            metric = headline(result, trial.settings["data.preset"])
+        return f"{metric} {result[metric]:.5g} at step {result['step']}, after {result['total_time']:.1f} s of training"
 
-    def _end(self, trial: Any, text: str) -> None:
-        self._ended += 1
-        self._display.say(f"[{self._ended}/{len(self._trials)}] {self._of(trial).name}: {text}")
+    def _announce_end(self, trial: Trial, text: str) -> None:
+        self._ended_count += 1
+        self._display.say(f"[{self._ended_count}/{len(self._trials)}] {trial.name}: {text}")

@@ -1,7 +1,7 @@
 """A run as a Tune trial.
 
 Each trial's driver is an actor on the node where the sweep was started. So it finds the same files and the same cache,
-and outlives the loss of a stage's node.
+and outlives the loss of a stage's node. This file uses one private name of Tune, `Trainable._storage`.
 """
 
 import json
@@ -12,7 +12,7 @@ from contextlib import chdir
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import ray
 from ray import tune
@@ -30,203 +30,249 @@ from raypipe.runtime.autoscaler import HEAD
 from raypipe.runtime.cluster import Cluster, connect
 from raypipe.runtime.reservation import check_room
 from raypipe.runtime.resources import for_trial
-from raypipe.sweep.space import plain
+from raypipe.sweep.space import to_python_value
 from raypipe.trainer.validation import validate_config
 
 if TYPE_CHECKING:
-    from raypipe.sweep.launcher import TrialLauncher
-    from raypipe.sweep.trial import RunningTrial
+    from raypipe.sweep.trial_run import TrialLauncher, TrialRun
 
-_DRIVER_SHARE = 0.001
-"""Of the resource that names its node."""
+_DRIVER_RESOURCE_SHARE = 0.001
+"""A trial's driver reserves this much of the resource that names its node, which pins it there."""
+# No secret may be among these: Tune writes a trainable to the disk.
+_INHERITED_VARIABLES = (
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HF_HUB_OFFLINE",
+    "HF_DATASETS_CACHE",
+    "AWS_ENDPOINT_URL",
+    "AWS_REGION",
+)
 
-# No secret is among these: Tune writes a trainable to the disk.
-_INHERITED = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_DATASETS_CACHE", "AWS_ENDPOINT_URL", "AWS_REGION")
 
-
-def _environment() -> dict[str, str]:
-    cache = {"RAYPIPE_CACHE": str(cache_folder("rows").parent)}
-    return cache | {name: os.environ[name] for name in _INHERITED if name in os.environ}
+def _inherited_environment() -> dict[str, str]:
+    environment = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
+    environment["RAYPIPE_CACHE"] = str(cache_folder("rows").parent)
+    return environment
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How the parameters that Tune gives a trial become a run."""
+class TrialTemplate:
+    """Turns the parameters that Tune gives a trial into a run."""
 
     base: Mapping[str, Any]
+    """The settings that the parameters override."""
     out: str | None
-    """Default: the folder of Tune's experiment."""
-    directory: str = field(default_factory=os.getcwd)
-    environment: Mapping[str, str] = field(default_factory=_environment)
-
+    """The folder above the trials' run folders. None stands for the folder of Tune's experiment."""
+    working_directory: str = field(default_factory=os.getcwd)
+    environment: Mapping[str, str] = field(default_factory=_inherited_environment)
     records_stops: ClassVar[bool] = True
     """Whether a trial that is ended from outside writes its own row."""
 
     def name(self, parameters: Mapping[str, Any], trial_id: str) -> str:
+        """Return the name of the trial's run folder."""
         return f"trial-{trial_id}"
 
-    def swept(self, parameters: Mapping[str, Any]) -> list[str]:
+    def swept_keys(self, parameters: Mapping[str, Any]) -> list[str]:
+        """Return the keys that vary between trials."""
         return list(flatten(parameters))
 
     def settings(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        return merge_settings(self.base, {key: plain(each) for key, each in flatten(parameters).items()})
+        """Return the trial's settings by dotted key, not yet validated."""
+        changes = {key: to_python_value(value) for key, value in flatten(parameters).items()}
+        return merge_settings(self.base, changes)
 
     def config(self, parameters: Mapping[str, Any]) -> Config:
-        with chdir(self.directory):
+        """Return the trial's validated config."""
+        with chdir(self.working_directory):
             return validate_config(load_config(self.settings(parameters)))
 
-    def warn(self, text: str) -> str:
-        """Returns what should go into the trial's next result."""
+    def handle_warning(self, text: str) -> str:
+        """Show a warning of the run, or else return it, for the trial's next result to carry."""
         print(f"Warning: {text}", file=sys.stderr)
         return ""
 
 
 class PipelineTrainable(tune.Trainable):
-    recipe: ClassVar[Recipe]
+    """A Tune trainable whose `step` trains up to the next evaluation. `make_trainable` gives it its template."""
+
+    template: ClassVar[TrialTemplate]
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> Any:
+        """Reserve a bundle for the driver, and one for each stage."""
         try:
-            stages = _stage_bundles(load_config(cls.recipe.settings(config)))
+            stage_bundles = _stage_bundles(load_config(cls.template.settings(config)))
         except ConfigError:
-            stages = []  # the trial will find the same fault, and report it
-        return tune.PlacementGroupFactory([{_this_node(_session()): _DRIVER_SHARE}, *stages], strategy="PACK")
+            stage_bundles = []  # the trial will find the same fault, and report it
+        driver_bundle = {_node_resource(_current_session()): _DRIVER_RESOURCE_SHARE}
+        return tune.PlacementGroupFactory([driver_bundle, *stage_bundles], strategy="PACK")
 
     def setup(self, config: dict[str, Any]) -> None:
-        os.environ.update(self.recipe.environment)
-        self._site: TrialLauncher | None = None
-        self._trial: RunningTrial | None = None
+        os.environ.update(self.template.environment)
+        self._launcher: TrialLauncher | None = None
+        self._run: TrialRun | None = None
         self._warnings: list[str] = []
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._end("stopped")
-        storage = self._storage
-        has_out = self.recipe.out is not None
-        self._root = (
-            locate(self.recipe.out or "")
-            if has_out
-            else locate_in(storage.storage_filesystem, storage.experiment_fs_path)
-        )
-        self._parameters, self._name = dict(new_config), self.recipe.name(new_config, self.trial_id)
-        self._origin: tuple[Location, int] | None = None
-        self._saved = 0
+        """Take on another trial, in the same process and with the same stage actors."""
+        self._end_run("stopped")
+        if self.template.out is None:
+            self._root = locate_in(self._storage.storage_filesystem, self._storage.experiment_fs_path)
+        else:
+            self._root = locate(self.template.out)
+        self._parameters = dict(new_config)
+        self._name = self.template.name(new_config, self.trial_id)
+        self._start_from: tuple[Location, int] | None = None
+        self._reported_step = 0
         return True
 
     def step(self) -> dict[str, Any]:
         try:
-            self._trial = self._trial or self._begin()
-            result = self._trial.advance()
+            if self._run is None:
+                self._run = self._start_run()
+            result = self._run.advance()
         except Exception as error:
-            reason = str(error) if isinstance(error, ConfigError | RunError) else f"{type(error).__name__}: {error}"
-            self._record("skipped" if isinstance(error, ConfigError) else "failed", reason)
-            self._end(None)
+            self._record_error(error)
+            self._end_run(None)
             raise
-        self._saved = result["step"]
+        self._reported_step = result["step"]
         if result["done"]:
-            self._end("done")
-        warnings, self._warnings = "\n".join(filter(None, self._warnings)), []
-        return result | {"warnings": warnings}
+            self._end_run("done")
+        result["warnings"] = "\n".join(self._warnings)
+        self._warnings = []
+        return result
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        """Tune's checkpoint only points to the run's own. Tune may put a later one into the same folder."""
-        if self._trial is not None:
-            self._trial.save()
-        pointer = {"owner": self._owner, "name": self._name, "step": self._saved}
+        """Save the run, and give Tune a pointer to that checkpoint. Tune may put a later one into the same folder."""
+        if self._run is not None:
+            self._run.save()
+        pointer = {"owner": self._owner_id, "name": self._name, "step": self._reported_step}
         write_json(Path(checkpoint_dir, f"{self.iteration}.json"), pointer)
 
     def load_checkpoint(self, checkpoint_dir: str) -> None:
-        """That of another trial, or with other settings, as in population-based training, begins a new run."""
-        self._end("stopped")
-        path = min(Path(checkpoint_dir).glob("*.json"), key=lambda each: abs(int(each.stem) - self.iteration))
-        pointer = json.loads(path.read_bytes())
-        self._saved = pointer["step"]
-        if pointer["owner"] == self._owner:
+        """Go on from a pointer. One from another trial or other settings, as in PBT, starts a new run from there."""
+        self._end_run("stopped")
+        pointer_files = Path(checkpoint_dir).glob("*.json")
+        nearest = min(pointer_files, key=lambda path: abs(int(path.stem) - self.iteration))
+        pointer = json.loads(nearest.read_bytes())
+        self._reported_step = pointer["step"]
+        if pointer["owner"] == self._owner_id:
             self._name = pointer["name"]
         else:
-            own = self.recipe.name(self._parameters, self.trial_id)
-            self._name = f"{own}-from-{fingerprint(pointer, self._owner)[:6]}"
-            self._origin = self._root / pointer["name"], pointer["step"]
-
-    @property
-    def _owner(self) -> str:
-        return fingerprint(self.trial_id, self._parameters)
+            name = self.template.name(self._parameters, self.trial_id)
+            self._name = f"{name}-from-{fingerprint(pointer, self._owner_id)[:6]}"
+            self._start_from = (self._root / pointer["name"], pointer["step"])
 
     def cleanup(self) -> None:
         try:
-            self._end("stopped")
+            self._end_run("stopped")
         finally:
-            if self._site is not None:
-                self._site.close()
+            if self._launcher is not None:
+                self._launcher.close()
 
-    def _begin(self) -> "RunningTrial":
-        config = self.recipe.config(self._parameters)
+    @property
+    def _owner_id(self) -> str:
+        """Identifies this trial with its current parameters."""
+        return fingerprint(self.trial_id, self._parameters)
+
+    def _start_run(self) -> "TrialRun":
+        config = self.template.config(self._parameters)
         with quick_imports():
             from raypipe.checkpoint.manager import SourceCheckpoint
-            from raypipe.sweep.launcher import TrialLauncher
-            from raypipe.sweep.trial import RunningTrial
-
-        self._site = self._site or TrialLauncher()
-        if not self._site.bundles:
-            _stage_bundles(config)
+            from raypipe.sweep.trial_run import TrialLauncher, TrialRun
+        if self._launcher is None:
+            self._launcher = TrialLauncher()
+        if not self._launcher.stage_bundles:
+            _stage_bundles(config)  # raises the fault that `default_resource_request` met, if it still holds
             raise RunError("The cluster had no room for this trial when it was listed. Run it again.")
-        origin = SourceCheckpoint(*self._origin) if self._origin else None
-        return RunningTrial(config, self._root / self._name, self._site, origin, self._warn)
+        start_from = None if self._start_from is None else SourceCheckpoint(*self._start_from)
+        return TrialRun(config, self._root / self._name, self._launcher, start_from, self._on_warning)
 
-    def _warn(self, text: str) -> None:
-        self._warnings.append(self.recipe.warn(text))
+    def _on_warning(self, text: str) -> None:
+        unshown = self.template.handle_warning(text)
+        if unshown:
+            self._warnings.append(unshown)
 
-    def _end(self, status: Status | None) -> None:
-        trial, self._trial = self._trial, None
-        if trial is not None:
-            try:
-                if status == "done" or (status == "stopped" and self.recipe.records_stops):
-                    self._record(status)
-            finally:
-                trial.close()
+    def _end_run(self, status: Status | None) -> None:
+        """Close the current run, if there is one, and record its `status`."""
+        run = self._run
+        if run is None:
+            return
+        self._run = None
+        try:
+            if status == "done" or (status == "stopped" and self.template.records_stops):
+                self._record(status)
+        finally:
+            run.close()
+
+    def _record_error(self, error: Exception) -> None:
+        if isinstance(error, ConfigError):
+            self._record("skipped", str(error))
+        elif isinstance(error, RunError):
+            self._record("failed", str(error))
+        else:
+            self._record("failed", f"{type(error).__name__}: {error}")
 
     def _record(self, status: Status, error: str | None = None) -> None:
-        settings = self.recipe.settings(self._parameters) | {"out": str(self._root / self._name)}
-        rows = trial_rows(self._name, self._root / self._name, settings, status, error)
-        SweepTables(self._root).record([rows], self.recipe.swept(self._parameters))
+        """Write this trial's row of results.parquet."""
+        folder = self._root / self._name
+        settings = self.template.settings(self._parameters) | {"out": str(folder)}
+        rows = trial_rows(self._name, folder, settings, status, error)
+        SweepTables(self._root).record([rows], self.template.swept_keys(self._parameters))
 
 
-def trainable_for(recipe: Recipe) -> type:
-    return type("raypipe", (PipelineTrainable,), {"recipe": recipe})
+def make_trainable(template: TrialTemplate) -> type:
+    """Return a subclass of `PipelineTrainable` for `template`. Tune names its experiment after the class."""
+    return type("raypipe", (PipelineTrainable,), {"template": template})
 
 
-def trial_groups() -> dict[str, str]:
-    """The state of each placement group of this job's trials, by its id."""
-    job, groups = ray.get_runtime_context().get_job_id(), ray.util.placement_group_table().items()
-    return {
-        key: each["state"] for key, each in groups if key.endswith(job) and _DRIVER_SHARE in each["bundles"][0].values()
-    }
+def trial_placement_groups() -> dict[str, str]:
+    """Return the state of each placement group of this Ray job's trials, by the group's id."""
+    job_id = ray.get_runtime_context().get_job_id()
+    states = {}
+    for group_id, group in ray.util.placement_group_table().items():
+        if group_id.endswith(job_id) and _DRIVER_RESOURCE_SHARE in group["bundles"][0].values():
+            states[group_id] = group["state"]
+    return states
 
 
-def _session() -> str:
+def _stage_bundles(config: Config) -> list[dict[str, float]]:
+    """Return the resources of each stage of a trial. Raise `ConfigError` if the cluster can never hold them."""
+    session = _current_session()
+    devices, resources = for_trial(config, _initial_cluster(session))
+    _check_room_once(session, tuple(resources.items()), devices.workers)
+    return [dict(resources) for _ in range(devices.workers)]
+
+
+class _RaySession(NamedTuple):
+    """One connection to Ray. The answers below are cached for it, since Tune asks for every trial."""
+
+    node_id: str
+    job_id: str
+
+
+def _current_session() -> _RaySession:
     context = ray.get_runtime_context()
-    return f"{context.get_node_id()} {context.get_job_id()}"
+    return _RaySession(context.get_node_id(), context.get_job_id())
 
 
 @cache
-def _cluster(session: str) -> Cluster:
-    """As it was at first, so that a trial's share does not depend on who else is running."""
+def _initial_cluster(session: _RaySession) -> Cluster:
+    """Return the cluster as it was at first, so that a trial's share does not depend on who else is running."""
     with connect() as cluster:
         return cluster
 
 
 @cache
-def _this_node(session: str) -> str:
-    (resources,) = (each["Resources"] for each in ray.nodes() if each["NodeID"] == session.split()[0])
-    return HEAD if HEAD in resources else str(next(each for each in resources if each.startswith("node:")))
+def _node_resource(session: _RaySession) -> str:
+    """Return the name of a resource that only this node has."""
+    resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == session.node_id)
+    if HEAD in resources:
+        return HEAD
+    return str(next(name for name in resources if name.startswith("node:")))
 
 
 @cache
-def _check_room(session: str, resources: tuple[tuple[str, float], ...], stages: int) -> None:
-    check_room(dict(resources), stages, _cluster(session), print)
-
-
-def _stage_bundles(config: Config) -> list[dict[str, float]]:
-    devices, resources = for_trial(config, _cluster(_session()))
-    _check_room(_session(), tuple(resources.items()), devices.workers)
-    return [dict(resources) for _ in range(devices.workers)]
+def _check_room_once(session: _RaySession, resources: tuple[tuple[str, float], ...], stages: int) -> None:
+    check_room(dict(resources), stages, _initial_cluster(session), print)

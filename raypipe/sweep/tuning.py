@@ -12,120 +12,126 @@ import ray
 from ray import tune
 from ray.util.placement_group import PlacementGroup
 
-from raypipe.config import Config, flatten
+from raypipe.config import Config, json_settings
 from raypipe.console.display import Display
-from raypipe.console.log_capture import LogCapture
 from raypipe.io.storage import cache_folder
 from raypipe.results.trial_rows import trial_rows
 from raypipe.runtime.cluster import connect
+from raypipe.sweep.early_stopping import ResumableAsha
 from raypipe.sweep.folder import SweepFolder
-from raypipe.sweep.listing import Trial, refuse_if_none_is_possible, shared_settings
 from raypipe.sweep.preflight import TrialChecker
 from raypipe.sweep.progress import SweepProgress
-from raypipe.sweep.space import Space
-from raypipe.sweep.stopping import Asha
-from raypipe.sweep.trainable import Recipe, trainable_for, trial_groups
+from raypipe.sweep.space import SearchSpace
+from raypipe.sweep.trainable import TrialTemplate, make_trainable, trial_placement_groups
+from raypipe.sweep.trials import Trial, check_any_can_run, shared_settings
 
-_TUNE = {
+# raypipe writes its own logs and progress, and handles Ctrl-C itself.
+_TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "RAY_AIR_NEW_OUTPUT": "0",
 }
-_LISTED_PROBLEMS = 10
+_MAX_SKIP_WARNINGS = 10
 
 
 @dataclass(frozen=True)
-class _Listed(Recipe):
-    """Tune gets each trial's number alone. It would take a setting such as `{eval: ...}` for code to run."""
+class _ListedTrials(TrialTemplate):
+    """The trials of a sweep file. Tune gets only each one's index: it would run a value like `{eval: ...}` as code."""
 
-    records_stops = False  # only the scheduler's stops are for good, and `Progress` knows those
+    records_stops = False  # only the scheduler's stops are final, and `SweepProgress` records those
     trials: list[Trial] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
 
     def name(self, parameters: Mapping[str, Any], trial_id: str) -> str:
         return self.trials[parameters["trial"]].name
 
-    def swept(self, parameters: Mapping[str, Any]) -> list[str]:
+    def swept_keys(self, parameters: Mapping[str, Any]) -> list[str]:
         return self.keys
 
     def settings(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        return flatten(self.config(parameters).model_dump(mode="json"))
+        return json_settings(self.config(parameters))
 
     def config(self, parameters: Mapping[str, Any]) -> Config:
         config = self.trials[parameters["trial"]].config
         assert config is not None
         return config
 
-    def warn(self, text: str) -> str:
-        return text
+    def handle_warning(self, text: str) -> str:
+        return text  # `SweepProgress` shows it
 
 
 def run_trials(
-    space: Space,
-    trials: list[Trial],
-    open_ones: list[Trial],
-    folder: SweepFolder,
-    display: Display,
-    chatter: LogCapture,
+    space: SearchSpace, trials: list[Trial], pending: list[Trial], folder: SweepFolder, display: Display
 ) -> None:
-    """`open_ones` are those of `trials` that have yet to end well."""
-    chatter.capture()
-    vetting = TrialChecker(open_ones, display)
-    vetting.against_models()
-    folder.check_contents(vetting.contents)
-    refuse_if_none_is_possible(trials)
-    if not any(each.problem is None for each in open_ones):
-        return _begin(space, trials, open_ones, folder, display)
+    """Check the `pending` ones of `trials`, record those that can't run, and run the others."""
+    checker = TrialChecker(pending, display)
+    checker.check_models_and_data()
+    folder.check_contents(checker.contents)
+    check_any_can_run(trials)
+    if all(trial.skip_reason is not None for trial in pending):
+        _start_sweep(space, trials, pending, folder, display)
+        return
+
     display.status("Starting Ray")
     with connect() as cluster, TemporaryDirectory(dir=cache_folder("tune"), ignore_cleanup_errors=True) as scratch:
-        vetting.against_cluster(cluster)
-        refuse_if_none_is_possible(trials)
-        _begin(space, trials, open_ones, folder, display)
-        if possible := [each for each in open_ones if each.problem is None]:
-            with patch.dict(os.environ, _TUNE), _ending_trials():
-                _tuner(space, possible, folder, scratch, display).fit()
+        checker.check_devices(cluster)
+        check_any_can_run(trials)
+        _start_sweep(space, trials, pending, folder, display)
+        runnable = [trial for trial in pending if trial.skip_reason is None]
+        if runnable:
+            with patch.dict(os.environ, _TUNE_ENVIRONMENT), _ending_trials_on_interrupt():
+                _make_tuner(space, runnable, folder, scratch, display).fit()
 
 
-def _begin(space: Space, trials: list[Trial], open_ones: list[Trial], folder: SweepFolder, display: Display) -> None:
+def _start_sweep(
+    space: SearchSpace, trials: list[Trial], pending: list[Trial], folder: SweepFolder, display: Display
+) -> None:
+    """Claim the folder, record the skipped trials, and say what is about to run."""
     folder.start(shared_settings(trials, space))
-    skipped = [each for each in open_ones if each.problem is not None]
-    for each in skipped[:_LISTED_PROBLEMS]:
-        display.warn(f"{each.name} is skipped: {each.problem}")
-    if skipped:
-        rows = [
-            trial_rows(each.name, folder.path / each.name, each.settings, "skipped", each.problem) for each in skipped
-        ]
-        folder.tables.record(rows, space.swept)
+    skipped = [trial for trial in pending if trial.skip_reason is not None]
+    for trial in skipped[:_MAX_SKIP_WARNINGS]:
+        display.warn(f"{trial.name} is skipped: {trial.skip_reason}")
+    rows = []
+    for trial in skipped:
+        rows.append(trial_rows(trial.name, folder.path / trial.name, trial.settings, "skipped", trial.skip_reason))
+    if rows:
+        folder.tables.record(rows, space.swept_keys)
+
     counts = {
-        "to run": len(open_ones) - len(skipped),
-        "ended before": len(trials) - len(open_ones),
+        "to run": len(pending) - len(skipped),
+        "ended before": len(trials) - len(pending),
         "skipped": len(skipped),
     }
-    listed = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
-    display.say(f"Trials: {listed}. Writing to out={folder.path}")
+    summary = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
+    display.say(f"Trials: {summary}. Writing to out={folder.path}")
     display.status("Running the trials")
 
 
-def _tuner(space: Space, trials: list[Trial], folder: SweepFolder, scratch: str, display: Display) -> Any:
-    search = space.search
-    progress = SweepProgress(trials, space.swept, folder, search.scheduler and search.metric, display)
-    scheduler = Asha(search, folder.tables, trials) if search.scheduler else None
+def _make_tuner(space: SearchSpace, trials: list[Trial], folder: SweepFolder, scratch: str, display: Display) -> Any:
+    scheduler = None
+    stopping_metric = None
+    if space.search.scheduler:
+        scheduler = ResumableAsha(space.search, folder.tables, trials)
+        stopping_metric = space.search.metric
+    progress = SweepProgress(trials, space.swept_keys, folder, stopping_metric, display)
     return tune.Tuner(
-        trainable_for(_Listed({}, str(folder.path), trials=trials, keys=space.swept)),
+        make_trainable(_ListedTrials(base={}, out=str(folder.path), trials=trials, keys=space.swept_keys)),
         param_space={"trial": tune.grid_search(list(range(len(trials))))},
-        tune_config=tune.TuneConfig(scheduler=scheduler, max_concurrent_trials=search.parallel, reuse_actors=True),
+        tune_config=tune.TuneConfig(
+            scheduler=scheduler, max_concurrent_trials=space.search.parallel, reuse_actors=True
+        ),
         run_config=tune.RunConfig(storage_path=scratch, verbose=0, callbacks=[progress]),
     )
 
 
 @contextmanager
-def _ending_trials() -> Iterator[None]:
+def _ending_trials_on_interrupt() -> Iterator[None]:
     """Tune leaves its trials running after an interrupt. Removing their placement groups ends all their actors."""
-    before = trial_groups()
+    earlier_groups = trial_placement_groups()
     try:
         yield
     except KeyboardInterrupt:
-        for key in trial_groups().keys() - before.keys():
-            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
+        for group_id in trial_placement_groups().keys() - earlier_groups.keys():
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))
         raise
