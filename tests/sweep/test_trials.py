@@ -9,8 +9,8 @@ from ray import tune
 from typer.testing import CliRunner
 
 from raypipe.cli import app
-from raypipe.sweep.trials import list_trials
 from raypipe.sweep.space import read_search_space
+from raypipe.sweep.trials import list_trials
 from tests.commands import write_config
 
 BASE = {"model": "gpt2", "task": "causal_lm", "data.train": __file__}
@@ -60,7 +60,7 @@ def test_fixing_a_swept_key_chooses_among_the_same_trials():
 def test_a_trial_keeps_its_identity_when_a_key_moves_into_the_grid_or_the_devices_change():
     (before,) = trials_of({"alg": ["stale"]}, seed=1, stages=2)
     after = trials_of({"alg": ["stale"], "seed": [0, 1]}, stages=4)
-    assert [trial.settings_hash == before.settings_hash for each in after] == [False, True]
+    assert [trial.settings_hash == before.settings_hash for trial in after] == [False, True]
 
 
 @given(st.text())
@@ -102,4 +102,4 @@ def test_a_bad_sweep_exits_2_with_one_message_and_writes_nothing(
     assert result.exit_code == 2
     (message,) = [line for line in result.stderr.splitlines() if line.startswith("Error")]
     assert fix in message
-    assert sorted(trial.name for each in tmp_path.iterdir()) == ["s.yaml", "train.jsonl"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["s.yaml", "train.jsonl"]
