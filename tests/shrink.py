@@ -7,7 +7,8 @@ import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 VOCABULARY = 300
-_MOST_PARAMETERS = 30e6
+_MAX_PARAMETERS = 30e6
+# The new value of each config key that matches a pattern. If several match, the last one counts.
 _SIZES = {
     r"(?!type)(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"(\w+_)?(hidden_size|embedding_size|embedding_dim)|d_model|n_embd|dim|emb_dim|embed_dim": 32,
@@ -29,12 +30,13 @@ _SIZES = {
     r"num_mel_bins": 8,
     r"max_source_positions": 10,
 }
-_RANDOM = r"\w*(dropout|pdrop|drop_path|layerdrop|jitter|drop_rate|dropconnect)\w*"
-_NEEDED = r"vocab_size|head_dim|num_key_value_heads|\w*experts\w*"  # some defaults leave these open, and do not run
-_DECODER = {"is_decoder": True, "add_cross_attention": True}
-_TOKENS = {"pad": 0, "bos": 1, "eos": 2, "decoder_start": 1}
-# What is left as it was, in each attempt.
-_ATTEMPTS = [
+_DROPOUT_KEYS = r"\w*(dropout|pdrop|drop_path|layerdrop|jitter|drop_rate|dropconnect)\w*"
+# Some default configs leave these as None, and then do not run.
+_REQUIRED_KEYS = r"vocab_size|head_dim|num_key_value_heads|\w*experts\w*"
+_DECODER_SETTINGS = {"is_decoder": True, "add_cross_attention": True}
+_TOKEN_IDS = {"pad": 0, "bos": 1, "eos": 2, "decoder_start": 1}
+# For each attempt, a pattern for the keys that keep their default values.
+_KEPT_KEYS_BY_ATTEMPT = [
     "",
     "layer",
     "head",
@@ -45,44 +47,64 @@ _ATTEMPTS = [
 ]
 
 
-def tiny_models(model_class, kind, **changes):
-    """Some attempts at a small model. Which of them runs is for the caller to find out."""
-    for kept in _ATTEMPTS:
+def tiny_models(model_class, model_type, **changes):
+    """Yield several attempts at a small model. The caller has to find out which of them runs."""
+    config_class = CONFIG_MAPPING[model_type]
+    for kept_keys in _KEPT_KEYS_BY_ATTEMPT:
         with suppress(Exception):
-            config = CONFIG_MAPPING[kind](**_shrunk(CONFIG_MAPPING[kind](), kept) | changes)
+            config = config_class(**_shrink_settings(config_class(), kept_keys) | changes)
             with torch.device("meta"):
-                size = model_class._from_config(config).num_parameters()
-            if size <= _MOST_PARAMETERS:
-                torch.manual_seed(0)
-                model = model_class._from_config(config, dtype=torch.float32)
-                with torch.no_grad():  # fresh biases and norms are all zeros and ones, which would hide a mix-up
-                    for parameter in model.parameters():
-                        parameter.add_(torch.randn_like(parameter) * 0.02 if parameter.is_floating_point() else 0)
-                yield model
+                num_parameters = model_class._from_config(config).num_parameters()
+            if num_parameters <= _MAX_PARAMETERS:
+                yield _build_with_noise(model_class, config)
 
 
-def _shrunk(config, kept):
-    settings, layers = {}, getattr(config, "num_hidden_layers", None)
+def _build_with_noise(model_class, config):
+    torch.manual_seed(0)
+    model = model_class._from_config(config, dtype=torch.float32)
+    with torch.no_grad():  # fresh biases and norms are all zeros and ones, which would hide a mix-up
+        for parameter in model.parameters():
+            if parameter.is_floating_point():
+                parameter.add_(torch.randn_like(parameter) * 0.02)
+    return model
+
+
+def _shrink_settings(config, kept_keys):
+    """Return the settings that make `config` small and turn its dropout off."""
+    settings = {}
+    num_layers = getattr(config, "num_hidden_layers", None)
     for key, value in vars(config).items():
-        size = next((size for names, size in reversed(_SIZES.items()) if re.fullmatch(names, key)), None)
+        size = _find_size(key)
         if isinstance(value, PreTrainedConfig):
-            settings[key] = type(value)(**_shrunk(value, kept) | (_DECODER if key == "decoder" else {})).to_dict()
-        elif kept and re.search(kept, key) and "vocab" not in key:
+            inner_settings = _shrink_settings(value, kept_keys)
+            if key == "decoder":
+                inner_settings |= _DECODER_SETTINGS
+            settings[key] = type(value)(**inner_settings).to_dict()
+        elif kept_keys and re.search(kept_keys, key) and "vocab" not in key:
             continue
-        elif size is not None and (type(value) is int or (value is None and re.fullmatch(_NEEDED, key))):
+        elif size is not None and (type(value) is int or (value is None and re.fullmatch(_REQUIRED_KEYS, key))):
             settings[key] = size
-        elif isinstance(value, float) and re.fullmatch(_RANDOM, key):
+        elif isinstance(value, float) and re.fullmatch(_DROPOUT_KEYS, key):
             settings[key] = 0.0
-        elif key.removesuffix("_token_id") in _TOKENS:
-            settings[key] = _TOKENS[key.removesuffix("_token_id")]
+        elif key.removesuffix("_token_id") in _TOKEN_IDS:
+            settings[key] = _TOKEN_IDS[key.removesuffix("_token_id")]
         elif re.fullmatch(r"\w+_token_(id|index)", key) and type(value) is int:
             settings[key] = VOCABULARY - 1 - value % 20
-        elif key == "hidden_sizes" and value and "hidden" not in kept:
+        elif key == "hidden_sizes" and value and "hidden" not in kept_keys:
             settings[key] = [8 * (index + 1) for index in range(len(value))]
         elif key == "depths":
-            settings[key] = [min(each, 2) for each in value]
-        elif isinstance(value, list | tuple) and len(value) == layers and "layer" in key:
-            settings[key] = [value[0], next((each for each in value if each != value[0]), value[0])]
+            settings[key] = [min(depth, 2) for depth in value]
+        elif isinstance(value, list | tuple) and len(value) == num_layers and "layer" in key:
+            # Of a list with an entry for each layer, keep two entries that differ, if there are any.
+            different = [entry for entry in value if entry != value[0]] or value
+            settings[key] = [value[0], different[0]]
     if config.is_encoder_decoder:
-        settings["decoder_start_token_id"] = _TOKENS["decoder_start"]
+        settings["decoder_start_token_id"] = _TOKEN_IDS["decoder_start"]
     return settings
+
+
+def _find_size(key):
+    for pattern, size in reversed(_SIZES.items()):
+        if re.fullmatch(pattern, key):
+            return size
+    return None

@@ -28,7 +28,9 @@ MODEL_CLASSES = {
     "image": transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
     "speech": transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
 }
-ROWS = 3
+NUM_ROWS = 3
+# These are trained as plain modules, on inputs that need no processor.
+_PLAIN_MODULE_TASKS = ("image", "speech")
 
 
 @dataclass
@@ -43,89 +45,119 @@ class Case:
     """False if in training mode the model does not agree with itself when the rows are reversed."""
 
     @staticmethod
-    def build(task, kind, folder, **changes):
-        """None if no small model of this kind runs on its own."""
-        model_class = MODEL_CLASSES[task][transformers.CONFIG_MAPPING[kind]]
-        model_class = model_class[0] if isinstance(model_class, tuple) else model_class
-        for model in shrink.tiny_models(model_class, kind, **changes):
+    def build(task, model_type, folder, **changes):
+        """Save a tiny model in `folder`/model and return its case, or None if none runs in transformers alone."""
+        model_class = MODEL_CLASSES[task][transformers.CONFIG_MAPPING[model_type]]
+        if isinstance(model_class, tuple):
+            model_class = model_class[0]
+        for model in shrink.tiny_models(model_class, model_type, **changes):
             try:
-                rows = _rows(task, model.config)
-                _unsplit(task, model, rows, training=True)
-                model.save_pretrained(folder / "model")
-                load = partial(model_class.from_pretrained, folder / "model", dtype=torch.float32, use_kernels=False)
-                first, second = (_unsplit(task, load(), each, training=True) for each in (rows, rows[::-1]))
-                training = distance(first, second) < 2e-6
-                gradients = first if training else _unsplit(task, load(), rows, training=False)
+                case = Case._from_model(task, model, folder)
             except Exception:
                 continue
-            if gradients and all(each.isfinite().all() for each in gradients.values()):
-                return Case(task, folder, rows, gradients, training)
+            if case.gradients and all(gradient.isfinite().all() for gradient in case.gradients.values()):
+                return case
         return None
 
+    @staticmethod
+    def _from_model(task, model, folder):
+        rows = _make_rows(task, model.config)
+        _unsplit_gradients(task, model, rows, training=True)
+        model.save_pretrained(folder / "model")
+
+        load = partial(type(model).from_pretrained, folder / "model", dtype=torch.float32, use_kernels=False)
+        gradients = _unsplit_gradients(task, load(), rows, training=True)
+        reversed_gradients = _unsplit_gradients(task, load(), rows[::-1], training=True)
+        training = distance(gradients, reversed_gradients) < 2e-6
+        if not training:
+            gradients = _unsplit_gradients(task, load(), rows, training=False)
+        return Case(task, folder, rows, gradients, training)
+
     def job(self):
-        settings = {"model": str(self.folder / "model"), "task": self.task, "batch": ROWS, "steps": 1, "stages": 1}
-        settings |= {"optimizer": {"name": "sgd"}, "data.shuffle": False}
-        if self.task not in ("image", "speech"):
+        """Return a job that takes one step of SGD on the case's rows."""
+        settings = {
+            "model": str(self.folder / "model"),
+            "task": self.task,
+            "batch": NUM_ROWS,
+            "steps": 1,
+            "stages": 1,
+            "optimizer": {"name": "sgd"},
+            "data.shuffle": False,
+        }
+        if self.task not in _PLAIN_MODULE_TASKS:
             return job_of(settings | {"data.train": zoo.write_rows(self.folder / "rows.jsonl", self.rows)})
+
         config = load_config(settings, needs=None)
-        source, task = (
-            find_model(config.model, MODEL_CLASSES[self.task], self.task),
-            PlainModuleTask.of(_loss, self.rows[0]),
-        )
-        write_examples(self.folder / "rows.arrow", task.columns, task.examples(self.rows, "data"))
-        return Job(
-            config, source, examined(source, task, config)[1], task, ExampleTable.open(self.folder / "rows.arrow"), {}
-        )
+        source = find_model(config.model, MODEL_CLASSES[self.task], self.task)
+        task = PlainModuleTask.of(_mean_loss, self.rows[0])
+        examples_path = self.folder / "rows.arrow"
+        write_examples(examples_path, task.columns, task.examples(self.rows, "data"))
+        _, graph = examined(source, task, config)
+        return Job(config, source, graph, task, ExampleTable.open(examples_path), {})
 
     def split(self, job, plan):
-        """The gradients that the engine hands its optimizers."""
-        pipeline, gradients = LocalPipeline(), {}
+        """Run one step under `plan`, and return the gradients that the engine hands to its optimizers."""
+        gradients = {}
+
+        def record_gradients(weights, *_):
+            gradients.update(_copy_gradients(weights.items()))
+
+        pipeline = LocalPipeline()
         pipeline.load(job, plan, self.folder)
         for stage in pipeline.stages:
-            stage.model.train(self.training).train = lambda: None
-            stage.optimizer.step = lambda *_, trained=stage.trained: gradients.update(_gradients(trained.items()))
+            stage.model.train(self.training)
+            stage.model.train = lambda: None  # so that the stage leaves the mode as it is
+            stage.optimizer.step = partial(record_gradients, stage.trained)
         pipeline.run_on_stages(lambda stage: stage.train(range(1, 2)))
         return gradients
 
 
 def plan_of(job, cuts, placement, schedule="1f1b", agg=1):
+    """Return the plan that has these cuts, given as indices of units."""
     segments = job.graph.segments(cuts, placement)
     return Plan(segments, schedule, agg, job.graph.ties(segments))
 
 
-def distance(found, expected):
-    """The largest difference, as a share of the largest gradient where that is above 1."""
+def distance(actual, expected):
+    """Return the largest difference of two sets of gradients, relative to the largest gradient if that is above 1."""
     zero = torch.zeros(())
-    gaps = [(found.get(name, zero) - expected.get(name, zero)).abs().max() for name in {*found, *expected}]
-    return float(torch.stack(gaps).max() / max(1.0, *(each.abs().max() for each in expected.values())))
+    differences = []
+    for name in actual.keys() | expected.keys():
+        differences.append((actual.get(name, zero) - expected.get(name, zero)).abs().max())
+    magnitudes = [gradient.abs().max() for gradient in expected.values()]
+    return float(torch.stack(differences).max() / max(1.0, *magnitudes))
 
 
-def _rows(task, config):
+def _make_rows(task, config):
+    rng = np.random.default_rng(0)
     if task == "image":
         size = getattr(getattr(config, "vision_config", config), "image_size", 64)
-        images = np.random.default_rng(0).normal(size=(ROWS, 3, *np.broadcast_to(size, 2))).astype(np.float32)
+        images = rng.normal(size=(NUM_ROWS, 3, *np.broadcast_to(size, 2))).astype(np.float32)
         return [({"pixel_values": image}, index % 2) for index, image in enumerate(images)]
     if task == "speech":
-        sounds = np.random.default_rng(0).normal(size=(ROWS, 8, 20)).astype(np.float32)
-        texts = np.arange(3, 3 + ROWS * 6).reshape(ROWS, 6)
-        return [({"input_features": x, "decoder_input_ids": y[:-1]}, y[1:]) for x, y in zip(sounds, texts, strict=True)]
-    return sorted(zoo.task_rows(task, ROWS, shortest=9, longest=16), key=lambda row: -len(row["input_ids"]))
+        sounds = rng.normal(size=(NUM_ROWS, 8, 20)).astype(np.float32)
+        texts = np.arange(3, 3 + NUM_ROWS * 6).reshape(NUM_ROWS, 6)
+        rows = []
+        for sound, text in zip(sounds, texts, strict=True):
+            rows.append(({"input_features": sound, "decoder_input_ids": text[:-1]}, text[1:]))
+        return rows
+    return sorted(zoo.task_rows(task, NUM_ROWS, shortest=9, longest=16), key=lambda row: -len(row["input_ids"]))
 
 
-def _loss(output, targets):
+def _mean_loss(output, targets):
     return F.cross_entropy(output.logits.flatten(0, -2), targets.flatten())
 
 
-def _unsplit(task, model, rows, training):
+def _unsplit_gradients(task, model, rows, training):
     model.train(training).zero_grad()
-    if task in ("image", "speech"):
+    if task in _PLAIN_MODULE_TASKS:
         inputs, targets = torch.utils.data.default_collate(rows)
-        _loss(model(**inputs), targets).backward()
+        _mean_loss(model(**inputs), targets).backward()
     else:
         total, count = reference.summed_loss(model, rows, task)
         (total / count).backward()
-    return _gradients(model.named_parameters())
+    return _copy_gradients(model.named_parameters())
 
 
-def _gradients(named):
-    return {name: each.grad.clone() for name, each in named if each.grad is not None and each.numel()}
+def _copy_gradients(named_weights):
+    return {name: weight.grad.clone() for name, weight in named_weights if weight.grad is not None and weight.numel()}

@@ -1,4 +1,4 @@
-"""Try every architecture that the installed transformers can build small: `python -m tests.survey [KIND ...]`.
+"""Split every architecture that the installed transformers can build small: `python -m tests.survey [MODEL_TYPE ...]`.
 
 Without arguments it rewrites docs/architectures.md.
 """
@@ -13,8 +13,9 @@ import time
 import traceback
 import warnings
 from collections import Counter
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import NamedTuple
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
@@ -22,7 +23,7 @@ import torch
 import transformers
 
 from raypipe import ConfigError
-from raypipe.partition import block_halves
+from raypipe.partition import units
 from raypipe.planner.layout import check_layout
 from raypipe.preflight.split import verify_split
 from tests.harness import TOLERANCE
@@ -31,7 +32,8 @@ from tests.splitting import MODEL_CLASSES, Case, distance, plan_of
 TASKS = {"causal_lm": "Causal", "masked_lm": "Masked", "seq2seq": "Encoder-decoder", "image": "Image classification"}
 OUTCOMES = ("exact", "refused", "failed", "wrong")
 PAGE = Path(__file__).parents[1] / "docs/architectures.md"
-SECONDS = 300
+TIMEOUT_SECONDS = 300
+MEMORY_LIMIT_BYTES = 10 << 30
 
 INTRODUCTION = """# Architectures
 
@@ -50,88 +52,154 @@ reversed, as it does with randomness that no config key turns off or with ill-co
 """
 
 
-def examine(task, kind, pipe):
-    resource.setrlimit(resource.RLIMIT_DATA, (10 << 30, 10 << 30))
+class Finding(NamedTuple):
+    """What happened to one architecture."""
+
+    outcome: str
+    """One of `OUTCOMES`, or "not built"."""
+    note: str
+    """The number of possible cuts if it is exact, or else the reason why not."""
+
+
+class RunningCase(NamedTuple):
+    """An architecture that a child process is examining."""
+
+    task: str
+    model_type: str
+    receiver: Connection
+    sender: Connection
+    """Held open, so that the receiver does not report the end of the pipe as a message."""
+    deadline: float
+
+
+def examine(task, model_type, sender):
+    """Split one architecture and send findings. The last one that arrives counts, even if this process dies."""
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))
     with tempfile.TemporaryDirectory() as folder:
         os.environ["RAYPIPE_CACHE"] = folder
-        if (case := Case.build(task, kind, Path(folder))) is None:
+        case = Case.build(task, model_type, Path(folder))
+        if case is None:
             return
-        pipe.send(("failed", "it crashed or took too long"))
+        sender.send(Finding("failed", "it crashed or took too long"))
         try:
-            job = case.job()
-            cuts = job.graph.cut_points
-            plan = plan_of(job, cuts, [index % 3 for index in range(len(cuts) + 1)], "zero_bubble")
-            check_layout(job.config, job.graph, stages=2)
-            verify_split(job, plan)
-            gap = distance(case.split(job, plan), case.gradients)
-            pipe.send(("exact", f"{len(cuts)}") if gap <= TOLERANCE else ("wrong", f"off by {gap:.1e}"))
+            sender.send(compare_with_unsplit(case))
         except Exception as error:
             if os.environ.get("SURVEY_TRACEBACKS"):
                 traceback.print_exc()
+            outcome = "refused" if isinstance(error, ConfigError) else "failed"
             reason = " ".join(str(error).replace(f"model={folder}/model", "It").split())
-            pipe.send(("refused" if isinstance(error, ConfigError) else "failed", reason))
+            sender.send(Finding(outcome, reason))
+
+
+def compare_with_unsplit(case):
+    """Cut the model at every possible place, and return whether its gradients stay the same."""
+    job = case.job()
+    cuts = job.graph.cut_points
+    plan = plan_of(job, cuts, [index % 3 for index in range(len(cuts) + 1)], "zero_bubble")
+    check_layout(job.config, job.graph, stages=2)
+    verify_split(job, plan)
+    difference = distance(case.split(job, plan), case.gradients)
+    if difference <= TOLERANCE:
+        return Finding("exact", str(len(cuts)))
+    return Finding("wrong", f"off by {difference:.1e}")
 
 
 def survey(cases):
-    """Each in a process of its own, since some take all memory or never end."""
-    running, results, waiting = {}, {}, list(cases)
+    """Return the finding for each (task, model type). Each gets a process, since some take all memory or never end."""
+    waiting = list(cases)
+    running = {}
+    findings = {}
     while waiting or running:
         while waiting and len(running) < len(os.sched_getaffinity(0)):
-            case, (ours, theirs) = waiting.pop(0), multiprocessing.Pipe()
-            process = multiprocessing.get_context("fork").Process(target=examine, args=(*case, theirs))
+            task, model_type = waiting.pop(0)
+            receiver, sender = multiprocessing.Pipe()
+            process = multiprocessing.get_context("fork").Process(target=examine, args=(task, model_type, sender))
             process.start()
-            running[process] = case, ours, theirs, time.monotonic() + SECONDS
+            running[process] = RunningCase(task, model_type, receiver, sender, time.monotonic() + TIMEOUT_SECONDS)
+
         wait([process.sentinel for process in running], timeout=1)
-        for process, (case, pipe, _, deadline) in list(running.items()):
-            if not process.is_alive() or time.monotonic() > deadline:
-                process.kill()
-                results[case] = "not built", ""
-                while pipe.poll():
-                    results[case] = pipe.recv()
-                del running[process]
-                print(*case, *results[case], flush=True)
-    return dict(sorted(results.items()))
+        for process, case in list(running.items()):
+            if process.is_alive() and time.monotonic() <= case.deadline:
+                continue
+            process.kill()
+            del running[process]
+            finding = Finding("not built", "")
+            while case.receiver.poll():
+                finding = case.receiver.recv()
+            findings[case.task, case.model_type] = finding
+            print(case.task, case.model_type, finding.outcome, finding.note, flush=True)
+    return dict(sorted(findings.items()))
 
 
-def page(results):
-    lines = [INTRODUCTION.format(transformers=transformers.__version__, torch=torch.__version__.partition("+")[0])]
-    lines += ["| Family | Built | Exact | Refused | Failed | Wrong | Not built |\n", "| --- " * 7 + "|\n"]
-    for task, title in {**TASKS, None: "All"}.items():
-        counts = Counter(outcome for (each, _), (outcome, _) in results.items() if task in (each, None))
-        cells = [title, sum(counts[each] for each in OUTCOMES), *(counts[each] for each in (*OUTCOMES, "not built"))]
-        lines.append(f"| {' | '.join(map(str, cells))} |\n")
-    lines += ["\n## Not exact\n\n| Family | Architecture | Outcome | Message |\n", "| --- " * 4 + "|\n"]
-    for (task, kind), (outcome, reason) in results.items():
-        if outcome in OUTCOMES[1:]:
-            lines.append(f"| {TASKS[task]} | `{kind}` | {outcome} | {reason.replace('|', '/')} |\n")
-    for outcome, heading in (("exact", "Exact, with the number of possible cuts"), ("not built", "Not built")):
-        lines.append(f"\n## {heading}\n")
-        for task, title in TASKS.items():
-            found = [
-                f"{kind} {note}".strip()
-                for (each, kind), (was, note) in results.items()
-                if (each, was) == (task, outcome)
-            ]
-            lines.append(f"\n**{title}:** {', '.join(found) or 'none'}.\n")
-    return "".join(lines)
+def format_page(findings):
+    """Return the text of docs/architectures.md."""
+    lines = format_counts(findings)
+    lines += ["", "## Not exact", "", *format_header(["Family", "Architecture", "Outcome", "Message"])]
+    for (task, model_type), finding in findings.items():
+        if finding.outcome in ("refused", "failed", "wrong"):
+            lines.append(format_row([TASKS[task], f"`{model_type}`", finding.outcome, finding.note.replace("|", "/")]))
+    lines += ["", "## Exact, with the number of possible cuts", *format_names(findings, "exact")]
+    lines += ["", "## Not built", *format_names(findings, "not built")]
+
+    torch_version = torch.__version__.partition("+")[0]
+    return INTRODUCTION.format(transformers=transformers.__version__, torch=torch_version) + "\n".join(lines) + "\n"
 
 
-def main(kinds):
+def format_counts(findings):
+    """Return the lines of a table that counts the outcomes in each family."""
+    counts_by_title = {title: Counter() for title in (*TASKS.values(), "All")}
+    for (task, _), finding in findings.items():
+        counts_by_title[TASKS[task]][finding.outcome] += 1
+        counts_by_title["All"][finding.outcome] += 1
+
+    lines = format_header(["Family", "Built", "Exact", "Refused", "Failed", "Wrong", "Not built"])
+    for title, counts in counts_by_title.items():
+        built = [counts[outcome] for outcome in OUTCOMES]
+        lines.append(format_row([title, sum(built), *built, counts["not built"]]))
+    return lines
+
+
+def format_names(findings, outcome):
+    """Return the lines of a paragraph for each family, naming its architectures that had this outcome."""
+    names_by_task = {task: [] for task in TASKS}
+    for (task, model_type), finding in findings.items():
+        if finding.outcome == outcome:
+            names_by_task[task].append(f"{model_type} {finding.note}".strip())
+
+    lines = []
+    for task, names in names_by_task.items():
+        lines += ["", f"**{TASKS[task]}:** {', '.join(names) or 'none'}."]
+    return lines
+
+
+def format_header(titles):
+    return [format_row(titles), format_row(["---"] * len(titles))]
+
+
+def format_row(cells):
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def main(model_types):
+    """Survey these model types, or all. Return whether any failed or was wrong."""
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    block_halves.MIN_PARAMETERS = 0
+    units.MIN_PARAMETERS_TO_HALVE = 0
     with tempfile.TemporaryDirectory() as folder:  # what this imports, the forked processes need not
         os.environ["RAYPIPE_CACHE"] = folder
         Case.build("causal_lm", "llama", Path(folder)).job()
-    cases = [
-        (task, kind) for task in TASKS for kind in MODEL_CLASSES[task]._model_mapping if not kinds or kind in kinds
-    ]
-    results = survey(cases)
-    if not kinds:
-        PAGE.write_text(page(results))
-    return any(outcome in ("failed", "wrong") for outcome, _ in results.values())
+
+    cases = []
+    for task in TASKS:
+        for model_type in MODEL_CLASSES[task]._model_mapping:
+            if not model_types or model_type in model_types:
+                cases.append((task, model_type))
+    findings = survey(cases)
+    if not model_types:
+        PAGE.write_text(format_page(findings))
+    return any(finding.outcome in ("failed", "wrong") for finding in findings.values())
 
 
 if __name__ == "__main__":

@@ -1,1 +1,6 @@
-"""Cutting an unmodified Hugging Face model into segments, and loading and saving a stage's share of it."""
+"""Loading a stage's part of a model, and making it ready to train.
+
+Read loading.py first: it loads some of a model's weights from a `ModelSource` (hub.py or plain_module.py), and leaves
+ghosts for the rest. trainable.py and lora.py decide what is trained. patches.py lists, in order, every change that is
+made to a loaded model.
+"""

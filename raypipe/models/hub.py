@@ -1,9 +1,10 @@
-"""A Hugging Face model, in a folder or on the hub."""
+"""A Hugging Face model, in a folder or on the hub, as a `ModelSource`."""
 
 import copy
 import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,114 +17,170 @@ from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint, sampled_digest
 from raypipe.io.manifest import FileManifest
 from raypipe.messages import first_line
-from raypipe.models import position_interpolation, transformers_internals
+from raypipe.models.position_interpolation import can_interpolate, interpolate_into, is_position_embedding
+from raypipe.models.transformers_internals import initialize_weights, load_partially, to_checkpoint_layout
 from raypipe.ops.randomness import derive_seed
 
-# Kernels from the hub would be code fetched at run time, with numbers of its own.
-_OPTIONS = {"dtype": torch.float32, "use_kernels": False}
-_WEIGHT_FILES = [
-    f"{name}{index}" for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")
-]
+# A checkpoint has one of these files: its weights, or the index of their shards.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# The files that hold the weights match the first of these that matches anything.
 _WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")
+_MAX_POSITIONS_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
 
 @dataclass(frozen=True)
 class HubSource:
+    """A model that `from_pretrained` can load. `find_model` makes one, and tasks adapt its config."""
+
     name: str
-    """The hub id or the absolute folder."""
+    """The hub id, or the absolute path of the folder."""
     config: Any
+    """The model's transformers config."""
     model_class: Any
+    """The transformers class that has the head for the task."""
     manifest: FileManifest | None = None
+    """The files that the stages read, once `pin_files` has fixed them."""
     weightless: bool = False
-    """Build it from the config alone, which is enough to plan."""
+    """Whether to build the model from its config alone, which is enough to plan."""
     has_task_head: bool = False
-    """Whether what lies outside its base model is made for the task, and may change its size."""
-    origin: "HubSource | None" = None
-    """The model as it is saved, if this one takes pictures of another size."""
+    """Whether what lies outside the base model is made for the task, and so may differ in size from the checkpoint."""
+    before_resizing: "HubSource | None" = None
+    """The model as it is saved, if this one takes images of another size."""
 
     @property
     def identity(self) -> Any:
+        """Plain data that changes whenever the model's structure does."""
         return self.model_class.__name__, self.config.to_json_string(use_diff=False), transformers.__version__
 
     @property
     def is_as_saved(self) -> bool:
-        """Whether its checkpoint was saved from this class, and so has its head."""
+        """Whether the checkpoint was saved from `model_class`, and so has that class's head."""
         return self.model_class.__name__ in (self.config.architectures or ())
 
+    @property
+    def vocabulary(self) -> int:
+        """The number of tokens that the model knows."""
+        return int(self.config.get_text_config().vocab_size)
+
+    @property
+    def positions(self) -> int | None:
+        """The number of positions in the model's config, or None if it sets no limit."""
+        text_config = self.config.get_text_config()
+        for key in _MAX_POSITIONS_KEYS:
+            limit = getattr(text_config, key, None)
+            if isinstance(limit, int) and limit > 0:
+                return limit
+        return None
+
+    def usable_positions(self, model: nn.Module) -> int | None:
+        """Return the length of the longest sequence that `model` takes, or None if it has no limit.
+
+        RoBERTa and its relatives lose a few positions, since they start counting after the padding token's id.
+        """
+        if self.positions is None:
+            return None
+        offsets = []
+        for name, module in model.named_modules():
+            if name.endswith("embeddings.position_embeddings"):
+                padding_idx = getattr(module, "padding_idx", None)
+                if padding_idx is not None:
+                    offsets.append(padding_idx + 1)
+        return self.positions - max(offsets, default=0)
+
     def with_settings(self, **changes: Any) -> "HubSource":
+        """Return a copy of this source with some attributes of its transformers config changed."""
         config = copy.deepcopy(self.config)
         for key, value in changes.items():
             setattr(config, key, value)
         return replace(self, config=config)
 
     def with_labels(self, names: Iterable[str]) -> "HubSource":
-        by_index = dict(enumerate(names))
-        return self.with_settings(id2label=by_index, label2id={name: index for index, name in by_index.items()})
+        """Return a copy of this source that has these classes, in this order."""
+        id2label = dict(enumerate(names))
+        label2id = {name: index for index, name in id2label.items()}
+        return self.with_settings(id2label=id2label, label2id=label2id)
 
     def for_image_size(self, size: int) -> "HubSource | None":
-        """With its position embeddings stretched to fit. None if other weights depend on the size too."""
+        """Return a copy of this source that interpolates its position embeddings to fit images of this size.
+
+        Returns None if that is not possible, as when other weights depend on the size too.
+        """
+        if not hasattr(self.config, "image_size"):
+            return None
         resized = self.with_settings(image_size=size)
-        fits = hasattr(self.config, "image_size") and position_interpolation.is_possible(
-            self.model_class, self.config, resized.config
-        )
-        return replace(resized, origin=self) if fits else None
+        if not can_interpolate(self.model_class, self.config, resized.config):
+            return None
+        return replace(resized, before_resizing=self)
+
+    @property
+    def location(self) -> str:
+        """The hub id or the folder from which this machine loads the model."""
+        if self.manifest is None:
+            return self.name
+        return str(self.manifest.local_folder)
 
     @property
     def weights_at_hand(self) -> bool:
+        """Whether the weights are in the model's folder or in the hub's cache, so that nothing need be downloaded."""
         if os.path.isdir(self.name):
             return any(Path(self.name, file).exists() for file in _WEIGHT_FILES)
         return any(isinstance(try_to_load_from_cache(self.name, file), str) for file in _WEIGHT_FILES)
 
     def content(self) -> str:
-        """Changes with the weights. They must have been downloaded."""
+        """Return a fingerprint of the weights, which must have been downloaded. run.json stores it."""
         folder = Path(self.location)
         files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
         return fingerprint([sampled_digest(path) for path in files])
 
-    @property
-    def vocabulary(self) -> int:
-        return int(self.config.get_text_config().vocab_size)
-
-    @property
-    def positions(self) -> int | None:
-        """The longest row that the model takes, if it has a limit."""
-        text = self.config.get_text_config()
-        limits = (
-            getattr(text, key, None) for key in ("max_position_embeddings", "max_target_positions", "max_seq_len")
-        )
-        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
-
-    def usable_positions(self, model: nn.Module) -> int | None:
-        """RoBERTa and its kin count positions from behind the padding token's id."""
-        tables = (each for name, each in model.named_modules() if name.endswith("embeddings.position_embeddings"))
-        unused = max(
-            (each.padding_idx + 1 for each in tables if getattr(each, "padding_idx", None) is not None), default=0
-        )
-        return self.positions and self.positions - unused
-
-    @property
-    def location(self) -> str:
-        """Where this machine loads it from."""
-        return self.name if self.manifest is None else str(self.manifest.local_folder)
-
     def pinned(self) -> "HubSource":
-        """Call this once the weights are downloaded. Stages then read that very copy, and don't ask the hub again."""
-        is_local = os.path.isdir(self.name)
-        config = (
-            os.path.join(self.name, "config.json") if is_local else try_to_load_from_cache(self.name, "config.json")
-        )
-        if not isinstance(config, str):
-            return self
-        folder = Path(config).parent
-        weights = next(filter(None, ([*folder.glob(each)] for each in _WEIGHT_PATTERNS)), [])
-        files = [*weights, *folder.glob("*config.json"), *folder.glob("*.index.json")]
-        return replace(self, manifest=FileManifest.of(folder, (each.name for each in files if each.is_file())))
+        """Return a copy of this source whose stages read this machine's files, and don't ask the hub again.
+
+        Call this once the weights are downloaded.
+        """
+        if os.path.isdir(self.name):
+            folder = Path(self.name)
+        else:
+            config_path = try_to_load_from_cache(self.name, "config.json")
+            if not isinstance(config_path, str):
+                return self
+            folder = Path(config_path).parent
+        paths = [*_find_weight_files(folder), *folder.glob("*config.json"), *folder.glob("*.index.json")]
+        file_names = [path.name for path in paths if path.is_file()]
+        return replace(self, manifest=FileManifest.of(folder, file_names))
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
-        options = _OPTIONS | {"config": copy.deepcopy(self.config), "ignore_mismatched_sizes": self.has_task_head}
+        """Return the model with the `wanted` parameters, and the names of the weights that were drawn from `seed`."""
+        model, missing = self._read_checkpoint(wanted)
+        for module in model.modules():
+            # An old config can ask for gradient checkpointing. The `recompute` setting does that job here.
+            if vars(module).get("gradient_checkpointing"):
+                vars(module)["gradient_checkpointing"] = False
+        for parameter in model.parameters():
+            # This is how transformers leaves the parameters that it has read, even if the model built them frozen.
+            parameter.requires_grad_(parameter.is_floating_point())
+
+        interpolated = self._interpolate_position_embeddings(model, missing, seed)
+        missing = [name for name in missing if name not in interpolated]
+        initialize_weights(model, missing, partial(derive_seed, seed, "initialize"))
+        return model, missing
+
+    def _read_checkpoint(self, wanted: Collection[str] | None) -> tuple[nn.Module, list[str]]:
         try:
-            location = None if self.weightless else self.location
-            model, missing = transformers_internals.load_only(self.model_class, location, wanted, **options)
+            return load_partially(
+                self.model_class,
+                None if self.weightless else self.location,
+                wanted,
+                config=copy.deepcopy(self.config),
+                dtype=torch.float32,
+                ignore_mismatched_sizes=self.has_task_head,
+                # Kernels from the hub would be code fetched at run time, with numbers of its own.
+                use_kernels=False,
+            )
         except MemoryError:
             raise
         except Exception as error:
@@ -131,61 +188,89 @@ class HubSource:
                 f"The weights of model={self.name} can't be loaded: {first_line(error)}. "
                 "Check that they are complete and match config.json."
             ) from error
-        for module in model.modules():
-            if vars(module).get("gradient_checkpointing"):  # an old config can ask for it; `recompute` does its job
-                vars(module)["gradient_checkpointing"] = False
-        for parameter in model.parameters():  # as transformers leaves those that it has read, even if built frozen
-            parameter.requires_grad_(parameter.is_floating_point())
-        if self.origin is not None and (grids := [key for key in missing if position_interpolation.is_grid(key)]):
-            saved, absent = replace(self.origin, manifest=self.manifest, weightless=self.weightless).load(grids, seed)
-            for key in set(grids) - set(absent):
-                position_interpolation.fill(model.get_parameter(key), saved.get_parameter(key))
-                missing.remove(key)
-        transformers_internals.initialize(model, missing, lambda module: derive_seed(seed, "initialize", module))
-        return model, missing
+
+    def _interpolate_position_embeddings(self, model: nn.Module, missing: list[str], seed: int) -> set[str]:
+        """Fill the `missing` position embeddings from those saved for another image size, and return their names."""
+        names = [name for name in missing if is_position_embedding(name)]
+        if self.before_resizing is None or not names:
+            return set()
+        saved_source = replace(self.before_resizing, manifest=self.manifest, weightless=self.weightless)
+        saved_model, not_saved = saved_source.load(names, seed)
+        interpolated = set(names) - set(not_saved)
+        for name in interpolated:
+            interpolate_into(model.get_parameter(name), saved_model.get_parameter(name))
+        return interpolated
 
     def heads(self, model: Any) -> list[str]:
+        """Return the names of the modules that belong to the task and not to the pretrained model."""
         if not self.has_task_head:
             return []
-        # The checkpoint of a masked language model has no pooler.
-        pooler = getattr(model.base_model, "pooler", None)
-        modules = [*model.named_children(), (f"{model.base_model_prefix}.pooler", pooler)]
-        return [
-            name
-            for name, module in modules
-            if isinstance(module, nn.Module) and module is not model.base_model and [*module.parameters()]
-        ]
+        candidates = dict(model.named_children())
+        # The pooler counts as a head, because the checkpoint of a masked language model has none.
+        candidates[f"{model.base_model_prefix}.pooler"] = getattr(model.base_model, "pooler", None)
+        names = []
+        for name, module in candidates.items():
+            if isinstance(module, nn.Module) and module is not model.base_model and list(module.parameters()):
+                names.append(name)
+        return names
 
     def as_saved(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return transformers_internals.as_saved(model, tensors)
+        """Return `tensors` as `save_pretrained` would write them."""
+        return to_checkpoint_layout(model, tensors)
 
     def write_configs(self, skeleton: Any, folder: Path) -> None:
+        """Write config.json to `folder`, and generation_config.json if the model can generate."""
         config = copy.deepcopy(skeleton.config)
         config.architectures = [type(skeleton).__name__]
         config.save_pretrained(folder)
         if skeleton.can_generate():
-            # Not `save_pretrained`, which refuses settings that it merely warned of when loading them.
+            # `save_pretrained` would refuse settings that transformers merely warned of when it loaded them.
             skeleton.generation_config.to_json_file(folder / "generation_config.json")
 
     def tokenizer(self) -> Any | None:
-        """The model's tokenizer, or None if it comes without one."""
+        """Load the model's tokenizer, or return None if it comes without one."""
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
-        except Exception:  # each kind of tokenizer fails in its own way when its files are absent
+        except Exception:  # each class of tokenizer fails in its own way when its files are absent
             return None
-        # Without files, some kinds come up with nothing but their special tokens.
-        return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+        # Without their files, some classes load with nothing but their special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            return None
+        return tokenizer
 
 
 def find_model(name: str, classes: Any, task: str, others: Mapping[str, Any] | None = None) -> HubSource:
-    """`classes` is the mapping of transformers from a config's type to the model class for `task`.
+    """Read a model's config and return its source, or raise `ConfigError` if it can't be trained on this task.
 
-    `others` has the same for other tasks, to suggest them.
+    Args:
+        name: A hub id or a folder.
+        classes: The mapping of transformers from a config's type to the model class for the task.
+        task: The name of the task, for messages.
+        others: The same mappings for other tasks, by name, so that an error can suggest them.
     """
+    config = _load_model_config(name)
+    if type(config) not in classes:
+        suitable_tasks = [other for other, mapping in (others or {}).items() if type(config) in mapping]
+        fix = "Choose another model"
+        if suitable_tasks:
+            fix += ", or task=" + " or ".join(suitable_tasks)
+        raise ConfigError(
+            f"model={name} is a {config.model_type} model, which transformers does not offer for task={task}. {fix}."
+        )
+    if getattr(config, "quantization_config", None):
+        raise ConfigError(f"model={name} is quantized, so its weights can't be trained. Name the unquantized model.")
+
+    model_class = classes[type(config)]
+    if isinstance(model_class, tuple):
+        model_class = model_class[0]
+    return HubSource(name, config, model_class)
+
+
+def _load_model_config(name: str) -> Any:
     if os.path.isdir(name) and not Path(name, "config.json").is_file():
         raise ConfigError(f"model={name} has no config.json. Name a folder written by save_pretrained, or a hub id.")
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         if os.path.isdir(name) or not isinstance(error, OSError):
             raise ConfigError(
@@ -196,13 +281,11 @@ def find_model(name: str, classes: Any, task: str, others: Mapping[str, Any] | N
             f"model={name} is not a folder, and was not found on the Hugging Face hub or in its cache. Check the "
             "spelling and the network; for a private or gated model, run `hf auth login`."
         ) from None
-    if type(config) not in classes:
-        suited = [other for other, mapping in (others or {}).items() if type(config) in mapping]
-        raise ConfigError(
-            f"model={name} is a {config.model_type} model, which transformers does not offer for task={task}. "
-            f"Choose another model{', or task=' * bool(suited)}{' or '.join(suited)}."
-        )
-    if getattr(config, "quantization_config", None):
-        raise ConfigError(f"model={name} is quantized, so its weights can't be trained. Name the unquantized model.")
-    found = classes[type(config)]
-    return HubSource(name, config, found[0] if isinstance(found, tuple) else found)
+
+
+def _find_weight_files(folder: Path) -> list[Path]:
+    for pattern in _WEIGHT_PATTERNS:
+        paths = list(folder.glob(pattern))
+        if paths:
+            return paths
+    return []

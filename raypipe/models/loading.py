@@ -1,13 +1,15 @@
 """Loading a model with only some of its weights. Every other parameter is a ghost."""
 
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from raypipe.config import Config
+from raypipe.io.manifest import FileManifest
 from raypipe.models import lora
-from raypipe.models.source import ModelSource
 from raypipe.models.trainable import select_trainable, weight_specs
 from raypipe.ops.randomness import derive_seed, isolated_rng
 from raypipe.partition.ghost import Ghost
@@ -16,65 +18,123 @@ from raypipe.partition.graph import WeightSpec
 CPU = torch.device("cpu")
 
 
+class ModelSource(Protocol):
+    """Where a model comes from: `HubSource` for a Hugging Face model, or `ModuleSource` for any `nn.Module`.
+
+    A source holds no weights, so the driver can send it to every stage.
+    """
+
+    @property
+    def name(self) -> str:
+        """The name of the model, for messages."""
+
+    @property
+    def identity(self) -> Any:
+        """Plain data that changes whenever the model's structure does, for use in fingerprints."""
+
+    @property
+    def manifest(self) -> FileManifest | None:
+        """The files that the stages read, if those are known."""
+
+    def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
+        """Return the model, and the names of the weights that the checkpoint lacks, which are drawn from `seed`.
+
+        The model has its buffers and at least the `wanted` parameters. The others may be on the meta device. With
+        `wanted=None`, it only needs to be tied as it will be in training.
+        """
+
+    def heads(self, model: nn.Module) -> list[str]:
+        """Return the names of the modules that belong to the task and not to the pretrained model."""
+
+    def as_saved(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return `tensors` as they go into the exported files. Tied weights are given under all their names."""
+
+    def write_configs(self, skeleton: nn.Module, folder: Path) -> None:
+        """Write everything but the weights to the exported `folder`."""
+
+
 def load_skeleton(
     source: ModelSource, config: Config, device: torch.device = CPU
 ) -> tuple[nn.Module, dict[str, WeightSpec]]:
-    """The model with no weights at all, tied as its checkpoint ties it, and the description of its weights."""
-    with isolated_rng():
-        model, _ = source.load(None, config.seed)
-        select_trainable(model, config, source.heads(model))
+    """Return the model with only ghosts for parameters, tied as its checkpoint ties it, and the specs of those."""
+    model, _ = _load_and_select_trainable(source, config, wanted=None)
     weights = weight_specs(model, config)
     set_weights(model, weights, lambda name, _: as_ghost(model.get_parameter(name), device))
-    return _with_buffers_on(model.train(), device), weights
+    model.train()
+    _copy_buffers_to(model, device)
+    return model, weights
 
 
 def load_stage_weights(
-    source: ModelSource, config: Config, weights: Mapping[str, WeightSpec], own: Collection[str], device: torch.device
+    source: ModelSource, config: Config, weights: Mapping[str, WeightSpec], names: Collection[str], device: torch.device
 ) -> tuple[nn.Module, list[str]]:
-    """The model with the parameters `own` on `device`. Also returns those of them that the checkpoint lacks."""
-    stored = {lora.base_name(alias) for name in own for alias in weights[name].names if not lora.is_adapter(alias)}
-    with isolated_rng():
-        model, missing = source.load(stored, config.seed)
-        select_trainable(model, config, source.heads(model))
+    """Return the model with the parameters `names` on `device`, and those of them that the checkpoint lacks.
 
-    def make(name: str, weight: WeightSpec) -> Tensor:
-        if name not in own:
+    `weights` describes all the model's parameters. Those that are not in `names` become ghosts.
+    """
+    checkpoint_names = set()
+    for name in names:
+        for alias in weights[name].names:
+            if not lora.is_adapter(alias):
+                checkpoint_names.add(lora.base_name(alias))
+    model, missing = _load_and_select_trainable(source, config, wanted=checkpoint_names)
+
+    def make_parameter(name: str, weight: WeightSpec) -> Tensor:
+        if name not in names:
             return as_ghost(weight, device)
         if lora.is_adapter(name):
-            return nn.Parameter(torch.zeros(weight.shape), weight.trained)
-        # A copy even on the CPU, where the loaded tensor is a mapping of the checkpoint file.
-        return nn.Parameter(model.get_parameter(name).detach().to(device, weight.dtype, copy=True), weight.trained)
+            return nn.Parameter(torch.zeros(weight.shape), requires_grad=weight.trained)
+        # This copies even on the CPU, where the loaded tensor is a memory map of the checkpoint file.
+        values = model.get_parameter(name).detach().to(device, weight.dtype, copy=True)
+        return nn.Parameter(values, requires_grad=weight.trained)
 
-    set_weights(model, weights, make)
-    _initialize_adapters(model, own, config.seed, device)
-    return _with_buffers_on(model.train(), device), sorted({*missing} & {*map(lora.base_name, own)})
+    set_weights(model, weights, make_parameter)
+    _initialize_adapters(model, names, config.seed, device)
+    model.train()
+    _copy_buffers_to(model, device)
+    base_names = {lora.base_name(name) for name in names}
+    return model, sorted(base_names.intersection(missing))
 
 
 def set_weights(model: nn.Module, weights: Mapping[str, WeightSpec], make: Callable[[str, WeightSpec], Tensor]) -> None:
-    """Put `make(name, weight)` in the place of each of `weights`, keeping ties."""
+    """Put the parameter `make(name, weight)` in the place of each of `weights`. Tied weights stay tied."""
     for name, weight in weights.items():
         parameter = make(name, weight)
         for alias in weight.names:
-            module, _, leaf = alias.rpartition(".")
-            setattr(model.get_submodule(module), leaf, parameter)
+            module_name, _, attribute = alias.rpartition(".")
+            setattr(model.get_submodule(module_name), attribute, parameter)
 
 
 def as_ghost(like: Tensor | WeightSpec, device: torch.device) -> Tensor:
+    """Return a frozen parameter with the shape and dtype of `like`, and no data."""
     return nn.Parameter(Ghost(like.shape, like.dtype, device), requires_grad=False)
 
 
-def _initialize_adapters(model: nn.Module, own: Collection[str], seed: int, device: torch.device) -> None:
-    """On the CPU and from a seed for each layer, so that neither the device nor the cuts matter."""
-    adapters = [name for name in own if lora.is_adapter(name)]
-    for path in sorted({name.partition(".lora_")[0] for name in adapters}):
-        with isolated_rng(derive_seed(seed, "adapter", path)):
-            lora.initialize(model.get_submodule(path))
-    for parameter in map(model.get_parameter, adapters):
+def _load_and_select_trainable(
+    source: ModelSource, config: Config, wanted: Collection[str] | None
+) -> tuple[nn.Module, list[str]]:
+    with isolated_rng():
+        model, missing = source.load(wanted, config.seed)
+        select_trainable(model, config, source.heads(model))
+    return model, missing
+
+
+def _initialize_adapters(model: nn.Module, names: Collection[str], seed: int, device: torch.device) -> None:
+    """Draw the adapters among `names`, and move them to `device`.
+
+    Each layer is drawn on the CPU and from its own seed, so that neither the device nor the cuts change the values.
+    """
+    adapter_names = [name for name in names if lora.is_adapter(name)]
+    layer_names = {name.partition(".lora_")[0] for name in adapter_names}
+    for layer_name in sorted(layer_names):
+        with isolated_rng(derive_seed(seed, "adapter", layer_name)):
+            lora.initialize_adapter(model.get_submodule(layer_name))
+    for name in adapter_names:
+        parameter = model.get_parameter(name)
         parameter.data = parameter.data.to(device)
 
 
-def _with_buffers_on(model: nn.Module, device: torch.device) -> nn.Module:
+def _copy_buffers_to(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             setattr(module, name, buffer.to(device, copy=True))
-    return model

@@ -12,78 +12,95 @@ from raypipe.errors import ConfigError
 from raypipe.messages import first_line
 from raypipe.ops.layers import is_linear
 
-_ADAPTER = "default"
-_SAVED_PREFIX = "base_model.model."
+_ADAPTER_NAME = "default"
+_ADAPTER_FILE_PREFIX = "base_model.model."
 
 
-def add_adapters(model: Any, settings: LoraConfig, whole: list[str]) -> None:
-    """Add adapters on the meta device, and freeze all else but the modules `whole`."""
-    import peft  # slow, and most runs do without
+def add_adapters(model: Any, settings: LoraConfig, modules_to_save: list[str]) -> None:
+    """Add adapters on the meta device, and freeze everything else but `modules_to_save`, which get no adapters."""
+    import peft  # slow to import, and most runs do without it
 
-    names = sorted({name.rpartition(".")[2] for name, module in model.named_modules() if is_linear(module)})
-    config = peft.LoraConfig(
+    excluded_pattern = None
+    if modules_to_save:
+        alternatives = "|".join(map(re.escape, modules_to_save))
+        excluded_pattern = rf"({alternatives})(\..*)?"
+    peft_config = peft.LoraConfig(
         r=settings.r,
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,
         target_modules=settings.targets,
-        exclude_modules=rf"({'|'.join(map(re.escape, whole))})(\..*)?" if whole else None,
+        exclude_modules=excluded_pattern,
     )
-    modules = [f".{name}" for name, _ in model.named_modules()]
-    for target in () if settings.targets == "all-linear" else settings.targets:
-        if not any(name.endswith(f".{target}") for name in modules):
-            raise ConfigError(
-                f"lora.targets: the model has no layer {target}. Its linear layers are: {', '.join(names)}."
-            )
+
+    linear_names = {name.rpartition(".")[2] for name, module in model.named_modules() if is_linear(module)}
+    possible_targets = ", ".join(sorted(linear_names))
+    if settings.targets != "all-linear":
+        for target in settings.targets:
+            if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
+                raise ConfigError(
+                    f"lora.targets: the model has no layer {target}. Its linear layers are: {possible_targets}."
+                )
     try:
-        peft.inject_adapter_in_model(config, model, _ADAPTER, low_cpu_mem_usage=True)
+        peft.inject_adapter_in_model(peft_config, model, _ADAPTER_NAME, low_cpu_mem_usage=True)
     except (ValueError, TypeError) as error:
         raise ConfigError(
             f"lora can't be added to this model: {first_line(error):.200}. "
-            f"Set lora.targets to some of: {', '.join(names)}."
+            f"Set lora.targets to some of: {possible_targets}."
         ) from None
+
     for name, parameter in model.named_parameters():
         if is_adapter(name):
             parameter.data = parameter.data.float()
-    for name in whole:
+    for name in modules_to_save:
         model.get_submodule(name).requires_grad_(True)
 
 
+def initialize_adapter(layer: Any) -> None:
+    """Draw the adapter of one layer as peft does by default."""
+    layer.reset_lora_parameters(_ADAPTER_NAME, True)
+
+
 def is_adapter(name: str) -> bool:
+    """Return whether the parameter with this name belongs to an adapter."""
     return ".lora_" in name
 
 
 def base_name(name: str) -> str:
-    """The name that a weight had before the adapters were added."""
+    """Return the name that a weight had before the adapters were added."""
     return re.sub(r"\.base_layer(?=\.)", "", name)
 
 
-def adapted_layers(model: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
-
-
-def initialize(layer: Any) -> None:
-    layer.reset_lora_parameters(_ADAPTER, True)
+def saved_name(name: str) -> str:
+    """Return the key under which peft's adapter file holds a trained weight."""
+    return _ADAPTER_FILE_PREFIX + re.sub(rf"(\.lora_\w+)\.{_ADAPTER_NAME}", r"\1", name)
 
 
 @torch.no_grad()
 def merge_adapters(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A stage's `tensors` on the CPU as those of the original model, with each adapter added to its weight."""
-    result = {base_name(name): each.detach().cpu() for name, each in tensors.items() if not is_adapter(name)}
-    for name, layer in adapted_layers(model).items():
-        if any(key.startswith(f"{name}.lora_") for key in tensors):
-            key = base_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}")
-            result[key] = result[key].float() + layer.get_delta_weight(_ADAPTER).cpu()
-    return result
+    """Return a stage's `tensors` on the CPU, under their original names, with each adapter added to its weight."""
+    merged = {}
+    for name, tensor in tensors.items():
+        if not is_adapter(name):
+            merged[base_name(name)] = tensor.detach().cpu()
+
+    layer: Any
+    for layer_name, layer in model.named_modules():
+        if hasattr(layer, "lora_A") and any(name.startswith(f"{layer_name}.lora_") for name in tensors):
+            attribute = getattr(layer, "parameter_name", "weight")
+            weight_name = base_name(f"{layer_name}.{attribute}")
+            merged[weight_name] = merged[weight_name].float() + layer.get_delta_weight(_ADAPTER_NAME).cpu()
+    return merged
 
 
-def saved_name(name: str) -> str:
-    """A trained weight's key in an adapter file."""
-    return _SAVED_PREFIX + re.sub(rf"(\.lora_\w+)\.{_ADAPTER}", r"\1", name)
-
-
-def write_config(model: Any, folder: Path, base: str, task_type: str | None, whole: list[str]) -> None:
+def write_config(model: Any, folder: Path, base_model: str, task_type: str | None, modules_to_save: list[str]) -> None:
+    """Write the adapter_config.json with which peft loads the adapters of `model` onto `base_model`."""
     import peft
 
-    added = model.peft_config[_ADAPTER].to_dict()
-    facts = {"base_model_name_or_path": base, "task_type": task_type, "modules_to_save": whole or None}
-    peft.LoraConfig(**added | facts | {"inference_mode": True}).save_pretrained(str(folder))
+    fields = model.peft_config[_ADAPTER_NAME].to_dict()
+    fields.update(
+        base_model_name_or_path=base_model,
+        task_type=task_type,
+        modules_to_save=modules_to_save or None,
+        inference_mode=True,
+    )
+    peft.LoraConfig(**fields).save_pretrained(str(folder))

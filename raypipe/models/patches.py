@@ -1,35 +1,111 @@
-"""Making a loaded model ready to run as segments, and fast. Its results stay those of its own code."""
+"""Every change that raypipe makes to a model, in order. The model's results stay those of its own code.
 
+While the model is loaded (loading.py):
+
+1. LoRA adapters are added, and weights are frozen.
+2. Each parameter that this stage does not hold becomes a ghost.
+
+Then `patch_model` applies `PATCHES`, each of which overrides the `forward` of some modules for good.
+
+One more override is temporary. While a halved block runs, `partition.units.intercept_child` wraps the child that ends
+the block's first half, on top of any patch, and takes itself out again.
+
+Every override goes through `partition.units.set_forward`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import nn
 from transformers.activations import NewGELUActivation
 
-from raypipe.ops.layers import accumulate_in_place
-from raypipe.ops.lazy_logits import project_lazily
+from raypipe.ops.layers import embedding_forward, is_linear, linear_forward
+from raypipe.ops.lazy_logits import lazy_head_forward
 from raypipe.ops.weight_grads import WeightGradQueue
 from raypipe.partition.graph import ModelGraph
-from raypipe.partition.units import UnitDispatcher
+from raypipe.partition.units import UnitDispatcher, set_forward
 
 
-def patch_model(model: nn.Module, graph: ModelGraph, lazy_logits: bool) -> tuple[UnitDispatcher, WeightGradQueue]:
-    backlog = WeightGradQueue()
-    accumulate_in_place(model, backlog)
-    if lazy_logits:
-        defer_logits(model, graph, backlog)
+class PatchedModel(NamedTuple):
+    """The two objects through which a stage controls a patched model."""
+
+    dispatcher: UnitDispatcher
+    """Hands the model's unit calls to a segment."""
+    grad_queue: WeightGradQueue
+    """Holds the weight gradients of the linear and embedding layers until they are added."""
+
+
+@dataclass
+class PatchContext:
+    """What the patches of one model share."""
+
+    graph: ModelGraph
+    lazy_logits: bool
+    """Whether the task's loss accepts `LazyLogits`."""
+    grad_queue: WeightGradQueue
+    dispatcher: UnitDispatcher | None = None
+    """The dispatcher, once `dispatch_units` has made it."""
+
+
+def accumulate_grads_in_place(model: nn.Module, context: PatchContext) -> None:
+    """Make every plain linear and embedding layer add its weight gradient to `.grad` through the gradient queue."""
     for module in model.modules():
-        if type(module) is NewGELUActivation:  # the same formula, in one kernel instead of eight
-            module.forward = partial(F.gelu, approximate="tanh")
-    return UnitDispatcher(model), backlog
+        if is_linear(module):
+            set_forward(module, partial(linear_forward, context.grad_queue, module, module.forward))
+        elif isinstance(module, nn.Embedding):
+            set_forward(module, partial(embedding_forward, context.grad_queue, module.forward))
+    for weight in model.parameters():
+        context.grad_queue.keep_order(weight)
 
 
-def defer_logits(model: Any, graph: ModelGraph, backlog: WeightGradQueue) -> None:
-    """Make the vocabulary projection give lazy logits, if it is a plain linear layer and nothing but glue follows."""
+def make_logits_lazy(model: Any, context: PatchContext) -> None:
+    """Make the vocabulary projection return `LazyLogits`, if it is a plain linear layer in the last unit alone."""
+    if not context.lazy_logits:
+        return
     head = model.get_output_embeddings()
     if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
         return
-    holders = [unit for unit in graph.units if any(head is each for each in model.get_submodule(unit.module).modules())]
-    if holders == [graph.units[-1]]:
-        head.forward = partial(project_lazily, backlog, head)  # type: ignore[method-assign]
+    units = context.graph.units
+    units_with_head = [unit for unit in units if head in model.get_submodule(unit.module).modules()]
+    if units_with_head == [units[-1]]:
+        set_forward(head, partial(lazy_head_forward, context.grad_queue, head))
+
+
+def fuse_gelu(model: nn.Module, context: PatchContext) -> None:
+    """Compute GPT-2's GELU with torch's one kernel for the same formula, in place of eight."""
+    for module in model.modules():
+        if type(module) is NewGELUActivation:
+            set_forward(module, partial(F.gelu, approximate="tanh"))
+
+
+def dispatch_units(model: nn.Module, context: PatchContext) -> None:
+    """Wrap the `forward` of every unit, so that a segment can skip it, run it or stop after it."""
+    context.dispatcher = UnitDispatcher(model)
+
+
+PATCHES: tuple[Callable[[nn.Module, PatchContext], None], ...] = (
+    accumulate_grads_in_place,
+    make_logits_lazy,
+    fuse_gelu,
+    dispatch_units,
+)
+"""The patches, in the order in which they are applied. Where two override the same module, the later one runs first.
+
+- `make_logits_lazy` follows `accumulate_grads_in_place`, because the vocabulary projection is a linear layer too. In
+  the other order it would compute all its logits at once.
+- `fuse_gelu` touches no module that another patch does.
+- `dispatch_units` is last, because the other patches don't always call the `forward` that they replace. A unit that
+  is a linear layer would otherwise run without its segment ever seeing the call.
+"""
+
+
+def patch_model(model: nn.Module, graph: ModelGraph, lazy_logits: bool) -> PatchedModel:
+    """Apply `PATCHES` to a loaded model, in place. `lazy_logits` says whether the task's loss accepts `LazyLogits`."""
+    context = PatchContext(graph, lazy_logits, WeightGradQueue())
+    for patch in PATCHES:
+        patch(model, context)
+    assert context.dispatcher is not None
+    return PatchedModel(context.dispatcher, context.grad_queue)

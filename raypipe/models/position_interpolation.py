@@ -1,4 +1,7 @@
-"""Stretching a vision transformer's position embeddings over a larger grid of patches (Dosovitskiy et al. 2021)."""
+"""Resizing a vision transformer's position embeddings to another grid of patches (Dosovitskiy et al. 2021).
+
+Such an embedding has the shape [1, tokens, width]. Its tokens are a few extra ones, and then a square grid of patches.
+"""
 
 import copy
 import math
@@ -10,39 +13,51 @@ from torch import Tensor
 
 from raypipe.ops.randomness import isolated_rng
 
-_MOST_EXTRA_TOKENS = 2  # a class token, and one for distillation
+_MAX_EXTRA_TOKENS = 2  # a class token, and one for distillation
 
 
-def is_grid(name: str) -> bool:
+def is_position_embedding(name: str) -> bool:
+    """Return whether the parameter with this name is a vision transformer's position embedding."""
     return name.endswith("position_embeddings")
 
 
-def is_possible(model_class: Any, old: Any, new: Any) -> bool:
-    """Whether the two configs differ in the size of position embeddings, and of no other weight."""
+def can_interpolate(model_class: Any, old_config: Any, new_config: Any) -> bool:
+    """Return whether two configs differ in the grid of their position embeddings, and in no other weight's shape."""
     with isolated_rng(), torch.device("meta"):
-        first, second = (dict(model_class(copy.deepcopy(each)).named_parameters()) for each in (old, new))
-    changed = [name for name, each in first.items() if name not in second or second[name].shape != each.shape]
-    return bool(changed) and all(
-        is_grid(name) and first[name].ndim == 3 and _extra(first[name], second[name]) is not None for name in changed
-    )
+        old_weights = dict(model_class(copy.deepcopy(old_config)).named_parameters())
+        new_weights = dict(model_class(copy.deepcopy(new_config)).named_parameters())
+
+    any_resized = False
+    for name, old in old_weights.items():
+        new = new_weights.get(name)
+        if new is None:
+            return False
+        if new.shape == old.shape:
+            continue
+        if not is_position_embedding(name) or old.ndim != 3 or _count_extra_tokens(old, new) is None:
+            return False
+        any_resized = True
+    return any_resized
 
 
 @torch.no_grad()
-def fill(target: Tensor, source: Tensor) -> None:
-    extra = _extra(source, target) or 0
-    old, new = (math.isqrt(each.shape[1] - extra) for each in (source, target))
-    grid = source[:, extra:].unflatten(1, (old, old)).permute(0, 3, 1, 2)
-    stretched = F.interpolate(grid, (new, new), mode="bicubic", align_corners=False)
-    target.copy_(torch.cat([source[:, :extra], stretched.flatten(2).transpose(1, 2)], dim=1))
+def interpolate_into(target: Tensor, source: Tensor) -> None:
+    """Fill the embedding `target` from `source`, by copying the extra tokens and interpolating the grid."""
+    num_extra = _count_extra_tokens(source, target) or 0
+    old_side = math.isqrt(source.shape[1] - num_extra)
+    new_side = math.isqrt(target.shape[1] - num_extra)
+    grid = source[:, num_extra:].unflatten(1, (old_side, old_side)).permute(0, 3, 1, 2)
+    resized = F.interpolate(grid, (new_side, new_side), mode="bicubic", align_corners=False)
+    target.copy_(torch.cat([source[:, :num_extra], resized.flatten(2).transpose(1, 2)], dim=1))
 
 
-def _extra(*embeddings: Tensor) -> int | None:
-    """The tokens that come before the square grid."""
+def _count_extra_tokens(first: Tensor, second: Tensor) -> int | None:
+    """Return how many tokens must come before the grid for it to be square in both embeddings, or None."""
+    for num_extra in range(_MAX_EXTRA_TOKENS + 1):
+        if _is_square(first.shape[1] - num_extra) and _is_square(second.shape[1] - num_extra):
+            return num_extra
+    return None
 
-    def leaves_squares(extra: int) -> bool:
-        return all(
-            each.shape[1] > extra and math.isqrt(each.shape[1] - extra) ** 2 == each.shape[1] - extra
-            for each in embeddings
-        )
 
-    return next(filter(leaves_squares, range(_MOST_EXTRA_TOKENS + 1)), None)
+def _is_square(number: int) -> bool:
+    return number > 0 and math.isqrt(number) ** 2 == number

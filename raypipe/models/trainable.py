@@ -1,7 +1,6 @@
 """Which of a model's weights are trained, and in what precision each is held."""
 
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,77 +13,111 @@ from raypipe.ops.layers import is_linear
 from raypipe.partition.graph import WeightSpec
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+"""The dtype for each value of the `precision` setting."""
+
+_MAX_MODULES_LISTED = 10
 
 
 def select_trainable(model: nn.Module, config: Config, heads: list[str]) -> None:
-    """Apply `lora` and `freeze`. `heads` are the modules that no adapter can stand in for, as they may be new."""
+    """Apply the `lora` and `freeze` settings to `model`.
+
+    `heads` names the task's own modules. They may be newly drawn, so they are trained in full even with LoRA.
+    """
     if config.lora is not None:
         lora.add_adapters(model, config.lora, modules_to_save(model, config, heads))
-    names = dict(model.named_parameters(remove_duplicate=False))
+
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     for pattern in config.freeze:
-        matches = [each for name, each in names.items() if _within(lora.base_name(name), pattern)]
-        if not matches:
-            raise _unknown("freeze", pattern, model)
-        for parameter in matches:
-            parameter.requires_grad_(False)
+        names = [name for name in parameters if _is_within(lora.base_name(name), pattern)]
+        if not names:
+            raise _unknown_module_error("freeze", pattern, model)
+        for name in names:
+            parameters[name].requires_grad_(False)
 
 
 def modules_to_save(model: nn.Module, config: Config, heads: list[str]) -> list[str]:
-    """The modules that are trained in full beside the adapters."""
+    """Return the names of the modules that are trained in full beside the adapters: `heads` and `lora.train`."""
     assert config.lora is not None
-    modules = [name for name, module in model.named_modules() if next(module.parameters(), None) is not None]
-    found = set(heads)
+    candidates = _find_modules_with_parameters(model)
+    selected = set(heads)
     for pattern in config.lora.train:
-        matches = {name for name in modules if fnmatchcase(name, pattern) or name.endswith(f".{pattern}")}
+        matches = [name for name in candidates if fnmatchcase(name, pattern) or name.endswith(f".{pattern}")]
         if not matches:
-            raise _unknown("lora.train", pattern, model)
-        found |= matches
-    # An adapter file must hold each use of a tied weight, since peft loads these modules as separate copies.
-    moved = {id(each) for name in found for each in model.get_submodule(name).parameters()}
-    aliases = (name for name, each in model.named_parameters(remove_duplicate=False) if id(each) in moved)
-    found |= {name.rpartition(".")[0] for name in aliases}
-    return sorted(name for name in found if not any(name.startswith(f"{other}.") for other in found))
+            raise _unknown_module_error("lora.train", pattern, model)
+        selected.update(matches)
+
+    # An adapter file must hold every use of a tied weight, since peft loads these modules as separate copies.
+    trained_ids: set[int] = set()
+    for name in selected:
+        trained_ids.update(map(id, model.get_submodule(name).parameters()))
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if id(parameter) in trained_ids:
+            selected.add(name.rpartition(".")[0])
+
+    prefixes = tuple(f"{name}." for name in selected)
+    outermost = [name for name in selected if not name.startswith(prefixes)]
+    return sorted(outermost)
 
 
 def weight_specs(model: nn.Module, config: Config) -> dict[str, WeightSpec]:
-    """By first name. Tied parameters appear once."""
-    groups: dict[int, list[str]] = {}
+    """Return the spec of each parameter of `model`. A tied parameter appears once, under its first name.
+
+    A frozen weight is held in `frozen_precision` if every layer that has it casts it before use.
+    """
+    names_by_id: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        groups.setdefault(id(parameter), []).append(name)
+        names_by_id.setdefault(id(parameter), []).append(name)
+
     weights = {}
-    for names in groups.values():
+    for names in names_by_id.values():
         parameter = model.get_parameter(names[0])
-        narrow = not parameter.requires_grad and all(_casts_at_use(model, name) for name in names)
-        dtype = DTYPES[config.frozen_precision] if narrow and parameter.dtype is torch.float32 else parameter.dtype
-        weights[names[0]] = WeightSpec(tuple(names), tuple(parameter.shape), dtype, parameter.requires_grad)
+        dtype = parameter.dtype
+        is_frozen_fp32 = dtype is torch.float32 and not parameter.requires_grad
+        if is_frozen_fp32 and all(_is_cast_before_use(model, name) for name in names):
+            dtype = DTYPES[config.frozen_precision]
+        weights[names[0]] = WeightSpec(tuple(names), tuple(parameter.shape), dtype, trained=parameter.requires_grad)
     return weights
 
 
 def check_trainable(weights: dict[str, WeightSpec], config: Config) -> None:
+    """Raise `ConfigError` if there is nothing to train, or if merging an adapter would change a tied weight."""
     if not any(weight.trained for weight in weights.values()):
         raise ConfigError("Every weight is frozen, so there is nothing to train. Take some modules out of freeze.")
-    for weight in weights.values() if config.lora is not None and config.lora.merge else ():
-        if len(weight.names) > 1 and (name := next((each for each in weight.names if "base_layer" in each), None)):
-            raise ConfigError(
-                f"lora.targets includes {name.partition('.base_layer')[0]}, whose weight is tied to another, so "
-                "merging its adapter would change both. Set lora.merge=false, or leave that layer out."
-            )
+    if config.lora is None or not config.lora.merge:
+        return
+    for weight in weights.values():
+        is_tied = len(weight.names) > 1
+        for name in weight.names:
+            if is_tied and "base_layer" in name:
+                raise ConfigError(
+                    f"lora.targets includes {name.partition('.base_layer')[0]}, whose weight is tied to another, so "
+                    "merging its adapter would change both. Set lora.merge=false, or leave that layer out."
+                )
 
 
-def _casts_at_use(model: nn.Module, name: str) -> bool:
-    path, _, leaf = name.rpartition(".")
-    module = model.get_submodule(path)
-    direct = isinstance(model.get_submodule(path.rpartition(".")[0]), nn.MultiheadAttention)
-    return leaf == "weight" and not direct and (is_linear(module) or isinstance(module, nn.Embedding))
+def _is_cast_before_use(model: nn.Module, name: str) -> bool:
+    """Return whether the parameter `name` is the weight of a layer that ops/layers.py will run."""
+    module_name, _, attribute = name.rpartition(".")
+    module = model.get_submodule(module_name)
+    parent = model.get_submodule(module_name.rpartition(".")[0])
+    if isinstance(parent, nn.MultiheadAttention):  # it reads its output layer's weight without calling the layer
+        return False
+    return attribute == "weight" and (is_linear(module) or isinstance(module, nn.Embedding))
 
 
-def _within(name: str, pattern: str) -> bool:
+def _is_within(name: str, pattern: str) -> bool:
+    """Return whether `pattern` matches the parameter `name`, or a module that holds it."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
-def _unknown(key: str, pattern: str, model: Any) -> ConfigError:
-    modules = [name for name, module in model.named_modules() if name and next(module.parameters(), None) is not None]
-    outer = ", ".join([name for name in modules if name.count(".") < 2][:10])
+def _find_modules_with_parameters(model: nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules() if next(module.parameters(), None) is not None]
+
+
+def _unknown_module_error(setting: str, pattern: str, model: nn.Module) -> ConfigError:
+    names = [name for name in _find_modules_with_parameters(model) if name]
+    outer_names = [name for name in names if name.count(".") < 2]
     return ConfigError(
-        f"{key}: the model has no module {pattern}.{did_you_mean(pattern, modules)} Its outer modules are: {outer}."
+        f"{setting}: the model has no module {pattern}.{did_you_mean(pattern, names)} "
+        f"Its outer modules are: {', '.join(outer_names[:_MAX_MODULES_LISTED])}."
     )

@@ -1,1 +1,6 @@
-"""Linear layers, embeddings and the loss. What only CPUs need is in cpu.py."""
+"""The operations that raypipe runs in place of torch's own, with the same results.
+
+Read layers.py first: its linear and embedding layers add their weight gradients straight into `.grad`, at a moment
+that the queue in weight_grads.py chooses. cross_entropy.py takes the loss from the logits of lazy_logits.py, a chunk
+at a time. Everything that only a CPU needs is in cpu.py. randomness.py derives seeds and isolates generators.
+"""

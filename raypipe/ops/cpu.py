@@ -1,19 +1,180 @@
-"""Reusing the memory of a step's gradients for the next step's."""
+"""Everything that only a CPU needs to be fast. Callers test `tensor.is_cpu` first, so a GPU never comes here.
 
+- A large matrix product goes to the library that is fastest on this processor.
+- A product in half precision is computed in float32 if the processor has no instructions for it.
+- A backward product leaves out the rows whose gradient is zero.
+- Memory is reused: by the allocator, and from one step's gradients to the next step's.
+
+Autograd sees none of this.
+"""
+
+import os
 from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Literal
 
+import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
+
+ALLOCATOR_ENVIRONMENT = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+"""Environment variables for the process of a CPU stage.
+
+glibc gives large blocks back to the system at once, so every step would fault its tensors in again. These settings
+keep the blocks, and ask for huge pages.
+"""
+
+GRAD_TILE_ELEMENTS = 1 << 22
+"""How much of a weight's gradient is computed at once, when the product can't be added in place."""
+
+# oneDNN builds a kernel for each new shape, which a smaller product never repays.
+_MIN_MULTIPLICATIONS_FOR_LARGE = 1 << 23
+_MIN_MULTIPLICATIONS_TO_UPCAST = 1 << 18
+# With GPT-2's whole vocabulary at once, MKL takes a quarter longer than with tiles of this width.
+_MKL_TILE_COLUMNS = 1024
+# With fewer zero rows than this, gathering the other rows costs about as much as it saves.
+_MIN_ZERO_ROW_FRACTION = 0.04
+# A row is searched in full for a nonzero element only if it begins with this many zeros.
+_PROBED_COLUMNS = 16
+# The attribute in which a weight keeps its last gradient for reuse.
+_SPARE_GRAD = "_spare_grad"
+
+
+@cache
+def fast_library() -> Literal["oneDNN", "OpenBLAS"] | None:
+    """Return the library that beats torch's MKL at large float32 products on this processor, if there is one.
+
+    On AMD's AVX-512 cores oneDNN is twice as fast. On its older cores NumPy's OpenBLAS is a tenth faster at wide
+    products. OpenBLAS has its own pool of threads, which would fight torch's, so it serves only a stage with one
+    thread, and is limited to one thread itself.
+
+    The choice never depends on a timing, so that a run repeats bit for bit. `RAYPIPE_ONEDNN=0` turns both libraries
+    off, and `RAYPIPE_ONEDNN=1` asks for oneDNN on any processor.
+    """
+    override = os.environ.get("RAYPIPE_ONEDNN")
+    if override == "0":
+        return None
+    cpuinfo = Path("/proc/cpuinfo")
+    is_amd = cpuinfo.exists() and "AuthenticAMD" in cpuinfo.read_text()
+    if override == "1" or (is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"):
+        return "oneDNN" if hasattr(torch.ops.mkldnn, "_linear_pointwise") else None
+    if is_amd and torch.get_num_threads() == 1:
+        threadpool_limits(1, user_api="blas")
+        return "OpenBLAS"
+    return None
+
+
+def choose_library(left: Tensor, right: Tensor) -> str | None:
+    """Return the library that should compute `left @ right`, or None for torch's default."""
+    if _is_large_fp32(left, right) and (right.is_contiguous() or right.T.is_contiguous()):
+        return fast_library()
+    return None
+
+
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `left @ right + bias`, computed in the way that is fastest on this processor."""
+    if _should_upcast(left, right):
+        with torch.autocast("cpu", enabled=False):
+            return matmul(left.float(), right.float(), None if bias is None else bias.float()).to(left.dtype)
+
+    library = choose_library(left, right)
+    inner, columns = right.shape
+    if library == "oneDNN":
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+    if library == "OpenBLAS" and columns > 2 * inner:
+        product = _matmul_with_numpy(left, right)
+    elif _is_large_fp32(left, right) and columns > 16 * _MKL_TILE_COLUMNS:
+        product = _matmul_in_column_tiles(left, right)
+    elif bias is None:
+        return left @ right
+    else:
+        return torch.addmm(bias, left, right)
+
+    if bias is not None:
+        product.add_(bias)
+    return product
+
+
+def find_nonzero_rows(left: Tensor, right: Tensor) -> Tensor | None:
+    """Return the indices of the nonzero rows of `left`, or None if `left @ right` gains too little without the rest.
+
+    Padding has zero gradients, and so has every token but one in a classifier's last block. A GPU can't use this,
+    since the host would have to wait for it to learn which rows they are.
+    """
+    if not _is_large_fp32(left, right):
+        return None
+    is_nonzero = left[:, :_PROBED_COLUMNS].any(1)
+    maybe_zero = (~is_nonzero).nonzero()[:, 0]
+    if len(maybe_zero) < _MIN_ZERO_ROW_FRACTION * len(left):
+        return None
+    is_nonzero[maybe_zero] = left.index_select(0, maybe_zero).abs_().amax(1) != 0
+    return is_nonzero.nonzero()[:, 0]
+
+
+def take_grad_buffer(weight: Tensor) -> Tensor:
+    """Return an uninitialized tensor like `weight`: its recycled gradient if there is one, or else a new tensor."""
+    spare = vars(weight).get(_SPARE_GRAD)
+    vars(weight)[_SPARE_GRAD] = None
+    if spare is None:
+        return torch.empty_like(weight)
+    return spare
 
 
 def recycle_gradients(weights: Iterable[Tensor]) -> None:
-    """Allocated afresh, they would fragment a CPU's heap."""
+    """Keep the memory of the weights' gradients for the next step. Call this just before clearing them.
+
+    New gradients in every step would fragment the heap. Only a weight that has used `take_grad_buffer` keeps its
+    gradient, since no other would take it back.
+    """
     for weight in weights:
-        if weight.is_cpu and weight.grad is not None and "_spare" in vars(weight):
-            vars(weight)["_spare"] = weight.grad
+        if _SPARE_GRAD in vars(weight) and weight.grad is not None:
+            vars(weight)[_SPARE_GRAD] = weight.grad
 
 
-def new_grad_buffer(weight: Tensor) -> Tensor:
-    """A tensor of the weight's form, with any content."""
-    spare, vars(weight)["_spare"] = vars(weight).get("_spare"), None
-    return torch.empty_like(weight) if spare is None else spare
+def _matmul_with_numpy(left: Tensor, right: Tensor) -> Tensor:
+    product = left.new_empty(len(left), right.shape[1])
+    with np.errstate(all="ignore"):
+        np.matmul(left.detach().numpy(), right.detach().numpy(), out=product.numpy())
+    return product
+
+
+def _matmul_in_column_tiles(left: Tensor, right: Tensor) -> Tensor:
+    product = left.new_empty(len(left), right.shape[1])
+    right_tiles = right.split(_MKL_TILE_COLUMNS, dim=1)
+    product_tiles = product.split(_MKL_TILE_COLUMNS, dim=1)
+    for right_tile, product_tile in zip(right_tiles, product_tiles, strict=True):
+        torch.mm(left, right_tile, out=product_tile)
+    return product
+
+
+def _is_large_fp32(left: Tensor, right: Tensor) -> bool:
+    """Return whether `left @ right` is a large float32 product that will really be computed."""
+    if left.dtype is not torch.float32 or left.numel() * right.shape[1] < _MIN_MULTIPLICATIONS_FOR_LARGE:
+        return False
+    return not _is_being_traced()
+
+
+def _should_upcast(left: Tensor, right: Tensor) -> bool:
+    """Return whether `left @ right` is in a half precision for which the processor has no instructions.
+
+    torch then takes up to a hundred times as long as in float32. It sums in float32 either way.
+    """
+    if left.element_size() > 2 or left.numel() * right.shape[1] < _MIN_MULTIPLICATIONS_TO_UPCAST:
+        return False
+    if _is_being_traced():
+        return False
+    if left.dtype is torch.bfloat16:
+        return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+def _is_being_traced() -> bool:
+    """Return whether a dispatch mode is active, as when the planner counts torch's operations on dummy tensors."""
+    return bool(torch._C._len_torch_dispatch_stack())

@@ -1,5 +1,11 @@
-"""Cross-entropy over a vocabulary, without ever holding all the logits."""
+"""Cross-entropy over a vocabulary, without ever holding all the logits.
 
+The logits of a language model are its largest activation. Given `LazyLogits`, the loss projects only the positions
+that have a label, a chunk at a time, and takes each chunk's gradients while its logits exist. What it leaves for
+`backward` is a small surrogate, which hands the finished gradients to the rest of the model.
+"""
+
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -7,26 +13,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from raypipe.ops.layers import accumulate_weight_grad, matmul
 from raypipe.ops.lazy_logits import LazyLogits
-from raypipe.ops.matmul import accumulate_weight_grad, matmul
 
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 26}
-"""Logits held at once. Much smaller chunks slow the matrix products down."""
-
+"""How many logits each type of device holds at once. Much smaller chunks slow the matrix products down."""
 
 LossWeight = float | Tensor | None
-"""The weight of a label in the step: one over their count, times any loss scale. None when evaluating."""
+"""The weight of one label in the step: one over the number of labels, times any loss scale. None when evaluating."""
 
 
 class LossOutput(NamedTuple):
+    """The loss of one micro-batch."""
+
     total: Tensor
-    """The sum over the micro-batch's labels, detached."""
+    """The loss summed over the micro-batch's labels, detached."""
     objective: Tensor | None
     """When training, the scalar whose backward pass completes the gradient of `scale * total`."""
     correct: Tensor | None = None
-    """How many labels the model guessed, if the task counts that."""
+    """How many labels the model predicted correctly, if the task counts that."""
     outputs: Tensor | None = None
-    """When evaluating, what the task wants to know of each row."""
+    """When evaluating, what the task needs of each row for its scores."""
 
 
 def cross_entropy(
@@ -37,89 +44,142 @@ def cross_entropy(
     smoothing: float = 0.0,
     count_hits: bool = False,
 ) -> LossOutput:
-    """The summed loss of `targets` at `positions`, which index the logits' flattened leading dimensions."""
-    rule = _Rule(scale, 0.0 if scale is None else smoothing, [] if count_hits else None)
+    """Return the summed cross-entropy of `targets`.
+
+    Args:
+        logits: An ordinary tensor or `LazyLogits`, with the classes in the last dimension.
+        positions: For each target, its index into the flattened leading dimensions of `logits`.
+        targets: The correct class at each of `positions`.
+        scale: The weight of one label in the gradient, or None to evaluate.
+        smoothing: Label smoothing, which applies only when training.
+        count_hits: Whether to count the targets that have the highest logit.
+    """
+    if scale is None:
+        smoothing = 0.0
+    criterion = _Criterion(scale, smoothing, count_hits)
+
     if isinstance(logits, LazyLogits) and logits.materialized is None:
         with torch.autocast(logits.device.type, enabled=False):
-            total, objective = _chunked(logits, positions, targets, rule)
+            total, objective = _compute_in_chunks(logits, positions, targets, criterion)
     else:
-        whole = logits.materialize() if isinstance(logits, LazyLogits) else logits
-        total = rule.loss(whole.flatten(0, -2).index_select(0, positions), targets)
+        if isinstance(logits, LazyLogits):
+            logits = logits.materialize()
+        total = criterion.compute_loss(logits.flatten(0, -2).index_select(0, positions), targets)
         objective = None if scale is None else total * scale
-    return LossOutput(total.detach(), objective, None if rule.hits is None else torch.stack(rule.hits).sum())
+    return LossOutput(total.detach(), objective, criterion.total_correct())
 
 
-class _Rule(NamedTuple):
-    scale: LossWeight
-    smoothing: float
-    hits: list[Tensor] | None
-    """By chunk, if they are counted."""
+class _Criterion:
+    """The settings of one call of `cross_entropy`, and its running count of correct predictions."""
 
-    def tally(self, logits: Tensor, targets: Tensor) -> None:
-        if self.hits is not None:
-            self.hits.append((logits.argmax(1) == targets).sum())
+    def __init__(self, scale: LossWeight, smoothing: float, counts_correct: bool) -> None:
+        self.scale = scale
+        self.smoothing = smoothing
+        self._counts_correct = counts_correct
+        self._correct_by_chunk: list[Tensor] = []
 
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        self.tally(logits, targets)
+    def compute_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return torch's own summed loss for a matrix of logits, and count the correct predictions."""
+        self.count_correct(logits, targets)
         return F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=self.smoothing)
 
+    def count_correct(self, logits: Tensor, targets: Tensor) -> None:
+        if self._counts_correct:
+            self._correct_by_chunk.append((logits.argmax(1) == targets).sum())
 
-def _chunked(logits: LazyLogits, positions: Tensor, targets: Tensor, rule: _Rule) -> tuple[Tensor, Tensor | None]:
-    """Each chunk's gradients are taken at once, while its logits exist. The projection's go straight into `.grad`."""
+    def total_correct(self) -> Tensor | None:
+        if not self._counts_correct:
+            return None
+        return torch.stack(self._correct_by_chunk).sum()
+
+
+class _ChunkLoss(NamedTuple):
+    """The loss of one chunk and, when training, its gradient."""
+
+    total: Tensor
+    grad: Tensor | None = None
+    """The gradient with respect to the projection's output, still to be multiplied by `grad_scale`."""
+    grad_scale: float | Tensor = 1.0
+
+
+def _compute_in_chunks(
+    logits: LazyLogits, positions: Tensor, targets: Tensor, criterion: _Criterion
+) -> tuple[Tensor, Tensor | None]:
+    """Return the summed loss and the objective. The gradient of the projection's weight goes to the gradient queue."""
     hidden = logits.hidden.flatten(0, -2).index_select(0, positions)
-    weight, bias = logits.weight, logits.bias
-    chunks = max(1, -(-len(positions) * len(weight) // CHUNK_ELEMENTS[hidden.device.type]))
+    weight = logits.weight
+    bias = logits.bias
+    num_logits = len(positions) * len(weight)
+    num_chunks = max(1, math.ceil(num_logits / CHUNK_ELEMENTS[hidden.device.type]))
+
     total = hidden.new_zeros((), dtype=torch.float32)
-    for_hidden, for_bias = [], []
+    hidden_grads = []
+    bias_grads = []
     with torch.no_grad():
-        matrix, offset = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-        for rows, wanted in zip(hidden.detach().tensor_split(chunks), targets.tensor_split(chunks), strict=True):
-            projected = matmul(rows, matrix.T, offset)
-            loss, gradient, owed = (_through_tail if logits.tail else _in_place)(logits, projected, wanted, rule)
+        cast_weight = weight.to(hidden.dtype)
+        cast_bias = None if bias is None else bias.to(hidden.dtype)
+        hidden_chunks = hidden.detach().tensor_split(num_chunks)
+        for hidden_chunk, target_chunk in zip(hidden_chunks, targets.tensor_split(num_chunks), strict=True):
+            projected = matmul(hidden_chunk, cast_weight.T, cast_bias)
+            if logits.post_ops:
+                loss, grad, grad_scale = _loss_with_autograd(logits, projected, target_chunk, criterion)
+            else:
+                loss, grad, grad_scale = _loss_in_place(projected, target_chunk, criterion)
             total += loss
-            if owed is not None:
-                for_hidden.append(matmul(gradient, matrix).mul_(owed))
+
+            if grad is not None:
+                hidden_grads.append(matmul(grad, cast_weight).mul_(grad_scale))
                 if weight.requires_grad:
-                    # Of several chunks none may wait, or all the logits would be held after all.
+                    # If several chunks waited in the queue, all the logits would be held after all.
                     logits.grad_queue.add(
-                        weight, partial(accumulate_weight_grad, weight, gradient.T, rows * owed), chunks == 1
+                        weight,
+                        partial(accumulate_weight_grad, weight, grad.T, hidden_chunk * grad_scale),
+                        may_wait=num_chunks == 1,
                     )
                 if bias is not None:
-                    for_bias.append(gradient.sum(0, dtype=torch.float32) * owed)
-            del projected, gradient
-    if rule.scale is None:
+                    bias_grads.append(grad.sum(0, dtype=torch.float32) * grad_scale)
+            del projected, grad  # free this chunk before the next one is projected
+
+    if criterion.scale is None:
         return total, None
-    objective = (hidden * torch.cat(for_hidden)).sum(dtype=torch.float32)
+    # The gradient of sum(x * g) with respect to x is g, so this objective passes on the gradients found above.
+    objective = (hidden * torch.cat(hidden_grads)).sum(dtype=torch.float32)
     if bias is not None:
-        objective = objective + (bias * torch.stack(for_bias).sum(0)).sum()
+        objective = objective + (bias * torch.stack(bias_grads).sum(0)).sum()
     return total, objective
 
 
-def _in_place(_: LazyLogits, projected: Tensor, targets: Tensor, rule: _Rule) -> tuple[Tensor, Tensor, LossWeight]:
-    """The loss; if training, its gradient, written over `projected`; and the factor that this gradient still lacks."""
-    rule.tally(projected, targets)
-    wide, scale, smoothing = projected.float(), rule.scale, rule.smoothing
-    torch.log_softmax(wide, dim=1, out=wide)
-    loss = -wide.gather(1, targets[:, None]).sum()
+def _loss_in_place(logits: Tensor, targets: Tensor, criterion: _Criterion) -> _ChunkLoss:
+    """Return the loss of a chunk of logits, and overwrite them with their gradient, `softmax - one_hot(targets)`."""
+    criterion.count_correct(logits, targets)
+    smoothing = criterion.smoothing
+    target_index = targets[:, None]
+
+    log_probs = logits.float()  # the same tensor, unless the logits are in another precision
+    torch.log_softmax(log_probs, dim=1, out=log_probs)
+    loss = -log_probs.gather(1, target_index).sum()
     if smoothing:
-        loss = (1 - smoothing) * loss - smoothing * wide.mean(1).sum()
-    if scale is not None:
-        wide.exp_()
-        wide.scatter_(1, targets[:, None], wide.gather(1, targets[:, None]) - (1 - smoothing))
-        if smoothing:
-            wide.sub_(smoothing / wide.shape[1])
-        if wide is not projected:  # in half precision, small gradients need their scale before they are rounded
-            return loss, torch.mul(wide, scale, out=projected), 1.0
-    return loss, projected, scale  # on the small factor of each product, the scale saves a pass over the logits
+        loss = (1 - smoothing) * loss - smoothing * log_probs.mean(1).sum()
+    if criterion.scale is None:
+        return _ChunkLoss(loss)
+
+    grad = log_probs.exp_()
+    grad.scatter_(1, target_index, grad.gather(1, target_index) - (1 - smoothing))
+    if smoothing:
+        grad.sub_(smoothing / grad.shape[1])
+    if log_probs is not logits:
+        # In half precision, small gradients need their scale before they are rounded.
+        return _ChunkLoss(loss, torch.mul(grad, criterion.scale, out=logits))
+    # The caller scales the small tensors instead, which saves a pass over the logits.
+    return _ChunkLoss(loss, logits, grad_scale=criterion.scale)
 
 
-def _through_tail(
-    logits: LazyLogits, projected: Tensor, targets: Tensor, rule: _Rule
-) -> tuple[Tensor, Tensor, LossWeight]:
-    scale = rule.scale
-    with torch.set_grad_enabled(scale is not None):
-        finished = logits.finish(projected.requires_grad_(scale is not None))
-        loss = rule.loss(finished, targets)
-        if scale is None:
-            return loss, projected, None
-        return loss.detach(), torch.autograd.grad(loss * scale, projected)[0], 1.0
+def _loss_with_autograd(logits: LazyLogits, projected: Tensor, targets: Tensor, criterion: _Criterion) -> _ChunkLoss:
+    """Return the loss of a chunk that the model changes after the projection. Autograd finds its gradient."""
+    is_training = criterion.scale is not None
+    with torch.set_grad_enabled(is_training):
+        chunk_logits = logits.apply_post_ops(projected.requires_grad_(is_training))
+        loss = criterion.compute_loss(chunk_logits, targets)
+        if criterion.scale is None:
+            return _ChunkLoss(loss)
+        return _ChunkLoss(loss.detach(), torch.autograd.grad(loss * criterion.scale, projected)[0])

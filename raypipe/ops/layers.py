@@ -1,8 +1,10 @@
-"""Linear and embedding layers that add their weight gradients straight into `.grad`, at once or through a backlog.
+"""Linear and embedding layers that add their weight gradients straight into `.grad`, through the gradient queue.
 
 Autograd would build each micro-batch's gradient as a new tensor and then add it: for GPT-2's embedding, 154 MB of
 mostly zeros each time. These layers also cast their weights only while they use them, so a weight may be held in
-another precision than that of the arithmetic, and no micro-batch keeps a copy.
+another precision than that of the arithmetic, and no micro-batch keeps a copy. Finite results are those of autograd.
+
+models/patches.py puts `linear_forward` and `embedding_forward` in the place of the modules' own `forward`.
 """
 
 from collections.abc import Callable
@@ -15,115 +17,197 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
-from raypipe.ops.cpu import new_grad_buffer
-from raypipe.ops.matmul import accumulate_weight_grad, matmul, nonzero_rows
+from raypipe.ops import cpu
 from raypipe.ops.weight_grads import WeightGradQueue
+
+# How much of a weight's gradient a GPU computes at once, when the product can't be added in place.
+_GRAD_TILE_ELEMENTS = 1 << 26
 
 
 def is_linear(module: nn.Module) -> bool:
+    """Return whether `module` runs the unchanged code of `nn.Linear`, or of GPT-2's transposed version of it."""
     return type(module).forward in (nn.Linear.forward, Conv1D.forward)
 
 
-def accumulate_in_place(model: nn.Module, backlog: WeightGradQueue) -> None:
-    """Switch every plain linear and embedding layer of `model` over. Finite results stay those of autograd."""
-    module: Any
-    for module in model.modules():
-        if is_linear(module):
-            module.forward = partial(_linear, backlog, module, module.forward)
-        elif isinstance(module, nn.Embedding):
-            module.forward = partial(_embedding, backlog, module.forward)  # type: ignore[method-assign]
-    for weight in model.parameters():
-        backlog.keep_order(weight)
-
-
 def arithmetic_dtype(weight: Tensor) -> torch.dtype:
-    kind = weight.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else _widened(weight.dtype)
+    """Return the dtype in which to compute with `weight`: that of autocast if it is on, or else full precision."""
+    device_type = weight.device.type
+    if torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return _full_precision(weight.dtype)
 
 
-def _widened(dtype: torch.dtype) -> torch.dtype:
+def _full_precision(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 
-def _linear(backlog: WeightGradQueue, module: Any, plain: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    weight, bias = module.weight, module.bias
+def linear_forward(
+    grad_queue: WeightGradQueue, module: Any, original_forward: Callable[[Tensor], Tensor], input: Tensor
+) -> Tensor:
+    """Run a linear layer. Ghosts and other tensor subclasses go to its original `forward`."""
+    weight = module.weight
+    bias = module.bias
     if type(input) is not Tensor or type(weight) is not nn.Parameter:
-        return plain(input)
+        return original_forward(input)
     dtype = arithmetic_dtype(weight)
     rows = input.reshape(input.shape[:-1].numel(), input.shape[-1]).to(dtype)
-    rows = _Linear.apply(rows, weight, None if bias is None else bias.to(dtype), isinstance(module, Conv1D), backlog)
+    if bias is not None:
+        bias = bias.to(dtype)
+    rows = _LinearFunction.apply(rows, weight, bias, isinstance(module, Conv1D), grad_queue)
     return rows.view(*input.shape[:-1], rows.shape[-1])
 
 
-class _Linear(torch.autograd.Function):
+class _LinearFunction(torch.autograd.Function):
+    """`F.linear` on a matrix of rows, whose weight gradient goes to the queue and not to autograd.
+
+    `is_transposed` says that the weight is [in, out], as in `Conv1D`, and not [out, in].
+    """
+
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Any, inputs_first: bool, backlog: WeightGradQueue
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Any, is_transposed: bool, grad_queue: WeightGradQueue
     ) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None)
-        ctx.weight, ctx.inputs_first, ctx.backlog = weight, inputs_first, backlog
-        return matmul(rows, (weight if inputs_first else weight.T).to(rows.dtype), bias)
+        ctx.weight = weight
+        ctx.is_transposed = is_transposed
+        ctx.grad_queue = grad_queue
+        in_by_out = weight if is_transposed else weight.T
+        return matmul(rows, in_by_out.to(rows.dtype), bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (rows,), weight = ctx.saved_tensors, ctx.weight
-        count, matrix = len(gradient), weight.T if ctx.inputs_first else weight
-        if (kept := nonzero_rows(gradient, matrix)) is not None:
-            gradient = gradient.index_select(0, kept)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,) = ctx.saved_tensors
+        weight = ctx.weight
+        out_by_in = weight.T if ctx.is_transposed else weight
+        num_rows = len(grad_output)
+
+        nonzero_rows = None
+        if grad_output.is_cpu:
+            nonzero_rows = cpu.find_nonzero_rows(grad_output, out_by_in)
+        if nonzero_rows is not None:
+            grad_output = grad_output.index_select(0, nonzero_rows)
+
         if rows is not None:
-            rows = rows.detach() if kept is None else rows.detach().index_select(0, kept)
-            left, right = (rows.T, gradient) if ctx.inputs_first else (gradient.T, rows)
-            ctx.backlog.add(weight, partial(accumulate_weight_grad, weight, left, right))
-        for_rows = None
+            rows = rows.detach()
+            if nonzero_rows is not None:
+                rows = rows.index_select(0, nonzero_rows)
+            if ctx.is_transposed:
+                term = partial(accumulate_weight_grad, weight, rows.T, grad_output)
+            else:
+                term = partial(accumulate_weight_grad, weight, grad_output.T, rows)
+            ctx.grad_queue.add(weight, term)
+
+        grad_rows = None
         if ctx.needs_input_grad[0]:
-            for_rows = matmul(gradient, matrix.to(gradient.dtype))
-            if kept is not None:
-                for_rows = for_rows.new_zeros(count, matrix.shape[1]).index_copy_(0, kept, for_rows)
-        return for_rows, None, gradient.sum(0) if ctx.needs_input_grad[2] else None, None, None
+            grad_rows = matmul(grad_output, out_by_in.to(grad_output.dtype))
+            if nonzero_rows is not None:
+                grad_rows = grad_rows.new_zeros(num_rows, out_by_in.shape[1]).index_copy_(0, nonzero_rows, grad_rows)
+
+        grad_bias = None
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad_output.sum(0)
+        return grad_rows, None, grad_bias, None, None
 
 
-def _embedding(backlog: WeightGradQueue, plain: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    # Subclasses scale the rows or shift the positions, so their own code runs and only the look-up is replaced.
-    with _LookUpMode(backlog):
-        return plain(*args, **kwargs)
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `left @ right + bias` for two matrices. Use it only where autograd is not recording."""
+    if left.is_cpu:
+        return cpu.matmul(left, right, bias)
+    if bias is None:
+        return left @ right
+    return torch.addmm(bias, left, right)
 
 
-class _LookUpMode(TorchFunctionMode):
-    def __init__(self, backlog: WeightGradQueue) -> None:
+def accumulate_weight_grad(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    """Do `weight.grad += left @ right`. The factors may be in half precision."""
+    can_add_in_place = left.dtype is weight.dtype
+    tile_elements = _GRAD_TILE_ELEMENTS
+    if weight.is_cpu:
+        can_add_in_place = can_add_in_place and cpu.choose_library(left, right) != "oneDNN"
+        tile_elements = cpu.GRAD_TILE_ELEMENTS
+
+    if not can_add_in_place:
+        _accumulate_in_tiles(weight, left, right, tile_elements)
+    elif weight.grad is None:
+        weight.grad = torch.mm(left, right, out=_empty_grad(weight))
+    else:
+        weight.grad.addmm_(left, right)
+
+
+def _accumulate_in_tiles(weight: Tensor, left: Tensor, right: Tensor, tile_elements: int) -> None:
+    """Do `weight.grad += left @ right` a few rows at a time, so that the temporary products stay small."""
+    is_first_term = weight.grad is None
+    if weight.grad is None:
+        weight.grad = _empty_grad(weight)
+    tile_rows = max(1, tile_elements // right.shape[1])
+    for grad_tile, left_tile in zip(weight.grad.split(tile_rows), left.split(tile_rows), strict=True):
+        if is_first_term:
+            grad_tile.copy_(matmul(left_tile, right))
+        else:
+            grad_tile.add_(matmul(left_tile, right))
+
+
+def _empty_grad(weight: Tensor) -> Tensor:
+    if weight.is_cpu:
+        return cpu.take_grad_buffer(weight)
+    return torch.empty_like(weight)
+
+
+def embedding_forward(
+    grad_queue: WeightGradQueue, original_forward: Callable[..., Tensor], *args: Any, **kwargs: Any
+) -> Tensor:
+    """Run an embedding layer.
+
+    Subclasses scale the rows or shift the positions, so the layer's own code runs and only the lookup is replaced.
+    """
+    with _EmbeddingMode(grad_queue):
+        return original_forward(*args, **kwargs)
+
+
+class _EmbeddingMode(TorchFunctionMode):
+    """Sends plain calls of `F.embedding` to `_EmbeddingFunction`."""
+
+    def __init__(self, grad_queue: WeightGradQueue) -> None:
         super().__init__()
-        self.backlog = backlog
+        self.grad_queue = grad_queue
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        plain = kwargs.get("max_norm") is None and not kwargs.get("scale_grad_by_freq")
-        if func is F.embedding and plain and type(args[1]) is nn.Parameter and type(args[0]) is Tensor:
-            return _LookUp.apply(args[0], args[1], kwargs.get("padding_idx"), self.backlog)
+        if func is F.embedding and kwargs.get("max_norm") is None and not kwargs.get("scale_grad_by_freq"):
+            ids, weight = args[:2]
+            if type(weight) is nn.Parameter and type(ids) is Tensor:
+                return _EmbeddingFunction.apply(ids, weight, kwargs.get("padding_idx"), self.grad_queue)
         return func(*args, **kwargs)
 
 
-class _LookUp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, backlog: WeightGradQueue) -> Tensor:
-        ctx.save_for_backward(ids)
-        ctx.weight, ctx.padding, ctx.backlog = weight, padding, backlog
-        # Not a view, so that the model may change it in place.
-        return F.embedding(ids, weight).to(_widened(weight.dtype)).detach()
+class _EmbeddingFunction(torch.autograd.Function):
+    """`F.embedding`, whose weight gradient goes to the queue and touches only the rows that were looked up."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        ids, weight = ctx.saved_tensors[0].reshape(-1), ctx.weight
-        rows = gradient.reshape(-1, weight.shape[1])
-        if ctx.padding is not None:
-            rows = rows.masked_fill((ids == ctx.padding % len(weight))[:, None], 0)
-        ctx.backlog.add(weight, partial(_add_rows, weight, ids, rows))
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_idx: int | None, grad_queue: WeightGradQueue) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.weight = weight
+        ctx.padding_idx = padding_idx
+        ctx.grad_queue = grad_queue
+        # Detached so that it is not a view, which the model could not change in place.
+        return F.embedding(ids, weight).to(_full_precision(weight.dtype)).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[None, ...]:
+        ids = ctx.saved_tensors[0].reshape(-1)
+        weight = ctx.weight
+        grad_rows = grad_output.reshape(-1, weight.shape[1])
+        if ctx.padding_idx is not None:
+            grad_rows = grad_rows.masked_fill((ids == ctx.padding_idx % len(weight))[:, None], 0)
+        ctx.grad_queue.add(weight, partial(_accumulate_embedding_grad, weight, ids, grad_rows))
         return None, None, None, None
 
 
-def _add_rows(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
+def _accumulate_embedding_grad(weight: Tensor, ids: Tensor, grad_rows: Tensor) -> None:
     if weight.grad is None:
-        weight.grad = new_grad_buffer(weight).zero_()
-    # On each device, the one of the two that adds repeated ids in a fixed order.
+        weight.grad = _empty_grad(weight).zero_()
+    # Each device gets the operation that adds repeated ids in a fixed order there.
     if weight.is_cuda:
-        weight.grad.index_put_((ids.long(),), rows, accumulate=True)
+        weight.grad.index_put_((ids.long(),), grad_rows, accumulate=True)
     else:
-        weight.grad.index_add_(0, ids, rows)
+        weight.grad.index_add_(0, ids, grad_rows)

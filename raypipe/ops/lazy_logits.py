@@ -1,4 +1,4 @@
-"""Logits that are not computed until the loss asks for them, a chunk at a time."""
+"""Logits that are not computed until they are needed, so that the loss can take them a chunk at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,80 +11,85 @@ from torch.utils._pytree import tree_map_only
 from raypipe.ops.layers import arithmetic_dtype
 from raypipe.ops.weight_grads import WeightGradQueue
 
-Tail = tuple[Callable[[Tensor], Tensor], ...]
+PostOps = tuple[Callable[[Tensor], Tensor], ...]
+"""Elementwise functions to apply, in order, to the output of the vocabulary projection."""
 
-_ELEMENTWISE = {"add", "sub", "mul", "div", "true_divide", "tanh", "sigmoid", "clamp", "float", "to", "contiguous"}
+_CONVERSIONS = {"float", "to", "contiguous"}
+_ARITHMETIC = {"add", "sub", "mul", "div", "true_divide", "tanh", "sigmoid", "clamp"}
 _OPERATORS = {"__radd__", "__rmul__", "__add__", "__sub__", "__mul__", "__truediv__"}
-_FORM: set[Any] = {Tensor.size, Tensor.dim, Tensor.is_contiguous, Tensor.is_floating_point} | {
-    getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "_version")
-}
+_ELEMENTWISE = _CONVERSIONS | _ARITHMETIC | _OPERATORS
+
+# The methods and properties that need no data.
+_METADATA_GETTERS: set[Any] = {Tensor.size, Tensor.dim, Tensor.is_contiguous, Tensor.is_floating_point}
+_METADATA_GETTERS |= {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "_version")}
 
 
 class LazyLogits(Tensor):
-    """`tail(hidden @ weight.T + bias)`, unevaluated.
+    """A tensor that stands for `post_ops(hidden @ weight.T + bias)` without computing it.
 
-    The tail is what the model goes on to do to each logit: Gemma 2 caps them, Granite scales them, BART adds a bias.
-    Any other use computes them whole, which is slower and just as right.
+    Models go on to change each logit: Gemma 2 caps them, Granite scales them and BART adds a bias. Such operations
+    are recorded in `post_ops`. Any other use computes all the logits, which is slower and equally correct.
     """
 
     hidden: Tensor
+    """The input of the vocabulary projection, in the dtype of the arithmetic."""
     weight: Tensor
     bias: Tensor | None
     grad_queue: WeightGradQueue
-    tail: Tail
+    """The queue to which the loss gives the gradient of `weight`."""
+    post_ops: PostOps
     materialized: Tensor | None
+    """All the logits, once something has needed them."""
 
     @staticmethod
-    def of(
+    def create(
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        backlog: WeightGradQueue,
-        tail: Tail = (),
-        dtype: Any = None,
+        grad_queue: WeightGradQueue,
+        post_ops: PostOps = (),
+        dtype: torch.dtype | None = None,
     ) -> "LazyLogits":
-        """`hidden` has the dtype of the arithmetic."""
+        """Return lazy logits with these attributes. `dtype` is that of the result, and by default that of `hidden`."""
         shape = (*hidden.shape[:-1], len(weight))
-        lazy = Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=dtype or hidden.dtype, device=hidden.device)
-        lazy.hidden, lazy.weight, lazy.bias, lazy.grad_queue = hidden, weight, bias, backlog
-        lazy.tail, lazy.materialized = tail, None
-        return lazy
+        logits = Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=dtype or hidden.dtype, device=hidden.device)
+        logits.hidden = hidden
+        logits.weight = weight
+        logits.bias = bias
+        logits.grad_queue = grad_queue
+        logits.post_ops = post_ops
+        logits.materialized = None
+        return logits
 
-    def finish(self, projected: Tensor) -> Tensor:
-        """Apply the tail to some rows of the projection."""
-        for operation in self.tail:
+    def apply_post_ops(self, projected: Tensor) -> Tensor:
+        """Turn any rows of the projection's output into logits."""
+        for operation in self.post_ops:
             projected = operation(projected)
         return projected
 
     def materialize(self) -> Tensor:
+        """Return all the logits as an ordinary tensor. They are computed only once."""
         if self.materialized is None:
-            self.materialized = self.finish(F.linear(self.hidden, self.weight.to(self.hidden.dtype), self.bias))
+            self.materialized = self._compute(self.hidden)
         return self.materialized
 
     def last(self) -> Tensor:
-        """Those of each row's last position."""
+        """Return the logits at the last position of each sequence, without computing the others."""
         if self.materialized is not None:
             return self.materialized[:, -1]
-        return self.finish(F.linear(self.hidden[:, -1], self.weight.to(self.hidden.dtype), self.bias))
+        return self._compute(self.hidden[:, -1])
+
+    def _compute(self, hidden: Tensor) -> Tensor:
+        return self.apply_post_ops(F.linear(hidden, self.weight.to(hidden.dtype), self.bias))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _FORM:
+        if func in _METADATA_GETTERS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        lazy, operands = (args[0], args[1:]) if args else (None, ())
-        if (
-            isinstance(lazy, LazyLogits)
-            and lazy.materialized is None
-            and _defers(func, lazy, (*operands, *kwargs.values()))
-        ):
-            operands = tree_map_only(Tensor, Tensor.flatten, operands)
-            dtype = func(lazy.hidden.new_empty(0, len(lazy.weight), dtype=lazy.dtype), *operands, **kwargs).dtype
-            if func.__name__ in ("float", "to", "contiguous") and dtype is lazy.dtype:
-                return lazy
-            tail = (*lazy.tail, lambda rows: func(rows, *operands, **kwargs))
-            return cls.of(lazy.hidden, lazy.weight, lazy.bias, lazy.grad_queue, tail, dtype)
+        if args and isinstance(args[0], LazyLogits) and args[0]._can_defer(func, (*args[1:], *kwargs.values())):
+            return args[0]._defer(func, args[1:], kwargs)
         args, kwargs = tree_map_only(LazyLogits, LazyLogits.materialize, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -92,22 +97,38 @@ class LazyLogits(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"{op} reached logits that were never computed")
 
+    def _can_defer(self, func: Any, operands: tuple[Any, ...]) -> bool:
+        """Return whether `func(self, *operands)` treats every position alike and involves nothing that is trained."""
+        name = getattr(func, "__name__", "")
+        if self.materialized is not None or name not in _ELEMENTWISE:
+            return False
+        if name in ("float", "to"):
+            return all(isinstance(operand, torch.dtype) or operand == self.device for operand in operands)
+        return all(self._is_constant(operand) for operand in operands)
 
-def _defers(func: Any, lazy: LazyLogits, operands: tuple[Any, ...]) -> bool:
-    """Whether `func` treats every position alike and involves nothing that is trained."""
-    name = getattr(func, "__name__", "")
-    if name not in _ELEMENTWISE and name not in _OPERATORS:
-        return False
-    if name in ("float", "to"):
-        return all(isinstance(each, torch.dtype) or each == lazy.device for each in operands)
-    return all(
-        isinstance(each, int | float)
-        or (type(each) is Tensor and not each.requires_grad and each.shape[:-1].numel() == 1 and each.ndim <= lazy.ndim)
-        for each in operands
-    )
+    def _is_constant(self, operand: Any) -> bool:
+        """Return whether `operand` is a number, or an untrained tensor that is the same at every position."""
+        if isinstance(operand, int | float):
+            return True
+        if type(operand) is not Tensor or operand.requires_grad:
+            return False
+        return operand.shape[:-1].numel() == 1 and operand.ndim <= self.ndim
+
+    def _defer(self, func: Any, operands: tuple[Any, ...], kwargs: dict[str, Any]) -> "LazyLogits":
+        """Return lazy logits that stand for `func(self, *operands, **kwargs)`."""
+        operands = tree_map_only(Tensor, Tensor.flatten, operands)
+
+        def post_op(rows: Tensor) -> Tensor:
+            return func(rows, *operands, **kwargs)
+
+        dtype = post_op(self.hidden.new_empty(0, len(self.weight), dtype=self.dtype)).dtype
+        if func.__name__ in _CONVERSIONS and dtype is self.dtype:
+            return self
+        return self.create(self.hidden, self.weight, self.bias, self.grad_queue, (*self.post_ops, post_op), dtype)
 
 
-def project_lazily(backlog: WeightGradQueue, head: nn.Linear, input: Tensor) -> Tensor:
+def lazy_head_forward(grad_queue: WeightGradQueue, head: nn.Linear, input: Tensor) -> Tensor:
+    """Run the vocabulary projection `head` lazily. Ghosts and other tensor subclasses are projected at once."""
     if type(input) is not Tensor or type(head.weight) is not nn.Parameter:
         return F.linear(input, head.weight, head.bias)
-    return LazyLogits.of(input.to(arithmetic_dtype(head.weight)), head.weight, head.bias, backlog)
+    return LazyLogits.create(input.to(arithmetic_dtype(head.weight)), head.weight, head.bias, grad_queue)

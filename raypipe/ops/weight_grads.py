@@ -1,5 +1,11 @@
-"""Weight gradients that wait for a better moment. This is what splits a backward pass, at no extra arithmetic."""
+"""The gradient queue, in which weight gradients wait for a better moment.
 
+A layer's backward pass computes the gradient of its input at once, since the previous stage is waiting for it. The
+gradient of its weight can wait until the stage has nothing else to do. This splits a backward pass in two, with no
+extra arithmetic.
+"""
+
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,22 +14,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Addition = Callable[[], None]
-"""Adds one term to one weight's gradient."""
+GradTerm = Callable[[], None]
+"""A function that computes one term of a weight's gradient and adds it to `.grad`."""
 
 
 class WeightGradQueue:
-    """The terms of each weight are added in the order in which they arose. So their timing changes no bit."""
+    """The terms of weight gradients that have not been added yet.
+
+    Each weight's terms are added in the order in which they arose, so the moment at which they are added changes no
+    bit. A waiting term has a label, which says what pass it came from.
+    """
 
     def __init__(self) -> None:
         self._label: Hashable | None = None
-        self._by_weight: dict[int, deque[Addition]] = defaultdict(deque)
+        # The waiting terms of each weight, by `id(weight)`.
+        self._by_weight: dict[int, deque[GradTerm]] = defaultdict(deque)
+        # How many terms of each weight have been added since it last had none waiting.
+        self._num_added: dict[int, int] = defaultdict(int)
+        # For each waiting term of a label: the id of its weight, and `_num_added` once the term is added.
         self._by_label: dict[Hashable, deque[tuple[int, int]]] = {}
-        self._added: dict[int, int] = defaultdict(int)
 
     @contextmanager
     def deferring(self, label: Hashable | None) -> Iterator[None]:
-        """Keep the terms that arise in this block under `label`. With None they are added at once."""
+        """Make the terms that arise in this block wait under `label`. With None, they are added at once."""
         self._label = label
         try:
             yield
@@ -31,45 +44,60 @@ class WeightGradQueue:
             self._label = None
 
     def keep_order(self, weight: Tensor) -> None:
-        """Keep that order even where autograd adds a term of its own, as when a model uses a weight directly."""
-        if weight.requires_grad and weight.ndim == 2:
-            key = id(weight)
-            weight.register_hook(lambda term: None if term is None else self._add(key))
+        """Add the waiting terms of `weight` before autograd adds one itself, as when a model uses a weight directly."""
+        if not weight.requires_grad or weight.ndim != 2:
+            return
+        weight_id = id(weight)
 
-    def add(self, weight: Tensor, addition: Addition, may_wait: bool = True) -> None:
-        key = id(weight)
-        self._by_weight[key].append(addition)
+        def add_waiting_terms(grad: Tensor | None) -> None:
+            if grad is not None:
+                self._run_terms(weight_id)
+
+        weight.register_hook(add_waiting_terms)
+
+    def add(self, weight: Tensor, term: GradTerm, may_wait: bool = True) -> None:
+        """Queue a term of the gradient of `weight`. Unless it may wait and the queue is deferring, it is added now."""
+        weight_id = id(weight)
+        self._by_weight[weight_id].append(term)
         if self._label is None or not may_wait:
-            self._add(key)
+            self._run_terms(weight_id)
         else:
-            self._by_label.setdefault(self._label, deque()).append((key, self._added[key] + len(self._by_weight[key])))
+            term_number = self._num_added[weight_id] + len(self._by_weight[weight_id])
+            self._by_label.setdefault(self._label, deque()).append((weight_id, term_number))
 
     def flush(self, label: Hashable) -> None:
-        for key, number in self._by_label.pop(label, ()):
-            self._add(key, number)
+        """Add the terms that wait under `label`, and any earlier terms of the same weights."""
+        for weight_id, term_number in self._by_label.pop(label, ()):
+            self._run_terms(weight_id, term_number)
 
     def flush_weights(self, weights: Iterable[Tensor]) -> None:
+        """Add all the waiting terms of `weights`."""
         for weight in weights:
-            self._add(id(weight))
+            self._run_terms(id(weight))
 
     @property
     def oldest_label(self) -> Any:
-        """The label that has waited longest, or None."""
+        """The label that has waited longest, or None if nothing waits."""
         return next(iter(self._by_label), None)
 
     def run_oldest(self) -> None:
-        """Add the oldest term."""
-        terms = self._by_label[self.oldest_label]
-        self._add(*terms.popleft())
+        """Add the one term that has waited longest."""
+        label = self.oldest_label
+        terms = self._by_label[label]
+        weight_id, term_number = terms.popleft()
+        self._run_terms(weight_id, term_number)
         if not terms:
-            del self._by_label[self.oldest_label]
+            del self._by_label[label]
 
-    def _add(self, key: int, up_to: float = float("inf")) -> None:
-        waiting = self._by_weight[key]
-        while waiting and self._added[key] < up_to:
+    def _run_terms(self, weight_id: int, up_to: float = math.inf) -> None:
+        """Add a weight's waiting terms in order, as far as the term with the number `up_to`."""
+        waiting = self._by_weight[weight_id]
+        while waiting and self._num_added[weight_id] < up_to:
             with torch.no_grad():
+                # No variable holds the term, so its tensors are freed as soon as it has run.
                 waiting.popleft()()
-            self._added[key] += 1
-        if not waiting:  # the weights of an asynchronous pass come and go
-            del self._by_weight[key]
-            self._added.pop(key, None)
+            self._num_added[weight_id] += 1
+        if not waiting:
+            # Forget the id, because the weights of asynchronous passes come and go.
+            del self._by_weight[weight_id]
+            self._num_added.pop(weight_id, None)

@@ -1,6 +1,7 @@
-"""A model as a list of units, with the values that pass between them and the parameters that each uses."""
+"""A model as a list of units, with the activations that pass between them and the parameters that each unit uses."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,160 +14,220 @@ from raypipe.errors import ConfigError
 from raypipe.messages import did_you_mean
 from raypipe.schedules.plan import Segment, Tie
 
+_MAX_CUTS_LISTED = 12
+
 
 class WeightSpec(NamedTuple):
+    """A parameter of the model, without its data."""
+
     names: tuple[str, ...]
-    """More than one if it is tied."""
+    """Its names in the model. A tied parameter has more than one."""
     shape: tuple[int, ...]
     dtype: torch.dtype
+    """The dtype in which a stage holds it."""
     trained: bool
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
 
 class ActivationKey(NamedTuple):
-    """The tensor at `position` in the flattened output of a unit."""
+    """Names one tensor that a unit returns."""
 
     unit: int
+    """The index of the unit."""
     position: int
+    """The index of the tensor in the unit's flattened output."""
 
 
 @dataclass(frozen=True)
 class Unit:
-    """One call of a block, or half of one; or of a module with parameters outside the lists of blocks."""
+    """The smallest piece between cuts: one call of a block, of half a block, or of another module with parameters."""
 
     module: str
+    """The name of the module. Both halves of a block have the block's name."""
     call: int
+    """How many times the model has called that module before."""
     reads: frozenset[ActivationKey]
+    """The outputs of earlier units that it needs, directly or through the glue."""
     parameters: frozenset[str]
+    """The parameters that it needs, directly or through the glue."""
     flops: int
+    """The floating-point operations of its forward pass in the dry run."""
     optional: bool = False
     """Whether LayerDrop may skip it. What would have read its output then gets its input."""
     inputs: frozenset[str] = frozenset()
-    """Those of the task's bulky inputs whose data it needs."""
+    """The task's large inputs, such as images, whose data it needs."""
     ends_with: str | None = None
-    """In the first half of a block, its last child."""
+    """For the first half of a block, the name of its last child."""
     begins_with: str | None = None
-    """In the second half, its first."""
+    """For the second half of a block, the name of its first child."""
 
     @property
     def name(self) -> str:
-        """Of the module at which it begins."""
-        return self._named(self.begins_with)
+        """The name of the module at which the unit begins. A second call of a module adds "#2", and so on."""
+        return self._format_name(self.begins_with)
 
     @property
     def last_name(self) -> str:
-        """Of the module with which it ends."""
-        return self._named(self.ends_with)
+        """The name of the module with which the unit ends, in the same format."""
+        return self._format_name(self.ends_with)
 
-    def _named(self, child: str | None) -> str:
-        return self.module + f".{child}" * bool(child) + f"#{self.call + 1}" * bool(self.call)
+    def _format_name(self, child: str | None) -> str:
+        name = self.module
+        if child:
+            name += f".{child}"
+        if self.call > 0:
+            name += f"#{self.call + 1}"
+        return name
 
 
 @dataclass(frozen=True)
 class ModelGraph:
+    """What the dry run learned about a model. A cut is given by the index of the first unit after it."""
+
     units: tuple[Unit, ...]
+    """The units, in the order in which they run."""
     weights: dict[str, WeightSpec]
-    """Tied parameters appear once, under their first name."""
+    """The parameters by name. A tied parameter appears once, under its first name."""
     glue_parameters: frozenset[str]
-    """Those that the code between units uses."""
+    """The parameters that the code between units uses."""
     forbidden_cuts: frozenset[int]
-    """Units at which no segment can begin, because state reaches them by some other way than a unit's output."""
+    """The units at which no segment can begin, because state reaches them by some other way than a unit's output."""
     uses_python_rng: bool = False
-    """Whether it uses the generators of Python or NumPy, which are slow to seed."""
+    """Whether the model draws from the generators of Python or NumPy, which are slow to seed."""
 
     @property
     def cut_points(self) -> list[int]:
+        """The units, other than the first, at which a segment can begin."""
         return [index for index in range(1, len(self.units)) if index not in self.forbidden_cuts]
+
+    @cached_property
+    def drops_layers(self) -> bool:
+        """Whether LayerDrop may skip any unit."""
+        return any(unit.optional for unit in self.units)
 
     @cached_property
     def units_needing_grad(self) -> frozenset[int]:
         """The units whose outputs depend on a trained weight. No backward pass has to reach the others."""
-        found: set[int] = set()
+        needing_grad: set[int] = set()
         for index, unit in enumerate(self.units):
-            earlier = {value.unit for value in self.inputs(index, index + 1)} | (
-                {index - 1} if index in self.forbidden_cuts else set()
-            )
-            if found & earlier or any(self.weights[name].trained for name in unit.parameters):
-                found.add(index)
-        return frozenset(found)
+            producers = {key.unit for key in self.inputs(index, index + 1)}
+            if index in self.forbidden_cuts:
+                producers.add(index - 1)
+            if needing_grad & producers or any(self.weights[name].trained for name in unit.parameters):
+                needing_grad.add(index)
+        return frozenset(needing_grad)
 
     def inputs(self, first: int, end: int, ran: Collection[int] = ()) -> set[ActivationKey]:
-        """The values that units `first` to `end - 1` may need from earlier units, of which `ran` were not skipped."""
-        found = {value for unit in self.units[first:end] for value in unit.reads}
-        for index in reversed(range(end)) if self.drops_layers else ():
-            if self.units[index].optional and index not in ran and any(value.unit == index for value in found):
-                found |= self.units[index].reads
-        return {value for value in found if value.unit < first}
+        """Return the activations that units `first` to `end - 1` may need from earlier units.
 
-    @cached_property
-    def drops_layers(self) -> bool:
-        return any(unit.optional for unit in self.units)
+        LayerDrop may skip a unit, whose inputs are then needed in place of its outputs. `ran` holds the units that
+        are known not to have been skipped.
+        """
+        needed = set()
+        for unit in self.units[first:end]:
+            for key in unit.reads:
+                needed.add(key)
+        if self.drops_layers:
+            for index in reversed(range(end)):
+                may_be_skipped = self.units[index].optional and index not in ran
+                if may_be_skipped and any(key.unit == index for key in needed):
+                    needed |= self.units[index].reads
+        return {key for key in needed if key.unit < first}
 
     def parameters(self, segments: Iterable[Segment]) -> set[str]:
-        return {name for each in segments for unit in self.units[each.first : each.end] for name in unit.parameters}
+        """Return the names of the parameters that `segments` use."""
+        names: set[str] = set()
+        for segment in segments:
+            for unit in self.units[segment.first : segment.end]:
+                names |= unit.parameters
+        return names
 
     def inputs_read(self, segments: Iterable[Segment]) -> set[str]:
-        return {name for each in segments for unit in self.units[each.first : each.end] for name in unit.inputs}
+        """Return the names of the task's large inputs whose data `segments` need."""
+        names: set[str] = set()
+        for segment in segments:
+            for unit in self.units[segment.first : segment.end]:
+                names |= unit.inputs
+        return names
 
     def frozen(self) -> "ModelGraph":
-        """The same with nothing to train."""
-        return replace(self, weights={name: each._replace(trained=False) for name, each in self.weights.items()})
+        """Return a copy of the graph in which no weight is trained."""
+        weights = {name: weight._replace(trained=False) for name, weight in self.weights.items()}
+        return replace(self, weights=weights)
 
     def segments(self, cuts: Sequence[int], placement: Sequence[int]) -> tuple[Segment, ...]:
-        """The segments that begin at unit 0 and at each of `cuts`."""
-        spans = list(pairwise([0, *cuts, len(self.units)]))
-        segment_of = [index for index, (first, end) in enumerate(spans) for _ in range(first, end)]
+        """Return the segments that begin at unit 0 and at each of `cuts`. `placement` gives each one's stage."""
+        bounds = list(pairwise([0, *cuts, len(self.units)]))
+        segment_of_unit = []
+        for index, (first, end) in enumerate(bounds):
+            segment_of_unit += [index] * (end - first)
+
         segments = []
-        for index, ((first, end), stage) in enumerate(zip(spans, placement, strict=True)):
-            sources = {segment_of[value.unit] for value in self.inputs(first, end)} | ({index - 1} if index else set())
+        for index, ((first, end), stage) in enumerate(zip(bounds, placement, strict=True)):
+            sources = {segment_of_unit[key.unit] for key in self.inputs(first, end)}
+            if index > 0:
+                sources.add(index - 1)  # the previous segment always sends the output specs
             segments.append(Segment(first, end, self.units[first].name, stage, tuple(sorted(sources))))
         return tuple(segments)
 
     def ties(self, segments: Sequence[Segment]) -> tuple[Tie, ...]:
-        """The parameters that `segments` put on more than one stage."""
-        holders: dict[str, set[int]] = {}
+        """Return the parameters that `segments` put on more than one stage, grouped by those stages."""
+        stages_by_name: dict[str, set[int]] = defaultdict(set)
         for segment in segments:
             for name in self.parameters([segment]):
-                holders.setdefault(name, set()).add(segment.stage)
-        groups: dict[tuple[int, ...], list[str]] = {}
-        for name, stages in sorted(holders.items()):
+                stages_by_name[name].add(segment.stage)
+
+        names_by_stages: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        for name, stages in sorted(stages_by_name.items()):
             if len(stages) > 1:
-                groups.setdefault(tuple(sorted(stages)), []).append(name)
-        return tuple(Tie(stages, tuple(names)) for stages, names in groups.items())
+                names_by_stages[tuple(sorted(stages))].append(name)
+        return tuple(Tie(stages, tuple(names)) for stages, names in names_by_stages.items())
 
     def param_groups(self, segments: Sequence[Segment]) -> dict[tuple[int, ...], list[str]]:
-        """The trained parameters, by the segments that use them."""
-        users: dict[str, list[int]] = {name: [] for name, weight in self.weights.items() if weight.trained}
+        """Return the names of the trained parameters, grouped by the indices of the segments that use them."""
+        users_by_name: dict[str, list[int]] = {name: [] for name, weight in self.weights.items() if weight.trained}
         for index, segment in enumerate(segments):
-            for name in self.parameters([segment]) & users.keys():
-                users[name].append(index)
+            for name in self.parameters([segment]) & users_by_name.keys():
+                users_by_name[name].append(index)
+
         groups: dict[tuple[int, ...], list[str]] = {}
-        for name, indices in users.items():
-            groups.setdefault(tuple(indices), []).append(name)
+        for name, users in users_by_name.items():
+            groups.setdefault(tuple(users), []).append(name)
         return groups
 
     def find_cuts(self, names: Sequence[str]) -> list[int]:
-        """The units that a user's `cuts` name. A module that holds units stands for the first of them."""
+        """Return the units that the `cuts` setting names. A module that holds several units stands for the first."""
         cuts = [self._find_cut(name) for name in names]
-        for (earlier, first), (later, second) in pairwise(zip(names, cuts, strict=True)):
-            if first >= second:
-                raise ConfigError(f"cuts: {later} does not run after {earlier}. List each cut once, in running order.")
+        for index in range(1, len(cuts)):
+            if cuts[index] <= cuts[index - 1]:
+                raise ConfigError(
+                    f"cuts: {names[index]} does not run after {names[index - 1]}. List each cut once, in running order."
+                )
         return cuts
 
     def _find_cut(self, name: str) -> int:
-        matches = (i for i, unit in enumerate(self.units) if unit.name == name or unit.name.startswith(f"{name}."))
-        index = next(matches, None)
+        index = self._find_unit(name)
         if index is not None and index in self.cut_points:
             return index
-        allowed = [self.units[point].name for point in self.cut_points]
-        listed = ", ".join(allowed if len(allowed) <= 12 else [*allowed[:4], "...", *allowed[-4:]]) or "none"
+
+        allowed = [self.units[cut].name for cut in self.cut_points]
         if index is None:
             problem = f"the model has no layer {name} to cut at.{did_you_mean(name, allowed)}"
         elif index == 0:
             problem = f"{name} is where the model starts, so the first segment would be empty."
         else:
             problem = f"{name} shares hidden state with the layer before it, so they must stay together."
-        raise ConfigError(f"cuts: {problem} The possible cuts are: {listed}.")
+        if len(allowed) > _MAX_CUTS_LISTED:
+            allowed = [*allowed[:4], "...", *allowed[-4:]]
+        raise ConfigError(f"cuts: {problem} The possible cuts are: {', '.join(allowed) or 'none'}.")
+
+    def _find_unit(self, name: str) -> int | None:
+        """Return the index of the first unit that is the module `name` or lies inside it."""
+        for index, unit in enumerate(self.units):
+            if unit.name == name or unit.name.startswith(f"{name}."):
+                return index
+        return None

@@ -1,4 +1,7 @@
-"""Running a model of any size without its arithmetic or its memory, to learn shapes, dependencies and sizes."""
+"""Running a model of any size without its arithmetic or its memory, to learn shapes, dependencies and costs.
+
+The meta device is not enough for this, since models branch on the values of their masks and positions.
+"""
 
 import mmap
 from collections.abc import Sequence
@@ -10,62 +13,93 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from raypipe.partition.ghost import on_meta, steering_inputs, written_inputs
+from raypipe.partition.ghost import find_control_inputs, find_mutated_inputs, find_tensors, run_on_meta
 
 aten = torch.ops.aten
 
-_LARGE = 1 << 17  # elements
-_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0)
+# A tensor with fewer elements is really allocated and really computed with.
+_MIN_VIRTUAL_ELEMENTS = 1 << 17
+_MMAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0)
 
 
 def virtual_zeros(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
-    """Zeros that take no memory unless they are written to."""
-    form = torch.empty(shape, dtype=dtype, device="meta")
-    form = form if strides is None else torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    if form.numel() < _LARGE:
-        return torch.empty_strided(form.shape, form.stride(), dtype=dtype).zero_()
-    pages = torch.frombuffer(mmap.mmap(-1, form.untyped_storage().nbytes(), _FLAGS), dtype=torch.uint8)
-    return torch.empty(0, dtype=dtype).set_(pages.untyped_storage(), 0, form.shape, form.stride())
+    """Return a CPU tensor of zeros that, if it is large, takes no memory until it is written to."""
+    meta = torch.empty(shape, dtype=dtype, device="meta")
+    if strides is not None:
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    if meta.numel() < _MIN_VIRTUAL_ELEMENTS:
+        return torch.empty_strided(meta.shape, meta.stride(), dtype=dtype).zero_()
+    pages = torch.frombuffer(mmap.mmap(-1, meta.untyped_storage().nbytes(), _MMAP_FLAGS), dtype=torch.uint8)
+    return torch.empty(0, dtype=dtype).set_(pages.untyped_storage(), 0, meta.shape, meta.stride())
 
 
 class ShapeOnlyMode(TorchDispatchMode):
-    """Floating-point operations on large tensors give hollow zeros. Masks, indices and all that is small stay real."""
+    """Skips floating-point operations on large tensors, and gives `virtual_zeros` as their results.
+
+    Masks, indices and all small tensors are really computed.
+    """
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        large = any(each.is_floating_point() and each.numel() >= _LARGE for each in inputs)
-        aliases = op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags
-        if large and not aliases and not steering_inputs(op, args, kwargs):
-            if written := written_inputs(op, args, kwargs):
-                if len(written) == 1 and written[0].is_floating_point() and len(op._schema.returns) == 1:
-                    return written[0]
-            elif (forms := _forms(op, args, kwargs)) is not None:
-                return tree_map_only(Tensor, lambda form: virtual_zeros(form.shape, form.dtype, form.stride()), forms)
-        return op(*args, **kwargs)
+        if not _is_worth_skipping(op, args, kwargs):
+            return op(*args, **kwargs)
+
+        mutated = find_mutated_inputs(op, args, kwargs)
+        if mutated:
+            if len(mutated) == 1 and mutated[0].is_floating_point() and len(op._schema.returns) == 1:
+                return mutated[0]
+            return op(*args, **kwargs)
+
+        meta_result = _find_floating_point_result(op, args, kwargs)
+        if meta_result is None:
+            return op(*args, **kwargs)
+        return tree_map_only(Tensor, _virtual_zeros_like, meta_result)
 
 
-def _forms(op: Any, args: Any, kwargs: Any) -> Any:
-    """The result on the meta device, if it can be had there and begins with a floating-point tensor."""
-    args, kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
+def _is_worth_skipping(op: Any, args: Any, kwargs: Any) -> bool:
+    """Return whether an operation computes with a large floating-point tensor, and decides no shape or branch."""
+    inputs = find_tensors((args, kwargs))
+    has_large_input = any(tensor.is_floating_point() and tensor.numel() >= _MIN_VIRTUAL_ELEMENTS for tensor in inputs)
+    is_view = op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags
+    return has_large_input and not is_view and not find_control_inputs(op, args, kwargs)
+
+
+def _find_floating_point_result(op: Any, args: Any, kwargs: Any) -> Any:
+    """Return an operation's result on the meta device if it begins with a floating-point tensor, or else None."""
     try:
-        forms = op(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
+        meta_result = run_on_meta(op, args, kwargs)
     except (NotImplementedError, RuntimeError):
         return None
-    first = tree_leaves(forms)[0]
-    return forms if isinstance(first, Tensor) and first.is_floating_point() else None
+    first = tree_leaves(meta_result)[0]
+    if isinstance(first, Tensor) and first.is_floating_point():
+        return meta_result
+    return None
+
+
+def _virtual_zeros_like(tensor: Tensor) -> Tensor:
+    return virtual_zeros(tensor.shape, tensor.dtype, tensor.stride())
 
 
 def count_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
-    """The arithmetic of a matrix product, a convolution or an attention. Anything else counts as none."""
+    """Return the floating-point operations of a matrix product, a convolution or an attention, and 0 for all else."""
     name = op.overloadpacket.__name__
-    if name in ("_linear_pointwise", "_grouped_mm", "grouped_mm_fallback"):
+    if name == "_linear_pointwise":
+        rows, weight = args[:2]
+        return int(2 * rows.numel() * weight.shape[0])
+    if name in ("_grouped_mm", "grouped_mm_fallback"):
         left, right = args[:2]
-        return int(2 * left.numel() * right.shape[0 if name == "_linear_pointwise" else -1])
+        return int(2 * left.numel() * right.shape[-1])
     if name == "addmm_":
-        return int(2 * args[1].numel() * args[2].shape[1])
-    if name.startswith("_scaled_dot_product_"):  # torch's own count lacks the CPU's, and grouped queries in 2.11
-        backward = name.endswith("backward")
-        return int((10 if backward else 4) * args[backward].numel() * args[backward + 1].shape[-2])
+        left, right = args[1:3]
+        return int(2 * left.numel() * right.shape[1])
+    # torch's own counter lacks the CPU's attention and, in torch 2.11, grouped queries.
+    if name.startswith("_scaled_dot_product_"):
+        if name.endswith("backward"):
+            query, key = args[1:3]
+            return int(10 * query.numel() * key.shape[-2])
+        query, key = args[:2]
+        return int(4 * query.numel() * key.shape[-2])
     counter = flop_registry.get(op.overloadpacket)
-    return int(counter(*args, **kwargs, out_val=result)) if counter else 0
+    if counter is None:
+        return 0
+    return int(counter(*args, **kwargs, out_val=result))

@@ -1,4 +1,10 @@
-"""The dry run: one forward pass on a tiny input, with zeros for weights, that records what depends on what."""
+"""The dry run: one forward pass on a tiny input, with zeros for weights, that records what depends on what.
+
+The tracer watches every operation, and labels each tensor's storage with the origins of its data: outputs of units,
+parameters and inputs. The origins that reach a unit are what a stage needs in order to run it. That finds activations
+that skip stages, such as an encoder's output, and tied weights. It also finds state that passes between units by some
+other way than their outputs, where the model can't be cut.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -6,235 +12,362 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from raypipe.errors import ConfigError
-from raypipe.ops.randomness import FixedLayerDrop, isolated_rng, python_state
-from raypipe.partition.block_halves import children_of, diverted, may_be_halved
-from raypipe.partition.ghost import SHAPE_ONLY, Ghost, steering_inputs, written_inputs
+from raypipe.ops.randomness import FixedLayerDrop, isolated_rng, python_rng_state
+from raypipe.partition.ghost import FACTORY_OPS, Ghost, find_control_inputs, find_mutated_inputs, find_tensors
 from raypipe.partition.graph import ActivationKey, ModelGraph, Unit, WeightSpec
-from raypipe.partition.output_specs import TensorSpec, leaves, map_leaves, run_outlined
+from raypipe.partition.output_specs import TensorSpec, leaves, map_leaves, run_and_describe
 from raypipe.partition.shape_only import ShapeOnlyMode, count_flops, virtual_zeros
-from raypipe.partition.units import UnitCall, UnitDispatcher
+from raypipe.partition.units import UnitCall, UnitDispatcher, diverted, find_weighted_children, may_be_halved
 
 
-class _Inside(NamedTuple):
-    """Marks a tensor that a unit made or changed, and did not return."""
+def trace_model(
+    dispatcher: UnitDispatcher,
+    weights: dict[str, WeightSpec],
+    inputs: dict[Any, Any],
+    get_prediction: Callable[[Any], Any],
+    large_inputs: Iterable[str] = (),
+) -> ModelGraph:
+    """Return the graph of a model.
+
+    If the model raises an error, the error gets a note that says where, such as "in layers.3".
+
+    Args:
+        dispatcher: The dispatcher of a model whose parameters are all ghosts.
+        weights: The specs of those parameters.
+        inputs: A small batch of arguments for the model.
+        get_prediction: Picks the part of the model's output that the task uses.
+        large_inputs: The names of the inputs for which each unit records whether it reads them.
+    """
+    dry_run = partial(_dry_run, dispatcher, weights, inputs, get_prediction, large_inputs)
+    keep_all_layers = FixedLayerDrop(keep=True)
+
+    # Halve every large block, and then run again without the halves that turn out to be of no use.
+    candidates = {name for name, module in dispatcher.model.named_modules() if may_be_halved(name, module)}
+    graph = dry_run(keep_all_layers, candidates)
+    halved = {unit.module for unit in graph.units if unit.ends_with}
+    uncuttable = _find_uncuttable_blocks(graph)
+    if keep_all_layers.has_drawn or graph.uses_python_rng:
+        uncuttable = halved
+    if uncuttable:
+        graph = dry_run(keep_all_layers, halved - uncuttable)
+
+    if keep_all_layers.has_drawn:
+        graph_without_layers = dry_run(FixedLayerDrop(keep=False), set())
+        graph = _mark_optional_units(graph, always_run={unit.module for unit in graph_without_layers.units})
+    return graph
+
+
+def _find_uncuttable_blocks(graph: ModelGraph) -> set[str]:
+    """Return the blocks whose halves share a weight or hidden state, or of which one half has no real work."""
+    blocks = set()
+    for cut, (first, second) in enumerate(pairwise(graph.units), start=1):
+        if not first.ends_with:
+            continue
+        both_have_work = first.flops and second.flops and second.begins_with
+        if cut in graph.forbidden_cuts or first.parameters & second.parameters or not both_have_work:
+            blocks.add(first.module)
+    return blocks
+
+
+def _mark_optional_units(graph: ModelGraph, always_run: set[str]) -> ModelGraph:
+    """Return `graph` with every unit marked as optional whose module is not in `always_run`."""
+    units: list[Unit] = []
+    for unit in graph.units:
+        # In place of a dropped layer's output, a unit may get what the glue before that layer made of some parameters.
+        parameters = unit.parameters
+        for key in unit.reads:
+            producer = units[key.unit]
+            if producer.optional:
+                parameters |= producer.parameters & graph.glue_parameters
+        units.append(replace(unit, optional=unit.module not in always_run, parameters=parameters))
+    return replace(graph, units=tuple(units))
+
+
+def _dry_run(
+    dispatcher: UnitDispatcher,
+    weights: dict[str, WeightSpec],
+    inputs: dict[Any, Any],
+    get_prediction: Callable[[Any], Any],
+    large_inputs: Iterable[str],
+    layer_drop: FixedLayerDrop,
+    halved_blocks: set[str],
+) -> ModelGraph:
+    """Run the model once under a tracer, leave its buffers as they were, and return the graph."""
+    tracer = _Tracer(dispatcher.model, halved_blocks)
+    for name in large_inputs:
+        tracer.set_origin(inputs[name], _InputOrigin(name))
+
+    saved_buffers = {buffer: buffer.clone() for buffer in dispatcher.model.buffers()}
+    try:
+        with (
+            isolated_rng(),
+            torch.no_grad(),
+            layer_drop,
+            ShapeOnlyMode(),
+            tracer,
+            dispatcher.handled_by(tracer.handle_unit),
+        ):
+            rng_state = python_rng_state()
+            prediction = get_prediction(dispatcher.call_model(inputs))
+            uses_python_rng = python_rng_state() != rng_state
+    except Exception as error:
+        error.add_note(tracer.describe_position())
+        raise
+    finally:
+        for buffer, saved in saved_buffers.items():
+            buffer.copy_(saved)
+
+    if not tracer.units:
+        raise ConfigError(
+            f"{type(dispatcher.model).__name__} calls no submodule that has weights, so it can't be cut. Put its "
+            "layers in submodules, or wrap it in torch.nn.Sequential."
+        )
+    tracer.record_prediction(prediction)
+    units = _build_units(tracer.units, weights)
+    return ModelGraph(
+        units=units,
+        weights=weights,
+        glue_parameters=frozenset(tracer.glue_parameters),
+        forbidden_cuts=_find_forbidden_cuts(tracer, units),
+        uses_python_rng=uses_python_rng,
+    )
+
+
+@dataclass(frozen=True)
+class _ParameterOrigin:
+    """Data that comes from a parameter."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class _InputOrigin:
+    """Data that comes from one of the task's large inputs."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class _HiddenOrigin:
+    """Data that a unit made or changed, and did not return."""
 
     unit: int
 
 
-@dataclass(frozen=True)
-class _Input:
-    name: str
-
-
-_Source = ActivationKey | _Inside | _Input | str
-"""Where a tensor's data comes from: a unit's output, a unit's inside, an input, or the parameter of that name."""
+_Origin = ActivationKey | _ParameterOrigin | _InputOrigin | _HiddenOrigin
+"""Where some of a tensor's data comes from. An `ActivationKey` means the output of a unit."""
 
 
 @dataclass
-class _Record:
+class _TracedUnit:
+    """What the tracer has seen of one unit so far. The fields other than `origins` are those of `Unit`."""
+
     module: str
-    sources: set[_Source] = field(default_factory=set)
+    origins: set[_Origin] = field(default_factory=set)
+    """The origins of all the data that the unit needs."""
     flops: int = 0
     ends_with: str | None = None
     begins_with: str | None = None
 
 
-def trace_model(
-    units: UnitDispatcher,
-    weights: dict[str, WeightSpec],
-    inputs: dict[Any, Any],
-    result: Callable[[Any], Any],
-    watched: Iterable[str] = (),
-) -> ModelGraph:
-    """The graph of a model whose parameters are all ghosts.
-
-    `result` picks the part of its output that is used. Each unit learns which of the `watched` inputs it reads.
-    """
-    dry_run, draws = partial(_trace, units, weights, inputs, result, watched), FixedLayerDrop(keep=True)
-    graph = dry_run(draws, {name for name, module in units.model.named_modules() if may_be_halved(name, module)})
-    halved = {unit.module for unit in graph.units if unit.ends_with}
-    if uncuttable := halved if draws.drawn or graph.uses_python_rng else _uncuttable(graph):
-        graph = dry_run(draws, halved - uncuttable)
-    if not draws.drawn:
-        return graph
-    always = {unit.module for unit in dry_run(FixedLayerDrop(keep=False), set()).units}
-    marked: list[Unit] = []
-    for unit in graph.units:
-        # In the place of a dropped layer's output it may get what the code before that layer made of some parameters.
-        before = [marked[value.unit] for value in unit.reads if marked[value.unit].optional]
-        inherited = graph.glue_parameters & {name for each in before for name in each.parameters}
-        marked.append(replace(unit, optional=unit.module not in always, parameters=unit.parameters | inherited))
-    return replace(graph, units=tuple(marked))
-
-
-def _uncuttable(graph: ModelGraph) -> set[str]:
-    """The blocks whose halves share a weight or hidden state, or of which one has no real work."""
-    return {
-        first.module
-        for index, (first, second) in enumerate(pairwise(graph.units), start=1)
-        if first.ends_with
-        and (
-            index in graph.forbidden_cuts
-            or first.parameters & second.parameters
-            or not (first.flops and second.flops and second.begins_with)
-        )
-    }
-
-
-def _trace(
-    units: UnitDispatcher,
-    weights: dict[str, WeightSpec],
-    inputs: dict[Any, Any],
-    result: Callable[[Any], Any],
-    watched: Iterable[str],
-    draws: FixedLayerDrop,
-    halved: set[str],
-) -> ModelGraph:
-    tracer = _Tracer(units.model, halved)
-    tracer.sources |= {_storage(inputs[name]): frozenset({_Input(name)}) for name in watched}
-    buffers = {buffer: buffer.clone() for buffer in units.model.buffers()}
-    try:
-        with isolated_rng(), torch.no_grad(), draws, ShapeOnlyMode(), tracer, units.handled_by(tracer.unit):
-            untouched = python_state()
-            used = result(units.call_model(inputs))
-            draws_in_python = python_state() != untouched
-    except Exception as error:
-        where = (
-            f"{'in' if tracer.in_unit else 'after'} {tracer.records[-1].module}" if tracer.records else "at its start"
-        )
-        error.add_note(where)
-        raise
-    finally:
-        for buffer, before in buffers.items():
-            buffer.copy_(before)
-    return replace(tracer.graph(leaves(used), weights), uses_python_rng=draws_in_python)
-
-
 class _Tracer(TorchDispatchMode):
-    """Follows sources from storage to storage, so that views and in-place operations are seen too."""
+    """Follows origins from storage to storage, so that views and in-place operations are seen too."""
 
-    def __init__(self, model: nn.Module, halved: set[str]) -> None:
+    def __init__(self, model: nn.Module, halved_blocks: set[str]) -> None:
         super().__init__()
-        self.model, self.halved = model, halved
-        self.names = {id(parameter): name for name, parameter in model.named_parameters()}
-        self.sources: dict[StorageWeakRef, frozenset[_Source]] = {}
-        self.records: list[_Record] = []
-        self.in_unit = False
-        self.buffers = {_storage(each) for each in model.buffers()}
-        self.glue_keeps_state = False
+        self.units: list[_TracedUnit] = []
         self.glue_parameters: set[str] = set()
+        self.glue_updates_buffer = False
+
+        self._halved_blocks = halved_blocks
+        self._names_by_id = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._buffer_storages = _storages(model.buffers())
+        self._origins: dict[StorageWeakRef, frozenset[_Origin]] = {}
+        self._in_unit = False
         # What the glue has branched on so far. Every later segment runs that glue too, and needs the same data.
-        self.steering: set[_Source] = set()
-        # The same for a block's code before its first half ends, which the second half repeats. None elsewhere.
-        self.block_steering: set[_Source] | None = None
+        self._glue_control: set[_Origin] = set()
+        # The same for the first half of a block, whose code the second half repeats. It is None everywhere else.
+        self._first_half_control: set[_Origin] | None = None
 
-    def unit(self, call: UnitCall) -> Any:
-        self.records.append(first := _Record(call.name, set(self.steering)))
-        self.in_unit, self.block_steering = True, set() if call.name in self.halved else None
+    def set_origin(self, tensor: Tensor, origin: _Origin) -> None:
+        """Make `origin` the only origin of the tensor's data."""
+        self._origins[_storage(tensor)] = frozenset({origin})
+
+    def describe_position(self) -> str:
+        """Return how far the model has come, for an error message."""
+        if not self.units:
+            return "at its start"
+        if self._in_unit:
+            return f"in {self.units[-1].module}"
+        return f"after {self.units[-1].module}"
+
+    def handle_unit(self, call: UnitCall) -> Any:
+        """Run a module that the model calls, and record it as one unit, or as two if it is a halved block."""
+        unit = _TracedUnit(call.name, set(self._glue_control))
+        self.units.append(unit)
+        self._in_unit = True
         with ExitStack() as stack:
-            for name, _ in children_of(call.module) if call.name in self.halved else ():
-                stack.enter_context(diverted(call.module, name, self._child))
-            output = self._published(call)
-        self.records[-1].sources |= self._parameters_of(call.module) - first.sources
-        self.in_unit, self.block_steering = False, None
+            if call.name in self._halved_blocks:
+                self._first_half_control = set()
+                for child_name in find_weighted_children(call.module):
+                    stack.enter_context(diverted(call.module, child_name, self._handle_child))
+            output = self._run_and_label_output(call)
+        # The module's parameters belong to it even if they went unused. In a halved block, those go to the second half.
+        self.units[-1].origins |= self._parameter_origins(call.module) - unit.origins
+        self._in_unit = False
+        self._first_half_control = None
         return output
 
-    def _child(self, call: UnitCall) -> Any:
-        record, steering = self.records[-1], self.block_steering
-        if steering is None or all(each.ndim < 2 for each in call.module.parameters()):
-            if len(self.records) > 1 and self.records[-2].ends_with:
-                record.begins_with = record.begins_with or call.name
-            return call.run()
-        record.ends_with, self.block_steering = call.name, None
-        record.sources |= self._parameters_of(call.module)
-        output = self._published(call)
-        self.records.append(_Record(record.module, self.steering | steering))
-        return output
+    def record_prediction(self, prediction: Any) -> None:
+        """Make the last unit depend on all that the glue after it needs to build the model's output."""
+        tensors = [leaf for leaf in leaves(prediction) if isinstance(leaf, Tensor)]
+        self.units[-1].origins |= self._glue_control | self._origins_of(tensors)
 
-    def _published(self, call: UnitCall) -> Any:
-        """Make the call, whose output ends the latest unit."""
-        output, outlined = run_outlined(call)
-        forms = list(leaves(outlined))
+    def _handle_child(self, call: UnitCall) -> Any:
+        """Run a child of a halved block. The first child that has a matrix ends the first half."""
+        unit = self.units[-1]
+        control = self._first_half_control
+        has_matrix = any(parameter.ndim >= 2 for parameter in call.module.parameters())
+        if control is not None and has_matrix:
+            unit.ends_with = call.name
+            unit.origins |= self._parameter_origins(call.module)
+            self._first_half_control = None
+            output = self._run_and_label_output(call)
+            self.units.append(_TracedUnit(unit.module, self._glue_control | control))
+            return output
 
-        def publish(position: int, leaf: Any) -> Any:
-            if not isinstance(forms[position], TensorSpec):
+        is_second_half = len(self.units) > 1 and self.units[-2].ends_with is not None
+        if is_second_half and unit.begins_with is None:
+            unit.begins_with = call.name
+        return call.run()
+
+    def _run_and_label_output(self, call: UnitCall) -> Any:
+        """Make a call that ends the latest unit, and give each tensor that it computed its `ActivationKey`."""
+        output, spec = run_and_describe(call)
+        spec_leaves = list(leaves(spec))
+
+        def label(position: int, leaf: Any) -> Any:
+            if not isinstance(spec_leaves[position], TensorSpec):
                 return leaf
-            copy = leaf.clone()  # the original keeps its mark, in case the unit also stored it somewhere
-            self.sources[_storage(copy)] = frozenset({ActivationKey(len(self.records) - 1, position)})
+            copy = leaf.clone()  # the original keeps its hidden origin, in case the unit also stored it somewhere
+            self.set_origin(copy, ActivationKey(len(self.units) - 1, position))
             return copy
 
-        return map_leaves(output, publish)
-
-    def _parameters_of(self, module: nn.Module) -> set[_Source]:
-        return {self.names[id(parameter)] for parameter in module.parameters()}
+        return map_leaves(output, label)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Ghost, self._zeros, (args, kwargs or {}))
-        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        args, kwargs = tree_map_only(Ghost, self._zeros_for_parameter, (args, kwargs or {}))
+        inputs = find_tensors((args, kwargs))
         result = op(*args, **kwargs)
-        if op.overloadpacket in SHAPE_ONLY:
+        if op.overloadpacket in FACTORY_OPS:
             return result
-        sources = self._sources_of(inputs)
-        if self.in_unit:
-            self.records[-1].sources |= sources
-            self.records[-1].flops += count_flops(op, args, kwargs, result)
-            if self.block_steering is not None:
-                self.block_steering |= self._sources_of(steering_inputs(op, args, kwargs))
-            sources = {_Inside(len(self.records) - 1)} if sources else set()
+
+        origins = self._origins_of(inputs)
+        control = self._origins_of(find_control_inputs(op, args, kwargs))
+        mutated = _storages(find_mutated_inputs(op, args, kwargs))
+        if self._in_unit:
+            self._record_unit_operation(origins, control, count_flops(op, args, kwargs, result))
+            if origins:
+                origins = {_HiddenOrigin(len(self.units) - 1)}
         else:
-            self.glue_parameters |= {source for source in sources if isinstance(source, str)}
-            self.steering |= self._sources_of(steering_inputs(op, args, kwargs))
-            written = {_storage(tensor) for tensor in written_inputs(op, args, kwargs)}
-            self.glue_keeps_state |= bool(sources and written & self.buffers)
-        existing = {_storage(tensor) for tensor in inputs}
-        made = {_storage(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor)} - existing
-        for storage in made | {_storage(tensor) for tensor in written_inputs(op, args, kwargs)}:
-            self.sources[storage] = self.sources.get(storage, frozenset()) | sources
+            self._record_glue_operation(origins, control, mutated)
+
+        created = _storages(find_tensors(result)) - _storages(inputs)
+        for storage in created | mutated:
+            self._origins[storage] = self._origins.get(storage, frozenset()) | origins
         return result
 
-    def graph(self, used: Iterable[Any], weights: dict[str, WeightSpec]) -> ModelGraph:
-        if not self.records:
-            raise ConfigError(
-                f"{type(self.model).__name__} calls no submodule that has weights, so it can't be cut. Put its layers "
-                "in submodules, or wrap it in torch.nn.Sequential."
-            )
-        self.records[-1].sources |= self.steering | self._sources_of(x for x in used if isinstance(x, Tensor))
-        units: list[Unit] = []
-        # Every segment repeats the glue, so a buffer that the glue updates would be updated many times.
-        bonds = set(range(1, len(self.records))) if self.glue_keeps_state else set()
-        calls: Counter[str] = Counter()
-        for index, record in enumerate(self.records):
-            reads = frozenset(each for each in record.sources if isinstance(each, ActivationKey) and each.unit < index)
-            parameters = frozenset(each for each in record.sources if isinstance(each, str))
-            inputs = frozenset(each.name for each in record.sources if isinstance(each, _Input))
-            unit = Unit(record.module, calls[record.module], reads, parameters, record.flops, inputs=inputs)
-            units.append(replace(unit, ends_with=record.ends_with, begins_with=record.begins_with))
-            calls[record.module] += record.ends_with is None
-            hidden = [each.unit for each in record.sources if isinstance(each, _Inside)]
-            # A block that is skipped whole gives nothing of its first half.
-            hidden += [each.unit for each in reads if self.records[each.unit].ends_with and each.unit < index - 1]
-            bonds.update(range(min(hidden, default=index) + 1, index + 1))
-        unused = set(weights).difference(*(unit.parameters for unit in units))
-        units[0] = replace(units[0], parameters=units[0].parameters | unused)  # some stage has to save them
-        return ModelGraph(tuple(units), weights, frozenset(self.glue_parameters), frozenset(bonds))
+    def _record_unit_operation(self, origins: set[_Origin], control: set[_Origin], flops: int) -> None:
+        self.units[-1].origins |= origins
+        self.units[-1].flops += flops
+        if self._first_half_control is not None:
+            self._first_half_control |= control
 
-    def _sources_of(self, tensors: Iterable[Tensor]) -> set[_Source]:
-        return {source for tensor in tensors for source in self.sources.get(_storage(tensor), ())}
+    def _record_glue_operation(
+        self, origins: set[_Origin], control: set[_Origin], mutated: set[StorageWeakRef]
+    ) -> None:
+        self.glue_parameters |= _parameter_names(origins)
+        self._glue_control |= control
+        if origins and mutated & self._buffer_storages:
+            self.glue_updates_buffer = True
 
-    def _zeros(self, parameter: Ghost) -> Tensor:
+    def _zeros_for_parameter(self, parameter: Ghost) -> Tensor:
         zeros = virtual_zeros(parameter.shape, parameter.dtype)
-        self.sources[_storage(zeros)] = frozenset({self.names[id(parameter)]})
+        self.set_origin(zeros, _ParameterOrigin(self._names_by_id[id(parameter)]))
         return zeros
+
+    def _parameter_origins(self, module: nn.Module) -> set[_Origin]:
+        return {_ParameterOrigin(self._names_by_id[id(parameter)]) for parameter in module.parameters()}
+
+    def _origins_of(self, tensors: Iterable[Tensor]) -> set[_Origin]:
+        origins: set[_Origin] = set()
+        for tensor in tensors:
+            origins.update(self._origins.get(_storage(tensor), ()))
+        return origins
+
+
+def _build_units(traced_units: list[_TracedUnit], weights: dict[str, WeightSpec]) -> tuple[Unit, ...]:
+    """Sort each traced unit's origins into the fields of a `Unit`."""
+    units = []
+    num_calls: Counter[str] = Counter()
+    unused_weights = set(weights)
+    for index, traced in enumerate(traced_units):
+        unit = Unit(
+            module=traced.module,
+            call=num_calls[traced.module],
+            reads=frozenset(key for key in traced.origins if isinstance(key, ActivationKey) and key.unit < index),
+            parameters=_parameter_names(traced.origins),
+            flops=traced.flops,
+            inputs=frozenset(origin.name for origin in traced.origins if isinstance(origin, _InputOrigin)),
+            ends_with=traced.ends_with,
+            begins_with=traced.begins_with,
+        )
+        units.append(unit)
+        unused_weights -= unit.parameters
+        if traced.ends_with is None:  # the two halves of a block are one call
+            num_calls[traced.module] += 1
+
+    # Some stage has to load and save the weights that no unit uses.
+    units[0] = replace(units[0], parameters=units[0].parameters | unused_weights)
+    return tuple(units)
+
+
+def _find_forbidden_cuts(tracer: _Tracer, units: tuple[Unit, ...]) -> frozenset[int]:
+    """Return the cuts that would part a unit from data which it needs and which can't be sent."""
+    if tracer.glue_updates_buffer:
+        # Every segment repeats the glue, so the buffer would be updated many times.
+        return frozenset(range(1, len(units)))
+
+    forbidden: set[int] = set()
+    for index, unit in enumerate(units):
+        earliest = index  # the earliest unit that must be in the same segment as this one
+        for origin in tracer.units[index].origins:
+            if isinstance(origin, _HiddenOrigin):
+                earliest = min(earliest, origin.unit)
+        for key in unit.reads:
+            # A block that is skipped as a whole gives nothing of its first half.
+            if units[key.unit].ends_with and key.unit < index - 1:
+                earliest = min(earliest, key.unit)
+        forbidden.update(range(earliest + 1, index + 1))
+    return frozenset(forbidden)
+
+
+def _parameter_names(origins: Iterable[_Origin]) -> frozenset[str]:
+    return frozenset(origin.name for origin in origins if isinstance(origin, _ParameterOrigin))
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
+
+
+def _storages(tensors: Iterable[Tensor]) -> set[StorageWeakRef]:
+    return {_storage(tensor) for tensor in tensors}

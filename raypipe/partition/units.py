@@ -1,4 +1,15 @@
-"""Finding the modules whose calls are units, and taking control when the model calls one."""
+"""Finding the modules whose calls are units, and taking control when the model calls one.
+
+A unit is one call of a block (an element of an `nn.ModuleList` or `nn.Sequential`), or of a module with weights
+outside such lists, like the embedding. The model's own code between those calls is the glue.
+
+With few blocks for each stage, whole blocks can't be shared out evenly, so a large block is two units. Its first half
+ends with its first child that has a matrix, which is nearly always its attention. A segment that begins with the
+second half runs the block's own code, and gets that child's output from the previous segment.
+
+This file uses one private name of transformers, `_active_collector`. The others are in
+models/transformers_internals.py, which this package may not import.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,25 +22,44 @@ from transformers.utils.output_capturing import _active_collector
 
 from raypipe.errors import ConfigError
 
+CROSS_MASK = "cross_attention_mask"
+"""The name of an input that goes to the decoder alone. Without it, models use the encoder's mask in its place."""
+
+MIN_PARAMETERS_TO_HALVE = 1 << 20
+"""In a block with fewer parameters, a cut costs more than a better balance gains."""
+
+_BLOCK_LISTS = (nn.ModuleList, nn.Sequential)
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+
 
 class UnitCall(NamedTuple):
-    """A call that the model is about to make."""
+    """A call of a module that the model is about to make."""
 
     name: str
     module: nn.Module
     forward: Callable[..., Any]
+    """The module's `forward` from before it was intercepted."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     def run(self) -> Any:
+        """Make the call, and return its output."""
         return self.forward(*self.args, **self.kwargs)
 
 
-Handler = Callable[[UnitCall], Any]
+UnitHandler = Callable[[UnitCall], Any]
+"""A function that is given a call in place of the module. The model takes what it returns as the module's output."""
 
-CROSS_MASK = "cross_attention_mask"
-"""An input that goes to the decoder alone. Models otherwise take that mask from the encoder's."""
-_LISTS = (nn.ModuleList, nn.Sequential)
+
+def set_forward(module: nn.Module, forward: Callable[..., Any] | None) -> None:
+    """Override the `forward` of this one module, or with None go back to that of its class.
+
+    No other code assigns to a module's `forward`. models/patches.py lists the overrides and explains their order.
+    """
+    if forward is None:
+        vars(module).pop("forward", None)
+    else:
+        vars(module)["forward"] = forward
 
 
 class UnitDispatcher:
@@ -37,79 +67,142 @@ class UnitDispatcher:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self._handler: Handler | None = None
-        seen = set()
-        for name, module in _unit_modules(model, ""):
-            if module not in seen:
-                seen.add(module)
-                module.forward = self._intercept(name, module, module.forward)
+        self._handler: UnitHandler | None = None
+        intercepted = set()
+        for name, module in _find_unit_modules(model, prefix=""):
+            if module not in intercepted:
+                intercepted.add(module)
+                self._intercept(name, module)
 
     def call_model(self, inputs: dict[Any, Any]) -> Any:
-        """The inputs whose keys are numbers go by position."""
+        """Call the model and return its output. Inputs whose keys are integers are passed by position."""
         args = [value for key, value in inputs.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in inputs.items() if isinstance(key, str)}
-        if (mask := kwargs.pop(CROSS_MASK, None)) is None:
+        cross_mask = kwargs.pop(CROSS_MASK, None)
+        if cross_mask is None:
             return self.model(*args, **kwargs)
 
-        def swap(_: Any, given: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-            return given, named | {"encoder_attention_mask": mask}
+        def use_cross_mask(_: nn.Module, decoder_args: Any, decoder_kwargs: dict[str, Any]) -> tuple[Any, Any]:
+            return decoder_args, decoder_kwargs | {"encoder_attention_mask": cross_mask}
 
         model: Any = self.model
-        with model.get_decoder().register_forward_pre_hook(swap, with_kwargs=True):
+        with model.get_decoder().register_forward_pre_hook(use_cross_mask, with_kwargs=True):
             return model(*args, **kwargs)
 
     @contextmanager
-    def handled_by(self, handler: Handler | None) -> Iterator[None]:
-        previous, self._handler = self._handler, handler
+    def handled_by(self, handler: UnitHandler | None) -> Iterator[None]:
+        """Give every unit call in this block to `handler`. With None, the modules run as usual."""
+        previous = self._handler
+        self._handler = handler
         try:
             yield
         finally:
             self._handler = previous
 
-    def _intercept(self, name: str, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-        def intercepted(*args: Any, **kwargs: Any) -> Any:
+    def _intercept(self, name: str, module: nn.Module) -> None:
+        forward = module.forward
+
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
             handler = self._handler
             if handler is None:
-                if torch._C._current_graph_task_id() != -1:  # in a backward pass, where it would draw other numbers
+                # A unit that ran again during a backward pass would draw other random numbers.
+                in_backward_pass = torch._C._current_graph_task_id() != -1
+                if in_backward_pass:
                     raise ConfigError(
                         f"The model runs {name} under torch.utils.checkpoint. Take that out, and set recompute=true."
                     )
                 return forward(*args, **kwargs)
-            self._handler = None  # a shared module called from inside a unit is part of that unit
+
+            self._handler = None  # a shared module that is called from inside a unit is part of that unit
             try:
-                if (collected := router_logits()) is None:
-                    return handler(UnitCall(name, module, forward, args, kwargs))
-                output, logits = handler(UnitCall(name, module, partial(_collecting, forward, collected), args, kwargs))
-                collected += logits
-                return output
+                return _call_handler(handler, UnitCall(name, module, forward, args, kwargs))
             finally:
                 self._handler = handler
 
-        intercepted.__wrapped__ = forward  # type: ignore[attr-defined]  # models inspect their layers' signatures
-        return intercepted
+        dispatch.__wrapped__ = forward  # type: ignore[attr-defined]  # models inspect their layers' signatures
+        set_forward(module, dispatch)
 
 
-def _collecting(forward: Callable[..., Any], collected: list[Any], *args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:
-    """Make what hooks collect inside a unit a part of its output, so that it can cross a cut."""
-    before = len(collected)
+def _call_handler(handler: UnitHandler, call: UnitCall) -> Any:
+    """Give `call` to `handler`, and return the output that the model should see.
+
+    A mixture of experts collects its routers' logits in a list, through hooks inside its layers. The handler sees
+    those logits as part of the unit's output, so that they can cross a cut.
+    """
+    collected = (_active_collector.get() or {}).get("router_logits")
+    if collected is None:
+        return handler(call)
+    output, router_logits = handler(call._replace(forward=partial(_take_router_logits, call.forward, collected)))
+    collected.extend(router_logits)
+    return output
+
+
+def _take_router_logits(
+    forward: Callable[..., Any], collected: list[Tensor], *args: Any, **kwargs: Any
+) -> tuple[Any, list[Tensor]]:
+    """Call `forward`. Return its output, and the logits that it added to `collected`, which are taken out again."""
+    num_before = len(collected)
     output = forward(*args, **kwargs)
-    own, collected[before:] = collected[before:], []
-    return output, own
+    router_logits = collected[num_before:]
+    del collected[num_before:]
+    return output, router_logits
 
 
-def _unit_modules(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+def _find_unit_modules(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the name and module of each unit below `parent`. `prefix` is the path of `parent` and a dot, or empty."""
+    # A child that holds one of these lists is not a unit itself: the units are further down.
+    list_types: tuple[type[nn.Module], ...]
+    if not isinstance(parent, _BLOCK_LISTS):
+        list_types = _BLOCK_LISTS
+    elif prefix:
+        list_types = ()  # an element of a list is a block, whatever it holds
+    else:
+        list_types = (nn.ModuleList,)  # unless that list is the model itself
+
     for name, child in parent.named_children():
         if not child.state_dict(keep_vars=True):
             continue
-        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
-        # An element of a list is a block, whatever it holds. The list that is the model itself is the exception.
-        kinds = (nn.ModuleList if not prefix else ()) if isinstance(parent, _LISTS) else _LISTS
-        if is_container or any(isinstance(inner, kinds) for inner in child.modules()):
-            yield from _unit_modules(child, f"{prefix}{name}.")
+        if isinstance(child, _CONTAINERS) or any(isinstance(inner, list_types) for inner in child.modules()):
+            yield from _find_unit_modules(child, f"{prefix}{name}.")
         elif not isinstance(child, nn.ParameterList | nn.ParameterDict):
             yield prefix + name, child
 
 
-def router_logits() -> list[Tensor] | None:
-    """The list to which hooks inside the layers add their routers' logits, if the running model collects them."""
-    return (_active_collector.get() or {}).get("router_logits")
+def may_be_halved(name: str, module: nn.Module) -> bool:
+    """Return whether `module` is a block that is worth cutting in two, and safe to cut.
+
+    Both segments run the block's code as far as the cut, so the block must have no buffer that it could update.
+    """
+    is_block = name.rpartition(".")[2].isdecimal()
+    num_parameters = sum(parameter.numel() for parameter in module.parameters())
+    has_buffers = next(module.buffers(), None) is not None
+    return is_block and num_parameters >= MIN_PARAMETERS_TO_HALVE and not has_buffers
+
+
+def find_weighted_children(block: nn.Module) -> Iterator[str]:
+    """Yield the names of the block's children that have parameters. This looks inside lists, where T5 keeps them."""
+    for name, child in block.named_children():
+        if isinstance(child, _CONTAINERS):
+            for inner_name in find_weighted_children(child):
+                yield f"{name}.{inner_name}"
+        elif next(child.parameters(), None) is not None:
+            yield name
+
+
+@contextmanager
+def diverted(block: nn.Module, child_name: str, handler: UnitHandler) -> Iterator[None]:
+    """Give the next call of one child of `block` to `handler`. Later calls of that child run as usual."""
+    child = block.get_submodule(child_name)
+    forward = child.forward
+    previous_override = vars(child).get("forward")
+
+    def dispatch_once(*args: Any, **kwargs: Any) -> Any:
+        set_forward(child, previous_override)
+        return handler(UnitCall(child_name, child, forward, args, kwargs))
+
+    dispatch_once.__wrapped__ = forward  # type: ignore[attr-defined]
+    set_forward(child, dispatch_once)
+    try:
+        yield
+    finally:
+        set_forward(child, previous_override)

@@ -1,14 +1,14 @@
-"""The chunked loss gives the value and the gradients of the whole logits."""
+"""The chunked loss gives the value and the gradients of torch's loss on all the logits."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from raypipe.ops import cross_entropy as module
+from raypipe.ops.cross_entropy import CHUNK_ELEMENTS, cross_entropy
 from raypipe.ops.lazy_logits import LazyLogits
 from raypipe.ops.weight_grads import WeightGradQueue
 
-TAILS = {
+POST_OPS = {
     "none": lambda logits: logits,
     "cap": lambda logits: torch.tanh(logits / 3.0) * 3.0,
     "bias": lambda logits: logits.float() + torch.linspace(0, 1, 2500)[None],
@@ -16,23 +16,27 @@ TAILS = {
 }
 
 
-@pytest.mark.parametrize("chunk", [1 << 25, 6000])
-@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize("chunk_elements", [1 << 25, 6000])
+@pytest.mark.parametrize("post_op", POST_OPS)
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
-def test_chunks_give_the_whole_loss(monkeypatch, tail, chunk, smoothing):
-    monkeypatch.setitem(module.CHUNK_ELEMENTS, "cpu", chunk)
+def test_chunks_give_the_loss_of_all_the_logits(monkeypatch, post_op, chunk_elements, smoothing):
+    monkeypatch.setitem(CHUNK_ELEMENTS, "cpu", chunk_elements)
     torch.manual_seed(0)
-    leaves = [torch.randn(shape, requires_grad=True) for shape in ((2, 6, 8), (2500, 8), (2500,))]
-    positions, targets = torch.tensor([0, 3, 4, 5, 7, 10, 11]), torch.randint(2500, (7,))
-    chosen = TAILS[tail](F.linear(*leaves)).flatten(0, 1)[positions]
-    targets[:3] = chosen.argmax(1)[:3]
-    whole = F.cross_entropy(chosen, targets, reduction="sum", label_smoothing=smoothing)
-    expected = torch.autograd.grad(whole * 0.25, leaves)
+    hidden = torch.randn(2, 6, 8, requires_grad=True)
+    weight = torch.randn(2500, 8, requires_grad=True)
+    bias = torch.randn(2500, requires_grad=True)
+    positions = torch.tensor([0, 3, 4, 5, 7, 10, 11])
+    targets = torch.randint(2500, (7,))
+    plain_logits = POST_OPS[post_op](F.linear(hidden, weight, bias)).flatten(0, 1)[positions]
+    num_correct = 3
+    targets[:num_correct] = plain_logits.argmax(1)[:num_correct]
+    expected_loss = F.cross_entropy(plain_logits, targets, reduction="sum", label_smoothing=smoothing)
+    expected_grads = torch.autograd.grad(expected_loss * 0.25, [hidden, weight, bias])
 
-    logits = TAILS[tail](LazyLogits.of(*leaves, WeightGradQueue()))
-    assert isinstance(logits, LazyLogits) == (tail != "not elementwise")
-    loss = module.cross_entropy(logits, positions, targets, 0.25, smoothing, count_hits=True)
-    assert loss.correct == 3
+    logits = POST_OPS[post_op](LazyLogits.create(hidden, weight, bias, WeightGradQueue()))
+    assert isinstance(logits, LazyLogits) == (post_op != "not elementwise")
+    loss = cross_entropy(logits, positions, targets, 0.25, smoothing, count_hits=True)
+    assert loss.correct == num_correct
     loss.objective.backward()
-    torch.testing.assert_close(loss.total, whole.detach())
-    torch.testing.assert_close([leaf.grad for leaf in leaves], list(expected))
+    torch.testing.assert_close(loss.total, expected_loss.detach())
+    torch.testing.assert_close((hidden.grad, weight.grad, bias.grad), expected_grads)

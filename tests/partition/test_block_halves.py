@@ -3,7 +3,7 @@
 import pytest
 
 from raypipe import ConfigError
-from raypipe.partition import block_halves
+from raypipe.partition import units
 from raypipe.planner.pooling import pooled_units
 from tests import reference, samples, zoo
 from tests.engine.test_adapters import LORA, assert_follows_peft
@@ -11,12 +11,13 @@ from tests.generation.test_generation import BEAMS, expected_tokens, lively
 from tests.harness import assert_matches, assert_same_weights, evaluate, job_of, predictions, run, weights
 from tests.unflushed import assert_follows_replay, case
 
-INNER = {"cuts": ["transformer.h.0.ln_2", "transformer.h.2.ln_2"], "placement": [0, 1, 0]}
+CUTS_INSIDE_BLOCKS = {"cuts": ["transformer.h.0.ln_2", "transformer.h.2.ln_2"], "placement": [0, 1, 0]}
 
 
 @pytest.fixture
 def halved(monkeypatch):
-    monkeypatch.setattr(block_halves, "MIN_PARAMETERS", 0)
+    """Halve every block, however small."""
+    monkeypatch.setattr(units, "MIN_PARAMETERS_TO_HALVE", 0)
 
 
 def cut_names(settings):
@@ -28,37 +29,37 @@ def test_only_a_large_block_is_halved(settings_for, rows, tmp_path):
     zoo.build("gpt2", n_embd=320, n_layer=1).save_pretrained(tmp_path / "wide")
     assert "transformer.h.0.ln_2" in cut_names(settings_for(tmp_path / "wide", rows))
     with pytest.raises(ConfigError, match=r"no layer transformer\.h\.0\.ln_2 to cut at"):
-        job_of(settings_for("gpt2", rows, **INNER))
+        job_of(settings_for("gpt2", rows, **CUTS_INSIDE_BLOCKS))
 
 
 @pytest.mark.parametrize("changes", [{"alg": "zero_bubble"}, {"alg": "gpipe", "recompute": True}], ids=str)
 def test_training_gives_the_plain_loop(halved, settings_for, rows, changes):
-    settings = settings_for("gpt2", rows, **INNER, **changes)
+    settings = settings_for("gpt2", rows, **CUTS_INSIDE_BLOCKS, **changes)
     assert_matches(run(settings), reference.train(settings, rows))
 
 
 def test_dropout_draws_the_same_as_on_one_stage(halved, settings_for, rows):
-    whole = run(settings_for("gpt2-dropout", rows, stages=1))
-    split = run(settings_for("gpt2-dropout", rows, recompute=True, **INNER))
-    assert_same_weights(split.path / "model", weights(whole.path / "model"), tolerance=1e-6)
+    unsplit = run(settings_for("gpt2-dropout", rows, stages=1))
+    split = run(settings_for("gpt2-dropout", rows, recompute=True, **CUTS_INSIDE_BLOCKS))
+    assert_same_weights(split.path / "model", weights(unsplit.path / "model"), tolerance=1e-6)
 
 
 @pytest.mark.parametrize("alg", ["stale", "aggmsnag_ws_ga"])
 def test_asynchronous_algorithms_follow_their_definitions(halved, settings_for, alg):
-    settings, rows = case(settings_for, alg, **INNER)
+    settings, rows = case(settings_for, alg, **CUTS_INSIDE_BLOCKS)
     assert_follows_replay(run(settings), settings, rows)
 
 
 def test_adapters_follow_peft(halved, settings_for, rows):
     result, model = assert_follows_peft(settings_for("gpt2", rows, lora=LORA), rows)
-    split = run(settings_for("gpt2", rows, lora=LORA, **INNER))
+    split = run(settings_for("gpt2", rows, lora=LORA, **CUTS_INSIDE_BLOCKS))
     assert_same_weights(split.path / "model", model.merge_and_unload().state_dict())
     assert list(split.steps["loss"]) == pytest.approx(list(result.steps["loss"]), rel=1e-5)
 
 
-@pytest.mark.parametrize(("task", "kind"), [("seq2seq", "t5"), ("causal_lm", "gpt2"), ("causal_lm", "llama")])
-def test_generated_tokens_are_those_of_generate(halved, tmp_path, task, kind):
-    settings = samples.settings(tmp_path, lively(tmp_path, task, kind), task, generate=BEAMS, agg=3)
+@pytest.mark.parametrize(("task", "architecture"), [("seq2seq", "t5"), ("causal_lm", "gpt2"), ("causal_lm", "llama")])
+def test_generated_tokens_are_those_of_generate(halved, tmp_path, task, architecture):
+    settings = samples.settings(tmp_path, lively(tmp_path, task, architecture), task, generate=BEAMS, agg=3)
     cuts = cut_names(settings)
     assert any(unit.begins_with for unit in job_of(settings).graph.units)
     lines = predictions(evaluate(settings | {"cuts": cuts}))

@@ -1,8 +1,9 @@
-"""An operation on a ghost gives the form that it gives on data, however often it is repeated."""
+"""An operation on a ghost gives the shape, dtype and strides that it gives on data, and never a number."""
 
 import pytest
 import torch
 
+from raypipe.errors import SplitError
 from raypipe.partition.ghost import Ghost
 
 OPERATIONS = [
@@ -18,9 +19,21 @@ OPERATIONS = [
 ]
 
 
-@pytest.mark.parametrize("turn", range(2))
-def test_forms_are_those_of_real_tensors(turn):
+@pytest.mark.parametrize("repeat", range(2))  # the second time, the results come from the cache
+def test_shapes_dtypes_and_strides_are_those_of_real_tensors(repeat):
     for real in (torch.ones(3, 4), torch.ones(4, 3).T, torch.ones(4, 3), torch.ones(3, 4, dtype=torch.int64)):
         for operation in OPERATIONS:
-            found, expected = operation(Ghost(real.shape, real.dtype, real.device, real.stride())), operation(real)
-            assert (found.shape, found.dtype, found.stride()) == (expected.shape, expected.dtype, expected.stride())
+            actual = operation(Ghost(real.shape, real.dtype, real.device, real.stride()))
+            expected = operation(real)
+            assert (actual.shape, actual.dtype, actual.stride()) == (expected.shape, expected.dtype, expected.stride())
+
+
+def test_a_ghost_gives_ghosts_and_never_a_number():
+    ghost = Ghost((2, 3), torch.float32, torch.device("cpu"))
+    result = (ghost @ torch.ones(3, 5)).tanh()
+    assert isinstance(result, Ghost)
+    assert result.shape == (2, 5)
+    assert torch.ones_like(ghost).sum() == 2 * 3
+    for use in (lambda: result.sum().item(), lambda: bool(result[0, 0] > 0), result.nonzero):
+        with pytest.raises(SplitError):
+            use()

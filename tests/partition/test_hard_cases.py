@@ -1,6 +1,7 @@
 """Models that drop layers, collect router losses, or hide state from the dry run."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -14,38 +15,57 @@ from tests.harness import assert_matches, assert_same_weights, observed, run, ru
 from tests.splitting import Case
 
 
+def is_layer(name):
+    return name.rpartition(".")[0].endswith("layers")
+
+
 @pytest.mark.parametrize("recompute", [False, True])
 def test_layerdrop_drops_the_same_layers_on_every_stage(settings_for, tmp_path, recompute):
     Case.build(
         "seq2seq", "bart", tmp_path, encoder_layers=3, decoder_layers=3, encoder_layerdrop=0.5, decoder_layerdrop=0.5
     )
-    rows, ran = zoo.task_rows("seq2seq", 40), []
+    rows = zoo.task_rows("seq2seq", 40)
+    layers_by_step = []
 
-    def watch(pipeline):
-        for name, module in pipeline.stages[0].model.named_modules():
-            if name.endswith("model.shared") or name.rpartition(".")[0].endswith("layers") or not name:
-                module.register_forward_pre_hook(lambda *_, name=name: ran[-1].add(name) if name else ran.append(set()))
+    def record_layers(pipeline):
+        model = pipeline.stages[0].model
+        model.register_forward_pre_hook(lambda *_: layers_by_step.append(set()))
+        for name, module in model.named_modules():
+            if name.endswith("model.shared") or is_layer(name):
+                module.register_forward_pre_hook(lambda *_, name=name: layers_by_step[-1].add(name))
 
     settings = settings_for(tmp_path / "model", rows, task="seq2seq", batch=5, agg=1, steps=8, stages=1)
-    whole = run(settings, observed(watch))
-    assert len({frozenset(step) for step in ran}) > 4
+    unsplit = run(settings, observed(record_layers))
+    assert len({frozenset(layers) for layers in layers_by_step}) > 4
 
-    def replay(model):
-        steps, kept = iter(ran), set()
-        model.register_forward_pre_hook(lambda *_: kept.clear() or kept.update(next(steps)))
+    def drop_the_same_layers(model):
+        """Make the reference run every layer, and discard the outputs of those that raypipe dropped."""
+        remaining_steps = iter(layers_by_step)
+        kept_layers = set()
+
+        def start_step(*_):
+            kept_layers.clear()
+            kept_layers.update(next(remaining_steps))
+
+        def keep_or_discard(name, module, args, output):
+            return output if name in kept_layers else args[0]
+
+        model.register_forward_pre_hook(start_step)
         for name, module in model.named_modules():
             if hasattr(module, "layerdrop"):
                 module.layerdrop = 0.0
-            if name.rpartition(".")[0].endswith("layers"):
-                module.register_forward_hook(lambda _, args, output, name=name: output if name in kept else args[0])
+            if is_layer(name):
+                module.register_forward_hook(partial(keep_or_discard, name))
 
-    assert_matches(whole, reference.train(settings, rows, prepare=replay))
-    cuts = [f"model.{side}.layers.{index}" for side in ("encoder", "decoder") for index in range(3)] + ["lm_head"]
-    for some in (cuts, cuts[1::3]):
-        split = run(
-            settings | {"stages": 3, "cuts": some, "recompute": recompute, "out": str(tmp_path / str(len(some)))}
-        )
-        assert_same_weights(split.path / "model", weights(whole.path / "model"), tolerance=1e-6)
+    assert_matches(unsplit, reference.train(settings, rows, prepare=drop_the_same_layers))
+
+    all_cuts = [f"model.encoder.layers.{index}" for index in range(3)]
+    all_cuts += [f"model.decoder.layers.{index}" for index in range(3)]
+    all_cuts.append("lm_head")
+    for cuts in (all_cuts, all_cuts[1::3]):
+        out = str(tmp_path / f"{len(cuts)}-cuts")
+        split = run(settings | {"stages": 3, "cuts": cuts, "recompute": recompute, "out": out})
+        assert_same_weights(split.path / "model", weights(unsplit.path / "model"), tolerance=1e-6)
 
 
 def test_a_router_loss_crosses_the_cuts(settings_for, rows, tmp_path):
@@ -58,12 +78,13 @@ def test_a_router_loss_crosses_the_cuts(settings_for, rows, tmp_path):
         assert_same_weights(trained, reference.train(settings, rows).model.state_dict())
 
 
-class Tricky(nn.Module):
-    """Its first layer may leave a note for the second, by a way that `mode` chooses."""
+class TrickyModel(nn.Module):
+    """A model of two layers that is hard to split, in a way that `mode` chooses."""
 
     def __init__(self, mode):
         super().__init__()
-        self.mode, self.layers = mode, nn.ModuleList(Layer() for _ in range(2))
+        self.mode = mode
+        self.layers = nn.ModuleList([TrickyLayer(), TrickyLayer()])
         self.register_buffer("mean", torch.zeros(()))
 
     def forward(self, x):
@@ -77,7 +98,9 @@ class Tricky(nn.Module):
         return x
 
 
-class Layer(nn.Linear):
+class TrickyLayer(nn.Linear):
+    """A layer that reads and writes the `notes` which its model passes to every layer."""
+
     def __init__(self):
         super().__init__(4, 4)
 
@@ -104,15 +127,18 @@ class Layer(nn.Linear):
 def test_a_model_that_cannot_be_split_is_refused_before_training_with_the_module_named(tmp_path, mode, message):
     rows = [(torch.randn(4), torch.randn(4)) for _ in range(4)]
     with pytest.raises(raypipe.ConfigError, match=message):
-        run_module({"out": tmp_path / "run"}, Tricky(mode), nn.MSELoss(), rows)
+        run_module({"out": tmp_path / "run"}, TrickyModel(mode), nn.MSELoss(), rows)
     assert not (tmp_path / "run").exists()
 
 
 def test_draws_from_pythons_generator_do_not_depend_on_the_cuts(tmp_path):
-    rows, losses = [(torch.randn(4), torch.randn(4)) for _ in range(16)], []
+    rows = [(torch.randn(4), torch.randn(4)) for _ in range(16)]
+    losses = []
     for stages in (1, 2):
         torch.manual_seed(0)
-        result = run_module({"out": tmp_path / str(stages), "stages": stages}, Tricky("python"), nn.MSELoss(), rows)
+        result = run_module(
+            {"out": tmp_path / str(stages), "stages": stages}, TrickyModel("python"), nn.MSELoss(), rows
+        )
         losses.append(list(result.steps["loss"]))
     assert losses[0] == pytest.approx(losses[1], rel=1e-6)
 
@@ -134,4 +160,4 @@ def test_statistics_that_are_nan_are_never_saved(tmp_path):
 def test_layers_that_depend_on_the_data_stop_the_run(tmp_path):
     rows = [(torch.full((4,), value), torch.zeros(4)) for value in (1.0, 200.0)]
     with pytest.raises(SplitError, match=r"it ran layers.1 where its dry run ran layers.0"):
-        run_module({"out": tmp_path / "run", "batch": 1}, Tricky("data"), nn.MSELoss(), rows)
+        run_module({"out": tmp_path / "run", "batch": 1}, TrickyModel("data"), nn.MSELoss(), rows)

@@ -1,8 +1,8 @@
-"""Every kind of model gives the unsplit model's gradients, wherever it is cut."""
+"""Every architecture gives the unsplit model's gradients, wherever it is cut."""
 
 import pytest
 
-from raypipe.partition import block_halves
+from raypipe.partition import units
 from raypipe.preflight.split import verify_split
 from tests.harness import TOLERANCE
 from tests.splitting import Case, distance, plan_of
@@ -15,7 +15,7 @@ ZOO = {
     "speech": "whisper",
     "image": "vit dinov2 swin convnext resnet",
 }
-CHANGES = {
+CONFIG_CHANGES = {
     "swin": {
         "embed_dim": 8,
         "depths": [1, 2],
@@ -27,11 +27,18 @@ CHANGES = {
 }
 
 
+def list_cases():
+    cases = []
+    for task, architectures in ZOO.items():
+        cases += [(task, architecture) for architecture in architectures.split()]
+    return cases
+
+
 @pytest.mark.sampled(3)
-@pytest.mark.parametrize(("task", "kind"), [(task, kind) for task, kinds in ZOO.items() for kind in kinds.split()])
-def test_every_single_cut_and_a_mixed_pipe_plan_give_the_unsplit_gradients(tmp_path, monkeypatch, task, kind):
-    monkeypatch.setattr(block_halves, "MIN_PARAMETERS", 0)
-    case = Case.build(task, kind, tmp_path, **CHANGES.get(kind, {}))
+@pytest.mark.parametrize(("task", "architecture"), list_cases())
+def test_every_single_cut_and_a_mixed_pipe_plan_give_the_unsplit_gradients(tmp_path, monkeypatch, task, architecture):
+    monkeypatch.setattr(units, "MIN_PARAMETERS_TO_HALVE", 0)
+    case = Case.build(task, architecture, tmp_path, **CONFIG_CHANGES.get(architecture, {}))
     job = case.job()
     cuts = job.graph.cut_points
     assert len(cuts) >= 3
@@ -39,6 +46,7 @@ def test_every_single_cut_and_a_mixed_pipe_plan_give_the_unsplit_gradients(tmp_p
         assert distance(case.split(job, plan_of(job, [cut], [0, 1])), case.gradients) <= TOLERANCE, cut
 
     placement = [(0, 1, 2, 1, 0, 2, 2)[index % 7] for index in range(len(cuts) + 1)]
-    mixed = plan_of(job, cuts, placement, "zero_bubble", agg=1 if kind == "resnet" else 3)  # BatchNorm mixes rows
+    agg = 1 if architecture == "resnet" else 3  # BatchNorm mixes the rows of a micro-batch
+    mixed = plan_of(job, cuts, placement, "zero_bubble", agg)
     assert distance(case.split(job, mixed), case.gradients) <= TOLERANCE
     assert verify_split(job, mixed)
