@@ -10,15 +10,16 @@ import torch.nn.functional as F
 import transformers
 
 from raypipe.config import load_config
+from raypipe.config.resolved import resolve
 from raypipe.data.rows import ExampleTable, write_examples
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import LocalPipeline
 from raypipe.models.hub import find_model
 from raypipe.schedules.plan import Plan
 from raypipe.tasks.plain_module import PlainModuleTask
-from raypipe.trainer.preparation import examined
+from raypipe.trainer.preparation import trace_and_check_model
 from tests import reference, shrink, zoo
-from tests.harness import job_of
+from tests.harness import devices_of, job_of
 
 MODEL_CLASSES = {
     "causal_lm": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -92,8 +93,8 @@ class Case:
         task = PlainModuleTask.of(_mean_loss, self.rows[0])
         examples_path = self.folder / "rows.arrow"
         write_examples(examples_path, task.columns, task.examples(self.rows, "data"))
-        _, graph = examined(source, task, config)
-        return Job(config, source, graph, task, ExampleTable.open(examples_path), {})
+        _, graph = trace_and_check_model(source, task, config)
+        return Job(resolve(config, devices_of(config)), source, graph, task, ExampleTable.open(examples_path), {})
 
     def split(self, job, plan):
         """Run one step under `plan`, and return the gradients that the engine hands to its optimizers."""
