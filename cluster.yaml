@@ -1,5 +1,5 @@
-# A CPU head, and GPU spot workers that come and go with the work. Run `ray up cluster.yaml` from this folder.
-# docs/clusters.md has the steps before and after, and says what has been tried.
+# An AWS cluster with a CPU head node and autoscaled GPU spot workers. Run `ray up cluster.yaml` from this folder.
+# docs/clusters.md has the full instructions. This file has never been run on AWS.
 cluster_name: raypipe
 max_workers: 4
 idle_timeout_minutes: 5
@@ -9,7 +9,7 @@ provider:
   type: aws
   region: us-west-2
   availability_zone: us-west-2a,us-west-2b,us-west-2c
-  cache_stopped_nodes: false  # a stopped node's disk would still be billed
+  cache_stopped_nodes: false  # The disk of a stopped node would still be billed.
 
 auth:
   ssh_user: ubuntu
@@ -17,7 +17,7 @@ auth:
 head_node_type: head
 available_node_types:
   head:
-    # No stage runs here. It prepares the data, and holds the model's files for the workers.
+    # No stage runs on the head node. It prepares the data, and holds the model's files for the workers.
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.2xlarge
@@ -29,12 +29,12 @@ available_node_types:
   gpu_worker:
     min_workers: 0
     max_workers: 4
-    resources: {CPU: 48, GPU: 4}  # four A10G of 24 GB
+    resources: {CPU: 48, GPU: 4}  # Four A10G GPUs with 24 GB each.
     node_config:
       InstanceType: g5.12xlarge
       InstanceMarketOptions: {MarketType: spot}
       ImageId: *image
-      IamInstanceProfile: {Name: raypipe-worker}  # each stage writes to the bucket itself
+      IamInstanceProfile: {Name: raypipe-worker}  # Each stage writes to the bucket itself.
       BlockDeviceMappings: *disk
 
 file_mounts:
@@ -52,7 +52,7 @@ setup_commands:
 head_setup_commands: []
 worker_setup_commands: []
 
-# The dashboard listens on the head's loopback alone. `ray dashboard cluster.yaml` reaches it through SSH.
+# The dashboard listens only on the head node's loopback interface. `ray dashboard cluster.yaml` tunnels to it over SSH.
 head_start_ray_commands:
   - ray stop
   - >-

@@ -1,4 +1,5 @@
-# A language model on running text. For a chat model, give rows with `messages`, or with `prompt` and `completion`.
+# Train a language model on plain text.
+# For a chat model, use rows with a `messages` column, or with `prompt` and `completion` columns.
 model: distilbert/distilgpt2
 task: causal_lm
 data:

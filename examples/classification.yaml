@@ -1,4 +1,5 @@
-# Are two sentences paraphrases? For your own rows of text and label: data.preset=null data.train=a.csv data.eval=b.csv.
+# Classify whether two sentences are paraphrases.
+# For your own files with text and label columns, add: data.preset=null data.train=a.csv data.eval=b.csv
 model: distilbert/distilbert-base-uncased
 task: classification
 data:

@@ -1,4 +1,5 @@
-# `make demo`: distilgpt2 learns the style of Python's reference manual. demo_text.py writes the two files.
+# The config of `make demo`, which trains distilgpt2 on Python's reference manual.
+# demo_text.py writes the two data files.
 model: distilbert/distilgpt2
 task: causal_lm
 data:

@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
-HELD_OUT = 16_000  # characters
+HELD_OUT = 16_000  # The number of characters that go into the evaluation file.
 
 
 def main(folder: Path) -> None:
-    # The topics quote each other, and a paragraph must not be in both files.
+    # The topics quote each other, so drop repeated paragraphs to keep any from being in both files.
     paragraphs = dict.fromkeys(paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
     text = "\n\n".join(paragraphs)
     folder.mkdir(parents=True, exist_ok=True)

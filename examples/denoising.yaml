@@ -1,4 +1,4 @@
-# Go on with BART's pretraining, on your own text.
+# Continue BART's pretraining. Set data.train and data.eval to use your own text.
 model: facebook/bart-base
 task: denoising
 data:

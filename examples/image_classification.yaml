@@ -1,4 +1,5 @@
-# Classify pictures. Your own go into a folder for each class: data.preset=null data.train=photos data.eval=null.
+# Classify images.
+# For your own images, with one folder per class, add: data.preset=null data.train=photos data.eval=null
 model: google/vit-base-patch16-224
 task: image_classification
 data:

@@ -1,4 +1,4 @@
-# Adapt an encoder to your own text. The masks change with each epoch.
+# Adapt an encoder to new text with masked language modelling. The masks are drawn again in each epoch.
 model: distilbert/distilbert-base-uncased
 task: masked_lm
 data:

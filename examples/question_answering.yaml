@@ -1,4 +1,4 @@
-# Find the answer to a question in a paragraph.
+# Extract the answer to a question from a paragraph.
 model: distilbert/distilbert-base-uncased
 task: question_answering
 data:

@@ -1,15 +1,15 @@
-# One run on Kubernetes, with the KubeRay operator: kubectl apply -f examples/rayjob.yaml
-# Put in your image (see examples/Dockerfile), your bucket, and a service account that may write to it.
+# Run one training job on Kubernetes, with the KubeRay operator: kubectl apply -f examples/rayjob.yaml
+# First fill in your image (see examples/Dockerfile), your bucket, and a service account that may write to it.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: raypipe
 spec:
-  # KubeRay does not tell a job which pods it may launch, so device and stages are given.
+  # KubeRay does not tell a job which pods it may launch, so the command sets device and stages.
   entrypoint: >-
     raypipe train model=openai-community/gpt2-xl data.preset=wikitext2 data.train=Salesforce/wikitext
     data.eval=Salesforce/wikitext device=cuda stages=4 checkpoint.minutes=10 out=s3://my-bucket/gpt2-xl
-  backoffLimit: 2  # if the head is lost, a new cluster resumes from out
+  backoffLimit: 2  # If the head node is lost, a new cluster resumes the run from `out`.
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"

@@ -1,4 +1,4 @@
-# How alike are two sentences, from 0 to 5?
+# Predict how similar two sentences are, on a scale from 0 to 5.
 model: distilbert/distilbert-base-uncased
 task: regression
 data:

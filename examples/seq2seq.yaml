@@ -1,4 +1,4 @@
-# Summarize news in one sentence. Evaluation generates the summaries, and scores them with ROUGE.
+# Summarize a news article in one sentence. Evaluation generates the summaries and scores them with ROUGE.
 model: google-t5/t5-small
 task: seq2seq
 data:

@@ -1,4 +1,4 @@
-# Go on with T5's pretraining, on your own text.
+# Continue T5's pretraining. Set data.train and data.eval to use your own text.
 model: google-t5/t5-small
 task: span_corruption
 data:
