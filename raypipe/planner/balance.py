@@ -1,166 +1,275 @@
-"""Balancing cuts by each stage's total load. This is quick and blind to bubbles, so a simulation has the last word."""
+"""Balances cuts by each stage's total load. This is quick but blind to bubbles, so a simulation has the last word."""
 
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from raypipe.planner.forecast import PASS_SECONDS, SKIP_SECONDS, CostModel
-from raypipe.planner.layout import is_delayed
-from raypipe.planner.tying import parts_ties, reunited, tied_units
+from raypipe.planner.costs import FP32_BYTES, PASS_OVERHEAD_SECONDS, SKIPPED_UNIT_SECONDS, CostModel, DeviceTimings
+from raypipe.planner.layout import (
+    Layout,
+    find_tied_units,
+    gather_tied_units,
+    separates_tied_units,
+    uses_delayed_weights,
+)
 
-
-class Layout(NamedTuple):
-    cuts: tuple[int, ...]
-    placement: tuple[int, ...]
+_CUT_SHIFTS = (-1, 1, -2, 2)  # in cut points. Moving by two at once gets past a unit that costs nothing.
 
 
 class Load(NamedTuple):
-    """Lower is better."""
+    """How well a layout is balanced. Loads compare as tuples, and the lower one is better."""
 
-    excess: float
-    """Bytes over the stages' memory."""
+    excess_bytes: int
+    """The Euclidean norm of the bytes by which the stages exceed their memory."""
     seconds: tuple[float, ...]
-    """Of each stage for one micro-batch, the busiest first."""
+    """The time that each stage spends on one micro-batch, the busiest stage first."""
+
+
+class _SharedWeights(NamedTuple):
+    """Weights that several units use. A stage pays for them once, however many of those units it holds."""
+
+    units: tuple[int, ...]
+    resident_bytes: int
+    trained_parameters: int
 
 
 class Balancer:
-    def __init__(self, setting: CostModel, recompute: bool) -> None:
-        """With `recompute`, a stage needs room for the activations of just one micro-batch in one segment."""
-        self.setting, self.recompute, graph = setting, recompute, setting.job.graph
-        self.points, self.units = graph.cut_points, len(graph.units)
-        self.tied = tied_units(graph) if setting.job.config.is_asynchronous else []
-        """Groups of units that must share a stage."""
-        uses = Counter(name for unit in graph.units for name in unit.parameters)
-        private = [[name for name in unit.parameters if uses[name] == 1] for unit in graph.units]
-        self._seconds = [
-            _sums(
-                [
-                    sum(work) * setting.pace + setting.trained(names) * each.update / setting.agg
-                    for work, names in zip(each.units, private, strict=True)
-                ]
-            )
-            for each in setting.timings
-        ]
-        self._resident = _sums([sum(setting.resident[name] for name in names) for names in private])
-        self._kept = _sums([each.kept * setting.bulk for each in setting.largest])
-        self._scratch = [each.scratch * setting.bulk for each in setting.largest]
-        groups: dict[tuple[int, ...], list[str]] = {}
-        for name in (name for name, count in uses.items() if count > 1):
-            groups.setdefault(tuple(i for i, unit in enumerate(graph.units) if name in unit.parameters), []).append(
-                name
-            )
-        self._shared = [
-            (users, sum(map(setting.resident.__getitem__, names)), setting.trained(names))
-            for users, names in groups.items()
-        ]
+    """Proposes layouts and improves their cuts, from running totals of the units' costs.
 
-    def spread(self, placement: Sequence[int], fixed_last: bool = False) -> Layout:
-        """Cuts that give each stage an equal time, divided equally among its segments.
+    With `recompute`, a stage needs room for the activations of just one micro-batch in one segment.
+    """
 
-        With `fixed_last` the last segment is the last piece alone, and its stage's other segments get what is left.
+    def __init__(self, costs: CostModel, recompute: bool) -> None:
+        graph = costs.job.graph
+        self.costs = costs
+        self.recompute = recompute
+        self.cut_points = graph.cut_points
+        self.unit_count = len(graph.units)
+        self.tied_groups = find_tied_units(graph) if costs.job.config.is_asynchronous else []
+        """The groups of units that must share a stage."""
+
+        private_weights, self._shared_weights = _separate_shared_weights(costs)
+        # Entry i of a running total is the sum over the units before unit i. The seconds have one for each stage.
+        self._total_seconds = [self._accumulate_seconds(timings, private_weights) for timings in costs.timings]
+        self._total_resident_bytes = _accumulate(map(costs.sum_resident_bytes, private_weights))
+        self._total_saved_bytes = _accumulate(unit.saved_bytes * costs.largest_scale for unit in costs.largest_counts)
+        self._scratch_bytes = [unit.scratch_bytes * costs.largest_scale for unit in costs.largest_counts]
+
+    def cut_evenly(self, placement: Sequence[int], head_alone: bool = False) -> Layout:
+        """Return cuts for `placement` that give each stage an equal time, divided equally among its segments.
+
+        With `head_alone`, the last segment begins at the last cut point, and its stage's other segments get the time
+        that is left.
         """
-        whole = [sums[-1] for sums in self._seconds]
-        due = [1 / each / sum(1 / other for other in whole) for each in whole]  # each stage's share of the model
-        sums, points, free = self._seconds[0], self.points, list(placement)
-        if fixed_last:
-            last = free.pop()
-            due[last] = max(0.0, due[last] - 1 + sums[points[-1]] / sums[-1])
-            points = points[:-1]
-        shares = [due[stage] / free.count(stage) for stage in free]
-        cuts: list[int] = []
-        end, at = sums[self.points[-1]] if fixed_last else sums[-1], 0
-        for index in range(len(free) - 1):
-            done = sums[cuts[-1]] if cuts else 0.0
-            target = done + (end - done) * shares[index] / (sum(shares[index:]) or 1)
-            places = range(at, len(points) - (len(free) - 2 - index))
-            at = min((abs(sums[points[place]] - target), place) for place in places)[1] + 1
-            cuts.append(points[at - 1])
-        return Layout((*cuts, *self.points[-1:] * fixed_last), tuple(placement))
+        total_seconds = self._total_seconds[0]
+        stage_shares = self._compute_stage_shares()
+        if not head_alone:
+            cuts = self._cut_by_shares(placement, stage_shares, self.cut_points, end=self.unit_count)
+            return Layout(tuple(cuts), tuple(placement))
 
-    def heaviest_first(self, segments: int) -> Layout:
-        """Equal pieces, each given to the stage that it leaves least loaded (mixed-pipe, Eliad et al. 2021)."""
-        stages = range(self.setting.stages)
-        cuts = self.spread([index % len(stages) for index in range(segments)]).cuts
-        spans = list(pairwise([0, *cuts, self.units]))
-        seconds, room, placement = [0.0 for _ in stages], [float(each) for each in self.setting.memory], [0] * segments
-        order = sorted(range(segments), key=lambda index: -_between(self._seconds[0], spans[index]))
-        for turn, index in enumerate(order):
-            size = _between(self._resident, spans[index])
-            *_, stage = min(
-                (
-                    turn < len(stages) and seconds[each] > 0,
-                    size > room[each],
-                    seconds[each] + _between(self._seconds[each], spans[index]),
-                    each,
-                )
-                for each in stages
-            )
-            placement[index], room[stage] = stage, room[stage] - size
-            seconds[stage] += _between(self._seconds[stage], spans[index]) + PASS_SECONDS
+        head_cut = self.cut_points[-1]
+        head_stage = placement[-1]
+        share_before_head = total_seconds[head_cut] / total_seconds[-1]
+        stage_shares[head_stage] = max(0.0, stage_shares[head_stage] - 1 + share_before_head)
+        cuts = self._cut_by_shares(placement[:-1], stage_shares, self.cut_points[:-1], end=head_cut)
+        return Layout((*cuts, head_cut), tuple(placement))
+
+    def place_heaviest_first(self, segment_count: int) -> Layout:
+        """Cut equal segments and give each to the stage that it leaves least loaded (mixed-pipe, Eliad et al. 2021)."""
+        stages = self.costs.stages
+        cuts = self.cut_evenly([index % stages for index in range(segment_count)]).cuts
+        spans = list(pairwise([0, *cuts, self.unit_count]))
+        heaviest_first = sorted(
+            range(segment_count), key=lambda index: -_sum_span(self._total_seconds[0], spans[index])
+        )
+
+        stage_seconds = [0.0] * stages
+        free_bytes = list(map(float, self.costs.memory))
+        placement = [0] * segment_count
+        for turn, index in enumerate(heaviest_first):
+            segment_bytes = _sum_span(self._total_resident_bytes, spans[index])
+            segment_seconds = [_sum_span(totals, spans[index]) for totals in self._total_seconds]
+            drawbacks = []
+            for stage in range(stages):
+                # Every stage gets one segment before any stage gets a second.
+                has_had_its_turn = turn < stages and stage_seconds[stage] > 0
+                lacks_room = segment_bytes > free_bytes[stage]
+                drawbacks.append((has_had_its_turn, lacks_room, stage_seconds[stage] + segment_seconds[stage]))
+            best_stage = drawbacks.index(min(drawbacks))
+            placement[index] = best_stage
+            free_bytes[best_stage] -= segment_bytes
+            stage_seconds[best_stage] += segment_seconds[best_stage] + PASS_OVERHEAD_SECONDS
         return Layout(cuts, tuple(placement))
 
-    def allowed(self, layout: Layout) -> Layout | None:
-        """The nearest layout that the algorithm can run, if there is one."""
-        config, setting = self.setting.job.config, self.setting
-        layout = Layout(*reunited(setting.job.graph, self.tied, *layout))
-        too_deep = is_delayed(config) and len(layout.cuts) > setting.agg
-        return None if too_deep or len(set(layout.placement)) < setting.stages else layout
+    def fit_to_algorithm(self, layout: Layout) -> Layout | None:
+        """Return the nearest layout that the job's algorithm can run, or None if there is none."""
+        job = self.costs.job
+        layout = gather_tied_units(job.graph, layout, self.tied_groups)
+        if uses_delayed_weights(job.config) and len(layout.cuts) > self.costs.agg:
+            return None
+        if len(set(layout.placement)) < self.costs.stages:
+            return None
+        return layout
 
-    def improve(self, layout: Layout) -> tuple[Layout, Load]:
-        """Move work off the worst stage for as long as that helps."""
-        load, worst = self.load(layout)
+    def balance(self, layout: Layout) -> Layout:
+        """Move work off the most loaded stage for as long as that lowers the load, and return the last layout."""
+        load, worst_stage = self.compute_load(layout)
         while True:
-            own = [index for index, stage in enumerate(layout.placement) if stage == worst]
-            spans = {(min(i, j), max(i, j)) for i in own for j in range(len(layout.placement)) if i != j}
-            best = min(((self.load(each), each) for each in self.shifts(layout, sorted(spans))), default=None)
-            if best is None or best[0][0] >= load:
-                return layout, load
-            (load, worst), layout = best
+            candidates = []
+            for neighbor in self.iter_neighbors(layout, _list_cut_ranges(layout, worst_stage)):
+                neighbor_load, neighbor_worst_stage = self.compute_load(neighbor)
+                if neighbor_load < load:
+                    candidates.append((neighbor_load, neighbor_worst_stage, neighbor))
+            if not candidates:
+                return layout
+            load, worst_stage, layout = min(candidates)
 
-    def shifts(self, layout: Layout, spans: Sequence[tuple[int, int]]) -> Iterator[Layout]:
-        """Shift the borders of each span together. Two places at once gets past a unit that costs nothing."""
-        places = [bisect_left(self.points, cut) for cut in layout.cuts]
-        for first, end in spans:
-            before, after = places[first - 1] if first else -1, places[end] if end < len(places) else len(self.points)
-            for shift in (-1, 1, -2, 2):
-                if before < places[first] + shift and places[end - 1] + shift < after:
-                    moved = (self.points[place + shift] for place in places[first:end])
-                    cuts = (*layout.cuts[:first], *moved, *layout.cuts[end:])
-                    if not parts_ties(self.tied, cuts, layout.placement):
-                        yield Layout(cuts, layout.placement)
+    def iter_neighbors(self, layout: Layout, cut_ranges: Sequence[tuple[int, int]]) -> Iterator[Layout]:
+        """Yield the layouts in which, for one (first, end) of `cut_ranges`, `cuts[first:end]` have moved together."""
+        # A position is an index into `cut_points`. The two extra entries bound the first cut and the last.
+        positions = [bisect_left(self.cut_points, cut) for cut in layout.cuts]
+        bounds = [-1, *positions, len(self.cut_points)]
+        for first, end in cut_ranges:
+            moving = positions[first:end]
+            for shift in _CUT_SHIFTS:
+                if moving[0] + shift <= bounds[first] or moving[-1] + shift >= bounds[end + 1]:
+                    continue
+                moved_cuts = [self.cut_points[position + shift] for position in moving]
+                neighbor = Layout((*layout.cuts[:first], *moved_cuts, *layout.cuts[end:]), layout.placement)
+                if not separates_tied_units(neighbor, self.tied_groups):
+                    yield neighbor
 
-    def load(self, layout: Layout) -> tuple[Load, int]:
-        """Also returns the stage that is worst off."""
-        setting, count = self.setting, len(layout.placement)
-        seconds, passing, memory = [0.0] * setting.stages, [0.0] * setting.stages, [float(b) for b in setting.baseline]
-        for index, (span, stage) in enumerate(
-            zip(pairwise([0, *layout.cuts, self.units]), layout.placement, strict=True)
-        ):
-            kept = _between(self._kept, span)
-            seconds[stage] += _between(self._seconds[stage], span) + PASS_SECONDS + SKIP_SECONDS * span[0]
-            memory[stage] += _between(self._resident, span) + (
-                0 if self.recompute else kept * min(setting.agg, count - index)
-            )
-            passing[stage] = max(passing[stage], max(self._scratch[span[0] : span[1]]) + kept * self.recompute)
-        for users, resident, trained in self._shared:
-            holders = sorted({layout.placement[bisect_left(layout.cuts, unit + 1)] for unit in users})
-            exchange = 2 * setting.link(*holders[:2]).seconds(4 * trained) if holders[1:] and trained else 0.0
-            for stage in holders:
-                seconds[stage] += (exchange + trained * setting.timings[stage].update) / setting.agg
-                memory[stage] += resident
-        over = [max(0.0, need + peak - room) for need, peak, room in zip(memory, passing, setting.memory, strict=True)]
-        worst = max(range(setting.stages), key=lambda stage: (over[stage], seconds[stage]))
-        return Load(
-            round(sum(each**2 for each in over) ** 0.5),
-            tuple(sorted((round(each, 9) for each in seconds), reverse=True)),
-        ), worst
+    def compute_load(self, layout: Layout) -> tuple[Load, int]:
+        """Return the load of a layout, and the stage that is furthest over its memory, or else the busiest."""
+        costs = self.costs
+        seconds = [0.0] * costs.stages
+        held_bytes = list(map(float, costs.baseline))
+        transient_bytes = [0.0] * costs.stages
+
+        segment_count = len(layout.placement)
+        for index, span in enumerate(pairwise([0, *layout.cuts, self.unit_count])):
+            first, end = span
+            stage = layout.placement[index]
+            unit_seconds = _sum_span(self._total_seconds[stage], span)
+            seconds[stage] += unit_seconds + PASS_OVERHEAD_SECONDS + SKIPPED_UNIT_SECONDS * first
+
+            segment_held = _sum_span(self._total_resident_bytes, span)
+            segment_transient = max(self._scratch_bytes[first:end])
+            saved_bytes = _sum_span(self._total_saved_bytes, span)
+            if self.recompute:
+                segment_transient += saved_bytes
+            else:
+                microbatches_in_flight = min(costs.agg, segment_count - index)
+                segment_held += saved_bytes * microbatches_in_flight
+            held_bytes[stage] += segment_held
+            transient_bytes[stage] = max(transient_bytes[stage], segment_transient)
+        self._add_shared_weights(layout, seconds, held_bytes)
+
+        excess_bytes = []
+        for held, transient, memory in zip(held_bytes, transient_bytes, costs.memory, strict=True):
+            excess_bytes.append(max(0.0, held + transient - memory))
+        worst_stage = max(range(costs.stages), key=lambda stage: (excess_bytes[stage], seconds[stage]))
+        # Rounding makes loads equal that differ only in the order of their sums.
+        excess_norm = round(sum(excess**2 for excess in excess_bytes) ** 0.5)
+        busiest_first = sorted([round(stage_seconds, 9) for stage_seconds in seconds], reverse=True)
+        return Load(excess_norm, tuple(busiest_first)), worst_stage
+
+    def _add_shared_weights(self, layout: Layout, seconds: list[float], held_bytes: list[float]) -> None:
+        """Add to each stage's totals what it costs to hold, synchronize and update its copies of shared weights."""
+        costs = self.costs
+        for shared in self._shared_weights:
+            stages = sorted({layout.stage_of(unit) for unit in shared.units})
+            sync_seconds = 0.0
+            if len(stages) > 1 and shared.trained_parameters:  # the gradients go one way, and their sum comes back
+                sync_seconds = 2 * costs.link(stages[0], stages[1]).seconds(FP32_BYTES * shared.trained_parameters)
+            for stage in stages:
+                update_seconds = shared.trained_parameters * costs.timings[stage].update_seconds
+                seconds[stage] += (sync_seconds + update_seconds) / costs.agg
+                held_bytes[stage] += shared.resident_bytes
+
+    def _accumulate_seconds(self, timings: DeviceTimings, private_weights: list[list[str]]) -> list[float]:
+        """Return the running total of the units' seconds per micro-batch, with their part of the optimizer step."""
+        costs = self.costs
+        unit_seconds = []
+        for passes, names in zip(timings.units, private_weights, strict=True):
+            update_seconds = costs.count_trained(names) * timings.update_seconds / costs.agg
+            unit_seconds.append(sum(passes) * costs.typical_scale + update_seconds)
+        return _accumulate(unit_seconds)
+
+    def _compute_stage_shares(self) -> list[float]:
+        """Return the fraction of the model that each stage should get, which is in proportion to its speed."""
+        speeds = [1 / total_seconds[-1] for total_seconds in self._total_seconds]
+        total_speed = sum(speeds)
+        return [speed / total_speed for speed in speeds]
+
+    def _cut_by_shares(
+        self, placement: Sequence[int], stage_shares: list[float], cut_points: list[int], end: int
+    ) -> list[int]:
+        """Return cuts that divide the units before `end` into segments, as near to their stages' shares as can be."""
+        total_seconds = self._total_seconds[0]
+        segment_shares = [stage_shares[stage] / placement.count(stage) for stage in placement]
+        cut_count = len(placement) - 1
+        cuts: list[int] = []
+        seconds_so_far = 0.0
+        first_position = 0
+        for index in range(cut_count):
+            seconds_left = total_seconds[end] - seconds_so_far
+            shares_left = sum(segment_shares[index:]) or 1
+            target_seconds = seconds_so_far + seconds_left * segment_shares[index] / shares_left
+
+            later_cuts = cut_count - 1 - index  # each of them needs a cut point of its own
+            choices = cut_points[first_position : len(cut_points) - later_cuts]
+            distances = [abs(total_seconds[cut] - target_seconds) for cut in choices]
+            nearest = distances.index(min(distances))
+            cuts.append(choices[nearest])
+            seconds_so_far = total_seconds[choices[nearest]]
+            first_position += nearest + 1
+        return cuts
 
 
-def _sums(values: Sequence[float]) -> list[float]:
+def _separate_shared_weights(costs: CostModel) -> tuple[list[list[str]], list[_SharedWeights]]:
+    """Return the names of the weights that each unit alone uses, and the other weights grouped by their users."""
+    units = costs.job.graph.units
+    users: dict[str, list[int]] = {}
+    for index, unit in enumerate(units):
+        for name in unit.parameters:
+            users.setdefault(name, []).append(index)
+
+    private_weights: list[list[str]] = [[] for _ in units]
+    names_by_users: dict[tuple[int, ...], list[str]] = {}
+    for name, indices in users.items():
+        if len(indices) == 1:
+            private_weights[indices[0]].append(name)
+        else:
+            names_by_users.setdefault(tuple(indices), []).append(name)
+
+    shared_weights = []
+    for user_indices, names in names_by_users.items():
+        shared_weights.append(_SharedWeights(user_indices, costs.sum_resident_bytes(names), costs.count_trained(names)))
+    return private_weights, shared_weights
+
+
+def _list_cut_ranges(layout: Layout, stage: int) -> list[tuple[int, int]]:
+    """Return the ranges of cuts that lie between a segment of `stage` and any other segment.
+
+    Moving such a range passes work between those two segments, while the ones between them keep about their size.
+    """
+    cut_ranges = set()
+    for segment, segment_stage in enumerate(layout.placement):
+        if segment_stage != stage:
+            continue
+        for other in range(len(layout.placement)):
+            if other != segment:
+                cut_ranges.add((min(segment, other), max(segment, other)))
+    return sorted(cut_ranges)
+
+
+def _accumulate(values: Iterable[float]) -> list[float]:
     return list(accumulate(values, initial=0.0))
 
 
-def _between(sums: list[float], span: tuple[int, int]) -> float:
-    return sums[span[1]] - sums[span[0]]
+def _sum_span(running_totals: list[float], span: tuple[int, int]) -> float:
+    """Return the sum over the units `first` to `end - 1`, where `span` is (first, end)."""
+    first, end = span
+    return running_totals[end] - running_totals[first]

@@ -1,104 +1,189 @@
-"""From a job and its hardware to a plan."""
+"""The planner's entry point: from a job and its hardware to a plan."""
 
 from dataclasses import replace
 
+import numpy as np
+
 from raypipe.config import Config
+from raypipe.data.batching import BatchShape, MicroBatcher, sampled_steps
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import LinkSpeed
-from raypipe.planner.balance import Layout
-from raypipe.planner.chart import chart
-from raypipe.planner.costs import NOMINAL
-from raypipe.planner.forecast import CostModel, forecast
+from raypipe.planner.costs import NOMINAL_SPEEDS, CostModel
+from raypipe.planner.describe import draw_chart
+from raypipe.planner.forecast import compute_excess_bytes, forecast_plan
 from raypipe.planner.hardware import Hardware
-from raypipe.planner.layout import check_layout, is_delayed
-from raypipe.planner.search import PlanSearch, excess
-from raypipe.planner.shapes import typical_and_largest
+from raypipe.planner.layout import check_layout, uses_delayed_weights
+from raypipe.planner.search import PlanSearch
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.algorithms import ASYNC_SCHEDULE
 from raypipe.schedules.build import evaluation_program, training_program
 from raypipe.schedules.check import check_program
 from raypipe.schedules.plan import Plan
 
-_HEAP_WASTE = 1.15  # activations come and go, and leave holes
+_MIN_DEFAULT_AGG = 4
+_SAMPLED_STEPS = 64  # the steps from which the shapes of micro-batches are estimated
+_CPU_FRAGMENTATION = 1.15  # activations come and go, and leave holes in the heap
+_NOMINAL_LINK = LinkSpeed(latency=0.0, bytes_per_second=1e10)
 
 
 def choose_plan(job: Job, hardware: Hardware) -> Plan:
-    """The fastest plan that fits, or else the one that comes nearest. `job.config` has its devices resolved."""
+    """Return the fastest plan that fits in memory, or else the one that comes nearest to fitting.
+
+    The devices in `job.config` must be resolved. The plan's programs are checked for deadlocks before it is returned.
+    """
     config = job.config
-    agg = config.agg or _default_agg(job, hardware)
+    agg = config.agg or _choose_agg(job, hardware)
     check_layout(config.with_changes(agg=agg), job.graph, config.pipeline_stages)
-    setting = _counted(job, hardware, agg)
-    if sum(setting.resident.values()) <= sum(setting.memory):  # or even one unit may be too much to time
-        shape = hardware.bounded(typical_and_largest(job, agg * setting.replicas)[0])
-        setting = replace(setting, timings=hardware.timings(shape), link=hardware.link)
-    plan = _search(setting, _schedules(config), config.recompute, config.segments)
+
+    costs = _count_costs(job, hardware, agg)
+    if costs.weights_fit:  # otherwise even a single unit may be too large to time
+        costs = _add_device_timings(costs, hardware)
+    plan = _search_plan(costs, _list_schedules(config), config.recompute, config.segments, refine=True)
+
     check_program(training_program(plan))
     check_program(evaluation_program(plan))
-    return replace(plan, chart=chart(forecast(plan, setting)[1]))
+    _, simulation = forecast_plan(plan, costs)
+    return replace(plan, chart=draw_chart(simulation))
 
 
-def _default_agg(job: Job, hardware: Hardware) -> int:
-    """Doubled while the fastest schedule does not fit. No timing has a say, as `agg` decides what dropout draws."""
-    config, stages = job.config, job.config.pipeline_stages
-    most = max(1, config.batch // (config.workers // stages))
-    needed = (len(config.cuts or ()) or (config.segments or 1) - 1) if is_delayed(config) else 0
-    options = [min(most, max(4, 2 * stages, needed))]
-    while options[-1] < most:
-        options.append(min(most, 2 * options[-1]))
-    least = None if config.is_asynchronous else stages  # tied weights may need more
-    schedules = _schedules(config)
-    for recompute in [False, True] if config.recompute is None else [config.recompute]:
-        schedule = schedules[0] if recompute else schedules[-1]  # the leanest, or the fastest
-        for agg in options if len(options) > 1 else ():
-            setting = _counted(job, hardware, agg)
-            if sum(setting.resident.values()) > sum(setting.memory):
-                return most
-            plan = _search(setting, [schedule], recompute, config.segments or least, polish=False)
-            if not any(excess(plan, setting.memory)):
-                return agg
-    return most
-
-
-def _counted(job: Job, hardware: Hardware, agg: int) -> CostModel:
-    """A setting in which all devices are nominal ones."""
-    config, stages = job.config, job.config.pipeline_stages
-    typical, largest = typical_and_largest(job, agg * config.workers // stages)
-    usual, worst = hardware.bounded(typical), hardware.bounded(largest)
-    counts = hardware.counts(usual)
-    nominal = NOMINAL[config.device or "cpu"].timings(counts)
-    return CostModel(
-        job=job,
-        agg=agg,
-        typical=counts,
-        pace=typical.rows / usual.rows,
-        largest=hardware.counts(worst),
-        bulk=largest.rows / worst.rows * (_HEAP_WASTE if config.device == "cpu" else 1),
-        work=nominal.units,
-        timings=[nominal] * stages,
-        memory=hardware.memory,
-        baseline=hardware.baseline,
-        link=lambda first, second: LinkSpeed(0.0, 1e10),
-    )
-
-
-def _search(
-    setting: CostModel,
-    schedules: list[str],
-    recompute: bool | list[int] | None,
-    segments: int | None,
-    polish: bool = True,
-) -> Plan:
-    search, config = PlanSearch(setting, recompute), setting.job.config
-    if given := check_layout(config, setting.job.graph, setting.stages):
-        return search.best([search.plan(schedule, Layout(*given)) for schedule in schedules])
-    return search.run(schedules, segments, polish)
-
-
-def _schedules(config: Config) -> list[str]:
+def _list_schedules(config: Config) -> list[str]:
+    """Return the schedules that the config allows, from the leanest in memory to the fastest."""
     if config.is_asynchronous:
         return [ASYNC_SCHEDULE]
     if config.alg in SCHEDULES:
         return [config.alg]
     if config.schedule in SCHEDULES:
         return [config.schedule]
-    return ["1f1b"] if config.pipeline_stages == 1 else [name for name, each in SCHEDULES.items() if each.pipelined]
+    if config.pipeline_stages == 1:
+        return ["1f1b"]
+    return [name for name, schedule in SCHEDULES.items() if schedule.pipelined]
+
+
+def _search_plan(
+    costs: CostModel, schedules: list[str], recompute: bool | list[int] | None, segments: int | None, refine: bool
+) -> Plan:
+    """Return the best plan under any of `schedules`, on the user's layout if there is one."""
+    search = PlanSearch(costs, recompute)
+    layout = check_layout(costs.job.config, costs.job.graph, costs.stages)
+    if layout is None:
+        return search.run(schedules, segments, refine)
+    return search.pick_best([search.evaluate(schedule, layout) for schedule in schedules])
+
+
+def _choose_agg(job: Job, hardware: Hardware) -> int:
+    """Return the smallest candidate for `agg` with which a plan fits, without recomputation if that is possible.
+
+    No timing has a say in this, because `agg` decides what dropout draws.
+    """
+    config = job.config
+    candidates = _list_agg_candidates(config)
+    max_agg = candidates[-1]
+    if len(candidates) == 1:
+        return max_agg
+
+    segments = config.segments
+    if segments is None and not config.is_asynchronous:  # there, tied weights may need more segments than stages
+        segments = config.pipeline_stages
+    recompute_choices: list[bool | list[int]] = [False, True]
+    if config.recompute is not None:
+        recompute_choices = [config.recompute]
+    schedules = _list_schedules(config)
+    leanest_schedule = schedules[0]
+    fastest_schedule = schedules[-1]
+
+    for recompute in recompute_choices:
+        schedule = leanest_schedule if recompute else fastest_schedule
+        for agg in candidates:
+            costs = _count_costs(job, hardware, agg)
+            if not costs.weights_fit:
+                return max_agg
+            plan = _search_plan(costs, [schedule], recompute, segments, refine=False)
+            if not any(compute_excess_bytes(plan, costs.memory)):
+                return agg
+    return max_agg
+
+
+def _list_agg_candidates(config: Config) -> list[int]:
+    """Return values of `agg` that start at twice the number of stages, and double up to one row per micro-batch."""
+    stages = config.pipeline_stages
+    replicas = config.workers // stages
+    max_agg = max(1, config.batch // replicas)
+
+    agg = max(_MIN_DEFAULT_AGG, 2 * stages)
+    if uses_delayed_weights(config):
+        cut_count = len(config.cuts) if config.cuts else (config.segments or 1) - 1
+        agg = max(agg, cut_count)
+    candidates = []
+    while agg < max_agg:
+        candidates.append(agg)
+        agg *= 2
+    return [*candidates, max_agg]
+
+
+def _count_costs(job: Job, hardware: Hardware, agg: int) -> CostModel:
+    """Return a cost model that rests on counts alone: its devices and links run at nominal speeds."""
+    config = job.config
+    stages = config.pipeline_stages
+    typical_shape, largest_shape = _estimate_shapes(job, agg * config.workers // stages)
+
+    counted_typical_shape = hardware.limit_rows(typical_shape)
+    typical_counts = hardware.count_units(counted_typical_shape)
+    nominal_timings = NOMINAL_SPEEDS[config.device or "cpu"].estimate_timings(typical_counts)
+
+    counted_largest_shape = hardware.limit_rows(largest_shape)
+    largest_scale = largest_shape.rows / counted_largest_shape.rows
+    if config.device == "cpu":
+        largest_scale *= _CPU_FRAGMENTATION
+
+    return CostModel(
+        job=job,
+        agg=agg,
+        typical_counts=typical_counts,
+        typical_scale=typical_shape.rows / counted_typical_shape.rows,
+        largest_counts=hardware.count_units(counted_largest_shape),
+        largest_scale=largest_scale,
+        unit_work=nominal_timings.units,
+        timings=[nominal_timings] * stages,
+        memory=hardware.memory,
+        baseline=hardware.baseline,
+        link=lambda first, second: _NOMINAL_LINK,
+    )
+
+
+def _add_device_timings(costs: CostModel, hardware: Hardware) -> CostModel:
+    """Return `costs` with the hardware's own timings and links in place of the nominal ones."""
+    typical_shape, _ = _estimate_shapes(costs.job, costs.agg * costs.replicas)
+    timings = hardware.time_units(hardware.limit_rows(typical_shape))
+    return replace(costs, timings=timings, link=hardware.link)
+
+
+def _estimate_shapes(job: Job, microbatches_per_step: int) -> tuple[BatchShape, BatchShape]:
+    """Return the shapes of a typical micro-batch and of the largest one.
+
+    The seed plays no part, so runs that differ only in their seed share a plan.
+    """
+    examples = job.train
+    batcher = MicroBatcher(job.config, examples, microbatches_per_step)
+    full_step_size = min(job.config.batch, len(examples))
+    shapes = []
+    for step in sampled_steps(len(examples), job.config.batch, _SAMPLED_STEPS):
+        if len(step) == full_step_size:
+            shapes += [batcher.shape(microbatch) for microbatch in batcher.split_step(step)]
+
+    rows, lengths, targets = np.array(shapes, np.int64).T
+    mean_rows = max(1, round(rows.mean()))
+    typical = BatchShape(
+        rows=mean_rows,
+        length=min(round((rows * lengths).mean() / mean_rows), int(lengths.max())),
+        targets=min(round((rows * targets).mean() / mean_rows), int(targets.max())),
+    )
+
+    # The sampled steps may have missed the longest example.
+    longest_example = BatchShape(rows=1, length=examples.longest, targets=int(examples.target_counts.max()))
+    largest = max([*shapes, longest_example], key=lambda shape: shape.rows * (shape.length + shape.targets))
+    return _make_runnable(typical), _make_runnable(largest)
+
+
+def _make_runnable(shape: BatchShape) -> BatchShape:
+    """Return `shape` with the two tokens and one target that a dummy batch needs at least."""
+    return BatchShape(rows=int(shape.rows), length=max(int(shape.length), 2), targets=max(int(shape.targets), 1))

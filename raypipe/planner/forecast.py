@@ -1,195 +1,250 @@
-"""What a plan will cost: its step time, and each stage's memory and idle time."""
+"""Predicts what a plan will cost, by simulating it: its step time, and each stage's memory and idle time."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from raypipe.engine.job import Job
-from raypipe.engine.pipeline import LinkSpeed
 from raypipe.engine.replicas import BUCKET_BYTES
 from raypipe.optim.optimizers import OPTIMIZERS
-from raypipe.planner.costs import Timings, UnitCount
-from raypipe.planner.staleness import Staleness
+from raypipe.planner.costs import FP32_BYTES, PASS_OVERHEAD_SECONDS, SKIPPED_UNIT_SECONDS, CostModel, sum_pass_costs
+from raypipe.planner.staleness import StalenessCosts, SteadyStateWindow
 from raypipe.schedules.algorithms import ASYNC_SCHEDULE
-from raypipe.schedules.build import training_timeline
+from raypipe.schedules.build import build_training_timeline
 from raypipe.schedules.plan import PassCosts, Plan, Segment, StageForecast
-from raypipe.schedules.program import Instruction, MessageKey, MessageKind, Op
+from raypipe.schedules.program import Instruction, MessageKey, MessageKind, Op, repeat_round
 from raypipe.schedules.simulate import Simulation, simulate
 
-# The Python of entering the model, and of skipping one unit.
-PASS_SECONDS, SKIP_SECONDS = 5e-4, 5e-5
 
+def forecast_plan(plan: Plan, costs: CostModel) -> tuple[Plan, Simulation]:
+    """Return `plan` with its `forecast` and `step_seconds` filled in, and the simulation that they come from."""
+    forecaster_class = _AsyncForecaster if plan.schedule == ASYNC_SCHEDULE else _Forecaster
+    forecaster = forecaster_class(plan, costs)
+    simulation, step_seconds = forecaster.simulate_step()
 
-@dataclass(frozen=True)
-class CostModel:
-    """All that a forecast needs besides the cuts and the schedule."""
-
-    job: Job
-    agg: int
-    typical: list[UnitCount]
-    pace: float
-    """From the micro-batch that was measured to a typical one."""
-    largest: list[UnitCount]
-    bulk: float
-    """From the micro-batch that was counted to the largest."""
-    work: list[PassCosts]
-    """Counted, never timed."""
-    timings: list[Timings]
-    memory: list[int]
-    baseline: list[int]
-    """These three by stage."""
-    link: Callable[[int, int], LinkSpeed]
-
-    @property
-    def stages(self) -> int:
-        return len(self.memory)
-
-    @property
-    def replicas(self) -> int:
-        return self.job.config.workers // self.stages
-
-    @cached_property
-    def resident(self) -> dict[str, int]:
-        """The bytes of each weight, with its gradient and its optimizer state."""
-        config = self.job.config.optimizer
-        state = OPTIMIZERS[config.name].state_size
-        return {
-            name: each.dtype.itemsize * (each.numel + each.trained * (each.numel + state(config, each.shape)))
-            for name, each in self.job.graph.weights.items()
-        }
-
-    def trained(self, names: Iterable[str]) -> int:
-        weights = self.job.graph.weights
-        return sum(weights[name].numel for name in names if weights[name].trained)
-
-    def plan(self, schedule: str, cuts: Sequence[int], placement: Sequence[int], recompute: Iterable[int]) -> Plan:
-        graph, recomputed = self.job.graph, set(recompute)
-        segments = tuple(
-            replace(each, work=_total(self.work[each.first : each.end]), recompute=index in recomputed)
-            for index, each in enumerate(graph.segments(cuts, placement))
-        )
-        return Plan(segments, schedule, self.agg, graph.ties(segments), self.replicas)
-
-
-def forecast(plan: Plan, setting: CostModel) -> tuple[Plan, Simulation]:
-    """`plan` with its predictions filled in."""
-    graph, stale = setting.job.graph, Staleness(setting.job, plan) if plan.schedule == ASYNC_SCHEDULE else None
-    held = [graph.parameters(plan.segments[index] for index in plan.segments_on(stage)) for stage in range(plan.stages)]
-    trained = [setting.trained(names) for names in held]
-    costs = [_segment_cost(segment, setting) for segment in plan.segments]
-    unit_of = [index for index, segment in enumerate(plan.segments) for _ in range(segment.first, segment.end)]
-    crossing: dict[tuple[int, int], float] = {}
-    for target, segment in enumerate(plan.segments):
-        for unit, position in graph.inputs(segment.first, segment.end):
-            size = sum(setting.typical[unit].outputs[position : position + 1]) * setting.pace
-            crossing[unit_of[unit], target] = crossing.get((unit_of[unit], target), 0.0) + size
-
-    def tied(*stages: int) -> int:
-        return 4 * sum(setting.trained(tie.parameters) for tie in plan.ties if set(stages) <= set(tie.stages))
-
-    def transit(parcel: MessageKey, sender: int, receiver: int) -> float:
-        if parcel.micro is not None:
-            size = crossing.get((min(parcel.source, parcel.target), max(parcel.source, parcel.target)), 0.0)
-        else:
-            size = tied(sender, receiver) if parcel.content in (MessageKind.TIED_PART, MessageKind.TIED_SUM) else 0
-        return setting.link(sender, receiver).seconds(size)
-
-    def cost(instruction: Instruction) -> _SegmentCost:
-        planned = costs[instruction.segment or 0]
-        return planned._replace(recompute=True) if stale and stale.recomputes(instruction) else planned
-
-    def seconds(instruction: Instruction) -> float:
-        stage = instruction.stage
-        updates = stale.updates(instruction) * setting.timings[stage].update if stale else 0.0
-        if instruction.micro is not None:
-            return cost(instruction).seconds(instruction) + updates
-        if stale and instruction.op is Op.WAIT_ALL_REDUCE:
-            size = 8 * stale.led[instruction.segment or 0] * (1 - 1 / plan.replicas)
-            return setting.link(stage, stage + plan.stages).seconds(size)
-        if stale:
-            return updates
-        if instruction.op is Op.WAIT_ALL_REDUCE:  # a ring, less the part that runs behind the last weight pass
-            ring = setting.link(stage, stage + plan.stages).seconds(8 * trained[stage] * (1 - 1 / plan.replicas))
-            return max(0.0, ring - costs[plan.segments_on(stage)[0]].times.weights)
-        if instruction.op is Op.SUM_TIED_GRADS:  # adding the other stages' parts to its own
-            return (
-                sum(tied(stage, parcel.source) for parcel in instruction.inputs) / 4 * setting.timings[stage].update / 2
+    weights = costs.job.graph.weights
+    stage_forecasts = []
+    for stage, names in enumerate(forecaster.stage_weights):
+        stage_forecasts.append(
+            StageForecast(
+                parameters=sum(weights[name].numel for name in names),
+                memory=round(forecaster.compute_fixed_bytes(stage) + simulation.peak_bytes[stage]),
+                idle=simulation.idle[stage],
             )
-        return trained[stage] * setting.timings[stage].update if instruction.op is Op.STEP else 0.0
-
-    def memory(instruction: Instruction) -> tuple[float, float]:
-        if instruction.micro is not None:
-            return cost(instruction).memory(instruction)
-        if instruction.op is Op.STEP:
-            largest = max((setting.trained([name]) for name in held[instruction.stage]), default=0)
-            copies = OPTIMIZERS[setting.job.config.optimizer.name].scratch_copies
-            return 4 * largest * copies + tied(instruction.stage), 0
-        return min(BUCKET_BYTES, 4 * trained[instruction.stage]) if instruction.op is Op.START_ALL_REDUCE else 0, 0
-
-    instructions = stale.instructions() if stale else [timed.instruction for timed in training_timeline(plan)]
-    simulation = simulate(instructions, plan.stages, seconds, transit, memory)
-    simulation, step_seconds = stale.steady(simulation) if stale else (simulation, simulation.seconds)
-    fixed = [setting.baseline[stage] + (stale.extra_bytes(stage) if stale else 0) for stage in range(plan.stages)]
-    stages = tuple(
-        StageForecast(
-            sum(graph.weights[name].numel for name in names),
-            round(fixed[stage] + sum(setting.resident[name] for name in names) + simulation.peak_bytes[stage]),
-            simulation.idle[stage],
         )
-        for stage, names in enumerate(held)
-    )
-    return replace(plan, forecast=stages, step_seconds=step_seconds), simulation
+    return replace(plan, forecast=tuple(stage_forecasts), step_seconds=step_seconds), simulation
+
+
+def compute_excess_bytes(plan: Plan, memory: Sequence[int]) -> list[int]:
+    """Return the bytes by which each stage's forecast exceeds its `memory`, or 0 for a stage that fits."""
+    return [max(0, stage.memory - limit) for stage, limit in zip(plan.forecast, memory, strict=True)]
 
 
 class _SegmentCost(NamedTuple):
-    times: PassCosts
+    """The time and the memory of one segment on one micro-batch. The sizes are totals of those in `UnitCounts`."""
+
+    seconds: PassCosts
     recompute: bool
     is_last: bool
-    inputs: float
-    kept: float
-    kept_split: float
-    deferred: float
-    scratch: float
-    """In bytes, as in `UnitCount`."""
+    input_bytes: float
+    saved_bytes: float
+    split_saved_bytes: float
+    deferred_bytes: float
+    scratch_bytes: float
 
-    def seconds(self, instruction: Instruction) -> float:
-        forward, inputs, weights = self.times
+    def compute_seconds(self, instruction: Instruction) -> float:
+        """Return the duration of one of the segment's passes."""
         if instruction.op is Op.FORWARD:
-            return 0.0 if self.recompute and self.is_last else forward
+            if self.recompute and self.is_last:  # no stage waits for its output, so it only runs with the backward pass
+                return 0.0
+            return self.seconds.forward
         if instruction.op is Op.BACKWARD:
-            return inputs + (0.0 if instruction.split else weights) + (forward if self.recompute else 0.0)
-        return weights
+            seconds = self.seconds.inputs
+            if not instruction.split:
+                seconds += self.seconds.weights
+            if self.recompute:
+                seconds += self.seconds.forward
+            return seconds
+        return self.seconds.weights
 
-    def memory(self, instruction: Instruction) -> tuple[float, float]:
-        kept, deferred = (self.kept_split, self.deferred) if instruction.split else (self.kept, 0.0)
-        held = self.inputs + (0.0 if self.recompute else kept)
+    def compute_memory(self, instruction: Instruction) -> tuple[float, float]:
+        """Return the bytes that one of the segment's passes adds at its peak, and those it has added when it ends."""
+        if instruction.split:
+            saved_bytes = self.split_saved_bytes
+            deferred_bytes = self.deferred_bytes
+        else:
+            saved_bytes = self.saved_bytes
+            deferred_bytes = 0.0
+        held_between_passes = self.input_bytes
+        if not self.recompute:
+            held_between_passes += saved_bytes
+
         if instruction.op is Op.FORWARD:
-            return held + self.scratch, held
+            return held_between_passes + self.scratch_bytes, held_between_passes
         if instruction.op is Op.BACKWARD:
-            return self.inputs + max(kept, deferred) - held + self.scratch, deferred - held
-        return 0.0, -self.deferred
+            held_during_backward = self.input_bytes + max(saved_bytes, deferred_bytes)
+            return held_during_backward - held_between_passes + self.scratch_bytes, deferred_bytes - held_between_passes
+        return 0.0, -self.deferred_bytes
 
 
-def _segment_cost(segment: Segment, setting: CostModel) -> _SegmentCost:
-    graph, span = setting.job.graph, slice(segment.first, segment.end)
-    forward, inputs, weights = (each * setting.pace for each in _total(setting.timings[segment.stage].units[span]))
-    counts = setting.largest[span]
-    received = sum(
-        sum(setting.largest[unit].outputs[at : at + 1]) for unit, at in graph.inputs(segment.first, segment.end)
+class _Forecaster:
+    """Gives the simulator the cost of each instruction and message of a synchronous plan."""
+
+    def __init__(self, plan: Plan, costs: CostModel) -> None:
+        self.plan = plan
+        self.costs = costs
+        self.stage_weights: list[set[str]] = []
+        for stage in range(plan.stages):
+            segments = [segment for segment in plan.segments if segment.stage == stage]
+            self.stage_weights.append(costs.job.graph.parameters(segments))
+        self._trained_parameters = [costs.count_trained(names) for names in self.stage_weights]
+        self._segment_costs = [_compute_segment_cost(segment, costs) for segment in plan.segments]
+        self._activation_bytes = _compute_activation_bytes(plan, costs)
+        self._one_round = [timed.instruction for timed in build_training_timeline(plan)]
+
+    def simulate_step(self) -> tuple[Simulation, float]:
+        """Return the simulation of the plan, and the seconds of one step."""
+        simulation = self._simulate(self._one_round)
+        return simulation, simulation.seconds
+
+    def compute_fixed_bytes(self, stage: int) -> int:
+        """Return the memory that a stage holds throughout a step."""
+        return self.costs.baseline[stage] + self.costs.sum_resident_bytes(self.stage_weights[stage])
+
+    def _simulate(self, instructions: list[Instruction]) -> Simulation:
+        return simulate(
+            instructions,
+            self.plan.stages,
+            seconds=self._compute_seconds,
+            transfer_seconds=self._compute_transfer_seconds,
+            memory=self._compute_memory,
+        )
+
+    def _get_segment_cost(self, instruction: Instruction) -> _SegmentCost:
+        return self._segment_costs[instruction.segment or 0]
+
+    def _compute_seconds(self, instruction: Instruction) -> float:
+        if instruction.micro is not None:
+            return self._get_segment_cost(instruction).compute_seconds(instruction)
+
+        stage = instruction.stage
+        update_seconds = self.costs.timings[stage].update_seconds
+        if instruction.op is Op.WAIT_ALL_REDUCE:
+            # The all-reduce overlaps with the stage's last weight gradients, which are those of its first segment.
+            first_segment = self.plan.segments_on(stage)[0]
+            overlap_seconds = self._segment_costs[first_segment].seconds.weights
+            return max(0.0, self._compute_all_reduce_seconds(stage, self._trained_parameters[stage]) - overlap_seconds)
+        if instruction.op is Op.SUM_TIED_GRADS:
+            # Adding another stage's gradients is taken to cost half as much as updating their weights.
+            added_parameters = sum(self._count_tied_parameters({stage, key.source}) for key in instruction.inputs)
+            return added_parameters * update_seconds / 2
+        if instruction.op is Op.STEP:
+            return self._trained_parameters[stage] * update_seconds
+        return 0.0
+
+    def _compute_all_reduce_seconds(self, stage: int, parameters: int) -> float:
+        """Return the time of a ring all-reduce, in which each replica sends nearly all of its gradients twice."""
+        sent_bytes = 2 * FP32_BYTES * parameters * (1 - 1 / self.plan.replicas)
+        next_replica = stage + self.plan.stages
+        return self.costs.link(stage, next_replica).seconds(sent_bytes)
+
+    def _compute_transfer_seconds(self, key: MessageKey, sender: int, receiver: int) -> float:
+        if key.content is MessageKind.ACTIVATIONS:
+            size = self._activation_bytes.get((key.source, key.target), 0.0)
+        elif key.content is MessageKind.GRADIENTS:
+            size = self._activation_bytes.get((key.target, key.source), 0.0)
+        elif key.content in (MessageKind.TIED_PART, MessageKind.TIED_SUM):
+            size = FP32_BYTES * self._count_tied_parameters({sender, receiver})
+        else:
+            size = 0
+        return self.costs.link(sender, receiver).seconds(size)
+
+    def _compute_memory(self, instruction: Instruction) -> tuple[float, float]:
+        if instruction.micro is not None:
+            return self._get_segment_cost(instruction).compute_memory(instruction)
+
+        stage = instruction.stage
+        if instruction.op is Op.STEP:
+            weights = self.costs.job.graph.weights
+            trained_sizes = [weights[name].numel for name in self.stage_weights[stage] if weights[name].trained]
+            scratch_copies = OPTIMIZERS[self.costs.job.config.optimizer.name].scratch_copies
+            scratch_parameters = max(trained_sizes, default=0) * scratch_copies + self._count_tied_parameters({stage})
+            return FP32_BYTES * scratch_parameters, 0
+        if instruction.op is Op.START_ALL_REDUCE:
+            return min(BUCKET_BYTES, FP32_BYTES * self._trained_parameters[stage]), 0
+        return 0, 0
+
+    def _count_tied_parameters(self, stages: set[int]) -> int:
+        """Return the number of trained tied parameters of which all of `stages` hold a copy."""
+        return sum(self.costs.count_trained(tie.parameters) for tie in self.plan.ties if stages.issubset(tie.stages))
+
+
+class _AsyncForecaster(_Forecaster):
+    """Adds what an asynchronous algorithm costs, and measures a step while the pipeline is full."""
+
+    def __init__(self, plan: Plan, costs: CostModel) -> None:
+        super().__init__(plan, costs)
+        self._staleness = StalenessCosts(costs.job, plan)
+        self._recomputing_costs = [cost._replace(recompute=True) for cost in self._segment_costs]
+
+    def simulate_step(self) -> tuple[Simulation, float]:
+        window = SteadyStateWindow(self.plan)
+        simulation = window.crop(self._simulate(repeat_round(self._one_round, window.simulated_steps)))
+        return simulation, simulation.seconds / len(window.steps)
+
+    def compute_fixed_bytes(self, stage: int) -> int:
+        return super().compute_fixed_bytes(stage) + self._staleness.compute_extra_bytes(stage)
+
+    def _get_segment_cost(self, instruction: Instruction) -> _SegmentCost:
+        if self._staleness.repeats_forward(instruction):
+            return self._recomputing_costs[instruction.segment or 0]
+        return self._segment_costs[instruction.segment or 0]
+
+    def _compute_seconds(self, instruction: Instruction) -> float:
+        stage = instruction.stage
+        if instruction.op is Op.WAIT_ALL_REDUCE:
+            return self._compute_all_reduce_seconds(stage, self._staleness.owned_parameters[instruction.segment or 0])
+        seconds = self._staleness.count_parameter_updates(instruction) * self.costs.timings[stage].update_seconds
+        if instruction.micro is not None:
+            seconds += self._get_segment_cost(instruction).compute_seconds(instruction)
+        return seconds
+
+
+def _compute_segment_cost(segment: Segment, costs: CostModel) -> _SegmentCost:
+    graph = costs.job.graph
+    measured = sum_pass_costs(costs.timings[segment.stage].units[segment.first : segment.end])
+    seconds = PassCosts(
+        forward=measured.forward * costs.typical_scale + PASS_OVERHEAD_SECONDS + SKIPPED_UNIT_SECONDS * segment.first,
+        inputs=measured.inputs * costs.typical_scale,
+        weights=measured.weights * costs.typical_scale,
     )
-    sizes = (
-        2 * received,  # and the copy that the model gets
-        sum(each.kept for each in counts),
-        sum(each.kept_split for each in counts),
-        sum(each.deferred for each in counts),
-        max(each.scratch for each in counts),
-    )
-    times = PassCosts(forward + PASS_SECONDS + SKIP_SECONDS * segment.first, inputs, weights)
+
+    received_bytes = 0
+    for unit, position in graph.inputs(segment.first, segment.end):
+        received_bytes += costs.largest_counts[unit].output_bytes_at(position)
+    counts = costs.largest_counts[segment.first : segment.end]
+    scale = costs.largest_scale
     return _SegmentCost(
-        times, segment.recompute, segment.end == len(graph.units), *(each * setting.bulk for each in sizes)
+        seconds=seconds,
+        recompute=segment.recompute,
+        is_last=segment.end == len(graph.units),
+        input_bytes=2 * received_bytes * scale,  # the model gets a copy of what is received
+        saved_bytes=sum(unit.saved_bytes for unit in counts) * scale,
+        split_saved_bytes=sum(unit.split_saved_bytes for unit in counts) * scale,
+        deferred_bytes=sum(unit.deferred_bytes for unit in counts) * scale,
+        scratch_bytes=max(unit.scratch_bytes for unit in counts) * scale,
     )
 
 
-def _total(works: Sequence[PassCosts]) -> PassCosts:
-    return PassCosts(*map(sum, zip(*works, strict=True)))
+def _compute_activation_bytes(plan: Plan, costs: CostModel) -> dict[tuple[int, int], float]:
+    """Return the bytes of a typical micro-batch's activations that pass between segments, by (source, target)."""
+    segment_of_unit = []
+    for index, segment in enumerate(plan.segments):
+        segment_of_unit += [index] * (segment.end - segment.first)
+
+    sizes: dict[tuple[int, int], float] = {}
+    for target, segment in enumerate(plan.segments):
+        for unit, position in costs.job.graph.inputs(segment.first, segment.end):
+            source = segment_of_unit[unit]
+            size = costs.typical_counts[unit].output_bytes_at(position) * costs.typical_scale
+            sizes[source, target] = sizes.get((source, target), 0.0) + size
+    return sizes

@@ -1,5 +1,7 @@
-"""The devices that a plan is for: those of a pipeline, which are measured, or ones that the config describes."""
+"""The devices that a plan is for: those of a running pipeline, which are measured, or those that a config describes."""
 
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -12,117 +14,163 @@ from raypipe.engine.memory import memory_in_use
 from raypipe.engine.pipeline import LinkSpeed, Pipeline
 from raypipe.errors import ConfigError
 from raypipe.io.cache import cached_json
-from raypipe.planner.costs import NOMINAL, Timings, UnitCount, as_counts
-from raypipe.planner.counting import count
-from raypipe.planner.timing import time_units
+from raypipe.planner.costs import NOMINAL_SPEEDS, DeviceTimings, UnitCounts
+from raypipe.planner.measure import measure_counts, measure_timings
 from raypipe.schedules.plan import PassCosts
 
-UNLIMITED = 1 << 60
-_MEASURED_TOKENS = 4096  # more rows than this are extrapolated, so that measuring fits where training does
-_BASELINE_STEP = 16 << 20
-# What training adds to an idle process besides the model: kernels' code and scratch space, and messages on their way.
-_OVERHEAD = {"cpu": 176 << 20, "cuda": 64 << 20}
+_UNLIMITED_BYTES = 1 << 60
+_MAX_MEASURED_TOKENS = 4096  # larger micro-batches are extrapolated, so that measuring fits wherever training does
+_BASELINE_ROUNDING_BYTES = 16 << 20
+# What training adds to an idle process besides the model: the kernels' code and scratch space, and messages in transit.
+_TRAINING_OVERHEAD_BYTES = {"cpu": 176 << 20, "cuda": 64 << 20}
+_DESCRIBED_LATENCY_SECONDS = 5e-5
+_DEFAULT_LINK_BYTES_PER_SECOND = 10e9
 
 
 class Hardware(Protocol):
-    """Each list has an entry for each stage of a replica."""
+    """What the planner needs to know about the devices of a replica."""
 
     memory: list[int]
+    """The bytes that each stage may use."""
     baseline: list[int]
-    """The bytes in use before any weight is loaded."""
+    """The bytes that each stage uses before any weight is loaded."""
 
-    def bounded(self, shape: BatchShape) -> BatchShape:
-        """`shape` with no more rows than `counts` and `timings` can take."""
+    def limit_rows(self, shape: BatchShape) -> BatchShape:
+        """Return `shape` with no more rows than `count_units` and `time_units` can take."""
 
-    def counts(self, shape: BatchShape) -> list[UnitCount]: ...
+    def count_units(self, shape: BatchShape) -> list[UnitCounts]:
+        """Return the work and the memory of each unit on a micro-batch of this shape."""
 
-    def timings(self, shape: BatchShape) -> list[Timings]: ...
+    def time_units(self, shape: BatchShape) -> list[DeviceTimings]:
+        """Return the timings of a micro-batch of this shape on each stage's device."""
 
     def link(self, first: int, second: int) -> LinkSpeed:
-        """Between two workers."""
+        """Return the speed of the link between two workers."""
 
 
 class MeasuredHardware:
-    """Each kind of device and of link is measured once, and the results are cached."""
+    """The `Hardware` of a running pipeline. Each type of device and of link is measured once, and then cached."""
 
     def __init__(self, job: Job, pipeline: Pipeline) -> None:
-        config, stages = job.config, job.config.pipeline_stages
-        self.job, self.pipeline, self.devices = job, pipeline, pipeline.devices[: config.workers]
-        self._teams = [range(stage, config.workers, stages) for stage in range(stages)]
-        self.memory = _caps(config) or [min(self.devices[worker].memory for worker in team) for team in self._teams]
-        self.baseline = [self._on(team[0], ("baseline", _OVERHEAD), _baseline) for team in self._teams]
-        self._links: dict[bool, LinkSpeed] = {}
+        config = job.config
+        stages = config.pipeline_stages
+        self.job = job
+        self.pipeline = pipeline
+        self.devices = pipeline.devices[: config.workers]
+        self._workers_by_stage = [range(stage, config.workers, stages) for stage in range(stages)]
+        self._links: dict[bool, LinkSpeed] = {}  # by whether both ends are on one node
 
-    def bounded(self, shape: BatchShape) -> BatchShape:
-        return shape._replace(rows=max(1, min(shape.rows, _MEASURED_TOKENS // shape.length)))
+        self.memory = _expand_per_stage("memory", config.memory, config) or self._find_device_memory()
+        self.baseline = []
+        for workers in self._workers_by_stage:
+            self.baseline.append(self._measure(workers[0], ("baseline", _TRAINING_OVERHEAD_BYTES), _measure_baseline))
 
-    def counts(self, shape: BatchShape) -> list[UnitCount]:
-        return as_counts(self._on(0, ("counts", _recipe(self.job), shape), partial(count, self.job, shape)))
+    def limit_rows(self, shape: BatchShape) -> BatchShape:
+        """Return `shape` with few enough rows to measure on the device."""
+        max_rows = _MAX_MEASURED_TOKENS // shape.length
+        return shape._replace(rows=max(1, min(shape.rows, max_rows)))
 
-    def timings(self, shape: BatchShape) -> list[Timings]:
-        key, measure = ("timings", _recipe(self.job), shape), partial(time_units, self.job, shape)
-        by_team = ([self._on(worker, key, measure) for worker in team] for team in self._teams)
-        slowest = (max(team, key=lambda timings: sum(map(sum, timings[0]))) for team in by_team)
-        return [Timings([PassCosts(*unit) for unit in units], update) for units, update in slowest]
+    def count_units(self, shape: BatchShape) -> list[UnitCounts]:
+        """Count each unit's work and memory on the first worker's device."""
+        key = ("counts", _make_job_key(self.job), shape)
+        units = self._measure(0, key, partial(measure_counts, self.job, shape))
+        return [UnitCounts.from_json(fields) for fields in units]
+
+    def time_units(self, shape: BatchShape) -> list[DeviceTimings]:
+        """Time each unit for each stage. Of a stage's replicas, the one with the slowest device counts."""
+        key = ("timings", _make_job_key(self.job), shape)
+        timings_by_stage = []
+        for workers in self._workers_by_stage:
+            replica_timings = []
+            for worker in workers:
+                units, update_seconds = self._measure(worker, key, partial(measure_timings, self.job, shape))
+                replica_timings.append(DeviceTimings([PassCosts._make(unit) for unit in units], update_seconds))
+            timings_by_stage.append(max(replica_timings, key=lambda timings: sum(map(sum, timings.units))))
+        return timings_by_stage
 
     def link(self, first: int, second: int) -> LinkSpeed:
-        """One figure serves within a node, and one between nodes."""
-        near, transport = self.devices[first].node == self.devices[second].node, self.job.config.transport
-        assert transport is not None
-        if near not in self._links:
-            key = "link", transport, near, self.devices[first].kind
-            self._links[near] = LinkSpeed(*cached_json(key, partial(self.pipeline.time_link, transport, first, second)))
-        return self._links[near]
+        """Return the speed between two workers. One measurement serves within a node, and one between nodes."""
+        same_node = self.devices[first].node == self.devices[second].node
+        if same_node not in self._links:
+            transport = self.job.config.transport
+            assert transport is not None
+            key = ("link", transport, same_node, self.devices[first].kind)
+            speed = cached_json(key, partial(self.pipeline.time_link, transport, first, second))
+            self._links[same_node] = LinkSpeed._make(speed)
+        return self._links[same_node]
 
-    def _on(self, worker: int, key: Any, function: Any) -> Any:
-        return cached_json((key, self.devices[worker].kind), partial(self.pipeline.on_device, worker, function))
+    def _find_device_memory(self) -> list[int]:
+        """Return, for each stage, the memory of the smallest device among its replicas."""
+        memory = []
+        for workers in self._workers_by_stage:
+            memory.append(min(self.devices[worker].memory for worker in workers))
+        return memory
+
+    def _measure(self, worker: int, key: Any, measure: Callable[[torch.device], Any]) -> Any:
+        """Return `measure(device)` as JSON values. It runs on `worker`, unless it is cached for that type of device."""
+        return cached_json((key, self.devices[worker].kind), partial(self.pipeline.on_device, worker, measure))
 
 
 class DescribedHardware:
-    """Times come from counted arithmetic and traffic, at the speeds in the config's `hardware`."""
+    """`Hardware` that is not at hand. Its timings are counted work, at the speeds in the `hardware` settings."""
 
     def __init__(self, job: Job) -> None:
-        config, stages = job.config, job.config.pipeline_stages
-        self.job, nominal = job, NOMINAL[config.device or "cuda"]
-        tflops = _by_stage("hardware.tflops", config.hardware.tflops, config) or [nominal.flops / 1e12] * stages
-        self.speeds = [nominal._replace(flops=each * 1e12) for each in tflops]
-        self.memory, self.baseline = _caps(config) or [UNLIMITED] * stages, [0] * stages
+        config = job.config
+        stages = config.pipeline_stages
+        self.job = job
 
-    def bounded(self, shape: BatchShape) -> BatchShape:
+        nominal = NOMINAL_SPEEDS[config.device or "cuda"]
+        default_tflops = [nominal.flops_per_second / 1e12] * stages
+        stage_tflops = _expand_per_stage("hardware.tflops", config.hardware.tflops, config) or default_tflops
+        self.speeds = [nominal._replace(flops_per_second=tflops * 1e12) for tflops in stage_tflops]
+        self.memory = _expand_per_stage("memory", config.memory, config) or [_UNLIMITED_BYTES] * stages
+        self.baseline = [0] * stages
+
+    def limit_rows(self, shape: BatchShape) -> BatchShape:
+        """Return `shape` as it is, since counting holds no large tensor."""
         return shape
 
-    def counts(self, shape: BatchShape) -> list[UnitCount]:
-        key = "described", self.job.config.device, _recipe(self.job), shape, torch.__version__
-        return as_counts(cached_json(key, partial(count, self.job, shape, torch.device("cpu"))))
+    def count_units(self, shape: BatchShape) -> list[UnitCounts]:
+        """Count each unit's work and memory in this process."""
+        key = ("described", self.job.config.device, _make_job_key(self.job), shape, torch.__version__)
+        units = cached_json(key, partial(measure_counts, self.job, shape, torch.device("cpu")))
+        return [UnitCounts.from_json(fields) for fields in units]
 
-    def timings(self, shape: BatchShape) -> list[Timings]:
-        counts = self.counts(shape)
-        return [speed.timings(counts) for speed in self.speeds]
+    def time_units(self, shape: BatchShape) -> list[DeviceTimings]:
+        """Estimate each stage's timings from the counts."""
+        counts = self.count_units(shape)
+        return [speed.estimate_timings(counts) for speed in self.speeds]
 
     def link(self, first: int, second: int) -> LinkSpeed:
-        return LinkSpeed(5e-5, self.job.config.hardware.link or 10e9)
+        """Return the speed in `hardware.link`, which holds between any two workers."""
+        bytes_per_second = self.job.config.hardware.link or _DEFAULT_LINK_BYTES_PER_SECOND
+        return LinkSpeed(_DESCRIBED_LATENCY_SECONDS, bytes_per_second)
 
 
-def _caps(config: Config) -> list[int] | None:
-    return _by_stage("memory", config.memory, config)
-
-
-def _by_stage(key: str, value: Any, config: Config) -> list[Any] | None:
+def _expand_per_stage(key: str, value: Any, config: Config) -> list[Any] | None:
+    """Return a setting that is one value or a list as a list with a value for each stage, or None if it is not set."""
+    if value is None:
+        return None
     if not isinstance(value, list):
-        return None if value is None else [value] * config.pipeline_stages
+        return [value] * config.pipeline_stages
     if len(value) != config.stages:
         raise ConfigError(f"{key} has {len(value)} entries, but there are {config.stages} stages. Give one for each.")
-    return [min(value)] if config.alg == "ddp" else value
+    if config.alg == "ddp":  # every device holds the whole model, so the weakest one decides
+        return [min(value)]
+    return value
 
 
-def _baseline(device: torch.device) -> int:
-    return -(-memory_in_use(device) // _BASELINE_STEP) * _BASELINE_STEP + _OVERHEAD[device.type]
+def _measure_baseline(device: torch.device) -> int:
+    """Return the bytes that this process will use on `device` in training, besides the model."""
+    idle_bytes = math.ceil(memory_in_use(device) / _BASELINE_ROUNDING_BYTES) * _BASELINE_ROUNDING_BYTES
+    return idle_bytes + _TRAINING_OVERHEAD_BYTES[device.type]
 
 
-def _recipe(job: Job) -> Any:
-    """All that costs depend on, besides the device and the shape."""
-    config, sample = job.config, job.task.dummy_batch(BatchShape(1, 2, 1), padded=False)
-    forms = [getattr(each, "shape", None) for each in sample.inputs.values()]
+def _make_job_key(job: Job) -> tuple[Any, ...]:
+    """Return a cache key of everything that the costs depend on, besides the device and the micro-batch's shape."""
+    config = job.config
+    batch = job.task.dummy_batch(BatchShape(rows=1, length=2, targets=1), padded=False)
+    input_shapes = [getattr(value, "shape", None) for value in batch.inputs.values()]
     return (
         job.model.identity,
         list(job.graph.weights.items()),
@@ -132,5 +180,5 @@ def _recipe(job: Job) -> Any:
         config.optimizer.name,
         job.dtype,
         job.train.is_ragged,
-        forms,
+        input_shapes,
     )

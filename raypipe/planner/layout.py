@@ -1,44 +1,104 @@
-"""Checking `stages`, `cuts` and `placement` against the model."""
+"""Layouts, which are cuts with a placement, and the rules that a layout must keep.
+
+`check_layout` holds the user's settings to those rules. One rule takes most of this file: an asynchronous algorithm
+needs all uses of a trained tied weight on one stage, because it has no moment at which copies could agree.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from raypipe.config import Config
 from raypipe.errors import ConfigError
-from raypipe.messages import format_list_setting
+from raypipe.messages import format_list_setting, plural
 from raypipe.partition.graph import ModelGraph
-from raypipe.planner.tying import parts_ties, reunited, tied_placement, tied_units
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 
 
-def check_layout(config: Config, graph: ModelGraph, stages: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """The cuts and the placement that the user fixed, or None if they are for the planner to choose."""
+class Layout(NamedTuple):
+    """Where a model is cut, and which stage holds each segment."""
+
+    cuts: tuple[int, ...]
+    """The indices of the units at which segments 1, 2, ... begin."""
+    placement: tuple[int, ...]
+    """The stage of each segment."""
+
+    def stage_of(self, unit: int) -> int:
+        """Return the stage that holds the unit with this index."""
+        return self.placement[bisect_right(self.cuts, unit)]
+
+    def merge_neighbors(self) -> "Layout":
+        """Return the same layout without the cuts that have the same stage on both sides."""
+        cuts = []
+        placement = [self.placement[0]]
+        for cut, stage in zip(self.cuts, self.placement[1:], strict=True):
+            if stage != placement[-1]:
+                cuts.append(cut)
+                placement.append(stage)
+        return Layout(tuple(cuts), tuple(placement))
+
+
+def check_layout(config: Config, graph: ModelGraph, stages: int) -> Layout | None:
+    """Check the layout settings against the model, and raise ConfigError if they cannot work.
+
+    Return the layout that the user fixed, or None if the planner is to choose it.
+    """
     if config.alg == "ddp":
-        return (), (0,)
-    most = len(graph.cut_points) + 1
+        return Layout(cuts=(), placement=(0,))
+    _check_segment_count(config, graph, stages)
+    _check_recompute(config)
+    if config.cuts is None:
+        _check_agg_covers_delay(config, config.segments or stages)
+        return None
+
+    layout = _read_layout(config, graph, stages)
+    _check_agg_covers_delay(config, len(layout.placement))
+    if config.is_asynchronous:
+        _check_ties(config, graph, layout, stages)
+    return layout
+
+
+def uses_delayed_weights(config: Config) -> bool:
+    """Return whether the algorithm is 2bw, which needs `agg` to be at least the number of cuts."""
+    return config.is_asynchronous and ASYNC_ALGORITHMS[config.alg].delayed
+
+
+def _check_segment_count(config: Config, graph: ModelGraph, stages: int) -> None:
+    max_segments = len(graph.cut_points) + 1
     for key, count in (("stages", stages), ("segments", config.segments or 1)):
-        if count > most:
-            bound = min(graph.forbidden_cuts, default=None)
-            reason = f", since {graph.units[bound].name} shares hidden state with earlier layers" if bound else ""
-            raise ConfigError(
-                f"{key}={count} is more than the {most} pieces that this model can be cut into{reason}. "
-                f"Set {key} to {most} or less."
-            )
+        if count <= max_segments:
+            continue
+        reason = ""
+        first_forbidden = min(graph.forbidden_cuts, default=None)
+        if first_forbidden:
+            reason = f", since {graph.units[first_forbidden].name} shares hidden state with earlier layers"
+        raise ConfigError(
+            f"{key}={count} is more than the {max_segments} pieces that this model can be cut into{reason}. "
+            f"Set {key} to {max_segments} or less."
+        )
     if config.segments and config.segments < stages:
         raise ConfigError(f"segments={config.segments} is too few for stages={stages}. Set it to {stages} or more.")
-    if isinstance(config.recompute, list) and any(index > len(config.cuts or ()) for index in config.recompute):
+
+
+def _check_recompute(config: Config) -> None:
+    last_segment = len(config.cuts or ())
+    if isinstance(config.recompute, list) and any(index > last_segment for index in config.recompute):
         raise ConfigError(
             f"recompute={config.recompute} names a segment that cuts does not make. "
             "Give the cuts, or set recompute=auto."
         )
-    if config.cuts is None:
-        _check_delay(config, config.segments or stages)
-        return None
-    cuts = tuple(graph.find_cuts(config.cuts))
+
+
+def _read_layout(config: Config, graph: ModelGraph, stages: int) -> Layout:
+    """Return the layout that `cuts` and `placement` describe. By default, the segments go round the stages."""
+    cuts = graph.find_cuts(config.cuts or ())
     segments = len(cuts) + 1
     if segments < stages:
         raise ConfigError(
-            f"cuts makes {segments} segment{'s' * (segments > 1)}, too few for stages={stages}. "
+            f"cuts makes {plural(segments, 'segment')}, too few for stages={stages}. "
             f"Give at least {stages - 1} cuts, or set cuts=auto."
         )
-    placement = tuple(config.placement or (index % stages for index in range(segments)))
+    placement = config.placement or [index % stages for index in range(segments)]
     if len(placement) != segments:
         raise ConfigError(
             f"placement has {len(placement)} entries, but cuts makes {segments} segments. Give one stage for each."
@@ -48,38 +108,101 @@ def check_layout(config: Config, graph: ModelGraph, stages: int) -> tuple[tuple[
             f"placement={list(placement)} does not match stages={stages}: it should use each stage from 0 to "
             f"{stages - 1}, and no other. Correct it, or set cuts=auto placement=auto."
         )
-    _check_delay(config, segments)
-    if config.is_asynchronous:
-        _check_ties(config, graph, cuts, placement)
-    return cuts, placement
+    return Layout(tuple(cuts), tuple(placement))
 
 
-def _check_ties(config: Config, graph: ModelGraph, cuts: tuple[int, ...], placement: tuple[int, ...]) -> None:
-    groups, stages = tied_units(graph), max(placement) + 1
-    if not parts_ties(groups, cuts, placement):
-        return
-    parted = (name for tie in graph.ties(graph.segments(cuts, placement)) for name in tie.parameters)
-    name = next(name for name in parted if graph.weights[name].trained)
-    more_cuts, returning = reunited(graph, groups, cuts, placement)
-    if working := tied_placement(groups, cuts, stages):
-        fix = f"Set placement={format_list_setting(working)}, or cuts=auto"
-    elif len(set(returning)) == stages:
-        fix = f"Set cuts={format_list_setting(graph.units[cut].name for cut in more_cuts)} placement={format_list_setting(returning)}"
-    else:
-        fix = "Set cuts=auto"
-    raise ConfigError(
-        f"These cuts put the tied weight {name} on several stages, and alg={config.alg} has no moment at which copies "
-        f"could agree. {fix}."
-    )
-
-
-def is_delayed(config: Config) -> bool:
-    return config.is_asynchronous and ASYNC_ALGORITHMS[config.alg].delayed
-
-
-def _check_delay(config: Config, segments: int) -> None:
-    if is_delayed(config) and config.agg is not None and config.agg < segments - 1:
+def _check_agg_covers_delay(config: Config, segments: int) -> None:
+    if uses_delayed_weights(config) and config.agg is not None and config.agg < segments - 1:
         raise ConfigError(
             f"alg={config.alg} keeps two versions of the weights, which for {segments} segments needs "
             f"agg={segments - 1} or more, not {config.agg}. Raise agg (and batch with it), or use fewer segments."
         )
+
+
+def _check_ties(config: Config, graph: ModelGraph, layout: Layout, stages: int) -> None:
+    """Refuse a layout that puts a trained tied weight on several stages, and suggest one that does not."""
+    tied_groups = find_tied_units(graph)
+    if not separates_tied_units(layout, tied_groups):
+        return
+    separated_names: list[str] = []
+    for tie in graph.ties(graph.segments(layout.cuts, layout.placement)):
+        separated_names += tie.parameters
+    name = next(name for name in separated_names if graph.weights[name].trained)
+    raise ConfigError(
+        f"These cuts put the tied weight {name} on several stages, and alg={config.alg} has no moment at which copies "
+        f"could agree. {_suggest_tied_layout(graph, layout, tied_groups, stages)}."
+    )
+
+
+def _suggest_tied_layout(graph: ModelGraph, layout: Layout, tied_groups: list[set[int]], stages: int) -> str:
+    """Return advice that keeps tied units together: another placement if that is enough, or else other cuts too."""
+    segment_groups = _group_tied_segments(layout.cuts, tied_groups)
+    if len(segment_groups) >= stages:
+        placement = list(layout.placement)
+        for index, segments in enumerate(segment_groups):
+            for segment in segments:
+                placement[segment] = index % stages
+        return f"Set placement={format_list_setting(placement)}, or cuts=auto"
+
+    gathered = gather_tied_units(graph, layout, tied_groups)
+    if len(set(gathered.placement)) == stages:
+        cut_names = [graph.units[cut].name for cut in gathered.cuts]
+        return f"Set cuts={format_list_setting(cut_names)} placement={format_list_setting(gathered.placement)}"
+    return "Set cuts=auto"
+
+
+def find_tied_units(graph: ModelGraph) -> list[set[int]]:
+    """Return the groups of units that are linked by trained tied weights."""
+    users: dict[str, set[int]] = {}
+    for index, unit in enumerate(graph.units):
+        for name in unit.parameters:
+            if graph.weights[name].trained:
+                users.setdefault(name, set()).add(index)
+    return _merge_overlapping([units for units in users.values() if len(units) > 1])
+
+
+def separates_tied_units(layout: Layout, tied_groups: list[set[int]]) -> bool:
+    """Return whether `layout` puts any of the groups of tied units on more than one stage."""
+    for units in tied_groups:
+        stages = {layout.stage_of(unit) for unit in units}
+        if len(stages) > 1:
+            return True
+    return False
+
+
+def gather_tied_units(graph: ModelGraph, layout: Layout, tied_groups: list[set[int]]) -> Layout:
+    """Return `layout` with each tied unit cut out and moved to the stage of its weight's first use."""
+    if not separates_tied_units(layout, tied_groups):
+        return layout
+    # Cut wherever a cut is possible, move the tied segments, and then drop the cuts that are not needed.
+    all_cuts = tuple(graph.cut_points)
+    placement = [layout.stage_of(first_unit) for first_unit in (0, *all_cuts)]
+    for segments in _group_tied_segments(all_cuts, tied_groups):
+        for segment in segments:
+            placement[segment] = placement[min(segments)]
+    return Layout(all_cuts, tuple(placement)).merge_neighbors()
+
+
+def _group_tied_segments(cuts: Sequence[int], tied_groups: list[set[int]]) -> list[set[int]]:
+    """Divide all segments into groups that have to share a stage, and return the groups in running order."""
+    groups = []
+    for units in tied_groups:
+        groups.append({bisect_right(cuts, unit) for unit in units})
+    for segment in range(len(cuts) + 1):
+        groups.append({segment})
+    return sorted(_merge_overlapping(groups), key=min)
+
+
+def _merge_overlapping(groups: list[set[int]]) -> list[set[int]]:
+    """Return disjoint sets, by joining all of `groups` that have a member in common."""
+    merged: list[set[int]] = []
+    for group in groups:
+        union = set(group)
+        disjoint = []
+        for earlier in merged:
+            if earlier.isdisjoint(group):
+                disjoint.append(earlier)
+            else:
+                union |= earlier
+        merged = [*disjoint, union]
+    return merged

@@ -1,151 +1,285 @@
-"""The search for the fastest cuts, placement, schedule and recomputation that fit."""
+"""The search for the fastest cuts, placement, schedule and recomputation that fit in memory."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
 from raypipe.errors import ConfigError
-from raypipe.planner.balance import Balancer, Layout, Load
-from raypipe.planner.forecast import CostModel, forecast
-from raypipe.planner.placements import PLACEMENTS, segment_counts
-from raypipe.planner.tying import without_inner_cuts
+from raypipe.planner.balance import Balancer, Load
+from raypipe.planner.costs import CostModel
+from raypipe.planner.forecast import compute_excess_bytes, forecast_plan
+from raypipe.planner.layout import Layout
+from raypipe.planner.placements import PLACEMENT_FAMILIES, list_segment_counts
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.algorithms import ASYNC_SCHEDULE
 from raypipe.schedules.plan import Plan
 
-# The effort is bounded by a count and not by a clock, so that the result repeats.
-_SIMULATED_PASSES = 400_000
-_POLISHED, _MOST_POLISHED = 3, 10
-_LONG_STEP = 0.1  # seconds. A shorter one would take too long to repay a wider search.
-_UNFLUSHED = ("straight", "loop", "between ties", "v", "mixed")
-_WORTHWHILE = 0.99  # a later, less simple candidate must beat this share of the time
-_SEGMENT_TAX = 0.01  # for each further segment a stage: they add transfers and noise that no forecast sees
+# The search is bounded by a count of simulated passes, and not by a clock, so that its result repeats.
+_PASS_BUDGET = 400_000
+_PASSES_PER_FORECAST = 200  # the fixed cost of a forecast, on top of the passes that it simulates
+
+_MIN_REFINED = 3  # this many of the best candidates are always refined
+_MAX_REFINED = 10
+_LONG_STEP_SECONDS = 0.1  # a shorter step would take too long to repay refining more than the minimum
+
+_REQUIRED_TIME_RATIO = 0.99  # a later, less simple plan must beat this fraction of the time of an earlier one
+_SEGMENT_PENALTY = 0.01  # of the step time, per segment on a stage, for transfers and noise that no forecast sees
+
+_ASYNC_FAMILIES = ("straight", "loop", "between ties", "v", "mixed")
+_FALLBACK_FAMILIES = ("straight", "mixed")
+
+
+class _PlanScore(NamedTuple):
+    """How good a plan is. Scores compare as tuples, and the lower one is better."""
+
+    excess_bytes: int
+    """The bytes by which the stages exceed their memory, with the worst stage counted twice."""
+    seconds: float
+    """The predicted step time, with a small penalty for each segment."""
+
+
+class _ScoredLayout(NamedTuple):
+    """A candidate for refinement. Candidates sort by score, and then by the order of their schedules."""
+
+    score: _PlanScore
+    schedule_index: int
+    schedule: str
+    layout: Layout
 
 
 class PlanSearch:
-    def __init__(self, setting: CostModel, recompute: bool | list[int] | None) -> None:
-        self.setting, self.recompute = setting, recompute
+    """One search over plans, which remembers its forecasts and keeps to a budget.
+
+    `recompute` is the setting of that name: True, False, a list of segments, or None to recompute as needed.
+    """
+
+    def __init__(self, costs: CostModel, recompute: bool | list[int] | None) -> None:
+        self.costs = costs
+        self.recompute = recompute
+        if recompute is None:
+            self._balancers = [Balancer(costs, recompute=False), Balancer(costs, recompute=True)]
+        else:
+            self._balancers = [Balancer(costs, recompute=bool(recompute))]
         self._plans: dict[tuple[str, Layout], Plan] = {}
-        self._balanced: dict[tuple[str, int], list[tuple[Load, Layout]]] = {}
-        self._balancers = [
-            Balancer(setting, each) for each in ([False, True] if recompute is None else [bool(recompute)])
-        ]
-        self._budget = _SIMULATED_PASSES
+        self._balanced_layouts: dict[tuple[str, int], list[tuple[Load, Layout]]] = {}
+        self._passes_left = _PASS_BUDGET
 
-    def run(self, schedules: Sequence[str], segments: int | None, polish: bool = True) -> Plan:
-        """Balance every family of placements, simulate the promising ones, and polish the best of those."""
-        counts = (
-            [segments] if segments else segment_counts(self.setting.stages, len(self.setting.job.graph.cut_points) + 1)
-        )
-        families = {name: _UNFLUSHED if name == ASYNC_SCHEDULE else SCHEDULES[name].placements for name in schedules}
-        starts = {name: self._starts(families[name], counts, segments) for name in schedules}
-        if not any(starts.values()):  # too few pieces for this schedule's own placements
-            starts = {name: self._starts(["straight", "mixed"], counts, segments) for name in schedules}
-        if not any(starts.values()):
-            raise ConfigError(
-                f"alg={self.setting.job.config.alg} needs all uses of a tied weight on one stage, and no way was found "
-                f"to do that with stages={self.setting.stages}{f' and segments={segments}' * bool(segments)}. "
-                "Use fewer stages, a higher agg with 2bw, or a synchronous alg."
-            )
-        # Each schedule's best-balanced layout comes first, so that a large model's budget is spread over them.
-        queue = sorted(
-            (turn, at, name, each) for at, name in enumerate(schedules) for turn, each in enumerate(starts[name])
-        )
-        tried = []
-        for turn, at, name, layout in queue:
-            if turn == 0 or self._budget > _SIMULATED_PASSES // 3:
-                tried.append((self.score(self.plan(name, layout)), at, name, layout))
-        finalists = sorted(sorted(tried)[:_POLISHED], key=lambda each: each[1])
-        plans = [(self._polish if polish else self.plan)(name, layout) for *_, name, layout in finalists]
-        for (_, seconds), _, name, layout in sorted(tried)[_POLISHED:_MOST_POLISHED] if polish else ():
-            if seconds > _LONG_STEP and self._budget > _SIMULATED_PASSES // 2:
-                plans.append(self._polish(name, layout))
-        pinched = self.recompute is None and any(each.recomputed for each in self._plans.values())
-        if polish and segments is None and pinched:
-            # A start that recomputes looks slow, though moving a cut may free it. Few segments are cheap to polish.
-            contiguous = [each for each in sorted(tried) if len(each[-1].placement) == self.setting.stages]
-            self._budget = _SIMULATED_PASSES // 2
-            plans[:0] = [self._polish(name, layout) for *_, name, layout in contiguous[:_POLISHED]]
-        return self.best(plans)
+    def run(self, schedules: Sequence[str], segments: int | None, refine: bool) -> Plan:
+        """Return the best plan under any of `schedules`, with exactly `segments` segments if that is given.
 
-    def plan(self, schedule: str, layout: Layout) -> Plan:
-        """If recomputation is open, each stage that is short of memory turns it on, a segment at a time."""
+        The search balances every family of placements, simulates the promising layouts, and then, with `refine`, moves
+        the cuts of the best ones.
+        """
+        layouts_by_schedule = self._propose_layouts(schedules, segments)
+        ranking = self._rank_layouts(layouts_by_schedule)
+        finalists = sorted(ranking[:_MIN_REFINED], key=attrgetter("schedule_index"))
+        if not refine:
+            return self.pick_best([self.evaluate(finalist.schedule, finalist.layout) for finalist in finalists])
+
+        plans = [self._refine(finalist) for finalist in finalists]
+        for candidate in ranking[_MIN_REFINED:_MAX_REFINED]:
+            if candidate.score.seconds > _LONG_STEP_SECONDS and self._passes_left > _PASS_BUDGET // 2:
+                plans.append(self._refine(candidate))
+
+        memory_is_tight = self.recompute is None and any(plan.recomputed for plan in self._plans.values())
+        if memory_is_tight and segments is None:
+            plans = self._refine_contiguous(ranking) + plans
+        return self.pick_best(plans)
+
+    def evaluate(self, schedule: str, layout: Layout) -> Plan:
+        """Return the plan for a schedule and a layout, with its recomputation decided and its forecast filled in."""
         if (schedule, layout) not in self._plans:
-            every = range(len(layout.placement))
-            chosen = set(self.recompute if isinstance(self.recompute, list) else every if self.recompute else ())
-            plan = best = self._forecast(schedule, layout, chosen)
-            while self.recompute is None and (more := set(self._to_recompute(plan))):
-                plan = self._forecast(schedule, layout, chosen := chosen | more)
-                best = min(best, plan, key=self.score)
-            self._plans[schedule, layout] = best
+            if self.recompute is None:
+                plan = self._recompute_as_needed(schedule, layout)
+            elif self.recompute is True:
+                plan = self._forecast(schedule, layout, recomputed=set(range(len(layout.placement))))
+            else:
+                plan = self._forecast(schedule, layout, recomputed=set(self.recompute or ()))
+            self._plans[schedule, layout] = plan
         return self._plans[schedule, layout]
 
-    def best(self, plans: Sequence[Plan]) -> Plan:
-        """The fastest plan that fits, or else the one that comes nearest. Of near equals, the first."""
-        chosen = plans[0]
+    def pick_best(self, plans: Sequence[Plan]) -> Plan:
+        """Return the fastest plan that fits, or else the one that comes nearest. Of near equals, the first wins."""
+        best = plans[0]
         for plan in plans[1:]:
-            over, seconds = self.score(chosen)
-            chosen = plan if self.score(plan) < (over, seconds * _WORTHWHILE) else chosen
-        return chosen
+            best_score = self._score(best)
+            score_to_beat = best_score._replace(seconds=best_score.seconds * _REQUIRED_TIME_RATIO)
+            if self._score(plan) < score_to_beat:
+                best = plan
+        return best
 
-    def score(self, plan: Plan) -> tuple[int, float]:
-        over = excess(plan, self.setting.memory)
-        return max(over) + sum(over), plan.step_seconds * (1 + _SEGMENT_TAX * len(plan.segments) / plan.stages)
+    # Step 1: balanced layouts to start from.
 
-    def _starts(self, families: Iterable[str], counts: list[int], segments: int | None) -> list[Layout]:
-        if segments and self._balancers[0].tied:  # keeping tied weights together may add some
-            counts = list(range(self.setting.stages, segments + 1))
-        found = sorted(each for family in families for count in counts for each in self._balance(family, count))
-        if segments is None and self.setting.job.config.is_asynchronous:  # every cut adds staleness
-            found = [(load, Layout(*without_inner_cuts(*layout))) for load, layout in found]
-        return list(dict.fromkeys(layout for _, layout in found if segments in (None, len(layout.placement))))
+    def _propose_layouts(self, schedules: Sequence[str], segments: int | None) -> dict[str, list[Layout]]:
+        """Return the layouts to try with each schedule, the best balanced first."""
+        layouts_by_schedule = {}
+        for schedule in schedules:
+            families = _ASYNC_FAMILIES if schedule == ASYNC_SCHEDULE else SCHEDULES[schedule].placements
+            layouts_by_schedule[schedule] = self._collect_layouts(families, segments)
+        if any(layouts_by_schedule.values()):
+            return layouts_by_schedule
 
-    def _balance(self, family: str, count: int) -> list[tuple[Load, Layout]]:
-        if (family, count) not in self._balanced:
-            found = self._balanced[family, count] = []
-            for balancer in self._balancers:
-                for start in filter(
-                    None, map(balancer.allowed, PLACEMENTS[family](balancer, self.setting.stages, count))
-                ):
-                    layout, _ = balancer.improve(start)
-                    found.append((self._balancers[-1].load(layout)[0], layout))
-                # Recomputation is worth a search of its own only where memory had a say.
-                if all(balancer.load(layout)[0].excess == 0 for _, layout in found) and self._roomy(count):
-                    break
-        return self._balanced[family, count]
-
-    def _roomy(self, count: int) -> bool:
-        setting = self.setting
-        activations = sum(each.kept for each in setting.largest) * setting.bulk * min(setting.agg, count)
-        return (
-            sum(setting.resident.values()) + activations
-            < (min(setting.memory) - max(setting.baseline)) * setting.stages / 2
+        # The model has too few cut points for the schedules' own families.
+        layouts = self._collect_layouts(_FALLBACK_FAMILIES, segments)
+        if layouts:
+            return dict.fromkeys(schedules, layouts)
+        request = f"stages={self.costs.stages}"
+        if segments:
+            request += f" and segments={segments}"
+        raise ConfigError(
+            f"alg={self.costs.job.config.alg} needs all uses of a tied weight on one stage, and no way was found "
+            f"to do that with {request}. Use fewer stages, a higher agg with 2bw, or a synchronous alg."
         )
 
-    def _polish(self, schedule: str, layout: Layout) -> Plan:
-        """Move borders for as long as the simulated step gets faster: one, or all up to it, or all from it on."""
-        count, floor = len(layout.cuts), self._budget - max(self._budget, 0) // 2
-        spans = sorted({span for i in range(count) for span in ((i, i + 1), (0, i + 1), (i, count))})
+    def _collect_layouts(self, families: Iterable[str], segments: int | None) -> list[Layout]:
+        """Return the distinct balanced layouts of these families, the best balanced first."""
+        balanced = []
+        for family in families:
+            for segment_count in self._list_segment_counts(segments):
+                balanced += self._balance_family(family, segment_count)
+
+        layouts = [layout for _, layout in sorted(balanced)]
+        if segments is not None:
+            layouts = [layout for layout in layouts if len(layout.placement) == segments]
+        elif self.costs.job.config.is_asynchronous:  # every cut adds staleness
+            layouts = [layout.merge_neighbors() for layout in layouts]
+        return list(dict.fromkeys(layouts))
+
+    def _list_segment_counts(self, segments: int | None) -> list[int]:
+        balancer = self._balancers[0]
+        if segments is None:
+            return list_segment_counts(self.costs.stages, max_segments=len(balancer.cut_points) + 1)
+        if balancer.tied_groups:  # keeping tied weights together may add segments to a smaller layout
+            return list(range(self.costs.stages, segments + 1))
+        return [segments]
+
+    def _balance_family(self, family: str, segment_count: int) -> list[tuple[Load, Layout]]:
+        """Return a family's layouts with this many segments after balancing, each with its load."""
+        if (family, segment_count) in self._balanced_layouts:
+            return self._balanced_layouts[family, segment_count]
+
+        layouts = []
+        for balancer in self._balancers:
+            for proposal in PLACEMENT_FAMILIES[family](balancer, self.costs.stages, segment_count):
+                layout = balancer.fit_to_algorithm(proposal)
+                if layout is not None:
+                    layouts.append(balancer.balance(layout))
+            # Balancing again for recomputation is worth its time only where memory had a say.
+            if self._has_ample_memory(segment_count) and all(_fits(balancer, layout) for layout in layouts):
+                break
+
+        balanced = []
+        for layout in layouts:
+            load, _ = self._balancers[-1].compute_load(layout)  # one balancer judges all, so that loads compare
+            balanced.append((load, layout))
+        self._balanced_layouts[family, segment_count] = balanced
+        return balanced
+
+    def _has_ample_memory(self, segment_count: int) -> bool:
+        """Return whether the weights and all activations in flight would take less than half of the memory."""
+        costs = self.costs
+        microbatch_bytes = sum(unit.saved_bytes for unit in costs.largest_counts) * costs.largest_scale
+        activation_bytes = microbatch_bytes * min(costs.agg, segment_count)
+        free_bytes = (min(costs.memory) - max(costs.baseline)) * costs.stages
+        return sum(costs.resident_bytes.values()) + activation_bytes < free_bytes / 2
+
+    # Step 2: simulating them.
+
+    def _rank_layouts(self, layouts_by_schedule: dict[str, list[Layout]]) -> list[_ScoredLayout]:
+        """Simulate layouts until two thirds of the budget are spent, and return them from the best to the worst.
+
+        The schedules take turns, so that a large model's budget is spread over them. Each gets at least one turn.
+        """
+        ranking = []
+        for turn in range(max(map(len, layouts_by_schedule.values()))):
+            for schedule_index, (schedule, layouts) in enumerate(layouts_by_schedule.items()):
+                is_affordable = turn == 0 or self._passes_left > _PASS_BUDGET // 3
+                if turn < len(layouts) and is_affordable:
+                    score = self._score(self.evaluate(schedule, layouts[turn]))
+                    ranking.append(_ScoredLayout(score, schedule_index, schedule, layouts[turn]))
+        return sorted(ranking)
+
+    def _recompute_as_needed(self, schedule: str, layout: Layout) -> Plan:
+        """Let each stage that is short of memory recompute one more segment at a time, and return the best plan."""
+        recomputed: set[int] = set()
+        plans = []
+        while True:
+            plan = self._forecast(schedule, layout, recomputed)
+            plans.append(plan)
+            next_segments = self._pick_segments_to_recompute(plan)
+            if not next_segments:
+                return min(plans, key=self._score)
+            recomputed.update(next_segments)
+
+    def _pick_segments_to_recompute(self, plan: Plan) -> list[int]:
+        """Return, for each stage that is short of memory, its earliest segment that does not recompute yet.
+
+        The earliest segment has the most micro-batches in flight.
+        """
+        picked = []
+        for stage, excess_bytes in enumerate(compute_excess_bytes(plan, self.costs.memory)):
+            if not excess_bytes:
+                continue
+            for index in plan.segments_on(stage):
+                if not plan.segments[index].recompute:
+                    picked.append(index)
+                    break
+        return picked
+
+    def _forecast(self, schedule: str, layout: Layout, recomputed: set[int]) -> Plan:
+        """Simulate one plan, and charge its passes to the budget."""
+        segment_count = len(layout.placement)
+        slots = self.costs.agg
+        if schedule == ASYNC_SCHEDULE:  # it is simulated for enough steps to fill the pipeline three times
+            slots = 3 * (segment_count + 2 * self.costs.agg)
+        self._passes_left -= 3 * slots * segment_count + _PASSES_PER_FORECAST
+        plan, _ = forecast_plan(self.costs.make_plan(schedule, layout, recomputed), self.costs)
+        return plan
+
+    def _score(self, plan: Plan) -> _PlanScore:
+        excess_bytes = compute_excess_bytes(plan, self.costs.memory)
+        penalty = _SEGMENT_PENALTY * len(plan.segments) / plan.stages
+        return _PlanScore(max(excess_bytes) + sum(excess_bytes), plan.step_seconds * (1 + penalty))
+
+    # Step 3: refining the best.
+
+    def _refine(self, candidate: _ScoredLayout) -> Plan:
+        """Move a candidate's cuts for as long as its score improves, on at most half of the remaining budget.
+
+        A move shifts one cut, or all cuts up to it, or all cuts from it on.
+        """
+        cut_count = len(candidate.layout.cuts)
+        cut_ranges = set()
+        for index in range(cut_count):
+            cut_ranges.update([(index, index + 1), (0, index + 1), (index, cut_count)])
+        reserved_passes = self._passes_left - max(self._passes_left, 0) // 2
+
+        best_layout = candidate.layout
+        best_score = candidate.score
         improved = True
         while improved:
             improved = False
-            for other in list(self._balancers[0].shifts(layout, spans)):
-                if self._budget > floor and self.score(self.plan(schedule, other)) < self.score(
-                    self.plan(schedule, layout)
-                ):
-                    layout, improved = other, True
-        return self.plan(schedule, layout)
+            for neighbor in self._balancers[0].iter_neighbors(best_layout, sorted(cut_ranges)):
+                if self._passes_left <= reserved_passes:
+                    break
+                score = self._score(self.evaluate(candidate.schedule, neighbor))
+                if score < best_score:
+                    best_layout = neighbor
+                    best_score = score
+                    improved = True
+        return self.evaluate(candidate.schedule, best_layout)
 
-    def _forecast(self, schedule: str, layout: Layout, recompute: set[int]) -> Plan:
-        slots = self.setting.agg if schedule != ASYNC_SCHEDULE else 3 * (len(layout.placement) + 2 * self.setting.agg)
-        self._budget -= 3 * slots * len(layout.placement) + 200
-        return forecast(self.setting.plan(schedule, *layout, recompute), self.setting)[0]
+    def _refine_contiguous(self, ranking: list[_ScoredLayout]) -> list[Plan]:
+        """Refine the best candidates that have one segment on each stage, on a budget of their own.
 
-    def _to_recompute(self, plan: Plan) -> Iterable[int]:
-        """A stage's earliest segment has the most micro-batches in flight."""
-        for stage, over in enumerate(excess(plan, self.setting.memory)):
-            if over:
-                yield from [index for index in plan.segments_on(stage) if not plan.segments[index].recompute][:1]
+        A layout that recomputes looks slow, although moving a cut may free it from that. With so few segments, it is
+        cheap to find out.
+        """
+        contiguous = [candidate for candidate in ranking if len(candidate.layout.placement) == self.costs.stages]
+        self._passes_left = _PASS_BUDGET // 2
+        return [self._refine(candidate) for candidate in contiguous[:_MIN_REFINED]]
 
 
-def excess(plan: Plan, memory: Sequence[int]) -> list[int]:
-    """The bytes by which each stage exceeds its memory."""
-    return [max(0, stage.memory - room) for stage, room in zip(plan.forecast, memory, strict=True)]
+def _fits(balancer: Balancer, layout: Layout) -> bool:
+    load, _ = balancer.compute_load(layout)
+    return load.excess_bytes == 0

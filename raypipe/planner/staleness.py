@@ -1,99 +1,176 @@
 """What an asynchronous algorithm adds to a forecast: copies of weights, predictions, and repeated forward passes."""
 
+import math
 from dataclasses import replace
 
 from raypipe.engine.job import Job
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.optim.prediction import GROUP_BYTES
+from raypipe.partition.graph import WeightSpec
+from raypipe.planner.costs import FP32_BYTES
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS, Predictor
-from raypipe.schedules.build import training_timeline
-from raypipe.schedules.merge import TimedInstruction
 from raypipe.schedules.plan import Plan
-from raypipe.schedules.program import Instruction, Op
+from raypipe.schedules.program import Instruction, Op, TimedInstruction
 from raypipe.schedules.simulate import Simulation
 
-# The time of other work on all weights, in optimizer steps.
-_COPY, _GAP, _PREDICTION, _PENALTY, _WATCH = 0.3, 0.3, 1.0, 3.0, 1.1
+# How long other work on a segment's weights takes, in optimizer steps on the same weights.
+_COPY_STEPS = 0.3
+_GAP_STEPS = 0.3  # measuring how far the weights have moved since a forward pass
+_PREDICTION_STEPS = 1.0  # on top of one for each step that is predicted
+_PENALTY_STEPS = 3.0  # penalizing the gradient of one micro-batch
+_PENALTY_STATE_STEPS = 1.1  # updating the penalty's running mean
 
 
-class Staleness:
+class StalenessCosts:
+    """The time and the memory that the job's asynchronous algorithm needs under one plan."""
+
     def __init__(self, job: Job, plan: Plan) -> None:
-        self.job, self.plan, self.algorithm = job, plan, ASYNC_ALGORITHMS[job.config.alg]
-        self.keeps = self.algorithm.keeps_forward_weights(job.config.log_gap)
-        self.bundles = job.graph.param_groups(plan.segments)
-        self.led = [0] * len(plan.segments)
-        """How many trained numbers each segment steps."""
-        for users, names in self.bundles.items():
-            self.led[users[0]] += sum(job.graph.weights[name].numel for name in names)
-        filling = -(-len(plan.segments) // plan.agg)
-        self._steady, self._steps = (filling, 2 * filling + 2), 3 * filling + 3
+        self.job = job
+        self.plan = plan
+        self.algorithm = ASYNC_ALGORITHMS[job.config.alg]
+        self._keeps_forward_weights = self.algorithm.keeps_forward_weights(job.config.log_gap)
+        self._param_groups = job.graph.param_groups(plan.segments)
+        self.owned_parameters = [0] * len(plan.segments)
+        """The number of trained parameters that each segment updates. A tied weight belongs to its first user."""
+        for users, names in self._param_groups.items():
+            self.owned_parameters[users[0]] += sum(job.graph.weights[name].numel for name in names)
 
-    def instructions(self) -> list[Instruction]:
-        """Of enough steps to have some in the middle in which the pipeline is full."""
-        one_round = [timed.instruction for timed in training_timeline(self.plan)]
-        turns = range(self._steps - min(each.step for each in one_round))
-        return [each.shifted(turn) for turn in turns for each in one_round if 0 <= each.step + turn < self._steps]
+    def repeats_forward(self, instruction: Instruction) -> bool:
+        """Return whether this micro-batch's forward pass is repeated on newer weights before its backward pass."""
+        segment = instruction.segment or 0
+        if self.algorithm.stash or not self.owned_parameters[segment]:
+            return False
+        agg = self.plan.agg
+        return self.algorithm.staleness(instruction.slot(agg), self.plan.depth(segment), agg) > 0
 
-    def steady(self, simulation: Simulation) -> tuple[Simulation, float]:
-        """Those steps alone, and the seconds of one."""
-        first, last = self._steady
-        ends = {each.step: end for each, _, end in simulation.timeline if each.op is Op.STEP and each.segment == 0}
-        origin, seconds, busy = ends[first], ends[last] - ends[first], [0.0] * self.plan.stages
-        for each, start, end in simulation.timeline:
-            busy[each.stage] += end - start if first < each.step <= last else 0
-        timeline = [
-            TimedInstruction(each, max(start - origin, 0), min(end - origin, seconds))
-            for each, start, end in simulation.timeline
-            if origin < end and start < origin + seconds
-        ]
-        idle = tuple(max(0.0, 1 - each / seconds) for each in busy)
-        return replace(simulation, timeline=timeline, seconds=seconds, idle=idle), seconds / (last - first)
-
-    def recomputes(self, instruction: Instruction) -> bool:
-        return not self.algorithm.stash and self._of(instruction) > 0 and self.led[instruction.segment or 0] > 0
-
-    def updates(self, instruction: Instruction) -> float:
-        """Its work on the weights, as a count of numbers that the optimizer could step in that time."""
-        segment, algorithm, ahead = instruction.segment or 0, self.algorithm, self._of(instruction)
-        depth, slot, agg = self.plan.depth(segment), instruction.slot(self.plan.agg), self.plan.agg
-        steps, is_new = 0.0, algorithm.weights_key(slot, depth, agg) != algorithm.weights_key(slot - 1, depth, agg)
+    def count_parameter_updates(self, instruction: Instruction) -> float:
+        """Return an instruction's work on the weights, as the parameters that the optimizer updates in that time."""
+        segment = instruction.segment or 0
+        depth = self.plan.depth(segment)
         if instruction.op is Op.STEP:
-            copies = algorithm.delayed or (self.keeps and depth > 0)
-            steps = 1 + _COPY * copies + _WATCH * (algorithm.penalty and depth > 0)
-        elif instruction.op is Op.WEIGHT_GRADS and ahead:
-            steps = _GAP * (self.keeps and (is_new or not slot % agg)) + _PENALTY * algorithm.penalty
-        elif instruction.op is Op.FORWARD and ahead and algorithm.predictor:
-            steps = (_PREDICTION + ahead) * is_new
-        return steps * self.led[segment]
+            optimizer_steps = self._estimate_step_work(depth)
+        elif instruction.op is Op.FORWARD:
+            optimizer_steps = self._estimate_prediction_work(instruction.slot(self.plan.agg), depth)
+        elif instruction.op is Op.WEIGHT_GRADS:
+            optimizer_steps = self._estimate_gap_work(instruction.slot(self.plan.agg), depth)
+        else:
+            optimizer_steps = 0.0
+        return optimizer_steps * self.owned_parameters[segment]
 
-    def extra_bytes(self, stage: int) -> int:
-        """Beyond one set of weights, one of gradients, and the optimizer's state."""
-        algorithm, agg, optimizer = self.algorithm, self.plan.agg, self.job.config.optimizer
-        held = scratch = hole = 0
-        for users, names in self.bundles.items():
+    def compute_extra_bytes(self, stage: int) -> int:
+        """Return the memory that a stage needs beyond one set of weights, their gradients and the optimizer state."""
+        copy_bytes = 0
+        scratch_bytes = 0
+        fragmentation_bytes = 0
+        for users, names in self._param_groups.items():
             if self.plan.segments[users[0]].stage != stage:
                 continue
-            depth, weights = self.plan.depth(users[0]), [self.job.graph.weights[name] for name in names]
-            penalized = algorithm.penalty and depth > 0
-            copies = algorithm.max_weight_copies(depth, agg, kept=self.keeps or len(users) > 1) + penalized
-            if users[1:]:  # the last use runs about half as many slots ahead of the first as it is segments away
-                lead = (users[-1] - users[0] + 1) // 2
-                copies += (
-                    lead + (agg > 1) if penalized or algorithm.predictor is Predictor.AGGREGATE else -(-lead // agg)
-                )
-            else:
-                copies += penalized and agg > 1
-            held += copies * sum(each.numel * each.dtype.itemsize for each in weights)
-            largest = max(weights, key=lambda each: each.numel)
-            if algorithm.predictor and depth:
-                state = OPTIMIZERS[optimizer.name].state_size(optimizer, largest.shape) / max(largest.numel, 1)
-                group = min(max(4 * largest.numel, GROUP_BYTES), 4 * sum(each.numel for each in weights))
-                scratch = max(scratch, round(group * (1 + state)))
-            scratch = max(scratch, 8 * largest.numel * penalized)
+            weights = [self.job.graph.weights[name] for name in names]
+            copy_bytes += self._count_copies(users) * sum(weight.numel * weight.dtype.itemsize for weight in weights)
+            scratch_bytes = max(scratch_bytes, self._compute_scratch_bytes(weights, self.plan.depth(users[0])))
             if self.job.config.device == "cpu":  # versions and gradients come and go, and leave holes in the heap
-                hole = max(hole, 4 * largest.numel)
-        return held + scratch + hole
+                fragmentation_bytes = max(fragmentation_bytes, FP32_BYTES * max(weight.numel for weight in weights))
+        return copy_bytes + scratch_bytes + fragmentation_bytes
 
-    def _of(self, instruction: Instruction) -> int:
-        depth = self.plan.depth(instruction.segment or 0)
-        return self.algorithm.staleness(instruction.slot(self.plan.agg), depth, self.plan.agg)
+    def _estimate_step_work(self, depth: int) -> float:
+        """Return the cost of an optimizer step with the algorithm's bookkeeping, in plain optimizer steps."""
+        work = 1.0
+        if self.algorithm.delayed or (self._keeps_forward_weights and depth > 0):
+            work += _COPY_STEPS
+        if self._is_penalized(depth):
+            work += _PENALTY_STATE_STEPS
+        return work
+
+    def _estimate_prediction_work(self, slot: int, depth: int) -> float:
+        """Return the cost of predicting the weights for a forward pass, in optimizer steps."""
+        if self.algorithm.predictor is None:
+            return 0.0
+        staleness = self.algorithm.staleness(slot, depth, self.plan.agg)
+        if staleness and self._uses_new_weights(slot, depth):
+            return _PREDICTION_STEPS + staleness
+        return 0.0
+
+    def _estimate_gap_work(self, slot: int, depth: int) -> float:
+        """Return the cost of measuring a micro-batch's gap and of penalizing its gradient, in optimizer steps."""
+        if not self.algorithm.staleness(slot, depth, self.plan.agg):
+            return 0.0
+        work = 0.0
+        # The gap changes only when the forward weights do, or the current ones.
+        if self._keeps_forward_weights and (slot % self.plan.agg == 0 or self._uses_new_weights(slot, depth)):
+            work += _GAP_STEPS
+        if self.algorithm.penalty:
+            work += _PENALTY_STEPS
+        return work
+
+    def _uses_new_weights(self, slot: int, depth: int) -> bool:
+        """Return whether a slot's forward pass uses other weights than that of the slot before it."""
+        agg = self.plan.agg
+        return self.algorithm.weights_key(slot, depth, agg) != self.algorithm.weights_key(slot - 1, depth, agg)
+
+    def _is_penalized(self, depth: int) -> bool:
+        return self.algorithm.penalty and depth > 0  # the last segment is never stale
+
+    def _count_copies(self, users: tuple[int, ...]) -> int:
+        """Return how many extra tensors of its own size are held for a weight that the segments `users` use."""
+        agg = self.plan.agg
+        depth = self.plan.depth(users[0])
+        is_tied = len(users) > 1
+        is_penalized = self._is_penalized(depth)
+
+        copies = self.algorithm.max_weight_copies(depth, agg, kept=self._keeps_forward_weights or is_tied)
+        if is_penalized:
+            copies += 1  # the penalty's running mean
+        separates_microbatches = is_penalized or (is_tied and self.algorithm.predictor is Predictor.AGGREGATE)
+        if separates_microbatches and agg > 1:
+            copies += 1  # a micro-batch's gradient is held apart from the step's sum
+        if is_tied:
+            # The last user's backward pass runs about half as many slots ahead of the first user's as the two are
+            # segments apart. Its gradients wait for that long: one for each micro-batch, or one for each step.
+            slots_ahead = (users[-1] - users[0] + 1) // 2
+            copies += slots_ahead if separates_microbatches else math.ceil(slots_ahead / agg)
+        return copies
+
+    def _compute_scratch_bytes(self, weights: list[WeightSpec], depth: int) -> int:
+        """Return the memory that predicting or penalizing these weights takes while it runs."""
+        largest = max(weights, key=lambda weight: weight.numel)
+        scratch_bytes = 0
+        if self.algorithm.predictor is not None and depth > 0:
+            # A prediction copies the weights and their optimizer state one group at a time.
+            optimizer = self.job.config.optimizer
+            state_ratio = OPTIMIZERS[optimizer.name].state_size(optimizer, largest.shape) / max(largest.numel, 1)
+            total_bytes = FP32_BYTES * sum(weight.numel for weight in weights)
+            group_bytes = min(max(FP32_BYTES * largest.numel, GROUP_BYTES), total_bytes)
+            scratch_bytes = round(group_bytes * (1 + state_ratio))
+        if self._is_penalized(depth):
+            scratch_bytes = max(scratch_bytes, 2 * FP32_BYTES * largest.numel)
+        return scratch_bytes
+
+
+class SteadyStateWindow:
+    """The steps in the middle of a simulated stretch, after the pipeline has filled and before it drains."""
+
+    def __init__(self, plan: Plan) -> None:
+        steps_to_fill = math.ceil(len(plan.segments) / plan.agg)
+        self.simulated_steps = 3 * steps_to_fill + 3
+        """The length of the stretch to simulate."""
+        self.steps = range(steps_to_fill + 1, 2 * steps_to_fill + 3)
+        """The steps during which the pipeline is full."""
+
+    def crop(self, simulation: Simulation) -> Simulation:
+        """Return the part of `simulation` that lies in the window. A step ends when the first segment has updated."""
+        step_ends = {}
+        busy_seconds = [0.0] * len(simulation.idle)
+        for instruction, start, end in simulation.timeline:
+            if instruction.op is Op.STEP and instruction.segment == 0:
+                step_ends[instruction.step] = end
+            if instruction.step in self.steps:
+                busy_seconds[instruction.stage] += end - start
+        origin = step_ends[self.steps[0] - 1]
+        seconds = step_ends[self.steps[-1]] - origin
+
+        timeline = []
+        for instruction, start, end in simulation.timeline:
+            if origin < end and start < origin + seconds:
+                timeline.append(TimedInstruction(instruction, max(start - origin, 0), min(end - origin, seconds)))
+        idle = tuple(max(0.0, 1 - busy / seconds) for busy in busy_seconds)
+        return replace(simulation, timeline=timeline, seconds=seconds, idle=idle)

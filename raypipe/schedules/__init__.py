@@ -1,13 +1,14 @@
-"""Schedules. Each states the order of one segment's passes; `build` turns that into a program for every stage."""
+"""Pipeline schedules, as data: the instructions that each stage executes, in order.
 
-from raypipe.schedules import gpipe, interleaved, one_f_one_b, seq, zero_bubble
-from raypipe.schedules.base import Schedule
+Start with `synchronous.py`, which has GPipe, 1F1B and the others, each with its timeline. `asynchronous.py` has the
+schedule that never flushes, and `algorithms.py` the algorithms that run on it.
 
-SCHEDULES: dict[str, Schedule] = {
-    "seq": Schedule(seq.orders, pipelined=False),
-    "1f1b": Schedule(one_f_one_b.orders),
-    "gpipe": Schedule(gpipe.orders),
-    "interleaved": Schedule(interleaved.orders, interleaved.rank, ("rounds",)),
-    "zero_bubble": Schedule(zero_bubble.orders, zero_bubble.rank, ("straight", "loop", "v", "rounds", "mixed")),
-}
-"""`alg: sync` prefers the earlier of two equally fast schedules."""
+`build.py` turns a `Plan` (`plan.py`) into a `Program` (`program.py`), with `merge.py` to order each stage's passes.
+`check.py` proves that a program cannot deadlock, and `simulate.py` predicts its time and memory.
+
+The config imports this package, so it must import neither the config nor torch.
+"""
+
+from raypipe.schedules.synchronous import SCHEDULES
+
+__all__ = ["SCHEDULES"]

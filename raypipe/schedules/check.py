@@ -1,56 +1,64 @@
-"""The proof that a program runs to its end on any transport."""
+"""Proves that a program runs to its end on any transport."""
 
 from collections import deque
 
-from raypipe.schedules.program import Instruction, MessageKey, Op, Program
-
-
-class ProgramError(Exception):
-    """A program would hang or lose a parcel. This is a fault in a schedule, never in a user's config."""
+from raypipe.schedules.program import Instruction, MessageKey, Op, Program, ProgramError
 
 
 def check_program(program: Program) -> None:
-    """Execute `program` under the harshest rules: no tags, no buffers, and a send and its receive block each other.
+    """Raise ProgramError if `program` could deadlock, mix up two messages or lose one.
 
-    No step of this execution involves a choice, so one success covers every timing. Skipping the empty slots of a
-    short batch removes both ends of their transfers, and leaves a program that passes too.
+    The program is played through under the strictest rules: there are no tags and no buffers, and a send and its
+    receive block each other. No step of this involves a choice, so one success covers every timing. Skipping the empty
+    micro-batches of a short batch removes both ends of their transfers, and leaves a program that passes too.
     """
-    if program.lag:  # enough steps to fill the pipeline, go round once more, and drain
-        program = program.unrolled(program.lag + 2)
-    queues = [deque(stage) for stage in program.stages]
-    held: list[set[MessageKey]] = [set() for _ in queues]
-
-    def execute(stage: int) -> None:
-        instruction = queues[stage].popleft()
-        if not held[stage].issuperset(instruction.inputs):
-            raise ProgramError(f"Stage {stage} reaches {instruction} without all of {instruction.inputs}")
-        held[stage].difference_update(instruction.inputs)
-        held[stage].update(instruction.outputs)
-
-    def advance(stage: int) -> bool:
-        instruction = queues[stage][0]
-        if instruction.peer is not None:
-            other = queues[instruction.peer]
-            if not (other and _meet(instruction, other[0])):
-                return False
-            execute(instruction.peer)
-        execute(stage)
-        return True
+    if program.lag:
+        # This many steps fill the pipeline, go round once more, and drain it.
+        program = program.unroll(program.lag + 2)
+    queues = [deque(instructions) for instructions in program.stages]
+    held_messages: list[set[MessageKey]] = [set() for _ in queues]
 
     while any(queues):
-        moved = [advance(stage) for stage, queue in enumerate(queues) if queue]
-        if not any(moved):
-            stuck = "; ".join(f"stage {stage} at {queue[0]}" for stage, queue in enumerate(queues) if queue)
-            raise ProgramError(f"Deadlock: {stuck}")
-    if any(held):
-        raise ProgramError(f"Parcels are never taken: {[sorted(parcels) for parcels in held]}")
+        made_progress = False
+        for stage, queue in enumerate(queues):
+            if queue and _try_next_instruction(stage, queues, held_messages):
+                made_progress = True
+        if not made_progress:
+            positions = "; ".join(f"stage {stage} at {queue[0]}" for stage, queue in enumerate(queues) if queue)
+            raise ProgramError(f"Deadlock: {positions}")
+    if any(held_messages):
+        raise ProgramError(f"Messages are never consumed: {[sorted(keys) for keys in held_messages]}")
 
 
-def _meet(send: Instruction, receive: Instruction) -> bool:
-    if (send.op, receive.op, receive.peer) != (Op.SEND, Op.RECEIVE, send.stage):
+def _try_next_instruction(stage: int, queues: list[deque[Instruction]], held_messages: list[set[MessageKey]]) -> bool:
+    """Execute a stage's next instruction unless it is blocked, and return whether it ran.
+
+    A receive runs only together with its send, on the sender's turn.
+    """
+    instruction = queues[stage][0]
+    peer = instruction.peer
+    if peer is not None:
+        if not queues[peer] or not _is_matching_transfer(instruction, queues[peer][0]):
+            return False
+        _execute(queues[peer].popleft(), held_messages[peer])
+    _execute(queues[stage].popleft(), held_messages[stage])
+    return True
+
+
+def _is_matching_transfer(send: Instruction, receive: Instruction) -> bool:
+    """Return whether these are a send and its receive. Raise ProgramError if they name different messages."""
+    if send.op is not Op.SEND or receive.op is not Op.RECEIVE or receive.peer != send.stage:
         return False
     if send.inputs != receive.outputs:
         raise ProgramError(
             f"Stage {send.stage} sends {send.inputs} where stage {receive.stage} expects {receive.outputs}"
         )
     return True
+
+
+def _execute(instruction: Instruction, held: set[MessageKey]) -> None:
+    """Replace an instruction's inputs by its outputs among the messages that its stage holds."""
+    if not held.issuperset(instruction.inputs):
+        raise ProgramError(f"Stage {instruction.stage} reaches {instruction} without all of {instruction.inputs}")
+    held.difference_update(instruction.inputs)
+    held.update(instruction.outputs)

@@ -1,4 +1,7 @@
-"""A plan: the segments of a model, the stage that holds each, and the schedule. Saved as plan.json."""
+"""The plan of a run: the segments of the model, the stage that holds each, and the schedule.
+
+A plan is saved as plan.json, whose keys are the field names of the dataclasses in this file.
+"""
 
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
@@ -11,7 +14,9 @@ class PassCosts(NamedTuple):
 
     forward: float = 1.0
     inputs: float = 1.0
+    """The half of the backward pass that computes the gradients of the inputs."""
     weights: float = 1.0
+    """The half of the backward pass that computes the gradients of the weights."""
 
 
 EQUAL_COSTS = PassCosts()
@@ -24,17 +29,19 @@ class Segment:
     first: int
     end: int
     begins_at: str
+    """The name of its first unit, as it would appear in the `cuts` setting."""
     stage: int
     sources: tuple[int, ...]
-    """The earlier segments that send to this one: the one before it, and any whose values skip ahead."""
+    """The earlier segments that send to this one: the one before it, and any whose activations skip ahead."""
     work: PassCosts = EQUAL_COSTS
-    """Relative. It is counted, not timed, because it decides the order in which gradients add up."""
+    """The relative cost of its passes. It is counted, not timed, because it decides the order of gradient sums."""
     recompute: bool = False
+    """Whether it keeps only its inputs, and repeats its forward pass before the backward pass."""
 
 
 @dataclass(frozen=True)
 class Tie:
-    """Parameters of which several stages hold a copy. The first of the stages sums their gradients."""
+    """Tied parameters of which several stages hold a copy. The first of the stages sums their gradients."""
 
     stages: tuple[int, ...]
     parameters: tuple[str, ...]
@@ -42,57 +49,73 @@ class Tie:
 
 @dataclass(frozen=True)
 class StageForecast:
+    """What the planner predicts for one stage."""
+
     parameters: int
+    """The number of elements in the weights that the stage holds."""
     memory: int
-    """Peak bytes, counted as `peak_memory` in stages.parquet is."""
+    """The peak in bytes, counted as `peak_memory` in stages.parquet is."""
     idle: float
-    """The share of a step spent waiting."""
+    """The fraction of a step that the stage spends waiting."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """How a model is cut, placed and scheduled, and what a step is then predicted to cost."""
+
     segments: tuple[Segment, ...]
+    """The segments, in the order in which the model runs them."""
     schedule: str
+    """A key of `SCHEDULES`, or `ASYNC_SCHEDULE`."""
     agg: int
+    """The number of micro-batches that each replica runs in a step."""
     ties: tuple[Tie, ...] = ()
     replicas: int = 1
     forecast: tuple[StageForecast, ...] = ()
+    """The predictions for each stage."""
     step_seconds: float = 0.0
+    """The predicted duration of a step."""
     chart: tuple[str, ...] = ()
-    """The predicted step, drawn with a line for each stage."""
+    """The predicted step, drawn with a line of text for each stage."""
 
     @property
     def stages(self) -> int:
+        """The number of stages in one replica."""
         return max(self.placement) + 1
 
     @property
     def placement(self) -> list[int]:
+        """The stage of each segment."""
         return [segment.stage for segment in self.segments]
 
     @property
     def cuts(self) -> list[str]:
+        """The names of the units at which segments 1, 2, ... begin."""
         return [segment.begins_at for segment in self.segments[1:]]
 
     @property
     def workers(self) -> int:
-        """Worker i runs stage i mod `stages` of replica i // `stages`."""
+        """The number of workers. Worker i runs stage `i % stages` of replica `i // stages`."""
         return self.stages * self.replicas
 
     @property
     def recomputed(self) -> list[int]:
+        """The indices of the segments that recompute their activations."""
         return [index for index, segment in enumerate(self.segments) if segment.recompute]
 
     def depth(self, segment: int) -> int:
-        """The number of segments after it."""
+        """Return the number of segments after `segment`."""
         return len(self.segments) - 1 - segment
 
     def segments_on(self, stage: int) -> list[int]:
+        """Return the indices of the segments that `stage` holds."""
         return [index for index, segment in enumerate(self.segments) if segment.stage == stage]
 
     def targets(self, source: int) -> list[int]:
-        """The later segments that `source` sends to."""
+        """Return the indices of the later segments to which segment `source` sends activations."""
         return [index for index, segment in enumerate(self.segments) if source in segment.sources]
 
     def to_json(self) -> dict[str, Any]:
+        """Return the content of plan.json."""
         summary = {"format": PLAN_FORMAT, "stages": self.stages, "cuts": self.cuts, "placement": self.placement}
         return summary | asdict(self)

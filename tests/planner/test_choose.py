@@ -8,93 +8,113 @@ from raypipe import ConfigError
 from raypipe.engine.pipeline import LinkSpeed, LocalPipeline
 from raypipe.planner import hardware
 from raypipe.planner.choose import choose_plan
-from raypipe.planner.costs import Timings
+from raypipe.planner.costs import DeviceTimings
 from raypipe.schedules.plan import PassCosts
 from tests import zoo
 from tests.harness import LOCAL, job_of, run
 
 
-def plan_of(settings):
+def plan_measured(settings):
+    """Return the plan for stages in this process, which are really measured."""
     job = job_of(LOCAL | settings)
     return choose_plan(job, hardware.MeasuredHardware(job, LocalPipeline()))
 
 
-def plan_with(settings, seconds, bytes_per_second=1e12):
-    """With seconds by module name in the place of timings, which on a tiny model are too noisy to test against."""
+def plan_with_timings(settings, seconds_by_name, bytes_per_second=1e12):
+    """Return the plan for given timings, since real ones on a tiny model are too noisy to test against.
+
+    Each pass of a unit takes the seconds of the first key in `seconds_by_name` that is part of the unit's name.
+    """
     job = job_of(LOCAL | settings)
-    times = [next((each for key, each in seconds.items() if key in unit.name), 0.0) for unit in job.graph.units]
-    known = hardware.MeasuredHardware(job, LocalPipeline())
-    known.timings = lambda shape: [Timings([PassCosts(time, time, time) for time in times], 0.0)] * job.config.stages
-    known.link = lambda *_: LinkSpeed(0.0, bytes_per_second)
-    return choose_plan(job, known)
+    unit_costs = []
+    for unit in job.graph.units:
+        seconds = next((seconds for name, seconds in seconds_by_name.items() if name in unit.name), 0.0)
+        unit_costs.append(PassCosts(seconds, seconds, seconds))
+    devices = hardware.MeasuredHardware(job, LocalPipeline())
+    devices.time_units = lambda shape: [DeviceTimings(unit_costs, update_seconds=0.0)] * job.config.stages
+    devices.link = lambda first, second: LinkSpeed(0.0, bytes_per_second)
+    return choose_plan(job, devices)
+
+
+def peak_memory(plan):
+    return max(stage.memory for stage in plan.forecast)
 
 
 def test_cuts_follow_cost_and_not_the_layer_count(settings_for, rows):
-    plan = plan_with(settings_for("llama", rows, alg="1f1b", agg=10, segments=2), {"layers.0": 3.0, "layers": 1.0})
+    plan = plan_with_timings(
+        settings_for("llama", rows, alg="1f1b", agg=10, segments=2), {"layers.0": 3.0, "layers": 1.0}
+    )
     assert plan.cuts == ["model.layers.1"]
+    # 1F1B on S equal stages idles for (S - 1) / (agg + S - 1) of a step (Narayanan et al. 2021).
     assert max(stage.idle for stage in plan.forecast) == pytest.approx(1 / 11, abs=1e-3)
 
 
 def test_mixed_pipe_balances_what_no_single_cut_can(settings_for, rows):
-    seconds, settings = {"layers.1": 3.0, "layers": 1.0}, settings_for("llama", rows, agg=10)
-    mixed, contiguous = plan_with(settings, seconds), plan_with(settings | {"segments": 2}, seconds)
+    settings = settings_for("llama", rows, agg=10)
+    seconds = {"layers.1": 3.0, "layers": 1.0}
+    mixed = plan_with_timings(settings, seconds)
+    contiguous = plan_with_timings(settings | {"segments": 2}, seconds)
     assert len(mixed.segments) > 2
     assert mixed.step_seconds < 0.85 * contiguous.step_seconds
 
 
 def test_over_a_slow_link_tied_weights_stay_together(settings_for, rows):
-    plan = plan_with(settings_for("gpt2", rows), {"lm_head": 4.0, ".h.": 1.0}, bytes_per_second=5e3)
+    plan = plan_with_timings(settings_for("gpt2", rows), {"lm_head": 4.0, ".h.": 1.0}, bytes_per_second=5e3)
     assert plan.placement[0] == plan.placement[-1]
     assert plan.ties == ()
 
 
 def test_sync_takes_the_fastest_schedule(settings_for, rows):
-    settings, seconds = settings_for("llama", rows), {"layers": 1.0}
+    settings = settings_for("llama", rows)
+    seconds = {"layers": 1.0}
     times = {
-        alg: plan_with(settings | {"alg": alg}, seconds).step_seconds
+        alg: plan_with_timings(settings | {"alg": alg}, seconds).step_seconds
         for alg in ("seq", "1f1b", "interleaved", "zero_bubble")
     }
     assert list(times.values()) == sorted(times.values(), reverse=True)
-    assert plan_with(settings, seconds).step_seconds == times["zero_bubble"]
+    assert plan_with_timings(settings, seconds).step_seconds == times["zero_bubble"]
 
 
 def test_the_same_command_gets_the_same_plan_without_measuring_again(settings_for, rows, monkeypatch):
-    first = plan_of(settings_for("gpt2", rows, stages=3))
-    monkeypatch.setattr(hardware, "time_units", pytest.fail)
-    assert plan_of(settings_for("gpt2", rows, stages=3, seed=1)) == first
+    first = plan_measured(settings_for("gpt2", rows, stages=3))
+    monkeypatch.setattr(hardware, "measure_timings", pytest.fail)
+    assert plan_measured(settings_for("gpt2", rows, stages=3, seed=1)) == first
 
 
 @pytest.fixture
 def long_rows(settings_for, monkeypatch):
-    monkeypatch.setattr(hardware, "_baseline", lambda device: 0)
-    monkeypatch.setattr(hardware, "cached", lambda key, measure: json.loads(json.dumps(measure())))
+    """Settings under which activations take most of the memory. The process itself counts for nothing."""
+    monkeypatch.setattr(hardware, "_measure_baseline", lambda device: 0)
+    monkeypatch.setattr(hardware, "cached_json", lambda key, measure: json.loads(json.dumps(measure())))
     return settings_for("llama", zoo.ragged_rows(32, shortest=200, longest=200), batch=32, alg="1f1b")
 
 
 def test_agg_grows_until_the_plan_fits(long_rows):
     seconds = {"layers": 1.0, "lm_head": 0.5}
-    roomy = plan_with(long_rows | {"agg": None}, seconds)
-    cap = max(stage.memory for stage in roomy.forecast) // 2
-    tight = plan_with(long_rows | {"agg": None, "memory": cap}, seconds)
-    assert (roomy.agg, roomy.recomputed) == (4, [])
+    roomy = plan_with_timings(long_rows | {"agg": None}, seconds)
+    cap = peak_memory(roomy) // 2
+    tight = plan_with_timings(long_rows | {"agg": None, "memory": cap}, seconds)
+    assert (roomy.agg, roomy.recomputed) == (4, [])  # the default for two stages, as docs/planning.md gives it
     assert tight.agg > 4
-    assert max(stage.memory for stage in tight.forecast) <= cap
+    assert peak_memory(tight) <= cap
 
 
 @pytest.mark.parametrize("share", [0.5, 0.7, 0.9])
 def test_when_memory_is_short_the_free_choice_is_no_slower_than_contiguous_stages(long_rows, share):
-    settings, seconds = long_rows | {"alg": "sync", "agg": 8, "stages": 3}, {"layers": 1.0, "lm_head": 0.5}
-    cap = int(share * max(stage.memory for stage in plan_with(settings, seconds).forecast))
-    free, contiguous = (plan_with(settings | {"memory": cap, "segments": each}, seconds) for each in (None, 3))
-    assert max(stage.memory for stage in free.forecast) <= cap
+    settings = long_rows | {"alg": "sync", "agg": 8, "stages": 3}
+    seconds = {"layers": 1.0, "lm_head": 0.5}
+    cap = int(share * peak_memory(plan_with_timings(settings, seconds)))
+    free = plan_with_timings(settings | {"memory": cap, "segments": None}, seconds)
+    contiguous = plan_with_timings(settings | {"memory": cap, "segments": 3}, seconds)
+    assert peak_memory(free) <= cap
     assert free.step_seconds <= contiguous.step_seconds * 1.01
 
 
 def test_only_the_stage_that_is_short_of_memory_recomputes(long_rows):
     settings = long_rows | {"cuts": ["model.layers.2"], "alg": "gpipe"}
-    needs = [stage.memory for stage in plan_of(settings).forecast]
-    assert plan_of(settings | {"memory": [needs[0] // 2, needs[1]]}).recomputed == [0]
-    assert plan_of(settings | {"memory": needs}).recomputed == []
+    needs = [stage.memory for stage in plan_measured(settings).forecast]
+    assert plan_measured(settings | {"memory": [needs[0] // 2, needs[1]]}).recomputed == [0]
+    assert plan_measured(settings | {"memory": needs}).recomputed == []
 
 
 def test_a_plan_that_cannot_fit_is_refused_with_the_shortfall_and_remedies(long_rows, tmp_path):
@@ -113,7 +133,7 @@ def test_the_run_folder_holds_the_plan(settings_for, rows):
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
-        ({"stages": 9}, "Set stages to 8 or less"),
+        ({"stages": 9}, "Set stages to 8 or less"),  # two embeddings, four blocks, the last norm and the head
         ({"cuts": ["transformer.h.22"]}, r"Did you mean transformer\.h\.2\?"),
         ({"cuts": ["transformer.h.2", "transformer.h.1"]}, "in running order"),
         ({"cuts": ["transformer.wte"]}, "the first segment would be empty"),
@@ -124,4 +144,4 @@ def test_the_run_folder_holds_the_plan(settings_for, rows):
 )
 def test_an_impossible_layout_is_refused_with_the_fix(settings_for, rows, layout, message):
     with pytest.raises(ConfigError, match=message):
-        plan_of(settings_for("gpt2", rows, **layout))
+        plan_measured(settings_for("gpt2", rows, **layout))

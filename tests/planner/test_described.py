@@ -8,6 +8,8 @@ from transformers import LlamaConfig
 from raypipe import ConfigError
 from raypipe.api import describe_plan
 
+# Counted from the sizes below: 24 blocks of attention, a gated MLP and two norms; the embedding and the head, for
+# LlamaConfig's default vocabulary of 32,000; and the last norm.
 PARAMETERS = 24 * (4 * 2048**2 + 3 * 2048 * 8192 + 2 * 2048) + 2 * 32000 * 2048 + 2048
 
 
@@ -25,23 +27,25 @@ def plan(tmp_path):
     return lambda *overrides: describe_plan(settings, overrides)
 
 
-def stages_of(text):
+def parse_stages(text):
+    """Return each stage's parameters, and each stage's memory in GiB, from the printed plan."""
     rows = re.findall(r"^ +\d+ +([\d,]+) +([\d.]+) GiB", text, re.MULTILINE)
     return [int(parameters.replace(",", "")) for parameters, _ in rows], [float(memory) for _, memory in rows]
 
 
 def test_a_model_with_no_weights_is_spread_over_cards_that_are_not_here(plan):
     text = plan("stages=4", "memory=11GiB")
-    parameters, memory = stages_of(text)
+    parameters, memory = parse_stages(text)
     assert sum(parameters) == PARAMETERS
+    # AdamW in fp32 takes 16 bytes for each parameter: the weight, its gradient and two moments.
     assert all(16 * count / 2**30 < need <= 11 for count, need in zip(parameters, memory, strict=True))
     assert "Simulated" in text
 
 
 def test_a_faster_device_gets_more_of_the_model_unless_it_has_no_room(plan):
-    (fast, slow), _ = stages_of(plan("hardware.tflops=[40,10]"))
+    (fast, slow), _ = parse_stages(plan("hardware.tflops=[40,10]"))
     assert fast > 2 * slow
-    (fast, slow), _ = stages_of(plan("hardware.tflops=[40,10]", "memory=[11GiB,40GiB]"))
+    (fast, slow), _ = parse_stages(plan("hardware.tflops=[40,10]", "memory=[11GiB,40GiB]"))
     assert fast < slow
 
 

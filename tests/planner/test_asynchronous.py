@@ -9,7 +9,7 @@ import yaml
 from raypipe import ConfigError
 from tests import zoo
 from tests.harness import run
-from tests.planner.test_choose import plan_of, plan_with
+from tests.planner.test_choose import plan_measured, plan_with_timings
 from tests.unflushed import assert_follows_replay, case
 
 
@@ -18,7 +18,8 @@ from tests.unflushed import assert_follows_replay, case
 @pytest.mark.parametrize("model", ["gpt2", "t5"])
 @pytest.mark.parametrize("alg", ["stale", "2bw"])
 def test_the_planner_keeps_tied_weights_together(settings_for, alg, model, stages):
-    plan = plan_of(case(settings_for, alg, model, stages, cuts=None, placement=None)[0] | {"agg": stages})
+    settings, _ = case(settings_for, alg, model, stages, cuts=None, placement=None)
+    plan = plan_measured(settings | {"agg": stages})
     assert (plan.stages, plan.ties, plan.schedule) == (stages, (), "async")
     assert alg != "2bw" or len(plan.segments) <= stages + 1
     assert all(before != after for before, after in pairwise(plan.placement))
@@ -33,13 +34,13 @@ def test_the_saved_config_holds_the_plan_that_ran(settings_for):
 
 
 @pytest.mark.parametrize("cuts", [["transformer.h.2"], ["transformer.h.1", "transformer.h.2", "transformer.h.3"]])
-def test_cuts_that_part_a_tie_are_refused_with_a_layout_that_works(settings_for, rows, cuts):
+def test_cuts_that_separate_tied_weights_are_refused_with_a_layout_that_works(settings_for, rows, cuts):
     settings = settings_for("gpt2", rows, alg="stale", cuts=cuts)
     with pytest.raises(ConfigError, match=r"tied weight transformer\.wte\.weight") as caught:
-        plan_of(settings)
+        plan_measured(settings)
     fix = {key: yaml.safe_load(value) for key, value in re.findall(r"(\w+)=(\[.*?\])", str(caught.value))}
     assert "placement" in fix
-    assert plan_of(settings | fix).ties == ()
+    assert plan_measured(settings | fix).ties == ()
 
 
 @pytest.mark.parametrize(
@@ -52,18 +53,23 @@ def test_cuts_that_part_a_tie_are_refused_with_a_layout_that_works(settings_for,
 )
 def test_a_combination_with_no_definition_is_refused(settings_for, rows, changes, message):
     with pytest.raises(ConfigError, match=message):
-        plan_of(settings_for("llama", rows, **changes))
+        plan_measured(settings_for("llama", rows, **changes))
 
 
 def test_the_forecast_counts_copies_and_repeated_passes(settings_for, rows):
     def plan(alg):
         cuts = [f"model.layers.{index}" for index in (1, 2, 3)]
-        short = zoo.ragged_rows(4, shortest=2, longest=2)
-        return plan_with(settings_for("llama", short, alg=alg, stages=4, cuts=cuts, batch=1, agg=1), {"layers": 1.0})
+        short_rows = zoo.ragged_rows(4, shortest=2, longest=2)
+        settings = settings_for("llama", short_rows, alg=alg, stages=4, cuts=cuts, batch=1, agg=1)
+        return plan_with_timings(settings, {"layers": 1.0})
 
-    stale, stashed, predicted = map(plan, ("stale", "pipedream", "msnag"))
-    size = 4 * stale.forecast[0].parameters
-    assert stashed.forecast[0].memory - stale.forecast[0].memory >= 3 * size
-    assert predicted.forecast[0].memory - stale.forecast[0].memory >= size
+    stale = plan("stale")
+    stashed = plan("pipedream")
+    predicted = plan("msnag")
+    # By the table in docs/asynchronous.md, a segment of depth 3 stashes three copies, and a prediction takes one.
+    copy_bytes = 4 * stale.forecast[0].parameters
+    assert stashed.forecast[0].memory - stale.forecast[0].memory >= 3 * copy_bytes
+    assert predicted.forecast[0].memory - stale.forecast[0].memory >= copy_bytes
+    # Each stage has one block, whose F, B and W take a second each. Without a stash, F runs twice.
     assert (stale.step_seconds, stashed.step_seconds) == pytest.approx((4, 3), rel=0.01)
     assert max(stage.idle for stage in stashed.forecast) < 0.01

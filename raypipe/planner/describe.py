@@ -1,0 +1,77 @@
+"""Describes a plan to the user: a chart of its simulated step, and advice when it does not fit in memory."""
+
+from collections.abc import Sequence
+
+from raypipe.engine.job import Job
+from raypipe.planner.forecast import compute_excess_bytes
+from raypipe.schedules.plan import Plan
+from raypipe.schedules.program import Op
+from raypipe.schedules.simulate import Simulation
+
+LEGEND = (
+    "F forward, B backward, W weight gradients, R sum over replicas, U update, . idle; case alternates by micro-batch"
+)
+_CHART_LETTERS = {Op.FORWARD: "F", Op.BACKWARD: "B", Op.WEIGHT_GRADS: "W", Op.WAIT_ALL_REDUCE: "R", Op.STEP: "U"}
+_CHART_COLUMNS = 100
+
+
+def draw_chart(simulation: Simulation) -> tuple[str, ...]:
+    """Return a simulated step as a line of text for each stage, with time running to the right."""
+    lines = [["."] * _CHART_COLUMNS for _ in simulation.idle]
+    for instruction, start, end in simulation.timeline:
+        letter = _CHART_LETTERS.get(instruction.op, "U")
+        if instruction.micro is not None and instruction.micro % 2 == 1:
+            letter = letter.lower()
+        first_column = round(start / simulation.seconds * _CHART_COLUMNS)
+        end_column = round(end / simulation.seconds * _CHART_COLUMNS)
+        for column in range(first_column, end_column):
+            lines[instruction.stage][column] = letter
+    return tuple("".join(line) for line in lines)
+
+
+def describe_shortage(plan: Plan, job: Job, memory: Sequence[int]) -> str | None:
+    """Return a message that says by how much the worst stage exceeds its `memory`, and what would help.
+
+    Return None if every stage fits.
+    """
+    excess_bytes = compute_excess_bytes(plan, memory)
+    stage = max(range(plan.stages), key=lambda stage: (excess_bytes[stage], stage))
+    if not excess_bytes[stage]:
+        return None
+    return (
+        f"Stage {stage} is predicted to need {format_bytes(plan.forecast[stage].memory)}, "
+        f"which is {format_bytes(excess_bytes[stage])} more than its {format_bytes(memory[stage])} of memory. "
+        f"To fit, {', or '.join(_list_remedies(plan, job))}."
+    )
+
+
+def _list_remedies(plan: Plan, job: Job) -> list[str]:
+    """Return the changes to the user's settings that would save memory."""
+    config = job.config
+    is_pipelined = config.alg != "ddp"
+    has_frozen_weights = config.lora is not None or bool(config.freeze)
+    applies_by_remedy = {
+        "use a pipelined alg, such as sync": not is_pipelined,
+        "use more stages": is_pipelined and plan.stages <= len(job.graph.cut_points),
+        "set cuts=auto": is_pipelined and config.cuts is not None,
+        "leave out recompute": config.recompute not in (None, True),
+        "leave out alg": config.alg in ("gpipe", "interleaved", "zero_bubble"),
+        "use alg=stale, which holds no copies": config.is_asynchronous and config.alg != "stale",
+        "raise agg": plan.agg * plan.replicas < config.batch,
+        "train adapters (lora=true)": config.lora is None,
+        "set frozen_precision=bf16": has_frozen_weights and config.frozen_precision == "fp32",
+        "set optimizer.name=adafactor": config.lora is None and "adam" in config.optimizer.name,
+        "set precision=bf16": config.precision == "fp32",
+        "lower data.max_length": config.data.max_length is not None,
+    }
+    remedies = [remedy for remedy, applies in applies_by_remedy.items() if applies]
+    return remedies or ["raise memory"]
+
+
+def format_bytes(count: int) -> str:
+    """Return a number of bytes in GiB, MiB or KiB, such as "1.5 GiB"."""
+    if count >= 2**30:
+        return f"{count / 2**30:.1f} GiB"
+    if count >= 2**20:
+        return f"{count / 2**20:.1f} MiB"
+    return f"{count / 2**10:.1f} KiB"
