@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from raypipe.config import Config
+from raypipe.config import ResolvedConfig
 from raypipe.data.batching import BatchShape, MicroBatcher, sampled_steps
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import LinkSpeed
@@ -29,7 +29,7 @@ _NOMINAL_LINK = LinkSpeed(latency=0.0, bytes_per_second=1e10)
 def choose_plan(job: Job, hardware: Hardware) -> Plan:
     """Return the fastest plan that fits in memory, or else the one that comes nearest to fitting.
 
-    The devices in `job.config` must be resolved. The plan's programs are checked for deadlocks before it is returned.
+    The plan's programs are checked for deadlocks before it is returned.
     """
     config = job.config
     agg = config.agg or _choose_agg(job, hardware)
@@ -46,7 +46,7 @@ def choose_plan(job: Job, hardware: Hardware) -> Plan:
     return replace(plan, chart=draw_chart(simulation))
 
 
-def _list_schedules(config: Config) -> list[str]:
+def _list_schedules(config: ResolvedConfig) -> list[str]:
     """Return the schedules that the config allows, from the leanest in memory to the fastest."""
     if config.is_asynchronous:
         return [ASYNC_SCHEDULE]
@@ -103,7 +103,7 @@ def _choose_agg(job: Job, hardware: Hardware) -> int:
     return max_agg
 
 
-def _list_agg_candidates(config: Config) -> list[int]:
+def _list_agg_candidates(config: ResolvedConfig) -> list[int]:
     """Return values of `agg` that start at twice the number of stages, and double up to one row per micro-batch."""
     stages = config.pipeline_stages
     replicas = config.workers // stages
@@ -128,7 +128,7 @@ def _count_costs(job: Job, hardware: Hardware, agg: int) -> CostModel:
 
     counted_typical_shape = hardware.limit_rows(typical_shape)
     typical_counts = hardware.count_units(counted_typical_shape)
-    nominal_timings = NOMINAL_SPEEDS[config.device or "cpu"].estimate_timings(typical_counts)
+    nominal_timings = NOMINAL_SPEEDS[config.device].estimate_timings(typical_counts)
 
     counted_largest_shape = hardware.limit_rows(largest_shape)
     largest_scale = largest_shape.rows / counted_largest_shape.rows

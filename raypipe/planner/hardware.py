@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from raypipe.config import Config
+from raypipe.config import ResolvedConfig
 from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Job
 from raypipe.engine.memory import memory_in_use
@@ -93,7 +93,6 @@ class MeasuredHardware:
         same_node = self.devices[first].node == self.devices[second].node
         if same_node not in self._links:
             transport = self.job.config.transport
-            assert transport is not None
             key = ("link", transport, same_node, self.devices[first].kind)
             speed = cached_json(key, partial(self.pipeline.time_link, transport, first, second))
             self._links[same_node] = LinkSpeed._make(speed)
@@ -119,7 +118,7 @@ class DescribedHardware:
         stages = config.pipeline_stages
         self.job = job
 
-        nominal = NOMINAL_SPEEDS[config.device or "cuda"]
+        nominal = NOMINAL_SPEEDS[config.device]
         default_tflops = [nominal.flops_per_second / 1e12] * stages
         stage_tflops = _expand_per_stage("hardware.tflops", config.hardware.tflops, config) or default_tflops
         self.speeds = [nominal._replace(flops_per_second=tflops * 1e12) for tflops in stage_tflops]
@@ -147,7 +146,7 @@ class DescribedHardware:
         return LinkSpeed(_DESCRIBED_LATENCY_SECONDS, bytes_per_second)
 
 
-def _expand_per_stage(key: str, value: Any, config: Config) -> list[Any] | None:
+def _expand_per_stage(key: str, value: Any, config: ResolvedConfig) -> list[Any] | None:
     """Return a setting that is one value or a list as a list with a value for each stage, or None if it is not set."""
     if value is None:
         return None
