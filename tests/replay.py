@@ -1,6 +1,7 @@
 """The asynchronous algorithms from their definitions: one process, an unsplit model, and nothing from raypipe.
 
-It goes through the micro-batches one at a time, and keeps the weights and the optimizer of every step.
+The replay goes through the micro-batches one at a time. It keeps a copy of the weights and the optimizer of every step,
+and looks up in that history the weights that each segment would have had in a real pipeline.
 """
 
 import copy
@@ -16,178 +17,293 @@ from transformers import get_scheduler
 
 from tests import reference
 
+PEFT_PREFIX = "base_model.model."
+
 
 @dataclass
-class Segment:
+class ReplayedSegment:
     """The weights that one segment is the first to use, with their optimizer."""
 
     weights: dict
     optimizer: torch.optim.Optimizer
-    clip: float
-    means: dict = field(default_factory=lambda: defaultdict(float))
+    max_norm: float
+    mean_squares: dict = field(default_factory=lambda: defaultdict(float))
+    """The gap penalty's running mean for each weight."""
 
-    def step(self, rate, gradients):
+    def step(self, lr, gradients):
         for name, weight in self.weights.items():
             weight.grad = gradients[name].clone() if name in gradients else torch.zeros_like(weight)
-        torch.nn.utils.clip_grad_norm_(self.weights.values(), self.clip)
-        self.optimizer.param_groups[0]["lr"] = rate
+        torch.nn.utils.clip_grad_norm_(self.weights.values(), self.max_norm)
+        self.optimizer.param_groups[0]["lr"] = lr
         self.optimizer.step()
 
 
 class Replay:
-    """`cuts` are the modules at which segments begin. Weights are stashed if `stash`, and so on."""
+    """Trains on `rows` as `settings` say, and leaves the trained `model` and each step's `losses`, `norms` and `gaps`.
+
+    `stash`, `predict` (None, "momentum" or "aggregate"), `penalty` and `delayed` make up the algorithm. `prepare` may
+    change or wrap the loaded model.
+    """
 
     def __init__(self, settings, rows, stash=False, predict=None, penalty=False, delayed=False, prepare=None):
-        self.settings, self.rows, self.task, self.wanted = settings, rows, settings["task"], settings["optimizer"]
-        self.stash, self.predict, self.penalty, self.delayed = stash, predict, penalty, delayed
+        self.settings = settings
+        self.rows = rows
+        self.task = settings["task"]
+        self.stash = stash
+        self.predict = predict
+        self.penalty = penalty
+        self.delayed = delayed
+        self.optimizer_settings = settings["optimizer"]
+        self.beta2 = self.optimizer_settings.get("betas", (0.9, 0.999))[1]
+        self.eps = self.optimizer_settings.get("eps", 1e-8)
+        self.weight_decay = self.optimizer_settings.get("weight_decay", 0)
+
         model = reference.AUTO[self.task].from_pretrained(settings["model"], use_kernels=False)
-        self.model = (prepare(model) if prepare else model).to(settings.get("device", "cpu")).train()
-        self.losses, self.norms, self.gaps = [], [], []
-        self.modules = {name.removeprefix("base_model.model."): each for name, each in self.model.named_modules()}
-        self.user = self._segments_of_parameters()
-        named = {name: each for name, each in self.model.named_parameters(remove_duplicate=False) if name in self.user}
-        first = {id(named[name]): name for name in reversed(self.user)}
-        self.key = {name: first[id(each)] for name, each in named.items()}
-        total, self.segments = sum(named[name].numel() for name in first.values()), {}
-        options = {
-            key: value for key, value in self.wanted.items() if key not in ("name", "clip", "schedule", "warmup")
-        }
-        for index in {self.user[name] for name in first.values()}:
-            own = {name: named[name] for name in first.values() if self.user[name] == index}
-            clip = (self.wanted["clip"] or math.inf) * (sum(each.numel() for each in own.values()) / total) ** 0.5
-            optimizer = reference.OPTIMIZERS[self.wanted["name"]](own.values(), **{"weight_decay": 0} | options)
-            self.segments[index] = Segment(own, optimizer, clip)
-        kind = self.wanted["schedule"].replace("constant", "constant_with_warmup")
-        rates = get_scheduler(kind, torch.optim.SGD([torch.zeros(1)]), self.wanted.get("warmup", 0), settings["steps"])
-        self.rates = [self.wanted["lr"] * rates.lr_lambdas[0](step) for step in range(settings["steps"])]
-        self._train()
+        if prepare:
+            model = prepare(model)
+        self.model = model.to(settings.get("device", "cpu")).train()
+        self.modules = {name.removeprefix(PEFT_PREFIX): module for name, module in self.model.named_modules()}
+        self.segment_of = self._find_segments_of_parameters()
+        self.first_name_of = self._find_first_names()
+        self.segments = self._build_segments()
+        self.lrs = self._compute_lrs()
 
-    def _train(self):
-        size, agg, replicas = self.settings["batch"], self.settings["agg"], self.settings.get("replicas", 1)
-        batches = [self.rows[start : start + size] for start in range(0, len(self.rows), size)]
-        for step in range(self.settings["steps"]):
-            if step % self.settings["checkpoint"]["every"] == 0:  # the pipeline is empty
-                self.history, self.sums = [], defaultdict(dict)
-            self.history.append(copy.deepcopy(self.segments))
-            batch = batches[step % len(batches)]
-            parts = [
-                [batch[at] for at in each] for each in np.array_split(range(len(batch)), agg * replicas) if len(each)
-            ]
-            count, loss, gaps = reference.summed_loss(self.model, batch, self.task)[1], 0.0, []
-            totals = [{} for _ in range(replicas)]
-            for slot in range((len(self.history) - 1) * agg, len(self.history) * agg):
-                for replica, total in enumerate(totals):
-                    self.sums[slot, replica] = dict(total)  # what has been summed before this slot
-                    if (at := slot % agg * replicas + replica) < len(parts):
-                        used = self._forward_weights(slot, replica, step)
-                        part_loss, gradients = self._gradients(parts[at], used, count)
-                        loss += part_loss
-                        gaps += [math.hypot(*((now - used[name]).norm().item() for name, now in self._now().items()))]
-                        for name, gradient in gradients.items():
-                            total[name] = total.get(name, 0) + self._penalized(name, gradient, used, step, len(parts))
-            summed = {name: sum(total.get(name, 0) for total in totals) for name in totals[0]}
-            self.losses.append(loss)
-            self.norms.append(math.hypot(*(each.norm().item() for each in summed.values())))
-            self.gaps.append(np.mean(gaps))
-            self._step(step, summed)
+        self.losses = []
+        self.norms = []
+        self.gaps = []
+        for step in range(settings["steps"]):
+            self._train_step(step)
 
-    def _forward_weights(self, slot, replica, step):
-        agg, used = self.settings["agg"], {}
-        for index in self.segments:
-            finished = max(0, slot - (len(self.settings["cuts"]) - index))  # backward passes, at this forward pass
-            version = max(slot // agg - 1, 0) if self.delayed else finished // agg
-            segment = copy.deepcopy(self.history[version][index])
-            for ahead, rate in enumerate(self.rates[step - (slot // agg - version) : step] if self.predict else ()):
-                segment.step(rate, self.sums[finished, replica] if self.predict == "aggregate" and not ahead else {})
-            used |= {name: each.detach() for name, each in segment.weights.items()}
-        return used
+    def _find_segments_of_parameters(self):
+        """Return, for each name of each trained parameter in running order, the segment that uses it by that name."""
+        segment_of = {}
+        cuts_passed = set()
 
-    def _gradients(self, rows, used, count):
-        """The pass back runs each segment on its own weights, from the inputs that the pass forward gave it."""
-        seen = []
-        with torch.no_grad():
-            loss = self._loss(rows, {name: used[key] for name, key in self.key.items()}, lambda x: seen.append(x) or x)
-        now, is_later_use = self._now(), {name: self.user[name] > self.user[key] for name, key in self.key.items()}
-        back = {name: (used if self.stash or is_later_use[name] else now)[key] for name, key in self.key.items()}
-        back = {name: each.detach().requires_grad_() for name, each in back.items()}
-        (self._loss(rows, back, lambda x: seen.pop(0) + (x - x.detach())) / count).backward()
-        gradients = defaultdict(int)
-        for name, each in back.items():
-            gradients[self.key[name]] += each.grad
-        return loss.item() / count, gradients
+        def record(path, module):
+            if path.removeprefix(PEFT_PREFIX) in self.settings["cuts"]:
+                cuts_passed.add(path)
+            for name, parameter in module.named_parameters(path, recurse=False):
+                if parameter.requires_grad:
+                    segment_of[name] = len(cuts_passed)
 
-    def _loss(self, rows, weights, at_cuts):
-        def crossing(tree):
-            return tree_map_only(torch.Tensor, lambda x: at_cuts(x) if x.is_floating_point() else x, tree)
-
-        cuts = [self.modules[name] for name in self.settings["cuts"]]
-        hooks = [each.register_forward_pre_hook(lambda _, *a: crossing(a), with_kwargs=True) for each in cuts]
-        for block in (self.modules[name.removesuffix(".ln_2")] for name in self.settings["cuts"] if "ln_2" in name):
-            hooks += _carry_into_residual(block)
-        if self.task == "seq2seq":  # the tests cut between the encoder and the decoder's blocks
-            hooks.append(self.modules["encoder.final_layer_norm"].register_forward_hook(lambda *a: crossing(a[2])))
-        with _reparametrize_module(self.model, weights, tie_weights=False):
-            total, _ = reference.summed_loss(self.model, rows, self.task)
-        for hook in hooks:
-            hook.remove()
-        return total
-
-    def _penalized(self, name, gradient, used, step, parts):
-        if not self.penalty or step == 0:
-            return gradient
-        now, mean = self._now()[name], self.segments[self.user[name]].means[name]
-        if self.wanted["name"] != "sgd":
-            return gradient / (1 + (now - used[name]).abs() / ((mean / (1 - self._beta**step)).sqrt() + self._eps))
-        usual = self.wanted["lr"] * ((mean / (1 - 0.999 ** (step + 1))).sqrt() + 1e-8)
-        decay = self.wanted.get("weight_decay", 0) * now / parts  # which the optimizer adds again
-        return (gradient + decay) / (1 + (now - used[name]).abs() / usual) - decay
-
-    def _step(self, step, gradients):
-        for index, segment in self.segments.items():
-            segment.step(self.rates[step], gradients)
-            for name, weight in segment.weights.items():
-                before = self.history[-1][index].weights[name].detach()
-                sample = weight.detach() - before
-                if self.wanted["name"] == "sgd":
-                    plain = weight.grad + self.wanted.get("weight_decay", 0) * before
-                    sample = (
-                        segment.optimizer.state[weight]["momentum_buffer"] if self.wanted.get("momentum") else plain
-                    )
-                segment.means[name] = self._beta * segment.means[name] + (1 - self._beta) * sample**2
-
-    @property
-    def _beta(self):
-        return self.wanted.get("betas", (0.9, 0.999))[1]
-
-    @property
-    def _eps(self):
-        return self.wanted.get("eps", 1e-8)
-
-    def _now(self):
-        return {name: each.detach() for segment in self.segments.values() for name, each in segment.weights.items()}
-
-    def _segments_of_parameters(self):
-        """For each trained parameter, under each of its names and in running order, the segment that uses it there."""
-        found, passed = {}, set()
-
-        def note(path, module):
-            passed.update({path.removeprefix("base_model.model.")} & set(self.settings["cuts"]))
-            own = module.named_parameters(path, recurse=False)
-            found.update({name: len(passed) for name, each in own if each.requires_grad})
-
-        modules = self.model.named_modules()
-        hooks = [each.register_forward_pre_hook(lambda m, _, path=path: note(path, m)) for path, each in modules]
+        hooks = []
+        for path, module in self.model.named_modules():
+            hooks.append(module.register_forward_pre_hook(lambda module, _, path=path: record(path, module)))
         reference.summed_loss(self.model, self.rows[:1], self.task)
         for hook in hooks:
             hook.remove()
-        return found
+        return segment_of
+
+    def _find_first_names(self):
+        """Return, for each name of each trained parameter, the name under which the model first uses it."""
+        first_names = {}
+        for name in self.segment_of:
+            first_names.setdefault(id(self.model.get_parameter(name)), name)
+        return {name: first_names[id(self.model.get_parameter(name))] for name in self.segment_of}
+
+    def _build_segments(self):
+        weights_by_segment = defaultdict(dict)
+        for name in self.first_name_of.values():
+            weights_by_segment[self.segment_of[name]][name] = self.model.get_parameter(name)
+        total_numel = sum(count_elements(weights) for weights in weights_by_segment.values())
+
+        options = {"weight_decay": 0} | self.optimizer_settings
+        for key in ("name", "clip", "schedule", "warmup"):
+            options.pop(key, None)
+        segments = {}
+        for index, weights in weights_by_segment.items():
+            max_norm = (self.optimizer_settings["clip"] or math.inf) * (count_elements(weights) / total_numel) ** 0.5
+            optimizer = reference.OPTIMIZERS[self.optimizer_settings["name"]](weights.values(), **options)
+            segments[index] = ReplayedSegment(weights, optimizer, max_norm)
+        return segments
+
+    def _compute_lrs(self):
+        schedule = self.optimizer_settings["schedule"].replace("constant", "constant_with_warmup")
+        warmup = self.optimizer_settings.get("warmup", 0)
+        steps = self.settings["steps"]
+        scheduler = get_scheduler(schedule, torch.optim.SGD([torch.zeros(1)]), warmup, steps)
+        return [self.optimizer_settings["lr"] * scheduler.lr_lambdas[0](step) for step in range(steps)]
+
+    def _train_step(self, step):
+        agg = self.settings["agg"]
+        replicas = self.settings.get("replicas", 1)
+        if step % self.settings["checkpoint"]["every"] == 0:  # the pipeline is empty
+            self.history = []
+            self.grads_before_slot = defaultdict(dict)
+        first_slot = len(self.history) * agg
+        self.history.append(copy.deepcopy(self.segments))
+
+        batch = self._get_batch(step)
+        micro_batches = split_evenly(batch, agg * replicas)
+        _, label_count = reference.summed_loss(self.model, batch, self.task)
+        step_loss = 0.0
+        gaps = []
+        replica_grads = [{} for _ in range(replicas)]
+        for slot in range(first_slot, first_slot + agg):
+            for replica, accumulated in enumerate(replica_grads):
+                self.grads_before_slot[slot, replica] = dict(accumulated)
+                micro = slot % agg * replicas + replica
+                if micro >= len(micro_batches):
+                    continue
+                forward_weights = self._get_forward_weights(slot, replica, step)
+                loss, gradients = self._compute_gradients(micro_batches[micro], forward_weights, label_count)
+                step_loss += loss
+                current_weights = self._get_current_weights()
+                gaps.append(total_norm(weight - forward_weights[name] for name, weight in current_weights.items()))
+                for name, gradient in gradients.items():
+                    if self.penalty and step > 0:
+                        gradient = self._penalize(name, gradient, forward_weights, step, len(micro_batches))
+                    accumulated[name] = accumulated.get(name, 0) + gradient
+
+        step_grads = {}
+        for name in replica_grads[0]:
+            step_grads[name] = sum(accumulated.get(name, 0) for accumulated in replica_grads)
+        self.losses.append(step_loss)
+        self.norms.append(total_norm(step_grads.values()))
+        self.gaps.append(np.mean(gaps))
+        self._step_optimizers(step, step_grads)
+
+    def _get_batch(self, step):
+        size = self.settings["batch"]
+        start = step % math.ceil(len(self.rows) / size) * size
+        return self.rows[start : start + size]
+
+    def _get_current_weights(self):
+        weights = {}
+        for segment in self.segments.values():
+            weights.update(detach_all(segment.weights))
+        return weights
+
+    def _get_forward_weights(self, slot, replica, step):
+        """Return the weights of every segment at the time when it runs `slot` forward."""
+        agg = self.settings["agg"]
+        weights = {}
+        for index in self.segments:
+            later_segments = len(self.settings["cuts"]) - index
+            finished_slots = max(0, slot - later_segments)  # those that this segment has run backward by then
+            version = max(slot // agg - 1, 0) if self.delayed else finished_slots // agg
+            segment = copy.deepcopy(self.history[version][index])
+            if self.predict:
+                staleness = slot // agg - version
+                gradients = self.grads_before_slot[finished_slots, replica] if self.predict == "aggregate" else {}
+                for lr in self.lrs[step - staleness : step]:
+                    segment.step(lr, gradients)
+                    gradients = {}
+            weights.update(detach_all(segment.weights))
+        return weights
+
+    def _compute_gradients(self, rows, forward_weights, label_count):
+        """Return a micro-batch's loss and gradients.
+
+        The backward pass runs each segment on its own weights, from the inputs that the forward pass gave it.
+        """
+        activations = []
+
+        def record_activation(tensor):
+            activations.append(tensor)
+            return tensor
+
+        def replay_activation(tensor):
+            """Take the value from the forward pass, and send the gradient to `tensor`."""
+            return activations.pop(0) + (tensor - tensor.detach())
+
+        with torch.no_grad():
+            weights = {name: forward_weights[first_name] for name, first_name in self.first_name_of.items()}
+            loss = self._compute_loss(rows, weights, record_activation)
+
+        current_weights = self._get_current_weights()
+        backward_weights = {}
+        for name, first_name in self.first_name_of.items():
+            is_later_use_of_tie = self.segment_of[name] > self.segment_of[first_name]
+            source = forward_weights if self.stash or is_later_use_of_tie else current_weights
+            backward_weights[name] = source[first_name].detach().requires_grad_()
+        (self._compute_loss(rows, backward_weights, replay_activation) / label_count).backward()
+
+        gradients = defaultdict(int)
+        for name, weight in backward_weights.items():
+            gradients[self.first_name_of[name]] += weight.grad
+        return loss.item() / label_count, gradients
+
+    def _compute_loss(self, rows, weights, at_cut):
+        """Return the summed loss on `weights`, with each float tensor that crosses a cut passed through `at_cut`."""
+
+        def cross_cut(tree):
+            return tree_map_only(torch.Tensor, lambda x: at_cut(x) if x.is_floating_point() else x, tree)
+
+        hooks = []
+        for name in self.settings["cuts"]:
+            module = self.modules[name]
+            hooks.append(module.register_forward_pre_hook(lambda _, *inputs: cross_cut(inputs), with_kwargs=True))
+            if "ln_2" in name:
+                hooks += carry_into_residual(self.modules[name.removesuffix(".ln_2")])
+        if self.task == "seq2seq":  # the tests cut between the encoder and the decoder's blocks
+            final_norm = self.modules["encoder.final_layer_norm"]
+            hooks.append(final_norm.register_forward_hook(lambda module, inputs, output: cross_cut(output)))
+        with _reparametrize_module(self.model, weights, tie_weights=False):
+            loss, _ = reference.summed_loss(self.model, rows, self.task)
+        for hook in hooks:
+            hook.remove()
+        return loss
+
+    def _penalize(self, name, gradient, forward_weights, step, micro_batch_count):
+        weight = self._get_current_weights()[name]
+        gap = (weight - forward_weights[name]).abs()
+        mean_square = self.segments[self.segment_of[name]].mean_squares[name]
+        if self.optimizer_settings["name"] != "sgd":
+            typical_step = (mean_square / (1 - self.beta2**step)).sqrt() + self.eps
+            return gradient / (1 + gap / typical_step)
+        typical_step = self.optimizer_settings["lr"] * ((mean_square / (1 - 0.999 ** (step + 1))).sqrt() + 1e-8)
+        decay = self.weight_decay * weight / micro_batch_count  # which the optimizer adds again
+        return (gradient + decay) / (1 + gap / typical_step) - decay
+
+    def _step_optimizers(self, step, gradients):
+        """Step every segment, and update the gap penalty's running means."""
+        for index, segment in self.segments.items():
+            segment.step(self.lrs[step], gradients)
+            for name, weight in segment.weights.items():
+                old_weight = self.history[-1][index].weights[name].detach()
+                if self.optimizer_settings["name"] != "sgd":
+                    sample = weight.detach() - old_weight
+                elif self.optimizer_settings.get("momentum"):
+                    sample = segment.optimizer.state[weight]["momentum_buffer"]
+                else:
+                    sample = weight.grad + self.weight_decay * old_weight
+                segment.mean_squares[name] = self.beta2 * segment.mean_squares[name] + (1 - self.beta2) * sample**2
 
 
-def _carry_into_residual(block):
-    """At a cut inside a block of GPT-2, what crosses into its second norm is also its residual."""
-    seen = []
+def carry_into_residual(block):
+    """Return hooks for a cut inside a block of GPT-2, where what crosses into its second norm is also its residual."""
+    norm_inputs = []  # before the cut's own hook, and after it
+
+    def record(module, inputs):
+        norm_inputs.append(inputs[0])
+
+    def correct_residual(module, inputs, output):
+        return output + (norm_inputs[1] - norm_inputs[0]).detach()
+
     return [
-        block.ln_2.register_forward_pre_hook(lambda _, given: seen.append(given[0]), prepend=True),
-        block.ln_2.register_forward_pre_hook(lambda _, given: seen.append(given[0])),
-        block.register_forward_hook(lambda *call: call[2] + (seen[1] - seen[0]).detach()),
+        block.ln_2.register_forward_pre_hook(record, prepend=True),
+        block.ln_2.register_forward_pre_hook(record),
+        block.register_forward_hook(correct_residual),
     ]
+
+
+def split_evenly(rows, count):
+    """Split `rows` into up to `count` micro-batches, leaving out empty ones."""
+    micro_batches = []
+    for indices in np.array_split(range(len(rows)), count):
+        if len(indices):
+            micro_batches.append([rows[index] for index in indices])
+    return micro_batches
+
+
+def count_elements(weights):
+    return sum(weight.numel() for weight in weights.values())
+
+
+def detach_all(weights):
+    return {name: weight.detach() for name, weight in weights.items()}
+
+
+def total_norm(tensors):
+    return math.hypot(*(tensor.norm().item() for tensor in tensors))

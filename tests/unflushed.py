@@ -6,13 +6,24 @@ from tests import zoo
 from tests.harness import TOLERANCE, assert_same_weights
 from tests.replay import Replay
 
+# The arguments of `Replay` that make up each algorithm.
 PARTS = {
-    f"{name}{'_ws' * stash}{'_ga' * penalty}": {"stash": stash, "predict": predict, "penalty": penalty}
-    for name, predict in {"stale": None, "msnag": "momentum", "aggmsnag": "aggregate"}.items()
-    for stash in (False, True)
-    for penalty in (False, True)
-} | {"2bw": {"stash": True, "delayed": True}}
+    "stale": {"stash": False, "predict": None, "penalty": False},
+    "stale_ga": {"stash": False, "predict": None, "penalty": True},
+    "stale_ws": {"stash": True, "predict": None, "penalty": False},
+    "stale_ws_ga": {"stash": True, "predict": None, "penalty": True},
+    "msnag": {"stash": False, "predict": "momentum", "penalty": False},
+    "msnag_ga": {"stash": False, "predict": "momentum", "penalty": True},
+    "msnag_ws": {"stash": True, "predict": "momentum", "penalty": False},
+    "msnag_ws_ga": {"stash": True, "predict": "momentum", "penalty": True},
+    "aggmsnag": {"stash": False, "predict": "aggregate", "penalty": False},
+    "aggmsnag_ga": {"stash": False, "predict": "aggregate", "penalty": True},
+    "aggmsnag_ws": {"stash": True, "predict": "aggregate", "penalty": False},
+    "aggmsnag_ws_ga": {"stash": True, "predict": "aggregate", "penalty": True},
+    "2bw": {"stash": True, "delayed": True},
+}
 
+# The cuts and the placement for each model and number of stages. Tied weights stay on one stage.
 LAYOUTS = {
     "llama": {
         2: (["model.layers.2"], [0, 1]),
@@ -47,17 +58,29 @@ OPTIMIZERS = {
 
 
 def case(settings_for, alg, model="gpt2", stages=2, agg=3, optimizer="momentum", **changes):
-    """Settings and rows for 7 steps. The pipeline drains after the fifth, and the fourth has a single row."""
+    """Return settings and rows for 7 steps. The pipeline drains after the fifth, and the fourth has a single row."""
     cuts, placement = LAYOUTS[model][stages]
     task = "seq2seq" if model == "t5" else "causal_lm"
     rows = zoo.task_rows(task, 22, longest=12)
-    fixed = {"alg": alg, "task": task, "stages": stages, "cuts": cuts, "placement": placement, "batch": 7, "steps": 7}
-    fixed |= {"agg": max(agg, len(cuts)) if alg == "2bw" else agg, "checkpoint": {"every": 5}}
-    wanted = OPTIMIZERS[optimizer] | {"schedule": "linear", "warmup": 1}
-    return settings_for(model, rows, optimizer=wanted, **fixed | changes), rows
+    if alg == "2bw":  # which needs a step to be at least as long as the pipeline is deep
+        agg = max(agg, len(cuts))
+    defaults = {
+        "alg": alg,
+        "task": task,
+        "stages": stages,
+        "cuts": cuts,
+        "placement": placement,
+        "batch": 7,
+        "steps": 7,
+        "agg": agg,
+        "checkpoint": {"every": 5},
+    }
+    optimizer_settings = OPTIMIZERS[optimizer] | {"schedule": "linear", "warmup": 1}
+    return settings_for(model, rows, optimizer=optimizer_settings, **defaults | changes), rows
 
 
 def assert_follows_replay(result, settings, rows):
+    """Check a run's losses, gradient norms and weights against the replay, and return the replay."""
     expected = Replay(settings, rows, **PARTS[settings["alg"]])
     assert list(result.steps["loss"]) == pytest.approx(expected.losses, rel=TOLERANCE)
     assert list(result.steps["grad_norm"]) == pytest.approx(expected.norms, rel=1e-4)

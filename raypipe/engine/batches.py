@@ -1,5 +1,7 @@
-"""A stage's batches, each prepared while the one before it is in use."""
+"""The batches that a stage works on: collating them ahead of time, and cutting a stretch of them short."""
 
+import math
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,70 +17,135 @@ from raypipe.tasks.base import CollateOptions, MicroBatch
 
 @dataclass(frozen=True)
 class Batch:
-    """The work of one step, or of one round of an evaluation."""
+    """One replica's part of a training step, or of one round of an evaluation."""
 
     number: int
+    """The step, counted from 1. In an evaluation, the index of the round's first micro-batch."""
     micro_batches: list[MicroBatch]
-    rows: list[Array]
+    row_indices: list[Array]
+    """The rows of each micro-batch."""
     seeds: list[int]
-    parts: int
+    """The seed of each micro-batch."""
+    total_micro_batches: int
     """The number of micro-batches over all replicas."""
     label_count: int
-    """The count that divides the loss. It is known from the data, so no stage has to ask another."""
+    """The number of labels over all replicas. It is known from the data, so no stage has to ask another."""
     lr: float | None
-    """The learning rate, or None when evaluating."""
+    """The learning rate, or None in an evaluation."""
 
     @property
-    def scale(self) -> float | None:
-        return None if self.lr is None else 1 / max(self.label_count, 1)
+    def loss_weight(self) -> float | None:
+        """The factor that turns summed losses into the mean over the step's labels, or None in an evaluation."""
+        if self.lr is None:
+            return None
+        return 1 / max(self.label_count, 1)
 
 
 @dataclass(frozen=True)
 class BatchLoader:
-    """Micro-batch i of a step goes to replica i mod `replicas`, and has the same seed whatever their number."""
+    """Collates the batches of one stage of one replica, each while the one before it is in use.
+
+    Micro-batch i of a step goes to replica i mod `replicas`, and has the same seed however many replicas there are.
+    """
 
     job: Job
     plan: Plan
     replica: int
-    request: CollateOptions
+    collate_options: CollateOptions
 
     def training(self, steps: range) -> Iterator[Batch]:
-        job, batching = self.job, self._batching(self.job.train)
+        """Yield the batch of each of `steps`."""
+        job = self.job
+        batcher = self._make_batcher(job.train)
 
-        def prepare(step: int) -> Batch:
-            groups, rate = (
-                batching.split_step(job.order.rows_of(step)),
-                learning_rate(job.config.optimizer, step, job.steps),
-            )
-            return self._batch(job.train, step, job.order.epoch(step), groups, rate)
+        def load(step: int) -> Batch:
+            groups = batcher.split_step(job.order.rows_of(step))
+            lr = learning_rate(job.config.optimizer, step, job.steps)
+            return self._collate(job.train, groups, number=step, epoch=job.order.epoch(step), lr=lr)
 
-        return _ahead(prepare, steps)
+        return _prefetch(load, steps)
 
-    def evaluation(self, rows: ExampleTable, slots: int) -> Iterator[Batch]:
-        groups, size = self._batching(rows).split_evaluation(), slots * self.plan.replicas
-        return _ahead(lambda at: self._batch(rows, at, 0, groups[at : at + size], None), range(0, len(groups), size))
+    def evaluation(self, examples: ExampleTable, micro_batches_per_round: int) -> Iterator[Batch]:
+        """Yield a batch for each round of an evaluation on `examples`."""
+        groups = self._make_batcher(examples).split_evaluation()
+        round_size = micro_batches_per_round * self.plan.replicas
 
-    def generation(self, rows: ExampleTable) -> list[Array]:
-        return self._batching(rows).split_evaluation()[self.replica :: self.plan.replicas]
+        def load(start: int) -> Batch:
+            return self._collate(examples, groups[start : start + round_size], number=start, epoch=0, lr=None)
 
-    def _batching(self, rows: ExampleTable) -> MicroBatcher:
-        return MicroBatcher(self.job.config, rows, self.plan.agg * self.plan.replicas)
+        return _prefetch(load, range(0, len(groups), round_size))
 
-    def _batch(self, rows: ExampleTable, number: int, epoch: int, groups: list[Array], rate: float | None) -> Batch:
-        own, request = range(self.replica, len(groups), self.plan.replicas), self.request._replace(epoch=epoch)
-        collated = [self.job.task.collate(rows, groups[micro], request) for micro in own]
-        seeds = [derive_seed(self.job.config.seed, number, micro) for micro in own]
-        labels = sum(int(rows.label_counts[group].sum()) for group in groups)
-        return Batch(number, collated, [groups[micro] for micro in own], seeds, len(groups), labels, rate)
+    def generation(self, examples: ExampleTable) -> list[Array]:
+        """Return the row indices of each micro-batch for which this replica generates."""
+        groups = self._make_batcher(examples).split_evaluation()
+        return groups[self.replica :: self.plan.replicas]
+
+    def _make_batcher(self, examples: ExampleTable) -> MicroBatcher:
+        return MicroBatcher(self.job.config, examples, self.plan.agg * self.plan.replicas)
+
+    def _collate(self, examples: ExampleTable, groups: list[Array], number: int, epoch: int, lr: float | None) -> Batch:
+        """Collate this replica's micro-batches. `groups` holds the row indices of those of all replicas."""
+        options = self.collate_options._replace(epoch=epoch)
+        micro_batches = []
+        seeds = []
+        for micro in range(self.replica, len(groups), self.plan.replicas):
+            micro_batches.append(self.job.task.collate(examples, groups[micro], options))
+            seeds.append(derive_seed(self.job.config.seed, number, micro))
+        return Batch(
+            number=number,
+            micro_batches=micro_batches,
+            row_indices=groups[self.replica :: self.plan.replicas],
+            seeds=seeds,
+            total_micro_batches=len(groups),
+            label_count=sum(int(examples.label_counts[group].sum()) for group in groups),
+            lr=lr,
+        )
 
 
-def _ahead(prepare: Callable[[int], Batch], numbers: Iterable[int]) -> Iterator[Batch]:
-    with ThreadPoolExecutor(1, "raypipe-feed") as thread:
+def _prefetch(load: Callable[[int], Batch], numbers: Iterable[int]) -> Iterator[Batch]:
+    """Yield `load(number)` for each of `numbers`, while a background thread loads the next."""
+    with ThreadPoolExecutor(1, "raypipe-prefetch") as thread:
         previous = None
         for number in numbers:
-            following = thread.submit(prepare, number)
+            following = thread.submit(load, number)
             if previous is not None:
                 yield previous.result()
             previous = following
         if previous is not None:
             yield previous.result()
+
+
+class StepGate:
+    """Lets the driver end a stretch early, at a step on which all stages agree.
+
+    The driver first calls `hold` on every stage. It then calls `release` with the latest step that any stage has begun.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._is_held = False
+        self._latest_begun = 0
+        self._last = math.inf
+
+    def admit(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Yield `batches` up to the last step that is allowed, pausing for as long as the gate is held."""
+        for batch in batches:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._is_held)
+                if batch.number > self._last:
+                    return
+                self._latest_begun = batch.number
+            yield batch
+
+    def hold(self) -> int:
+        """Let no further step begin, and return the latest step that has begun."""
+        with self._changed:
+            self._is_held = True
+            return self._latest_begun
+
+    def release(self, last_step: float) -> None:
+        """Let steps begin again, up to and including `last_step`."""
+        with self._changed:
+            self._is_held = False
+            self._last = last_step
+            self._changed.notify_all()

@@ -1,9 +1,17 @@
-"""Runs one stage's program. It knows nothing of Ray, and yields whatever it has to wait for."""
+"""Executing one stage's program, instruction by instruction.
+
+    FORWARD, BACKWARD     `_run_forward` and `_run_backward` call the segment's `SegmentRunner` (passes.py)
+    WEIGHT_GRADS          `_run_weight_grads` computes what a split backward pass left for later
+    RELEASE               `_collect_evaluation` takes the place of the backward pass in an evaluation
+    SEND, RECEIVE         `_start_transfer` hands a message to the transport, and does not wait for it
+    STEP and the rest     the `Updater` (synchronous.py or asynchronous.py) reduces gradients and steps the optimizer
+
+The executor never blocks. It is a generator that yields each transfer that it has to wait for. An actor simply waits
+for it, while a test can interleave all the stages of a pipeline in one thread.
+"""
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
 from itertools import chain
 
 import torch
@@ -13,137 +21,186 @@ from raypipe.data.rows import Array
 from raypipe.engine.batches import Batch
 from raypipe.engine.passes import MicroBatchState, SegmentRunner
 from raypipe.engine.step_meter import StepMeter
-from raypipe.engine.updater import Action, Updater
+from raypipe.engine.updater import InstructionHandler, Updater
 from raypipe.ops.weight_grads import WeightGradQueue
 from raypipe.schedules.program import Instruction, MessageKey, Op, Program
 from raypipe.tasks.base import EvalOutput
 from raypipe.transports.base import Message, Outbox, PendingTransfer, StageCoroutine, Transport, wait_for
 
+_PassKey = tuple[int | None, int, int | None]
+"""The (segment, step, micro-batch) that a forward pass shares with its backward pass."""
 
-@dataclass
+
 class ProgramExecutor:
-    stage: int
-    passes: dict[int, SegmentRunner]
-    backlog: WeightGradQueue
-    updater: Updater
-    transport: Transport
-    meter: StepMeter
-    device: torch.device
+    """Runs the instructions of one stage, for training or for evaluation.
 
-    def __post_init__(self) -> None:
-        self.outbox = Outbox(self.transport)
+    `runners` holds the stage's segments by their index in the plan.
+    """
+
+    def __init__(
+        self,
+        stage: int,
+        runners: dict[int, SegmentRunner],
+        grad_queue: WeightGradQueue,
+        updater: Updater,
+        transport: Transport,
+        meter: StepMeter,
+        device: torch.device,
+    ) -> None:
+        self.stage = stage
+        self.runners = runners
+        self.grad_queue = grad_queue
+        self.updater = updater
+        self.transport = transport
+        self.meter = meter
+        self.device = device
+        self.outbox = Outbox(transport)
         self.evaluated = 0
-        """Micro-batches, for the progress bar."""
-        self._hits: dict[int | None, Tensor] = {}
-        """By step; under None, an evaluation's."""
-        self._outputs: list[tuple[Array, Tensor]] = []
-        self._held: dict[MessageKey, Message] = {}
-        self._arriving: dict[MessageKey, PendingTransfer] = {}
-        self._flights: dict[tuple[int | None, int, int | None], MicroBatchState] = {}
-        self._actions: dict[Op, Action] = self.updater.actions | {
-            Op.FORWARD: self._forward,
-            Op.BACKWARD: self._backward,
-            Op.WEIGHT_GRADS: self._weights,
-            Op.RELEASE: self._release,
+        """The number of micro-batches evaluated so far, for the progress bar."""
+
+        self._handlers: dict[Op, InstructionHandler] = {
+            Op.FORWARD: self._run_forward,
+            Op.BACKWARD: self._run_backward,
+            Op.WEIGHT_GRADS: self._run_weight_grads,
+            Op.RELEASE: self._collect_evaluation,
+            **updater.handlers,
         }
+        self._in_flight: dict[_PassKey, MicroBatchState] = {}
+        """The micro-batches that have run forward and not yet backward."""
+        self._produced: dict[MessageKey, Message] = {}
+        """Messages that this stage has produced and has not yet sent or used."""
+        self._incoming: dict[MessageKey, PendingTransfer] = {}
+        """Messages that this stage has started to receive."""
+        self._correct: dict[int | None, Tensor] = {}
+        """The number of correct predictions in each step. An evaluation counts under None."""
+        self._eval_outputs: list[tuple[Array, Tensor]] = []
+        """The row indices and the model outputs of each evaluated micro-batch."""
 
     def run(self, program: Program, batches: Iterator[Batch]) -> StageCoroutine:
-        """Repeat `program` until the batches run out."""
-        self._loss, lag = torch.zeros((), dtype=torch.float64, device=self.device), program.lag
-        window: deque[Batch | None] = deque([None] * lag, maxlen=lag + 1)
-        for turn, newest in enumerate(chain(batches, [None] * lag)):
-            window.append(newest)
+        """Run one round of `program` for each batch, and then as many more as it takes to empty the pipeline."""
+        self._eval_loss = torch.zeros((), dtype=torch.float64, device=self.device)
+        # An asynchronous round also works on the `lag` steps before its own. None stands for a step outside the
+        # stretch, whose instructions are skipped: that is how the pipeline fills and drains.
+        lag = program.lag
+        recent_batches: deque[Batch | None] = deque([None] * lag, maxlen=lag + 1)
+        for round_index, newest_batch in enumerate(chain(batches, [None] * lag)):
+            recent_batches.append(newest_batch)
             for instruction in program.stages[self.stage]:
-                batch = window[instruction.step - 1]
-                if batch is not None and (instruction.micro is None or instruction.micro < len(batch.micro_batches)):
-                    yield from self._execute(instruction.shifted(turn), batch)
+                batch = recent_batches[instruction.step - 1]  # step 0 is the newest, and -1 the one before it
+                if batch is None:
+                    continue
+                if instruction.micro is not None and instruction.micro >= len(batch.micro_batches):
+                    continue  # a short batch has fewer micro-batches than the program
+                yield from self._execute(instruction.shifted(round_index), batch)
         yield from self.outbox.finish()
 
     def outcome(self) -> EvalOutput:
-        """Of the evaluation that has just run. Only here does it wait for the device."""
-        outcome = EvalOutput(float(self._loss), int(self._hits.pop(None, 0)))
-        while self._outputs:
-            rows, outputs = self._outputs.pop()
-            array = (outputs.float() if outputs.dtype is torch.bfloat16 else outputs).numpy()
-            outcome.outputs.update(zip(rows.tolist(), array, strict=True))
-        return outcome
+        """Return this stage's part of the evaluation that has just run. Only here does it wait for the device."""
+        result = EvalOutput(float(self._eval_loss), int(self._correct.pop(None, 0)))
+        while self._eval_outputs:
+            row_indices, outputs = self._eval_outputs.pop()
+            if outputs.dtype is torch.bfloat16:  # numpy has no such type
+                outputs = outputs.float()
+            result.outputs.update(zip(row_indices.tolist(), outputs.numpy(), strict=True))
+        return result
 
     def _execute(self, instruction: Instruction, batch: Batch) -> StageCoroutine:
+        """Wait for an instruction's input messages, call its handler, and keep its output messages."""
         if instruction.peer is not None:
-            return self._transfer(instruction, instruction.peer)
+            self._start_transfer(instruction, instruction.peer)
+            return
         if instruction.op is Op.WAIT_ALL_REDUCE:
-            return (yield from self.updater.gather(instruction))
-        taken = []
-        for parcel in instruction.inputs:
-            taken.append(self._held.pop(parcel) if parcel in self._held else (yield from self._await(parcel)))
+            yield from self.updater.wait_for_all_reduce(instruction)
+            return
+
+        inputs = []
+        for key in instruction.inputs:
+            if key in self._produced:
+                inputs.append(self._produced.pop(key))
+            else:
+                inputs.append((yield from self._wait_for_message(key)))
         if instruction.op is Op.STEP and instruction.segment is None:
-            yield from self.outbox.finish()  # the update overwrites tied gradients that may still be on their way
-        label = _trip(instruction) if instruction.split else None
-        with self.meter.busy(instruction, batch.lr is not None), self.backlog.deferring(label):
-            given = self._actions[instruction.op](instruction, batch, taken)
-        self._held.update(zip(instruction.outputs, given, strict=True))
-        if instruction.op is Op.STEP and (figures := self.updater.figures(instruction)):
-            self.meter.end_step(batch.number, figures, self._hits.pop(instruction.step, None))
+            # A synchronous update overwrites tied gradients, which may still be on their way to another stage.
+            yield from self.outbox.finish()
 
-    def _forward(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
+        defer_under = _pass_key(instruction) if instruction.split else None
+        with self.meter.measure(instruction, batch.lr is not None), self.grad_queue.deferring(defer_under):
+            outputs = self._handlers[instruction.op](instruction, batch, inputs)
+        self._produced.update(zip(instruction.outputs, outputs, strict=True))
+
+        if instruction.op is Op.STEP:
+            stats = self.updater.pop_step_stats(instruction)
+            if stats is not None:
+                self.meter.end_step(batch.number, stats, self._correct.pop(instruction.step, None))
+
+    def _run_forward(self, instruction: Instruction, batch: Batch, activations: list[Message]) -> list[Message]:
+        """Run a micro-batch forward through one segment, and return the activations for later segments."""
         assert instruction.segment is not None and instruction.micro is not None
-        received = {parcel.source: message for parcel, message in zip(instruction.inputs, taken, strict=True)}
-        flight = MicroBatchState(
-            batch.micro_batches[instruction.micro], batch.seeds[instruction.micro], batch.scale, received
-        )
-        self._flights[_trip(instruction)] = flight
-        with nullcontext() if batch.lr is None else self.updater.forward(instruction, batch, flight):
-            messages = self.passes[instruction.segment].forward(flight)
-        return [messages[parcel.target] for parcel in instruction.outputs]
+        received = {key.source: message for key, message in zip(instruction.inputs, activations, strict=True)}
+        micro = instruction.micro
+        state = MicroBatchState(batch.micro_batches[micro], batch.seeds[micro], batch.loss_weight, received)
+        self._in_flight[_pass_key(instruction)] = state
+        runner = self.runners[instruction.segment]
+        if batch.lr is None:  # an evaluation
+            messages = runner.forward(state)
+        else:
+            with self.updater.forward_context(instruction, batch, state):
+                messages = runner.forward(state)
+        return [messages[key.target] for key in instruction.outputs]
 
-    def _backward(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
+    def _run_backward(self, instruction: Instruction, batch: Batch, gradients: list[Message]) -> list[Message]:
+        """Run a micro-batch backward through one segment, and return the gradients for earlier segments."""
         assert instruction.segment is not None
-        flight = self._flights.pop(_trip(instruction))
-        with self.updater.backward(instruction, flight):
-            messages = self.passes[instruction.segment].backward(flight, taken)
-        self._count_hits(instruction.step, flight)
-        return [messages[parcel.target] for parcel in instruction.outputs]
+        state = self._in_flight.pop(_pass_key(instruction))
+        with self.updater.backward_context(instruction, state):
+            messages = self.runners[instruction.segment].backward(state, gradients)
+        self._count_correct(instruction.step, state)
+        return [messages[key.target] for key in instruction.outputs]
 
-    def _weights(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
-        self.backlog.flush(_trip(instruction))
-        self.updater.finish(instruction, batch)
+    def _run_weight_grads(self, instruction: Instruction, batch: Batch, inputs: list[Message]) -> list[Message]:
+        """Compute the weight gradients that a split backward pass left in the queue."""
+        self.grad_queue.flush(_pass_key(instruction))
+        self.updater.after_weight_grads(instruction, batch)
         return []
 
-    def _release(self, instruction: Instruction, batch: Batch, taken: list[Message]) -> list[Message]:
-        flight = self._flights.pop(_trip(instruction))
-        if flight.outputs is not None:
-            self._outputs.append((batch.rows[instruction.micro or 0], flight.outputs.to("cpu", non_blocking=True)))
-        if flight.loss is not None:
-            self._loss = self._loss + flight.loss
-            self._count_hits(None, flight)
+    def _collect_evaluation(self, instruction: Instruction, batch: Batch, inputs: list[Message]) -> list[Message]:
+        """Keep an evaluated micro-batch's loss and outputs. Empty messages tell earlier segments that it is done."""
+        state = self._in_flight.pop(_pass_key(instruction))
+        if state.outputs is not None:
+            row_indices = batch.row_indices[instruction.micro or 0]
+            self._eval_outputs.append((row_indices, state.outputs.to("cpu", non_blocking=True)))
+        if state.loss is not None:
+            self._eval_loss = self._eval_loss + state.loss
+            self._count_correct(None, state)
             self.evaluated += 1
         return [Message({}) for _ in instruction.outputs]
 
-    def _count_hits(self, step: int | None, flight: MicroBatchState) -> None:
-        if flight.hits is not None:
-            self._hits[step] = flight.hits + self._hits.get(step, 0)
+    def _count_correct(self, step: int | None, state: MicroBatchState) -> None:
+        if state.correct is not None:
+            self._correct[step] = state.correct + self._correct.get(step, 0)
 
-    def _transfer(self, instruction: Instruction, peer: int) -> None:
+    def _start_transfer(self, instruction: Instruction, peer: int) -> None:
+        """Start a SEND or a RECEIVE. A message travels with its key, which the receiver checks."""
         if instruction.op is Op.RECEIVE:
-            self._arriving[instruction.outputs[0]] = self.transport.receive(peer)
+            self._incoming[instruction.outputs[0]] = self.transport.receive(peer)
             return
-        parcel = instruction.inputs[0]
-        tensors, note = self._held.pop(parcel)
-        self.outbox.send(peer, Message(tensors, (parcel, note)))
+        key = instruction.inputs[0]
+        tensors, metadata = self._produced.pop(key)
+        self.outbox.send(peer, Message(tensors, (key, metadata)))
 
-    def _await(self, parcel: MessageKey) -> StageCoroutine:
-        arriving = self._arriving.pop(parcel)
-        # No program can foresee every gap. Only on a CPU does a waiting host mean an idle device.
-        while self.device.type == "cpu" and self.backlog.oldest_label and not arriving.done():
-            segment, _, micro = self.backlog.oldest_label
-            with self.meter.busy(Instruction(Op.WEIGHT_GRADS, self.stage, 0, micro, segment), timed=True):
-                self.backlog.run_oldest()
-        tensors, (label, note) = yield from wait_for(arriving)
-        if label != parcel:
-            raise RuntimeError(f"Stage {self.stage} expected {parcel} and received {label}")
-        return Message(tensors, note)
+    def _wait_for_message(self, key: MessageKey) -> StageCoroutine:
+        """Return a message from another stage. On a CPU, compute queued weight gradients until it arrives."""
+        transfer = self._incoming.pop(key)
+        # No program can foresee every bubble. Only on a CPU does a waiting host mean an idle device.
+        while self.device.type == "cpu" and self.grad_queue.oldest_label and not transfer.done():
+            segment, _, micro = self.grad_queue.oldest_label
+            with self.meter.measure(Instruction(Op.WEIGHT_GRADS, self.stage, 0, micro, segment), enabled=True):
+                self.grad_queue.run_oldest()
+        tensors, (received_key, metadata) = yield from wait_for(transfer)
+        if received_key != key:
+            raise RuntimeError(f"Stage {self.stage} expected {key} and received {received_key}")
+        return Message(tensors, metadata)
 
 
-def _trip(instruction: Instruction) -> tuple[int | None, int, int | None]:
-    """Names one micro-batch in one segment."""
+def _pass_key(instruction: Instruction) -> _PassKey:
     return instruction.segment, instruction.step, instruction.micro

@@ -1,4 +1,4 @@
-"""A stage's memory: on a GPU its tensors, and on a CPU its whole process."""
+"""Measuring and releasing a stage's memory. On a GPU that means its tensors, and on a CPU its whole process."""
 
 import ctypes
 import gc
@@ -11,28 +11,38 @@ from pathlib import Path
 import psutil
 import torch
 
-_STATUS = Path("/proc/self/status")
+_PROCESS_STATUS = Path("/proc/self/status")
+_RESET_PEAK_RSS = "5"  # the command of /proc/self/clear_refs
 
 
 def memory_in_use(device: torch.device) -> int:
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    """Return the bytes that are in use now."""
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    return psutil.Process().memory_info().rss
 
 
 def peak_memory(device: torch.device) -> int:
+    """Return the most bytes that were in use at once since `release_memory`, or where that can't reset it, ever."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    if _STATUS.exists() and (match := re.search(r"VmHWM:\s*(\d+) kB", _STATUS.read_text())):
-        return int(match[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if _PROCESS_STATUS.exists():
+        match = re.search(r"VmHWM:\s*(\d+) kB", _PROCESS_STATUS.read_text())
+        if match:
+            return int(match[1]) * 1024
+    max_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform == "darwin":  # which counts bytes, not kilobytes
+        return max_rss
+    return max_rss * 1024
 
 
 def release_memory(device: torch.device) -> None:
-    """Give back what is free, and start the peak afresh."""
+    """Return free memory to the system, and reset the peak."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
         return
-    with suppress(AttributeError, OSError):  # both are Linux's
+    with suppress(AttributeError, OSError):  # only Linux has these two
         ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_text(_RESET_PEAK_RSS)

@@ -1,4 +1,9 @@
-"""The forward and backward passes of one segment, and what it keeps between them."""
+"""The forward pass, the loss and the backward pass of one micro-batch in one segment.
+
+`SegmentRunner.forward` runs the segment's units on the activations from earlier segments. In the last segment it ends
+with `_compute_loss`. `SegmentRunner.backward` backpropagates from that loss, or from the gradients that later segments
+sent back. A `MicroBatchState` carries everything from the one pass to the other.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,35 +24,51 @@ from raypipe.schedules.plan import Plan
 from raypipe.tasks.base import MicroBatch, PipelineTask
 from raypipe.transports.base import Message
 
-Buffers = list[tuple[nn.Module, str, Tensor]]
+_Buffers = list[tuple[nn.Module, str, Tensor]]
+"""Buffers, each as (its module, its name there, its value)."""
 
 
 @dataclass
 class MicroBatchState:
     """One micro-batch in one segment, from its forward pass to its backward pass."""
 
-    batch: MicroBatch
+    micro_batch: MicroBatch
     seed: int
-    scale: LossWeight
+    """The seed of its dropout and other random draws."""
+    loss_weight: LossWeight
+    """The factor by which its summed loss is multiplied before backpropagation. None in an evaluation."""
     received: dict[int, Message]
-    """By the segment that sent it."""
-    recompute: bool = False
-    """Whether its backward pass will see other weights, and so must run forward again whatever the plan says."""
-    outlines: list[Any] = field(default_factory=list)
-    values: dict[ActivationKey, Tensor] = field(default_factory=dict)
-    ran: set[int] = field(default_factory=set)
+    """The activations from earlier segments, by the segment that sent them."""
+    force_recompute: bool = False
+    """Whether the backward pass will see other weights, and so must repeat the forward pass whatever the plan says."""
+
+    # The forward pass fills in the rest.
+    specs: list[Any] = field(default_factory=list)
+    """The output spec of every unit up to the end of this segment."""
+    activations: dict[ActivationKey, Tensor] = field(default_factory=dict)
+    """The outputs of this segment that later segments need."""
+    computed_units: set[int] = field(default_factory=set)
+    """The units that ran. LayerDrop may skip some."""
+    saved_buffers: _Buffers | None = None
+    """The buffers as the forward pass found them, if the backward pass has to repeat it. Otherwise None."""
+
+    # Only the last segment has these.
     loss: Tensor | None = None
+    """The loss, summed over the labels, for logging."""
     objective: Tensor | None = None
-    hits: Tensor | None = None
+    """The weighted loss that is backpropagated."""
+    correct: Tensor | None = None
+    """The number of correct predictions, if the task counts them."""
     outputs: Tensor | None = None
-    buffers: Buffers | None = None
-    """Set if the backward pass has to run the forward pass: the buffers as an earlier run of it found them."""
+    """What the task keeps of each row in order to score an evaluation."""
 
 
 class SegmentRunner:
+    """Runs micro-batches through segment `index` of a plan, with autocast to `dtype`."""
+
     def __init__(
         self,
-        units: UnitDispatcher,
+        dispatcher: UnitDispatcher,
         graph: ModelGraph,
         task: PipelineTask,
         plan: Plan,
@@ -56,110 +77,165 @@ class SegmentRunner:
         dtype: torch.dtype,
     ) -> None:
         segment = plan.segments[index]
-        self.index, self.graph, self.task, self.device, self.dtype = index, graph, task, device, dtype
-        self.recompute = segment.recompute and not graph.units_needing_grad.isdisjoint(
-            range(segment.first, segment.end)
-        )
-        self.model = SegmentModel(units, graph, segment.first, segment.end, device)
+        unit_indices = range(segment.first, segment.end)
+        self.index = index
+        self.graph = graph
+        self.task = task
+        self.device = device
+        self.dtype = dtype
+        self.model = SegmentModel(dispatcher, graph, segment.first, segment.end, device)
+        self.recompute = segment.recompute and not graph.units_needing_grad.isdisjoint(unit_indices)
+        """Whether to save memory by repeating the forward pass. A segment that needs no gradient has none to save."""
         self._targets = {target: plan.segments[target] for target in plan.targets(index)}
-        self._wanted = self._wanted_after(set(range(segment.first, segment.end)))
-        own = (units.model.get_submodule(unit.module) for unit in graph.units[segment.first : segment.end])
-        self._modules = list(dict.fromkeys(inner for module in own for inner in module.modules()))
+        """The later segments that this one sends to, by index."""
+        self._keys_to_send = self._find_keys_to_send(set(unit_indices))
 
-    def forward(self, flight: MicroBatchState) -> dict[int, Message]:
-        """Return the message for each later segment that needs one."""
-        training = flight.scale is not None
-        recompute = self.recompute or flight.recompute
-        if training and recompute:
+        modules: list[nn.Module] = []
+        for unit in graph.units[segment.first : segment.end]:
+            modules.extend(dispatcher.model.get_submodule(unit.module).modules())
+        self._modules = list(dict.fromkeys(modules))
+
+    def forward(self, state: MicroBatchState) -> dict[int, Message]:
+        """Run the forward pass, and return the activations for each later segment that needs some, by its index."""
+        is_training = state.loss_weight is not None
+        will_recompute = is_training and (self.recompute or state.force_recompute)
+        if will_recompute:
             if self.model.is_last:  # it sends nothing on, so its only forward pass can wait for the backward pass
-                flight.buffers = []
+                state.saved_buffers = []
                 return {}
-            flight.buffers = [(module, name, buffer.clone()) for module, name, buffer in self._buffers()]
-        self._run(flight, with_graph=training and not recompute)
-        wanted = self._wanted_after(flight.ran) if self.graph.drops_layers else self._wanted
-        messages = self._messages(wanted, flight.values, flight.outlines)
-        if flight.buffers is not None:
-            flight.values = {}
+            state.saved_buffers = self._clone_buffers()
+
+        self._run_model(state, with_grad=is_training and not will_recompute)
+
+        keys_to_send = self._keys_to_send
+        if self.graph.drops_layers:
+            keys_to_send = self._find_keys_to_send(state.computed_units)
+        messages = self._build_messages(keys_to_send, state.activations, state.specs)
+        if will_recompute:
+            state.activations = {}
         return messages
 
-    def backward(self, flight: MicroBatchState, gradients: list[Message]) -> dict[int, Message]:
-        """Add to the weights' gradients. Return the gradients for each earlier segment that sent something."""
-        if flight.buffers is not None:
-            with _swapped_in(flight.buffers):
-                self._run(flight, with_graph=True)
-        roots: list[tuple[Tensor, Tensor | None]] = [] if flight.objective is None else [(flight.objective, None)]
-        roots += [(flight.values[key], each) for message in gradients for key, each in message.tensors.items()]
-        if roots := [root for root in roots if root[0].requires_grad]:
-            torch.autograd.backward([output for output, _ in roots], [gradient for _, gradient in roots])
-        return {
-            source: Message({value: each.grad for value, each in message.tensors.items() if each.grad is not None})
-            for source, message in flight.received.items()
-        }
+    def backward(self, state: MicroBatchState, gradients: list[Message]) -> dict[int, Message]:
+        """Run the backward pass from the loss, or from the `gradients` of the activations that were sent on.
 
-    def infer(self, inputs: dict[str, Any], received: dict[int, Message], start: int) -> tuple[dict[int, Message], Any]:
-        """A pass with no loss, on `inputs` that begin at unit `start`. Return the messages, and the model's output."""
-        if self.model.end <= start:
-            return {target: Message({}, []) for target in self._wanted}, None
-        values = {value: tensor for message in received.values() for value, tensor in message.tensors.items()}
+        This adds to the gradients of the weights. Return the gradients of the received activations, by their sender.
+        """
+        if state.saved_buffers is not None:
+            with _swap_buffers(state.saved_buffers):
+                self._run_model(state, with_grad=True)
+
+        outputs: list[Tensor] = []
+        output_grads: list[Tensor | None] = []
+        if state.objective is not None and state.objective.requires_grad:
+            outputs.append(state.objective)
+            output_grads.append(None)
+        for message in gradients:
+            for key, gradient in message.tensors.items():
+                if state.activations[key].requires_grad:
+                    outputs.append(state.activations[key])
+                    output_grads.append(gradient)
+        if outputs:
+            torch.autograd.backward(outputs, output_grads)
+
+        messages = {}
+        for source, message in state.received.items():
+            input_grads = {key: tensor.grad for key, tensor in message.tensors.items() if tensor.grad is not None}
+            messages[source] = Message(input_grads)
+        return messages
+
+    def infer(
+        self, inputs: dict[str, Any], received: dict[int, Message], first_unit: int
+    ) -> tuple[dict[int, Message], Any]:
+        """Run a forward pass with no loss and no gradients, on `inputs` that make the model begin at `first_unit`.
+
+        Return the messages for later segments, and the model's output, which is None except in the last segment.
+        """
+        if self.model.end <= first_unit:
+            return {target: Message({}, []) for target in self._targets}, None
+        activations: dict[ActivationKey, Tensor] = {}
+        for message in received.values():
+            activations.update(message.tensors)
         with torch.no_grad(), autocast(self.device, self.dtype):
-            output = self.model(inputs, received[self.index - 1].metadata if self.index else [], values, 0, start)
-        made = {
-            target: [each for each in wanted if each in output.activations] for target, wanted in self._wanted.items()
-        }
-        return self._messages(made, output.activations, output.specs), output.result
+            output = self.model(inputs, self._earlier_specs(received), activations, 0, first_unit)
+        keys_to_send = {}
+        for target, keys in self._keys_to_send.items():
+            keys_to_send[target] = [key for key in keys if key in output.activations]
+        return self._build_messages(keys_to_send, output.activations, output.specs), output.result
 
-    def _messages(
-        self, wanted: dict[int, list[ActivationKey]], values: dict[ActivationKey, Tensor], outlines: list[Any]
-    ) -> dict[int, Message]:
-        """Only the next segment needs the outlines."""
-        return {
-            target: Message({key: values[key].detach() for key in keys}, outlines if target == self.index + 1 else None)
-            for target, keys in wanted.items()
-        }
-
-    def _run(self, flight: MicroBatchState, with_graph: bool) -> None:
-        received = {
-            value: tensor.requires_grad_(
-                with_graph and tensor.is_floating_point() and value.unit in self.graph.units_needing_grad
-            )
-            for message in flight.received.values()
-            for value, tensor in message.tensors.items()
-        }
-        outlines = flight.received[self.index - 1].metadata if self.index else []
-        batch = flight.batch.to(self.device)
-        with torch.set_grad_enabled(with_graph), autocast(self.device, self.dtype):
-            output = self.model(batch.inputs, outlines, received, flight.seed)
-            flight.outlines, flight.values, flight.ran = output.specs, output.activations, output.computed_units
+    def _run_model(self, state: MicroBatchState, with_grad: bool) -> None:
+        """Run the segment's units, followed by the loss in the last segment, and store the results in `state`."""
+        received = {}
+        for message in state.received.values():
+            for key, tensor in message.tensors.items():
+                needs_grad = with_grad and tensor.is_floating_point() and key.unit in self.graph.units_needing_grad
+                received[key] = tensor.requires_grad_(needs_grad)
+        micro_batch = state.micro_batch.to(self.device)
+        with torch.set_grad_enabled(with_grad), autocast(self.device, self.dtype):
+            output = self.model(micro_batch.inputs, self._earlier_specs(state.received), received, state.seed)
+            state.specs = output.specs
+            state.activations = output.activations
+            state.computed_units = output.computed_units
             if self.model.is_last:
-                prediction = self.task.prediction(output.result)
-                if any(isinstance(leaf, Ghost) for leaf in leaves(prediction)):
-                    raise SplitError("The model's output uses a tensor that its dry run did not. Move the last cut.")
-                flight.loss, flight.objective, flight.hits, flight.outputs = self.task.loss(
-                    prediction, batch.labels, flight.scale
-                )
+                self._compute_loss(state, output.result, micro_batch.labels)
 
-    def _wanted_after(self, ran: set[int]) -> dict[int, list[ActivationKey]]:
-        return {
-            target: sorted(value for value in self.graph.inputs(later.first, later.end, ran) if value.unit in ran)
-            for target, later in self._targets.items()
-        }
+    def _compute_loss(self, state: MicroBatchState, model_output: Any, labels: dict[Any, Tensor]) -> None:
+        """Take the task's loss of the model's output, and store it in `state`."""
+        prediction = self.task.prediction(model_output)
+        if any(isinstance(leaf, Ghost) for leaf in leaves(prediction)):
+            raise SplitError("The model's output uses a tensor that its dry run did not. Move the last cut.")
+        result = self.task.loss(prediction, labels, state.loss_weight)
+        state.loss = result.total
+        state.objective = result.objective
+        state.correct = result.correct
+        state.outputs = result.outputs
 
-    def _buffers(self) -> Buffers:
-        return [(module, *named) for module in self._modules for named in module.named_buffers(recurse=False)]
+    def _earlier_specs(self, received: dict[int, Message]) -> list[Any]:
+        """Return the output specs of all units before this segment, which come with the previous one's message."""
+        if self.index == 0:
+            return []
+        return received[self.index - 1].metadata
+
+    def _find_keys_to_send(self, computed_units: set[int]) -> dict[int, list[ActivationKey]]:
+        """Return, for each later segment, the outputs of `computed_units` that it reads."""
+        keys_to_send = {}
+        for target, segment in self._targets.items():
+            inputs = self.graph.inputs(segment.first, segment.end, computed_units)
+            keys_to_send[target] = sorted(key for key in inputs if key.unit in computed_units)
+        return keys_to_send
+
+    def _build_messages(
+        self, keys_to_send: dict[int, list[ActivationKey]], activations: dict[ActivationKey, Tensor], specs: list[Any]
+    ) -> dict[int, Message]:
+        """Return a message of detached activations for each later segment. Only the next one needs the specs."""
+        messages = {}
+        for target, keys in keys_to_send.items():
+            tensors = {key: activations[key].detach() for key in keys}
+            messages[target] = Message(tensors, specs if target == self.index + 1 else None)
+        return messages
+
+    def _clone_buffers(self) -> _Buffers:
+        buffers = []
+        for module in self._modules:
+            for name, buffer in module.named_buffers(recurse=False):
+                buffers.append((module, name, buffer.clone()))
+        return buffers
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    return nullcontext() if dtype is torch.float32 else torch.autocast(device.type, dtype, cache_enabled=False)
+    """Return a context that autocasts to `dtype`, and does nothing for float32."""
+    if dtype is torch.float32:
+        return nullcontext()
+    return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
 @contextmanager
-def _swapped_in(buffers: Buffers) -> Iterator[None]:
-    """A repeated pass works on copies, so that it never updates a buffer twice."""
-    current = [(module, name, getattr(module, name)) for module, name, _ in buffers]
+def _swap_buffers(copies: _Buffers) -> Iterator[None]:
+    """Put `copies` in place of the modules' buffers, so that a repeated forward pass never updates a buffer twice."""
+    originals = [(module, name, getattr(module, name)) for module, name, _ in copies]
     try:
-        for module, name, buffer in buffers:
+        for module, name, buffer in copies:
             setattr(module, name, buffer)
         yield
     finally:
-        for module, name, buffer in current:
+        for module, name, buffer in originals:
             setattr(module, name, buffer)

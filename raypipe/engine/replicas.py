@@ -1,6 +1,7 @@
-"""Summing a stage's gradients over the replicas, in buckets that travel while the next ones are computed."""
+"""Data parallelism: all-reducing a stage's gradients over the replicas of the pipeline."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -10,59 +11,84 @@ from raypipe.transports.base import PendingTransfer, StageCoroutine, wait_for
 from raypipe.transports.replica_groups import ReplicaGroup
 
 BUCKET_BYTES = 25 << 20
+"""The max size of a bucket of several gradients. It is also the default of `DistributedDataParallel`."""
 
 
 class ReplicaReducer:
+    """Sums the gradients of `parameters` over the replicas, in buckets that travel while the next are computed."""
+
     def __init__(
-        self, team: ReplicaGroup, replica: int, parameters: Iterable[Tensor], backlog: WeightGradQueue
+        self, group: ReplicaGroup, replica: int, parameters: Iterable[Tensor], grad_queue: WeightGradQueue
     ) -> None:
-        self._team, self._replica, self._backlog = team, replica, backlog
-        self._buckets = _buckets(list(parameters))
+        self._group = group
+        self._replica = replica
+        self._grad_queue = grad_queue
+        self._buckets = _split_into_buckets(list(parameters))
         self._pending: list[PendingTransfer] = []
-        self._used = torch.zeros(0)
+        self._grad_counts = torch.zeros(0)
+        """For each parameter, the number of replicas on which it has a gradient. It is never on the device."""
 
-    def of(self, parameters: Iterable[Tensor]) -> "ReplicaReducer":
-        """The same team, for some of the parameters."""
-        return ReplicaReducer(self._team, self._replica, parameters, self._backlog)
+    def for_parameters(self, parameters: Iterable[Tensor]) -> "ReplicaReducer":
+        """Return a reducer over the same replicas for only these parameters."""
+        return ReplicaReducer(self._group, self._replica, parameters, self._grad_queue)
 
-    def share(self, loss: Tensor) -> None:
-        """Start to replace the gradients and `loss` by their sums. Each bucket finishes its backlog first."""
-        used = [True]
+    def start_all_reduce(self, loss: Tensor) -> None:
+        """Start to replace the gradients and `loss` by their sums over the replicas, in place.
+
+        Each bucket's queued weight gradients are computed just before it leaves.
+        """
+        has_grad = [True]  # a placeholder, so that a stage with nothing to train sends no empty tensor
         for bucket in self._buckets:
-            self._backlog.flush_weights(bucket)
-            used += [each.grad is not None for each in bucket]
-            parts = [each.new_zeros(each.numel()) if each.grad is None else each.grad.reshape(-1) for each in bucket]
-            flat = torch.cat(parts) if len(parts) > 1 else parts[0]
-            for each, part in zip(bucket, flat.split([len(part) for part in parts]), strict=True):
-                each.grad = part.view(each.shape)
-            self._pending.append(self._team.all_reduce(flat))
-        self._used = torch.tensor(used, dtype=torch.float32)
-        self._pending += [self._team.all_reduce(self._used), self._team.all_reduce(loss.view(1))]
+            self._grad_queue.flush_weights(bucket)
+            has_grad.extend(parameter.grad is not None for parameter in bucket)
+            self._pending.append(self._group.all_reduce(_flatten_grads(bucket)))
+        self._grad_counts = torch.tensor(has_grad, dtype=torch.float32)
+        self._pending.append(self._group.all_reduce(self._grad_counts))
+        self._pending.append(self._group.all_reduce(loss.view(1)))
 
-    def gather(self) -> StageCoroutine:
+    def wait_for_all_reduce(self) -> StageCoroutine:
+        """Wait for the sums. A weight that no replica used is left with no gradient, as in one process."""
         while self._pending:
             yield from wait_for(self._pending.pop(0))
-        # A weight that no replica used gets no update, as in one process. The flags never were on the device.
-        for parameter, used in zip((p for each in self._buckets for p in each), self._used.tolist()[1:], strict=True):
-            if not used:
+        grad_counts = self._grad_counts.tolist()[1:]
+        for parameter, count in zip(chain.from_iterable(self._buckets), grad_counts, strict=True):
+            if not count:
                 parameter.grad = None
 
     def align(self, buffers: Iterable[Tensor]) -> StageCoroutine:
-        """Give every replica the first one's buffers, which are those that get saved."""
-        for buffer in dict.fromkeys(each for each in buffers if each.is_floating_point() and each.numel()):
-            first = buffer.flatten().clone() if self._replica == 0 else buffer.new_zeros(buffer.numel())
-            yield from wait_for(self._team.all_reduce(first))
-            buffer.copy_(first.view(buffer.shape))
+        """Give every replica the floating-point buffers of the first, which are those that get saved."""
+        for buffer in dict.fromkeys(buffers):
+            if not buffer.is_floating_point() or not buffer.numel():
+                continue
+            # The others add zeros, which makes the all-reduce a broadcast.
+            values = buffer.flatten().clone() if self._replica == 0 else buffer.new_zeros(buffer.numel())
+            yield from wait_for(self._group.all_reduce(values))
+            buffer.copy_(values.view(buffer.shape))
 
 
-def _buckets(parameters: list[Tensor]) -> list[list[Tensor]]:
-    """A large weight travels alone, and so without a copy."""
+def _split_into_buckets(parameters: list[Tensor]) -> list[list[Tensor]]:
+    """Group the parameters by dtype and size, last first. A large weight travels alone, and so without a copy."""
     buckets: list[list[Tensor]] = []
-    room = 0
+    free_bytes = 0
     for parameter in reversed(parameters):
-        if not buckets or parameter.nbytes > room or parameter.dtype is not buckets[-1][0].dtype:
+        if not buckets or parameter.nbytes > free_bytes or parameter.dtype is not buckets[-1][0].dtype:
             buckets.append([])
-            room = BUCKET_BYTES
+            free_bytes = BUCKET_BYTES
         buckets[-1].append(parameter)
-        room -= parameter.nbytes
+        free_bytes -= parameter.nbytes
     return buckets
+
+
+def _flatten_grads(bucket: list[Tensor]) -> Tensor:
+    """Return a bucket's gradients as one flat tensor, and make each `.grad` a view of it. A missing one is zeros."""
+    gradients = []
+    for parameter in bucket:
+        if parameter.grad is None:
+            gradients.append(parameter.new_zeros(parameter.numel()))
+        else:
+            gradients.append(parameter.grad.reshape(-1))
+    flat = torch.cat(gradients) if len(gradients) > 1 else gradients[0]
+    views = flat.split([len(gradient) for gradient in gradients])
+    for parameter, view in zip(bucket, views, strict=True):
+        parameter.grad = view.view(parameter.shape)
+    return flat

@@ -1,4 +1,4 @@
-"""Timing steps and carrying their numbers to the host, without making the stage wait for its device."""
+"""Timing steps and carrying their statistics to the host, without making the stage wait for its device."""
 
 import time
 from collections import deque
@@ -13,21 +13,32 @@ from raypipe.engine.memory import peak_memory
 from raypipe.results.tables import ACTIVITIES, Span, StageReport
 from raypipe.schedules.program import Instruction, Op
 
-_ACTIVITY = {Op.FORWARD: "forward", Op.BACKWARD: "backward", Op.WEIGHT_GRADS: "backward"}
+_ACTIVITY_OF_OP = {Op.FORWARD: "forward", Op.BACKWARD: "backward", Op.WEIGHT_GRADS: "backward"}
+"""The activity under which an instruction's time is reported. All other instructions count as "update"."""
+
+_Event = Any
+"""A `torch.cuda.Event` or a `_HostEvent`."""
+_Timing = tuple[Instruction, _Event, _Event]
+"""An instruction, with the events at its start and its end."""
 
 
 class StepStats(NamedTuple):
-    """A stage's numbers of one step, still on its device."""
+    """One stage's statistics of one step. The tensors are float scalars that are still on its device."""
 
     loss: Tensor
-    norm: Tensor
-    loss_scale: Tensor | None
+    """The loss, summed over the step's labels. Zero on a stage that computes no loss."""
+    grad_norm: Tensor
+    """The norm of this stage's gradients."""
+    loss_scale: Tensor | None = None
+    """The loss scale of fp16."""
     gap: Tensor | None = None
+    """The mean distance from a forward pass's weights to the current ones at its backward pass, if it is measured."""
     staleness: float = 0.0
+    """The mean number of optimizer steps by which a forward pass's weights were out of date."""
 
 
 class _HostEvent:
-    """On a CPU, what `torch.cuda.Event` is on a GPU."""
+    """A point in time on a CPU, with the interface of `torch.cuda.Event`."""
 
     def __init__(self) -> None:
         self.time = time.perf_counter()
@@ -42,82 +53,124 @@ class _HostEvent:
         return (later.time - self.time) * 1000
 
 
-class _Step(NamedTuple):
+class _RecordedStep(NamedTuple):
+    """A step that the stage has issued, and that its device may not have finished yet."""
+
     number: int
-    values: Tensor
+    scalars: Tensor
+    """The loss, gradient norm, loss scale, gap and number of correct predictions. Valid once `end` has passed."""
     has_gap: bool
     staleness: float
-    previous: Any
-    end: Any
-    busy: list[tuple[Instruction, Any, Any]]
+    start: _Event
+    end: _Event
+    timings: list[_Timing]
     peak_memory: int
 
 
 class StepMeter:
-    """The stage's thread records; another thread collects what the device has finished."""
+    """Records steps on the stage's thread, for another thread to collect once the device has finished them.
 
-    def __init__(self, worker: int, device: torch.device, traced_steps: int) -> None:
-        self._worker, self._device, self._traced_steps = worker, device, traced_steps
-        self._steps: deque[_Step] = deque()
-        self._elapsed = 0.0
+    The reports of the first `steps_to_trace` steps also list every instruction with its time.
+    """
+
+    def __init__(self, worker: int, device: torch.device, steps_to_trace: int) -> None:
+        self._worker = worker
+        self._device = device
+        self._steps_to_trace = steps_to_trace
+        self._recorded_steps: deque[_RecordedStep] = deque()
         self.start()
 
     def start(self) -> None:
         """Begin a stretch of steps. All earlier reports must have been collected."""
-        self._previous, self._elapsed = self._event(), 0.0
-        self._began = time.time()
-        self._busy: list[tuple[Instruction, Any, Any]] = []
+        self._step_start = self._record_event()
+        self._stretch_start_time = time.time()
+        self._collected_seconds = 0.0
+        self._timings: list[_Timing] = []
 
     @contextmanager
-    def busy(self, instruction: Instruction, timed: bool) -> Iterator[None]:
-        start = self._event() if timed else None
+    def measure(self, instruction: Instruction, enabled: bool) -> Iterator[None]:
+        """Time the enclosed work as `instruction`, if `enabled`."""
+        if not enabled:
+            yield
+            return
+        start = self._record_event()
         yield
-        if timed:
-            self._busy.append((instruction, start, self._event()))
+        self._timings.append((instruction, start, self._record_event()))
 
-    def end_step(self, number: int, figures: StepStats, hits: Tensor | None) -> None:
-        filled = [torch.ones_like(figures.loss) if each is None else each for each in figures[:4]]
-        filled.append(torch.zeros_like(figures.loss) if hits is None else hits.to(figures.loss.dtype))
-        values, end = torch.stack(filled).to("cpu", non_blocking=True), self._event()
-        facts = figures.gap is not None, figures.staleness, self._previous, end, self._busy, peak_memory(self._device)
-        self._steps.append(_Step(number, values, *facts))
-        self._previous, self._busy = end, []
+    def end_step(self, number: int, stats: StepStats, correct: Tensor | None) -> None:
+        """Record the end of a step, and start to copy its statistics to the host."""
+        loss_scale = torch.ones_like(stats.loss) if stats.loss_scale is None else stats.loss_scale
+        gap = torch.ones_like(stats.loss) if stats.gap is None else stats.gap
+        correct = torch.zeros_like(stats.loss) if correct is None else correct.to(stats.loss.dtype)
+        scalars = torch.stack([stats.loss, stats.grad_norm, loss_scale, gap, correct]).to("cpu", non_blocking=True)
+        end = self._record_event()  # after the copy, so that the scalars have arrived once this event has passed
+        step = _RecordedStep(
+            number=number,
+            scalars=scalars,
+            has_gap=stats.gap is not None,
+            staleness=stats.staleness,
+            start=self._step_start,
+            end=end,
+            timings=self._timings,
+            peak_memory=peak_memory(self._device),
+        )
+        self._recorded_steps.append(step)
+        self._step_start = end
+        self._timings = []
 
     def finish(self) -> None:
         """Wait until every recorded step can be collected."""
-        self._previous.synchronize()
+        self._step_start.synchronize()
 
     def collect(self) -> list[StageReport]:
+        """Return a report for each step that the device has finished since the last call."""
         reports = []
-        while self._steps and self._steps[0].end.query():
-            step = self._steps.popleft()
-            seconds = step.previous.elapsed_time(step.end) / 1000
-            shares = dict.fromkeys(ACTIVITIES, 0.0)
-            for instruction, start, end in step.busy:
-                shares[_ACTIVITY.get(instruction.op, "update")] += start.elapsed_time(end) / 1000 / seconds
-            spans = self._spans(step) if self._traced_steps > 0 else []
-            self._traced_steps -= 1
-            self._elapsed += seconds
-            loss, norm, scale, gap, hits = step.values.tolist()
-            numbers = loss, norm, scale, gap if step.has_gap else None, step.staleness
-            times = self._elapsed, max(0.0, 1 - sum(shares.values())), shares
-            reports.append(StageReport(step.number, self._worker, *numbers, *times, step.peak_memory, spans, int(hits)))
+        while self._recorded_steps and self._recorded_steps[0].end.query():
+            reports.append(self._build_report(self._recorded_steps.popleft()))
         return reports
 
-    def _event(self) -> Any:
+    def _build_report(self, step: _RecordedStep) -> StageReport:
+        step_seconds = _seconds_between(step.start, step.end)
+        time_shares = dict.fromkeys(ACTIVITIES, 0.0)
+        for instruction, start, end in step.timings:
+            activity = _ACTIVITY_OF_OP.get(instruction.op, "update")
+            time_shares[activity] += _seconds_between(start, end) / step_seconds
+        spans = self._build_spans(step) if self._steps_to_trace > 0 else []
+        self._steps_to_trace -= 1
+        self._collected_seconds += step_seconds
+
+        loss, grad_norm, loss_scale, gap, correct = step.scalars.tolist()
+        return StageReport(
+            step=step.number,
+            worker=self._worker,
+            loss=loss,
+            norm=grad_norm,
+            loss_scale=loss_scale,
+            gap=gap if step.has_gap else None,
+            staleness=step.staleness,
+            elapsed=self._collected_seconds,
+            idle=max(0.0, 1 - sum(time_shares.values())),
+            shares=time_shares,
+            peak_memory=step.peak_memory,
+            spans=spans,
+            correct=int(correct),
+        )
+
+    def _build_spans(self, step: _RecordedStep) -> list[Span]:
+        """Return the wall-clock time of each instruction of the step that is being collected."""
+        step_start_time = self._stretch_start_time + self._collected_seconds
+        spans = []
+        for instruction, start, end in step.timings:
+            start_time = step_start_time + _seconds_between(step.start, start)
+            seconds = _seconds_between(start, end)
+            spans.append(Span(instruction.op, instruction.segment, instruction.micro, start_time, seconds))
+        return spans
+
+    def _record_event(self) -> _Event:
         if self._device.type == "cpu":
             return _HostEvent()
         return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
 
-    def _spans(self, step: _Step) -> list[Span]:
-        origin = self._began + self._elapsed
-        return [
-            Span(
-                each.op,
-                each.segment,
-                each.micro,
-                origin + step.previous.elapsed_time(start) / 1000,
-                start.elapsed_time(end) / 1000,
-            )
-            for each, start, end in step.busy
-        ]
+
+def _seconds_between(start: _Event, end: _Event) -> float:
+    return start.elapsed_time(end) / 1000

@@ -1,4 +1,4 @@
-"""What an algorithm is to the worker: it decides which weights a pass sees, and what becomes of the gradients."""
+"""The interface between the executor and a training algorithm."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,35 +12,44 @@ from raypipe.engine.step_meter import StepStats
 from raypipe.schedules.program import Instruction, Op
 from raypipe.transports.base import Message, StageCoroutine
 
-Action = Callable[[Instruction, Batch, list[Message]], list[Message]]
-"""From the parcels that an instruction takes to those that it gives."""
+InstructionHandler = Callable[[Instruction, Batch, list[Message]], list[Message]]
+"""Executes an instruction. It takes a message for each of the instruction's inputs, and returns one for each output."""
 
 
 class Updater(Protocol):
-    actions: dict[Op, Action]
-    """For the instructions that end a step."""
+    """Decides which weights a training pass sees, and turns the gradients into optimizer steps.
 
-    def forward(self, instruction: Instruction, batch: Batch, flight: MicroBatchState) -> AbstractContextManager[None]:
-        """Encloses a forward pass in training. It may change how `flight` is to be run."""
+    `SynchronousUpdater` and `AsynchronousUpdater` implement it. The methods are listed in the order of their calls.
+    """
 
-    def backward(self, instruction: Instruction, flight: MicroBatchState) -> AbstractContextManager[None]: ...
-
-    def finish(self, instruction: Instruction, batch: Batch) -> None:
-        """A split backward pass has got its weight gradients."""
-
-    def gather(self, instruction: Instruction) -> StageCoroutine:
-        """Wait for the sums over the replicas."""
-
-    def figures(self, instruction: Instruction) -> StepStats | None:
-        """After a STEP instruction: the step's numbers, if this stage has now finished it."""
+    handlers: dict[Op, InstructionHandler]
+    """The handlers of the instructions that end a step, `Op.STEP` among them."""
 
     def begin(self) -> None:
-        """The pipeline is about to fill."""
+        """Prepare for a stretch of steps. The pipeline is empty."""
+
+    def forward_context(
+        self, instruction: Instruction, batch: Batch, state: MicroBatchState
+    ) -> AbstractContextManager[None]:
+        """Return the context in which a forward pass runs. It may change how `state` says the pass is to be run."""
+
+    def backward_context(self, instruction: Instruction, state: MicroBatchState) -> AbstractContextManager[None]:
+        """Return the context in which a backward pass runs. On exit it adds the micro-batch's loss to the step's."""
+
+    def after_weight_grads(self, instruction: Instruction, batch: Batch) -> None:
+        """Take the weight gradients of a micro-batch whose split backward pass is now complete."""
+
+    def wait_for_all_reduce(self, instruction: Instruction) -> StageCoroutine:
+        """Wait until the step's gradients have been summed over the replicas."""
+
+    def pop_step_stats(self, instruction: Instruction) -> StepStats | None:
+        """Return the statistics of the step that `instruction` ended, or None if this stage has more of it to do."""
 
     def drain(self) -> None:
-        """The pipeline is empty."""
+        """Free what only a running stretch needs. The pipeline is empty again."""
 
     def state(self) -> dict[str, dict[str, Tensor]]:
-        """All that a checkpoint needs besides the weights, by parameter name."""
+        """Return all that a checkpoint needs besides the weights, such as optimizer state, by parameter name."""
 
-    def restore(self, name: str, state: dict[str, Tensor]) -> None: ...
+    def restore(self, name: str, state: dict[str, Tensor]) -> None:
+        """Load the saved state of the parameter `name`."""

@@ -1,7 +1,10 @@
-"""Versions of the weights, and lending one to a pass.
+"""Several versions of the same weights, for asynchronous training.
 
-No pass runs on the optimizer's own parameters. It runs on stand-ins that share the memory of a version. A step changes
-the current version in place, unless a micro-batch still needs it: then the optimizer moves on to a copy.
+No pass runs on the optimizer's own parameters. It runs on a `WeightVersion`: fresh `nn.Parameter` objects that share
+the memory of one version of the weights, and are put into the model for the duration of the pass.
+
+Versions are copied on write. An optimizer step changes the current weights in place, unless a micro-batch in flight
+still needs them. In that case the optimizer moves on to a copy, and the old version lives until its last backward pass.
 """
 
 from collections.abc import Hashable, Iterator
@@ -15,85 +18,105 @@ from raypipe.ops.weight_grads import WeightGradQueue
 from raypipe.optim.norm import squared_distance
 from raypipe.partition.graph import WeightSpec
 
-Tensors = dict[str, Tensor]
-"""By parameter name."""
+NamedTensors = dict[str, Tensor]
+"""Weights or gradients, by parameter name."""
 
 
 class ParamGroup:
-    """The trained weights that the same segments use. They follow the first of those."""
+    """The trained weights that are used by the same `segments`, with their versions and their gradients.
 
-    def __init__(self, model: nn.Module, weights: dict[str, WeightSpec], users: tuple[int, ...]) -> None:
-        self.users = users
-        self.parameters: Tensors = {name: model.get_parameter(name) for name in weights}
-        self.places = [
-            (model.get_submodule(path), leaf, name)
-            for name, weight in weights.items()
-            for path, _, leaf in (alias.rpartition(".") for alias in weight.names)
-        ]
-        self.current: Tensors = {}
-        self.used: dict[int, Tensors] = {}
-        """By slot: the weights of its forward pass, for as long as something needs them."""
-        self.spare: dict[Hashable, Tensors] = {}
-        """By source: weights that forward passes have yet to use."""
-        self.sums: dict[int, Tensors] = {}
-        """By step: its gradients so far."""
-        self.apart: dict[int, Tensors] = {}
-        """By slot: gradients that may not join their step's yet."""
-        self._gaps: dict[Hashable, Tensor] = {}
+    Only tied weights are used by more than one segment. The first of the segments owns the group: its depth decides
+    how stale the weights are, and it steps them.
+    """
 
-    def begin(self) -> None:
-        """Outside training, a module may have moved its weights to other memory."""
-        self.current = {name: each.data for name, each in self.parameters.items()}
+    def __init__(self, model: nn.Module, specs: dict[str, WeightSpec], segments: tuple[int, ...]) -> None:
+        self.segments = segments
+        self.owner = segments[0]
+        self.is_tied = len(segments) > 1
+        self.parameters: NamedTensors = {name: model.get_parameter(name) for name in specs}
+        """The optimizer's own parameters."""
+        self.locations: list[tuple[nn.Module, str, str]] = []
+        """Every place where the model holds one of them, as (module, attribute, parameter name)."""
+        for name, spec in specs.items():
+            for alias in spec.names:
+                module_path, _, attribute = alias.rpartition(".")
+                self.locations.append((model.get_submodule(module_path), attribute, name))
 
-    def squared_gap(self, source: Hashable, version: Tensors) -> Tensor:
-        """Between the current weights and `version`, which is the same for all slots of one `source`."""
-        if source not in self._gaps:
-            self._gaps[source] = squared_distance(list(self.current.values()), [version[name] for name in self.current])
-        return self._gaps[source]
+        self.current_weights: NamedTensors = {}
+        """The newest version, which shares its memory with `parameters`."""
+        self.stashed_weights: dict[int, NamedTensors] = {}
+        """The weights that each slot's forward pass used, for as long as something needs them."""
+        self.upcoming_weights: dict[Hashable, NamedTensors] = {}
+        """Predicted or delayed weights that forward passes have yet to use, by the algorithm's `weights_key`."""
+        self.step_grads: dict[int, NamedTensors] = {}
+        """The gradients that each step has accumulated so far."""
+        self.slot_grads: dict[int, NamedTensors] = {}
+        """The gradients of single slots that may not be added to those of their step yet."""
+        self._squared_gaps: dict[Hashable, Tensor] = {}
 
-    def make_way(self, copy: bool) -> Tensors:
-        """Before a step. Return the version that is ending, which keeps its values if it is in use or with `copy`."""
-        old = self.current
-        self._gaps.clear()
-        if copy or any(each is old for each in self.used.values()):
-            self.current = {name: each.clone() for name, each in old.items()}
+    def refresh_current_weights(self) -> None:
+        """Take the parameters' memory as the current version. Outside training, a module may have replaced it."""
+        self.current_weights = {name: parameter.data for name, parameter in self.parameters.items()}
+
+    def compute_squared_gap(self, weights_key: Hashable, weights: NamedTensors) -> Tensor:
+        """Return the squared distance from `weights` to the current ones. It is cached by key until the next step."""
+        if weights_key not in self._squared_gaps:
+            current = list(self.current_weights.values())
+            other = [weights[name] for name in self.current_weights]
+            self._squared_gaps[weights_key] = squared_distance(current, other)
+        return self._squared_gaps[weights_key]
+
+    def prepare_for_step(self, keep_old_weights: bool) -> NamedTensors:
+        """Make it safe for the optimizer to write to the parameters, and return the version that is ending.
+
+        That version keeps its values if it is stashed, or with `keep_old_weights`. Otherwise the step overwrites it.
+        """
+        old_weights = self.current_weights
+        self._squared_gaps.clear()
+        if keep_old_weights or any(stashed is old_weights for stashed in self.stashed_weights.values()):
+            self.current_weights = {name: weight.clone() for name, weight in old_weights.items()}
             for name, parameter in self.parameters.items():
-                parameter.data = self.current[name]
-        return old
+                parameter.data = self.current_weights[name]
+        return old_weights
 
 
 class WeightVersion:
-    """Stand-ins for the weights of a bundle, with the values of one version."""
+    """One version of a group's weights, as parameters on which one micro-batch runs through one segment."""
 
-    def __init__(self, bundle: ParamGroup, version: Tensors, backlog: WeightGradQueue) -> None:
-        self.bundle, self._version = bundle, version
-        self._stand_ins = {name: nn.Parameter(each.data) for name, each in version.items()}
-        self._sum: Tensors = {}
-        for each in self._stand_ins.values():
-            backlog.keep_order(each)
+    def __init__(self, group: ParamGroup, weights: NamedTensors, grad_queue: WeightGradQueue) -> None:
+        self.group = group
+        self._weights = weights
+        self._parameters = {name: nn.Parameter(weight.data) for name, weight in weights.items()}
+        self._accumulator: NamedTensors = {}
+        for parameter in self._parameters.values():
+            grad_queue.keep_order(parameter)
 
     @contextmanager
-    def in_model(self) -> Iterator[None]:
+    def swap_into_model(self) -> Iterator[None]:
+        """Put these parameters in place of the optimizer's, for the duration of a pass."""
         try:
-            for module, leaf, name in self.bundle.places:
-                module._parameters[leaf] = self._stand_ins[name]
+            for module, attribute, name in self.group.locations:
+                module._parameters[attribute] = self._parameters[name]
             yield
         finally:
-            for module, leaf, name in self.bundle.places:
-                module._parameters[leaf] = self.bundle.parameters[name]  # type: ignore[assignment]
+            for module, attribute, name in self.group.locations:
+                module._parameters[attribute] = self.group.parameters[name]  # type: ignore[assignment]
 
-    def add_to(self, total: Tensors) -> None:
-        """Until `close`, gradients go straight into `total`."""
-        if total is not self._sum:
-            self._sum = total
-            for name, gradient in total.items():
-                self._stand_ins[name].grad = gradient
+    def accumulate_grads_into(self, accumulator: NamedTensors) -> None:
+        """Add this version's gradients in place to those in `accumulator`, from now until `close`."""
+        if accumulator is not self._accumulator:
+            self._accumulator = accumulator
+            for name, gradient in accumulator.items():
+                self._parameters[name].grad = gradient
 
     def close(self) -> None:
-        for name, each in self._stand_ins.items():
-            if each.data_ptr() != self._version[name].data_ptr() and not torch.equal(each, self._version[name]):
+        """Leave all gradients in the accumulator, and check that the model has not replaced a weight's values."""
+        for name, parameter in self._parameters.items():
+            weight = self._weights[name]
+            if parameter.data_ptr() != weight.data_ptr() and not torch.equal(parameter, weight):
                 raise SplitError(
                     f"The model replaces the values of {name} as it runs, and so has no versions. Use alg=sync."
                 )
-            if each.grad is not None:
-                self._sum[name], each.grad = each.grad, None
+            if parameter.grad is not None:
+                self._accumulator[name] = parameter.grad
+                parameter.grad = None

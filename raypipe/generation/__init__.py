@@ -1,1 +1,5 @@
-"""Decoding through the pipeline: greedy and beam search."""
+"""Generating text through the pipeline, by greedy or beam search, with no stage holding the whole model.
+
+Start with `decoding`, which schedules the passes and their messages. `segment_decoder` runs one segment with its own
+key-value cache, and `search` chooses the next tokens with the `generate` of transformers.
+"""

@@ -1,15 +1,27 @@
-"""One stage's part in generating, with a micro-batch in flight for each segment.
+"""One stage's part in generating text.
 
-Time goes in beats. Segment s handles tick t at beat t + s, and tick t belongs to lane t mod S. The last segment holds
-the searches: its order for a lane reaches the first segment just as that lane's turn comes again, and then travels
-with the activations. An order of None closes the lane. Each beat ends with its transfers, in the same sequence on every
-stage, so no cycle of waits can form.
+A token can't be started before the previous one has left the last segment. To keep all S segments busy, S micro-batches
+are decoded at once, each in a stream of its own. Pass p computes one token for stream p mod S, and segment s runs that
+pass in clock cycle p + s. With three segments, and so three streams A, B and C:
+
+    cycle        0    1    2    3    4    5
+    segment 0    A0   B1   C2   A3   B4   C5
+    segment 1         A0   B1   C2   A3   B4
+    segment 2              A0   B1   C2   A3
+
+The last segment holds the searches. It turns the logits of A0 into a `DecodeRequest` with the next tokens, and sends it
+back to segment 0, where it arrives just in time for A3. From there the request travels along with the activations. When
+a micro-batch is finished, its stream starts the next one. When none is left, a request of None closes the stream.
+
+Passes -S to -1 exist only in the last segment. They compute nothing, and send the first request of each stream.
+
+Cycles only fix the order of the work: no stage waits for anything but its messages. Each cycle ends with its transfers,
+in the same order on every stage, so the stages can't deadlock.
 """
 
+import itertools
 import math
-from dataclasses import dataclass
-from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -17,121 +29,195 @@ from torch import Tensor
 from raypipe.data.rows import Array, ExampleTable
 from raypipe.engine.executor import ProgramExecutor
 from raypipe.engine.job import Job
-from raypipe.generation.search import TokenSearch, search_settings
+from raypipe.generation.search import TokenSearch, build_generation_config
 from raypipe.generation.segment_decoder import DecodeRequest, SegmentDecoder
 from raypipe.schedules.plan import Plan
 from raypipe.transports.base import Message, PendingTransfer, StageCoroutine, wait_for
 
-Edge = tuple[int, int]
-"""From one segment to another."""
+
+class _SegmentLink(NamedTuple):
+    """A route for messages from one segment to another."""
+
+    source: int
+    target: int
 
 
-def generation_links(plan: Plan) -> set[tuple[int, int]]:
-    pairs = {(plan.placement[source], plan.placement[target]) for source, target in _edges(plan)}
-    return {(sender, receiver) for sender, receiver in pairs if sender != receiver}
-
-
-def _edges(plan: Plan) -> list[Edge]:
-    onward = [(source, target) for target, segment in enumerate(plan.segments) for source in segment.sources]
-    return [*onward, (len(plan.segments) - 1, 0)]
-
-
-@dataclass
 class PipelinedDecoder:
-    job: Job
-    plan: Plan
-    worker: ProgramExecutor
-    rows: ExampleTable
-    groups: list[Array]
-    with_cache: bool
+    """Generates from the prompts of `examples`. Every stage of a replica runs one of these at the same time.
 
-    def __post_init__(self) -> None:
-        self._size = len(self.plan.segments)
-        self._closed_at: dict[int, int] = {}
-        self._lanes: dict[tuple[int, int], SegmentDecoder] = {}
+    `groups` holds the row indices of each micro-batch. Without `with_cache`, every pass reads the whole sequence again.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        executor: ProgramExecutor,
+        examples: ExampleTable,
+        groups: list[Array],
+        with_cache: bool,
+    ) -> None:
+        self._job = job
+        self._plan = plan
+        self._executor = executor
+        self._examples = examples
+        self._with_cache = with_cache
+        self._stream_count = len(plan.segments)
+        self._last_segment = len(plan.segments) - 1
+        self._model = next(iter(executor.runners.values())).model.dispatcher.model
+        self._max_target_length = job.config.data.max_target_length or int(examples.target_counts.max())
+
+        self._micro_batches: list[Array] = []
+        for group in groups:
+            self._micro_batches.extend(self._split_by_max_new_tokens(group))
+        self._unstarted = iter(range(len(self._micro_batches)))
+        self._last_rows = {int(group[-1]) for group in groups}
+        """The last row of each group. The progress bar counts groups, however they were split."""
+
+        self._decoders: dict[tuple[int, int], SegmentDecoder] = {}
+        """The decoder of each (segment, stream)."""
         self._searches: dict[int, tuple[int, TokenSearch]] = {}
-        self._model = next(iter(self.worker.passes.values())).model.dispatcher.model
-        self._longest = self.job.config.data.max_target_length or int(self.rows.target_counts.max())
-        self._last_rows = {int(each[-1]) for each in self.groups}
-        self.groups = [part for group in self.groups for part in self._by_room(group)]
-        self._unstarted = iter(range(len(self.groups)))
-        self._mail: dict[tuple[Edge, int], Message | PendingTransfer] = {}
-        """By the sender's tick."""
+        """The index of each stream's micro-batch, and its search. Only the last segment's stage has any."""
+        self._closing_passes: dict[int, int] = {}
+        """For each closed stream, the pass that carried its request of None."""
+        self._messages: dict[tuple[_SegmentLink, int], Message | PendingTransfer] = {}
+        """The messages that wait to be sent or used, by their link and the pass that produced them."""
         self._generated: dict[int, Array] = {}
 
     def run(self) -> StageCoroutine:
-        edges = _edges(self.plan)
-        for beat in count(-1):
-            for segment in self.worker.passes:
-                yield from self._handle(segment, beat - segment)
-            for edge in edges:
-                self._transfer(edge, beat - edge[0])
-            if len(self._closed_at) == self._size and beat >= max(self._closed_at.values()) + self._size:
+        """Generate for all micro-batches, and return the new tokens by row index. Only the last segment has any."""
+        links = _find_segment_links(self._plan)
+        for cycle in itertools.count(-1):
+            for segment in self._executor.runners:
+                yield from self._run_pass(segment, cycle - segment)
+            for link in links:
+                self._start_transfer(link, cycle - link.source)
+            all_closed = len(self._closing_passes) == self._stream_count
+            if all_closed and cycle >= max(self._closing_passes.values()) + self._stream_count:
                 break
-        yield from self.worker.outbox.finish()
+        yield from self._executor.outbox.finish()
         return self._generated
 
-    def _handle(self, segment: int, tick: int) -> StageCoroutine:
-        lane, last, logits = tick % self._size, self._size - 1, None
-        if tick > self._closed_at.get(lane, math.inf) or (tick < 0 and segment != last):
+    def _run_pass(self, segment: int, pass_index: int) -> StageCoroutine:
+        """Run one pass through one segment. In the last segment, also issue the stream's next request."""
+        if pass_index > self._closing_pass(pass_index):
             return
-        if tick >= 0:
-            order, received = yield from self._arrivals(segment, tick)
-            if order is None:
-                self._closed_at[lane] = tick
-                self._lanes.pop((segment, lane), None)
-                messages = {target: Message({}) for target in self.plan.targets(segment)}
-            else:
-                if order.begins is not None:
-                    self._lanes[segment, lane] = SegmentDecoder(
-                        self.worker.passes[segment], self._prompts(order.begins), self.with_cache
-                    )
-                messages, logits = self._lanes[segment, lane].advance(order, received)
-            for target, (tensors, outlines) in messages.items():
-                self._mail[(segment, target), tick] = Message(tensors, (order, outlines))
-        if segment == last and tick < self._closed_at.get(lane, math.inf):
-            self._mail[(last, 0), tick] = Message({}, (self._next_order(lane, logits), None))
+        logits = None
+        if pass_index >= 0:
+            request, received = yield from self._receive(segment, pass_index)
+            logits = self._decode(segment, pass_index, request, received)
+        if segment == self._last_segment and pass_index < self._closing_pass(pass_index):
+            next_request = self._make_next_request(pass_index % self._stream_count, logits)
+            self._messages[_SegmentLink(segment, 0), pass_index] = Message({}, (next_request, None))
 
-    def _arrivals(self, segment: int, tick: int) -> StageCoroutine:
-        order, received = None, {}
-        for source in self.plan.segments[segment].sources or [self._size - 1]:
-            mail: Any = self._mail.pop(((source, segment), tick if segment else tick - self._size))
-            tensors, (order, outlines) = mail if isinstance(mail, Message) else (yield from wait_for(mail))
-            received[source] = Message(tensors, outlines)
-        return order, received
+    def _receive(self, segment: int, pass_index: int) -> StageCoroutine:
+        """Return the request of a pass, and the activations for it by the segment that sent them."""
+        sources = self._plan.segments[segment].sources
+        sent_in_pass = pass_index
+        if segment == 0:  # its request comes from the stream's previous pass
+            sources = (self._last_segment,)
+            sent_in_pass = pass_index - self._stream_count
 
-    def _transfer(self, edge: Edge, tick: int) -> None:
-        (sender, receiver), here = (self.plan.segments[each].stage for each in edge), self.worker.stage
-        closed_at = self._closed_at.get(tick % self._size, math.inf)
-        is_used = 0 <= tick <= closed_at if edge[1] else tick < closed_at
-        if is_used and here == sender != receiver:
-            message: Any = self._mail.pop((edge, tick))
-            self.worker.outbox.send(receiver, message)
-        elif is_used and here == receiver != sender:
-            self._mail[edge, tick] = self.worker.transport.receive(sender)
+        request = None
+        received = {}
+        for source in sources:
+            message: Any = self._messages.pop((_SegmentLink(source, segment), sent_in_pass))
+            if not isinstance(message, Message):
+                message = yield from wait_for(message)
+            request, specs = message.metadata
+            received[source] = Message(message.tensors, specs)
+        return request, received
 
-    def _next_order(self, lane: int, logits: Tensor | None) -> DecodeRequest | None:
+    def _decode(
+        self, segment: int, pass_index: int, request: DecodeRequest | None, received: dict[int, Message]
+    ) -> Tensor | None:
+        """Carry out a request in one segment, and pass it on. Return the logits, if this is the last segment."""
+        stream = pass_index % self._stream_count
+        logits = None
+        if request is None:
+            self._closing_passes[stream] = pass_index
+            self._decoders.pop((segment, stream), None)
+            messages = {target: Message({}) for target in self._plan.targets(segment)}
+        else:
+            if request.new_micro_batch is not None:
+                runner = self._executor.runners[segment]
+                prompts = self._get_prompts(request.new_micro_batch)
+                self._decoders[segment, stream] = SegmentDecoder(runner, prompts, self._with_cache)
+            messages, logits = self._decoders[segment, stream].advance(request, received)
+        for target, (tensors, specs) in messages.items():
+            self._messages[_SegmentLink(segment, target), pass_index] = Message(tensors, (request, specs))
+        return logits
+
+    def _start_transfer(self, link: _SegmentLink, pass_index: int) -> None:
+        """Start to send or receive the message of a pass, if there is one and it goes from one stage to another."""
+        sender = self._plan.segments[link.source].stage
+        receiver = self._plan.segments[link.target].stage
+        if link.target == 0:  # a request, which every pass sends but the one that closes its stream
+            has_message = pass_index < self._closing_pass(pass_index)
+        else:
+            has_message = 0 <= pass_index <= self._closing_pass(pass_index)
+        if not has_message or sender == receiver:
+            return
+        if self._executor.stage == sender:
+            message: Any = self._messages.pop((link, pass_index))
+            self._executor.outbox.send(receiver, message)
+        elif self._executor.stage == receiver:
+            self._messages[link, pass_index] = self._executor.transport.receive(sender)
+
+    def _make_next_request(self, stream: int, logits: Tensor | None) -> DecodeRequest | None:
+        """Continue the stream's search with `logits`, or start its next micro-batch. Return None if none is left."""
         if logits is not None:
-            number, search = self._searches[lane]
-            if order := search.advance(logits):
-                return order
-            self._generated.update(zip(self.groups[number].tolist(), search.result, strict=True))
-            self.worker.evaluated += int(self.groups[number][-1]) in self._last_rows
-        if (following := next(self._unstarted, None)) is None:
+            index, search = self._searches[stream]
+            request = search.advance(logits)
+            if request is not None:
+                return request
+            row_indices = self._micro_batches[index].tolist()
+            self._generated.update(zip(row_indices, search.new_tokens, strict=True))
+            if row_indices[-1] in self._last_rows:
+                self._executor.evaluated += 1
+
+        next_index = next(self._unstarted, None)
+        if next_index is None:
             return None
-        prompts = self._prompts(following)
-        search = TokenSearch(self._model, prompts, self._settings(max(map(len, prompts))), self.worker.device)
-        self._searches[lane] = following, search
-        return DecodeRequest(following, search.first_tokens, None)
+        prompts = self._get_prompts(next_index)
+        generation_config = self._build_generation_config(max(map(len, prompts)))
+        search = TokenSearch(self._model, prompts, generation_config, self._executor.device)
+        self._searches[stream] = (next_index, search)
+        return DecodeRequest(new_micro_batch=next_index, tokens=search.start_tokens, parent_beams=None)
 
-    def _settings(self, prompt: int) -> Any:
-        return search_settings(self._model, self.job.config, self._longest, prompt)
+    def _closing_pass(self, pass_index: int) -> float:
+        """Return the pass that closed the stream of `pass_index`, or infinity while that stream is open."""
+        return self._closing_passes.get(pass_index % self._stream_count, math.inf)
 
-    def _by_room(self, group: Array) -> list[Array]:
-        """A prompt that leaves too few positions must not cut the others' answers short."""
-        lengths = map(len, self.job.task.prompts(self.rows, group))
-        rooms = np.array([self._settings(each).max_new_tokens for each in lengths])
-        return [group[rooms == each] for each in np.unique(rooms)]
+    def _split_by_max_new_tokens(self, row_indices: Array) -> list[Array]:
+        """Split a micro-batch so that a prompt that leaves few positions free does not cut the other answers short."""
+        prompts = self._job.task.prompts(self._examples, row_indices)
+        limits = np.array([self._build_generation_config(len(prompt)).max_new_tokens for prompt in prompts])
+        return [row_indices[limits == limit] for limit in np.unique(limits)]
 
-    def _prompts(self, number: int) -> list[Array]:
-        return self.job.task.prompts(self.rows, self.groups[number])
+    def _build_generation_config(self, prompt_length: int) -> Any:
+        return build_generation_config(self._model, self._job.config, self._max_target_length, prompt_length)
+
+    def _get_prompts(self, micro_batch_index: int) -> list[Array]:
+        return self._job.task.prompts(self._examples, self._micro_batches[micro_batch_index])
+
+
+def generation_links(plan: Plan) -> set[tuple[int, int]]:
+    """Return the (sender, receiver) pairs of stages between which generating sends messages."""
+    pairs = set()
+    for link in _find_segment_links(plan):
+        sender = plan.segments[link.source].stage
+        receiver = plan.segments[link.target].stage
+        if sender != receiver:
+            pairs.add((sender, receiver))
+    return pairs
+
+
+def _find_segment_links(plan: Plan) -> list[_SegmentLink]:
+    """Return the links that carry activations, and then the one that takes requests back to the first segment."""
+    links = []
+    for target, segment in enumerate(plan.segments):
+        for source in segment.sources:
+            links.append(_SegmentLink(source, target))
+    links.append(_SegmentLink(len(plan.segments) - 1, 0))
+    return links

@@ -1,12 +1,12 @@
-"""One micro-batch in one segment while it is generated: its tokens so far, and its own key-value cache."""
+"""Decoding in one segment, which keeps a key-value cache for its own layers."""
 
 import inspect
 from collections.abc import Container
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
@@ -18,119 +18,182 @@ from raypipe.transports.base import Message
 
 
 class DecodeRequest(NamedTuple):
-    """What the search asks of every segment next."""
+    """What a search asks every segment to compute next."""
 
-    begins: int | None
-    """The number of the micro-batch, in its first order."""
+    new_micro_batch: int | None
+    """The index of the micro-batch in its first request, and None in the later ones."""
     tokens: Array
-    """A new one for each sequence. A decoder's first order has none, since the prompts are known."""
-    parents: Array | None
-    """In beam search, the sequence that each continues."""
+    """A new token for each sequence. The first request to a decoder-only model has none: it continues the prompts."""
+    parent_beams: Array | None
+    """In beam search, the index of the previous sequence that each sequence continues."""
 
 
 class SegmentDecoder:
-    def __init__(self, passes: SegmentRunner, prompts: list[Array], with_cache: bool) -> None:
-        self._passes, self._model = passes, _model_of(passes)
+    """One micro-batch in one segment while it is being generated: its sequences so far, and its key-value cache."""
+
+    def __init__(self, runner: SegmentRunner, prompts: list[Array], with_cache: bool) -> None:
+        self._runner = runner
+        self._model: Any = runner.model.dispatcher.model
         self._has_encoder = bool(self._model.config.is_encoder_decoder)
-        self._accepted = inspect.signature(self._model.forward).parameters
-        self._prompts, self._mask = (each.to(passes.device) for each in padded_prompts(prompts, self._has_encoder))
-        self._sequences = self._prompts[:, :0] if self._has_encoder else self._prompts
-        self._own = _new_cache(self._model.config) if with_cache else None
-        self._cache = EncoderDecoderCache(self._own, DynamicCache()) if with_cache and self._has_encoder else self._own
-        self._encoded: Any = None
-        self._start = self._seen = 0
-        """The unit at which a pass begins, and the tokens that are in the cache."""
+        self._forward_arguments = inspect.signature(self._model.forward).parameters
+        self._prompt_ids, self._prompt_mask = pad_prompts(prompts, self._has_encoder, runner.device)
+        self._sequences = self._prompt_ids[:, :0] if self._has_encoder else self._prompt_ids
+        """The decoder's tokens so far."""
 
-    def advance(self, order: DecodeRequest, received: dict[int, Message]) -> tuple[dict[int, Message], Tensor | None]:
-        """Return the messages for later segments, and from the last one the logits of each sequence's next token."""
-        if order.parents is not None:
-            self._follow(torch.from_numpy(order.parents).to(self._passes.device))
-        if self._has_encoder or order.begins is None:
-            self._sequences = torch.cat([self._sequences, torch.from_numpy(order.tokens).to(self._sequences)], dim=1)
-        with ExitStack() as stack:
-            if self._has_encoder and not self._start:
-                stack.enter_context(self._model.get_encoder().register_forward_hook(self._keep_encoded))
-            messages, output = self._passes.infer(self._model_inputs(), received, self._start)
-        if self._has_encoder:
-            self._start = self._start or _decoder_start(self._passes)
-        if self._own is not None:
-            self._seen = self._sequences.shape[1]
-            self._keep_count()
-        return messages, None if output is None else self._last_logits(output["logits"])
+        self._self_attention_cache: Any = None
+        self._cache: Any = None
+        """The cache that the model is given. With an encoder it also holds the keys and values of cross-attention."""
+        if with_cache:
+            self._self_attention_cache = _make_cache(self._model.config)
+            self._cache = self._self_attention_cache
+            if self._has_encoder:
+                self._cache = EncoderDecoderCache(self._self_attention_cache, DynamicCache())
+        self._cached_length = 0
+        """The number of tokens of each sequence that are in the cache."""
+        self._encoder_outputs: Any = None
+        self._first_unit = 0
+        """The unit at which a pass begins. Only the first pass runs the encoder."""
 
-    def _model_inputs(self) -> dict[str, Any]:
-        new, inputs = self._sequences[:, self._seen :], dict[str, Any](use_cache=self._cache is not None)
+    def advance(self, request: DecodeRequest, received: dict[int, Message]) -> tuple[dict[int, Message], Tensor | None]:
+        """Append the request's tokens, and run this segment on them with the `received` activations.
+
+        Return the messages for later segments, and in the last segment the logits of each sequence's next token.
+        """
+        if request.parent_beams is not None:
+            self._reorder_beams(torch.from_numpy(request.parent_beams).to(self._runner.device))
+        if self._has_encoder or request.new_micro_batch is None:
+            tokens = torch.from_numpy(request.tokens).to(self._sequences)
+            self._sequences = torch.cat([self._sequences, tokens], dim=1)
+
+        if self._has_encoder and self._first_unit == 0:
+            with self._model.get_encoder().register_forward_hook(self._save_encoder_outputs):
+                messages, output = self._runner.infer(self._build_model_inputs(), received, self._first_unit)
+            self._first_unit = self._find_first_decoder_unit()
+        else:
+            messages, output = self._runner.infer(self._build_model_inputs(), received, self._first_unit)
+
         if self._cache is not None:
-            inputs[_cache_argument(self._accepted)] = self._cache
-        if self._has_encoder:
-            source = {"encoder_outputs": self._encoded} if self._start else {"input_ids": self._prompts}
-            return inputs | source | {"attention_mask": self._mask, "decoder_input_ids": new}
-        mask = torch.nn.functional.pad(self._mask, (0, self._sequences.shape[1] - self._mask.shape[1]), value=1)
-        optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, self._seen :], "logits_to_keep": 1}
-        inputs |= {name: each for name, each in optional.items() if name in self._accepted}
-        return inputs | {"input_ids": new, "attention_mask": mask}
+            self._cached_length = self._sequences.shape[1]
+            self._pad_cache_to_length()
+        if output is None:
+            return messages, None
+        return messages, self._compute_next_token_logits(output["logits"])
 
-    def _follow(self, parents: Tensor) -> None:
-        """Beams change places only within their example, so what they share is rearranged once, as they fan out."""
-        fans_out = len(parents) != len(self._sequences)
-        self._sequences = self._sequences[parents]
+    def _build_model_inputs(self) -> dict[str, Any]:
+        """Return the model's keyword arguments for the tokens that are not in the cache."""
+        uncached_tokens = self._sequences[:, self._cached_length :]
+        inputs: dict[str, Any] = {"use_cache": self._cache is not None}
         if self._cache is not None:
-            (self._cache if fans_out else self._own).reorder_cache(parents)  # type: ignore[union-attr]
-        if fans_out:
-            self._mask = self._mask[parents]
-            if self._encoded is not None:
-                self._encoded = type(self._encoded)(last_hidden_state=self._encoded[0].index_select(0, parents))
+            inputs[_cache_argument_name(self._forward_arguments)] = self._cache
 
-    def _keep_encoded(self, module: Any, arguments: Any, output: Any) -> None:
-        self._encoded = output
+        if self._has_encoder:
+            if self._first_unit == 0:
+                inputs["input_ids"] = self._prompt_ids
+            else:
+                inputs["encoder_outputs"] = self._encoder_outputs
+            inputs["attention_mask"] = self._prompt_mask
+            inputs["decoder_input_ids"] = uncached_tokens
+            return inputs
 
-    def _keep_count(self) -> None:
-        """A model asks the first layer of each kind how many tokens have passed, even where another segment runs it."""
-        assert self._own is not None
-        kinds = [type(layer) for layer in self._own.layers]
-        for index in {0, *map(kinds.index, kinds)}:
-            if lag := self._seen - self._own.get_seq_length(index):
-                filler = torch.zeros(len(self._sequences), 1, lag, 1, device=self._passes.device)
-                self._own.update(filler, filler, index)
+        generated_length = self._sequences.shape[1] - self._prompt_mask.shape[1]
+        attention_mask = F.pad(self._prompt_mask, (0, generated_length), value=1)
+        if "position_ids" in self._forward_arguments:
+            inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, self._cached_length :]
+        if "logits_to_keep" in self._forward_arguments:
+            inputs["logits_to_keep"] = 1
+        inputs["input_ids"] = uncached_tokens
+        inputs["attention_mask"] = attention_mask
+        return inputs
 
-    def _last_logits(self, logits: Tensor) -> Tensor:
-        with torch.no_grad(), autocast(self._passes.device, self._passes.dtype):
-            return (logits.last() if isinstance(logits, LazyLogits) else logits[:, -1]).float()
+    def _reorder_beams(self, parent_beams: Tensor) -> None:
+        """Put each sequence, with its cache, in the place of the beams that continue it.
+
+        Beams change places only among those of one prompt. What they share (the prompt's mask, the encoder's outputs
+        and the cross-attention cache) is therefore rearranged just once, when each prompt expands into its beams.
+        """
+        is_expanding = len(parent_beams) != len(self._sequences)
+        self._sequences = self._sequences[parent_beams]
+        if not is_expanding:
+            if self._self_attention_cache is not None:
+                self._self_attention_cache.reorder_cache(parent_beams)
+            return
+        if self._cache is not None:
+            self._cache.reorder_cache(parent_beams)
+        self._prompt_mask = self._prompt_mask[parent_beams]
+        if self._encoder_outputs is not None:
+            hidden_states = self._encoder_outputs[0].index_select(0, parent_beams)
+            self._encoder_outputs = type(self._encoder_outputs)(last_hidden_state=hidden_states)
+
+    def _save_encoder_outputs(self, module: Any, arguments: Any, output: Any) -> None:
+        self._encoder_outputs = output
+
+    def _find_first_decoder_unit(self) -> int:
+        """Return the index of the unit that follows the encoder's last."""
+        encoder = self._model.get_encoder()
+        encoder_path = next(path for path, module in self._model.named_modules() if module is encoder)
+        encoder_units = []
+        for index, unit in enumerate(self._runner.graph.units):
+            if f"{unit.module}.".startswith(f"{encoder_path}."):
+                encoder_units.append(index)
+        return max(encoder_units) + 1
+
+    def _pad_cache_to_length(self) -> None:
+        """Add placeholders to the cache of the first layer of each type, if another segment runs that layer.
+
+        A model asks those layers how many tokens have passed, even in a segment that never fills them.
+        """
+        cache = self._self_attention_cache
+        layer_types = [type(layer) for layer in cache.layers]
+        first_layers = {layer_types.index(layer_type) for layer_type in layer_types}
+        first_layers.add(0)  # a cache that grows by itself may have no layer yet
+        for index in first_layers:
+            missing_length = self._cached_length - cache.get_seq_length(index)
+            if missing_length:
+                placeholder = torch.zeros(len(self._sequences), 1, missing_length, 1, device=self._runner.device)
+                cache.update(placeholder, placeholder, index)
+
+    def _compute_next_token_logits(self, logits: Tensor) -> Tensor:
+        with torch.no_grad(), autocast(self._runner.device, self._runner.dtype):
+            if isinstance(logits, LazyLogits):
+                return logits.last().float()
+            return logits[:, -1].float()
 
 
-def padded_prompts(prompts: list[Array], on_the_right: bool) -> tuple[Tensor, Tensor]:
-    """Their ids and their mask. A row is padded with its own first token, which no penalty on repeats then notices."""
-    width = max(map(len, prompts))
-    sides = [(0, width - len(each))[:: 1 if on_the_right else -1] for each in prompts]
-    ids = [np.pad(each, side, constant_values=each[0]) for each, side in zip(prompts, sides, strict=True)]
-    mask = [np.pad(np.ones(len(each)), side) for each, side in zip(prompts, sides, strict=True)]
-    return torch.from_numpy(np.stack(ids)).long(), torch.from_numpy(np.stack(mask)).long()
+def pad_prompts(prompts: list[Array], pad_on_right: bool, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the prompts' input ids, padded to one length, and their attention mask.
+
+    A prompt is padded with its own first token, so that the padding adds no token for a repetition penalty to notice.
+    """
+    max_length = max(map(len, prompts))
+    padded_ids = []
+    masks = []
+    for prompt in prompts:
+        padding_length = max_length - len(prompt)
+        padding = (0, padding_length) if pad_on_right else (padding_length, 0)
+        padded_ids.append(np.pad(prompt, padding, constant_values=prompt[0]))
+        masks.append(np.pad(np.ones(len(prompt)), padding))
+    input_ids = torch.from_numpy(np.stack(padded_ids)).long()
+    attention_mask = torch.from_numpy(np.stack(masks)).long()
+    return input_ids.to(device), attention_mask.to(device)
 
 
 def has_plain_cache(model: Any) -> bool:
-    """Whether it keeps only keys and values, each layer its own."""
-    text = model.config.get_text_config(decoder=True)
-    accepted = inspect.signature(model.forward).parameters
-    if _cache_argument(accepted) not in accepted or getattr(text, "num_kv_shared_layers", None):
+    """Return whether a model's cache holds only keys and values, and each layer its own."""
+    forward_arguments = inspect.signature(model.forward).parameters
+    if _cache_argument_name(forward_arguments) not in forward_arguments:
         return False
-    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in _new_cache(model.config).layers)
+    if getattr(model.config.get_text_config(decoder=True), "num_kv_shared_layers", None):
+        return False
+    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in _make_cache(model.config).layers)
 
 
-def _new_cache(config: Any) -> Any:
-    """Unless its layers differ, one that grows by itself: a config may give the encoder's number of layers."""
-    cache = DynamicCache(config=config)
-    return DynamicCache() if all(type(layer) is DynamicLayer for layer in cache.layers) else cache
+def _make_cache(model_config: Any) -> Any:
+    """Return an empty cache. Unless its layers differ it grows by itself: a config may count the encoder's layers."""
+    cache = DynamicCache(config=model_config)
+    if all(type(layer) is DynamicLayer for layer in cache.layers):
+        return DynamicCache()
+    return cache
 
 
-def _cache_argument(accepted: Container[str]) -> str:
-    return "cache" if "cache" in accepted else "past_key_values"
-
-
-def _model_of(passes: SegmentRunner) -> Any:
-    return passes.model.dispatcher.model
-
-
-def _decoder_start(passes: SegmentRunner) -> int:
-    model = _model_of(passes)
-    path = next(name for name, module in model.named_modules() if module is model.get_encoder())
-    return 1 + max(index for index, unit in enumerate(passes.graph.units) if f"{unit.module}.".startswith(f"{path}."))
+def _cache_argument_name(forward_arguments: Container[str]) -> str:
+    return "cache" if "cache" in forward_arguments else "past_key_values"

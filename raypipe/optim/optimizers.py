@@ -1,9 +1,12 @@
-"""The optimizers. They also clip and skip, without asking the device anything."""
+"""The optimizers that a config can name, and the wrapper that adds clipping, step skipping and loss scaling to them.
+
+None of this asks the device for a value. Clipping and unscaling are one division inside the optimizer, and a step is
+skipped by a flag on the device, as `torch.amp.GradScaler` does with a fused optimizer.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,19 +16,117 @@ from raypipe.config import OptimizerConfig
 from raypipe.optim import adafactor
 from raypipe.optim.nadamw import NAdamW
 
+_CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+
+# The defaults of torch.amp.GradScaler.
+_LOSS_SCALE_GROWTH = 2.0
+_LOSS_SCALE_BACKOFF = 0.5
+_LOSS_SCALE_GROWTH_STEPS = 2000
+
+
+class StageOptimizer:
+    """Updates one stage's trained parameters, and gives access to their state by parameter name."""
+
+    def __init__(self, parameters: dict[str, Tensor], config: OptimizerConfig) -> None:
+        self.parameters = parameters
+        self.config = config
+        # torch refuses an empty list, which is what a wholly frozen stage has.
+        tensors = list(parameters.values()) or [torch.zeros(0)]
+        self._optimizer: Any = OPTIMIZERS[config.name].build(tensors, config)
+
+    def step(self, lr: float, grad_norm: Tensor, loss_scale: Tensor | None = None, model_fraction: float = 1.0) -> None:
+        """Clip the gradients and update the parameters that have one. If `grad_norm` is not finite, change nothing.
+
+        The gradients are `loss_scale` times too large, while `grad_norm` is their true norm. It is the norm over
+        `model_fraction` of the trained weights: all of them, unless segments step by themselves.
+        """
+        divisor = self.compute_clip_divisor(grad_norm, model_fraction)
+        if divisor is None:
+            divisor = loss_scale
+        elif loss_scale is not None:
+            divisor = divisor * loss_scale
+        self._optimizer.param_groups[0]["lr"] = lr
+        # These are the two attributes through which torch's GradScaler drives a fused optimizer.
+        self._optimizer.found_inf = (~grad_norm.float().isfinite()).float()
+        self._optimizer.grad_scale = divisor
+        self._optimizer.step()
+
+    def zero_grad(self) -> None:
+        """Set all gradients to None."""
+        self._optimizer.zero_grad(set_to_none=True)
+
+    def compute_clip_divisor(self, grad_norm: Tensor, model_fraction: float) -> Tensor | None:
+        """Return what clipping divides the gradients by, or None if clipping is off.
+
+        A part of the model is clipped to `clip * sqrt(model_fraction)`. The limits of all parts then combine to `clip`,
+        just as their norms combine to the norm of the whole.
+        """
+        if self.config.clip is None:
+            return None
+        max_norm = self.config.clip * math.sqrt(model_fraction)
+        return ((grad_norm.float() + _CLIP_EPS) / max_norm).clamp(min=1)
+
+    def get_state(self, name: str) -> dict[str, Tensor]:
+        """Return the optimizer's state tensors for the parameter `name`, without copying them."""
+        return dict(self._optimizer.state.get(self.parameters[name], {}))
+
+    def load_state(self, name: str, state: dict[str, Tensor]) -> None:
+        """Set the optimizer's state for the parameter `name` to a copy of `state`."""
+        parameter = self.parameters[name]
+        self._optimizer.state[parameter] = {key: value.to(parameter.device, copy=True) for key, value in state.items()}
+
+    def clone(self, names: list[str]) -> "StageOptimizer":
+        """Return an independent optimizer over copies of the parameters `names` and of their state."""
+        parameters = {name: self.parameters[name].detach().clone() for name in names}
+        optimizer = StageOptimizer(parameters, self.config)
+        for name in names:
+            optimizer.load_state(name, self.get_state(name))
+        return optimizer
+
+
+class LossScaler:
+    """The dynamic loss scale of fp16: halved by an overflow, and doubled after many steps without one.
+
+    Every stage sees the same gradient norm, so all keep the same scale. It never leaves the device.
+    """
+
+    def __init__(self, initial_scale: float, device: torch.device) -> None:
+        self.scale = torch.full((), initial_scale, device=device)
+        self._steps_without_overflow = torch.zeros((), dtype=torch.int32, device=device)
+
+    def update(self, grad_norm: Tensor) -> None:
+        """Adjust the scale after a step. A `grad_norm` that is not finite means an overflow."""
+        overflow = (~grad_norm.isfinite()).float()
+        torch._amp_update_scale_(
+            self.scale,
+            self._steps_without_overflow,
+            overflow,
+            _LOSS_SCALE_GROWTH,
+            _LOSS_SCALE_BACKOFF,
+            _LOSS_SCALE_GROWTH_STEPS,
+        )
+        self.scale.clamp_(min=1)
+
+    def state(self) -> dict[str, Tensor]:
+        """Return the scaler's own tensors under their keys in a checkpoint. Copying into them restores it."""
+        return {"#loss_scale": self.scale, "#loss_scale_streak": self._steps_without_overflow}
+
 
 @dataclass(frozen=True)
 class OptimizerSpec:
+    """How to build one kind of optimizer, and what the planner and the config's checks need to know about it."""
+
     build: Callable[[list[Tensor], OptimizerConfig], torch.optim.Optimizer]
+    """Builds the optimizer, which must honour the attributes `grad_scale` and `found_inf`."""
     state_size: Callable[[OptimizerConfig, tuple[int, ...]], int]
-    """The numbers in its state for a parameter of some shape."""
+    """Returns the number of elements in its state for a parameter of a given shape."""
     settings: tuple[str, ...]
-    """The keys of the config that only some optimizers read, and this one does."""
+    """The config keys that this optimizer reads, among those that only some optimizers read."""
     scratch_copies: int = 0
-    """How many tensors of a parameter's size an update holds at once."""
+    """The number of temporary tensors of a parameter's size that an update holds at once."""
 
 
-def _sgd(parameters: list[Tensor], config: OptimizerConfig) -> torch.optim.Optimizer:
+def _build_sgd(parameters: list[Tensor], config: OptimizerConfig) -> torch.optim.Optimizer:
     optimizer = torch.optim.SGD(
         parameters, config.lr, config.momentum, weight_decay=config.weight_decay, nesterov=config.nesterov, fused=True
     )
@@ -36,69 +137,39 @@ def _sgd(parameters: list[Tensor], config: OptimizerConfig) -> torch.optim.Optim
     return optimizer
 
 
-def _adam(kind: Any, parameters: list[Tensor], config: OptimizerConfig) -> torch.optim.Optimizer:
-    return kind(parameters, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
+def _build_adam(parameters: list[Tensor], config: OptimizerConfig) -> torch.optim.Optimizer:
+    return torch.optim.Adam(parameters, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
 
 
-def _nadamw(parameters: list[Tensor], config: OptimizerConfig) -> torch.optim.Optimizer:
+def _build_adamw(parameters: list[Tensor], config: OptimizerConfig) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
+
+
+def _build_nadamw(parameters: list[Tensor], config: OptimizerConfig) -> torch.optim.Optimizer:
     return NAdamW(parameters, config.lr, config.betas, config.eps, config.weight_decay)
 
 
-def _adafactor(parameters: list[Tensor], config: OptimizerConfig) -> torch.optim.Optimizer:
+def _build_adafactor(parameters: list[Tensor], config: OptimizerConfig) -> torch.optim.Optimizer:
     return adafactor.Adafactor(parameters, config.lr, config.weight_decay)
 
 
+def _count_sgd_state(config: OptimizerConfig, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) if config.momentum else 0
+
+
+def _count_adam_state(config: OptimizerConfig, shape: tuple[int, ...]) -> int:
+    return 2 * math.prod(shape)
+
+
+def _count_adafactor_state(config: OptimizerConfig, shape: tuple[int, ...]) -> int:
+    return adafactor.count_state_elements(shape)
+
+
 OPTIMIZERS = {
-    "sgd": OptimizerSpec(
-        _sgd, lambda config, shape: math.prod(shape) if config.momentum else 0, ("momentum", "nesterov")
-    ),
-    "adam": OptimizerSpec(partial(_adam, torch.optim.Adam), lambda _, shape: 2 * math.prod(shape), ("betas", "eps")),
-    "adamw": OptimizerSpec(partial(_adam, torch.optim.AdamW), lambda _, shape: 2 * math.prod(shape), ("betas", "eps")),
-    "nadamw": OptimizerSpec(_nadamw, lambda _, shape: 2 * math.prod(shape), ("betas", "eps"), scratch_copies=1),
-    "adafactor": OptimizerSpec(_adafactor, lambda _, shape: adafactor.state_size(shape), (), scratch_copies=1),
+    "sgd": OptimizerSpec(_build_sgd, _count_sgd_state, settings=("momentum", "nesterov")),
+    "adam": OptimizerSpec(_build_adam, _count_adam_state, settings=("betas", "eps")),
+    "adamw": OptimizerSpec(_build_adamw, _count_adam_state, settings=("betas", "eps")),
+    "nadamw": OptimizerSpec(_build_nadamw, _count_adam_state, settings=("betas", "eps"), scratch_copies=1),
+    "adafactor": OptimizerSpec(_build_adafactor, _count_adafactor_state, settings=(), scratch_copies=1),
 }
-
-
-class StageOptimizer:
-    """Updates one stage's trained parameters."""
-
-    def __init__(self, parameters: dict[str, Tensor], config: OptimizerConfig) -> None:
-        self.parameters, self.config = parameters, config
-        # torch refuses an empty list, which a wholly frozen stage has.
-        self._inner: Any = OPTIMIZERS[config.name].build(list(parameters.values()) or [torch.zeros(0)], config)
-
-    def step(self, rate: float, norm: Tensor, loss_scale: Tensor | None = None, share: float = 1.0) -> None:
-        """Update the parameters that have a gradient, which is `loss_scale` times too large.
-
-        `norm` is the true gradient norm of `share` of the model. If that is not finite, nothing changes.
-        """
-        norm, divisor = norm.float(), self.divisor(norm, share)
-        if loss_scale is not None:
-            divisor = loss_scale if divisor is None else divisor * loss_scale
-        self._inner.param_groups[0]["lr"] = rate
-        # The two attributes through which torch's GradScaler drives a fused optimizer.
-        self._inner.found_inf, self._inner.grad_scale = (~norm.isfinite()).float(), divisor
-        self._inner.step()
-
-    def zero_grad(self) -> None:
-        self._inner.zero_grad(set_to_none=True)
-
-    def divisor(self, norm: Tensor, share: float) -> Tensor | None:
-        """What clipping divides by. The limits of all shares add up to `clip`, as their norms do to the whole norm."""
-        if self.config.clip is None:
-            return None
-        return ((norm.float() + 1e-6) / (self.config.clip * math.sqrt(share))).clamp(min=1)
-
-    def state_of(self, name: str) -> dict[str, Tensor]:
-        return dict(self._inner.state.get(self.parameters[name], {}))
-
-    def copy(self, names: list[str]) -> "StageOptimizer":
-        """With copies of these parameters, and of their state."""
-        twin = StageOptimizer({name: self.parameters[name].detach().clone() for name in names}, self.config)
-        for name in names:
-            twin.restore(name, self.state_of(name))
-        return twin
-
-    def restore(self, name: str, state: dict[str, Tensor]) -> None:
-        parameter = self.parameters[name]
-        self._inner.state[parameter] = {key: value.to(parameter.device, copy=True) for key, value in state.items()}
+"""The optimizers, by their value of `optimizer.name`."""

@@ -1,5 +1,8 @@
-"""Models for trial runs. Their weights are windows on one block of random numbers, so a trial needs the memory of the
-largest weight, and not that of the model."""
+"""Models with dummy weights, for the checks before training.
+
+The weights are overlapping views of one pool of random numbers, so a check needs the memory of the largest weight, and
+not that of the whole model.
+"""
 
 from dataclasses import replace
 
@@ -14,38 +17,57 @@ from raypipe.ops.randomness import derive_seed
 from raypipe.partition.graph import WeightSpec
 from raypipe.schedules.plan import Plan
 
-_PERIOD = 1_000_003
-_SMALL_WEIGHT = 1 << 16  # only these get gradients, which is enough to show that gradients cross every cut
+_POOL_PERIOD = 1_000_003
+"""The pool repeats after this many numbers. It is a prime, so the rows of a weight don't repeat with it."""
+_WEIGHT_STD = 0.03
+_MAX_TRAINED_NUMEL = 1 << 16
+"""Only weights up to this size get gradients, which is enough to show that gradients cross every cut."""
 
 
 def dummy_weight_pool(job: Job) -> Tensor:
-    largest = max(weight.numel for weight in job.graph.weights.values())
-    return (torch.randn(min(_PERIOD, 2 * largest)) * 0.03).repeat(largest // _PERIOD + 2)
+    """Draw the random numbers of which all dummy weights of the job's model are views."""
+    max_numel = max(spec.numel for spec in job.graph.weights.values())
+    period = torch.randn(min(_POOL_PERIOD, 2 * max_numel)) * _WEIGHT_STD
+    return period.repeat(max_numel // _POOL_PERIOD + 2)
 
 
-def load_dummy_model(job: Job, pool: Tensor, own: set[str]) -> nn.Module:
-    def make(name: str, weight: WeightSpec) -> Tensor:
-        weight = weight._replace(dtype=torch.float32) if weight.dtype in (torch.bfloat16, torch.float16) else weight
-        if name not in own:
-            return as_ghost(weight, CPU)
-        start = derive_seed(name) % min(_PERIOD, len(pool) - weight.numel)
-        values = pool[start : start + weight.numel].view(weight.shape).to(weight.dtype)
-        if weight.numel > _SMALL_WEIGHT or not values.is_floating_point():
+def load_dummy_model(job: Job, pool: Tensor, held_names: set[str]) -> nn.Module:
+    """Return the job's model on the CPU, with dummy values for the weights `held_names` and ghosts for the rest."""
+
+    def make_weight(name: str, spec: WeightSpec) -> Tensor:
+        if spec.dtype in (torch.bfloat16, torch.float16):
+            spec = spec._replace(dtype=torch.float32)
+        if name not in held_names:
+            return as_ghost(spec, CPU)
+        start = derive_seed(name) % min(_POOL_PERIOD, len(pool) - spec.numel)
+        values = pool[start : start + spec.numel].view(spec.shape).to(spec.dtype)
+        if spec.numel > _MAX_TRAINED_NUMEL or not values.is_floating_point():
             return nn.Parameter(values, requires_grad=False)
-        return nn.Parameter(values + (len(weight.shape) == 1 and not name.endswith("bias")), weight.trained)
+        is_norm_scale = len(spec.shape) == 1 and not name.endswith("bias")
+        mean = 1 if is_norm_scale else 0
+        return nn.Parameter(values + mean, requires_grad=spec.trained)
 
     model, _ = load_skeleton(job.model, job.config)
-    set_weights(model, job.graph.weights, make)
+    set_weights(model, job.graph.weights, make_weight)
     return model
 
 
 def load_dummy_stages(job: Job, plan: Plan, pool: Tensor) -> tuple[list[nn.Module], dict[int, SegmentRunner]]:
-    """Each stage's model, and each segment's passes."""
-    plan = replace(plan, segments=tuple(replace(each, recompute=False) for each in plan.segments))
-    models, passes = [], dict[int, SegmentRunner]()
+    """Return a dummy model for each stage of `plan`, and a runner for each segment, in float32 with no recomputing."""
+    plan = replace(plan, segments=tuple(replace(segment, recompute=False) for segment in plan.segments))
+    models = []
+    runners = {}
     for stage in range(plan.stages):
-        own = plan.segments_on(stage)
-        models.append(load_dummy_model(job, pool, job.graph.parameters(plan.segments[index] for index in own)))
-        units, _ = patch_model(models[-1], job.graph, job.task.lazy_logits)
-        passes |= {index: SegmentRunner(units, job.graph, job.task, plan, index, CPU, torch.float32) for index in own}
-    return models, passes
+        segment_indices = plan.segments_on(stage)
+        held_names = job.graph.parameters(plan.segments[index] for index in segment_indices)
+        model = load_dummy_model(job, pool, held_names)
+        models.append(model)
+        dispatcher, _ = patch_model(model, job.graph, job.task.lazy_logits)
+        for index in segment_indices:
+            runners[index] = SegmentRunner(dispatcher, job.graph, job.task, plan, index, CPU, torch.float32)
+    return models, runners
+
+
+def is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Return whether the norm of the difference is at most `tolerance` times that of `expected`."""
+    return bool((actual - expected).norm() <= tolerance * expected.norm())

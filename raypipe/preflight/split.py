@@ -1,4 +1,4 @@
-"""The check before training: on a small input, the segments must give the unsplit model's loss and gradients."""
+"""Verifying a plan's cuts: on a small input, the segments must give the unsplit model's outputs, loss and gradients."""
 
 import copy
 from dataclasses import replace
@@ -18,129 +18,190 @@ from raypipe.partition.segment import SegmentModel
 from raypipe.partition.units import UnitDispatcher
 from raypipe.preflight.dummy_weights import dummy_weight_pool, load_dummy_model, load_dummy_stages
 from raypipe.schedules.plan import Plan
+from raypipe.tasks.base import MicroBatch
 from raypipe.transports.base import Message
 
-_MOST_PARAMETERS = 3e9
-_MOST_FLOPS = 1e11
-_TOLERANCE = 1e-3
-_LEAK = 1e-5
+_MAX_PARAMETERS = 3e9
+_MAX_FLOPS = 1e11
+_RELATIVE_TOLERANCE = 1e-3
+_GRADIENT_FLOOR = 0.01
+"""This fraction of the largest gradient norm is added to a gradient's own, since a tiny one is mostly rounding."""
+_LEAK_TOLERANCE = 1e-5
 _SEED = 1
+_LOSS = "the loss"
 
-Findings = dict[str, Tensor]
-"""By module in running order: its output, then the loss, then the gradients."""
+_Results = dict[str, Tensor]
+"""What a run computed, in the order of computing it: each unit's output, the loss, and then the gradients.
+
+The keys are phrases for an error message, such as "the output of lm_head".
+"""
 
 
 def is_small_enough_to_verify(job: Job) -> bool:
-    parameters = sum(weight.numel for weight in job.graph.weights.values())
-    return parameters <= _MOST_PARAMETERS and sum(unit.flops for unit in job.graph.units) <= _MOST_FLOPS
+    """Return whether `verify_split` can run the job's model on the driver's CPU in reasonable time and memory."""
+    parameters = sum(spec.numel for spec in job.graph.weights.values())
+    flops = sum(unit.flops for unit in job.graph.units)
+    return parameters <= _MAX_PARAMETERS and flops <= _MAX_FLOPS
 
 
 def verify_split(job: Job, plan: Plan) -> bool:
-    """Refuse the run if the split changes the result. Return whether there was a result to compare with."""
+    """Raise a `ConfigError` if the cuts change the model's results, or if the model does not suit the task.
+
+    Return False if nothing could be verified, because the unsplit model gives no finite loss on dummy weights.
+    """
     job = replace(job, task=copy.copy(job.task))
     job.task.label_smoothing = 0.0  # or the model's own loss could not be compared
     with isolated_rng(), torch.enable_grad():
         pool = dummy_weight_pool(job)
         try:
-            expected = _unsplit(job, pool)
+            expected = _run_unsplit(job, pool)
         except ConfigError:
             raise
-        except Exception:  # the model itself does not run on made-up weights
+        except Exception:  # the model itself does not run on dummy weights
             return False
         try:
-            found = _split(job, plan, pool)
+            actual = _run_split(job, plan, pool)
         except Exception as error:
-            raise _refusal(job, first_line(error)) from error
-    scale = max((each.norm() for name, each in expected.items() if "gradient" in name), default=0)
-    for name, wanted in expected.items():
-        distance = (found.get(name, torch.zeros(())) - wanted).norm()
-        allowed = _TOLERANCE * (wanted.norm() + (0.01 * scale if "gradient" in name else 0))
-        if wanted.isfinite().all() and not distance <= allowed:
-            raise _refusal(job, f"on a trial input, {name} differs from that of the unsplit model")
-    return bool(expected["the loss"].isfinite())
+            raise _bad_cuts_error(job, first_line(error)) from error
+
+    difference = _find_first_difference(actual, expected)
+    if difference is not None:
+        raise _bad_cuts_error(job, f"on a trial input, {difference} differs from that of the unsplit model")
+    return bool(expected[_LOSS].isfinite())
 
 
-def _refusal(job: Job, reason: str) -> ConfigError:
+def _find_first_difference(actual: _Results, expected: _Results) -> str | None:
+    """Return the key of the first finite result that is off by more than rounding, or None."""
+    max_grad_norm = max((tensor.norm() for key, tensor in expected.items() if "gradient" in key), default=0)
+    for key, expected_tensor in expected.items():
+        distance = (actual.get(key, torch.zeros(())) - expected_tensor).norm()
+        magnitude = expected_tensor.norm()
+        if "gradient" in key:
+            magnitude = magnitude + _GRADIENT_FLOOR * max_grad_norm
+        is_within_tolerance = distance <= _RELATIVE_TOLERANCE * magnitude  # never, if the distance is NaN
+        if expected_tensor.isfinite().all() and not is_within_tolerance:
+            return key
+    return None
+
+
+def _bad_cuts_error(job: Job, reason: str) -> ConfigError:
     return ConfigError(
         f"model={job.model.name} can't be trained with these cuts: {reason}. Give cuts that keep that module with the "
         "ones before it, or use alg=ddp."
     )
 
 
-def _unsplit(job: Job, pool: Tensor) -> Findings:
+def _run_unsplit(job: Job, pool: Tensor) -> _Results:
+    """Run the whole model forward and backward, and check on the way that it suits the task."""
     model = load_dummy_model(job, pool, set(job.graph.weights))
-    whole = SegmentModel(UnitDispatcher(model), job.graph, 0, len(job.graph.units), CPU)  # for its seeds
-    findings: Findings = {}
-    _observe(whole, findings)
-    batch = job.task.dummy_batch(PROBE_SHAPE, padded=True)
-    loss = job.task.loss(job.task.prediction(whole(batch.inputs, [], {}, _SEED).result), batch.labels, 1.0)
+    # It runs as one segment of all its units, so that dropout draws from the same seeds as in the split run.
+    unsplit = SegmentModel(UnitDispatcher(model), job.graph, 0, len(job.graph.units), CPU)
+    results: _Results = {}
+    _record_outputs(unsplit, results)
+    micro_batch = job.task.dummy_batch(PROBE_SHAPE, padded=True)
+    prediction = job.task.prediction(unsplit(micro_batch.inputs, [], {}, _SEED).result)
+    loss = job.task.loss(prediction, micro_batch.labels, 1.0)
     if loss.objective is not None and loss.objective.requires_grad:
         loss.objective.backward()
-    if (labels := job.task.labels_for_model_loss(batch)) is not None and loss.objective is not None:
-        whole.observe = lambda index, output: None
-        with torch.no_grad():
-            own = whole(batch.inputs | {"labels": labels}, [], {}, _SEED).result["loss"]
-        if abs(own * len(batch.labels["targets"]) / loss.objective - 1) > _TOLERANCE:
-            raise ConfigError(
-                f"{type(model).__name__} defines a loss of its own, which is not that of task={job.config.task}. "
-                "Choose another model, or pass this one and a loss function to raypipe.train."
-            )
+
+    unsplit.observe = lambda index, output: None
+    _check_model_loss(job, unsplit, micro_batch, loss.objective)
     if job.task.causal_input is not None:
-        _require_causal(job, whole.dispatcher, job.task.causal_input)
-    if job.task.lazy_logits:  # those have no numbers to look at, so the loss speaks for them
-        findings.pop(f"the output of {job.graph.units[-1].name}", None)
-    return _with_gradients(findings | {"the loss": loss.total}, job, [model])
+        _check_causal(job, unsplit.dispatcher, job.task.causal_input)
+
+    if job.task.lazy_logits:  # the split run never materializes those, so the loss speaks for them
+        results.pop(f"the output of {job.graph.units[-1].name}", None)
+    results[_LOSS] = loss.total
+    _record_gradients(job, [model], results)
+    return results
 
 
-@torch.no_grad()
-def _require_causal(job: Job, units: UnitDispatcher, key: str) -> None:
-    """A model that sees the token that it is to predict would reach a perfect loss, and learn nothing."""
-    inputs, model = job.task.dummy_batch(PROBE_SHAPE, padded=False).inputs, units.model.eval()
-    changed = inputs | {key: torch.cat([inputs[key][:, :-2], inputs[key][:, -2:] + 1], dim=1)}
-
-    def early_logits(arguments: dict[Any, Any]) -> Tensor:
-        with isolated_rng():
-            return units.call_model(arguments)["logits"][:, :-2]
-
-    first, second = early_logits(inputs), early_logits(changed)
-    if (first - second).norm() > _LEAK * first.norm():
-        fix = "Use task=masked_lm, or set is_decoder to true in its config.json"
+def _check_model_loss(job: Job, unsplit: SegmentModel, micro_batch: MicroBatch, task_loss: Tensor | None) -> None:
+    """Refuse a model whose own loss, which is a mean over the labels, does not match the task's sum over them."""
+    labels = job.task.labels_for_model_loss(micro_batch)
+    if labels is None or task_loss is None:
+        return
+    with torch.no_grad():
+        model_loss = unsplit(micro_batch.inputs | {"labels": labels}, [], {}, _SEED).result["loss"]
+    label_count = len(micro_batch.labels["targets"])
+    if abs(model_loss * label_count / task_loss - 1) > _RELATIVE_TOLERANCE:
+        model_class = type(unsplit.dispatcher.model).__name__
         raise ConfigError(
-            f"model={job.model.name} lets each token see the later ones, so with task={job.config.task} it would be "
-            f"shown the answers. {fix if hasattr(model.config, 'is_decoder') else 'Choose another model'}."
+            f"{model_class} defines a loss of its own, which is not that of task={job.config.task}. "
+            "Choose another model, or pass this one and a loss function to raypipe.train."
         )
 
 
-def _split(job: Job, plan: Plan, pool: Tensor) -> Findings:
-    models, passes = load_dummy_stages(job, plan, pool)
-    findings: Findings = {}
-    for each in passes.values():
-        _observe(each.model, findings)
+@torch.no_grad()
+def _check_causal(job: Job, dispatcher: UnitDispatcher, input_name: str) -> None:
+    """Refuse a model whose logits depend on later tokens: it would reach a perfect loss, and learn nothing."""
+    inputs = job.task.dummy_batch(PROBE_SHAPE, padded=False).inputs
+    model = dispatcher.model.eval()
+    token_ids = inputs[input_name]
+    altered_ids = torch.cat([token_ids[:, :-2], token_ids[:, -2:] + 1], dim=1)
 
-    flights = [MicroBatchState(job.task.dummy_batch(PROBE_SHAPE, padded=True), _SEED, 1.0, {}) for _ in plan.segments]
-    for index, flight in enumerate(flights):
-        for target, (tensors, note) in passes[index].forward(flight).items():
-            flights[target].received[index] = Message({key: each.clone() for key, each in tensors.items()}, note)
-    gradients: list[list[Message]] = [[] for _ in flights]
-    for index in reversed(range(len(flights))):
-        for source, message in passes[index].backward(flights[index], gradients[index]).items():
+    def compute_early_logits(model_inputs: dict[Any, Any]) -> Tensor:
+        with isolated_rng():
+            return dispatcher.call_model(model_inputs)["logits"][:, :-2]
+
+    logits = compute_early_logits(inputs)
+    altered_logits = compute_early_logits(inputs | {input_name: altered_ids})
+    if (logits - altered_logits).norm() > _LEAK_TOLERANCE * logits.norm():
+        fix = "Choose another model"
+        if hasattr(model.config, "is_decoder"):
+            fix = "Use task=masked_lm, or set is_decoder to true in its config.json"
+        raise ConfigError(
+            f"model={job.model.name} lets each token see the later ones, so with task={job.config.task} it would be "
+            f"shown the answers. {fix}."
+        )
+
+
+def _run_split(job: Job, plan: Plan, pool: Tensor) -> _Results:
+    """Run the plan's segments forward and then backward, one after the other, as the stages would."""
+    models, runners = load_dummy_stages(job, plan, pool)
+    results: _Results = {}
+    for runner in runners.values():
+        _record_outputs(runner.model, results)
+
+    states = []
+    for _ in plan.segments:
+        micro_batch = job.task.dummy_batch(PROBE_SHAPE, padded=True)
+        states.append(MicroBatchState(micro_batch, _SEED, loss_weight=1.0, received={}))
+    for index, state in enumerate(states):
+        for target, message in runners[index].forward(state).items():
+            copies = {key: tensor.clone() for key, tensor in message.tensors.items()}
+            states[target].received[index] = Message(copies, message.metadata)
+
+    gradients: list[list[Message]] = [[] for _ in states]
+    for index in reversed(range(len(states))):
+        for source, message in runners[index].backward(states[index], gradients[index]).items():
             gradients[source].append(message)
-    assert flights[-1].loss is not None
-    return _with_gradients(findings | {"the loss": flights[-1].loss}, job, models)
+
+    assert states[-1].loss is not None
+    results[_LOSS] = states[-1].loss
+    _record_gradients(job, models, results)
+    return results
 
 
-def _observe(segment: SegmentModel, findings: Findings) -> None:
+def _record_outputs(segment: SegmentModel, results: _Results) -> None:
+    """Make `segment` add to `results` the first tensor that each of its units returns, if that is floating-point."""
+
     def observe(index: int, output: Any) -> None:
-        tensors = [each.detach().flatten() for each in leaves(output) if type(each) is Tensor]
-        if tensors := [each.float() for each in tensors[:1] if each.is_floating_point()]:
-            findings[f"the output of {segment.graph.units[index].name}"] = tensors[0].clone()
+        tensors = [leaf for leaf in leaves(output) if type(leaf) is Tensor]
+        if tensors and tensors[0].is_floating_point():
+            results[f"the output of {segment.graph.units[index].name}"] = tensors[0].detach().flatten().float().clone()
 
     segment.observe = observe
 
 
-def _with_gradients(findings: Findings, job: Job, models: list[nn.Module]) -> Findings:
+def _record_gradients(job: Job, models: list[nn.Module], results: _Results) -> None:
+    """Add each parameter's gradient to `results`, summed over the `models` that hold a copy of it."""
     for unit in reversed(job.graph.units):
         for name in sorted(unit.parameters):
-            if parts := [grad for model in models if (grad := model.get_parameter(name).grad) is not None]:
-                findings[f"the gradient of {name}"] = torch.stack(parts).sum(0)
-    return findings
+            gradients = []
+            for model in models:
+                gradient = model.get_parameter(name).grad
+                if gradient is not None:
+                    gradients.append(gradient)
+            if gradients:
+                results[f"the gradient of {name}"] = torch.stack(gradients).sum(0)

@@ -15,20 +15,24 @@ LORA = {"r": 2, "alpha": 8}
 
 
 def assert_follows_peft(settings, rows, prepare=lambda model: None):
-    """The reference starts from the adapter that a run of no steps exports."""
+    """Check a LoRA run against a plain loop with peft, and return the run's result and that loop's model.
+
+    The reference starts from the adapter that a run of no steps exports.
+    """
     start = run(settings | {"steps": 0, "alg": "sync", "stages": 1, "replicas": 1, "out": f"{settings['out']}-start"})
 
     def adapt(model):
         prepare(model)
         return peft.PeftModel.from_pretrained(model, start.path / "adapter", is_trainable=True).train()
 
-    expected, result = reference.train(settings, rows, prepare=adapt), run(settings)
+    expected = reference.train(settings, rows, prepare=adapt)
+    result = run(settings)
     assert list(result.steps["loss"]) == pytest.approx(expected.losses, rel=1e-5)
     assert list(result.steps["grad_norm"]) == pytest.approx(expected.norms, rel=1e-4)
     adapter = load_file(result.path / "adapter/adapter_model.safetensors")
-    wanted = peft.get_peft_model_state_dict(expected.model, save_embedding_layers=False)
-    torch.testing.assert_close(adapter, wanted, rtol=0, atol=1e-5)
-    assert all(each.any() for each in adapter.values())
+    expected_adapter = peft.get_peft_model_state_dict(expected.model, save_embedding_layers=False)
+    torch.testing.assert_close(adapter, expected_adapter, rtol=0, atol=1e-5)
+    assert all(weight.any() for weight in adapter.values())
     return result, expected.model
 
 
@@ -42,7 +46,7 @@ def test_every_alg_gives_the_loop_of_peft_and_merges_as_peft_does(settings_for, 
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize(
-    ("task", "kind"),
+    ("task", "model_type"),
     [
         ("seq2seq", "t5"),
         ("masked_lm", "bert"),
@@ -51,8 +55,8 @@ def test_every_alg_gives_the_loop_of_peft_and_merges_as_peft_does(settings_for, 
         ("causal_lm", "mixtral"),
     ],
 )
-def test_other_tasks_train_their_adapters_and_a_classifier_its_whole_head(settings_for, tmp_path, task, kind):
-    Case.build(task, kind, tmp_path)
+def test_other_tasks_train_their_adapters_and_a_classifier_its_whole_head(settings_for, tmp_path, task, model_type):
+    Case.build(task, model_type, tmp_path)
     rows = zoo.task_rows(task, 20)
     settings = settings_for(tmp_path / "model", rows, task=task, stages=3, lora=LORA, recompute=True)
     result, model = assert_follows_peft(settings, rows)
@@ -62,7 +66,8 @@ def test_other_tasks_train_their_adapters_and_a_classifier_its_whole_head(settin
 def test_frozen_weights_held_in_half_precision_act_as_their_rounded_values(settings_for, rows):
     def round_off(model):
         for parameter in model.parameters():
-            parameter.data = parameter.data.bfloat16().float() if parameter.ndim == 2 else parameter.data
+            if parameter.ndim == 2:
+                parameter.data = parameter.data.bfloat16().float()
 
     settings = settings_for("llama", rows, lora=LORA | {"targets": ["q_proj", "down_proj"]}, frozen_precision="bf16")
     result, model = assert_follows_peft(settings, rows, round_off)
@@ -72,17 +77,19 @@ def test_frozen_weights_held_in_half_precision_act_as_their_rounded_values(setti
         settings | {"out": f"{settings['out']}-2"},
         observed(lambda pipeline: held.update(pipeline.stages[0].parameters)),
     )
-    assert {each.dtype for each in held.values() if each.ndim == 2 and not each.requires_grad} == {torch.bfloat16}
+    frozen_matrices = [weight for weight in held.values() if weight.ndim == 2 and not weight.requires_grad]
+    assert {weight.dtype for weight in frozen_matrices} == {torch.bfloat16}
 
 
 def test_an_unmerged_model_loads_with_its_adapter_and_a_checkpoint_holds_only_that(settings_for, rows):
     settings = settings_for("llama", rows, rows, lora=LORA | {"merge": False, "dropout": 0.3})
-    whole = run(settings | {"out": f"{settings['out']}-whole"})
+    unbroken = run(settings | {"out": f"{settings['out']}-unbroken"})
     run(settings | {"steps": 2})
     resumed = run(settings | {"stages": 3})
     model = reference.AUTO["causal_lm"].from_pretrained(resumed.path / "model")
-    assert reference.evaluation_loss(model, rows) == pytest.approx(whole.metrics["eval_loss"], rel=1e-6)
-    assert all("lora_" in key for path in resumed.path.glob("checkpoints/*/*.safetensors") for key in load_file(path))
+    assert reference.evaluation_loss(model, rows) == pytest.approx(unbroken.metrics["eval_loss"], rel=1e-6)
+    for path in resumed.path.glob("checkpoints/*/*.safetensors"):
+        assert all("lora_" in key for key in load_file(path))
 
 
 @pytest.mark.sampled(2)
@@ -99,20 +106,20 @@ def test_a_wholly_frozen_stage_neither_hangs_nor_stops_the_others(settings_for, 
         "replicas": 2,
     }
     settings = settings_for("llama", rows, freeze=frozen, optimizer={"weight_decay": 0.1}, **layout)
-    before, empty = weights(settings["model"]), []
-    result = run(
-        settings, observed(lambda pipeline: empty.extend(stage for stage in pipeline.stages if not stage.trained))
-    )
-    assert len(empty) == 2
+    before = weights(settings["model"])
+    stages = []
+    result = run(settings, observed(lambda pipeline: stages.extend(pipeline.stages)))
+    frozen_stages = [stage for stage in stages if not stage.trained]
+    assert len(frozen_stages) == 2
+    frozen_names = list(frozen_stages[0].parameters)
 
     def freeze(model):
-        for name in empty[0].parameters:
+        for name in frozen_names:
             model.get_parameter(name).requires_grad_(False)
 
     assert_same_weights(result.path / "model", reference.train(settings, rows, prepare=freeze).model.state_dict())
-    assert all(
-        torch.equal(weights(result.path / "model")[name], before[name]) for name in list(empty[0].parameters)[:2]
-    )
+    after = weights(result.path / "model")
+    assert all(torch.equal(after[name], before[name]) for name in frozen_names[:2])
 
 
 @pytest.mark.parametrize(
@@ -134,8 +141,10 @@ def test_a_bad_choice_of_weights_is_refused(settings_for, rows, changes, message
 
 def test_a_tied_module_that_is_trained_whole_is_in_the_adapter_for_each_of_its_uses(settings_for, rows):
     settings = settings_for("gpt2", rows, lora=LORA | {"train": ["lm_head"]})
-    path, ids = run(settings).path, torch.tensor([rows[0]["input_ids"]])
-    base, merged = (reference.AUTO["causal_lm"].from_pretrained(each) for each in (settings["model"], path / "model"))
+    path = run(settings).path
+    ids = torch.tensor([rows[0]["input_ids"]])
+    base = reference.AUTO["causal_lm"].from_pretrained(settings["model"])
+    merged = reference.AUTO["causal_lm"].from_pretrained(path / "model")
     assert not torch.allclose(base.lm_head.weight, merged.lm_head.weight, atol=1e-3)
     adapted = peft.PeftModel.from_pretrained(base, path / "adapter")
     torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, rtol=0, atol=1e-5)

@@ -10,8 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from raypipe.engine import asynchronous
 from raypipe.engine.pipeline import LocalPipeline
-from raypipe.engine.weight_versions import ParamGroup
-from raypipe.optim import prediction
+from raypipe.optim import delay_compensation
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 from tests import reference, zoo
 from tests.harness import assert_same_weights, observed, run, weights
@@ -19,20 +18,26 @@ from tests.replay import Replay
 from tests.unflushed import OPTIMIZERS, PARTS, assert_follows_replay, case
 
 
-def same_result(first, second, tolerance):
+def assert_same_result(first, second, tolerance):
     assert_same_weights(first.path / "model", weights(second.path / "model"), tolerance)
 
 
-def distance(first, second):
-    one, other = (weights(each.path / "model") for each in (first, second))
-    return max((one[key] - other[key]).abs().max() for key in one)
+def max_weight_difference(first, second):
+    first_weights = weights(first.path / "model")
+    second_weights = weights(second.path / "model")
+    return max((first_weights[name] - second_weights[name]).abs().max() for name in first_weights)
+
+
+def run_case(settings_for, *arguments, **changes):
+    settings, _ = case(settings_for, *arguments, **changes)
+    return run(settings)
 
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("alg", ["msnag", "aggmsnag_ws_ga"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_optimizer_follows_the_definition(settings_for, monkeypatch, optimizer, alg):
-    monkeypatch.setattr(prediction, "GROUP_BYTES", 5000)
+    monkeypatch.setattr(delay_compensation, "GROUP_BYTES", 5000)
     settings, rows = case(settings_for, alg, "llama", stages=4, agg=2, optimizer=optimizer)
     assert_follows_replay(run(settings), settings, rows)
 
@@ -44,7 +49,7 @@ def test_replicas_follow_the_definition(settings_for, alg):
 
 
 @pytest.mark.parametrize("alg", ["stale", "aggmsnag_ws_ga"])
-def test_adapters_follow_the_definition_and_frozen_ties_may_be_parted(settings_for, alg):
+def test_adapters_follow_the_definition_and_frozen_ties_may_be_on_two_stages(settings_for, alg):
     cuts = {"cuts": ["transformer.h.0", "transformer.h.2"], "placement": [0, 1, 2]}
     settings, rows = case(settings_for, alg, stages=3, agg=1, lora={"r": 2}, **cuts)
     start = run(settings | {"steps": 0, "out": f"{settings['out']}-start"}).path / "adapter"
@@ -75,8 +80,10 @@ def test_frozen_layers_and_an_evaluation_between_stretches_follow_the_definition
 
 @pytest.mark.parametrize("alg", ["stale", "msnag_ws"])
 def test_bf16_stays_nearer_to_its_own_algorithm_than_to_sync(settings_for, alg):
-    half, full = (run(case(settings_for, alg, "llama", 4, 1, precision=each)[0]) for each in ("bf16", "fp32"))
-    assert 0 < distance(half, full) < distance(half, run(case(settings_for, "sync", "llama", 4, 1)[0])) / 3
+    bf16 = run_case(settings_for, alg, "llama", stages=4, agg=1, precision="bf16")
+    fp32 = run_case(settings_for, alg, "llama", stages=4, agg=1, precision="fp32")
+    sync = run_case(settings_for, "sync", "llama", stages=4, agg=1)
+    assert 0 < max_weight_difference(bf16, fp32) < max_weight_difference(bf16, sync) / 3
 
 
 def test_the_aliases_name_their_algorithms():
@@ -95,55 +102,59 @@ def test_the_aliases_name_their_algorithms():
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("alg", [name for name in PARTS if name != "2bw"])
 def test_with_one_segment_or_drained_at_each_step_it_is_sync(settings_for, alg):
-    rows, optimizer = zoo.ragged_rows(31, shortest=8, longest=8), OPTIMIZERS["momentum"] | {"clip": None}
-    common = {"optimizer": optimizer, "steps": 4}
-    plain = run(settings_for("gpt2-dropout", rows, stages=1, **common))
+    rows = zoo.ragged_rows(31, shortest=8, longest=8)
+    common = {"optimizer": OPTIMIZERS["momentum"] | {"clip": None}, "steps": 4}
+    sync = run(settings_for("gpt2-dropout", rows, stages=1, **common))
     drained = {"cuts": ["transformer.h.1", "lm_head"], "checkpoint": {"every": 1}}
     for layout in ({"stages": 1}, drained):
-        same_result(run(settings_for("gpt2-dropout", rows, alg=alg, **layout, **common)), plain, 1e-6)
+        assert_same_result(run(settings_for("gpt2-dropout", rows, alg=alg, **layout, **common)), sync, 1e-6)
 
 
 @pytest.mark.parametrize("alg", ["stale_ws", "aggmsnag_ws_ga", "2bw", "stale"])
 def test_recomputation_changes_no_bit(settings_for, saved, alg):
-    runs = (
-        case(settings_for, alg, agg=2, recompute=each)[0] | {"model": saved("gpt2-dropout")} for each in (False, True)
-    )
-    same_result(*map(run, runs), tolerance=0)
+    results = []
+    for recompute in (False, True):
+        settings, _ = case(settings_for, alg, agg=2, recompute=recompute)
+        results.append(run(settings | {"model": saved("gpt2-dropout")}))
+    assert_same_result(*results, tolerance=0)
 
 
 @pytest.mark.parametrize("optimizer", ["momentum", "adamw", "nadamw", "adafactor"])
 def test_prediction_leaves_the_weights_the_state_and_the_gradients_alone(settings_for, monkeypatch, optimizer):
     moved = []
 
-    def watched(real, names, rates, gradients, *rest):
-        def everything():
-            return real.parameters, {name: real.state_of(name) for name in real.parameters}, gradients
+    def predict_and_check(real, names, lrs, gradients, *rest):
+        def get_everything():
+            return real.parameters, {name: real.get_state(name) for name in real.parameters}, gradients
 
-        before, predicted = (
-            copy.deepcopy(everything()),
-            prediction.predict_weights(real, names, rates, gradients, *rest),
-        )
-        torch.testing.assert_close(everything(), before, rtol=0, atol=0)
-        moved.append(any(not torch.equal(each, real.parameters[name]) for name, each in predicted.items()))
+        before = copy.deepcopy(get_everything())
+        predicted = delay_compensation.predict_weights(real, names, lrs, gradients, *rest)
+        torch.testing.assert_close(get_everything(), before, rtol=0, atol=0)
+        moved.append(any(not torch.equal(weight, real.parameters[name]) for name, weight in predicted.items()))
         return predicted
 
-    monkeypatch.setattr(asynchronous, "predict", watched)
-    run(case(settings_for, "aggmsnag", optimizer=optimizer)[0])
+    monkeypatch.setattr(asynchronous, "predict_weights", predict_and_check)
+    run_case(settings_for, "aggmsnag", optimizer=optimizer)
     assert any(moved)
 
 
 def test_msnag_is_stale_under_sgd_with_no_momentum_and_no_decay(settings_for):
-    plain = {"optimizer": {"name": "sgd", "lr": 0.3}}
-    same_result(*(run(case(settings_for, alg, agg=1)[0] | plain) for alg in ("msnag", "stale")), tolerance=0)
+    results = []
+    for alg in ("msnag", "stale"):
+        settings, _ = case(settings_for, alg, agg=1)
+        results.append(run(settings | {"optimizer": {"name": "sgd", "lr": 0.3}}))
+    assert_same_result(*results, tolerance=0)
 
 
 def test_a_stash_matters_under_prediction(settings_for):
-    assert distance(*(run(case(settings_for, alg, agg=1)[0]) for alg in ("msnag", "msnag_ws"))) > 1e-4
+    recomputed = run_case(settings_for, "msnag", agg=1)
+    stashed = run_case(settings_for, "msnag_ws", agg=1)
+    assert max_weight_difference(recomputed, stashed) > 1e-4
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "adafactor"])
 def test_a_prediction_is_never_further_off_than_a_few_steps(settings_for, optimizer):
-    """Neither does a partial gradient blow Adam up, nor does Adafactor's rate compound."""
+    """Neither does a partial gradient blow Adam up, nor does Adafactor's learning rate compound."""
     settings, _ = case(settings_for, "aggmsnag_ws", "llama", optimizer=optimizer, steps=30, checkpoint={})
     settings["optimizer"] |= {"schedule": "constant", "weight_decay": 0}
     gaps = pd.read_parquet(run(settings).path / "stages.parquet").query("stage == 0")["gap"]
@@ -152,14 +163,17 @@ def test_a_prediction_is_never_further_off_than_a_few_steps(settings_for, optimi
 
 
 def test_the_loss_and_a_short_batch_are_weighted_as_in_sync(settings_for, rows):
-    still = {"optimizer": {"lr": 0, "clip": None}, "cuts": ["model.layers.2"], "checkpoint": {"every": 9}}
-    ours, plain = (run(settings_for("llama", rows, alg=alg, **still)).steps for alg in ("stale", "sync"))
+    no_updates = {"optimizer": {"lr": 0, "clip": None}, "cuts": ["model.layers.2"], "checkpoint": {"every": 9}}
+    stale = run(settings_for("llama", rows, alg="stale", **no_updates)).steps
+    sync = run(settings_for("llama", rows, alg="sync", **no_updates)).steps
     for column in ("loss", "grad_norm"):
-        assert list(ours[column]) == pytest.approx(list(plain[column]), rel=1e-5)
+        assert list(stale[column]) == pytest.approx(list(sync[column]), rel=1e-5)
 
 
+# The max number of versions on each of four stages, which follows from the algorithm's definition: the current one, and
+# each distinct version that the micro-batches in flight keep. The test also checks it against the planner's formula.
 @pytest.mark.parametrize(
-    ("alg", "agg", "changes", "most"),
+    ("alg", "agg", "changes", "max_versions"),
     [
         ("stale", 1, {}, [1, 1, 1, 1]),
         ("stale", 1, {"log_gap": True}, [4, 3, 2, 1]),
@@ -173,37 +187,39 @@ def test_the_loss_and_a_short_batch_are_weighted_as_in_sync(settings_for, rows):
     ],
 )
 def test_a_stage_holds_the_versions_that_its_algorithm_needs_and_no_more(
-    settings_for, tmp_path, alg, agg, changes, most
+    settings_for, tmp_path, alg, agg, changes, max_versions
 ):
     """A version counts until its memory is freed, whoever holds it."""
     settings, _ = case(settings_for, alg, "llama", 4, agg, **changes, steps=6, checkpoint={"every": 6})
     settings["data"]["train"] = zoo.write_rows(tmp_path / "long.jsonl", zoo.ragged_rows(42, longest=6))
-    seen, held = [{} for _ in most], [0 for _ in most]
+    storages = [{} for _ in max_versions]
+    peaks = [0 for _ in max_versions]
 
     def watch(pipeline):
-        for index, stage in enumerate(pipeline.stages):
-            (bundle,), name = stage.updater.bundles, f"model.layers.{index}.mlp.up_proj.weight"
-            for op, action in stage.executor._actions.items():
-                stage.executor._actions[op] = counting(action, index, bundle, name)
+        for stage in pipeline.stages:
+            for op, handler in stage.executor._handlers.items():
+                stage.executor._handlers[op] = count_versions_after(handler, stage)
 
-    def counting(action, index, bundle: ParamGroup, name):
-        def counted(*arguments):
-            result = action(*arguments)
-            for version in (bundle.current, *bundle.used.values(), *bundle.spare.values()):
-                reference = StorageWeakRef(version[name].untyped_storage())
-                seen[index][reference.cdata] = reference
-            held[index] = max(held[index], sum(not each.expired() for each in seen[index].values()))
-            return result
+    def count_versions_after(handler, stage):
+        (group,) = stage.updater.param_groups
+        name = f"model.layers.{stage.index}.mlp.up_proj.weight"
 
-        return counted
+        def handle_and_count(*arguments):
+            outputs = handler(*arguments)
+            for version in (group.current_weights, *group.stashed_weights.values(), *group.upcoming_weights.values()):
+                storage = StorageWeakRef(version[name].untyped_storage())
+                storages[stage.index][storage.cdata] = storage
+            alive = sum(not storage.expired() for storage in storages[stage.index].values())
+            peaks[stage.index] = max(peaks[stage.index], alive)
+            return outputs
+
+        return handle_and_count
 
     run(settings, observed(watch))
-    assert held == most
+    assert peaks == max_versions
     algorithm = ASYNC_ALGORITHMS[alg]
-    assert most == [
-        1 + algorithm.max_weight_copies(depth, agg, algorithm.keeps_forward_weights(bool(changes)))
-        for depth in (3, 2, 1, 0)
-    ]
+    is_kept = algorithm.keeps_forward_weights(changes.get("log_gap", False))
+    assert max_versions == [1 + algorithm.max_weight_copies(depth, agg, is_kept) for depth in (3, 2, 1, 0)]
 
 
 @pytest.mark.parametrize(("alg", "changes"), [("stale_ws", {}), ("msnag", {"log_gap": True}), ("stale", {})])
@@ -211,6 +227,7 @@ def test_each_stage_logs_its_staleness_and_gap(settings_for, alg, changes):
     settings, rows = case(settings_for, alg, "llama", stages=4, agg=1, **changes)
     result = run(settings)
     table = pd.read_parquet(result.path / "stages.parquet").pivot(index="step", columns="stage")
+    # With agg=1, staleness is the number of later segments, or of steps since the pipeline was empty if that is less.
     assert list(table["staleness"][0]) == [0, 1, 2, 3, 3, 0, 1]
     assert list(table["staleness"].loc[5]) == [3, 2, 1, 0]
     assert table["idle"].stack().between(0, 1).all()
@@ -224,19 +241,26 @@ def test_each_stage_logs_its_staleness_and_gap(settings_for, alg, changes):
 @pytest.mark.parametrize(("alg", "optimizer"), [("aggmsnag_ws_ga", "nadamw"), ("stale_ga", "sgd"), ("2bw", "adamw")])
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(settings_for, alg, optimizer):
     def fail_after_the_checkpoint(pipeline):
-        worker = pipeline.stages[0].executor
-        stretches = iter([worker.run, lambda *_: 1 / 0])
-        worker.run = lambda *arguments: next(stretches)(*arguments)
+        executor = pipeline.stages[0].executor
+        stretches = iter([executor.run, lambda *_: 1 / 0])
+        executor.run = lambda *arguments: next(stretches)(*arguments)
 
-    whole, settings = (case(settings_for, alg, agg=1, optimizer=optimizer)[0] for _ in range(2))
+    settings, _ = case(settings_for, alg, agg=1, optimizer=optimizer)
     with pytest.raises(ZeroDivisionError):
         run(settings, observed(fail_after_the_checkpoint))
-    same_result(run(settings), run(whole), tolerance=0)
+    assert_same_result(run(settings), run_case(settings_for, alg, agg=1, optimizer=optimizer), tolerance=0)
 
 
 def test_nothing_is_left_over_once_the_pipeline_has_drained(settings_for):
     pipeline = LocalPipeline()
-    run(case(settings_for, "aggmsnag_ws_ga", stages=3)[0], pipeline)
+    settings, _ = case(settings_for, "aggmsnag_ws_ga", stages=3)
+    run(settings, pipeline)
     for stage in pipeline.stages:
-        assert not any(bundle.used or bundle.spare or bundle.sums or bundle.apart for bundle in stage.updater.bundles)
-        assert not (stage.updater._loans or stage.updater._tallies or stage.executor.backlog._by_weight)
+        for group in stage.updater.param_groups:
+            assert not group.stashed_weights
+            assert not group.upcoming_weights
+            assert not group.step_grads
+            assert not group.slot_grads
+        assert not stage.updater._open_versions
+        assert not stage.updater._step_totals
+        assert not stage.executor.grad_queue._by_weight

@@ -8,7 +8,7 @@ from tests.harness import assert_matches, assert_same_weights, run, weights
 
 SCHEDULES = ["seq", "gpipe", "1f1b", "interleaved", "zero_bubble"]
 GPT2_LAYOUTS = {
-    "apart": {"stages": 2, "cuts": ["transformer.h.2"]},
+    "halves": {"stages": 2, "cuts": ["transformer.h.2"]},
     "loop": {"stages": 2, "cuts": ["transformer.h.0", "lm_head"]},
     "v": {"stages": 2, "cuts": ["transformer.h.1", "transformer.h.2", "transformer.h.3"], "placement": [0, 1, 1, 0]},
     "backwards": {"stages": 3, "cuts": ["transformer.wpe", "transformer.h.3"], "placement": [2, 1, 0]},
@@ -48,8 +48,8 @@ def test_any_placement_gives_the_plain_loop(settings_for, rows, layout, alg, rec
     ],
     ids=lambda optimizer: f"{optimizer['name']}-{optimizer['schedule']}",
 )
-def test_optimizers_and_rates_are_those_of_torch_and_transformers(settings_for, rows, optimizer):
-    settings = settings_for("gpt2", rows, optimizer=optimizer, **GPT2_LAYOUTS["apart"])
+def test_optimizers_and_learning_rates_are_those_of_torch_and_transformers(settings_for, rows, optimizer):
+    settings = settings_for("gpt2", rows, optimizer=optimizer, **GPT2_LAYOUTS["halves"])
     assert_matches(run(settings), reference.train(settings, rows))
 
 
@@ -68,14 +68,14 @@ def test_other_architectures_train_and_export_with_no_code_of_their_own(settings
 
 @pytest.mark.parametrize("model", ["gpt2-dropout", "llama-dropout"])
 def test_with_dropout_the_cuts_and_the_schedule_change_nothing(settings_for, rows, model):
-    whole = run(settings_for(model, rows, stages=1))
-    plain = run(settings_for(model.removesuffix("-dropout"), rows, stages=1))
-    assert whole.steps["loss"][0] != pytest.approx(plain.steps["loss"][0], rel=1e-5), "dropout is off"
+    unsplit = run(settings_for(model, rows, stages=1))
+    no_dropout = run(settings_for(model.removesuffix("-dropout"), rows, stages=1))
+    assert unsplit.steps["loss"][0] != pytest.approx(no_dropout.steps["loss"][0], rel=1e-5), "dropout is off"
     layouts = list(GPT2_LAYOUTS.values()) if "gpt2" in model else [{"stages": stages} for stages in (2, 3, 4)]
     for index, layout in enumerate(layouts):
         split = run(settings_for(model, rows, alg=SCHEDULES[-1 - index], **layout))
-        assert_same_weights(split.path / "model", weights(whole.path / "model"), tolerance=1e-6)
-        assert list(split.steps["loss"]) == pytest.approx(list(whole.steps["loss"]), rel=1e-6)
+        assert_same_weights(split.path / "model", weights(unsplit.path / "model"), tolerance=1e-6)
+        assert list(split.steps["loss"]) == pytest.approx(list(unsplit.steps["loss"]), rel=1e-6)
 
 
 def test_dropout_differs_between_seeds_steps_and_micro_batches(settings_for):

@@ -12,11 +12,11 @@ from raypipe import RunError
 from tests import reference, zoo
 from tests.harness import assert_matches, assert_same_weights, observed, run, weights
 
-APART = {"stages": 2, "cuts": ["transformer.h.2"]}
-MOVING = {"momentum": 0.9, "weight_decay": 0.1, "lr": 0.1}  # these move a weight even when its gradient is zero
+TWO_STAGES = {"stages": 2, "cuts": ["transformer.h.2"]}  # each of which holds a copy of the tied embedding
+MOMENTUM_AND_DECAY = {"momentum": 0.9, "weight_decay": 0.1, "lr": 0.1}  # these move a weight whose gradient is zero
 
 
-def unlabelled(rows):
+def remove_labels(rows):
     return [row | {"labels": [-100] * len(row["input_ids"])} for row in rows]
 
 
@@ -38,14 +38,15 @@ def test_uneven_and_short_batches_use_every_row_once(settings_for, rows, batch, 
 
 
 def test_a_micro_batch_with_no_label_adds_nothing(settings_for, rows):
-    rows = [*unlabelled(rows[:2]), rows[2], {"input_ids": [5]}]
-    settings = settings_for("gpt2", rows, batch=4, agg=4, **APART)
+    rows = [*remove_labels(rows[:2]), rows[2], {"input_ids": [5]}]
+    settings = settings_for("gpt2", rows, batch=4, agg=4, **TWO_STAGES)
     assert_matches(run(settings), reference.train(settings, rows))
 
 
 def test_a_step_with_no_label_changes_no_weight(settings_for, rows):
-    rows = rows[:10] + unlabelled(rows[10:20])
-    one, two = (run(settings_for("gpt2", rows, steps=steps, optimizer=MOVING, **APART)) for steps in (1, 2))
+    rows = rows[:10] + remove_labels(rows[10:20])
+    one = run(settings_for("gpt2", rows, steps=1, optimizer=MOMENTUM_AND_DECAY, **TWO_STAGES))
+    two = run(settings_for("gpt2", rows, steps=2, optimizer=MOMENTUM_AND_DECAY, **TWO_STAGES))
     assert_same_weights(two.path / "model", weights(one.path / "model"), tolerance=0)
     assert two.steps.notna().all().all()
     assert two.metrics["loss"] == one.metrics["loss"]
@@ -73,7 +74,7 @@ def test_tied_copies_stay_bit_identical_and_count_once_in_the_norm(settings_for,
 
             stage.optimizer.step = step
 
-    settings = settings_for("gpt2", rows, optimizer={"name": "adamw", "lr": 0.01, "eps": 1e-4}, **APART)
+    settings = settings_for("gpt2", rows, optimizer={"name": "adamw", "lr": 0.01, "eps": 1e-4}, **TWO_STAGES)
     result = run(settings, observed(watch))
     assert len(copies[0]) == 5
     assert all(torch.equal(first, second) for first, second in zip(*copies, strict=True))
@@ -83,10 +84,11 @@ def test_tied_copies_stay_bit_identical_and_count_once_in_the_norm(settings_for,
 def test_clipping_uses_the_norm_over_all_stages(settings_for, rows):
     settings = settings_for("llama", rows, stages=3, steps=1, optimizer={"lr": 1.0, "clip": 0.05})
     result = run(settings)
-    before, after = weights(settings["model"]), weights(result.path / "model")
+    before = weights(settings["model"])
+    after = weights(result.path / "model")
     assert math.hypot(*((after[key] - before[key]).norm() for key in before)) == pytest.approx(0.05, rel=1e-4)
-    own_norms = pd.read_parquet(result.path / "stages.parquet")["grad_norm"]
-    assert math.hypot(*own_norms) == pytest.approx(result.steps["grad_norm"][0])
+    stage_norms = pd.read_parquet(result.path / "stages.parquet")["grad_norm"]
+    assert math.hypot(*stage_norms) == pytest.approx(result.steps["grad_norm"][0])
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -96,9 +98,8 @@ def test_the_padding_mask_reaches_every_stage(settings_for, rows, model, side):
         padding = [filler] * (26 - len(values))
         return padding + values if side == "left" else values + padding
 
-    rows = [
-        {"input_ids": pad(ids, 7), "attention_mask": pad([1] * len(ids), 0)} for ids in (r["input_ids"] for r in rows)
-    ]
+    sequences = [row["input_ids"] for row in rows]
+    rows = [{"input_ids": pad(ids, 7), "attention_mask": pad([1] * len(ids), 0)} for ids in sequences]
     settings = settings_for(model, rows, stages=4)
     assert_matches(run(settings), reference.train(settings, rows))
 
@@ -116,7 +117,8 @@ def test_end_tokens_are_learnt_when_they_are_also_the_pad_token(settings_for, sa
 
 def test_recomputation_draws_the_same_dropout_masks(settings_for, rows):
     layout = {"stages": 3, "cuts": ["transformer.h.1", "transformer.h.3"], "alg": "1f1b"}
-    kept, recomputed = (run(settings_for("gpt2-dropout", rows, recompute=on, **layout)) for on in (False, True))
+    kept = run(settings_for("gpt2-dropout", rows, recompute=False, **layout))
+    recomputed = run(settings_for("gpt2-dropout", rows, recompute=True, **layout))
     assert_same_weights(recomputed.path / "model", weights(kept.path / "model"), tolerance=0)
 
 
@@ -130,13 +132,14 @@ def poisoned(tmp_path):
     return tmp_path / "poisoned"
 
 
-def with_poison(bad_steps, steps):
+def make_poisoned_rows(bad_steps, steps):
+    """Return one row for each step. Those of `bad_steps` hold token 1."""
     return [{"input_ids": [5, 1 if step in bad_steps else 6, 7, step + 1]} for step in range(1, steps + 1)]
 
 
 @pytest.mark.parametrize("optimizer", [{"momentum": 0.9}, {"name": "adamw", "lr": 0.01, "eps": 1e-4}])
 def test_a_step_with_a_nan_loss_is_skipped_on_every_stage(settings_for, poisoned, optimizer, capsys):
-    rows = with_poison({1, 4}, 6)
+    rows = make_poisoned_rows({1, 4}, 6)
     settings = settings_for(poisoned, rows, batch=1, agg=1, steps=6, optimizer=optimizer, stages=3)
     result = run(settings)
     assert list(result.steps["loss"].isna()) == [True, False, False, True, False, False]
@@ -145,14 +148,14 @@ def test_a_step_with_a_nan_loss_is_skipped_on_every_stage(settings_for, poisoned
 
 
 def test_a_run_that_stays_nan_stops_names_the_step_and_keeps_its_good_checkpoint(settings_for, poisoned, tmp_path):
-    rows = with_poison(set(range(4, 41)), 40)
+    rows = make_poisoned_rows(set(range(4, 41)), 40)
     settings = settings_for(poisoned, rows, batch=1, agg=1, steps=40, checkpoint={"every": 3, "keep": 1})
     with pytest.raises(RunError, match="since step 4"):
         run(settings)
     out = tmp_path / "run-0"
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-3"]
     assert not (out / "model").exists()
-    assert len(pd.read_parquet(out / "steps.parquet")) == 13
+    assert len(pd.read_parquet(out / "steps.parquet")) == 13  # 3 good steps, and the 10 skipped ones that end a run
 
 
 def test_weights_that_overflow_are_never_saved(settings_for, rows, tmp_path):
@@ -169,32 +172,34 @@ def test_a_step_asks_the_device_for_no_value(settings_for, rows):
         for stage in pipeline.stages:
             stage.optimizer.step = guarded(stage.optimizer.step)
             stage.meter.end_step = guarded(stage.meter.end_step)
-            stage.executor._actions = {
-                op: action if op == "forward" else guarded(action) for op, action in stage.executor._actions.items()
-            }
+            for op, handler in stage.executor._handlers.items():
+                if op != "forward":
+                    stage.executor._handlers[op] = guarded(handler)
 
     def guarded(function):
         def call(*arguments):
-            with NoValues():
+            with RecordOps():
                 return function(*arguments)
 
         return call
 
-    class NoValues(torch.utils._python_dispatch.TorchDispatchMode):
+    class RecordOps(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             seen.add(op)
             return op(*args, **(kwargs or {}))
 
     seen = set()
-    run(settings_for("gpt2", rows, optimizer={"name": "adamw"}, **APART), observed(guard))
+    run(settings_for("gpt2", rows, optimizer={"name": "adamw"}, **TWO_STAGES), observed(guard))
     assert torch.ops.aten._fused_adamw_.default in seen
-    assert not [op for op in seen if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}]
+    syncing_tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    assert not [op for op in seen if syncing_tags.intersection(op.tags)]
 
 
 def test_evaluating_first_works_and_does_not_change_the_training(settings_for, rows):
     eval_rows = zoo.ragged_rows(13, seed=1)
-    settings = settings_for("gpt2-dropout", rows, eval_rows, eval_at_start=True, eval_every=2, **APART)
-    evaluated, plain = run(settings), run(settings_for("gpt2-dropout", rows, **APART))
+    settings = settings_for("gpt2-dropout", rows, eval_rows, eval_at_start=True, eval_every=2, **TWO_STAGES)
+    evaluated = run(settings)
+    plain = run(settings_for("gpt2-dropout", rows, **TWO_STAGES))
     assert list(evaluated.evals["step"]) == [0, 2, 4, 5]
     untrained = reference.evaluation_loss(zoo.build("gpt2-dropout"), eval_rows)
     assert evaluated.evals["eval_loss"][0] == pytest.approx(untrained, rel=1e-6)
@@ -213,7 +218,7 @@ def test_memory_is_flat_over_2000_steps(settings_for, tmp_path):
             record(number, *arguments)
             if number in (500, 2000):  # each ends a stretch, so the same is in flight
                 gc.collect()
-                tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
+                tensors = sum(type(value) is torch.Tensor for value in gc.get_objects())
                 samples.append((tensors, psutil.Process().memory_info().rss))
 
         meter.end_step = end_step

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 import torch
 
-from raypipe.engine import replicas as module
+from raypipe.engine import replicas as replicas_module
 from raypipe.engine.pipeline import LocalPipeline
 from tests import reference, zoo
 from tests.harness import assert_matches, assert_same_weights, observed, run, weights
@@ -16,11 +16,13 @@ ALGS = ["sync", "seq", "gpipe", "1f1b", "interleaved", "zero_bubble", "ddp"]
 @pytest.mark.parametrize("replicas", [2, 3])
 @pytest.mark.parametrize("alg", ALGS)
 def test_every_alg_with_replicas_gives_the_plain_loop(settings_for, rows, monkeypatch, alg, replicas):
-    monkeypatch.setattr(module, "BUCKET_BYTES", 5000)
-    eval_rows, pipeline = zoo.ragged_rows(13, seed=1), LocalPipeline()
-    cuts = {"cuts": ["transformer.h.2"]} if replicas == 3 else {}  # these part the tied weights
+    monkeypatch.setattr(replicas_module, "BUCKET_BYTES", 5000)
+    eval_rows = zoo.ragged_rows(13, seed=1)
+    pipeline = LocalPipeline()
+    cuts = {"cuts": ["transformer.h.2"]} if replicas == 3 else {}  # these put the tied weights on two stages
     settings = settings_for("gpt2", rows, eval_rows, alg=alg, replicas=replicas, agg=3, **cuts)
-    expected, result = reference.train(settings, rows), run(settings, pipeline)
+    expected = reference.train(settings, rows)
+    result = run(settings, pipeline)
     assert_matches(result, expected)
     assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected.model, eval_rows), rel=1e-6)
     for stage in pipeline.stages:
@@ -36,22 +38,23 @@ def test_with_dropout_only_the_number_of_micro_batches_in_all_matters(settings_f
 
 
 def test_the_first_bucket_leaves_before_the_last_gradient_is_computed(settings_for, rows, monkeypatch):
-    monkeypatch.setattr(module, "BUCKET_BYTES", 5000)
-    missing = []
+    monkeypatch.setattr(replicas_module, "BUCKET_BYTES", 5000)
+    missing_grads = []
 
     def watch(pipeline):
         stage = pipeline.stages[0]
+        group = stage.replicas._group
 
-        class Team:
-            def all_reduce(self, tensor, team=stage.replicas._team):
-                missing.append(sum(each.grad is None for each in stage.trained.values()))
-                return team.all_reduce(tensor)
+        class CountingGroup:
+            def all_reduce(self, tensor):
+                missing_grads.append(sum(weight.grad is None for weight in stage.trained.values()))
+                return group.all_reduce(tensor)
 
-        stage.replicas._team = Team()
+        stage.replicas._group = CountingGroup()
 
     run(settings_for("llama", rows, alg="ddp", agg=1, steps=1), observed(watch))
-    assert missing[0] > 20
-    assert missing[-1] == 0
+    assert missing_grads[0] > 20
+    assert missing_grads[-1] == 0
 
 
 def test_a_run_resumes_with_another_number_of_replicas(settings_for, rows):

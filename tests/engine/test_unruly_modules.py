@@ -11,31 +11,36 @@ from raypipe import RaypipeError
 from tests.harness import run_module
 
 ROWS = list(torch.randn(12, 2, 4, generator=torch.Generator().manual_seed(1)).unbind())
-PAIRS = [tuple(each) for each in ROWS]
+PAIRS = [tuple(row) for row in ROWS]
 
 
 @pytest.fixture
 def train(tmp_path):
+    """A function that trains a two-layer model, whose first layer is of a given class, and returns it."""
     folders = (tmp_path / str(number) for number in itertools.count())
 
-    def trained(first, alg, loss=F.mse_loss, **changes):
+    def train_model(first_layer, alg, loss=F.mse_loss, **changes):
         torch.manual_seed(0)
-        model = nn.Sequential(first(4, 4), nn.Linear(4, 4))
+        model = nn.Sequential(first_layer(4, 4), nn.Linear(4, 4))
         optimizer = {"name": "sgd", "lr": 0.1, "clip": None, "schedule": "constant"}
         settings = {"alg": alg, "batch": 2, "agg": 1, "data.shuffle": False, "optimizer": optimizer, "eval_every": 3}
         run_module(settings | changes | {"out": next(folders)}, model, loss, PAIRS, PAIRS[:2])
         return model
 
-    return trained
+    return train_model
 
 
 class Moving(nn.Linear):
+    """Moves its weight to other memory in every forward pass."""
+
     def forward(self, x):
         self.weight.data = self.weight.data.clone()
         return super().forward(x)
 
 
 class Clamping(nn.Linear):
+    """Replaces the values of its weight in every forward pass."""
+
     def forward(self, x):
         self.weight.data = self.weight.data.clamp(-0.1, 0.1)
         return super().forward(x)
@@ -59,27 +64,31 @@ def test_replacing_the_values_of_a_weight_stops_the_run(train):
 
 
 def test_a_gradient_that_is_not_finite_skips_only_its_own_segment(train, capsys):
-    start, after = (train(Poisoned, "stale", steps=steps) for steps in (0, 2))
+    expected = train(Poisoned, "stale", steps=0)
+    trained = train(Poisoned, "stale", steps=2)
     assert "Step 1 was skipped by the segments that it reached" in "".join(capsys.readouterr())
     for step, rows in enumerate([PAIRS[:2], PAIRS[2:4]]):
         inputs, targets = torch.utils.data.default_collate(rows)
-        start.zero_grad()
-        F.mse_loss(start(inputs), targets).backward()
-        torch.optim.SGD((start if step else start[1]).parameters(), lr=0.1).step()
-    torch.testing.assert_close(after.state_dict(), start.state_dict())
+        expected.zero_grad()
+        F.mse_loss(expected(inputs), targets).backward()
+        stepped = expected[1] if step == 0 else expected
+        torch.optim.SGD(stepped.parameters(), lr=0.1).step()
+    torch.testing.assert_close(trained.state_dict(), expected.state_dict())
 
 
 def test_with_one_segment_a_loss_that_is_not_finite_is_skipped_as_in_sync(train):
     def loss(output, targets):
         return F.mse_loss(output, targets) + (torch.inf if targets[0, 0] == ROWS[4][1, 0] else 0)
 
-    ours, plain = (train(nn.Linear, alg, loss, stages=1) for alg in ("stale", "sync"))
-    torch.testing.assert_close(ours.state_dict(), plain.state_dict())
-    assert not torch.equal(ours[1].bias, train(nn.Linear, "stale", stages=1)[1].bias)
+    stale = train(nn.Linear, "stale", loss, stages=1)
+    sync = train(nn.Linear, "sync", loss, stages=1)
+    torch.testing.assert_close(stale.state_dict(), sync.state_dict())
+    assert not torch.equal(stale[1].bias, train(nn.Linear, "stale", stages=1)[1].bias)
 
 
 def test_a_repeated_pass_leaves_batch_norm_alone(train):
-    ours, expected = train(lambda size, _: nn.BatchNorm1d(size), "stale")[0], nn.BatchNorm1d(4)
+    trained = train(lambda size, _: nn.BatchNorm1d(size), "stale")[0]
+    expected = nn.BatchNorm1d(4)
     for rows in torch.stack(ROWS)[:, 0].split(2):
         expected(rows)
-    torch.testing.assert_close(dict(ours.named_buffers()), dict(expected.named_buffers()))
+    torch.testing.assert_close(dict(trained.named_buffers()), dict(expected.named_buffers()))

@@ -49,4 +49,4 @@ def test_the_engine_gives_the_known_weights(tmp_path, optimizer, agg, alg, expec
     settings = {"alg": alg, "stages": 3, "batch": agg, "agg": agg, "data.shuffle": False, "out": tmp_path / "run"}
     settings["optimizer"] = OPTIMIZERS[optimizer] | {"name": optimizer, "clip": None, "schedule": "constant"}
     run_module(settings, model, half_square, rows)
-    assert [each.item() for each in model.parameters()] == pytest.approx(expected, rel=0, abs=1e-8)
+    assert [weight.item() for weight in model.parameters()] == pytest.approx(expected, rel=0, abs=1e-8)
