@@ -33,7 +33,8 @@ class SegmentDecoder:
 
     def __init__(self, runner: SegmentRunner, prompts: list[Array], with_cache: bool) -> None:
         self._runner = runner
-        self._model: Any = runner.model.dispatcher.model
+        model: Any = runner.model.dispatcher.model  # a model of transformers, which has no usable types
+        self._model = model
         self._has_encoder = bool(self._model.config.is_encoder_decoder)
         self._forward_arguments = inspect.signature(self._model.forward).parameters
         self._prompt_ids, self._prompt_mask = pad_prompts(prompts, self._has_encoder, runner.device)

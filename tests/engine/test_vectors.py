@@ -7,6 +7,8 @@ from torch import nn
 from tests.harness import run_module
 
 OPTIMIZERS = {"sgd": {"lr": 0.1, "momentum": 0.9}, "adamw": {"lr": 0.05, "weight_decay": 0.1}}
+# (optimizer, agg, alg, final weights). The weights are the test vectors of the project's specification of the
+# algorithms, which follows Eliad et al. 2021 (FTPipe). They were not recorded from this engine.
 VECTORS = [
     ("sgd", 1, "sync", (0.728811416, 0.830244793, 0.171777491)),
     ("sgd", 1, "stale", (0.729976955, 0.829224694, 0.152386923)),
