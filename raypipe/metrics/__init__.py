@@ -1,1 +1,4 @@
-"""The scores that the field reports, as percentages, from predictions and their references."""
+"""The standard evaluation metrics, as functions from predictions and references to percentages.
+
+`labels.py` scores classes and numbers, `answers.py` scores answers to questions, and `texts.py` scores generated text.
+"""

@@ -1,4 +1,4 @@
-"""What a task is to the engine and the planner."""
+"""The interface through which the engine and the planner use a task, and the values that cross it."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -14,83 +14,109 @@ from raypipe.partition.ghost import Ghost
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """What the model and the loss need for one forward pass."""
+
     inputs: dict[Any, Any]
     """The model's arguments, by name or by position."""
     labels: dict[Any, Tensor]
-    """Empty on a stage that computes no loss."""
+    """The tensors that the task's loss reads. It is empty on a stage that computes no loss."""
 
     def to(self, device: torch.device) -> "MicroBatch":
-        """Always a copy: a model may change its inputs in place, and several passes read one micro-batch."""
+        """Return a copy on `device`, even if the tensors are there already.
 
-        def move(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            if isinstance(value, Ghost):
-                return Ghost(value.shape, value.dtype, device)
-            return value.clone() if device.type == "cpu" else value.pin_memory().to(device, non_blocking=True)
+        A model may change its inputs in place, and several passes read the same micro-batch.
+        """
+        inputs = {key: _copy_to(value, device) for key, value in self.inputs.items()}
+        labels = {key: _copy_to(value, device) for key, value in self.labels.items()}
+        return MicroBatch(inputs, labels)
 
-        return MicroBatch(*({key: move(each) for key, each in part.items()} for part in (self.inputs, self.labels)))
+
+def _copy_to(value: Any, device: torch.device) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    if isinstance(value, Ghost):
+        return Ghost(value.shape, value.dtype, device)
+    if device.type == "cpu":
+        return value.clone()
+    return value.pin_memory().to(device, non_blocking=True)
 
 
 class CollateOptions(NamedTuple):
-    """What a stage wants of a micro-batch."""
+    """What a stage asks of `PipelineTask.collate`."""
 
     epoch: int = 0
-    """From 1, for masks and crops that change with it. 0 is evaluation."""
+    """The training epoch, counted from 1, which seeds random masks and crops. 0 means evaluation."""
     labelled: bool = True
+    """Whether the stage needs the labels."""
     unused_inputs: frozenset[str] = frozenset()
-    """Those of the task's `bulky_inputs` of which only the shape matters."""
+    """The task's `large_inputs` that this stage never reads. Only their shapes have to be right."""
 
 
 @dataclass
 class EvalOutput:
-    """Of an evaluation, or of one stage's part in it."""
+    """What the model produced on an evaluation set, or the share of it that one stage saw."""
 
     loss: float = 0.0
+    """The loss, summed over all labels."""
     correct: int = 0
-    """These two are sums."""
+    """How many labels the model predicted correctly."""
     outputs: dict[int, Array] = field(default_factory=dict)
+    """Each example's entry of `LossOutput.outputs`, by the example's index."""
     generated: dict[int, Array] = field(default_factory=dict)
-    """These two by row."""
+    """The generated token ids, by the example's index."""
 
 
 class Scores(NamedTuple):
+    """The metrics and predictions of one evaluation set."""
+
     metrics: dict[str, float]
+    """The metrics, by name."""
     files: dict[str, Any]
-    """Predictions, by the ending of their file's name. `.jsonl` takes a list."""
+    """The content of each predictions file, by the file's suffix. A `.jsonl` file takes a list of lines."""
 
 
 class PipelineTask(Protocol):
-    lazy_logits: bool
-    """Whether `loss` takes `LazyLogits`."""
-    causal_input: str | None
-    """The input whose later tokens must be hidden from the logits of earlier ones."""
-    peft_type: str | None
-    """The task's name in an adapter's config."""
-    large_inputs: tuple[str, ...]
-    """Those that only the stages that read them should prepare."""
-    label_smoothing: float
-    classifies: bool
-    """Whether `loss` counts hits in training too."""
+    """A training objective: it builds micro-batches, computes their loss, and scores an evaluation."""
 
-    def collate(self, rows: ExampleTable, indices: Array, request: CollateOptions) -> MicroBatch: ...
+    lazy_logits: bool
+    """Whether `loss` accepts `LazyLogits` in place of a tensor."""
+    causal_input: str | None
+    """The name of the input whose later tokens must not affect the logits of earlier ones, if there is one."""
+    peft_type: str | None
+    """The `task_type` to write into a peft adapter's config."""
+    large_inputs: tuple[str, ...]
+    """The inputs that are costly to prepare, such as images. Only the stages that read them do so."""
+    label_smoothing: float
+    """The label smoothing of the training loss. Evaluation uses none."""
+    classifies: bool
+    """Whether each example has one class. If so, `loss` counts correct predictions in training too."""
+
+    def collate(self, examples: ExampleTable, indices: Array, options: CollateOptions) -> MicroBatch:
+        """Return the examples at `indices` as one micro-batch on the CPU."""
 
     def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
-        """A made-up micro-batch, for the dry run and for measuring costs."""
+        """Return a made-up micro-batch for the dry run and for measuring costs. `padded` asks for some padding."""
 
     def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
-        """For a sample, the `labels` with which the model itself should find this task's loss. None skips the check."""
+        """Return the `labels` argument with which the model itself should compute this task's loss on a dummy batch.
+
+        A check before training compares the two losses. None skips that check.
+        """
 
     def prediction(self, output: Any) -> Any:
-        """The part of the model's output that the loss reads."""
+        """Return the part of the model's output that `loss` reads."""
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput: ...
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+        """Return a micro-batch's summed loss and, in training, the objective to call `backward` on.
 
-    def generates(self, rows: ExampleTable) -> bool:
-        """Whether an evaluation on `rows` includes generating."""
+        `weight` is what each label counts for in the step's loss. It is None in evaluation.
+        """
 
-    def prompts(self, rows: ExampleTable, indices: Array) -> list[Array]:
-        """What to generate from."""
+    def generates(self, examples: ExampleTable) -> bool:
+        """Return whether evaluating on `examples` includes generating text."""
 
-    def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
-        """On the driver. `eval_loss` is not among these."""
+    def prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
+        """Return the token ids to generate from, for each of the examples at `indices`."""
+
+    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+        """Return an evaluation's metrics, apart from `eval_loss`, and its predictions. This runs on the driver."""

@@ -1,4 +1,4 @@
-"""What all tasks on a Hugging Face model share: they read a user's rows, and may fit the model to them."""
+"""The base class of all tasks on a Hugging Face model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from raypipe.config import Config
+from raypipe.config import Config, Trait, keys_with
 from raypipe.data.batching import BatchShape
 from raypipe.data.files import DataKind
 from raypipe.data.reader import RowReader
@@ -20,111 +20,155 @@ from raypipe.ops.cross_entropy import LossOutput, LossWeight
 from raypipe.tasks.base import CollateOptions, EvalOutput, MicroBatch, Scores
 
 Columns = dict[str, Any]
-"""One example's arrays, by name."""
+"""The arrays of one example or of one micro-batch, by name."""
 
 
 class TaskInputs(NamedTuple):
-    """What a task is made from. It keeps only the model, since it travels to every stage."""
+    """What a task is built from. The task keeps only the model, because it is pickled and sent to every stage."""
 
     model: HubSource
+    """The model as the user named it, before the task has changed its head."""
     processor: Any | None
-    """The tokenizer, or the image processor."""
+    """The tokenizer or the image processor, if the model has one."""
     source: DataSource | None
-    """The training data, or else the first evaluation set."""
+    """The training data, or else the first evaluation set. It is None when planning without data."""
     will_train: bool
+    """Whether the model is to be trained. If not, its head has to fit the data as it is."""
 
 
 class EncodeOptions(NamedTuple):
-    """How one split is turned into examples."""
+    """How the rows of one split are turned into examples."""
 
     tokenizer: Any | None
+    """The tokenizer or the image processor, if the model has one."""
     max_length: int | None
+    """The length in tokens beyond which an example is truncated."""
     is_training: bool
+    """Whether this is the training split. Its examples are never scored, so they carry no note."""
 
 
 class HubTask(ABC):
+    """A `PipelineTask` that also reads the user's rows, and may adapt the model's head to them.
+
+    A subclass sets `model_classes`, `row_formats` and `columns`, and implements the abstract methods. The attributes
+    and methods that come from `PipelineTask` are explained there.
+    """
+
     model_classes: ClassVar[Any]
-    """The mapping of transformers from a config's type to the model class."""
+    """The mapping in transformers from a config class to the model class for this task."""
     row_formats: ClassVar[Sequence[RowFormat]]
-    """How a user's rows may look."""
+    """The sets of columns that the user's data may have."""
     columns: ClassVar[Mapping[str, Any]]
-    """Those of prepared rows, with their types."""
+    """The names and NumPy dtypes of the arrays that an example may hold."""
     data_kinds: ClassVar[Sequence[DataKind]] = (DataKind.ROWS,)
+    """The kinds of data that the task accepts."""
     task_settings: ClassVar[Sequence[str]] = ()
-    """The settings that it heeds, of those that some tasks don't."""
+    """The task-specific settings that this task uses. A user who sets another task's gets a warning."""
+    fixed_length: int | None = None
+    """How many tokens every example counts as, if all have the same size."""
+
     lazy_logits = False
     causal_input: str | None = None
     peft_type: str | None = None
     large_inputs: tuple[str, ...] = ()
     classifies = False
-    fixed_length: int | None = None
-    """What each example counts for as tokens, if they are all alike."""
 
-    def __init__(self, config: Config, materials: TaskInputs) -> None:
-        self.config, self.model, self.label_smoothing = config, materials.model, config.label_smoothing
+    def __init__(self, config: Config, inputs: TaskInputs) -> None:
+        self.config = config
+        self.model = inputs.model
+        self.label_smoothing = config.label_smoothing
+
+    # Setting up, on the driver.
 
     @staticmethod
     def processor(model: HubSource, config: Config) -> Any | None:
+        """Load the model's tokenizer or image processor. Return None if it has none."""
         return model.tokenizer()
 
     def inspect_model(self, skeleton: Any) -> None:  # noqa: B027
-        """Learn what only the built model can tell."""
+        """Record whatever only the built model can tell. `skeleton` is that model without its weights."""
 
-    def default_length(self, positions: int | None, is_running_text: bool) -> int | None:
-        """The value of `data.max_length` if the user gives none."""
-        return positions
+    def default_length(self, max_positions: int | None, is_running_text: bool) -> int | None:
+        """Return the value of `data.max_length` to use if the user gives none."""
+        return max_positions
 
     def assumed_targets(self, length: int) -> int:
-        """The labels of a full row, for planning without data."""
+        """Return how many labels an example of `length` tokens is assumed to have when planning without data."""
         return 1
 
-    def cache_key(self) -> Any:
-        """All that shapes the examples as plain data, besides the settings and the tokenizer. None forbids caching."""
-        return []
+    # From rows to examples, once before the run.
 
-    def referenced(self, source: DataSource) -> Any:
-        """A fingerprint of any files that the rows only name."""
-        return None
-
-    def rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
+    def read_rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
+        """Iterate over the rows of `source`. What the user should know of how they were read is added to `remarks`."""
         return RowReader(self.config, self.row_formats).rows(source, remarks)
 
     @abstractmethod
-    def examples(self, row: Row, reading: EncodeOptions) -> Iterable[Example]:
-        """Check and tokenize. A row that lacks its input or its label gives none."""
-
-    @abstractmethod
-    def collate(self, rows: ExampleTable, indices: Array, request: CollateOptions) -> MicroBatch: ...
-
-    @abstractmethod
-    def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch: ...
-
-    def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
-        return None
-
-    def prediction(self, output: Any) -> Any:
-        return output["logits"]
-
-    @abstractmethod
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput: ...
-
-    def generates(self, rows: ExampleTable) -> bool:
-        return False
-
-    def prompts(self, rows: ExampleTable, indices: Array) -> list[Array]:
-        return []
-
-    @abstractmethod
-    def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores: ...
-
-    def random(self, index: int, request: CollateOptions) -> np.random.Generator:
-        """An example's own draws for one epoch. In evaluation they are the same whatever the seed."""
-        return np.random.default_rng([self.config.seed if request.epoch else 0, request.epoch, int(index)])
+    def encode_row(self, row: Row, options: EncodeOptions) -> Iterable[Example]:
+        """Check and tokenize a row, and yield its examples. A row that lacks its input or its label yields none."""
 
     def require_tokenizer(self, tokenizer: Any) -> Any:
+        """Return `tokenizer`, or raise a `ConfigError` if it is None."""
         if tokenizer is None:
             raise ConfigError(
                 f"model={self.model.name} has no tokenizer that loads, and text needs one. "
                 "Save its tokenizer beside it, or give rows that hold input_ids."
             )
         return tokenizer
+
+    def row_settings(self) -> dict[str, Any]:
+        """Return the task's name and the settings that change the rows of a file, for use in cache keys."""
+        settings = {key: self.config.get(key) for key in keys_with(Trait.SHAPES_ROWS)}
+        settings["task"] = self.config.task
+        return settings
+
+    def cache_key(self) -> Any:
+        """Return, as plain data, all that the examples depend on besides `row_settings` and the tokenizer.
+
+        None means that the examples must be prepared anew for every run.
+        """
+        return []
+
+    def fingerprint_linked_files(self, source: DataSource) -> Any:
+        """Return a fingerprint of the files that the rows name by path, or None if they name none."""
+        return None
+
+    # From examples to a loss, on the stages.
+
+    @abstractmethod
+    def collate(self, examples: ExampleTable, indices: Array, options: CollateOptions) -> MicroBatch:
+        """Return the examples at `indices` as one micro-batch on the CPU."""
+
+    def example_rng(self, index: int, options: CollateOptions) -> np.random.Generator:
+        """Return the random generator of one example in one epoch. In evaluation it does not depend on the seed."""
+        seed = self.config.seed if options.epoch else 0
+        return np.random.default_rng([seed, options.epoch, int(index)])
+
+    @abstractmethod
+    def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
+        """Return a made-up micro-batch of the given shape."""
+
+    def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
+        """Return None: by default the task's loss is not compared with the model's built-in one."""
+        return None
+
+    def prediction(self, output: Any) -> Any:
+        """Return the logits."""
+        return output["logits"]
+
+    @abstractmethod
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+        """Return a micro-batch's summed loss and, in training, the objective to call `backward` on."""
+
+    # Evaluation.
+
+    def generates(self, examples: ExampleTable) -> bool:
+        """Return False: by default a task generates no text."""
+        return False
+
+    def prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
+        """Return no prompts. A task that generates overrides this."""
+        return []
+
+    @abstractmethod
+    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+        """Return an evaluation's metrics, apart from `eval_loss`, and its predictions."""

@@ -1,8 +1,8 @@
-"""A user's own model and loss function, on pairs of inputs and a target."""
+"""The task for a user's own `torch.nn.Module` and loss function, on rows that are pairs of (inputs, target)."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,17 +15,43 @@ from raypipe.messages import first_line
 from raypipe.ops.cross_entropy import LossOutput, LossWeight
 from raypipe.tasks.base import CollateOptions, EvalOutput, MicroBatch, Scores
 
-Parts = dict[Any, Array]
-"""A tensor, a tuple or a dict of them, by position or name."""
+_Arrays = dict[Any, Array]
+"""One side of a pair. A dict keeps its keys, a tuple is keyed by position, and a single tensor has the key 0."""
+
+_INPUTS_SIDE = 0
+_TARGETS_SIDE = 1
+
+
+class _ArrayPair(NamedTuple):
+    """One of the user's rows, as NumPy arrays."""
+
+    inputs: _Arrays
+    targets: _Arrays
+
+    def as_columns(self) -> dict[str, Array]:
+        """Return the arrays of both sides, by the name of their column in the examples file."""
+        columns = {}
+        for side, arrays in enumerate(self):
+            for key, array in arrays.items():
+                columns[_column_name(side, key)] = array
+        return columns
+
+    def describe(self) -> str:
+        """Return the dtypes and shapes, such as "(float32[3]; int64[])"."""
+        return f"({_describe_side(self.inputs)}; {_describe_side(self.targets)})"
 
 
 @dataclass
 class PlainModuleTask:
-    function: Callable[[Any, Any], Tensor]
-    """From the model's output and the targets to the mean loss over the rows."""
-    first: tuple[Parts, Parts]
-    """Every row has the shapes of this one."""
-    target_kind: type
+    """A `PipelineTask` that stacks rows of equal shapes and calls the user's loss function."""
+
+    loss_function: Callable[[Any, Any], Tensor]
+    """It takes the model's output and the targets, and returns the mean loss over the rows."""
+    first_row: _ArrayPair
+    """The first training row. Every other row must have its shapes and dtypes."""
+    target_type: type
+    """How the loss function expects the targets: as a `Mapping`, a `tuple` or one `Tensor`."""
+
     lazy_logits = False
     causal_input: str | None = None
     peft_type: str | None = None
@@ -34,87 +60,124 @@ class PlainModuleTask:
     classifies = False
 
     @staticmethod
-    def of(function: Callable[[Any, Any], Tensor], row: Any) -> "PlainModuleTask":
-        first = _parts(row, "data, row 1")
-        return PlainModuleTask(
-            function, first, next((kind for kind in (Mapping, tuple) if isinstance(row[1], kind)), Tensor)
-        )
+    def of(loss_function: Callable[[Any, Any], Tensor], first_row: Any) -> "PlainModuleTask":
+        """Return the task for a loss function and for data whose rows look like `first_row`."""
+        arrays = _read_pair(first_row, "data, row 1")
+        _, target = first_row
+        target_type: type = Tensor
+        if isinstance(target, Mapping):
+            target_type = Mapping
+        elif isinstance(target, tuple):
+            target_type = tuple
+        return PlainModuleTask(loss_function, arrays, target_type)
 
     @property
     def columns(self) -> dict[str, Any]:
-        return {f"{side} {key!r}": each.dtype for side, parts in enumerate(self.first) for key, each in parts.items()}
+        """The names and NumPy dtypes of an example's arrays."""
+        return {name: array.dtype for name, array in self.first_row.as_columns().items()}
 
-    def examples(self, rows: Iterable[Any], name: str) -> Iterator[Example]:
-        expected = _forms(self.first)
+    def examples(self, rows: Iterable[Any], split_name: str) -> Iterator[Example]:
+        """Yield one example for each of the user's rows. `split_name` says in errors where they came from."""
+        expected = self.first_row.describe()
         for number, row in enumerate(rows, start=1):
-            parts = _parts(row, f"{name}, row {number}")
-            if _forms(parts) != expected:
+            where = f"{split_name}, row {number}"
+            pair = _read_pair(row, where)
+            if pair.describe() != expected:
                 raise ConfigError(
-                    f"{name}, row {number} is {_forms(parts)}, but the first row of data is {expected}. "
+                    f"{where} is {pair.describe()}, but the first row of data is {expected}. "
                     "Give all rows the same shapes and types."
                 )
-            yield Example(
-                {f"{i} {key!r}": each for i, side in enumerate(parts) for key, each in side.items()}, 1, 1, 1, 1
-            )
+            yield Example(columns=pair.as_columns(), length=1, targets=1, tokens=1, labels=1)
 
-    def collate(self, rows: ExampleTable, indices: Array, request: CollateOptions) -> MicroBatch:
-        def stacked(side: int) -> dict[Any, Tensor]:
-            cells: dict[Any, Any] = {key: rows.take(f"{side} {key!r}", indices) for key in self.first[side]}
-            return {
-                key: torch.from_numpy(np.stack(each).reshape(len(each), *self.first[side][key].shape))
-                for key, each in cells.items()
-            }
-
-        return MicroBatch(stacked(0), stacked(1) if request.labelled else {})
+    def collate(self, examples: ExampleTable, indices: Array, options: CollateOptions) -> MicroBatch:
+        """Stack the examples at `indices` along a new first dimension."""
+        inputs = self._stack(examples, indices, _INPUTS_SIDE)
+        if not options.labelled:
+            return MicroBatch(inputs, {})
+        return MicroBatch(inputs, self._stack(examples, indices, _TARGETS_SIDE))
 
     def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
-        sides = (
-            {key: torch.from_numpy(np.stack([row] * shape.rows)) for key, row in each.items()} for each in self.first
-        )
-        return MicroBatch(*sides)
+        """Return copies of the first row."""
+        return MicroBatch(_repeat(self.first_row.inputs, shape.rows), _repeat(self.first_row.targets, shape.rows))
 
     def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
+        """Return None, since a plain module has no built-in loss to compare with."""
         return None
 
     def prediction(self, output: Any) -> Any:
+        """Return the whole output, since the loss function may read any of it."""
         return output
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], scale: LossWeight) -> LossOutput:
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+        """Call the loss function, and turn its mean over the rows into a sum."""
         tensors = tuple(labels.values())
-        forms: dict[type, Any] = {Mapping: labels, tuple: tensors, Tensor: tensors[0]}
-        mean = self.function(prediction, forms[self.target_kind])
+        if self.target_type is Mapping:
+            mean = self.loss_function(prediction, labels)
+        elif self.target_type is tuple:
+            mean = self.loss_function(prediction, tensors)
+        else:
+            mean = self.loss_function(prediction, tensors[0])
         if not isinstance(mean, Tensor) or mean.numel() != 1:
             raise ConfigError("The loss function should return one number as a tensor: the mean over the rows.")
         total = mean.reshape(()).double() * len(tensors[0])
-        return LossOutput(total.detach(), None if scale is None else total * scale)
+        if weight is None:
+            return LossOutput(total=total.detach(), objective=None)
+        return LossOutput(total=total.detach(), objective=total * weight)
 
-    def generates(self, rows: ExampleTable) -> bool:
+    def generates(self, examples: ExampleTable) -> bool:
+        """Return False, since a plain module generates no text."""
         return False
 
-    def prompts(self, rows: ExampleTable, indices: Array) -> list[Array]:
+    def prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
+        """Return no prompts."""
         return []
 
-    def score(self, rows: ExampleTable, outcome: EvalOutput, tokenizer: Any) -> Scores:
+    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+        """Return no metrics, so that an evaluation reports only `eval_loss`."""
         return Scores({}, {})
 
+    def _stack(self, examples: ExampleTable, indices: Array, side: int) -> dict[Any, Tensor]:
+        """Stack one side's arrays, which are stored flat, and restore their shapes."""
+        tensors = {}
+        for key, first_array in self.first_row[side].items():
+            flat_arrays: list[Any] = examples.take(_column_name(side, key), indices)
+            tensors[key] = torch.from_numpy(np.stack(flat_arrays).reshape(len(flat_arrays), *first_array.shape))
+        return tensors
 
-def _parts(row: Any, where: str) -> tuple[Parts, Parts]:
+
+def _column_name(side: int, key: Any) -> str:
+    """Name a column of the examples file. That file is fingerprinted into run.json, so the names must not change."""
+    return f"{side} {key!r}"
+
+
+def _read_pair(row: Any, where: str) -> _ArrayPair:
     if not isinstance(row, tuple | list) or len(row) != 2:
         raise ConfigError(f"{where} is a {type(row).__name__}. Give each row as a pair, (inputs, target).")
-
-    def arrays(side: Any) -> Parts:
-        named = side if isinstance(side, Mapping) else dict(enumerate(side if isinstance(side, tuple) else [side]))
-        try:
-            return {key: torch.as_tensor(each).numpy(force=True) for key, each in named.items()}
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ConfigError(f"{where} can't be read: {first_line(error)}. Give tensors, arrays or numbers.") from None
-
-    return arrays(row[0]), arrays(row[1])
+    return _ArrayPair(inputs=_read_side(row[0], where), targets=_read_side(row[1], where))
 
 
-def _forms(parts: tuple[Parts, Parts]) -> str:
-    def show(side: Parts) -> str:
-        named = sorted(side.items(), key=lambda item: str(item[0]))
-        return ", ".join(f"{f'{key}=' * isinstance(key, str)}{each.dtype}{list(each.shape)}" for key, each in named)
+def _read_side(side: Any, where: str) -> _Arrays:
+    if isinstance(side, Mapping):
+        values = side
+    elif isinstance(side, tuple):
+        values = dict(enumerate(side))
+    else:
+        values = {0: side}
+    try:
+        return {key: torch.as_tensor(value).numpy(force=True) for key, value in values.items()}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ConfigError(f"{where} can't be read: {first_line(error)}. Give tensors, arrays or numbers.") from None
 
-    return f"({show(parts[0])}; {show(parts[1])})"
+
+def _describe_side(arrays: _Arrays) -> str:
+    descriptions = []
+    for key in sorted(arrays, key=str):
+        description = f"{arrays[key].dtype}{list(arrays[key].shape)}"
+        if isinstance(key, str):
+            description = f"{key}={description}"
+        descriptions.append(description)
+    return ", ".join(descriptions)
+
+
+def _repeat(arrays: _Arrays, num_rows: int) -> dict[Any, Tensor]:
+    return {key: torch.from_numpy(np.stack([array] * num_rows)) for key, array in arrays.items()}

@@ -1,4 +1,4 @@
-"""From a data setting to its prepared rows: once, in parallel, and cached by content."""
+"""Preparing a data split: its rows are turned into examples once, in parallel, and cached by content."""
 
 import copy
 import json
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 
@@ -28,187 +28,266 @@ from raypipe.io.atomic import write_json
 from raypipe.io.cache import cache_lock, local_copy
 from raypipe.io.digests import file_sha256, fingerprint
 from raypipe.io.storage import cache_folder
+from raypipe.messages import plural
+from raypipe.tasks.common.language_model import LanguageModel
+from raypipe.tasks.common.token_task import parse_token_ids
 from raypipe.tasks.hub_task import EncodeOptions, HubTask
-from raypipe.tasks.language_model import LanguageModel
-from raypipe.tasks.tokenized import token_ids
 
-_SHAPING = {"preset", "columns", "header", "encoding", "delimiter", "prefix", "max_target_length", "join"}
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 1 << 20
+# Rows go to the worker processes in chunks. A chunk ends at whichever limit it reaches first.
+_MAX_CHUNK_ROWS = 256
+_MAX_CHUNK_CHARACTERS = 1 << 20
+_PROGRESS_EVERY_EXAMPLES = 500
+_MAX_REMARKS_SHOWN = 5
 
 
 def open_source(key: str, location: str, config: Config, objects: Mapping[str, Any]) -> DataSource:
+    """Open the data that the setting `key` names.
+
+    `location` is a key of `objects`, which holds the data passed from Python; or a data set on the Hub; or the path
+    of a saved data set or of files.
+    """
     if location in objects:
         return datasets.from_object(key, objects[location])
-    if found := hub_id(location):
-        return datasets.from_hub(key, found[0], config.data.subset, found[1])
+    on_hub = hub_id(location)
+    if on_hub:
+        name, split = on_hub
+        return datasets.from_hub(key, name, config.data.subset, split)
     path = local_copy(location)
-    return datasets.from_disk(key, path) if is_saved_dataset(path) else FileSource(location, find_files(key, path))
-
-
-@dataclass
-class SplitPreparer:
-    key: str
-    """The setting that names it."""
-    source: DataSource
-    task: HubTask
-    reading: EncodeOptions
-    display: Display
-    read: Counter[str] = field(default_factory=Counter)
-    """After `rows`: how many rows, or lines of text, the source has. Their examples may be more or fewer."""
-    _remarks: list[str] = field(default_factory=list)
-
-    def rows(self) -> ExampleTable:
-        task, data, rules = self.task, self.task.config.data, self.task.cache_key()
-        recipe = [task.config.task, data.model_dump(include=_SHAPING), rules, self.reading[1:]]
-        key = fingerprint(EXAMPLES_FORMAT, recipe, _identity(self.reading.tokenizer), self.content)
-        path = cache_folder("rows") / f"{uuid.uuid4().hex if rules is None else key}.arrow"
-        with cache_lock(key):  # of trials that start together, one prepares
-            if not path.exists() or not path.with_suffix(".json").exists():
-                path = self._prepared(path, is_named=rules is not None)
-        read, remarks = json.loads(path.with_suffix(".json").read_bytes())
-        self.read = Counter(read)
-        return self._reported(ExampleTable.open(path), remarks)
-
-    def _prepared(self, path: Path, is_named: bool) -> Path:
-        self.display.status(f"Preparing {self.key}")
-        # Truncating changes a tokenizer, and the run's own is exported.
-        self.reading = self.reading._replace(tokenizer=copy.deepcopy(self.reading.tokenizer))
-        examples = self._counted(self._blocks() if self.is_running_text else self._examples())
-        try:
-            write_examples(path, self.task.columns, examples)
-        except ConfigError:
-            self._tell(self._remarks)  # a wrong guess at a column may be the cause
-            raise
-        if not is_named:  # only the rows themselves tell them from another task's
-            path = path.replace(path.with_stem(file_sha256(path)[:24]))
-        write_json(path.with_suffix(".json"), [self.read, list(dict.fromkeys(self._remarks))])
-        return path
-
-    @cached_property
-    def content(self) -> str:
-        return fingerprint(self.source.content, self.task.referenced(self.source))
-
-    @property
-    def is_running_text(self) -> bool:
-        return is_running_text(self.task, self.source)
-
-    @property
-    def _workers(self) -> int:
-        return self.task.config.data.workers or default_workers(self.source.size)
-
-    def _source_rows(self) -> Iterator[Row]:
-        for _, rows in groupby(self.task.rows(self.source, self._remarks), key=lambda row: row.where):
-            self.read["row"] += 1
-            yield from rows
-
-    def _text(self, path: Path) -> Iterator[str]:
-        part = "\n"
-        for part in file_text(path):
-            self.read["line"] += part.count("\n")
-            yield part
-        self.read["line"] += not part.endswith("\n")
-
-    def _examples(self) -> Iterator[Example]:
-        chunks, dropped, first = _chunks(self._source_rows()), 0, None
-        for examples, places in parallel_map(
-            partial(_convert, self.task, self.reading, self.source.prefix), chunks, self._workers
-        ):
-            dropped, first = dropped + len(places), first or next(iter(places), None)
-            yield from examples
-        if dropped:
-            self._remarks.append(
-                f"Dropped {dropped:,} row{'s' * (dropped > 1)} with no input or no label, first {first}."
-            )
-
-    def _blocks(self) -> Iterator[Example]:
-        task, name = self.task, self.source.name
-        assert isinstance(task, LanguageModel) and self.reading.max_length
-        texts = map(self._text, self.source.paths) if self.source.kind is DataKind.TEXT else [self._joined()]
-        length, tokenizer = task.block_length(self.reading.max_length), task.require_tokenizer(self.reading.tokenizer)
-        for number, tokens in enumerate(token_blocks(texts, tokenizer, length, self._workers), start=1):
-            checked = token_ids(tokens, f"{name}, block {number}", "the text", task.model.vocabulary)
-            if example := task.block(checked, self.reading):
-                yield example
-
-    def _joined(self) -> Iterator[str]:
-        for where, values in self._source_rows():
-            if "text" not in values:
-                raise ConfigError(f"{where} has no text to join. Set data.columns.text=NAME, or data.join=false.")
-            yield as_text(values["text"], where, "text").removesuffix("\n") + "\n"
-
-    def _counted(self, examples: Iterator[Example]) -> Iterator[Example]:
-        for count, example in enumerate(examples, start=1):
-            if count % 500 == 0:
-                self.display.detail(f"{count:,} rows")
-            yield example
-
-    def _reported(self, rows: ExampleTable, remarks: list[str]) -> ExampleTable:
-        setting = f"{self.key}: {self.source.name}"
-        if not rows.token_counts.any():
-            raise ConfigError(
-                f"{setting} is empty, or has no row with both an input and a label. "
-                "Name a file that holds text or rows, and check task and data.columns. Evaluation needs labels too."
-            )
-        if not rows.label_counts.any():
-            raise ConfigError(
-                f"{setting} has no token to predict: within data.max_length={self.reading.max_length}, every row is a "
-                "single token or has only labels of -100. Check the rows and data.max_length."
-            )
-        notes = [f"{len(rows):,} row{'s' * (len(rows) > 1)}", f"{int(rows.token_counts.sum()):,} tokens"]
-        notes += [f"{rows.truncated:,} truncated"] if rows.truncated else []
-        notes += (
-            [f"{unlabelled:,} with nothing to predict"] if (unlabelled := int((rows.label_counts == 0).sum())) else []
-        )
-        if (paths := self.source.paths) and str(paths[0]) != self.source.name:
-            first = "/".join(paths[0].parts[-3 if self.source.kind is DataKind.IMAGES else -1 :])
-            notes.append(f"from {first}" + f" and {len(paths) - 1:,} more files" * (len(paths) > 1))
-        self.display.say(f"{self.key}: {', '.join(notes)}")
-        self._tell(remarks)
-        return rows
-
-    def _tell(self, remarks: list[str]) -> None:
-        for remark in remarks[:5] + [remark for remark in remarks[5:] if remark.startswith("Dropped")]:
-            (self.display.warn if remark.startswith("Dropped") else self.display.say)(f"{self.key}: {remark}")
+    if is_saved_dataset(path):
+        return datasets.from_disk(key, path)
+    return FileSource(location, find_files(key, path))
 
 
 def is_running_text(task: HubTask, source: DataSource | None) -> bool:
+    """Return whether the task reads `source` as one long text to cut into blocks, instead of row by row."""
     is_text = source is None or source.kind is DataKind.TEXT or task.config.data.join
     return is_text and DataKind.TEXT in task.data_kinds
 
 
-def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    chunk, size = list[Row](), 0
+@dataclass
+class SplitPreparer:
+    """Turns one split, such as the training data, into an `ExampleTable`."""
+
+    key: str
+    """The setting that names the split, such as `data.train`."""
+    source: DataSource
+    task: HubTask
+    options: EncodeOptions
+    display: Display
+    read: Counter[str] = field(default_factory=Counter)
+    """How many rows ("row") or lines of text ("line") the source has, known once the split is prepared.
+
+    They may give more or fewer examples than that.
+    """
+    _remarks: list[str] = field(default_factory=list)
+
+    @cached_property
+    def content(self) -> str:
+        """A fingerprint of the data, including any files that its rows name. It is stored in run.json."""
+        return fingerprint(self.source.content, self.task.fingerprint_linked_files(self.source))
+
+    def rows(self) -> ExampleTable:
+        """Return the split's examples, from the cache if they are there, and print a summary of them."""
+        task_key = self.task.cache_key()
+        is_cacheable = task_key is not None
+        cache_key = fingerprint(
+            EXAMPLES_FORMAT,
+            self.task.row_settings(),
+            task_key,
+            self.options.max_length,
+            self.options.is_training,
+            _fingerprint_tokenizer(self.options.tokenizer),
+            self.content,
+        )
+        stem = cache_key if is_cacheable else uuid.uuid4().hex
+        path = cache_folder("rows") / f"{stem}.arrow"
+        with cache_lock(cache_key):  # When several trials start together, only one of them does the work.
+            if not path.exists() or not path.with_suffix(".json").exists():
+                path = self._write_to_cache(path, is_cacheable)
+        source_counts, remarks = json.loads(path.with_suffix(".json").read_bytes())
+        self.read = Counter(source_counts)
+
+        examples = ExampleTable.open(path)
+        self._check_has_labels(examples)
+        self.display.say(f"{self.key}: {self._summarize(examples)}")
+        self._show_remarks(remarks)
+        return examples
+
+    def _write_to_cache(self, path: Path, is_cacheable: bool) -> Path:
+        """Write the examples, and beside them a JSON file of the counts and remarks. Return the examples' path."""
+        self.display.status(f"Preparing {self.key}")
+        # Truncating changes a tokenizer's state, and the run's tokenizer is exported later, so work on a copy.
+        self.options = self.options._replace(tokenizer=copy.deepcopy(self.options.tokenizer))
+        if is_running_text(self.task, self.source):
+            examples = self._encode_running_text()
+        else:
+            examples = self._encode_rows()
+        try:
+            write_examples(path, self.task.columns, self._show_progress(examples))
+        except ConfigError:
+            self._show_remarks(self._remarks)  # They may reveal the cause, such as a wrong guess at a column.
+            raise
+        if not is_cacheable:
+            # Only their content tells these examples from another task's, so the file is named after it.
+            path = path.replace(path.with_stem(file_sha256(path)[:24]))
+        distinct_remarks = list(dict.fromkeys(self._remarks))
+        write_json(path.with_suffix(".json"), [self.read, distinct_remarks])
+        return path
+
+    @property
+    def _num_workers(self) -> int:
+        return self.task.config.data.workers or default_workers(self.source.size)
+
+    def _read_rows(self) -> Iterator[Row]:
+        """Yield the source's rows and count them. Rows that come from the same place count as one."""
+        for _, rows in groupby(self.task.read_rows(self.source, self._remarks), key=lambda row: row.where):
+            self.read["row"] += 1
+            yield from rows
+
+    def _encode_rows(self) -> Iterator[Example]:
+        """Yield the examples of all rows in order, and add a remark if some rows gave none."""
+        encode_chunk = partial(_encode_chunk, self.task, self.options, self.source.prefix)
+        num_dropped = 0
+        first_dropped = None
+        for chunk in parallel_map(encode_chunk, _split_into_chunks(self._read_rows()), self._num_workers):
+            if chunk.dropped and first_dropped is None:
+                first_dropped = chunk.dropped[0]
+            num_dropped += len(chunk.dropped)
+            yield from chunk.examples
+        if num_dropped:
+            self._remarks.append(
+                f"Dropped {plural(num_dropped, 'row')} with no input or no label, first {first_dropped}."
+            )
+
+    def _encode_running_text(self) -> Iterator[Example]:
+        """Tokenize the source as one text, and yield an example for each block of it."""
+        task = self.task
+        assert isinstance(task, LanguageModel) and self.options.max_length
+        texts: Iterable[Iterable[str]]
+        if self.source.kind is DataKind.TEXT:
+            texts = map(self._read_text_file, self.source.paths)
+        else:
+            texts = [self._join_rows()]
+        block_length = task.block_length(self.options.max_length)
+        tokenizer = task.require_tokenizer(self.options.tokenizer)
+        for number, block in enumerate(token_blocks(texts, tokenizer, block_length, self._num_workers), start=1):
+            tokens = parse_token_ids(block, f"{self.source.name}, block {number}", "the text", task.model.vocabulary)
+            example = task.encode_block(tokens)
+            if example is not None:
+                yield example
+
+    def _read_text_file(self, path: Path) -> Iterator[str]:
+        """Yield a file's text in pieces, and count its lines."""
+        has_unfinished_line = False
+        for piece in file_text(path, self.task.config.data.encoding):
+            self.read["line"] += piece.count("\n")
+            has_unfinished_line = not piece.endswith("\n")
+            yield piece
+        if has_unfinished_line:
+            self.read["line"] += 1
+
+    def _join_rows(self) -> Iterator[str]:
+        """Yield each row's text with a newline at its end, for `data.join`."""
+        for where, values in self._read_rows():
+            if "text" not in values:
+                raise ConfigError(f"{where} has no text to join. Set data.columns.text=NAME, or data.join=false.")
+            yield as_text(values["text"], where, "text").removesuffix("\n") + "\n"
+
+    def _show_progress(self, examples: Iterator[Example]) -> Iterator[Example]:
+        for count, example in enumerate(examples, start=1):
+            if count % _PROGRESS_EVERY_EXAMPLES == 0:
+                self.display.detail(f"{count:,} rows")
+            yield example
+
+    def _check_has_labels(self, examples: ExampleTable) -> None:
+        setting = f"{self.key}: {self.source.name}"
+        if not examples.token_counts.any():
+            raise ConfigError(
+                f"{setting} is empty, or has no row with both an input and a label. "
+                "Name a file that holds text or rows, and check task and data.columns. Evaluation needs labels too."
+            )
+        if not examples.label_counts.any():
+            raise ConfigError(
+                f"{setting} has no token to predict: within data.max_length={self.options.max_length}, every row is a "
+                "single token or has only labels of -100. Check the rows and data.max_length."
+            )
+
+    def _summarize(self, examples: ExampleTable) -> str:
+        """Return a line such as "2,048 rows, 90,112 tokens, 3 truncated"."""
+        facts = [plural(len(examples), "row"), f"{int(examples.token_counts.sum()):,} tokens"]
+        if examples.truncated:
+            facts.append(f"{examples.truncated:,} truncated")
+        num_unlabelled = int((examples.label_counts == 0).sum())
+        if num_unlabelled:
+            facts.append(f"{num_unlabelled:,} with nothing to predict")
+
+        paths = self.source.paths
+        if paths and str(paths[0]) != self.source.name:
+            # An image is shown with the folders of its split and its class.
+            depth = 3 if self.source.kind is DataKind.IMAGES else 1
+            files = "/".join(paths[0].parts[-depth:])
+            if len(paths) > 1:
+                files += f" and {len(paths) - 1:,} more files"
+            facts.append(f"from {files}")
+        return ", ".join(facts)
+
+    def _show_remarks(self, remarks: list[str]) -> None:
+        """Show the first few remarks, and warn of all that report dropped data."""
+        for index, remark in enumerate(remarks):
+            if remark.startswith("Dropped"):
+                self.display.warn(f"{self.key}: {remark}")
+            elif index < _MAX_REMARKS_SHOWN:
+                self.display.say(f"{self.key}: {remark}")
+
+
+class _EncodedChunk(NamedTuple):
+    """What a worker process makes of one chunk of rows."""
+
+    examples: list[Example]
+    dropped: list[str]
+    """The locations of the rows that gave no example."""
+
+
+def _split_into_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    chunk: list[Row] = []
+    num_characters = 0
     for row in rows:
         chunk.append(row)
-        size += sum(len(each) for each in row.values.values() if isinstance(each, str | list))
-        if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
+        for value in row.values.values():
+            if isinstance(value, str | list):
+                num_characters += len(value)
+        if len(chunk) == _MAX_CHUNK_ROWS or num_characters > _MAX_CHUNK_CHARACTERS:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            num_characters = 0
     yield chunk
 
 
-def _convert(task: HubTask, reading: EncodeOptions, prefix: str, rows: list[Row]) -> tuple[list[Example], list[str]]:
-    """The examples, and the places of the rows that gave none."""
-    found = [list(task.examples(row, reading)) for row in rows]
-    for row, examples in zip(rows, found, strict=True):
-        for each in examples:
-            if each.note is not None:
-                each.note["where"] = row.where.removeprefix(prefix)
-    return [each for some in found for each in some], [
-        row.where for row, some in zip(rows, found, strict=True) if not some
-    ]
+def _encode_chunk(task: HubTask, options: EncodeOptions, source_prefix: str, rows: list[Row]) -> _EncodedChunk:
+    """Encode `rows`, and add to each example's note where its row is, relative to `source_prefix`."""
+    chunk = _EncodedChunk(examples=[], dropped=[])
+    for row in rows:
+        examples = list(task.encode_row(row, options))
+        if not examples:
+            chunk.dropped.append(row.where)
+        for example in examples:
+            if example.note is not None:
+                example.note["where"] = row.where.removeprefix(source_prefix)
+        chunk.examples.extend(examples)
+    return chunk
 
 
-def _identity(tokenizer: Any) -> str | None:
+def _fingerprint_tokenizer(tokenizer: Any) -> str | None:
+    """Return a fingerprint of all that decides a tokenizer's output, or None if it is no tokenizer."""
     if not hasattr(tokenizer, "get_vocab"):
         return None
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    content = backend.to_str() if backend is not None else tokenizer.get_vocab()
+    definition = tokenizer.get_vocab() if backend is None else backend.to_str()
     settings = [
         tokenizer.special_tokens_map,
         tokenizer.chat_template,
         tokenizer.truncation_side,
         tokenizer.model_input_names,
     ]
-    languages = [getattr(tokenizer, key, None) for key in ("src_lang", "tgt_lang")]
-    return fingerprint(type(tokenizer).__name__, content, settings, languages, transformers.__version__)
+    languages = [getattr(tokenizer, "src_lang", None), getattr(tokenizer, "tgt_lang", None)]
+    return fingerprint(type(tokenizer).__name__, definition, settings, languages, transformers.__version__)

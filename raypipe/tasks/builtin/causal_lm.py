@@ -1,0 +1,172 @@
+"""`task=causal_lm`: next-token prediction on running text, rows of text, the answers of chats, or tokenized rows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from raypipe.data.batching import BatchShape
+from raypipe.data.cells import as_text
+from raypipe.data.labels import IGNORE_INDEX
+from raypipe.data.roles import Row, RowFormat
+from raypipe.data.rows import Array, Example, ExampleTable
+from raypipe.tasks.base import CollateOptions, EvalOutput, Scores
+from raypipe.tasks.common.chat import EncodedDialogue, append_eos, encode_dialogue
+from raypipe.tasks.common.generation_scores import score_generations
+from raypipe.tasks.common.language_model import TEXT_ROLE, LanguageModel, packed_position_ids
+from raypipe.tasks.common.token_task import trim_sequence
+from raypipe.tasks.hub_task import Columns, EncodeOptions
+
+
+class CausalLMTask(LanguageModel):
+    """Predicts each labelled token from the tokens before it.
+
+    An example's labels are aligned with its inputs, as in transformers. They are shifted when it is collated.
+    """
+
+    model_classes = MODEL_FOR_CAUSAL_LM_MAPPING
+    row_formats = (
+        RowFormat.of("input_ids", may=["attention_mask", "labels"]),
+        RowFormat.of("messages|conversations|conversation", may=["tools"]),
+        RowFormat.of("prompt|instruction|question", "completion|response|output|answer", may=["input|context"]),
+        RowFormat.of(TEXT_ROLE),
+    )
+    columns = dict.fromkeys(("input_ids", "attention_mask", "labels"), np.int32)
+    task_settings = (*LanguageModel.task_settings, "generate")
+    causal_input = "input_ids"
+    peft_type = "CAUSAL_LM"
+    reports_accuracy = False
+    default_block_length = 1024
+
+    @property
+    def model_kwargs(self) -> dict[str, Any]:
+        """Training and scoring need no key-value cache."""
+        return {"use_cache": False}
+
+    def assumed_targets(self, length: int) -> int:
+        """Count every token but the first."""
+        return length - 1
+
+    def encode_row(self, row: Row, options: EncodeOptions) -> Iterator[Example]:
+        """Yield the example for a row of text, of token ids, of messages, or of a prompt and a completion."""
+        note = None
+        if "text" in row.values:
+            row = Row(row.where, {"input_ids": self._tokenize_text(row, options)})
+        elif "input_ids" not in row.values:
+            dialogue = encode_dialogue(row, self.require_tokenizer(options.tokenizer))
+            if dialogue is None:
+                return
+            row = Row(row.where, dialogue.columns)
+            if not options.is_training:
+                note = _generation_note(dialogue, options.max_length)
+
+        columns = self.parse_token_columns(row, with_labels=True)
+        sequence = trim_sequence(columns, options.max_length)
+        num_targets = _count_targets(sequence.columns)
+        yield Example(
+            columns=sequence.columns,
+            length=sequence.length,
+            targets=num_targets,
+            tokens=sequence.num_real_tokens,
+            labels=num_targets,
+            truncated=sequence.was_truncated,
+            untruncated=(sequence.full_length, _count_targets(columns)),
+            note=note,
+        )
+
+    def encode_block(self, tokens: Array) -> Example | None:
+        """Return an example in which every token but the first is predicted."""
+        length = len(tokens)
+        if length == 1:
+            return None
+        return Example(columns={"input_ids": tokens}, length=length, targets=length - 1, tokens=length, labels=length - 1)
+
+    def load_sequence(self, examples: ExampleTable, index: int, options: CollateOptions) -> Columns:
+        """Return one example with its labels shifted, so that each position's label is the next token."""
+        columns = super().load_sequence(examples, index, options)
+        if options.labelled:
+            columns["labels"] = np.append(_aligned_labels(columns)[1:], IGNORE_INDEX)
+        return columns
+
+    def packing_inputs(self, sequence_ids: Array, decoder_sequence_ids: Array) -> dict[str, Array]:
+        """Return only positions: where they restart, transformers begins a new sequence and keeps any sliding window."""
+        return {"position_ids": packed_position_ids(sequence_ids)}
+
+    def dummy_labels(self, input_ids: Array, shape: BatchShape) -> Columns:
+        """Return shifted labels for the first `shape.targets` positions of each row."""
+        labels = np.where(np.arange(shape.length) <= shape.targets, input_ids, IGNORE_INDEX)
+        return {"labels": np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORE_INDEX)}
+
+    def generates(self, examples: ExampleTable) -> bool:
+        """Generate only if the `generate` setting asks for it."""
+        return bool(self.config.generate)
+
+    def prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
+        """Return the tokens before each example's last answer."""
+        prompts = []
+        for index in indices:
+            prompt, _ = self._split_at_last_answer(examples, index)
+            prompts.append(prompt)
+        return prompts
+
+    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+        """Return the perplexity and, if text was generated, how well it matches the last answers."""
+        scores = super().score(examples, results, tokenizer)
+        if not results.generated:
+            return scores
+        prompts = []
+        answers = []
+        for index in range(len(examples)):
+            prompt, answer = self._split_at_last_answer(examples, index)
+            prompts.append(prompt)
+            answers.append(answer)
+        generated = score_generations(self.config, examples, results, tokenizer, prompts=prompts, targets=answers)
+        return Scores(scores.metrics | generated.metrics, generated.files)
+
+    def _tokenize_text(self, row: Row, options: EncodeOptions) -> list[int]:
+        """Return the ids of the row's text with an end token, or no ids if the text is blank."""
+        text = as_text(row.values["text"], row.where, "text")
+        tokenizer = self.require_tokenizer(options.tokenizer)
+        if not text.strip():
+            return []
+        return append_eos(tokenizer(text, verbose=False)["input_ids"], tokenizer)
+
+    def _split_at_last_answer(self, examples: ExampleTable, index: int) -> tuple[Array, Array]:
+        """Return the ids of an example's prompt and of its last answer. A fully labelled example is all prompt."""
+        columns = examples.row(index, self.columns)
+        is_real = columns.get("attention_mask", np.ones(len(columns["input_ids"]))) == 1
+        ids = columns["input_ids"][is_real]
+        is_labelled = _aligned_labels(columns)[is_real] != IGNORE_INDEX
+        start = _find_last_answer(is_labelled)
+        return ids[:start], ids[start:][is_labelled[start:]]
+
+
+def _aligned_labels(columns: Columns) -> Array:
+    """Return an example's unshifted labels. If it has none, every token that is not padding is its own label."""
+    if "labels" in columns:
+        return columns["labels"]
+    return np.where(columns.get("attention_mask", True), columns["input_ids"], IGNORE_INDEX)
+
+
+def _count_targets(columns: Columns) -> int:
+    """Count the labels after the first token, which nothing predicts."""
+    return int((_aligned_labels(columns)[1:] != IGNORE_INDEX).sum())
+
+
+def _find_last_answer(is_labelled: Array) -> int:
+    """Return the position of the last labelled token that follows an unlabelled one, or else the length."""
+    answer_starts = np.flatnonzero(is_labelled[1:] & ~is_labelled[:-1]) + 1
+    return int(max(answer_starts, default=len(is_labelled)))
+
+
+def _generation_note(dialogue: EncodedDialogue, max_length: int | None) -> dict[str, Any] | None:
+    """Return the texts against which a generated answer is scored.
+
+    If truncation removes the last answer, there is no note: an earlier answer is generated, and its tokens serve as
+    the reference.
+    """
+    answer_start = _find_last_answer(dialogue.columns["labels"] != IGNORE_INDEX)
+    if max_length and answer_start >= max_length:
+        return None
+    return {"input": dialogue.prompt, "references": [dialogue.answer.strip()]}

@@ -1,0 +1,101 @@
+"""`task=classification`: one class for each text or pair of texts."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from raypipe.config import Config
+from raypipe.data.features import ClassValue
+from raypipe.data.presets import PRESETS
+from raypipe.data.roles import Row
+from raypipe.data.rows import Array, ExampleTable
+from raypipe.metrics.answers import answer_scores
+from raypipe.metrics.labels import compute_class_metrics, compute_group_match
+from raypipe.ops.cross_entropy import LossOutput, LossWeight
+from raypipe.tasks.base import EvalOutput, Scores
+from raypipe.tasks.common.class_labels import LABEL_ROLE, choose_labels, compute_class_loss, configure_head
+from raypipe.tasks.common.sequence_task import SequenceTask, sequence_row_formats
+from raypipe.tasks.common.token_task import TOKEN_INPUTS
+from raypipe.tasks.hub_task import TaskInputs
+
+
+class ClassificationTask(SequenceTask):
+    """Trains a head with one output for each class, by cross-entropy."""
+
+    row_formats = sequence_row_formats(LABEL_ROLE)
+    columns = dict.fromkeys((*TOKEN_INPUTS, "labels"), np.int32)
+    task_settings = ("num_labels", "data.labels", "label_smoothing")
+    classifies = True
+
+    def __init__(self, config: Config, inputs: TaskInputs) -> None:
+        super().__init__(config, inputs)
+        self.labels = choose_labels(self, inputs)
+        self.set_model(configure_head(self.model, self.labels.names, "single_label_classification"))
+
+    def cache_key(self) -> Any:
+        """Add the classes, since an example holds the index of its class."""
+        return [super().cache_key(), self.labels.names, self.labels.are_given]
+
+    def encode_label(self, row: Row) -> Array:
+        """Return the index of the row's class."""
+        return np.array([self.labels.index(row.values["label"], row.where)])
+
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+        """Return the summed cross-entropy and, in evaluation, each row's likeliest classes."""
+        return compute_class_loss(prediction, labels, weight, self.label_smoothing)
+
+    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+        """Return accuracy, F1 and Matthews correlation over the examples whose label is not -100."""
+        names = self.labels.names
+        all_notes = examples.notes()
+        notes = []
+        outputs = []
+        labels = []
+        predictions = []
+        lines = []
+        for index in np.flatnonzero(examples.label_counts).tolist():
+            note = all_notes[index] or {}
+            top_classes, probabilities = results.outputs[index]
+            label = int(examples.row(index, ["labels"])["labels"][0])
+            prediction = int(top_classes[0])
+            line = {key: note[key] for key in ("where", "text", "text_pair") if key in note}
+            line |= {"label": names[label], "prediction": names[prediction], "probability": float(probabilities[0])}
+            notes.append(note)
+            outputs.append(results.outputs[index])
+            labels.append(label)
+            predictions.append(prediction)
+            lines.append(line)
+
+        metrics = compute_class_metrics(predictions, labels, len(names), self._positive_class)
+        if "candidate" in notes[0]:
+            metrics |= self._score_best_candidates(notes, outputs)
+        elif "group" in notes[0]:
+            metrics["em"] = compute_group_match(predictions, labels, [note["group"] for note in notes])
+        return Scores(metrics, {".jsonl": lines})
+
+    @property
+    def _positive_class(self) -> int:
+        """The index of the class whose F1 is reported: the second, in the preset's order if there is a preset."""
+        preset = PRESETS.get(self.config.data.preset or "")
+        if preset is None:
+            return 1
+        return self.labels.index(ClassValue(1, preset.labels), "data.preset")
+
+    def _score_best_candidates(self, notes: list[Any], outputs: list[Array]) -> dict[str, float]:
+        """Score a benchmark such as ReCoRD, where each example proposes one answer to its group's question.
+
+        The group's answer is the candidate with the highest probability of the positive class.
+        """
+        best_probabilities: dict[str, float] = {}
+        best_notes = {}
+        for note, (top_classes, probabilities) in zip(notes, outputs, strict=True):
+            group = note["group"]
+            probability = float(probabilities[top_classes == self._positive_class].sum())
+            # Unlike `>`, this also holds for NaN, so that every group gets an answer.
+            if not probability <= best_probabilities.get(group, -1.0):
+                best_probabilities[group] = probability
+                best_notes[group] = note
+        answers = [note["candidate"] for note in best_notes.values()]
+        references = [note["references"] for note in best_notes.values()]
+        return answer_scores(answers, references)

@@ -1,0 +1,65 @@
+"""`task=regression`: one number for each text or pair of texts."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raypipe.config import Config
+from raypipe.data.roles import Row
+from raypipe.data.rows import Array, ExampleTable
+from raypipe.errors import ConfigError
+from raypipe.metrics.labels import compute_regression_metrics
+from raypipe.ops.cross_entropy import LossOutput, LossWeight
+from raypipe.tasks.base import EvalOutput, Scores
+from raypipe.tasks.common.class_labels import configure_head
+from raypipe.tasks.common.sequence_task import SequenceTask, sequence_row_formats
+from raypipe.tasks.common.token_task import TOKEN_INPUTS
+from raypipe.tasks.hub_task import TaskInputs
+
+
+class RegressionTask(SequenceTask):
+    """Trains a head with a single output, by squared error."""
+
+    row_formats = sequence_row_formats("label|labels|score|target|rating|value|similarity_score")
+    columns = dict.fromkeys(TOKEN_INPUTS, np.int32) | {"labels": np.float32}
+
+    def __init__(self, config: Config, inputs: TaskInputs) -> None:
+        super().__init__(config, inputs)
+        if not inputs.will_train and self.model.is_as_saved and self.model.config.num_labels != 1:
+            raise ConfigError(
+                f"model={config.model} has {self.model.config.num_labels} classes, and gives no number. "
+                "Use task=classification, or train it on this data first."
+            )
+        self.set_model(configure_head(self.model, ["LABEL_0"], "regression"))
+
+    def encode_label(self, row: Row) -> Array:
+        """Return the row's number, which the reader has parsed already."""
+        return np.array([row.values["label"]], np.float32)
+
+    def label_tensors(self, arrays: dict[str, Array]) -> dict[Any, Tensor]:
+        """Return the `targets`, one for each row."""
+        return {"targets": torch.from_numpy(arrays["labels"][:, 0])}
+
+    def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+        """Return the summed squared error and, in evaluation, the predicted numbers."""
+        predicted = prediction[:, 0].float()
+        total = (predicted - labels["targets"]).square().sum()
+        if weight is None:
+            return LossOutput(total=total, objective=None, outputs=predicted)
+        return LossOutput(total=total.detach(), objective=total * weight)
+
+    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+        """Return Pearson's and Spearman's correlations and the mean squared error."""
+        labels = []
+        predictions = []
+        lines = []
+        for index, note in enumerate(examples.notes()):
+            label = float(examples.row(index, ["labels"])["labels"][0])
+            prediction = float(results.outputs[index])
+            labels.append(label)
+            predictions.append(prediction)
+            # The label was stored as float32, so only 7 of its digits are the user's.
+            lines.append((note or {}) | {"label": float(f"{label:.7g}"), "prediction": prediction})
+        return Scores(compute_regression_metrics(predictions, labels), {".jsonl": lines})

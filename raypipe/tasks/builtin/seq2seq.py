@@ -1,0 +1,147 @@
+"""`task=seq2seq`: from a source to a target, given as text or as token ids."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from raypipe.data.cells import as_text, is_missing
+from raypipe.data.files import DataKind
+from raypipe.data.labels import IGNORE_INDEX
+from raypipe.data.roles import Row, RowFormat
+from raypipe.data.rows import Array, Example, ExampleTable
+from raypipe.errors import ConfigError
+from raypipe.tasks.base import EvalOutput, Scores
+from raypipe.tasks.common.encoder_decoder import EncoderDecoderTask
+from raypipe.tasks.common.generation_scores import score_generations
+from raypipe.tasks.common.token_task import length_through_last, parse_token_ids, trim_sequence
+from raypipe.tasks.hub_task import Columns, EncodeOptions
+
+
+class Seq2SeqTask(EncoderDecoderTask):
+    """Trains an encoder-decoder on pairs of a source and a target, as for translation or summarization."""
+
+    row_formats = (
+        RowFormat.of("input_ids", "labels", may=["attention_mask", "decoder_input_ids"]),
+        RowFormat.of("source=instruction", "target|output|response", may=["input|context"]),
+        RowFormat.of(
+            "source|input|document|article|text|prompt|question|dialogue|src",
+            "target|output|summary|highlights|completion|answer|tgt",
+            by_elimination=True,
+        ),
+    )
+    columns = dict.fromkeys(("input_ids", "attention_mask", "decoder_input_ids", "labels"), np.int32)
+    data_kinds = (DataKind.ROWS,)
+    task_settings = ("data.pack", "data.prefix", "data.max_target_length", "label_smoothing", "generate")
+    reports_accuracy = False
+
+    def assumed_targets(self, length: int) -> int:
+        """Return `data.max_target_length`, or else assume a target as long as the source."""
+        return self.config.data.max_target_length or length
+
+    def encode_row(self, row: Row, options: EncodeOptions) -> Iterator[Example]:
+        """Yield the example for a row of token ids, or for a row whose source and target are not blank."""
+        if "input_ids" in row.values:
+            yield self._build_example(self.parse_token_columns(row), row, options.max_length)
+            return
+        source = as_text(row.values.get("source"), row.where, "source")
+        extra_input = as_text(row.values.get("input"), row.where, "input")
+        target = as_text(row.values.get("target"), row.where, "target")
+        if extra_input.strip():
+            source = f"{source}\n\n{extra_input}"
+        if not source.strip() or not target.strip():
+            return
+        source = (self.config.data.prefix or "") + source
+
+        columns, full_source_length = self.tokenize(row.where, options.tokenizer, options.max_length, source)
+        labels, full_target_length = self._tokenize_target(target, options.tokenizer)
+        target_row = Row(row.where, {"labels": labels})
+        example = self._build_example({"input_ids": columns["input_ids"]}, target_row, options.max_length)
+        yield example._replace(
+            truncated=full_source_length > example.length or full_target_length > len(labels),
+            untruncated=(full_source_length, full_target_length),
+            note=None if options.is_training else _generation_note(row, source, target),
+        )
+
+    def generates(self, examples: ExampleTable) -> bool:
+        """Follow the `generate` setting. By default, generate if the rows were given as text."""
+        if self.config.generate is None:
+            return examples.has_notes
+        return bool(self.config.generate)
+
+    def prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
+        """Return each example's source without its padding."""
+        prompts = []
+        for index in indices:
+            columns = examples.row(index, ("input_ids", "attention_mask"))
+            attention_mask = columns.get("attention_mask", np.ones_like(columns["input_ids"]))
+            prompts.append(columns["input_ids"][attention_mask == 1])
+        return prompts
+
+    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+        """Return the perplexity and, if text was generated, how well it matches the targets."""
+        scores = super().score(examples, results, tokenizer)
+        if not results.generated:
+            return scores
+        indices = np.arange(len(examples))
+        prompts = self.prompts(examples, indices)
+        targets = [examples.row(index, ["labels"])["labels"] for index in indices]
+        generated = score_generations(self.config, examples, results, tokenizer, prompts=prompts, targets=targets)
+        return Scores(scores.metrics | generated.metrics, generated.files)
+
+    def _tokenize_target(self, target: str, tokenizer: Any) -> tuple[list[int], int]:
+        """Return the target's ids, truncated by the tokenizer, and their number before truncation."""
+        ids = tokenizer(text_target=target, verbose=False)["input_ids"]
+        full_length = len(ids)
+        max_length = self._clip_target_length(full_length)
+        if full_length > max_length:
+            ids = tokenizer(text_target=target, truncation=True, max_length=max_length)["input_ids"]
+        return ids, full_length
+
+    def _build_example(self, source_columns: Columns, target_row: Row, max_length: int | None) -> Example:
+        """Truncate both sides, and join them into an example. `target_row` holds the `labels`."""
+        source = trim_sequence(source_columns, max_length)
+        labels, decoder_input_ids = self._parse_target(target_row)
+        target_length = self._clip_target_length(len(labels))
+        target_columns = {"labels": labels[:target_length], "decoder_input_ids": decoder_input_ids[:target_length]}
+        num_labels = int((target_columns["labels"] != IGNORE_INDEX).sum())
+        return Example(
+            columns=source.columns | target_columns,
+            length=source.length,
+            targets=target_length,
+            tokens=source.num_real_tokens + num_labels,
+            labels=num_labels,
+            truncated=source.was_truncated or len(labels) > target_length,
+            untruncated=(source.full_length, len(labels)),
+        )
+
+    def _parse_target(self, row: Row) -> tuple[Array, Array]:
+        """Return the labels and the decoder's inputs, through the last label that is not -100.
+
+        A target with no such label becomes a single ignored token.
+        """
+        where, values = row
+        vocab_size = self.target_vocab_size
+        labels = parse_token_ids(values["labels"], where, "labels", vocab_size, allow_ignored=True)
+        length = length_through_last(labels != IGNORE_INDEX)
+        if length == 0:
+            return np.full(1, IGNORE_INDEX), np.full(1, self.pad_id)
+        if is_missing(values.get("decoder_input_ids")):
+            return labels[:length], self.shift_right(labels[:length])
+        decoder_ids = parse_token_ids(values["decoder_input_ids"], where, "decoder_input_ids", vocab_size)
+        if len(decoder_ids) != len(labels):
+            raise ConfigError(f"{where} has {len(labels)} labels but {len(decoder_ids)} decoder_input_ids. Match them.")
+        return labels[:length], decoder_ids[:length]
+
+    def _clip_target_length(self, length: int) -> int:
+        """Limit `length` to `data.max_target_length` and to the model's positions."""
+        return min(length, self.config.data.max_target_length or length, self.model.positions or length)
+
+
+def _generation_note(row: Row, source: str, target: str) -> dict[str, Any]:
+    """Return what generated text is scored against. A preset may add further references, a group or a number."""
+    note = {"input": source, "references": [target.strip()]}
+    for key in ("references", "group", "label"):
+        if key in row.values:
+            note[key] = row.values[key]
+    return note

@@ -1,0 +1,102 @@
+"""Scoring the text that a model has generated, for `causal_lm` and `seq2seq`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from raypipe.config import Config
+from raypipe.data.labels import IGNORE_INDEX
+from raypipe.data.preset_rows import UNANSWERABLE
+from raypipe.data.presets import PRESETS, Preset
+from raypipe.data.rows import Array, ExampleTable
+from raypipe.metrics.answers import answer_scores
+from raypipe.metrics.labels import NO_CLASS, compute_class_metrics, compute_group_match, compute_regression_metrics
+from raypipe.metrics.texts import compute_text_metrics
+from raypipe.tasks.base import EvalOutput, Scores
+
+_NOT_A_NUMBER = -1.0
+"""What generated text counts as if it should be a number and is none, as in T5's own evaluation."""
+
+
+def score_generations(
+    config: Config,
+    examples: ExampleTable,
+    results: EvalOutput,
+    tokenizer: Any,
+    *,
+    prompts: Sequence[Array],
+    targets: Sequence[Array],
+) -> Scores:
+    """Return the metrics of `results.generated`, and a line of predictions for each example.
+
+    An example's input and reference texts come from its note. One that has no note, such as a row that the user
+    tokenized, gets them by decoding its token ids in `prompts` and `targets`.
+    """
+    notes = []
+    predictions = []
+    lines = []
+    for index, note in enumerate(examples.notes()):
+        if not note:
+            note = {"input": _decode(prompts[index], tokenizer), "references": [_decode(targets[index], tokenizer)]}
+        generated = results.generated[index]
+        prediction = _decode(generated, tokenizer)
+        line = {key: note[key] for key in ("where", "input") if key in note}
+        line |= {"target": note["references"][0], "prediction": prediction, "tokens": generated.tolist()}
+        notes.append(note)
+        predictions.append(prediction)
+        lines.append(line)
+    preset = PRESETS.get(config.data.preset or "", Preset(config.task))
+    return Scores(_compute_metrics(preset, predictions, notes), {".jsonl": lines})
+
+
+def _decode(tokens: Array, tokenizer: Any) -> str:
+    """Return the tokens as text or, if there is no tokenizer, as their ids with spaces between them."""
+    ids = tokens[tokens != IGNORE_INDEX].tolist()
+    if tokenizer is None:
+        return " ".join(map(str, ids))
+    return tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+
+def _compute_metrics(preset: Preset, predictions: list[str], notes: list[Any]) -> dict[str, float]:
+    """Use the metrics of the benchmark that a preset has cast as text, and otherwise ROUGE and BLEU."""
+    if preset.task == "question_answering" or preset.subset == "record":
+        return _score_answers(predictions, notes)
+    if preset.task == "regression":
+        return compute_regression_metrics(list(map(_parse_number, predictions)), [note["label"] for note in notes])
+    if preset.task == "classification":
+        return _score_class_names(predictions, notes, preset.labels)
+    references = [note["references"][0] for note in notes]
+    if not any(references):
+        return {}
+    return compute_text_metrics(predictions, references)
+
+
+def _score_answers(predictions: list[str], notes: list[Any]) -> dict[str, float]:
+    """Compute SQuAD's metrics, with the word for "unanswerable" standing for no answer."""
+    answers = []
+    references = []
+    for prediction, note in zip(predictions, notes, strict=True):
+        answers.append("" if prediction == UNANSWERABLE else prediction)
+        references.append([] if note["references"] == [UNANSWERABLE] else note["references"])
+    return answer_scores(answers, references)
+
+
+def _score_class_names(predictions: list[str], notes: list[Any], class_names: Sequence[str]) -> dict[str, float]:
+    """Compute classification metrics. A prediction that is no class name counts as wrong."""
+    predicted = []
+    labels = []
+    for prediction, note in zip(predictions, notes, strict=True):
+        predicted.append(class_names.index(prediction) if prediction in class_names else NO_CLASS)
+        labels.append(class_names.index(note["references"][0]))
+    metrics = compute_class_metrics(predicted, labels, len(class_names))
+    if "group" in notes[0]:
+        metrics["em"] = compute_group_match(predicted, labels, [note["group"] for note in notes])
+    return metrics
+
+
+def _parse_number(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        return _NOT_A_NUMBER
+    return number if math.isfinite(number) else _NOT_A_NUMBER

@@ -1,0 +1,141 @@
+"""The base class of the tasks that give one output for a text or a pair of texts."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+from raypipe.data.batching import BatchShape
+from raypipe.data.cells import as_text, is_missing
+from raypipe.data.labels import IGNORE_INDEX
+from raypipe.data.roles import Row, RowFormat
+from raypipe.data.rows import Array, Example
+from raypipe.errors import ConfigError
+from raypipe.models.hub import HubSource
+from raypipe.tasks.base import MicroBatch
+from raypipe.tasks.common.token_task import OPTIONAL_INPUTS, TokenTask, trim_sequence
+from raypipe.tasks.hub_task import Columns, EncodeOptions
+
+_SINGLE_TEXT_ROLE = "text|sentence|review|content|document|tweet|message|comment|utterance|question"
+_TEXT_PAIR_COLUMNS = (
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("text1", "text2"),
+    ("sentence_1", "sentence_2"),
+    ("text_1", "text_2"),
+    ("premise", "hypothesis"),
+    ("text_a", "text_b"),
+    ("#1 string", "#2 string"),
+    ("question", "sentence"),
+    ("question", "passage"),
+)
+
+
+def sequence_row_formats(label_role: str) -> tuple[RowFormat, ...]:
+    """Return the formats of a labelled row: token ids, a pair of texts, or a single text."""
+    formats = [RowFormat.of("input_ids", label_role, may=OPTIONAL_INPUTS)]
+    for first, second in _TEXT_PAIR_COLUMNS:
+        formats.append(RowFormat.of(f"text={first}", f"text_pair={second}", label_role))
+    formats.append(RowFormat.of(_SINGLE_TEXT_ROLE, label_role, may=["text_pair"], by_elimination=True))
+    return tuple(formats)
+
+
+class SequenceTask(TokenTask):
+    """A task for a `...ForSequenceClassification` model, with one label for each example."""
+
+    model_classes = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    peft_type = "SEQ_CLS"
+
+    def set_model(self, model: HubSource) -> None:
+        """Switch to `model`, which has the task's head. Its config is changed in place, so it must not be shared."""
+        self.model = model
+        text_config = model.config.get_text_config()
+        if getattr(text_config, "pad_token_id", None) is None:
+            # A decoder finds the last token of each row by looking for the padding.
+            text_config.pad_token_id = self._eos_id or 0
+
+    @abstractmethod
+    def encode_label(self, row: Row) -> Array:
+        """Return the row's label as an array of one element."""
+
+    def encode_row(self, row: Row, options: EncodeOptions) -> Iterator[Example]:
+        """Yield the row's tokens and label, unless it has no label or only blank text."""
+        texts = {}
+        for role in ("text", "text_pair"):
+            if role in row.values:
+                texts[role] = as_text(row.values[role], row.where, role)
+        is_blank = bool(texts) and not "".join(texts.values()).strip()
+        if is_missing(row.values["label"]) or is_blank:
+            return
+        label = self.encode_label(row)
+        is_ignored = label.dtype.kind != "f" and label[0] == IGNORE_INDEX
+
+        if texts:
+            columns, text_length = self.tokenize(row.where, options.tokenizer, options.max_length, *texts.values())
+        else:
+            columns = self.parse_token_columns(row)
+            text_length = 0
+        sequence = trim_sequence(columns, options.max_length)
+        full_length = max(text_length, sequence.full_length)
+        if self._needs_eos:
+            self._restore_eos(sequence.columns["input_ids"], columns["input_ids"], row.where)
+
+        yield Example(
+            columns=sequence.columns | {"labels": label},
+            length=sequence.length,
+            targets=1,
+            tokens=sequence.num_real_tokens,
+            labels=0 if is_ignored else 1,
+            truncated=full_length > sequence.length,
+            untruncated=(full_length, 1),
+            note=None if options.is_training else _scoring_note(row, texts),
+        )
+
+    def dummy_ids(self, num_rows: int, length: int) -> Array:
+        """Return random ids, with an end token in each row if the model needs one."""
+        ids = super().dummy_ids(num_rows, length)
+        if self._needs_eos:
+            ids[:, -2] = self._eos_id
+        return ids
+
+    def dummy_labels(self, input_ids: Array, shape: BatchShape) -> Columns:
+        """Return labels that alternate between 0 and 1."""
+        labels = np.arange(shape.rows)[:, None] % 2
+        return {"labels": labels.astype(self.columns["labels"])}
+
+    def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
+        """Return the label of each row."""
+        return batch.labels["targets"]
+
+    @property
+    def _eos_id(self) -> int | None:
+        eos_id = getattr(self.model.config.get_text_config(), "eos_token_id", None)
+        return eos_id[0] if isinstance(eos_id, list) else eos_id
+
+    @property
+    def _needs_eos(self) -> bool:
+        """Whether the model classifies at the end token, as encoder-decoders do."""
+        return bool(self.model.config.is_encoder_decoder) and self._eos_id is not None
+
+    def _restore_eos(self, trimmed_ids: Array, all_ids: Array, where: str) -> None:
+        """If truncation removed the end token, write it over the last of `trimmed_ids`."""
+        if self._eos_id in trimmed_ids:
+            return
+        if self._eos_id not in all_ids:
+            raise ConfigError(
+                f"{where} has no end token ({self._eos_id}), at which this model classifies. Tokenize "
+                "with the special tokens."
+            )
+        trimmed_ids[-1] = self._eos_id
+
+
+def _scoring_note(row: Row, texts: dict[str, str]) -> dict[str, Any]:
+    """Return the texts for the predictions file, and what a preset adds for scoring rows in groups."""
+    note: dict[str, Any] = dict(texts)
+    for key in ("group", "candidate", "references"):
+        if key in row.values:
+            note[key] = row.values[key]
+    return note
