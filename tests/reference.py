@@ -1,4 +1,4 @@
-"""The reference: one process, the whole batch at once, and nothing from raypipe."""
+"""The plain training loop that tests compare with: one process, the whole batch at once, and nothing from raypipe."""
 
 import math
 from dataclasses import dataclass, field
@@ -31,6 +31,8 @@ OPTIMIZERS = {
 
 @dataclass
 class Reference:
+    """The trained model, with each step's loss, gradient norm and learning rate."""
+
     model: torch.nn.Module
     losses: list = field(default_factory=list)
     norms: list = field(default_factory=list)
@@ -38,76 +40,127 @@ class Reference:
 
 
 def summed_loss(model, rows, task="causal_lm", router_loss=0.0):
-    """The loss over all labels of `rows`, and their count. Beyond `causal_lm` it is the model's own."""
+    """Return the loss summed over all labels of the tokenized `rows`, and the number of labels.
 
-    if task in ("question_answering", "image_classification"):  # a row at a time, so that there is no padding
-        each = ({key: torch.as_tensor(value, device=model.device)[None] for key, value in row.items()} for row in rows)
-        return sum(model(**inputs).loss for inputs in each), len(rows)
+    For every task but `causal_lm`, it is the loss that the model itself computes.
+    """
+    if task in ("question_answering", "image_classification"):
+        total = 0
+        for row in rows:  # One row at a time, so that there is no padding.
+            inputs = {key: torch.as_tensor(value, device=model.device)[None] for key, value in row.items()}
+            total = total + model(**inputs).loss
+        return total, len(rows)
 
-    def padded(lists, filler):
-        tensors = [torch.tensor(each, device=model.device) for each in lists]
-        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
-
-    pad = getattr(model.config.get_text_config(), "pad_token_id", None)
-    ids = padded([row["input_ids"] for row in rows], pad or 0)
-    mask = padded([row.get("attention_mask", [1] * len(row["input_ids"])) for row in rows], 0)
-    inputs = {"input_ids": ids, "attention_mask": mask}
-    if "token_type_ids" in rows[0]:
-        inputs["token_type_ids"] = padded([row["token_type_ids"] for row in rows], 0)
+    inputs = _pad_inputs(model, rows)
+    if task == "causal_lm":
+        return _next_token_loss(model, inputs, rows, router_loss)
     if task in ("classification", "regression"):
-        return model(**inputs, labels=padded([[row["label"]] for row in rows], 0)[:, 0]).loss * len(rows), len(rows)
-    if task != "causal_lm":
-        labels = padded([row["labels"] for row in rows], -100)
+        labels = _pad([[row["label"]] for row in rows], 0, model.device)[:, 0]
+        count = len(rows)
+    else:
+        labels = _pad([row["labels"] for row in rows], -100, model.device)
         count = int((labels != -100).sum())
-        return model(**inputs, labels=labels).loss * count, count
-    defaults = ids.masked_fill(mask == 0, -100).tolist()
-    targets = padded([row.get("labels", default) for row, default in zip(rows, defaults, strict=True)], -100)
-    targets = F.pad(targets, (0, ids.shape[1] - targets.shape[1]), value=-100)[:, 1:].flatten()
-    output, count = model(**inputs, use_cache=False), int((targets != -100).sum())
+    return model(**inputs, labels=labels).loss * count, count
+
+
+def _pad(lists, pad_value, device):
+    tensors = [torch.tensor(values, device=device) for values in lists]
+    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=pad_value)
+
+
+def _pad_inputs(model, rows):
+    pad_id = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
+    masks = [row.get("attention_mask", [1] * len(row["input_ids"])) for row in rows]
+    inputs = {
+        "input_ids": _pad([row["input_ids"] for row in rows], pad_id, model.device),
+        "attention_mask": _pad(masks, 0, model.device),
+    }
+    if "token_type_ids" in rows[0]:
+        inputs["token_type_ids"] = _pad([row["token_type_ids"] for row in rows], 0, model.device)
+    return inputs
+
+
+def _next_token_loss(model, inputs, rows, router_loss):
+    """A row without `labels` predicts all of its tokens. `router_loss` is the coefficient of the auxiliary loss."""
+    input_ids = inputs["input_ids"]
+    default_labels = input_ids.masked_fill(inputs["attention_mask"] == 0, -100).tolist()
+    label_lists = [row.get("labels", default) for row, default in zip(rows, default_labels, strict=True)]
+    labels = _pad(label_lists, -100, model.device)
+    labels = F.pad(labels, (0, input_ids.shape[1] - labels.shape[1]), value=-100)
+    targets = labels[:, 1:].flatten()
+    count = int((targets != -100).sum())
+
+    output = model(**inputs, use_cache=False)
     total = F.cross_entropy(output.logits[:, :-1].flatten(0, 1).float(), targets, reduction="sum")
-    return total + (router_loss * output.aux_loss * count if router_loss else 0), count
+    if router_loss:
+        total = total + router_loss * output.aux_loss * count
+    return total, count
 
 
 @torch.no_grad()
 def evaluation_loss(model, rows, task="causal_lm"):
-    sums = [summed_loss(model.eval(), [row], task) for row in rows]
-    return sum(total.item() for total, _ in sums) / sum(count for _, count in sums)
+    """Return the mean loss per label, computed one row at a time."""
+    model.eval()
+    totals, counts = zip(*[summed_loss(model, [row], task) for row in rows], strict=True)
+    return sum(total.item() for total in totals) / sum(counts)
 
 
 def train(settings, rows, device="cpu", skip=(), prepare=None, autocast=None, parts=1, loss_scale=1, router_loss=0.0):
-    """Follow a raypipe config over `rows` in file order. The steps in `skip` make no update."""
+    """Follow raypipe's `settings` over the tokenized `rows` in order, and return a `Reference`.
+
+    The steps in `skip`, counted from 1, make no update. `prepare` may change the loaded model or return another.
+    `autocast` is a dtype to compute in, and `parts` is the number of forward passes that a batch is split into.
+    """
     task = settings.get("task", "causal_lm")
     model = AUTO[task].from_pretrained(settings["model"], use_kernels=False).to(device).train()
     if prepare:
         model = prepare(model) or model
-    wanted = settings["optimizer"]
-    options = {key: wanted[key] for key in ("lr", "momentum", "nesterov", "betas", "eps") if key in wanted}
-    optimizer = OPTIMIZERS[wanted["name"]](model.parameters(), weight_decay=wanted.get("weight_decay", 0), **options)
-    steps, size, schedule = settings["steps"], settings["batch"], wanted["schedule"]
-    name = "constant_with_warmup" if schedule == "constant" else schedule
-    rates = get_scheduler(name, torch.optim.SGD([torch.zeros(1)], wanted["lr"]), wanted.get("warmup", 0), steps)
-    batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-    reference = Reference(model)
-    for step in range(steps):
-        optimizer.param_groups[0]["lr"] = rates.get_last_lr()[0]
-        batch = batches[step % len(batches)]
-        sums = []
-        for start in range(0, len(batch), -(-size // parts)):
+    optimizer = _build_optimizer(model, settings["optimizer"])
+    scheduler = _build_scheduler(settings["optimizer"], settings["steps"])
+    batches = _split(rows, settings["batch"])
+    rows_per_pass = math.ceil(settings["batch"] / parts)
+
+    result = Reference(model)
+    for step in range(settings["steps"]):
+        lr = scheduler.get_last_lr()[0]
+        optimizer.param_groups[0]["lr"] = lr
+        total = 0
+        count = 0
+        for micro_batch in _split(batches[step % len(batches)], rows_per_pass):
             with torch.autocast(device, autocast, enabled=autocast is not None):
-                sums.append(summed_loss(model, batch[start : start - (-size // parts)], task, router_loss))
-        count = sum(count for _, count in sums)
-        loss = sum(total for total, _ in sums) / max(count, 1)
+                micro_total, micro_count = summed_loss(model, micro_batch, task, router_loss)
+            total = total + micro_total
+            count += micro_count
+        loss = total / max(count, 1)
+
         (loss * loss_scale).backward()
         for parameter in model.parameters():
             if parameter.grad is not None:
                 parameter.grad /= loss_scale
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), wanted["clip"] or math.inf)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings["optimizer"]["clip"] or math.inf)
         if count and step + 1 not in skip:
             optimizer.step()
         optimizer.zero_grad()
-        reference.losses.append(loss.item())
-        reference.norms.append(norm.item())
-        reference.rates.append(rates.get_last_lr()[0])
-        rates.optimizer.step()
-        rates.step()
-    return reference
+
+        result.losses.append(loss.item())
+        result.norms.append(norm.item())
+        result.rates.append(lr)
+        scheduler.optimizer.step()
+        scheduler.step()
+    return result
+
+
+def _split(rows, size):
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def _build_optimizer(model, settings):
+    options = {key: settings[key] for key in ("lr", "momentum", "nesterov", "betas", "eps") if key in settings}
+    return OPTIMIZERS[settings["name"]](model.parameters(), weight_decay=settings.get("weight_decay", 0), **options)
+
+
+def _build_scheduler(settings, num_steps):
+    """The scheduler drives an optimizer of its own, which steps even when the model's does not."""
+    name = "constant_with_warmup" if settings["schedule"] == "constant" else settings["schedule"]
+    dummy_optimizer = torch.optim.SGD([torch.zeros(1)], settings["lr"])
+    return get_scheduler(name, dummy_optimizer, settings.get("warmup", 0), num_steps)

@@ -1,4 +1,4 @@
-"""Tiny models that come with a tokenizer, and files of text and pictures for each task."""
+"""Tiny models that come with a tokenizer, and files of text and images for each task."""
 
 import csv
 import functools
@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from tests import reference, shrink, zoo
 
+# The model type that each task is tested on by default.
 KINDS = {
     "causal_lm": "gpt2",
     "masked_lm": "bert",
@@ -22,73 +23,99 @@ KINDS = {
     "seq2seq": "t5",
     "image_classification": "vit",
 }
+# The ids of the tokenizer's special tokens.
 PAD, START, END, MASK, FIRST_SENTINEL = range(5)
+NUM_SENTINELS = 8
 CLASSES = ["bad", "fine", "good"]
 CHAT = (
     "{% for each in messages %}<s>{{ each.role }}\n{{ each.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
 _WORDS = re.findall(r"[a-z]{2,7}", zoo.TEXT[:20_000])
-_FRAMES = {"t5": "$A </s>", "gpt2": "$A"} | dict.fromkeys(("llama", "gemma2", "mamba"), "<s> $A")
+# The special tokens around a text, for the model types that do not put one on both sides.
+_TEXT_TEMPLATES = {"t5": "$A </s>", "gpt2": "$A", "llama": "<s> $A", "gemma2": "<s> $A", "mamba": "<s> $A"}
 
 
 @functools.cache
-def tokenizer(kind):
-    inner = Tokenizer(models.BPE())
-    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    special = ["<pad>", "<s>", "</s>", "<mask>", *(f"<extra_id_{number}>" for number in range(8))]
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=shrink.VOCABULARY, special_tokens=special, initial_alphabet=alphabet)
-    inner.train_from_iterator([zoo.TEXT[:30_000]], trainer)
-    single = _FRAMES.get(kind, "<s> $A </s>")
-    inner.post_processor = processors.TemplateProcessing(single, f"{single} $B:1 </s>:1", [("<s>", 1), ("</s>", 2)])
-    names = {"pad_token": "<pad>", "cls_token": "<s>", "eos_token": "</s>", "mask_token": "<mask>"}
-    inputs = ["input_ids", "attention_mask", *["token_type_ids"] * (kind == "bert")]
+def tokenizer(model_type):
+    """Train a small byte-level BPE tokenizer that adds special tokens as that model type's does."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    sentinels = [f"<extra_id_{number}>" for number in range(NUM_SENTINELS)]
+    trainer = trainers.BpeTrainer(
+        vocab_size=shrink.VOCABULARY,
+        special_tokens=["<pad>", "<s>", "</s>", "<mask>", *sentinels],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+    )
+    backend.train_from_iterator([zoo.TEXT[:30_000]], trainer)
+
+    single = _TEXT_TEMPLATES.get(model_type, "<s> $A </s>")
+    pair = f"{single} $B:1 </s>:1"
+    backend.post_processor = processors.TemplateProcessing(single, pair, [("<s>", START), ("</s>", END)])
+    input_names = ["input_ids", "attention_mask"]
+    if model_type == "bert":
+        input_names.append("token_type_ids")
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, model_input_names=inputs, chat_template=CHAT, **names
+        tokenizer_object=backend,
+        model_input_names=input_names,
+        chat_template=CHAT,
+        pad_token="<pad>",
+        cls_token="<s>",
+        eos_token="</s>",
+        mask_token="<mask>",
     )
 
 
 def save_model(folder, task, kind=None, **changes):
-    kind = kind or KINDS[task]
-    model_class = reference.AUTO[task]._model_mapping[transformers.CONFIG_MAPPING[kind]]
+    """Save a tiny model of the type `kind` with its tokenizer or image processor, and return the folder.
+
+    `changes` go into its config. `id2label` may be given as a tuple of names.
+    """
+    model_type = kind or KINDS[task]
+    model_class = reference.AUTO[task]._model_mapping[transformers.CONFIG_MAPPING[model_type]]
     if task in ("classification", "image_classification") and "id2label" not in changes:
         changes["id2label"] = dict(enumerate(CLASSES))
-    changes |= {"num_labels": 1} if task == "regression" else {}
+    if task == "regression":
+        changes["num_labels"] = 1
     if isinstance(changes.get("id2label"), tuple):
         changes["id2label"] = dict(enumerate(changes["id2label"]))
-    next(shrink.tiny_models(model_class, kind, **changes)).save_pretrained(folder)
+    next(shrink.tiny_models(model_class, model_type, **changes)).save_pretrained(folder)
     if task == "image_classification":
-        statistics = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
-        transformers.ViTImageProcessor(size=32, **statistics).save_pretrained(folder)
+        processor = transformers.ViTImageProcessor(size=32, image_mean=[0.4, 0.5, 0.6], image_std=[0.2, 0.3, 0.4])
     else:
-        tokenizer(kind).save_pretrained(folder)
+        processor = tokenizer(model_type)
+    processor.save_pretrained(folder)
     return str(folder)
 
 
 def records(task, count, seed=0):
-    """Rows of text, of uneven lengths."""
-    random = np.random.default_rng(seed)
+    """Return `count` records of text for a task, of uneven lengths."""
+    rng = np.random.default_rng(seed)
 
-    def text(most=8):
-        start = random.integers(len(_WORDS) - most)
-        return " ".join(_WORDS[start : start + random.integers(3, most)]) + "."
+    def sentence(word_limit=8):
+        start = rng.integers(len(_WORDS) - word_limit)
+        return " ".join(_WORDS[start : start + rng.integers(3, word_limit)]) + "."
 
-    def one(index):
+    def record(index):
         if task == "question_answering":
-            context = f"{text()} Find {index} here. {text()}"
-            return {"id": f"q{index}", "question": text(4), "context": context, "answer": f"Find {index}"}
-        return {
-            "causal_lm": {"prompt": text(), "completion": f" {text()}"},
-            "classification": {"text": text(), "text_pair": text(), "label": CLASSES[index % 3]},
-            "regression": {"text": text(), "label": round(random.normal(), 2)},
-            "seq2seq": {"source": text(12), "target": text(5)},
-        }.get(task, {"text": f"{text()} {text()} {text()}"})
+            context = f"{sentence()} Find {index} here. {sentence()}"
+            return {"id": f"q{index}", "question": sentence(4), "context": context, "answer": f"Find {index}"}
+        # All of these are drawn whatever the task. Stored results depend on that order of the draws.
+        by_task = {
+            "causal_lm": {"prompt": sentence(), "completion": f" {sentence()}"},
+            "classification": {"text": sentence(), "text_pair": sentence(), "label": CLASSES[index % 3]},
+            "regression": {"text": sentence(), "label": round(rng.normal(), 2)},
+            "seq2seq": {"source": sentence(12), "target": sentence(5)},
+        }
+        plain_text = {"text": f"{sentence()} {sentence()} {sentence()}"}
+        return by_task.get(task, plain_text)
 
-    return [one(index) for index in range(count)]
+    return [record(index) for index in range(count)]
 
 
 def write_csv(path, rows, **options):
+    """Write dicts as a CSV file with a header, and return its path. `options` go to `csv.DictWriter`."""
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, rows[0], **options)
         writer.writeheader()
@@ -96,24 +123,36 @@ def write_csv(path, rows, **options):
     return str(path)
 
 
-def write_pictures(folder, count, seed=0, size=(48, 48)):
-    random = np.random.default_rng(seed)
+def write_images(folder, count, seed=0, size=(48, 48)):
+    """Write images of noise into a subfolder for each class, and return the folder."""
+    rng = np.random.default_rng(seed)
     for index in range(count):
-        (folder / CLASSES[index % 3]).mkdir(parents=True, exist_ok=True)
-        pixels = random.integers(256, size=(*size, 3), dtype=np.uint8)
-        Image.fromarray(pixels).save(folder / CLASSES[index % 3] / f"{index:02}.png")
+        class_folder = folder / CLASSES[index % 3]
+        class_folder.mkdir(parents=True, exist_ok=True)
+        pixels = rng.integers(256, size=(*size, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(class_folder / f"{index:02}.png")
     return str(folder)
 
 
 def write_split(folder, task, name, count, seed=0):
+    """Write a task's data as `name.csv`, or as the folder `name` for images, and return its path."""
     if task == "image_classification":
-        return write_pictures(folder / name, count, seed)
+        return write_images(folder / name, count, seed)
     return write_csv(folder / f"{name}.csv", records(task, count, seed))
 
 
 def settings(folder, model, task, **changes):
-    """One epoch of SGD over 31 rows in file order, and 13 rows to evaluate."""
-    splits = {"data.train": write_split(folder, task, "a", 31), "data.eval": write_split(folder, task, "b", 13, 1)}
-    optimizer = {"name": "sgd", "lr": 0.1, "clip": 0.3, "schedule": "constant"}
-    run = {"batch": 10, "agg": 4, "steps": 4, "optimizer": optimizer, "data.shuffle": False, "out": str(folder / "run")}
-    return {"model": model, "task": task} | splits | run | changes
+    """Write a task's data, and return the settings for one epoch of SGD over 31 rows in order, with 13 to evaluate."""
+    defaults = {
+        "model": model,
+        "task": task,
+        "data.train": write_split(folder, task, "a", 31),
+        "data.eval": write_split(folder, task, "b", 13, seed=1),
+        "batch": 10,
+        "agg": 4,
+        "steps": 4,
+        "optimizer": {"name": "sgd", "lr": 0.1, "clip": 0.3, "schedule": "constant"},
+        "data.shuffle": False,
+        "out": str(folder / "run"),
+    }
+    return defaults | changes

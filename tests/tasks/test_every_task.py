@@ -1,10 +1,12 @@
 """From a user's own files, each task gives the weights and the evaluation loss of a plain loop."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 import yaml
 from PIL import Image
@@ -19,130 +21,177 @@ from tests import reference, samples
 from tests.harness import assert_matches, assert_same_weights, job_of, predictions, run, weights
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+# The number of rows and the seed that `samples.settings` uses for each split.
+SPLITS = {"data.train": (31, 0), "data.eval": (13, 1)}
+METRIC_NAMES = {
+    "causal_lm": {"ppl"},
+    "masked_lm": {"ppl", "acc"},
+    "span_corruption": {"ppl", "acc"},
+    "denoising": {"ppl", "acc"},
+    "classification": {"acc", "f1", "mcc"},
+    "regression": {"pearson", "spearman", "mse"},
+    "question_answering": {"em", "f1"},
+    "seq2seq": {"ppl", "rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "em"},
+    "image_classification": {"acc", "top5"},
+}
 
 
-def plain_rows(settings, key, count, seed):
-    """Tokenized here. Only what is drawn at random comes from raypipe; test_corruption.py checks that."""
-    task, model = settings["task"], settings["model"]
+def reference_rows(settings, split):
+    """Return a split as the reference loop takes it, tokenized without raypipe.
+
+    Only random corruption comes from raypipe, and test_corruption.py checks that.
+    """
+    task = settings["task"]
+    count, seed = SPLITS[split]
     if task == "image_classification":
-        processor, paths = transformers.AutoImageProcessor.from_pretrained(model), Path(settings[key]).glob("*/*")
-        return [
-            {"pixel_values": processor(Image.open(path), return_tensors="pt")["pixel_values"][0]}
-            | {"labels": samples.CLASSES.index(path.parent.name)}
-            for path in sorted(paths)
-        ]
+        return process_images(settings["model"], Path(settings[split]))
     if task in ("masked_lm", "span_corruption", "denoising"):
-        job = job_of(settings)
-        rows, request = (
-            (job.train, CollateOptions(epoch=1)) if key == "data.train" else (job.evals["eval"], CollateOptions())
-        )
-        drawn = (job.task.sequence(rows, index, request) for index in range(count))
-        return [{name: each[name].tolist() for name in ("input_ids", "labels")} for each in drawn]
-    tokenize = transformers.AutoTokenizer.from_pretrained(model)
+        return draw_corrupted_rows(settings, split, count)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(settings["model"])
+    return [tokenize_record(task, record, tokenizer) for record in samples.records(task, count, seed)]
 
-    def encode(row):
-        if task == "causal_lm":
-            prompt, answer = tokenize(row["prompt"]).input_ids, [*tokenize(row["completion"]).input_ids, samples.END]
-            return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
-        if task == "question_answering":
-            encoded, start = tokenize(row["question"], row["context"]), row["context"].index(row["answer"])
-            ends = (encoded.char_to_token(at, sequence_index=1) for at in (start, start + len(row["answer"]) - 1))
-            return dict(encoded) | dict(zip(("start_positions", "end_positions"), ends, strict=True))
-        if task == "seq2seq":
-            return dict(tokenize(row["source"], text_target=row["target"]))
-        label = row["label"] if task == "regression" else samples.CLASSES.index(row["label"])
-        return dict(tokenize(row["text"], row.get("text_pair"))) | {"label": label}
 
-    return list(map(encode, samples.records(task, count, seed)))
+def process_images(model, folder):
+    processor = transformers.AutoImageProcessor.from_pretrained(model)
+    rows = []
+    for path in sorted(folder.glob("*/*")):
+        pixel_values = processor(Image.open(path), return_tensors="pt")["pixel_values"][0]
+        rows.append({"pixel_values": pixel_values, "labels": samples.CLASSES.index(path.parent.name)})
+    return rows
+
+
+def draw_corrupted_rows(settings, split, count):
+    job = job_of(settings)
+    if split == "data.train":
+        examples = job.train
+        options = CollateOptions(epoch=1)
+    else:
+        examples = job.evals["eval"]
+        options = CollateOptions()
+    rows = []
+    for index in range(count):
+        sequence = job.task.load_sequence(examples, index, options)
+        rows.append({"input_ids": sequence["input_ids"].tolist(), "labels": sequence["labels"].tolist()})
+    return rows
+
+
+def tokenize_record(task, record, tokenizer):
+    if task == "causal_lm":
+        prompt = tokenizer(record["prompt"]).input_ids
+        answer = [*tokenizer(record["completion"]).input_ids, samples.END]
+        return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+    if task == "question_answering":
+        encoded = tokenizer(record["question"], record["context"])
+        first_character = record["context"].index(record["answer"])
+        last_character = first_character + len(record["answer"]) - 1
+        return dict(encoded) | {
+            "start_positions": encoded.char_to_token(first_character, sequence_index=1),
+            "end_positions": encoded.char_to_token(last_character, sequence_index=1),
+        }
+    if task == "seq2seq":
+        return dict(tokenizer(record["source"], text_target=record["target"]))
+    label = record["label"] if task == "regression" else samples.CLASSES.index(record["label"])
+    return dict(tokenizer(record["text"], record.get("text_pair"))) | {"label": label}
+
+
+@torch.no_grad()
+def compute_logits(model, row):
+    inputs = {key: torch.as_tensor(value)[None] for key, value in row.items() if key != "label"}
+    return model(**inputs).logits[0]
 
 
 def test_the_names_that_are_checked_early_are_those_of_the_tasks():
     assert set(TASK_NAMES) == set(TASKS) == set(samples.KINDS)
-    assert set(PACKING_TASKS) == {name for name, kind in TASKS.items() if "data.pack" in kind.task_settings}
+    assert set(PACKING_TASKS) == {name for name, task in TASKS.items() if "data.pack" in task.task_settings}
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_two_stages_give_the_plain_loop(tiny, tmp_path, task):
     settings = samples.settings(tmp_path, tiny(task), task, **{"data.augment": task != "image_classification"})
-    expected, result = reference.train(settings, plain_rows(settings, "data.train", 31, 0)), run(settings)
+    expected = reference.train(settings, reference_rows(settings, "data.train"))
+    result = run(settings)
     assert_matches(result, expected)
-    rows = plain_rows(settings, "data.eval", 13, 1)
+
+    rows = reference_rows(settings, "data.eval")
     assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected.model, rows, task), rel=1e-5)
-    assert result.metrics.keys() - {"eval_loss", "loss", "total_time"} == {
-        "causal_lm": {"ppl"},
-        "classification": {"acc", "f1", "mcc"},
-        "regression": {"pearson", "spearman", "mse"},
-        "question_answering": {"em", "f1"},
-        "seq2seq": {"ppl", "rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "em"},
-        "image_classification": {"acc", "top5"},
-    }.get(task, {"ppl", "acc"})
-    with torch.no_grad():
-        each = ({key: torch.as_tensor(value)[None] for key, value in row.items() if key != "label"} for row in rows)
-        outputs = [expected.model(**inputs).get("logits") for inputs in each]
+    assert result.metrics.keys() - {"eval_loss", "loss", "total_time"} == METRIC_NAMES[task]
     if "acc" in result.metrics:
-        truths = [torch.tensor(row.get("labels", row.get("label"))) for row in rows]
-        pairs = zip(outputs, truths, strict=True)
-        hits = torch.cat([(logits[0].argmax(-1) == truth)[truth != -100].flatten() for logits, truth in pairs])
-        assert result.metrics["acc"] == pytest.approx(100 * hits.float().mean().item())
+        is_correct = []
+        for row in rows:
+            labels = torch.tensor(row.get("labels", row.get("label")))
+            predicted = compute_logits(expected.model, row).argmax(-1)
+            is_correct += (predicted == labels)[labels != -100].flatten().tolist()
+        assert result.metrics["acc"] == pytest.approx(100 * np.mean(is_correct))
     if task == "regression":
-        guesses = [line["prediction"] for line in predictions(result)]
-        assert guesses == pytest.approx([float(each) for each in outputs], abs=1e-5)
-        correlation = np.corrcoef(guesses, [row["label"] for row in rows])[0, 1]
+        predicted = [line["prediction"] for line in predictions(result)]
+        assert predicted == pytest.approx([float(compute_logits(expected.model, row)) for row in rows], abs=1e-5)
+        correlation = np.corrcoef(predicted, [row["label"] for row in rows])[0, 1]
         assert result.metrics["pearson"] == pytest.approx(100 * correlation, abs=1e-3)
 
 
-ALGS = ["seq", "gpipe", "interleaved", "ddp", *sorted({each: name for name, each in ASYNC_ALGORITHMS.items()}.values())]
+# Several names may stand for the same asynchronous algorithm, and one of them is enough.
+ASYNC_NAMES = {algorithm: name for name, algorithm in ASYNC_ALGORITHMS.items()}
+ALGS = ["seq", "gpipe", "interleaved", "ddp", *sorted(ASYNC_NAMES.values())]
 
 
 @pytest.mark.sampled(2)
-@pytest.mark.parametrize(("task", "alg"), [(list(TASKS)[at % len(TASKS)], alg) for at, alg in enumerate(ALGS)])
+@pytest.mark.parametrize(("task", "alg"), list(zip(itertools.cycle(TASKS), ALGS)))
 def test_every_alg_takes_the_plain_first_step(tiny, tmp_path, task, alg):
     """Nothing is stale yet, so the algorithms agree."""
     changes = {"alg": alg, "steps": 1, "data.augment": task != "image_classification", "data.eval": None}
     settings = samples.settings(tmp_path, tiny(task), task, **changes)
     settings["optimizer"] |= {"clip": None, "lr": 0.01}
-    assert_matches(run(settings), reference.train(settings, plain_rows(settings, "data.train", 31, 0)))
+    assert_matches(run(settings), reference.train(settings, reference_rows(settings, "data.train")))
 
 
 @pytest.mark.parametrize("changes", [{"replicas": 2, "agg": 2}, {"alg": "stale"}])
-def test_training_accuracy_is_that_of_each_steps_rows(tiny, tmp_path, changes):
+def test_training_accuracy_covers_the_rows_of_its_step(tiny, tmp_path, changes):
     settings = samples.settings(tmp_path, tiny("classification"), "classification", **changes)
     settings["optimizer"]["lr"] = 0
-    model, rows = reference.AUTO["classification"].from_pretrained(settings["model"]), plain_rows(settings, "", 31, 0)
-    inputs = ({key: torch.tensor([value]) for key, value in row.items() if key != "label"} for row in rows)
-    hits = [int(model(**each).logits.argmax()) == row["label"] for each, row in zip(inputs, rows, strict=True)]
-    assert list(run(settings).steps["acc"]) == pytest.approx([100 * np.mean(hits[at:][:10]) for at in range(0, 31, 10)])
+    model = reference.AUTO["classification"].from_pretrained(settings["model"])
+    rows = reference_rows(settings, "data.train")
+    is_correct = [int(compute_logits(model, row).argmax()) == row["label"] for row in rows]
+    expected = [100 * np.mean(is_correct[start : start + 10]) for start in range(0, len(rows), 10)]
+    assert list(run(settings).steps["acc"]) == pytest.approx(expected)
 
 
 def test_label_smoothing_changes_training_and_not_the_evaluation_loss(tiny, tmp_path):
     settings = samples.settings(tmp_path, tiny("seq2seq"), "seq2seq", label_smoothing=0.2, generate=False)
 
     def smooth(model):
-        def hook(_, arguments, named, output):
-            logits, labels = output.logits.flatten(0, 1), named["labels"].flatten()
-            output.loss = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.2 * model.training)
+        def hook(module, args, kwargs, output):
+            logits = output.logits.flatten(0, 1)
+            smoothing = 0.2 if model.training else 0.0
+            output.loss = F.cross_entropy(logits, kwargs["labels"].flatten(), label_smoothing=smoothing)
 
         model.register_forward_hook(hook, with_kwargs=True)
 
-    expected, result = reference.train(settings, plain_rows(settings, "", 31, 0), prepare=smooth), run(settings)
+    expected = reference.train(settings, reference_rows(settings, "data.train"), prepare=smooth)
+    result = run(settings)
     assert_matches(result, expected)
-    loss = reference.evaluation_loss(expected.model, plain_rows(settings, "", 13, 1), "seq2seq")
+    loss = reference.evaluation_loss(expected.model, reference_rows(settings, "data.eval"), "seq2seq")
     assert result.metrics["eval_loss"] == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize(
-    ("task", "kind"),
+    ("task", "model_type"),
     [
-        *(("causal_lm", kind) for kind in ("gpt2", "llama", "gemma2")),
-        *(("masked_lm", kind) for kind in ("bert", "roberta")),
-        *((task, "t5") for task in ("seq2seq", "span_corruption")),
+        ("causal_lm", "gpt2"),
+        ("causal_lm", "llama"),
+        ("causal_lm", "gemma2"),
+        ("masked_lm", "bert"),
+        ("masked_lm", "roberta"),
+        ("seq2seq", "t5"),
+        ("span_corruption", "t5"),
     ],
 )
-def test_packing_changes_neither_the_losses_nor_the_weights(tiny, tmp_path, task, kind):
-    settings = samples.settings(tmp_path, tiny(task, kind), task, agg=2, generate=False, **{"data.max_length": 120})
+def test_packing_changes_neither_the_losses_nor_the_weights(tiny, tmp_path, task, model_type):
+    settings = samples.settings(tmp_path, tiny(task, model_type), task, agg=2, generate=False, **{"data.max_length": 120})
     packed = settings | {"data.pack": True, "out": tmp_path / "packed"}
-    job, plain, result = job_of(packed), run(settings), run(packed)
+    job = job_of(packed)
+    plain = run(settings)
+    result = run(packed)
     assert 1 < len(job.task.collate(job.train, np.arange(10), CollateOptions()).inputs["input_ids"]) < 10
     assert list(result.steps["loss"]) == pytest.approx(list(plain.steps["loss"]), rel=1e-5)
     assert result.metrics["eval_loss"] == pytest.approx(plain.metrics["eval_loss"], rel=1e-5)
@@ -150,31 +199,44 @@ def test_packing_changes_neither_the_losses_nor_the_weights(tiny, tmp_path, task
 
 
 @pytest.mark.parametrize(
-    ("task", "kind"),
+    ("task", "model_type"),
     [
-        *(("causal_lm", kind) for kind in ("mamba", "bloom")),
-        *(("denoising", "bart"), ("masked_lm", "modernbert"), ("classification", "bert")),
+        ("causal_lm", "mamba"),
+        ("causal_lm", "bloom"),
+        ("denoising", "bart"),
+        ("masked_lm", "modernbert"),
+        ("classification", "bert"),
     ],
 )
-def test_a_model_that_cannot_keep_packed_examples_apart_is_refused(tiny, tmp_path, task, kind):
+def test_a_model_that_cannot_keep_packed_examples_apart_is_refused(tiny, tmp_path, task, model_type):
     with pytest.raises(ConfigError, match=r"Leave data\.pack out"):
-        job_of(samples.settings(tmp_path, tiny(task, kind), task, **{"data.pack": True}))
+        job_of(samples.settings(tmp_path, tiny(task, model_type), task, **{"data.pack": True}))
+
+
+def rows_for_example_config(task):
+    """Return a few rows with the columns of the data set that the task's example config names."""
+    if task == "question_answering":
+        return samples.records(task, 6)
+    if task == "image_classification":
+        return [{"img": Image.new("RGB", (9, 9), (index,) * 3), "label": index} for index in range(6)]
+    if task not in ("seq2seq", "classification", "regression"):
+        return samples.records("masked_lm", 20)
+    rows = []
+    for index, record in enumerate(samples.records("seq2seq", 6)):
+        if task == "seq2seq":
+            rows.append({"document": record["source"], "summary": record["target"]})
+        else:
+            label = index % 2 if task == "classification" else index / 2
+            rows.append({"sentence1": record["source"], "sentence2": record["target"], "label": label})
+    return rows
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_the_example_config_runs(tiny, tmp_path, task):
     example = flatten(yaml.safe_load((EXAMPLES / f"{task}.yaml").read_text()))
-    pairs = [{"sentence1": row["source"], "sentence2": row["target"]} for row in samples.records("seq2seq", 6)]
-    rows = {
-        "classification": [each | {"label": index % 2} for index, each in enumerate(pairs)],
-        "regression": [each | {"label": index / 2} for index, each in enumerate(pairs)],
-        "seq2seq": [{"document": each["sentence1"], "summary": each["sentence2"]} for each in pairs],
-        "question_answering": samples.records(task, 6),
-        "image_classification": [{"img": Image.new("RGB", (9, 9), (index,) * 3), "label": index} for index in range(6)],
-    }.get(task, samples.records("masked_lm", 20))
-    result = run(
-        example | {"model": tiny(task), "data.train": rows, "data.eval": rows, "steps": 1, "out": tmp_path / "a"}
-    )
+    rows = rows_for_example_config(task)
+    changes = {"model": tiny(task), "data.train": rows, "data.eval": rows, "steps": 1, "out": tmp_path / "a"}
+    result = run(example | changes)
     assert np.isfinite(result.metrics["eval_loss"])
-    kind = transformers.AutoImageProcessor if task == "image_classification" else transformers.AutoTokenizer
-    assert type(kind.from_pretrained(result.path / "model")) is type(kind.from_pretrained(tiny(task)))
+    auto_class = transformers.AutoImageProcessor if task == "image_classification" else transformers.AutoTokenizer
+    assert type(auto_class.from_pretrained(result.path / "model")) is type(auto_class.from_pretrained(tiny(task)))

@@ -1,4 +1,4 @@
-"""However the labels are written and ordered, there is one mapping, and it is saved with the model."""
+"""However the labels are written and ordered, there is one mapping to classes, and it is saved with the model."""
 
 import datasets
 import pytest
@@ -11,21 +11,33 @@ from tests.harness import evaluate, job_of, predictions, run
 
 @pytest.fixture
 def settings(tiny):
+    """Make settings for rows with the given labels. `head` names the model's classes, if it is to have a head."""
+
+    def rows_with(labels):
+        return labels and [{"text": "so", "label": label} for label in labels]
+
     def make(labels, eval_labels=None, head=None, **changes):
         model = tiny("classification", id2label=head) if head else tiny("masked_lm")
-        splits = {"data.train": labels, "data.eval": eval_labels}
-        rows = {key: each and [{"text": "so", "label": label} for label in each] for key, each in splits.items()}
-        return {"model": model, "task": "classification", "batch": 4, "steps": 1} | rows | changes
+        data = {"data.train": rows_with(labels), "data.eval": rows_with(eval_labels)}
+        return {"model": model, "task": "classification", "batch": 4, "steps": 1} | data | changes
 
     return make
 
 
-def mapping(settings):
+def classes_and_indices(settings):
+    """Return the model's class names, followed by each split's labels as indices."""
     job = job_of(settings)
-    found = [
-        [int(each[0]) for each in rows.take("labels", range(len(rows)))] for rows in (job.train, *job.evals.values())
-    ]
-    return list(job.model.config.id2label.values()), *found
+    indices = []
+    for examples in (job.train, *job.evals.values()):
+        indices.append([int(label[0]) for label in examples.take("labels", range(len(examples)))])
+    return list(job.model.config.id2label.values()), *indices
+
+
+def data_set_with_classes(*names):
+    """Return a `datasets.Dataset` that lists these classes, and has one row of each."""
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=list(names)))
+    columns = {"text": list("abc")[: len(names)], "label": list(range(len(names)))}
+    return datasets.Dataset.from_dict(columns, features)
 
 
 @pytest.mark.parametrize(
@@ -46,15 +58,16 @@ def mapping(settings):
     ],
 )
 def test_the_classes_are_the_models_if_they_fit_and_else_the_datas(settings, labels, head, changes, names, indices):
-    assert mapping(settings(labels, head=head, **changes)) == (names, indices)
+    assert classes_and_indices(settings(labels, head=head, **changes)) == (names, indices)
 
 
 def test_another_order_in_the_evaluation_file_changes_nothing_and_the_names_are_exported(settings, tmp_path):
-    made = settings(["spam", "ham", "eggs"], ["eggs", "spam"], out=tmp_path / "run")
-    assert mapping(made) == (["eggs", "ham", "spam"], [2, 1, 0], [0, 2])
-    result = run(made)
-    config = transformers.AutoConfig.from_pretrained(result.path / "model")
-    assert (config.id2label, config.label2id["spam"]) == ({0: "eggs", 1: "ham", 2: "spam"}, 2)
+    config = settings(["spam", "ham", "eggs"], ["eggs", "spam"], out=tmp_path / "run")
+    assert classes_and_indices(config) == (["eggs", "ham", "spam"], [2, 1, 0], [0, 2])
+    result = run(config)
+    exported = transformers.AutoConfig.from_pretrained(result.path / "model")
+    assert exported.id2label == {0: "eggs", 1: "ham", 2: "spam"}
+    assert exported.label2id["spam"] == 2
     assert [line["label"] for line in predictions(result)] == ["eggs", "spam"]
 
 
@@ -64,26 +77,24 @@ def test_a_data_sets_own_class_names_are_matched_by_name(settings, tmp_path, as_
     rows = datasets.Dataset.from_dict({"text": list("abc"), "label": [0, 1, -1]}, features)
     rows.to_parquet(tmp_path / "rows.parquet")
     data = {"data.train": tmp_path / "rows.parquet" if as_file else rows}
-    assert mapping(settings(None) | data) == (["pos", "neg"], [0, 1])
-    assert mapping(settings(None, head=("NEG", "POS")) | data) == (["NEG", "POS"], [1, 0])
+    assert classes_and_indices(settings(None) | data) == (["pos", "neg"], [0, 1])
+    assert classes_and_indices(settings(None, head=("NEG", "POS")) | data) == (["NEG", "POS"], [1, 0])
 
 
-def test_classes_are_never_matched_by_their_places_against_their_names(settings, tmp_path):
-    def rows(*names):
-        features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=list(names)))
-        return datasets.Dataset.from_dict({"text": list("abc"), "label": [0, 1, 2]}, features)
-
+def test_classes_are_never_matched_by_position_against_their_names(settings, tmp_path):
+    train_set = data_set_with_classes("bird", "cat", "dog")
+    eval_set = data_set_with_classes("cat", "dog", "fish")
     with pytest.raises(ConfigError, match="row 3: the label 'fish' is not one of the classes"):
-        job_of(settings(None) | {"data.train": rows("bird", "cat", "dog"), "data.eval": rows("cat", "dog", "fish")})
-    made = settings(None, head=("non-entailment", "entailment"), out=tmp_path / "run", **{"data.preset": "glue/rte"})
+        job_of(settings(None) | {"data.train": train_set, "data.eval": eval_set})
+    config = settings(None, head=("non-entailment", "entailment"), out=tmp_path / "run", **{"data.preset": "glue/rte"})
     with pytest.raises(ConfigError, match="'not_entailment' is not one of the model's classes"):
-        evaluate(made | {"data.eval": [{"sentence1": "a", "sentence2": "b", "label": 0}]})
+        evaluate(config | {"data.eval": [{"sentence1": "a", "sentence2": "b", "label": 0}]})
 
 
 def test_a_presets_numbers_follow_the_models_own_order(settings):
     rows = [{"premise": "a", "hypothesis": "b", "label": label} for label in (0, "neutral", 2, "-")]
-    made = settings(None, head=("contradiction", "neutral", "entailment"), **{"data.preset": "glue/mnli"})
-    assert mapping(made | {"data.train": rows})[1] == [2, 1, 0]
+    config = settings(None, head=("contradiction", "neutral", "entailment"), **{"data.preset": "glue/mnli"})
+    assert classes_and_indices(config | {"data.train": rows})[1] == [2, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -101,19 +112,16 @@ def test_a_doubtful_label_is_named(settings, labels, eval_labels, message):
 
 
 def test_evaluation_does_not_guess_which_output_a_name_stands_for(settings, tmp_path):
-    made = settings(None, samples.CLASSES, head=("x", "y", "z"), out=tmp_path / "run")
+    config = settings(None, samples.CLASSES, head=("x", "y", "z"), out=tmp_path / "run")
     with pytest.raises(ConfigError, match=r"the label 'bad' is not one of the model's classes \(x, y, z\)\. Set data"):
-        evaluate(made)
+        evaluate(config)
     assert not (tmp_path / "run").exists()
-    assert len(predictions(evaluate(made | {"data.labels": samples.CLASSES}))) == 3
+    assert len(predictions(evaluate(config | {"data.labels": samples.CLASSES}))) == 3
 
 
 def test_listed_classes_stand_for_a_data_sets_own_only_while_they_are_listed(settings):
-    def rows(*names):
-        features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=list(names)))
-        return datasets.Dataset.from_dict({"text": list("ab"), "label": [0, 1]}, features)
-
-    made = settings(None) | {"data.train": rows("no", "yes"), "data.eval": rows("cat", "dog")}
-    assert mapping(made | {"data.labels": ["no", "yes"]})[2] == [0, 1]
+    data = {"data.train": data_set_with_classes("no", "yes"), "data.eval": data_set_with_classes("cat", "dog")}
+    config = settings(None) | data
+    assert classes_and_indices(config | {"data.labels": ["no", "yes"]})[2] == [0, 1]
     with pytest.raises(ConfigError, match="the label 'cat' is not one of the classes"):
-        job_of(made)
+        job_of(config)

@@ -1,4 +1,4 @@
-"""From a user's rows to prepared ones."""
+"""Preparing the examples of a causal language model from text and from tokenized rows."""
 
 import pytest
 
@@ -21,13 +21,16 @@ def test_plain_text_trains_as_its_blocks_do(settings_for, saved, tmp_path):
 
 def test_a_row_longer_than_the_models_positions_is_truncated_and_counted(settings_for):
     rows = zoo.ragged_rows(2) + zoo.ragged_rows(1, shortest=400, longest=400)
-    prepared = job_of(settings_for("gpt2", rows)).train
-    assert (prepared.truncated, prepared.lengths[2]) == (1, zoo.POSITIONS)
+    examples = job_of(settings_for("gpt2", rows)).train
+    assert examples.truncated == 1
+    assert examples.lengths[2] == zoo.POSITIONS
 
 
-def test_rows_are_cached_by_their_content(settings_for):
-    first, same, other = (job_of(settings_for("gpt2", zoo.ragged_rows(3, seed))).train.path for seed in (5, 5, 6))
-    assert first == same != other
+def test_examples_are_cached_by_the_content_of_the_rows(settings_for):
+    def cache_path(seed):
+        return job_of(settings_for("gpt2", zoo.ragged_rows(3, seed))).train.path
+
+    assert cache_path(seed=5) == cache_path(seed=5) != cache_path(seed=6)
 
 
 @pytest.mark.parametrize(
