@@ -79,7 +79,7 @@ class PipelineTask(Protocol):
     """A training objective: it builds micro-batches, computes their loss, and scores an evaluation."""
 
     lazy_logits: bool
-    """Whether `loss` accepts `LazyLogits` in place of a tensor."""
+    """Whether `compute_loss` accepts `LazyLogits` in place of a tensor."""
     causal_input: str | None
     """The name of the input whose later tokens must not affect the logits of earlier ones, if there is one."""
     peft_type: str | None
@@ -89,7 +89,7 @@ class PipelineTask(Protocol):
     label_smoothing: float
     """The label smoothing of the training loss. Evaluation uses none."""
     classifies: bool
-    """Whether each example has one class. If so, `loss` counts correct predictions in training too."""
+    """Whether each example has one class. If so, `compute_loss` counts correct predictions in training too."""
 
     def collate(self, examples: ExampleTable, indices: Array, options: CollateOptions) -> MicroBatch:
         """Return the examples at `indices` as one micro-batch on the CPU."""
@@ -104,7 +104,7 @@ class PipelineTask(Protocol):
         """
 
     def prediction(self, output: Any) -> Any:
-        """Return the part of the model's output that `loss` reads."""
+        """Return the part of the model's output that `compute_loss` reads."""
 
     def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
         """Return a micro-batch's summed loss and, in training, the objective to call `backward` on.

@@ -118,10 +118,7 @@ class SplitPreparer:
         self.display.status(f"Preparing {self.key}")
         # Truncating changes a tokenizer's state, and the run's tokenizer is exported later, so work on a copy.
         self.options = self.options._replace(tokenizer=copy.deepcopy(self.options.tokenizer))
-        if is_running_text(self.task, self.source):
-            examples = self._encode_running_text()
-        else:
-            examples = self._encode_rows()
+        examples = self._encode_running_text() if is_running_text(self.task, self.source) else self._encode_rows()
         try:
             write_examples(path, self.task.columns, self._show_progress(examples))
         except ConfigError:

@@ -187,7 +187,9 @@ def test_label_smoothing_changes_training_and_not_the_evaluation_loss(tiny, tmp_
     ],
 )
 def test_packing_changes_neither_the_losses_nor_the_weights(tiny, tmp_path, task, model_type):
-    settings = samples.settings(tmp_path, tiny(task, model_type), task, agg=2, generate=False, **{"data.max_length": 120})
+    settings = samples.settings(
+        tmp_path, tiny(task, model_type), task, agg=2, generate=False, **{"data.max_length": 120}
+    )
     packed = settings | {"data.pack": True, "out": tmp_path / "packed"}
     job = job_of(packed)
     plain = run(settings)

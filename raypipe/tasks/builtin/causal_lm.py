@@ -80,7 +80,9 @@ class CausalLMTask(LanguageModel):
         length = len(tokens)
         if length == 1:
             return None
-        return Example(columns={"input_ids": tokens}, length=length, targets=length - 1, tokens=length, labels=length - 1)
+        return Example(
+            columns={"input_ids": tokens}, length=length, targets=length - 1, tokens=length, labels=length - 1
+        )
 
     def load_sequence(self, examples: ExampleTable, index: int, options: CollateOptions) -> Columns:
         """Return one example with its labels shifted, so that each position's label is the next token."""
@@ -90,7 +92,7 @@ class CausalLMTask(LanguageModel):
         return columns
 
     def packing_inputs(self, sequence_ids: Array, decoder_sequence_ids: Array) -> dict[str, Array]:
-        """Return only positions: where they restart, transformers begins a new sequence and keeps any sliding window."""
+        """Return only positions. Where they restart, transformers begins a sequence, and keeps any sliding window."""
         return {"position_ids": packed_position_ids(sequence_ids)}
 
     def dummy_labels(self, input_ids: Array, shape: BatchShape) -> Columns:

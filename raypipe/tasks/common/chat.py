@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -179,8 +178,8 @@ class _ChatTemplate:
         marked_messages = list(messages)
         marked_messages[index] = messages[index] | {"content": _PLACEHOLDER}
         marked_text = self.render(marked_messages)
-        start = len(commonprefix([text, marked_text]))
-        end = len(text) - len(commonprefix([text[::-1], marked_text[::-1]]))
+        start = _common_prefix_length(text, marked_text)
+        end = len(text) - _common_prefix_length(text[::-1], marked_text[::-1])
 
         added_tokens = self.tokenizer.added_tokens_decoder.values()
         special_token = re.compile("|".join(re.escape(token.content) for token in added_tokens if token.special))
@@ -191,6 +190,13 @@ class _ChatTemplate:
                 "Give rows with a prompt and a completion as text."
             )
         return start, end_of_turn.end()
+
+
+def _common_prefix_length(first: str, second: str) -> int:
+    for index, (left, right) in enumerate(zip(first, second, strict=False)):
+        if left != right:
+            return index
+    return min(len(first), len(second))
 
 
 def _encode_chat(

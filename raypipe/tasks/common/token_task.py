@@ -134,7 +134,7 @@ class TokenTask(HubTask):
         return MicroBatch(inputs | self.model_kwargs, labels)
 
     def label_tensors(self, arrays: dict[str, Array]) -> dict[Any, Tensor]:
-        """Return the `labels` argument of `loss`, given a micro-batch's padded arrays."""
+        """Return the `labels` argument of `compute_loss`, given a micro-batch's padded arrays."""
         return find_labelled_positions(arrays["labels"])
 
     # Dummy data, for the dry run and the planner.
@@ -162,7 +162,7 @@ class TokenTask(HubTask):
 
     @abstractmethod
     def dummy_labels(self, input_ids: Array, shape: BatchShape) -> Columns:
-        """Return the labels, and any other columns, that go with dummy `input_ids`. Each array has `shape.rows` rows."""
+        """Return the labels and any other columns that go with dummy `input_ids`, as arrays of `shape.rows` rows."""
 
 
 class TrimmedSequence(NamedTuple):
@@ -270,7 +270,8 @@ def parse_token_ids(value: Any, where: str, column: str, vocab_size: int, allow_
         if allow_ignored:
             fix += f", and {IGNORE_INDEX} for a label to ignore"
         raise ConfigError(
-            f"{where}: {column} holds {ids[is_invalid][0]}, but the model's {noun} go from 0 to {vocab_size - 1}. {fix}."
+            f"{where}: {column} holds {ids[is_invalid][0]}, but the model's {noun} go from 0 to {vocab_size - 1}. "
+            f"{fix}."
         )
     return ids
 

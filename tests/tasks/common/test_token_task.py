@@ -53,7 +53,9 @@ def test_a_new_head_gets_the_labels_of_the_data(settings_for, save_model, pretra
 
 def test_rows_are_cut_to_the_positions_that_roberta_can_use(settings_for, save_model):
     rows = zoo.task_rows("masked_lm", 2, shortest=30, longest=30)
-    result = run(settings_for(save_model("masked_lm", "roberta", max_position_embeddings=20), rows, task="masked_lm", agg=1))
+    result = run(
+        settings_for(save_model("masked_lm", "roberta", max_position_embeddings=20), rows, task="masked_lm", agg=1)
+    )
     assert set(result.steps["tokens"]) == {2 * 19}  # Positions start after the padding id, which is 0 here.
 
 
