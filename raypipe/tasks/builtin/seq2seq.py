@@ -83,9 +83,8 @@ class Seq2SeqTask(EncoderDecoderTask):
         scores = super().score(examples, results, tokenizer)
         if not results.generated:
             return scores
-        indices = np.arange(len(examples))
-        prompts = self.prompts(examples, indices)
-        targets = [examples.row(index, ["labels"])["labels"] for index in indices]
+        prompts = self.prompts(examples, np.arange(len(examples)))
+        targets = [examples.row(index, ["labels"])["labels"] for index in range(len(examples))]
         generated = score_generations(self.config, examples, results, tokenizer, prompts=prompts, targets=targets)
         return Scores(scores.metrics | generated.metrics, generated.files)
 

@@ -63,7 +63,7 @@ class SequenceTask(TokenTask):
 
     def encode_row(self, row: Row, options: EncodeOptions) -> Iterator[Example]:
         """Yield the row's tokens and label, unless it has no label or only blank text."""
-        texts = {}
+        texts: dict[str, str] = {}
         for role in ("text", "text_pair"):
             if role in row.values:
                 texts[role] = as_text(row.values[role], row.where, role)
