@@ -1,9 +1,9 @@
-"""Trying many plans on one set of actors, which saves starting them each time."""
+"""Timing many plans on one set of actors, which saves starting them for each plan."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,51 +28,90 @@ from raypipe.trainer.preparation import prepare
 from raypipe.trainer.validation import validate_config
 
 
-class Pace(NamedTuple):
-    seconds: float
-    """Of a step."""
-    busy: list[float]
-    memory: list[int]
-    """These two by stage: the share of the time spent computing, and the peak bytes."""
+class PlannedJob(NamedTuple):
+    """A job with the plan that the planner chose for it."""
+
+    job: Job
+    plan: Plan
 
 
-class Bench(NamedTuple):
+class PlanTiming(NamedTuple):
+    """The measurements of one run of a plan."""
+
+    step_seconds: float
+    """The mean duration of a step."""
+    busy_fractions: list[float]
+    """The fraction of the time that each stage spent computing."""
+    peak_bytes: list[int]
+    """The peak memory of each stage."""
+
+
+@dataclass(frozen=True)
+class BenchmarkActors:
+    """Running stages, and the prepared jobs that they can be loaded with, by name."""
+
     pipeline: Pipeline
     jobs: dict[str, Job]
-    logs: Path
+    log_folder: Path
 
-    def plan(self, name: str, **changes: Any) -> tuple[Job, Plan]:
-        job = replace(self.jobs[name], config=self.jobs[name].config.with_changes(**changes))
-        return job, choose_plan(job, MeasuredHardware(job, self.pipeline))
+    def plan_job(self, name: str, **overrides: Any) -> PlannedJob:
+        """Plan the job `name` with some of its settings changed."""
+        job = self.jobs[name]
+        job = replace(job, config=job.config.with_changes(**overrides))
+        return PlannedJob(job, choose_plan(job, MeasuredHardware(job, self.pipeline)))
 
-    def time(self, job: Job, plan: Plan, before: int, timed: int, after: int = 0) -> Pace:
-        """One stretch of steps, of which those in the middle are timed."""
+    def load(self, planned: PlannedJob) -> None:
+        """Load the model on the stages, in the place of the one that they hold."""
+        self.pipeline.load(planned.job, planned.plan, self.log_folder)
+
+    def time_plan(self, planned: PlannedJob, warmup_steps: int, timed_steps: int, drain_steps: int = 0) -> PlanTiming:
+        """Train for one stretch, and time the steps between its first `warmup_steps` and its last `drain_steps`."""
+        last_timed_step = warmup_steps + timed_steps
         reports: list[StageReport] = []
-        self.pipeline.load(job, plan, self.logs)
-        self.pipeline.run_on_stages(
-            partial(Stage.train, steps=range(1, before + timed + after + 1)),
-            lambda stages: reports.extend(report for stage in stages for report in stage.reports),
+
+        def collect_reports(stage_results: list[Any]) -> None:
+            for result in stage_results:
+                reports.extend(result.reports)
+
+        self.load(planned)
+        steps = range(1, last_timed_step + drain_steps + 1)
+        self.pipeline.run_on_stages(partial(Stage.train, steps=steps), collect_reports)
+
+        rows = []
+        for report in reports:
+            rows.append((report.step, report.worker, report.elapsed, report.idle, report.peak_memory))
+        table = pd.DataFrame(rows, columns=["step", "worker", "end_time", "idle", "peak_bytes"])
+        table = table.pivot(index="step", columns="worker")
+        timed = slice(warmup_steps + 1, last_timed_step)  # pandas includes the end
+        end_times = table["end_time"].astype(float)
+        seconds = end_times.diff().loc[timed]
+        busy_seconds = seconds * (1 - table["idle"].loc[timed])
+        return PlanTiming(
+            step_seconds=(end_times.loc[last_timed_step].max() - end_times.loc[warmup_steps].max()) / timed_steps,
+            busy_fractions=list(busy_seconds.sum() / seconds.sum()),
+            peak_bytes=list(table["peak_bytes"].max()),
         )
-        table = pd.DataFrame(reports).pivot(index="step", columns="worker")
-        ends, middle = table["elapsed"].astype(float), slice(before + 1, before + timed)
-        seconds = ends.diff().loc[middle]
-        busy = (seconds * (1 - table["idle"].loc[middle])).sum() / seconds.sum()
-        pace = (ends.loc[before + timed].max() - ends.loc[before].max()) / timed
-        return Pace(pace, list(busy), list(table["peak_memory"].max()))
 
 
 @contextmanager
-def bench(
-    names: list[str], overrides: list[str], settings_for: Callable[[str, Path], Mapping[str, Any]]
-) -> Iterator[Bench]:
-    """`settings_for` gets a name, and a folder for its files."""
-    with tempfile.TemporaryDirectory() as scratch, LogCapture() as chatter, connect() as cluster:
-        chatter.capture()
-        jobs = []
+def start_actors(
+    names: list[str], overrides: list[str], make_settings: Callable[[str, Path], Mapping[str, Any]]
+) -> Iterator[BenchmarkActors]:
+    """Prepare a job for each name, and start the actors that the first of them needs.
+
+    Args:
+        names: The names of the jobs.
+        overrides: Settings for all jobs, as `key=value`.
+        make_settings: A function that returns a job's settings, given its name and a folder for its files.
+    """
+    with tempfile.TemporaryDirectory() as scratch, LogCapture() as log_capture, connect() as cluster:
+        log_capture.capture()
+        jobs: dict[str, Job] = {}
         for name in names:
-            config = validate_config(load_config(settings_for(name, Path(scratch)), overrides))
+            config = validate_config(load_config(make_settings(name, Path(scratch)), overrides))
             workload = prepare(config, Display()).workload
-            jobs.append(workload.to_job(resolve(workload.config, choose_devices(config, cluster))))
-        devices = choose_devices(jobs[0].config, cluster)
-        with actor_pipeline(jobs[0].config, devices, stage_resources(devices, cluster), print) as pipeline:
-            yield Bench(pipeline, dict(zip(names, jobs, strict=True)), Path(scratch))
+            jobs[name] = workload.to_job(resolve(workload.config, choose_devices(config, cluster)))
+        first_config = jobs[names[0]].config
+        devices = choose_devices(first_config, cluster)
+        with actor_pipeline(first_config, devices, stage_resources(devices, cluster), print) as pipeline:
+            yield BenchmarkActors(pipeline, jobs, Path(scratch))

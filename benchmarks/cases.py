@@ -1,43 +1,46 @@
-"""Real models with rows cut from a text, for the benchmarks of the planner."""
+"""The models, data and algorithms that the benchmarks of raypipe alone share."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from transformers import AutoTokenizer
 
-from benchmarks.workloads import MANUAL
+from benchmarks.workloads import PYTHON_MANUAL, Example, write_jsonl
 
 MODELS = {
     "distilgpt2": "distilbert/distilgpt2",
     "bert": "google-bert/bert-base-uncased",
     "t5-small": "google-t5/t5-small",
 }
-ALGS = ["gpipe", "zero_bubble", "stale", "pipedream", "2bw", "msnag", "aggmsnag", "msnag_ws", "aggmsnag_ws"]
-ALGS += [f"{name}_ga" for name in ALGS[2:] if name != "2bw"]
-"""Each asynchronous algorithm under one of its names, after two schedules to compare with."""
+ALGORITHMS = [
+    "gpipe",
+    "zero_bubble",
+    "stale",
+    "pipedream",
+    "2bw",
+    "msnag",
+    "aggmsnag",
+    "msnag_ws",
+    "aggmsnag_ws",
+    "stale_ga",
+    "pipedream_ga",
+    "msnag_ga",
+    "aggmsnag_ga",
+    "msnag_ws_ga",
+    "aggmsnag_ws_ga",
+]
+"""Two synchronous schedules to compare with, and then each asynchronous algorithm under one of its names."""
+
+_NUM_EXAMPLES = 256
 
 
-def settings_for(name: str, folder: Path) -> dict[str, Any]:
-    """distilgpt2 gets 8 x 128 tokens, BERT 16 rows of 24 to 80, and T5 8 x 256 with targets of 4."""
-    tokens = AutoTokenizer.from_pretrained(MODELS[name])(MANUAL, verbose=False)["input_ids"]
-    lengths = np.random.default_rng(0).integers(24, 81, 256).tolist()
-    task, batch, rows = {
-        "distilgpt2": ("causal_lm", 8, [{"input_ids": tokens[i * 128 :][:128]} for i in range(256)]),
-        "bert": (
-            "classification",
-            16,
-            [{"input_ids": tokens[i * 80 :][:n], "label": i % 2} for i, n in enumerate(lengths)],
-        ),
-        "t5-small": (
-            "seq2seq",
-            8,
-            [{"input_ids": tokens[i * 256 :][:256], "labels": tokens[i * 256 + 256 :][:4]} for i in range(256)],
-        ),
-    }[name]
+def make_settings(name: str, folder: Path) -> dict[str, Any]:
+    """Write examples from Python's manual to `folder`, and return the settings that train `MODELS[name]` on them."""
+    task, batch, make_examples = _CASES[name]
+    tokens = AutoTokenizer.from_pretrained(MODELS[name])(PYTHON_MANUAL, verbose=False)["input_ids"]
     path = folder / f"{name}.jsonl"
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_jsonl(path, make_examples(tokens))
     return {
         "model": MODELS[name],
         "task": task,
@@ -46,3 +49,35 @@ def settings_for(name: str, folder: Path) -> dict[str, Any]:
         "stages": 2,
         "precision": "fp32",
     }
+
+
+def _make_causal_lm_examples(tokens: list[int]) -> list[Example]:
+    """Return blocks of 128 tokens."""
+    return [{"input_ids": tokens[start : start + 128]} for start in range(0, _NUM_EXAMPLES * 128, 128)]
+
+
+def _make_classification_examples(tokens: list[int]) -> list[Example]:
+    """Return examples of 24 to 80 tokens, with alternating labels."""
+    lengths = np.random.default_rng(0).integers(24, 81, _NUM_EXAMPLES).tolist()
+    examples = []
+    for index, length in enumerate(lengths):
+        start = index * 80
+        examples.append({"input_ids": tokens[start : start + length], "label": index % 2})
+    return examples
+
+
+def _make_seq2seq_examples(tokens: list[int]) -> list[Example]:
+    """Return blocks of 256 tokens, each with the next 4 tokens as its target."""
+    examples = []
+    for start in range(0, _NUM_EXAMPLES * 256, 256):
+        end = start + 256
+        examples.append({"input_ids": tokens[start:end], "labels": tokens[end : end + 4]})
+    return examples
+
+
+_CASES = {
+    "distilgpt2": ("causal_lm", 8, _make_causal_lm_examples),
+    "bert": ("classification", 16, _make_classification_examples),
+    "t5-small": ("seq2seq", 8, _make_seq2seq_examples),
+}
+"""The task, the batch size and the examples of each model."""

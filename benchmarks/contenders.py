@@ -1,58 +1,108 @@
-"""Timing each contender in fresh processes."""
+"""Timing a contender, which is raypipe or one of its peers, in fresh processes."""
 
 import json
 import os
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest.mock import patch
 
 import pandas as pd
+import torch
+import torch.distributed as dist
 import torch.multiprocessing
 
 import raypipe
-from benchmarks.peers import Peer, serve
-from benchmarks.workloads import CLIP, DEVICES, LEARNING_RATE, Timing, Workload
+from benchmarks.peers import Peer, TrainStep, load_model
+from benchmarks.workloads import LEARNING_RATE, MAX_GRAD_NORM, NUM_DEVICES, BenchmarkWorkload, Timing
+from raypipe.engine.memory import peak_memory, release_memory
+
+_PEER_ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
 
 
-def time_raypipe(workload: Workload, **changes: Any) -> Timing:
-    """With the default `alg`, cuts and `agg`."""
+def time_raypipe(workload: BenchmarkWorkload, **overrides: Any) -> Timing:
+    """Time raypipe with its default `alg`, cuts and `agg`."""
     with tempfile.TemporaryDirectory() as out:
         config = {
             "model": workload.model,
             "task": workload.task,
-            "data": {"train": workload.rows, "shuffle": False},
+            "data": {"train": workload.data_path, "shuffle": False},
             "device": workload.device,
-            "stages": DEVICES,
+            "stages": NUM_DEVICES,
             "batch": workload.batch,
             "steps": workload.steps,
             "precision": workload.precision,
-            "optimizer": {"name": "adamw", "lr": LEARNING_RATE, "clip": CLIP, "schedule": "constant"},
+            "optimizer": {"name": "adamw", "lr": LEARNING_RATE, "clip": MAX_GRAD_NORM, "schedule": "constant"},
             "out": out,
         }
-        result = raypipe.train(config | changes, quiet=True)
-        memory = pd.read_parquet(result.path / "stages.parquet").groupby("stage")["peak_memory"].max()
-        forecast = json.loads((result.path / "plan.json").read_bytes())["step_seconds"]
-    return Timing(list(result.steps["seconds"]), list(result.steps["loss"]), list(memory), forecast)
+        result = raypipe.train(config | overrides, quiet=True)
+        stages = pd.read_parquet(result.path / "stages.parquet")
+        plan = json.loads((result.path / "plan.json").read_bytes())
+    return Timing(
+        seconds=list(result.steps["seconds"]),
+        losses=list(result.steps["loss"]),
+        peak_bytes=list(stages.groupby("stage")["peak_memory"].max()),
+        forecast_seconds=plan["step_seconds"],
+    )
 
 
-def time_peer(peer: Peer, workload: Workload, environment: Mapping[str, str] | None = None) -> Timing:
+def time_peer(peer: Peer, workload: BenchmarkWorkload, environment: Mapping[str, str] | None = None) -> Timing:
+    """Time one peer, in processes that have the extra variables of `environment`."""
     (timing,) = time_peers([peer], workload, environment)
     return timing
 
 
 def time_peers(
-    peers: Sequence[Peer], workload: Workload, environment: Mapping[str, str] | None = None
+    peers: Sequence[Peer], workload: BenchmarkWorkload, environment: Mapping[str, str] | None = None
 ) -> Iterator[Timing]:
-    """One after the other, in the same processes."""
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    """Yield the timing of each peer. They run in turn in the same processes, so all must use the same number."""
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        with patch.dict(os.environ, {**loopback, "TRANSFORMERS_VERBOSITY": "error", **(environment or {})}):
-            arguments = (list(peers), workload, f"file://{folder}/meeting", results)
-            processes = torch.multiprocessing.spawn(serve, arguments, peers[0].processes, join=False)
-        ended = False
-        while not ended:
-            ended = processes.join(timeout=1)
+        with patch.dict(os.environ, {**_PEER_ENVIRONMENT, **(environment or {})}):
+            arguments = (list(peers), workload, f"file://{folder}/rendezvous", results)
+            processes = torch.multiprocessing.spawn(_run_rank, arguments, peers[0].processes, join=False)
+        finished = False
+        while not finished:
+            finished = processes.join(timeout=1)
             while not results.empty():
                 yield results.get()
+
+
+def _run_rank(rank: int, peers: list[Peer], workload: BenchmarkWorkload, init_method: str, results: Any) -> None:
+    """Train with each peer as one of its processes. Rank 0 puts the timings on the queue `results`."""
+    world_size = peers[0].processes
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // world_size))
+    if workload.device == "cuda":
+        device = torch.device("cuda", rank)
+        torch.cuda.set_device(device)
+        backend = "nccl"
+    else:
+        device = torch.device("cpu")
+        backend = "gloo"
+    dist.init_process_group(backend, init_method, rank=rank, world_size=world_size)
+    for peer in peers:
+        # A variable for the model would keep the other rank's layers in memory, and count them in the peak.
+        timing = _time_steps(peer.build_step(load_model(workload), workload, rank, device), workload, device)
+        if rank == 0:
+            results.put(timing)
+    dist.destroy_process_group()
+
+
+def _time_steps(train_step: TrainStep, workload: BenchmarkWorkload, device: torch.device) -> Timing:
+    timing = Timing(seconds=[], losses=[], peak_bytes=[0] * dist.get_world_size())
+    examples = workload.read_examples()
+    release_memory(device)
+    for offset in range(0, workload.steps * workload.batch, workload.batch):
+        start_time = time.perf_counter()
+        loss = train_step(examples[offset : offset + workload.batch])
+        dist.all_reduce(loss)
+        timing.losses.append(loss.item())
+        timing.seconds.append(time.perf_counter() - start_time)
+    dist.all_gather_object(timing.peak_bytes, peak_memory(device))
+    return timing

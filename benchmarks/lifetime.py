@@ -1,4 +1,4 @@
-"""A `raypipe train` command watched from outside: how soon it starts, and whether it slows down or grows."""
+"""Watch a `raypipe train` command from outside: how soon it starts, and whether it slows down or grows."""
 
 import argparse
 import os
@@ -14,61 +14,86 @@ from unittest.mock import patch
 import pandas as pd
 import psutil
 
-from benchmarks.rounds import mebibytes, print_header, print_row, spread
+from benchmarks.rounds import format_mebibytes, format_spread, print_header, print_row
 
-PARTS = 4
+_STARTUP_RUNS = 4
+_LONG_RUN_INTERVALS = 4
 
 
-class Line(NamedTuple):
+class ProgressSample(NamedTuple):
+    """The state of the command when it printed a line of progress."""
+
     seconds: float
-    """Since the command."""
-    step: int
-    driver: int
-    """Its resident bytes."""
+    """The time since the command was launched."""
+    steps_done: int
+    driver_bytes: int
+    """The resident memory of the driver."""
 
 
 def main() -> None:
+    """Run the benchmark that the command line names."""
     parser = argparse.ArgumentParser("python -m benchmarks.lifetime", description=__doc__)
     parser.add_argument("part", choices=["start", "long"])
     parser.add_argument("settings", nargs="+", metavar="key=value", help="as for `raypipe train`")
-    options = parser.parse_args()
-    {"start": start, "long": long_run}[options.part](options.settings)
+    args = parser.parse_args()
+    if args.part == "start":
+        _measure_startup(args.settings)
+    else:
+        _measure_long_run(args.settings)
 
 
-def start(settings: list[str]) -> None:
-    """The first of the runs fills the cache."""
+def _measure_startup(settings: list[str]) -> None:
+    """Print the time to the first step, for a run that fills an empty cache and for later runs that use it."""
     runs = []
     with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, RAYPIPE_CACHE=scratch):
-        for number in range(4):
-            runs.append({line.step: line.seconds for line in progress([*settings, "steps=1"], f"{scratch}/{number}")})
+        for index in range(_STARTUP_RUNS):
+            samples = _watch_training([*settings, "steps=1"], out=f"{scratch}/{index}")
+            runs.append({sample.steps_done: sample.seconds for sample in samples})
+
     print_header("Seconds from the command", "First run", "Later runs")
-    for step, label in enumerate(["To the start of the first step", "To its end"]):
-        print_row(label, spread([runs[0][step]]), spread([each[step] for each in runs[1:]]))
+    for steps_done, label in enumerate(["To the start of the first step", "To its end"]):
+        seconds = [run[steps_done] for run in runs]
+        print_row(label, format_spread(seconds[:1]), format_spread(seconds[1:]))
 
 
-def long_run(settings: list[str]) -> None:
+def _measure_long_run(settings: list[str]) -> None:
+    """Print the speed and the memory in each quarter of a long run."""
     with tempfile.TemporaryDirectory() as out:
-        lines = list(progress(["steps=2000", *settings], out))
-        steps, stages = (pd.read_parquet(Path(out, f"{name}.parquet")) for name in ("steps", "stages"))
+        samples = list(_watch_training(["steps=2000", *settings], out))
+        steps = pd.read_parquet(Path(out, "steps.parquet"))
+        stages = pd.read_parquet(Path(out, "stages.parquet"))
+
     print_header("Steps", "Median seconds a step", "Peak MiB so far, by stage", "Driver MiB")
-    for _, part in steps.groupby((steps["step"] - 1) * PARTS // len(steps)):
-        first, last = part["step"].min(), part["step"].max()
-        peaks = stages[stages["step"] == last].groupby("stage")["peak_memory"].max()
-        driver = [line.driver for line in lines if line.step <= last][-1]
-        print_row(f"{first:,} to {last:,}", f"{part['seconds'].median():#.3g}", mebibytes(peaks), mebibytes([driver]))
+    for _, interval in steps.groupby((steps["step"] - 1) * _LONG_RUN_INTERVALS // len(steps)):
+        first_step = interval["step"].min()
+        last_step = interval["step"].max()
+        peak_bytes = stages[stages["step"] == last_step].groupby("stage")["peak_memory"].max()
+        samples_so_far = [sample for sample in samples if sample.steps_done <= last_step]
+        print_row(
+            f"{first_step:,} to {last_step:,}",
+            f"{interval['seconds'].median():#.3g}",
+            format_mebibytes(peak_bytes),
+            format_mebibytes([samples_so_far[-1].driver_bytes]),
+        )
 
 
-def progress(settings: list[str], out: str) -> Iterator[Line]:
-    """The lines that say how many steps are done. The one for step 0 is the last before the first step."""
-    command, began, said = [sys.executable, "-m", "raypipe", "train", *settings, f"out={out}"], time.monotonic(), []
+def _watch_training(settings: list[str], out: str) -> Iterator[ProgressSample]:
+    """Run `raypipe train`, and yield a sample for each line of progress. Exit with its messages if it fails.
+
+    The last sample with no steps done marks the start of the first step.
+    """
+    command = [sys.executable, "-m", "raypipe", "train", *settings, f"out={out}"]
+    lines = []
+    start_time = time.monotonic()
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as driver:
-        for text in driver.stderr:
-            said.append(text)
-            if text.startswith(("Writing to out=", "Training ")):
-                step = text.removeprefix("Training ").partition("/")[0]
-                yield Line(time.monotonic() - began, int(step) if step.isdecimal() else 0, driver.memory_info().rss)
-        if driver.wait():
-            sys.exit("".join(said))
+        for line in driver.stderr:
+            lines.append(line)
+            if line.startswith(("Writing to out=", "Training ")):
+                count = line.removeprefix("Training ").partition("/")[0]
+                steps_done = int(count) if count.isdecimal() else 0
+                yield ProgressSample(time.monotonic() - start_time, steps_done, driver.memory_info().rss)
+        if driver.wait() != 0:
+            sys.exit("".join(lines))
 
 
 if __name__ == "__main__":

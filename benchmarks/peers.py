@@ -1,7 +1,5 @@
-"""The other contenders, written as a careful user of PyTorch would write them."""
+"""The trainers that raypipe is compared with, written as a careful user of PyTorch would write them."""
 
-import os
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,21 +14,27 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.pipelining.schedules import get_schedule_class
 
-from benchmarks.by_hand import Inputs, Piece, layers_of
-from benchmarks.workloads import CLIP, DEVICES, IGNORED, LEARNING_RATE, Row, Timing, Workload
-from raypipe.engine.memory import peak_memory, release_memory
+from benchmarks.manual_split import Inputs, ManualSegment, split_into_layers
+from benchmarks.workloads import IGNORE_INDEX, LEARNING_RATE, MAX_GRAD_NORM, NUM_DEVICES, BenchmarkWorkload, Example
 
-Step = Callable[[list[Row]], Tensor]
-"""Trains on a batch, and returns this process's part of its mean loss."""
+TrainStep = Callable[[list[Example]], Tensor]
+"""A function that trains on a batch, and returns this process's share of the batch's mean loss."""
 
-V_SHAPED = (0, 1, 1, 0)
+_CONTIGUOUS = (0, 1)
+_V_SHAPED = (0, 1, 1, 0)
+_LOOPED = (0, 1, 0, 1)
 PLACEMENTS = {
-    **dict.fromkeys(("1F1B", "GPipe"), (0, 1)),
-    **dict.fromkeys(("ZBVZeroBubble", "DualPipeV"), V_SHAPED),
-    **dict.fromkeys(("Interleaved1F1B", "InterleavedZeroBubble", "LoopedBFS"), (0, 1, 0, 1)),
+    "1F1B": _CONTIGUOUS,
+    "GPipe": _CONTIGUOUS,
+    "ZBVZeroBubble": _V_SHAPED,
+    "DualPipeV": _V_SHAPED,
+    "Interleaved1F1B": _LOOPED,
+    "InterleavedZeroBubble": _LOOPED,
+    "LoopedBFS": _LOOPED,
 }
-"""By schedule, the process of each piece."""
-_CLASSES = {
+"""The rank that holds each segment, for each of torch's schedules."""
+
+_AUTO_CLASSES = {
     "causal_lm": "AutoModelForCausalLM",
     "masked_lm": "AutoModelForMaskedLM",
     "classification": "AutoModelForSequenceClassification",
@@ -39,181 +43,226 @@ _CLASSES = {
 
 
 @dataclass(frozen=True)
-class Pipelining:
-    """`torch.distributed.pipelining`. Its shapes are fixed, so all rows are padded to the longest of the run."""
+class PipeliningPeer:
+    """`torch.distributed.pipelining`. Its shapes are fixed, so all examples are padded to the longest of the run."""
 
     schedule: str
     cuts: tuple[int, ...]
+    """The index of the first layer of each segment but the first."""
     micro_batches: int
-    processes = DEVICES
+    processes = NUM_DEVICES
 
     def __str__(self) -> str:
         return f"pipelining: {self.schedule}, cuts {list(self.cuts)}, {self.micro_batches} micro-batches"
 
-    def build(self, model: Any, workload: Workload, rank: int, device: torch.device) -> Step:
-        layers, placement = layers_of(model), PLACEMENTS[self.schedule]
-        spans = pairwise([0, *self.cuts, len(layers)])
-        pieces = [Piece(layers[first:end], partial(_autocast, workload)) for first, end in spans]
-        held = [nn.ModuleList(each for each, at in zip(pieces, placement, strict=True) if at == one) for one in (0, 1)]
-        tied = [name for name, each in held[rank].named_parameters() if each in set(held[1 - rank].parameters())]
-        own = {index: pieces[index].to(device) for index, at in enumerate(placement) if at == rank}
-        parameters, every_row, is_last = dict(held[rank].named_parameters()), workload.read(), len(pieces) - 1 in own
-        twins = _twin_head(model, pieces[-1]) if is_last else {}
-        stages = [pipelining.PipelineStage(piece, index, len(pieces), device) for index, piece in own.items()]
-        share = torch.ones((), device=device)
+    def build_step(self, model: Any, workload: BenchmarkWorkload, rank: int, device: torch.device) -> TrainStep:
+        """Move this rank's segments of `model` to `device`, and return the function that trains them."""
+        segments = self._split_model(model, workload)
+        local_modules = nn.ModuleList()
+        remote_modules = nn.ModuleList()
+        local_indices = []
+        for index, segment in enumerate(segments):
+            if PLACEMENTS[self.schedule][index] == rank:
+                local_modules.append(segment)
+                local_indices.append(index)
+            else:
+                remote_modules.append(segment)
+        has_first_segment = 0 in local_indices
+        has_last_segment = len(segments) - 1 in local_indices
+
+        remote_parameters = set(remote_modules.parameters())
+        tied_names = [name for name, parameter in local_modules.named_parameters() if parameter in remote_parameters]
+        parameters = dict(local_modules.to(device).named_parameters())
+        head_aliases = _alias_tied_head(model, segments[-1]) if has_last_segment else {}
+
+        stages = [pipelining.PipelineStage(segments[index], index, len(segments), device) for index in local_indices]
+        loss_weight = torch.ones((), device=device)
         schedule = get_schedule_class(self.schedule)(
             stages if len(stages) > 1 else stages[0],
             self.micro_batches,
-            loss_fn=lambda logits, targets: _summed_loss(logits, targets) * share,
-            scale_grads=False,  # it would scale a weight that two pieces share twice
+            loss_fn=lambda logits, targets: _sum_cross_entropy(logits, targets) * loss_weight,
+            scale_grads=False,  # it would scale a weight that two segments share twice
         )
-        optimizer = _adamw(list(parameters.values()))
+        optimizer = _make_adamw(list(parameters.values()))
+        all_examples = workload.read_examples()
 
-        def step(rows: list[Row]) -> Tensor:
-            inputs, targets = collate(rows, every_row, workload.task, device)
-            share.fill_(1 / _count(rows, workload.task))
-            ids, losses = inputs.pop("input_ids"), list[Tensor]()
-            outputs: dict[str, Any] = {"target": targets, "losses": losses} if is_last else {}
-            schedule.step(*[ids] * (0 in own), return_outputs=False, **outputs, **inputs)
-            for weight, twin in twins.items():
-                weight.grad += twin.grad
-                twin.grad = None
-            for name in sorted(tied, key=lambda name: parameters[name].shape):
-                if parameters[name].grad is None:
-                    parameters[name].grad = torch.zeros_like(parameters[name])
-                dist.all_reduce(parameters[name].grad)
-            counted = (each.grad for name, each in parameters.items() if rank == 0 or name not in tied)
-            square = nn.utils.get_total_norm([each for each in counted if each is not None]).square()
-            dist.all_reduce(square)
-            nn.utils.clip_grads_with_norm_(parameters.values(), CLIP, square.sqrt())
+        def train_step(examples: list[Example]) -> Tensor:
+            inputs, targets = collate(examples, all_examples, workload.task, device)
+            input_ids = inputs.pop("input_ids")
+            loss_weight.fill_(1 / _count_targets(examples, workload.task))
+            losses: list[Tensor] = []
+            first_stage_args = [input_ids] if has_first_segment else []
+            last_stage_kwargs: dict[str, Any] = {"target": targets, "losses": losses} if has_last_segment else {}
+            schedule.step(*first_stage_args, return_outputs=False, **last_stage_kwargs, **inputs)
+
+            for weight, alias in head_aliases.items():
+                weight.grad += alias.grad
+                alias.grad = None
+            _sum_tied_gradients(parameters, tied_names)
+            _clip_across_ranks(parameters, tied_names, rank)
             optimizer.step()
             optimizer.zero_grad()
-            return torch.stack(losses).sum().detach() if losses else torch.zeros((), device=device)
+            if not losses:
+                return torch.zeros((), device=device)
+            return torch.stack(losses).sum().detach()
 
-        return step
+        return train_step
 
-
-@dataclass(frozen=True)
-class Unsplit:
-    """The whole model in one process, or in two under DistributedDataParallel. Each micro-batch has its own width."""
-
-    processes: int
-    micro_batches: int
-    sorts: bool = False
-    """Whether it sorts a step's rows by length, as raypipe does."""
-
-    def __str__(self) -> str:
-        name = "One process" if self.processes == 1 else "DistributedDataParallel"
-        return (
-            f"{name}, {self.micro_batches} micro-batch{'es' * (self.micro_batches > 1)}{', rows sorted' * self.sorts}"
-        )
-
-    def build(self, model: Any, workload: Workload, rank: int, device: torch.device) -> Step:
-        model.to(device).config.use_cache = False
-        if self.processes > 1:
-            model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-        optimizer, size = _adamw(list(model.parameters())), workload.batch // self.processes // self.micro_batches
-
-        def step(rows: list[Row]) -> Tensor:
-            total, share = torch.zeros((), device=device), self.processes / _count(rows, workload.task)
-            rows = sorted(rows, key=lambda row: len(row["input_ids"])) if self.sorts else rows
-            every = [rows[start : start + size] for start in range(0, len(rows), size)]
-            # Dealt there and back, so that neither process gets all the longer ones.
-            parts = [part for at, part in enumerate(every) if V_SHAPED[at % 4] % self.processes == rank]
-            for part in parts:
-                model.require_backward_grad_sync = part is parts[-1]
-                inputs, targets = collate(part, part, workload.task, device)
-                with _autocast(workload):
-                    loss = _summed_loss(model(**inputs).logits, targets) * share
-                loss.backward()
-                total += loss.detach()
-            nn.utils.clip_grad_norm_(model.parameters(), CLIP)
-            optimizer.step()
-            optimizer.zero_grad()
-            return total / self.processes
-
-        return step
+    def _split_model(self, model: Any, workload: BenchmarkWorkload) -> list[ManualSegment]:
+        layers = split_into_layers(model)
+        bounds = pairwise([0, *self.cuts, len(layers)])
+        return [ManualSegment(layers[start:end], partial(_autocast, workload)) for start, end in bounds]
 
 
-Peer = Pipelining | Unsplit
+def _alias_tied_head(model: Any, last_segment: ManualSegment) -> dict[Any, Any]:
+    """Give the head a second parameter in the same memory, if the last segment uses its weight twice.
 
-
-def serve(rank: int, peers: list[Peer], workload: Workload, meeting: str, results: Any) -> None:
-    """One process's part in timing each of `peers`, which all use as many processes."""
-    processes = peers[0].processes
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // processes))
-    device = torch.device("cuda", rank) if workload.device == "cuda" else torch.device("cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", meeting, rank=rank, world_size=processes)
-    for peer in peers:
-        timing = _time(peer.build(load_model(workload), workload, rank, device), workload, device)
-        if rank == 0:
-            results.put(timing)
-    dist.destroy_process_group()
-
-
-def load_model(workload: Workload) -> Any:
-    torch.manual_seed(0)  # all processes must draw the same new head
-    auto = getattr(transformers, _CLASSES[workload.task])
-    return auto.from_pretrained(workload.model, dtype=torch.float32, use_kernels=False).train()
-
-
-def collate(rows: list[Row], widest: list[Row], task: str, device: torch.device) -> tuple[Inputs, Tensor]:
-    """The inputs and the targets of `rows`, padded to the longest of `widest`."""
-
-    def padded(column: Callable[[Row], list[int]], filler: int) -> Tensor:
-        width = max(len(column(row)) for row in widest)
-        return torch.tensor([column(row) + [filler] * (width - len(column(row))) for row in rows], device=device)
-
-    inputs, targets = {"input_ids": padded(lambda row: row["input_ids"], 0)}, padded(partial(_targets, task), IGNORED)
-    if len({len(row["input_ids"]) for row in widest}) > 1:
-        inputs["attention_mask"] = padded(lambda row: [1] * len(row["input_ids"]), 0)
-    if task == "seq2seq":
-        inputs["decoder_input_ids"] = padded(lambda row: [0, *row["labels"][:-1]], 0)
-    return inputs, targets
-
-
-def _twin_head(model: Any, piece: Piece) -> dict[Any, Any]:
-    """A split backward pass fails on a weight that one piece uses twice. So the head gets a twin in the same memory."""
+    A split backward pass fails on a weight that one segment uses twice. Return the alias by weight, or an empty dict.
+    """
     head = model.get_output_embeddings()
-    if head is None or sum(each is head.weight for _, each in piece.named_parameters(remove_duplicate=False)) < 2:
+    if head is None:
         return {}
-    weight, head.weight = head.weight, nn.Parameter(head.weight.data)
+    weight = head.weight
+    uses = [name for name, parameter in last_segment.named_parameters(remove_duplicate=False) if parameter is weight]
+    if len(uses) < 2:
+        return {}
+    head.weight = nn.Parameter(weight.data)
     return {weight: head.weight}
 
 
-def _time(step: Step, workload: Workload, device: torch.device) -> Timing:
-    timing, rows = Timing([], [], [0] * dist.get_world_size()), workload.read()
-    release_memory(device)
-    for first in range(0, workload.steps * workload.batch, workload.batch):
-        start = time.perf_counter()
-        loss = step(rows[first : first + workload.batch])
-        dist.all_reduce(loss)
-        timing.losses.append(loss.item())
-        timing.seconds.append(time.perf_counter() - start)
-    dist.all_gather_object(timing.memory, peak_memory(device))
-    return timing
+def _sum_tied_gradients(parameters: dict[str, nn.Parameter], tied_names: list[str]) -> None:
+    """Sum the gradients of the weights that both ranks hold. Their names differ by rank, so they go by shape."""
+    for name in sorted(tied_names, key=lambda name: parameters[name].shape):
+        parameter = parameters[name]
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        dist.all_reduce(parameter.grad)
 
 
-def _autocast(workload: Workload) -> Any:
+def _clip_across_ranks(parameters: dict[str, nn.Parameter], tied_names: list[str], rank: int) -> None:
+    """Clip the gradients by the norm of the whole model's, in which a tied weight counts once."""
+    gradients = []
+    for name, parameter in parameters.items():
+        if parameter.grad is not None and (rank == 0 or name not in tied_names):
+            gradients.append(parameter.grad)
+    squared_norm = nn.utils.get_total_norm(gradients).square()
+    dist.all_reduce(squared_norm)
+    nn.utils.clip_grads_with_norm_(parameters.values(), MAX_GRAD_NORM, squared_norm.sqrt())
+
+
+@dataclass(frozen=True)
+class UnsplitPeer:
+    """The whole model in one process, or in two under DistributedDataParallel. Each micro-batch is padded alone."""
+
+    processes: int
+    micro_batches: int
+    """The number of micro-batches that each process runs in a step."""
+    sort_by_length: bool = False
+    """Whether it sorts a step's examples by length, as raypipe does."""
+
+    def __str__(self) -> str:
+        name = "One process" if self.processes == 1 else "DistributedDataParallel"
+        noun = "micro-batch" if self.micro_batches == 1 else "micro-batches"
+        label = f"{name}, {self.micro_batches} {noun}"
+        if self.sort_by_length:
+            label += ", rows sorted"
+        return label
+
+    def build_step(self, model: Any, workload: BenchmarkWorkload, rank: int, device: torch.device) -> TrainStep:
+        """Move `model` to `device`, and return the function that trains it on this rank's share of a batch."""
+        model.to(device)
+        model.config.use_cache = False
+        if self.processes > 1:
+            model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        optimizer = _make_adamw(list(model.parameters()))
+        micro_batch_size = workload.batch // self.processes // self.micro_batches
+
+        def train_step(examples: list[Example]) -> Tensor:
+            total_loss = torch.zeros((), device=device)
+            loss_weight = self.processes / _count_targets(examples, workload.task)
+            micro_batches = self._select_micro_batches(examples, micro_batch_size, rank)
+            for micro_batch in micro_batches:
+                model.require_backward_grad_sync = micro_batch is micro_batches[-1]
+                inputs, targets = collate(micro_batch, micro_batch, workload.task, device)
+                with _autocast(workload):
+                    loss = _sum_cross_entropy(model(**inputs).logits, targets) * loss_weight
+                loss.backward()
+                total_loss += loss.detach()
+            nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+            optimizer.step()
+            optimizer.zero_grad()
+            return total_loss / self.processes
+
+        return train_step
+
+    def _select_micro_batches(self, examples: list[Example], size: int, rank: int) -> list[list[Example]]:
+        """Return the micro-batches of `rank`. Ranks take them in the order 0, 1, 1, 0, to share the longer ones."""
+        if self.sort_by_length:
+            examples = sorted(examples, key=lambda example: len(example["input_ids"]))
+        micro_batches = []
+        for index, start in enumerate(range(0, len(examples), size)):
+            owner = _V_SHAPED[index % len(_V_SHAPED)] % self.processes
+            if owner == rank:
+                micro_batches.append(examples[start : start + size])
+        return micro_batches
+
+
+Peer = PipeliningPeer | UnsplitPeer
+
+
+def load_model(workload: BenchmarkWorkload) -> Any:
+    """Return the workload's model, in float32 and in training mode."""
+    torch.manual_seed(0)  # all processes must draw the same new head
+    auto_class = getattr(transformers, _AUTO_CLASSES[workload.task])
+    return auto_class.from_pretrained(workload.model, dtype=torch.float32, use_kernels=False).train()
+
+
+def collate(examples: list[Example], pad_like: list[Example], task: str, device: torch.device) -> tuple[Inputs, Tensor]:
+    """Return the model's inputs and the targets for `examples`, padded to the longest example of `pad_like`."""
+
+    def pad(get_values: Callable[[Example], list[int]], pad_value: int) -> Tensor:
+        width = max(len(get_values(example)) for example in pad_like)
+        rows = [values + [pad_value] * (width - len(values)) for values in map(get_values, examples)]
+        return torch.tensor(rows, device=device)
+
+    inputs = {"input_ids": pad(lambda example: example["input_ids"], 0)}
+    targets = pad(partial(_get_targets, task), IGNORE_INDEX)
+    if have_different_lengths(pad_like):
+        inputs["attention_mask"] = pad(lambda example: [1] * len(example["input_ids"]), 0)
+    if task == "seq2seq":
+        inputs["decoder_input_ids"] = pad(lambda example: [0, *example["labels"][:-1]], 0)
+    return inputs, targets
+
+
+def have_different_lengths(examples: list[Example]) -> bool:
+    """Return whether a batch of `examples` needs padding."""
+    return len({len(example["input_ids"]) for example in examples}) > 1
+
+
+def _get_targets(task: str, example: Example) -> list[int]:
+    if task == "causal_lm":
+        # Shifting the labels, and not the logits, saves a copy of the logits.
+        return [*example["input_ids"][1:], IGNORE_INDEX]
+    if task == "classification":
+        return [example["label"]]
+    return list(example["labels"])
+
+
+def _count_targets(examples: list[Example], task: str) -> int:
+    count = 0
+    for example in examples:
+        targets = _get_targets(task, example)
+        count += len(targets) - targets.count(IGNORE_INDEX)
+    return count
+
+
+def _sum_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), reduction="sum")
+
+
+def _autocast(workload: BenchmarkWorkload) -> Any:
     return torch.autocast(workload.device, torch.bfloat16, enabled=workload.precision == "bf16")
 
 
-def _adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+def _make_adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(parameters, LEARNING_RATE, weight_decay=0, fused=True)
-
-
-def _targets(task: str, row: Row) -> list[int]:
-    """Shifting the labels, and not the logits, saves a copy of those."""
-    if task == "causal_lm":
-        return [*row["input_ids"][1:], IGNORED]
-    return [row["label"]] if task == "classification" else list(row["labels"])
-
-
-def _count(rows: list[Row], task: str) -> int:
-    return sum(len(targets) - targets.count(IGNORED) for targets in map(partial(_targets, task), rows))
-
-
-def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), reduction="sum")

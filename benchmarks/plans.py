@@ -1,49 +1,67 @@
-"""The planner's choice beside other plans: `python -m benchmarks.plans [MODEL ...] [key=value ...]`."""
+"""Time the planner's choice beside other plans: `python -m benchmarks.plans [MODEL ...] [key=value ...]`."""
 
 import statistics
 import sys
 from functools import partial
 
-from benchmarks.actors import Bench, Pace, bench
-from benchmarks.cases import MODELS, settings_for
-from benchmarks.rounds import in_turns, print_header, print_row, spread
-from raypipe.engine.job import Job
-from raypipe.schedules.plan import Plan
+from benchmarks.actors import BenchmarkActors, PlannedJob, PlanTiming, start_actors
+from benchmarks.cases import MODELS, make_settings
+from benchmarks.rounds import format_placement, format_spread, print_header, print_row, run_in_rounds
 
-WARM_UP, TIMED, ROUNDS = 1, 2, 2
-CONTIGUOUS = 2  # of all single cuts, this many with the best forecasts are run
+WARMUP_STEPS = 1
+TIMED_STEPS = 2
+ROUNDS = 2
+SINGLE_CUT_PLANS = 2
+"""Of all plans with a single cut, this many with the best forecasts are timed."""
 
 
 def main(arguments: list[str]) -> None:
-    names = [each for each in arguments if "=" not in each] or list(MODELS)
-    with bench(names, [each for each in arguments if "=" in each], settings_for) as actors:
+    """Print a table of plans for each model."""
+    names = [argument for argument in arguments if "=" not in argument] or list(MODELS)
+    overrides = [argument for argument in arguments if "=" in argument]
+    with start_actors(names, overrides, make_settings) as actors:
         for name in names:
-            plans = candidates(actors, name)
-            turns = {label: partial(actors.time, *each, WARM_UP, TIMED) for label, each in plans.items()}
-            report(name, {label: plan for label, (_, plan) in plans.items()}, in_turns(turns, ROUNDS))
+            candidates = _plan_candidates(actors, name)
+            measurements = {}
+            for label, planned in candidates.items():
+                measurements[label] = partial(actors.time_plan, planned, WARMUP_STEPS, TIMED_STEPS)
+            _print_comparison(name, candidates, run_in_rounds(measurements, ROUNDS))
 
 
-def candidates(actors: Bench, name: str) -> dict[str, tuple[Job, Plan]]:
-    job, chosen = actors.plan(name)
-    plans = {
-        "Chosen": (job, chosen),
-        "The same cuts, whole backward": actors.plan(
-            name, cuts=chosen.cuts, placement=chosen.placement, alg="interleaved"
+def _plan_candidates(actors: BenchmarkActors, name: str) -> dict[str, PlannedJob]:
+    """Return the planner's choice and the alternatives to it, by their labels."""
+    chosen = actors.plan_job(name)
+    plan = chosen.plan
+    candidates = {
+        "Chosen": chosen,
+        "The same cuts, whole backward": actors.plan_job(
+            name, cuts=plan.cuts, placement=plan.placement, alg="interleaved"
         ),
-        "`alg=1f1b`": actors.plan(name, alg="1f1b"),
-        "Twice the `agg`": actors.plan(name, agg=2 * chosen.agg),
+        "`alg=1f1b`": actors.plan_job(name, alg="1f1b"),
+        "Twice the `agg`": actors.plan_job(name, agg=2 * plan.agg),
     }
-    single = [actors.plan(name, cuts=[job.graph.units[cut].name], agg=chosen.agg) for cut in job.graph.cut_points]
-    best = sorted(single, key=lambda each: each[1].step_seconds)[:CONTIGUOUS]
-    return plans | {f"Contiguous {rank}": each for rank, each in enumerate(best, start=1)}
+
+    graph = chosen.job.graph
+    single_cut_jobs = [actors.plan_job(name, cuts=[graph.units[cut].name], agg=plan.agg) for cut in graph.cut_points]
+    single_cut_jobs.sort(key=lambda planned: planned.plan.step_seconds)
+    for rank, planned in enumerate(single_cut_jobs[:SINGLE_CUT_PLANS], start=1):
+        candidates[f"Contiguous {rank}"] = planned
+    return candidates
 
 
-def report(name: str, plans: dict[str, Plan], runs: dict[str, list[Pace]]) -> None:
+def _print_comparison(name: str, candidates: dict[str, PlannedJob], timings: dict[str, list[PlanTiming]]) -> None:
     print_header(name, "Schedule", "Placement", "Predicted", "Seconds a step", "Computing")
-    for label, plan in plans.items():
-        placement, seconds = "".join(map(str, plan.placement)), spread([each.seconds for each in runs[label]])
-        computing = statistics.mean(each.seconds * sum(each.busy) for each in runs[label])
-        print_row(label, plan.schedule, placement, f"{plan.step_seconds:.2f}", seconds, f"{computing:.2f}")
+    for label, runs in timings.items():
+        plan = candidates[label].plan
+        busy_seconds = statistics.mean(run.step_seconds * sum(run.busy_fractions) for run in runs)
+        print_row(
+            label,
+            plan.schedule,
+            format_placement(plan.placement),
+            f"{plan.step_seconds:.2f}",
+            format_spread([run.step_seconds for run in runs]),
+            f"{busy_seconds:.2f}",
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Taking turns, so that a machine's drift falls on all contenders alike; and printing the results."""
+"""Running measurements in rounds, and printing their results as Markdown tables."""
 
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,30 +7,45 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def in_turns(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
-    """Every other round goes in reverse."""
-    results: dict[str, list[T]] = {name: [] for name in contenders}
-    for turn in range(rounds):
-        for name in list(contenders)[:: -1 if turn % 2 else 1]:
-            results[name].append(contenders[name]())
+def run_in_rounds(measurements: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
+    """Call each function once in every round, and return the results by name.
+
+    They take turns, and every other round goes in reverse, so that a drift in the machine's speed affects all alike.
+    """
+    results: dict[str, list[T]] = {name: [] for name in measurements}
+    order = list(measurements)
+    for _ in range(rounds):
+        for name in order:
+            results[name].append(measurements[name]())
+        order.reverse()
     return results
 
 
-def spread(values: Sequence[float]) -> str:
-    """The median, with the least and the most."""
+def format_spread(values: Sequence[float]) -> str:
+    """Return the median with the min and the max, as in "4.50 (4.11 to 4.89)"."""
     median = f"{statistics.median(values):#.3g}"
-    return f"{median} ({min(values):#.3g} to {max(values):#.3g})" if len(values) > 1 else median
+    if len(values) == 1:
+        return median
+    return f"{median} ({min(values):#.3g} to {max(values):#.3g})"
 
 
-def mebibytes(sizes: Iterable[int]) -> str:
-    return "; ".join(f"{each >> 20:,}" for each in sizes)
+def format_mebibytes(byte_counts: Iterable[int]) -> str:
+    """Return the sizes in whole MiB, as in "1,507; 1,596"."""
+    return "; ".join(f"{count // 2**20:,}" for count in byte_counts)
 
 
-def print_header(*names: str) -> None:
+def format_placement(placement: Iterable[int]) -> str:
+    """Return one digit for the stage of each segment, as in "0110"."""
+    return "".join(map(str, placement))
+
+
+def print_header(*columns: str) -> None:
+    """Start a table."""
     print()
-    print_row(*names)
-    print_row(*["---"] * len(names))
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
 
 
 def print_row(*cells: object) -> None:
+    """Print a row of a table at once, since the next one may take minutes."""
     print(f"| {' | '.join(map(str, cells))} |", flush=True)

@@ -1,4 +1,4 @@
-"""Simulated throughput of every `alg` on large models; and the simulator's forecasts beside finished runs."""
+"""Simulate the throughput of every `alg` on large models, or compare the simulator's forecasts with finished runs."""
 
 import argparse
 import json
@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 import raypipe
-from benchmarks.cases import ALGS
-from benchmarks.rounds import print_header, print_row, spread
+from benchmarks.cases import ALGORITHMS
+from benchmarks.rounds import format_spread, print_header, print_row
 from raypipe.commands.plan import plan_for_described_devices
 from raypipe.config import load_config
 from raypipe.console.display import Display
@@ -18,8 +18,8 @@ from raypipe.engine.job import Workload
 from raypipe.trainer.preparation import Purpose, prepare
 from raypipe.trainer.validation import validate_config
 
-CONFIGS = Path(__file__).parents[1] / "examples/configs"
-MODELS: dict[str, dict[str, Any]] = {
+MODEL_CONFIGS = Path(__file__).parents[1] / "examples/configs"
+LARGE_MODELS: dict[str, dict[str, Any]] = {
     "t5-3b": {
         "task": "seq2seq",
         "stages": 8,
@@ -38,52 +38,74 @@ MODELS: dict[str, dict[str, Any]] = {
         "hardware": {"tflops": 150, "link": "25GB"},
     },
 }
-EVERY_ALG = list(dict.fromkeys(["gpipe", "seq", "1f1b", "interleaved", *ALGS]))
+"""The settings and the simulated hardware for each model, by its folder in `MODEL_CONFIGS`."""
+
+ALL_ALGORITHMS = list(dict.fromkeys(["gpipe", "seq", "1f1b", "interleaved", *ALGORITHMS]))
 
 
 def main() -> None:
+    """Print a table for each model, or with `--check` the table of forecasts."""
     parser = argparse.ArgumentParser("python -m benchmarks.simulation", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--algs", type=lambda text: text.split(","), default=EVERY_ALG)
+    parser.add_argument("--models", nargs="+", choices=LARGE_MODELS, default=list(LARGE_MODELS))
+    parser.add_argument("--algs", type=lambda text: text.split(","), default=ALL_ALGORITHMS)
     parser.add_argument(
         "--check", metavar="FOLDER", help="instead, compare the forecasts of these runs with their times"
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value")
-    options = parser.parse_args()
-    if options.check:
-        return check(options.check)
-    for name in options.models:
-        config = validate_config(load_config(MODELS[name] | {"model": CONFIGS / name}, options.overrides, needs=None))
-        job = prepare(config, Display(), Purpose.INSPECT).workload
-        print_header(f"Simulated: {name}", "Tokens a second", "Segments", "Of which recompute", "`agg`", "Most GiB")
-        for alg in options.algs:
-            print_row(f"`{alg}`", *simulated(replace(job, config=job.config.with_changes(alg=alg))))
+    args = parser.parse_args()
+    if args.check:
+        _compare_forecasts(args.check)
+        return
+
+    for name in args.models:
+        settings = LARGE_MODELS[name] | {"model": MODEL_CONFIGS / name}
+        config = validate_config(load_config(settings, args.overrides, needs=None))
+        workload = prepare(config, Display(), Purpose.INSPECT).workload
+        print_header(f"Simulated: {name}", "Tokens a second", "Segments", "Of which recompute", "`agg`", "Max GiB")
+        for alg in args.algs:
+            _simulate_algorithm(workload, alg)
 
 
-def simulated(job: Workload) -> list[object]:
+def _simulate_algorithm(workload: Workload, alg: str) -> None:
+    """Plan the workload with `alg`, and print the forecast, or the reason why there is no plan."""
+    workload = replace(workload, config=workload.config.with_changes(alg=alg))
     try:
-        _, plan = plan_for_described_devices(job, Display())
-    except raypipe.ConfigError as refusal:
-        return [f"Refused: {refusal}"]
-    tokens, memory = job.config.batch * job.train.longest, max(each.memory for each in plan.forecast)
-    return [
-        f"{tokens / plan.step_seconds:,.0f}",
+        _, plan = plan_for_described_devices(workload, Display())
+    except raypipe.ConfigError as error:
+        print_row(f"`{alg}`", f"Refused: {error}")
+        return
+
+    tokens_per_step = workload.config.batch * workload.train.longest
+    max_stage_bytes = max(stage.memory for stage in plan.forecast)
+    print_row(
+        f"`{alg}`",
+        f"{tokens_per_step / plan.step_seconds:,.0f}",
         len(plan.segments),
         len(plan.recomputed),
         plan.agg,
-        f"{memory / 2**30:.1f}",
-    ]
+        f"{max_stage_bytes / 2**30:.1f}",
+    )
 
 
-def check(folder: str) -> None:
+def _compare_forecasts(folder: str) -> None:
+    """Print the forecast and the median measured step time of the finished runs in `folder`, by `alg` and `agg`."""
     runs = raypipe.load_results(folder).query("status == 'done' and steps_done > 0")
-    forecasts = [json.loads(Path(each, "plan.json").read_text())["step_seconds"] for each in runs["folder"]]
-    medians = [pd.read_parquet(Path(each, "steps.parquet"))["seconds"].median() for each in runs["folder"]]
+    forecasts = []
+    medians = []
+    for run_folder in runs["folder"]:
+        forecasts.append(json.loads(Path(run_folder, "plan.json").read_text())["step_seconds"])
+        medians.append(pd.read_parquet(Path(run_folder, "steps.parquet"))["seconds"].median())
     runs = runs.assign(forecast=forecasts, measured=medians)
+
     print_header("`alg`", "`agg`", "Forecast, seconds a step", "Measured", "Forecast / measured")
     for (alg, agg), group in runs.groupby(["alg", "agg"]):
-        columns = group["forecast"], group["measured"], group["forecast"] / group["measured"]
-        print_row(f"`{alg}`", agg, *(spread(list(each)) for each in columns))
+        print_row(
+            f"`{alg}`",
+            agg,
+            format_spread(list(group["forecast"])),
+            format_spread(list(group["measured"])),
+            format_spread(list(group["forecast"] / group["measured"])),
+        )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""The work that every contender does: a model, and tokenized rows in a fixed order."""
+"""The work that every contender does: a model, and tokenized examples in a fixed order."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
@@ -12,116 +12,143 @@ import numpy as np
 from transformers import AutoTokenizer
 
 LEARNING_RATE = 5e-5
-CLIP = 1.0
-DEVICES = 2
-IGNORED = -100
-MANUAL = "\n".join(topics.values())
+MAX_GRAD_NORM = 1.0
+NUM_DEVICES = 2
+IGNORE_INDEX = -100
+PYTHON_MANUAL = "\n".join(topics.values())
 """Python's reference manual, which is text that every machine has."""
 
-Row = dict[str, Any]
+_MAX_TEXT_CHARACTERS = 2**20
+_MASKED_FRACTION = 0.15
+
+Example = dict[str, Any]
 
 
 class Timing(NamedTuple):
+    """The measurements of one run of one contender."""
+
     seconds: list[float]
+    """The duration of each step."""
     losses: list[float]
-    """These two by step."""
-    memory: list[int]
-    """The peak bytes of each process that trains."""
-    forecast: float = 0.0
-    """The seconds a step that raypipe's planner expected."""
+    """The loss of each step."""
+    peak_bytes: list[int]
+    """The peak memory of each process that trains."""
+    forecast_seconds: float = 0.0
+    """The duration of a step that raypipe's planner expected, or 0 for a peer."""
 
 
 @dataclass(frozen=True)
-class Workload:
-    """Steps of fused AdamW with global clipping, over the rows of a file in their order."""
+class BenchmarkWorkload:
+    """Steps of fused AdamW with global gradient clipping, over the examples of a file in their order."""
 
     model: str
     task: str
-    rows: Path
+    data_path: Path
     batch: int
     steps: int
     device: str = "cpu"
     precision: str = "fp32"
 
-    def read(self) -> list[Row]:
-        return [json.loads(line) for line in self.rows.read_text().splitlines()]
+    def read_examples(self) -> list[Example]:
+        """Return the examples of all steps."""
+        return [json.loads(line) for line in self.data_path.read_text().splitlines()]
 
 
 class Corpus(NamedTuple):
-    """Public data in a folder. With no folder, the manual stands in for all of it."""
+    """The source of the workloads' text."""
 
     folder: Path | None
-    length: int
-    """Of a block of running text."""
+    """The folder with wikitext-2/ and glue/. With None, Python's manual replaces both."""
+    block_length: int
+    """The number of tokens in a block of running text."""
 
-    def blocks(self, tokenizer: Any) -> Iterator[list[int]]:
-        text = self._read("wikitext-2/wiki.train*.raw") if self.folder else MANUAL
-        tokens = tokenizer(text[: 1 << 20], add_special_tokens=False, verbose=False)["input_ids"]
-        return (tokens[start : start + self.length] for start in range(0, len(tokens) - self.length, self.length))
+    def read_blocks(self, tokenizer: Any) -> Iterator[list[int]]:
+        """Yield consecutive blocks of token ids from the running text."""
+        text = self._read_file("wikitext-2/wiki.train*.raw") if self.folder else PYTHON_MANUAL
+        tokens = tokenizer(text[:_MAX_TEXT_CHARACTERS], add_special_tokens=False, verbose=False)["input_ids"]
+        for start in range(0, len(tokens) - self.block_length, self.block_length):
+            yield tokens[start : start + self.block_length]
 
-    def glue(self, name: str, *columns: int) -> Iterator[list[str]]:
-        """The first of `columns` is the label."""
+    def read_glue(self, name: str, label_column: int, text_columns: list[int]) -> Iterator[tuple[str, list[str]]]:
+        """Yield the label and the texts of each training row of a GLUE task."""
         if self.folder:
-            lines = self._read(f"glue/{name}/train.tsv").split("\n")[1:-1]
-            return ([line.split("\t")[column] for column in columns] for line in lines)
-        sentences = [each for each in " ".join(MANUAL.split()).split(". ") if 40 < len(each) < 200]
-        return ([str(at % 2), *sentences[at : at + len(columns) - 1]] for at in range(0, len(sentences) - 2, 2))
+            for line in self._read_file(f"glue/{name}/train.tsv").split("\n")[1:-1]:
+                cells = line.split("\t")
+                yield cells[label_column], [cells[column] for column in text_columns]
+            return
 
-    def _read(self, pattern: str) -> str:
+        text = " ".join(PYTHON_MANUAL.split())
+        sentences = [sentence for sentence in text.split(". ") if 40 < len(sentence) < 200]
+        for start in range(0, len(sentences) - 2, 2):
+            yield str(start % 2), sentences[start : start + len(text_columns)]
+
+    def _read_file(self, pattern: str) -> str:
         assert self.folder is not None
-        if (path := min(self.folder.glob(pattern), default=None)) is None:
+        path = min(self.folder.glob(pattern), default=None)
+        if path is None:
             raise SystemExit(f"--data {self.folder} has no {pattern}. Put that file there, or leave --data out.")
         return path.read_text(encoding="utf-8")
 
 
-def _wikitext(corpus: Corpus, tokenizer: Any) -> Iterator[Row]:
-    return ({"input_ids": block} for block in corpus.blocks(tokenizer))
-
-
-def _masked(corpus: Corpus, tokenizer: Any) -> Iterator[Row]:
-    random = np.random.default_rng(0)
-    for block in corpus.blocks(tokenizer):
-        chosen = random.permutation(len(block)) < round(0.15 * len(block))
-        ids, labels = np.where(chosen, tokenizer.mask_token_id, block), np.where(chosen, block, IGNORED)
-        yield {"input_ids": ids.tolist(), "labels": labels.tolist()}
-
-
-def _mrpc(corpus: Corpus, tokenizer: Any) -> Iterator[Row]:
-    return _classified(corpus.glue("MRPC", 0, 3, 4), tokenizer)
-
-
-def _sst2(corpus: Corpus, tokenizer: Any) -> Iterator[Row]:
-    return _classified(corpus.glue("SST-2", 1, 0), tokenizer)
-
-
-def _classified(examples: Iterator[list[str]], tokenizer: Any) -> Iterator[Row]:
-    return ({"input_ids": tokenizer(*texts)["input_ids"], "label": int(label)} for label, *texts in examples)
-
-
-def _rte(corpus: Corpus, tokenizer: Any) -> Iterator[Row]:
-    for label, first, second in corpus.glue("RTE", 3, 1, 2):
-        source = tokenizer(f"rte sentence1: {first} sentence2: {second}", truncation=True, max_length=256)
-        yield {"input_ids": source["input_ids"], "labels": tokenizer(label)["input_ids"]}
-
-
 class Recipe(NamedTuple):
+    """How to make one of the named workloads from a corpus."""
+
     model: str
     task: str
-    rows: Callable[[Corpus, Any], Iterator[Row]]
+    make_examples: Callable[[Corpus, Any], Iterator[Example]]
+    """A function of the corpus and the model's tokenizer."""
     batch: int
     precision: str = "fp32"
 
-    def write(self, corpus: Corpus, steps: int, device: str, path: Path) -> Workload:
-        rows = cycle(self.rows(corpus, AutoTokenizer.from_pretrained(self.model)))
-        path.write_text("".join(json.dumps(row) + "\n" for row in islice(rows, self.batch * steps)))
-        return Workload(self.model, self.task, path, self.batch, steps, device, self.precision)
+    def make_workload(self, corpus: Corpus, steps: int, device: str, path: Path) -> BenchmarkWorkload:
+        """Write the examples of `steps` steps to `path`, repeating them if need be, and return the workload."""
+        examples = cycle(self.make_examples(corpus, AutoTokenizer.from_pretrained(self.model)))
+        write_jsonl(path, islice(examples, self.batch * steps))
+        return BenchmarkWorkload(self.model, self.task, path, self.batch, steps, device, self.precision)
+
+
+def write_jsonl(path: Path, examples: Iterable[Example]) -> None:
+    """Write one example on each line."""
+    path.write_text("".join(json.dumps(example) + "\n" for example in examples))
+
+
+def _make_causal_lm_examples(corpus: Corpus, tokenizer: Any) -> Iterator[Example]:
+    for block in corpus.read_blocks(tokenizer):
+        yield {"input_ids": block}
+
+
+def _make_masked_lm_examples(corpus: Corpus, tokenizer: Any) -> Iterator[Example]:
+    rng = np.random.default_rng(0)
+    for block in corpus.read_blocks(tokenizer):
+        is_masked = rng.permutation(len(block)) < round(_MASKED_FRACTION * len(block))
+        input_ids = np.where(is_masked, tokenizer.mask_token_id, block)
+        labels = np.where(is_masked, block, IGNORE_INDEX)
+        yield {"input_ids": input_ids.tolist(), "labels": labels.tolist()}
+
+
+def _make_mrpc_examples(corpus: Corpus, tokenizer: Any) -> Iterator[Example]:
+    for label, texts in corpus.read_glue("MRPC", label_column=0, text_columns=[3, 4]):
+        yield {"input_ids": tokenizer(*texts)["input_ids"], "label": int(label)}
+
+
+def _make_sst2_examples(corpus: Corpus, tokenizer: Any) -> Iterator[Example]:
+    for label, texts in corpus.read_glue("SST-2", label_column=1, text_columns=[0]):
+        yield {"input_ids": tokenizer(*texts)["input_ids"], "label": int(label)}
+
+
+def _make_rte_examples(corpus: Corpus, tokenizer: Any) -> Iterator[Example]:
+    for label, (premise, hypothesis) in corpus.read_glue("RTE", label_column=3, text_columns=[1, 2]):
+        source = tokenizer(f"rte sentence1: {premise} sentence2: {hypothesis}", truncation=True, max_length=256)
+        yield {"input_ids": source["input_ids"], "labels": tokenizer(label)["input_ids"]}
 
 
 RECIPES = {
-    "wikitext": Recipe("distilbert/distilgpt2", "causal_lm", _wikitext, 8),
-    "mrpc": Recipe("distilbert/distilbert-base-uncased", "classification", _mrpc, 32),
-    "rte": Recipe("google-t5/t5-small", "seq2seq", _rte, 8),
-    "masked": Recipe("distilbert/distilbert-base-uncased", "masked_lm", _masked, 8),
-    # Small, because torch takes up to a hundred times as long over bf16 on a CPU that lacks it.
-    "bf16": Recipe("sentence-transformers/all-MiniLM-L6-v2", "classification", _sst2, 8, "bf16"),
+    "wikitext": Recipe("distilbert/distilgpt2", "causal_lm", _make_causal_lm_examples, batch=8),
+    "mrpc": Recipe("distilbert/distilbert-base-uncased", "classification", _make_mrpc_examples, batch=32),
+    "rte": Recipe("google-t5/t5-small", "seq2seq", _make_rte_examples, batch=8),
+    "masked": Recipe("distilbert/distilbert-base-uncased", "masked_lm", _make_masked_lm_examples, batch=8),
+    # This one is small, because torch takes up to a hundred times as long over bf16 on a CPU that lacks it.
+    "bf16": Recipe(
+        "sentence-transformers/all-MiniLM-L6-v2", "classification", _make_sst2_examples, batch=8, precision="bf16"
+    ),
 }

@@ -9,16 +9,20 @@ from raypipe.cli import as_command
 
 
 def main(description: str | None, full: Mapping[str, Any], small: Mapping[str, Any]) -> None:
-    """`small` holds what differs from `full`."""
+    """Run the sweep with the settings `full`. With `--small`, the settings in `small` replace those of the same key."""
     parser = parser_for(description)
     parser.add_argument(
         "--small", action="store_true", help="a small model, a few steps and a small grid, for two cores"
     )
     arguments = parser.parse_intermixed_args()
-    sweep_and_report({**full, **(small if arguments.small else {})}, arguments.settings)
+    config = dict(full)
+    if arguments.small:
+        config.update(small)
+    sweep_and_report(config, arguments.settings)
 
 
 def parser_for(description: str | None, parts: Sequence[str] = ()) -> argparse.ArgumentParser:
+    """Return a parser for `key=value` settings, which follow the name of one of `parts` if there are any."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     if parts:
         parser.add_argument("part", choices=parts)
@@ -27,7 +31,10 @@ def parser_for(description: str | None, parts: Sequence[str] = ()) -> argparse.A
 
 
 def sweep_and_report(config: Mapping[str, Any], overrides: Sequence[str]) -> None:
-    def both() -> None:
-        raypipe.write_report(raypipe.run_sweep(config, overrides).attrs["out"])
+    """Run the sweep and write its report, with the error messages and exit statuses of the `raypipe` command."""
 
-    as_command(both)
+    def run() -> None:
+        results = raypipe.run_sweep(config, overrides)
+        raypipe.write_report(results.attrs["out"])
+
+    as_command(run)

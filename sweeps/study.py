@@ -22,7 +22,7 @@ SHARED = {
 }
 PARTS = {
     # Six segments and two micro-batches a step: the first segment's gradients are two to three steps stale.
-    # An evaluation drains the pipeline, so there is only the last.
+    # An evaluation drains the pipeline, so the only one is at the end.
     "accuracy": {
         "cuts": [f"bert.encoder.layer.{number}" for number in range(1, 6)],
         "placement": [0, 1] * 3,
@@ -37,4 +37,5 @@ PARTS = {
 
 if __name__ == "__main__":
     arguments = parser_for(__doc__, list(PARTS)).parse_intermixed_args()
-    sweep_and_report(SHARED | PARTS[arguments.part] | {"out": f"runs/study-{arguments.part}"}, arguments.settings)
+    config = SHARED | PARTS[arguments.part] | {"out": f"runs/study-{arguments.part}"}
+    sweep_and_report(config, arguments.settings)

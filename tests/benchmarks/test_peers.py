@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import contenders, peers, settings, workloads
+from benchmarks import contenders, peer_search, peers, workloads
 from tests import reference, zoo
 
 SIZES = {"vocab_size": 50, "num_hidden_layers": 3, "num_attention_heads": 2, "hidden_size": 16}
@@ -38,35 +38,62 @@ CASES = {
 }
 
 
-def rows_for(task):
-    draw = random.Random(0)
+def make_examples(task):
+    """Return one batch of random examples. Those of the language models have equal lengths."""
+    rng = random.Random(0)
 
-    def tokens(least, most):
-        return draw.choices(range(3, 50), k=draw.randint(least, most))
+    def draw_tokens(min_length, max_length):
+        return rng.choices(range(3, 50), k=rng.randint(min_length, max_length))
 
-    for number in range(8):
-        ids = tokens(12, 12) if task in ("causal_lm", "masked_lm") else tokens(4, 12)
-        labels = {
-            "classification": {"label": number % 2},
-            "seq2seq": {"labels": tokens(2, 5)},
-            "masked_lm": {"labels": [each if at % 3 == 0 or at < number else -100 for at, each in enumerate(ids)]},
-        }
-        yield {"input_ids": ids} | labels.get(task, {})
+    min_length = 12 if task in ("causal_lm", "masked_lm") else 4
+    examples = []
+    for index in range(8):
+        input_ids = draw_tokens(min_length, 12)
+        target_ids = draw_tokens(2, 5)
+        example = {"input_ids": input_ids}
+        if task == "classification":
+            example["label"] = index % 2
+        elif task == "seq2seq":
+            example["labels"] = target_ids
+        elif task == "masked_lm":
+            # Later examples have more labels, so that the micro-batches have different weights in the loss.
+            example["labels"] = [-100] * len(input_ids)
+            for position, token in enumerate(input_ids):
+                if position % 3 == 0 or position < index:
+                    example["labels"][position] = token
+        examples.append(example)
+    return examples
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_every_kind_of_peer_has_the_losses_of_the_plain_loop(tmp_path, case):
+def test_every_peer_has_the_losses_of_the_plain_loop(tmp_path, case):
     task, config = CASES[case]
     torch.manual_seed(0)
     reference.AUTO[task].from_config(config).save_pretrained(tmp_path)
-    rows = [*rows_for(task)] * 4  # on repeated rows, a wrong update shows in the next loss
-    work = workloads.Workload(str(tmp_path), task, Path(zoo.write_rows(tmp_path / "rows.jsonl", rows)), 8, steps=4)
-    optimizer = {"name": "adamw", "lr": workloads.LEARNING_RATE, "clip": workloads.CLIP, "schedule": "constant"}
-    plain = reference.train({"model": work.model, "task": task, "batch": 8, "steps": 4, "optimizer": optimizer}, rows)
-    layouts = settings.layouts(settings.layer_seconds(work))
+    examples = make_examples(task) * 4  # on repeated examples, a wrong update shows in the next loss
+    data_path = Path(zoo.write_rows(tmp_path / "rows.jsonl", examples))
+    workload = workloads.BenchmarkWorkload(str(tmp_path), task, data_path, batch=8, steps=4)
+    optimizer = {
+        "name": "adamw",
+        "lr": workloads.LEARNING_RATE,
+        "clip": workloads.MAX_GRAD_NORM,
+        "schedule": "constant",
+    }
+    settings = {"model": workload.model, "task": task, "batch": 8, "steps": 4, "optimizer": optimizer}
+    expected = reference.train(settings, examples)
+
+    layouts = peer_search.list_layouts(peer_search.measure_layer_seconds(workload))
     assert {peer.schedule for peer in layouts} == set(peers.PLACEMENTS)
-    layouts.append(peers.Pipelining("ZBVZeroBubble", (1, 2, 3), 4))  # T5's last piece then uses its embedding twice
-    for group in ([*layouts, peers.Unsplit(2, 2), peers.Unsplit(2, 2, sorts=True)], [peers.Unsplit(1, 2)]):
-        for peer, timing in zip(group, contenders.time_peers(group, work), strict=True):
-            assert timing.losses == pytest.approx(plain.losses, rel=1e-6), peer
+
+    two_process_peers = [
+        *layouts,
+        # With these cuts, T5's last segment uses its embedding twice.
+        peers.PipeliningPeer("ZBVZeroBubble", cuts=(1, 2, 3), micro_batches=4),
+        peers.UnsplitPeer(processes=2, micro_batches=2),
+        peers.UnsplitPeer(processes=2, micro_batches=2, sort_by_length=True),
+    ]
+    one_process_peers = [peers.UnsplitPeer(processes=1, micro_batches=2)]
+    for group in (two_process_peers, one_process_peers):
+        for peer, timing in zip(group, contenders.time_peers(group, workload), strict=True):
+            assert timing.losses == pytest.approx(expected.losses, rel=1e-6), peer
