@@ -16,7 +16,7 @@ from raypipe.console.display import Display
 from raypipe.console.log_capture import LogCapture
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
-from raypipe.engine.stage import Stage
+from raypipe.engine.stage import Stage, StageProgress
 from raypipe.planner.choose import choose_plan
 from raypipe.planner.hardware import MeasuredHardware
 from raypipe.results.tables import StageReport
@@ -69,9 +69,9 @@ class BenchmarkActors:
         last_timed_step = warmup_steps + timed_steps
         reports: list[StageReport] = []
 
-        def collect_reports(stage_results: list[Any]) -> None:
-            for result in stage_results:
-                reports.extend(result.reports)
+        def collect_reports(progress_by_stage: list[StageProgress]) -> None:
+            for progress in progress_by_stage:
+                reports.extend(progress.reports)
 
         self.load(planned)
         steps = range(1, last_timed_step + drain_steps + 1)
