@@ -12,41 +12,75 @@ QUESTION_FORMAT = RowFormat.of("question", "context|passage|paragraph", "answers
 
 
 class Answer(NamedTuple):
+    """One right answer to a question."""
+
     text: str
     start: Any
-    """In characters, as the data says. It may be missing or a little off."""
+    """Its offset in the context, in characters, as the data gives it. It may be missing or a little off."""
 
 
 def answers_of(row: Row) -> list[Answer]:
-    """None, for a question that has no answer."""
-    value = as_nested(row.values["answers"])
-    if isinstance(row.values["answers"], str) and row.values["answers"].strip() in str(row.values["context"]):
-        value = row.values["answers"]  # the answer itself is in brackets
-    if isinstance(value, dict) and isinstance(value.get("text"), list):
-        starts = value["answer_start"] if isinstance(value.get("answer_start"), list) else [value.get("answer_start")]
-        value = [{"text": text, "answer_start": (starts[at:] or [None])[0]} for at, text in enumerate(value["text"])]
-    found = []
-    for each in value if isinstance(value, list) else [value]:
-        is_whole = isinstance(each, dict) and "text" in each
-        text, start = (each["text"], each.get("answer_start")) if is_whole else (each, row.values.get("answer_start"))
-        if text := as_text(text, row.where, "answers").strip():
-            found.append(Answer(text, start))
-    return found
+    """Return the answers of a row in `QUESTION_FORMAT`. The list is empty for a question that has no answer."""
+    answers = []
+    for entry in _list_answer_entries(row):
+        if isinstance(entry, dict) and "text" in entry:
+            text = entry["text"]
+            start = entry.get("answer_start")
+        else:
+            text = entry
+            start = row.values.get("answer_start")
+        text = as_text(text, row.where, "answers").strip()
+        if text:
+            answers.append(Answer(text, start))
+    return answers
+
+
+def _list_answer_entries(row: Row) -> list[Any]:
+    """Return an entry for each answer in a row: a bare text, or a dict with `text` and `answer_start`."""
+    cell = row.values["answers"]
+    if isinstance(cell, str) and cell.strip() in str(row.values["context"]):
+        return [cell]  # even if it is in brackets, it is the answer itself and not a list
+    value = as_nested(cell)
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, dict) or not isinstance(value.get("text"), list):
+        return [value]
+
+    # The hub's SQuAD has two parallel lists.
+    starts = value.get("answer_start")
+    if not isinstance(starts, list):
+        starts = [starts]
+    entries = []
+    for index, text in enumerate(value["text"]):
+        start = starts[index] if index < len(starts) else None
+        entries.append({"text": text, "answer_start": start})
+    return entries
 
 
 def unique_ids(ids: list[str]) -> list[str]:
-    """A question with no id of its own goes by its number."""
-    uses = Counter(ids)
-    return [each if each and uses[each] == 1 else f"{each}#{number}" for number, each in enumerate(ids, start=1)]
+    """Return the questions' ids, with its number added to each that is empty or repeated."""
+    counts = Counter(ids)
+    unique = []
+    for number, question_id in enumerate(ids, start=1):
+        if question_id and counts[question_id] == 1:
+            unique.append(question_id)
+        else:
+            unique.append(f"{question_id}#{number}")
+    return unique
 
 
 def span_of(answer: Answer, context: str, where: str) -> tuple[int, int]:
-    """Of the places where the context says it, the one nearest to its stated start."""
-    stated = 0 if is_missing(answer.start) else as_number(answer.start, where, "answer_start")
-    for flags in (0, re.IGNORECASE):
-        pattern = r"\s+".join(map(re.escape, answer.text.split()))
-        if spans := [match.span(1) for match in re.finditer(f"(?=({pattern}))", context, flags)]:
-            return min(spans, key=lambda span: abs(span[0] - stated))
+    """Return the start and end of the answer in the context: of its occurrences, the nearest to its stated start.
+
+    Spacing may differ, and so may case if there is no exact occurrence.
+    """
+    stated_start = 0 if is_missing(answer.start) else as_number(answer.start, where, "answer_start")
+    words = r"\s+".join(map(re.escape, answer.text.split()))
+    pattern = f"(?=({words}))"  # a lookahead finds overlapping occurrences too
+    for flags in (re.NOFLAG, re.IGNORECASE):
+        spans = [match.span(1) for match in re.finditer(pattern, context, flags)]
+        if spans:
+            return min(spans, key=lambda span: abs(span[0] - stated_start))
     raise ConfigError(
         f"{where}: the answer {answer.text!r:.60} is not in the context. Quote the context, or leave the answer empty. "
         "For answers in free words, use task=seq2seq."

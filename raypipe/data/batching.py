@@ -1,5 +1,11 @@
-"""Which rows make up each step and each micro-batch. Every stage works this out alone, and gets the same answer."""
+"""Which examples make up each step, each micro-batch and each packed row.
 
+Everything here is a function of the config and the examples' lengths, so every stage works it out alone and gets the
+same answer. Examples are named by their indices in the `ExampleTable`.
+"""
+
+import heapq
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -7,126 +13,182 @@ from typing import NamedTuple
 import numpy as np
 
 from raypipe.config import Config
-from raypipe.data.packing import balance_groups, pack_rows
 from raypipe.data.rows import Array, ExampleTable
 
-_PACKED_WIDTH = 1024  # attention takes the square of this, so only a longer example makes rows longer
+_MAX_PACKED_WIDTH = 1024  # attention costs the square of the width, so only a longer example makes rows longer
 
 
 class BatchShape(NamedTuple):
-    """Of a micro-batch."""
+    """The size of a micro-batch, padding included."""
 
     rows: int
     length: int
+    """The number of tokens in each row."""
     targets: int
-    """In each row, the positions at which the model's head has work."""
+    """The number of positions in each row at which the model's head has work."""
 
     @property
     def tokens(self) -> int:
+        """The number of tokens in all rows."""
         return self.rows * self.length
 
 
 @dataclass(frozen=True)
 class RowOrder:
-    """The rows of every step of a run. Steps and epochs count from 1."""
+    """The examples of every step of a run. Steps and epochs count from 1."""
 
     rows: int
+    """The number of examples in the training set."""
     batch: int
+    """The number of examples in a step. The last step of an epoch may have fewer."""
     shuffle: bool
     seed: int
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.rows // self.batch)
+        """The number of steps that it takes to see every example once."""
+        return math.ceil(self.rows / self.batch)
 
     def epoch(self, step: int) -> int:
-        return -(-step // self.steps_per_epoch)
+        """Return the epoch to which a step belongs."""
+        return math.ceil(step / self.steps_per_epoch)
 
     def rows_of(self, step: int) -> Array:
+        """Return the indices of a step's examples."""
         start = (step - 1) % self.steps_per_epoch * self.batch
         if not self.shuffle:
             return np.arange(start, min(start + self.batch, self.rows))
-        return _permutation(self.rows, self.seed, self.epoch(step))[start : start + self.batch]
+        return _shuffle_epoch(self.rows, self.seed, self.epoch(step))[start : start + self.batch]
 
 
 @lru_cache(maxsize=2)
-def _permutation(rows: int, seed: int, epoch: int) -> Array:
-    return np.random.default_rng([seed, epoch]).permutation(rows)
+def _shuffle_epoch(example_count: int, seed: int, epoch: int) -> Array:
+    return np.random.default_rng([seed, epoch]).permutation(example_count)
 
 
-def sampled_steps(rows: int, batch: int, most: int) -> list[Array]:
-    """Steps like a run's, and the same whatever its seed."""
-    order = np.random.default_rng(0).permutation(rows)[: most * batch]
+def sampled_steps(example_count: int, batch: int, max_steps: int) -> list[Array]:
+    """Return the indices of the examples of a few typical steps, which don't depend on the run's seed."""
+    order = np.random.default_rng(0).permutation(example_count)[: max_steps * batch]
     return np.split(order, range(batch, len(order), batch))
-
-
-def micro_batches(rows: Array, lengths: Array, agg: int, regroup: bool = True) -> list[Array]:
-    """Divide a step's rows into `agg` micro-batches, or one for each row if there are fewer.
-
-    With `regroup`, rows of like length go together, and the largest micro-batch, padding included, is as small as it
-    can be. Without it they keep their order.
-    """
-    if not regroup:
-        return np.array_split(rows, min(agg, len(rows)))
-    rows = rows[np.argsort(-lengths[rows], kind="stable")]
-    widths, count = lengths[rows].astype(np.int64), min(agg, len(rows))
-    if widths[0] == widths[-1]:
-        return np.array_split(rows, count)
-    low, high = int(widths[0]), int(widths[0]) * len(rows)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if len(_starts(widths, middle)) <= count else (middle + 1, high)
-    starts = _starts(widths, low)
-    while len(starts) < count:
-        starts = sorted([*starts, _best_split(widths, starts)])
-    return np.split(rows, starts[1:])
-
-
-def _starts(widths: Array, limit: int) -> list[int]:
-    """Where each micro-batch starts if each takes as many rows as fit in `limit` tokens."""
-    starts = [0]
-    while (following := starts[-1] + limit // int(widths[starts[-1]])) < len(widths):
-        starts.append(following)
-    return starts
-
-
-def _best_split(widths: Array, starts: list[int]) -> int:
-    """The new start that most lowers the sum of squared sizes, which rewards both balance and less padding."""
-    at = np.setdiff1d(np.arange(len(widths)), starts)
-    borders = np.array([*starts, len(widths)])
-    after = np.searchsorted(borders, at)
-    first, end = borders[after - 1], borders[after]
-    whole, left, right = widths[first] * (end - first), widths[first] * (at - first), widths[at] * (end - at)
-    return int(at[np.argmax(whole**2 - left**2 - right**2)])
-
-
-def packed_width(config: Config, rows: ExampleTable) -> int:
-    return max(rows.longest, min(config.data.max_length or _PACKED_WIDTH, _PACKED_WIDTH))
 
 
 @dataclass(frozen=True)
 class MicroBatcher:
-    """How the examples of a step, or of an evaluation, fall into `parts` micro-batches."""
+    """Divides the examples of a step, or of an evaluation, into micro-batches."""
 
     config: Config
     rows: ExampleTable
     parts: int
+    """The number of micro-batches in a step, over all replicas."""
 
     def split_step(self, indices: Array) -> list[Array]:
-        regroup, lengths = not self.config.is_asynchronous, self.rows.lengths
-        if regroup and self.config.data.pack:
-            return [indices[each] for each in balance_groups(lengths[indices], self.parts)]
-        return micro_batches(indices, lengths, self.parts, regroup)
+        """Return the indices in each micro-batch of a step. With fewer examples than micro-batches, each has one."""
+        if self.config.is_asynchronous:  # only a synchronous step may regroup its examples
+            return np.array_split(indices, min(self.parts, len(indices)))
+        if self.config.data.pack:
+            groups = balance_groups(self.rows.lengths[indices], self.parts)
+            return [indices[group] for group in groups]
+        return group_by_length(indices, self.rows.lengths, self.parts)
 
     def split_evaluation(self) -> list[Array]:
-        """Every example once, longest first."""
+        """Return the indices in each micro-batch of an evaluation: every example once, longest first."""
         order = np.argsort(-self.rows.lengths, kind="stable")
-        size = -(-(self.config.eval_batch or self.config.batch) // self.parts)
+        size = math.ceil((self.config.eval_batch or self.config.batch) / self.parts)
         return [order[start : start + size] for start in range(0, len(order), size)]
 
     def shape(self, indices: Array) -> BatchShape:
-        lengths, targets = self.rows.lengths[indices], self.rows.target_counts[indices]
+        """Return the shape of the micro-batch that these examples make."""
+        lengths = self.rows.lengths[indices]
+        targets = self.rows.target_counts[indices]
         if not self.config.data.pack:
-            return BatchShape(len(indices), int(lengths.max()), int(targets.max()))
-        lines = pack_rows(lengths, packed_width(self.config, self.rows))
-        return BatchShape(len(lines), *(max(int(each[line].sum()) for line in lines) for each in (lengths, targets)))
+            return BatchShape(rows=len(indices), length=int(lengths.max()), targets=int(targets.max()))
+        packed_rows = pack_rows(lengths, packed_width(self.config, self.rows))
+        return BatchShape(
+            rows=len(packed_rows),
+            length=max(int(lengths[row].sum()) for row in packed_rows),
+            targets=max(int(targets[row].sum()) for row in packed_rows),
+        )
+
+
+def group_by_length(indices: Array, lengths: Array, count: int) -> list[Array]:
+    """Divide examples into `count` micro-batches of like length, or into one for each example if there are fewer.
+
+    `lengths` has the length of every example of the table. The largest micro-batch, padding included, is as small as
+    it can be.
+    """
+    indices = indices[np.argsort(-lengths[indices], kind="stable")]
+    sorted_lengths = lengths[indices].astype(np.int64)
+    count = min(count, len(indices))
+    if sorted_lengths[0] == sorted_lengths[-1]:
+        return np.array_split(indices, count)
+
+    # Bisect for the lowest limit on a micro-batch's tokens under which `count` of them hold everything.
+    low = int(sorted_lengths[0])
+    high = low * len(indices)
+    while low < high:
+        middle = (low + high) // 2
+        if len(_fill_greedily(sorted_lengths, middle)) <= count:
+            high = middle
+        else:
+            low = middle + 1
+
+    starts = _fill_greedily(sorted_lengths, low)
+    while len(starts) < count:
+        starts = sorted([*starts, _find_best_split(sorted_lengths, starts)])
+    return np.split(indices, starts[1:])
+
+
+def _fill_greedily(sorted_lengths: Array, max_tokens: int) -> list[int]:
+    """Return where each micro-batch starts if each takes as many examples as fit in `max_tokens`, padding included."""
+    starts = []
+    start = 0
+    while start < len(sorted_lengths):
+        starts.append(start)
+        start += max_tokens // int(sorted_lengths[start])
+    return starts
+
+
+def _find_best_split(sorted_lengths: Array, starts: list[int]) -> int:
+    """Return the new start that most lowers the sum of squared sizes, which rewards both balance and less padding."""
+    candidates = np.setdiff1d(np.arange(len(sorted_lengths)), starts)
+    borders = np.array([*starts, len(sorted_lengths)])
+    next_border = np.searchsorted(borders, candidates)
+    start = borders[next_border - 1]
+    end = borders[next_border]
+    unsplit_tokens = sorted_lengths[start] * (end - start)
+    left_tokens = sorted_lengths[start] * (candidates - start)
+    right_tokens = sorted_lengths[candidates] * (end - candidates)
+    return int(candidates[np.argmax(unsplit_tokens**2 - left_tokens**2 - right_tokens**2)])
+
+
+def packed_width(config: Config, examples: ExampleTable) -> int:
+    """Return the most tokens that a packed row may hold."""
+    width = min(config.data.max_length or _MAX_PACKED_WIDTH, _MAX_PACKED_WIDTH)
+    return max(examples.longest, width)
+
+
+def pack_rows(lengths: Array, width: int) -> list[Array]:
+    """Pack examples into a few rows of at most `width` tokens, and return each row's positions in `lengths`.
+
+    The rows are made about equally full, which needs the least padding.
+    """
+    count = max(1, math.ceil(int(lengths.sum()) / width))
+    while True:
+        rows = balance_groups(lengths, count)
+        if count >= len(lengths) or max(lengths[row].sum() for row in rows) <= width:
+            return rows
+        count += 1
+
+
+def balance_groups(lengths: Array, count: int) -> list[Array]:
+    """Divide examples into at most `count` groups of about equal total length, as positions in `lengths`.
+
+    Each example, longest first, joins the group that is emptiest so far.
+    """
+    groups: list[list[int]] = [[] for _ in range(count)]
+    heap = [(0, index) for index in range(count)]
+    for position in np.argsort(-lengths, kind="stable"):
+        tokens, index = heap[0]
+        groups[index].append(position)
+        heapq.heapreplace(heap, (tokens + int(lengths[position]), index))
+    return [np.array(sorted(group)) for group in groups if group]

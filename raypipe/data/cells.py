@@ -1,4 +1,7 @@
-"""What a cell holds, as text, a number or a list, whatever the format of its file."""
+"""Reading a cell as text, a number or a list, whatever the format of its file.
+
+In these functions `where` is the place of the cell's row and `role` is what the cell is for. Both are for messages.
+"""
 
 import ast
 import io
@@ -10,25 +13,30 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from raypipe.data.features import ClassValue
+from raypipe.data.records import ClassValue
 from raypipe.errors import ConfigError
 
-_NUMBERS = {
+_NUMBER_BY_DECIMAL_MARK = {
     ".": re.compile(r"[+-]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d*)?(?:[eE][+-]?\d+)?"),
     ",": re.compile(r"[+-]?(?:[1-9]\d{0,2}(?:\.\d{3})+|\d*)(?:,\d*)?(?:[eE][+-]?\d+)?"),
 }
-_GROUPING = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f](?=\d{3}(?!\d))")
+_SPACE_BETWEEN_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f](?=\d{3}(?!\d))")
+_MAX_MAGNITUDE = 1e38  # a little more overflows float32
 
 
 def is_missing(value: Any) -> bool:
+    """Return whether a cell is empty: blank text, None or NaN."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def as_text(value: Any, where: str, role: str) -> str:
+    """Return a cell as text. A number is spelled as in JSON, and a list or a dict is refused."""
     if isinstance(value, str):
-        return value if value.isascii() else value.encode("utf-8", "replace").decode()  # half a surrogate pair
+        if value.isascii():
+            return value
+        return value.encode("utf-8", "replace").decode()  # JSON can hold half a surrogate pair, which is not text
     if isinstance(value, ClassValue):
         return value.names[value.number]
     if is_missing(value):
@@ -38,70 +46,104 @@ def as_text(value: Any, where: str, role: str) -> str:
     raise ConfigError(f"{where}: {role} should be text, not {value!r:.40}. Correct it, or set data.columns.{role}.")
 
 
+def as_number(value: Any, where: str, role: str, decimal_mark: str = ".") -> float:
+    """Return a cell as a finite number. Text may have marks between its thousands."""
+    number = math.nan
+    if isinstance(value, int | float):
+        with suppress(OverflowError):
+            number = float(value)
+    elif isinstance(value, str):
+        number = _parse_number(value, decimal_mark)
+    if math.isnan(number) or abs(number) >= _MAX_MAGNITUDE:
+        fix = "Correct it, or leave it empty"
+        if role == "label":
+            fix += "; for names, use task=classification"
+        raise ConfigError(f"{where}: {role} should be a number, not {value!r:.40}. {fix}.")
+    return number
+
+
+def find_decimal_mark(cells: Iterable[tuple[str, Any]]) -> str:
+    """Return "." or ",": the decimal mark of a column of numbers, given as `(where, cell)` pairs.
+
+    A cell such as 1,234 can be read both ways, and is accepted only if another cell shows which is meant.
+    """
+    first_cell_by_mark: dict[str, tuple[str, str]] = {}
+    first_ambiguous = None
+    for where, cell in cells:
+        if not isinstance(cell, str):
+            continue
+        text = _normalize_number(cell)
+        marks = [mark for mark, pattern in _NUMBER_BY_DECIMAL_MARK.items() if pattern.fullmatch(text)]
+        if len(marks) == 1:
+            first_cell_by_mark.setdefault(marks[0], (where, cell))
+        elif marks and "," in cell and first_ambiguous is None:
+            first_ambiguous = (where, cell)
+
+    if len(first_cell_by_mark) > 1:
+        (earlier_where, earlier_cell), (later_where, later_cell) = first_cell_by_mark.values()
+        raise ConfigError(
+            f"{later_where} has {later_cell}, but {earlier_where} has {earlier_cell}, so the decimal mark is unclear. "
+            "Write all with a point."
+        )
+    if first_ambiguous and not first_cell_by_mark:
+        where, cell = first_ambiguous
+        raise ConfigError(
+            f"{where}: the comma in {cell} may mark decimals or thousands. Write the numbers with a decimal point "
+            "and no thousands mark."
+        )
+    return next(iter(first_cell_by_mark), ".")
+
+
+def _parse_number(text: str, decimal_mark: str) -> float:
+    """Return the number that a text spells, or NaN."""
+    text = _normalize_number(text)
+    if not _NUMBER_BY_DECIMAL_MARK[decimal_mark].fullmatch(text):
+        return math.nan
+    thousands_mark = "." if decimal_mark == "," else ","
+    try:
+        return float(text.replace(thousands_mark, "").replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
+def _normalize_number(text: str) -> str:
+    """Remove spaces and apostrophes between thousands, and replace a typographic minus sign."""
+    return _SPACE_BETWEEN_THOUSANDS.sub("", text.strip().replace("\u2212", "-"))
+
+
 def as_nested(value: Any) -> Any:
-    """A list or a mapping, which a CSV file holds as JSON or as Python prints it. Anything else stays as it is."""
+    """Return the list or dict that a text cell holds, as JSON or as Python prints it. Any other cell stays as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, _printed):
+        for parse in (json.loads, _parse_printed_literal):
             with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError, tokenize.TokenError):
                 return parse(value.strip())
     return value
 
 
-def decimal_mark(cells: Iterable[tuple[str, Any]]) -> str:
-    """The mark of a column of numbers, given with their places. 1,234 is read only if another cell shows how."""
-    shown: dict[str, tuple[str, str]] = {}
-    doubtful = None
-    for where, cell in cells:
-        if isinstance(cell, str):
-            marks = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(_tidied(cell))]
-            if len(marks) == 1:
-                shown.setdefault(marks[0], (where, cell))
-            elif marks and "," in cell:
-                doubtful = doubtful or (where, cell)
-    if len(shown) > 1:
-        (first, one), (second, other) = shown.values()
-        raise ConfigError(
-            f"{second} has {other}, but {first} has {one}, so the decimal mark is unclear. Write all with a point."
-        )
-    if doubtful and not shown:
-        raise ConfigError(
-            f"{doubtful[0]}: the comma in {doubtful[1]} may mark decimals or thousands. Write the numbers with a "
-            "decimal point and no thousands mark."
-        )
-    return next(iter(shown), ".")
+def _parse_printed_literal(text: str) -> Any:
+    """Parse a list or a dict as Python or NumPy prints it.
 
-
-def as_number(value: Any, where: str, role: str, mark: str = ".") -> float:
-    number = math.nan
-    if isinstance(value, int | float):
-        with suppress(OverflowError):
-            number = float(value)
-    elif isinstance(value, str) and _NUMBERS[mark].fullmatch(text := _tidied(value)):
-        with suppress(ValueError):
-            number = float(text.replace("." if mark == "," else ",", "").replace(",", "."))
-    if not abs(number) < 1e38:
-        other = "; for names, use task=classification" * (role == "label")
-        raise ConfigError(
-            f"{where}: {role} should be a number, not {value!r:.40}. Correct it, or leave it empty{other}."
-        )
-    return number
-
-
-def _printed(text: str) -> Any:
-    """NumPy prints `['a' 'b']`, which Python would read as one string, and `array([1], dtype=int32)`."""
-    parts, ends_value = [], False
+    NumPy leaves out the commas, and Python would read its `['a' 'b']` as one string, so they are put back first.
+    """
+    pieces = []
+    follows_value = False
     for token in tokenize.generate_tokens(io.StringIO(text).readline):
-        if token.string.strip():
-            is_atom = token.type in (tokenize.STRING, tokenize.NUMBER, tokenize.NAME)
-            parts.append("," * (ends_value and (is_atom or token.string in "[{-")) + token.string)
-            ends_value = is_atom or token.string in "]})"
-    return ast.literal_eval(_Unwrapping().visit(ast.parse("".join(parts), mode="eval")))
+        if not token.string.strip():
+            continue
+        is_scalar = token.type in (tokenize.STRING, tokenize.NUMBER, tokenize.NAME)
+        starts_value = is_scalar or token.string in "[{-"
+        if follows_value and starts_value:
+            pieces.append(",")
+        pieces.append(token.string)
+        follows_value = is_scalar or token.string in "]})"
+    tree = ast.parse("".join(pieces), mode="eval")
+    return ast.literal_eval(_ArrayCallRemover().visit(tree))
 
 
-class _Unwrapping(ast.NodeTransformer):
+class _ArrayCallRemover(ast.NodeTransformer):
+    """Replaces NumPy's `array([1], dtype=int32)` by `[1]`."""
+
     def visit_Call(self, node: ast.Call) -> Any:
-        return self.visit(node.args[0]) if getattr(node.func, "id", None) == "array" and node.args else node
-
-
-def _tidied(text: str) -> str:
-    return _GROUPING.sub("", text.strip().replace("\u2212", "-"))
+        if isinstance(node.func, ast.Name) and node.func.id == "array" and node.args:
+            return self.visit(node.args[0])
+        return node

@@ -1,4 +1,4 @@
-"""Splits that come through `datasets`: hub ids, folders from `save_to_disk`, and objects from Python."""
+"""Splits that come through the `datasets` library or from Python: hub ids, saved folders and objects in memory."""
 
 import hashlib
 import pickle
@@ -8,109 +8,134 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from raypipe.data.features import ClassNames
 from raypipe.data.files import EVALUATION_SPLITS, DataKind
-from raypipe.data.records import Dialect, Record, record_of
+from raypipe.data.records import ClassNames, Dialect, Record, make_record
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
 
 
 @dataclass(frozen=True)
-class Loaded:
+class DatasetSource:
+    """A `DataSource` whose rows are already loaded."""
+
     name: str
     rows: Any
-    """A `Dataset`, or a sequence of dicts."""
-    classes: ClassNames
+    """A `datasets.Dataset`, or a sequence of dicts."""
+    class_names: ClassNames
     size: int = 0
-    revision: str | None = None
-    """Stands for the content, if `datasets` vouches for that."""
+    hub_fingerprint: str | None = None
+    """The fingerprint that `datasets` gives a split from the hub. Other data is hashed row by row."""
     kind: DataKind = DataKind.ROWS
     paths: list[Path] = field(default_factory=list)
 
     @cached_property
     def content(self) -> str:
-        if self.revision:
-            return self.revision
+        if self.hub_fingerprint:
+            return self.hub_fingerprint
         digest = hashlib.sha256()
         for record in self.records(Dialect()):
-            digest.update(_canonical(record.columns))
+            digest.update(_serialize_for_hashing(record.columns))
         return digest.hexdigest()
 
     @property
     def prefix(self) -> str:
         return f"{self.name}, "
 
-    def records(self, dialect: Dialect) -> Iterator[Record]:
+    def records(self, options: Dialect) -> Iterator[Record]:
         for number, row in enumerate(self.rows, start=1):
-            row = self.classes.named(_plain(row)) if isinstance(row, Mapping) else row
-            yield record_of(f"{self.name}, row {number}", row)
+            if isinstance(row, Mapping):
+                row = self.class_names.attach_to(_convert_arrays_to_lists(row))
+            yield make_record(f"{self.name}, row {number}", row)
 
 
-def from_hub(key: str, name: str, subset: str | None, split: str | None) -> Loaded:
+def from_hub(setting: str, name: str, subset: str | None, split: str | None) -> DatasetSource:
+    """Load a data set from the Hugging Face hub. With no `split`, it is the one that `setting` is for."""
     import datasets
 
     try:
-        found = datasets.load_dataset(name, subset, split=split)
+        dataset = datasets.load_dataset(name, subset, split=split)
     except Exception as error:  # the hub, the cache and each format fail in ways of their own
         raise ConfigError(
-            f"{key}: there is no file at {name}, and it does not load from the Hugging Face hub: "
+            f"{setting}: there is no file at {name}, and it does not load from the Hugging Face hub: "
             f"{first_line(error):.300}. Check the path; or the id, data.subset and the network."
         ) from None
-    return _of_dataset(key, f"{name}:{split}" if split else name, found, vouched=True)
+    return _wrap_dataset(setting, f"{name}:{split}" if split else name, dataset, is_from_hub=True)
 
 
-def from_disk(key: str, folder: str) -> Loaded:
+def from_disk(setting: str, folder: str) -> DatasetSource:
+    """Load a data set from a folder that `save_to_disk` wrote."""
     import datasets
 
     try:
-        return _of_dataset(key, folder, datasets.load_from_disk(folder), vouched=False)
+        return _wrap_dataset(setting, folder, datasets.load_from_disk(folder), is_from_hub=False)
     except (OSError, KeyError, ValueError) as error:
-        raise ConfigError(f"{key}: {folder} does not load: {first_line(error)}. Save the data set again.") from None
+        raise ConfigError(f"{setting}: {folder} does not load: {first_line(error)}. Save the data set again.") from None
 
 
-def from_object(key: str, rows: Any) -> Loaded:
+def from_object(setting: str, rows: Any) -> DatasetSource:
+    """Return the source for a `Dataset`, a `DatasetDict`, a DataFrame or a list of dicts."""
     import datasets
     import pandas as pd
 
     if isinstance(rows, datasets.Dataset | datasets.DatasetDict):
-        return _of_dataset(key, key, rows, vouched=False)
-    rows = rows.to_dict("records") if isinstance(rows, pd.DataFrame) else rows
+        return _wrap_dataset(setting, setting, rows, is_from_hub=False)
+    if isinstance(rows, pd.DataFrame):
+        rows = rows.to_dict("records")
     if not isinstance(rows, Sequence) or not rows:
+        article = "an empty" if isinstance(rows, Sequence) else "a"
         raise ConfigError(
-            f"{key} is {'an empty' if isinstance(rows, Sequence) else 'a'} {type(rows).__name__}. Give a path, a "
-            "datasets.Dataset, a DataFrame or a list of dicts."
+            f"{setting} is {article} {type(rows).__name__}. Give a path, a datasets.Dataset, a DataFrame or a list "
+            "of dicts."
         )
-    return Loaded(key, rows, ClassNames({}))
+    return DatasetSource(setting, rows, ClassNames({}))
 
 
-def _of_dataset(key: str, name: str, found: Any, vouched: bool) -> Loaded:
+def _wrap_dataset(setting: str, name: str, dataset: Any, is_from_hub: bool) -> DatasetSource:
+    """Return the source for a `Dataset` or a `DatasetDict`, set to give plain values and undecoded images."""
     import datasets
 
-    if isinstance(found, datasets.DatasetDict):
-        wanted = ("train",) if key == "data.train" else EVALUATION_SPLITS
-        if (split := next((each for each in wanted if each in found), None)) is None:
-            raise ConfigError(
-                f"{key}: {name} has no {wanted[0]} split. Name one of {', '.join(found)}, as in "
-                f"{key}={name}{':' if vouched else '/'}{next(iter(found))}."
-            )
-        found = found[split]
-    classes = ClassNames.of_schema(found.features.arrow_schema)
-    if found.format["type"] != "custom":  # a transform is part of the data
-        found = found.with_format(None)
-        for column, feature in found.features.items():
+    if isinstance(dataset, datasets.DatasetDict):
+        dataset = dataset[_choose_split(setting, name, list(dataset), is_from_hub)]
+    class_names = ClassNames.from_schema(dataset.features.arrow_schema)
+    if dataset.format["type"] != "custom":  # a transform is part of the data
+        dataset = dataset.with_format(None)
+        for column, feature in dataset.features.items():
             if isinstance(feature, datasets.Image):
-                found = found.cast_column(column, datasets.Image(decode=False))
-    return Loaded(name, found, classes, found.data.nbytes, found._fingerprint if vouched else None)
+                dataset = dataset.cast_column(column, datasets.Image(decode=False))
+    hub_fingerprint = dataset._fingerprint if is_from_hub else None
+    return DatasetSource(name, dataset, class_names, size=dataset.data.nbytes, hub_fingerprint=hub_fingerprint)
 
 
-def _plain(value: Any) -> Any:
-    """Arrays and tensors as lists."""
+def _choose_split(setting: str, name: str, splits: list[str], is_from_hub: bool) -> str:
+    preferred = ("train",) if setting == "data.train" else EVALUATION_SPLITS
+    for split in preferred:
+        if split in splits:
+            return split
+    separator = ":" if is_from_hub else "/"
+    raise ConfigError(
+        f"{setting}: {name} has no {preferred[0]} split. Name one of {', '.join(splits)}, as in "
+        f"{setting}={name}{separator}{splits[0]}."
+    )
+
+
+def _convert_arrays_to_lists(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _plain(each) for key, each in value.items()}
-    return value.tolist() if hasattr(value, "tolist") else value
+        return {key: _convert_arrays_to_lists(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value
 
 
-def _canonical(columns: dict[str, Any]) -> bytes:
-    """A picture's `repr` holds its address, and a pickle of strings tells which of them are one object."""
-    parts = (pickle.dumps(each) if hasattr(each, "getpixel") else ascii(each).encode() for each in columns.values())
-    return b"\0".join([ascii(list(columns)).encode(), *parts])
+def _serialize_for_hashing(columns: dict[str, Any]) -> bytes:
+    """Return bytes that depend only on a record's values.
+
+    Neither `repr` nor pickle serves for every cell: an image's `repr` holds its address, and a pickle of strings tells
+    which of them are one object.
+    """
+    pieces = [ascii(list(columns)).encode()]
+    for cell in columns.values():
+        if hasattr(cell, "getpixel"):
+            pieces.append(pickle.dumps(cell))
+        else:
+            pieces.append(ascii(cell).encode())
+    return b"\0".join(pieces)

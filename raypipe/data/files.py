@@ -1,4 +1,4 @@
-"""Finding the files that a data setting names, and telling their kinds."""
+"""Finding the files that a data setting names, and telling what each holds from its suffix."""
 
 import glob
 import os
@@ -18,61 +18,66 @@ from raypipe.messages import did_you_mean, first_line
 
 
 class DataKind(StrEnum):
+    """What a source of data holds. The values are for messages."""
+
     TEXT = "plain text"
     ROWS = "rows"
-    IMAGES = "pictures"
+    IMAGES = "images"
 
 
-DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+DELIMITER_BY_SUFFIX = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 EVALUATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "validation_matched", "dev_matched", "test")
-_ROWS = {".json", ".jsonl", ".ndjson", ".parquet", *DELIMITERS}
-_PICTURES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
-_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
-_UNSUPPORTED = {".arrow", ".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".pt", ".npy", ".pkl", ".heic"}
-_CLUTTER = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?|thumbs\.db|desktop\.ini|~\$.*")
-_SPLIT = r"(train(?:ing)?|(?:validation|valid|val|dev|eval)(?:_(?:mis)?matched)?|test)(?![a-z])"
+"""The names of the splits that `data.eval` takes, in order of preference."""
+
+_ROW_SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet", *DELIMITER_BY_SUFFIX}
+_IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
+_COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
+_REFUSED_SUFFIXES = {".arrow", ".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".pt", ".npy", ".pkl", ".heic"}
+_NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?|thumbs\.db|desktop\.ini|~\$.*")
+_SPLIT_NAME = r"(train(?:ing)?|(?:validation|valid|val|dev|eval)(?:_(?:mis)?matched)?|test)(?![a-z])"
+_SPLIT_AT_START_OF_NAME = re.compile(rf"(?:^|/){_SPLIT_NAME}")
+_SPLIT_ANYWHERE = re.compile(rf"(?<![a-z]){_SPLIT_NAME}")
+_NO_SPLIT = ""
 
 
-def find_files(key: str, pattern: str) -> list[Path]:
-    """The files of a path, a glob, a folder or an archive, in name order. `key` is the setting."""
-    if os.path.isfile(pattern) and pattern.lower().endswith(_ARCHIVES):
-        files = _in_folder(key, _unpacked(key, Path(pattern)))
+def find_files(setting: str, pattern: str) -> list[Path]:
+    """Return the files that a path, a glob, a folder or an archive stands for, in name order.
+
+    `setting` is the key that gave `pattern`, such as "data.train". It chooses among the splits of a folder. An archive
+    is unpacked into the cache, and the paths are those of the unpacked files.
+    """
+    if os.path.isfile(pattern) and pattern.lower().endswith(_ARCHIVE_SUFFIXES):
+        files = _list_folder(setting, _unpack_into_cache(setting, Path(pattern)))
     elif os.path.isdir(pattern):
-        files = _in_folder(key, Path(pattern))
+        files = _list_folder(setting, Path(pattern))
     else:
         matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
         files = sorted(Path(match) for match in matches if os.path.isfile(match))
-    if not files:
-        raise ConfigError(
-            f"{key}: there is no file at {pattern}.{suggest_similar_file(pattern)} Name a file, a glob or a folder."
-        )
-    for path in files:
-        if suffix(path) in _UNSUPPORTED:
-            raise ConfigError(
-                f"{key}: {path} is a {suffix(path)} file, which raypipe does not read. "
-                "Save it as CSV, JSON Lines, Parquet, plain text or a JPEG."
-            )
-        if not os.access(path, os.R_OK):
-            raise ConfigError(f"{key}: {path} can't be read. Check its permissions.")
-    if not any(path.stat().st_size for path in files):
-        raise ConfigError(f"{key}: {pattern} is empty. Name a file that holds text or rows.")
-    if other := next((path for path in files if kind_of(path) is not kind_of(files[0])), None):
-        raise ConfigError(
-            f"{key}: {pattern} mixes {kind_of(files[0])} with {kind_of(other)} ({files[0].name}, {other.name}). "
-            f"Choose one kind with a glob, such as '**/*{files[0].suffix}'."
-        )
+    _check_files(setting, pattern, files)
     return files
 
 
-def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def get_format_suffix(path: Path) -> str:
+    """Return the suffix that tells a file's format, in lower case: ".csv" for "Train.CSV.gz"."""
+    name = path.name.lower()
+    if name.endswith(_COMPRESSION_SUFFIXES):
+        name = name.rpartition(".")[0]
+    return Path(name).suffix
 
 
-def kind_of(path: Path) -> DataKind:
-    return DataKind.ROWS if suffix(path) in _ROWS else DataKind.IMAGES if suffix(path) in _PICTURES else DataKind.TEXT
+def get_data_kind(path: Path) -> DataKind:
+    """Return what a file holds, going by its suffix. An unknown suffix means plain text."""
+    suffix = get_format_suffix(path)
+    if suffix in _ROW_SUFFIXES:
+        return DataKind.ROWS
+    if suffix in _IMAGE_SUFFIXES:
+        return DataKind.IMAGES
+    return DataKind.TEXT
 
 
 def suggest_similar_file(pattern: str) -> str:
+    """Return " Did you mean X?" for a file in the same folder with a similar name, or ""."""
     folder, name = os.path.split(pattern)
     try:
         return did_you_mean(name, os.listdir(folder or "."), cutoff=0.8)  # a shared suffix alone scores 0.6
@@ -80,51 +85,107 @@ def suggest_similar_file(pattern: str) -> str:
         return ""
 
 
-def _in_folder(key: str, folder: Path) -> list[Path]:
-    """Of a folder that holds several splits, only the one that `key` is for."""
-    names = [Path(each) for each in glob.glob("**", root_dir=folder, recursive=True) if (folder / each).is_file()]
-    files = sorted(each for each in names if not _CLUTTER.fullmatch(each.name) and "__MACOSX" not in each.parts)
-    splits = _splits(files)
-    named, is_training = sorted(splits.keys() - {""}), key == "data.train"
-    if len(named) > 1 or (list(splits) == ["train"] and not is_training):
-        wanted = ["train"] if is_training else [*EVALUATION_SPLITS, *(each for each in named if each != "train")]
-        if not (chosen := next((name for name in wanted if name in splits), None)):
-            raise ConfigError(f"{key}: {folder} has no {wanted[0]} split, only {' and '.join(named)}. Name a file.")
-        files = splits[chosen]
+def _check_files(setting: str, pattern: str, files: list[Path]) -> None:
+    """Refuse files that are missing, unreadable, all empty, or of more than one kind."""
+    if not files:
+        raise ConfigError(
+            f"{setting}: there is no file at {pattern}.{suggest_similar_file(pattern)} Name a file, a glob or a folder."
+        )
+    for path in files:
+        suffix = get_format_suffix(path)
+        if suffix in _REFUSED_SUFFIXES:
+            raise ConfigError(
+                f"{setting}: {path} is a {suffix} file, which raypipe does not read. "
+                "Save it as CSV, JSON Lines, Parquet, plain text or a JPEG."
+            )
+        if not os.access(path, os.R_OK):
+            raise ConfigError(f"{setting}: {path} can't be read. Check its permissions.")
+    if not any(path.stat().st_size for path in files):
+        raise ConfigError(f"{setting}: {pattern} is empty. Name a file that holds text or rows.")
+
+    first = files[0]
+    first_kind = get_data_kind(first)
+    for path in files:
+        if get_data_kind(path) is not first_kind:
+            raise ConfigError(
+                f"{setting}: {pattern} mixes {first_kind} with {get_data_kind(path)} ({first.name}, {path.name}). "
+                f"Choose one kind with a glob, such as '**/*{first.suffix}'."
+            )
+
+
+def _list_folder(setting: str, folder: Path) -> list[Path]:
+    """Return the data files under a folder or, if it holds several splits, those of the split that `setting` is for."""
+    files = []
+    for name in glob.glob("**", root_dir=folder, recursive=True):
+        file = Path(name)
+        if (folder / file).is_file() and not _NOT_DATA.fullmatch(file.name) and "__MACOSX" not in file.parts:
+            files.append(file)
+    files.sort()
+
+    files_by_split = _group_by_split(files)
+    splits = sorted(files_by_split.keys() - {_NO_SPLIT})
+    would_evaluate_on_training_data = setting != "data.train" and list(files_by_split) == ["train"]
+    if len(splits) > 1 or would_evaluate_on_training_data:
+        files = files_by_split[_choose_split(setting, folder, splits)]
     return [folder / file for file in files]
 
 
-def _splits(files: list[Path]) -> dict[str, list[Path]]:
-    """A name that begins with a split's is of that split. Elsewhere in a name it counts only if all names have one."""
-    texts = ["/".join(each.parts).lower() for each in files]
-    if pictures := [each for each in files if kind_of(each) is DataKind.IMAGES]:
-        # A picture and its class may have any name, so some split must lie above the classes.
-        has_splits = any(re.search(rf"(?:^|/){_SPLIT}", "/".join(each.parts[:-2]).lower()) for each in pictures)
-        texts = [text.rpartition("/")[0] * has_splits for text in texts]
-    matches = [re.search(rf"(?<![a-z]){_SPLIT}", text) for text in texts]
+def _choose_split(setting: str, folder: Path, splits: list[str]) -> str:
+    if setting == "data.train":
+        preferred = ["train"]
+    else:
+        preferred = [*EVALUATION_SPLITS, *(split for split in splits if split != "train")]
+    for split in preferred:
+        if split in splits:
+            return split
+    raise ConfigError(f"{setting}: {folder} has no {preferred[0]} split, only {' and '.join(splits)}. Name a file.")
+
+
+def _group_by_split(files: list[Path]) -> dict[str, list[Path]]:
+    """Group relative paths by the split that they name.
+
+    A file or folder whose name starts with a split's belongs to that split. A split elsewhere in a name, as in
+    "wiki.train.raw", counts only if every path has one, since "on-the-train.txt" names none.
+    """
+    searched_names = _get_names_to_search(files)
+    matches = [_SPLIT_ANYWHERE.search(name) for name in searched_names]
     if not all(matches):
-        matches = [re.search(rf"(?:^|/){_SPLIT}", text) for text in texts]
-    splits: dict[str, list[Path]] = {}
+        matches = [_SPLIT_AT_START_OF_NAME.search(name) for name in searched_names]
+    files_by_split: dict[str, list[Path]] = {}
     for file, match in zip(files, matches, strict=True):
-        splits.setdefault(match[1].removesuffix("ing") if match else "", []).append(file)
-    return splits
+        split = match[1].removesuffix("ing") if match else _NO_SPLIT
+        files_by_split.setdefault(split, []).append(file)
+    return files_by_split
 
 
-def _unpacked(key: str, archive: Path) -> Path:
+def _get_names_to_search(files: list[Path]) -> list[str]:
+    """Return the part of each path that may name a split, in lower case."""
+    images = [file for file in files if get_data_kind(file) is DataKind.IMAGES]
+    if not images:
+        return ["/".join(file.parts).lower() for file in files]
+    # An image and its class may have any name, so there are splits only if one lies above the classes.
+    if any(_SPLIT_AT_START_OF_NAME.search("/".join(image.parts[:-2]).lower()) for image in images):
+        return ["/".join(file.parts[:-1]).lower() for file in files]
+    return [""] * len(files)
+
+
+def _unpack_into_cache(setting: str, archive: Path) -> Path:
+    """Return the folder of the cache that holds an archive's files, unpacking it there the first time."""
     folder = cache_folder("archives") / file_sha256(archive)[:24]
-    if not folder.is_dir():
-        scratch = tempfile.mkdtemp(PARTIAL_SUFFIX, dir=folder.parent)
-        try:
-            if archive.suffix.lower() == ".zip":
-                shutil.unpack_archive(archive, scratch, "zip")
-            else:
-                shutil.unpack_archive(archive, scratch, "tar", filter="data")
-            os.rename(scratch, folder)
-        except (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile) as error:
-            if not folder.is_dir():  # or another run has just unpacked it
-                raise ConfigError(
-                    f"{key}: {archive} can't be unpacked: {first_line(error)}. Unpack it, and name the folder."
-                ) from None
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+    if folder.is_dir():
+        return folder
+    scratch = tempfile.mkdtemp(PARTIAL_SUFFIX, dir=folder.parent)
+    try:
+        if archive.suffix.lower() == ".zip":
+            shutil.unpack_archive(archive, scratch, "zip")
+        else:
+            shutil.unpack_archive(archive, scratch, "tar", filter="data")
+        os.rename(scratch, folder)
+    except (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile) as error:
+        if not folder.is_dir():  # if it is there, another run has just unpacked it
+            raise ConfigError(
+                f"{setting}: {archive} can't be unpacked: {first_line(error)}. Unpack it, and name the folder."
+            ) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
     return folder

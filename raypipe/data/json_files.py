@@ -1,197 +1,231 @@
-"""Records from JSON. The content tells the form, whatever the suffix, and a file may be larger than memory."""
+"""Records from JSON and JSON Lines. The content tells the layout, whatever the suffix.
+
+The standard library's decoder parses every row. This module only finds where the rows are, so that a file may be
+larger than memory and each row knows its line. A streaming parser such as ijson can't do that for us: it gives no
+line numbers, and refuses or alters the NaN, huge integers and lone surrogates that Python itself writes.
+"""
 
 import json
 import re
 from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from raypipe.data.records import MAX_ROW, Record, TooLongError, record_of, too_long
+from raypipe.data.records import MAX_ROW_CHARACTERS, Record, RowTooLongError, make_record
 from raypipe.errors import ConfigError
 from raypipe.io.text import open_text
 from raypipe.messages import first_line
 
-_BLOCK = 1 << 16
-_TOKEN = 16  # characters within which a number, a word or an escape may have been cut
+_BLOCK_CHARACTERS = 1 << 22
+_LOOKAHEAD_CHARACTERS = MAX_ROW_CHARACTERS + 1024  # so that no row within the limit is cut short
 _SPACE = re.compile(r"[\s\ufeff]*")  # files joined with `cat` have a byte order mark at each join
-_WRAPPERS = ("data", "rows", "records", "examples", "items", "instances")
+_ARRAY_OF_OBJECTS = re.compile(r"\[\s*\{")
+_WRAPPER_KEYS = ("data", "rows", "records", "examples", "items", "instances")
 
-Numbered = Iterator[tuple[int | None, Any]]
-"""Rows with their lines."""
+_RowsWithLines = Iterator[tuple[int | None, Any]]
+"""Parsed rows, each after the line on which it starts. A row of a table by columns has no line."""
 
 
-def read_json(path: Path) -> Iterator[Record]:
-    with open_text(path) as file:
-        rows = _lines(path, file) if _has_lines(file) else _Document(path, file).rows()
+def read_json(path: Path, encoding: str | None) -> Iterator[Record]:
+    """Yield the records of a JSON or JSON Lines file."""
+    with open_text(path, encoding) as file:
+        rows = _read_lines(path, file) if _is_json_lines(file) else _read_documents(_JsonCursor(path, file))
         for number, (line, row) in enumerate(rows, start=1):
-            yield record_of(f"{path}, row {number}" + (f" (line {line})" if line not in (None, number) else ""), row)
+            where = f"{path}, row {number}"
+            if line is not None and line != number:
+                where += f" (line {line})"
+            yield make_record(where, row)
 
 
-def _has_lines(file: IO[str]) -> bool:
-    """Whether the first line holds a whole object, and another follows."""
-    lines = filter(None, (line.strip() for line in iter(lambda: file.readline(MAX_ROW), "")))
-    first, second = next(lines, ""), next(lines, "")
+def _is_json_lines(file: IO[str]) -> bool:
+    """Return whether the first line holds a whole object and another object follows, and rewind the file."""
+    first = _read_nonblank_line(file)
+    second = _read_nonblank_line(file)
     file.seek(0)
     return first.startswith("{") and first.endswith("}") and second.lstrip("\ufeff").startswith("{")
 
 
-def _lines(path: Path, file: IO[str]) -> Numbered:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 2), ""), start=1):
-        if len(line) > MAX_ROW + 1:
-            raise too_long(f"{path}, line {number}")
+def _read_nonblank_line(file: IO[str]) -> str:
+    while line := file.readline(MAX_ROW_CHARACTERS):
+        if not line.isspace():
+            break
+    return line.strip()
+
+
+def _read_lines(path: Path, file: IO[str]) -> _RowsWithLines:
+    """Yield the rows of a file that has one on each line."""
+    line_number = 0
+    while line := file.readline(MAX_ROW_CHARACTERS + 2):
+        line_number += 1
+        if len(line) > MAX_ROW_CHARACTERS + 1:
+            raise RowTooLongError.at(f"{path}, line {line_number}")
         if text := line.lstrip("\ufeff").strip():
             try:
-                yield number, _DECODER.decode(text)
+                yield line_number, _DECODER.decode(text)
             except (ValueError, RecursionError) as error:
-                raise _invalid(path, number, error) from None
+                raise _invalid_json_error(path, line_number, error) from None
 
 
-class _Document:
-    """An array of rows, an object that holds one, a table by columns, or indented objects one after another."""
+class _JsonCursor:
+    """A position in a JSON file, with enough of the following text in memory to decode the longest row."""
 
     def __init__(self, path: Path, file: IO[str]) -> None:
-        self._path, self._file = path, file
-        self._text, self._at, self._line = "", 0, 1
+        self.path = path
+        self.line = 1
+        self._file = file
+        self._is_file_exhausted = False
+        self._text = ""
+        self._position = 0
 
-    def rows(self) -> Numbered:
-        for number in count():
-            if not (first := self._peek()):
-                return
-            if first == "[":
-                yield from self._array()
-            elif first == "{" and not number:
-                yield from self._first_object()
-            else:
-                yield self._line, self._value()
+    def peek(self) -> str:
+        """Skip white space and return the next character, or "" at the end of the file."""
+        while True:
+            self._move_to(_SPACE.match(self._text, self._position).end())  # type: ignore[union-attr]
+            if self._is_file_exhausted or len(self._text) - self._position > _LOOKAHEAD_CHARACTERS:
+                return self._text[self._position : self._position + 1]
+            block = self._file.read(_BLOCK_CHARACTERS)
+            self._is_file_exhausted = not block
+            self._text = self._text[self._position :] + block
+            self._position = 0
 
-    def _first_object(self) -> Numbered:
-        line, members, wraps = self._line, list[tuple[str, Any]](), False
-        for _ in self._items("{", "}"):
-            if self._peek() != '"':
-                raise self._expected("a name in double quotes")
-            key = self._value()
-            self._take(":")
-            if key.lower() in _WRAPPERS and not wraps and self._opens_rows():
-                wraps = True
-                yield from self._array()
-            else:
-                members.append((key, self._member(key)))
-        if wraps:
-            return
+    def is_at_array_of_objects(self) -> bool:
+        """Return whether the next value is an array that starts with an object."""
+        self.peek()
+        return _ARRAY_OF_OBJECTS.match(self._text, self._position) is not None
+
+    def skip(self, punctuation: str) -> None:
+        """Move past the next character, which must be `punctuation`."""
+        if self.peek() != punctuation:
+            raise _invalid_json_error(self.path, self.line, ValueError(f"Expecting '{punctuation}'"))
+        self._position += 1
+
+    def visit_items(self, opening: str, closing: str) -> Iterator[int]:
+        """Stop at each item of an array or an object, for the caller to decode it, and yield its line.
+
+        A comma after the last item is allowed.
+        """
+        self.skip(opening)
+        while self.peek() != closing:
+            yield self.line
+            if self.peek() != closing:
+                self.skip(",")
+        self.skip(closing)
+
+    def decode(self) -> Any:
+        """Return the next value, and move past it."""
+        self.peek()
         try:
-            row = _without_repeats(members)
-        except ValueError as error:
-            raise _invalid(self._path, line, error) from None
-        table = None if self._peek() else _by_columns(row)
-        yield from [(line, row)] if table is None else ((None, each) for each in table)
-
-    def _member(self, key: str) -> Any:
-        is_column = self._peek() in ("[", "{")
-        try:
-            return self._value()
-        except TooLongError:
-            if not is_column:
-                raise
-            raise ConfigError(
-                f"{self._path}: {key:.40} is over {MAX_ROW >> 20} million characters long. Save a table of this size "
-                'with a row on each line, as pandas does with to_json(orient="records", lines=True).'
-            ) from None
-
-    def _opens_rows(self) -> bool:
-        if self._peek() != "[":
-            return False
-        self._read(_BLOCK)
-        return self._text[self._at + 1 :].lstrip().startswith("{")
-
-    def _array(self) -> Numbered:
-        for _ in self._items("[", "]"):
-            self._peek()
-            yield self._line, self._value()
-
-    def _items(self, opening: str, closing: str) -> Iterator[None]:
-        """Stop before each item. A comma after the last is let pass."""
-        self._take(opening)
-        while self._peek() != closing:
-            yield
-            if self._peek() != closing:
-                self._take(",")
-        self._take(closing)
-
-    def _value(self) -> Any:
-        self._peek()
-        while (found := self._try_value()) is None:
-            pass
-        value, end = found
-        if end - self._at > MAX_ROW:
-            raise too_long(f"{self._path}, line {self._line}")
-        self._advance(end)
+            value, end = _DECODER.raw_decode(self._text, self._position)
+        except json.JSONDecodeError as error:
+            self._check_length(len(self._text) if error.msg.startswith("Unterminated") else error.pos)
+            self._move_to(error.pos)
+            raise _invalid_json_error(self.path, self.line, error) from None
+        except (ValueError, RecursionError) as error:
+            raise _invalid_json_error(self.path, self.line, error) from None
+        self._check_length(end)
+        self._move_to(end)
         return value
 
-    def _try_value(self) -> tuple[Any, int] | None:
-        """None if the text at hand may have cut the value short, in which case more has been read."""
-        held = len(self._text) - self._at
-        try:
-            value, end = _DECODER.raw_decode(self._text, self._at)
-        except json.JSONDecodeError as error:
-            is_cut = error.msg.startswith("Unterminated") or error.pos + _TOKEN > len(self._text)
-            if is_cut and held > MAX_ROW:
-                raise too_long(f"{self._path}, line {self._line}") from None
-            if is_cut and self._read(max(held, _BLOCK)):
-                return None
-            raise _invalid(self._path, self._line + self._text.count("\n", self._at, error.pos), error) from None
-        except (ValueError, RecursionError) as error:
-            raise _invalid(self._path, self._line, error) from None
-        return None if end + _TOKEN > len(self._text) and self._read(_BLOCK) else (value, end)
+    def _check_length(self, end: int) -> None:
+        if end - self._position > MAX_ROW_CHARACTERS:
+            raise RowTooLongError.at(f"{self.path}, line {self.line}")
 
-    def _peek(self) -> str:
-        """The next character that is not space, or "" at the end."""
-        while True:
-            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read(_BLOCK):
-                return self._text[self._at : self._at + 1]
-
-    def _take(self, character: str) -> None:
-        if self._peek() != character:
-            raise self._expected(f"'{character}'")
-        self._at += 1
-
-    def _expected(self, what: str) -> ConfigError:
-        return _invalid(self._path, self._line, ValueError(f"Expecting {what}"))
-
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _read(self, size: int) -> bool:
-        if more := self._file.read(size):
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
+    def _move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
 
 
-def _by_columns(table: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """The rows of `{"text": [...], "label": [...]}`, or of pandas's `{"text": {"0": ...}}`. None for a single row."""
-    columns = list(table.values())
-    if columns and all(isinstance(each, dict) and each and each.keys() == columns[0].keys() for each in columns):
-        columns = [[each[key] for key in columns[0]] for each in columns]
-    elif not all(isinstance(each, list) and len(each) == len(columns[0]) for each in columns) or not any(
-        isinstance(cell, str | list) for each in columns for cell in each[:1]
-    ):
+def _read_documents(cursor: _JsonCursor) -> _RowsWithLines:
+    """Yield the rows of a file of one or more JSON documents, each an array of rows or a row itself."""
+    if cursor.peek() == "{":
+        yield from _read_first_object(cursor)
+    while cursor.peek():
+        if cursor.peek() == "[":
+            yield from _read_array(cursor)
+        else:
+            yield cursor.line, cursor.decode()
+
+
+def _read_array(cursor: _JsonCursor) -> _RowsWithLines:
+    for line in cursor.visit_items("[", "]"):
+        yield line, cursor.decode()
+
+
+def _read_first_object(cursor: _JsonCursor) -> _RowsWithLines:
+    """Yield the rows of the object that opens a file: a wrapper like `{"data": [...]}`, a table by columns or a row."""
+    first_line_number = cursor.line
+    members = []
+    is_wrapper = False
+    for line in cursor.visit_items("{", "}"):
+        if cursor.peek() != '"':
+            raise _invalid_json_error(cursor.path, line, ValueError("Expecting a name in double quotes"))
+        key = cursor.decode()
+        cursor.skip(":")
+        if key.lower() in _WRAPPER_KEYS and not is_wrapper and cursor.is_at_array_of_objects():
+            is_wrapper = True
+            yield from _read_array(cursor)
+        else:
+            members.append((key, _decode_member(cursor, key)))
+    if is_wrapper:
+        return
+
+    try:
+        document = _build_object(members)
+    except ValueError as error:
+        raise _invalid_json_error(cursor.path, first_line_number, error) from None
+    columns = None if cursor.peek() else _find_columns(document)
+    if columns is None:
+        yield first_line_number, document
+        return
+    for cells in zip(*columns, strict=True):
+        yield None, dict(zip(document, cells, strict=True))
+
+
+def _decode_member(cursor: _JsonCursor, key: str) -> Any:
+    """Decode a value of the first object, which may be a whole column of a table."""
+    may_be_column = cursor.peek() in ("[", "{")
+    try:
+        return cursor.decode()
+    except RowTooLongError:
+        if not may_be_column:
+            raise
+        raise ConfigError(
+            f"{cursor.path}: {key:.40} is over {MAX_ROW_CHARACTERS >> 20} million characters long. Save a table of "
+            'this size with a row on each line, as pandas does with to_json(orient="records", lines=True).'
+        ) from None
+
+
+def _find_columns(document: dict[str, Any]) -> list[list[Any]] | None:
+    """Return the columns of `{"text": [...], ...}` or of pandas's `{"text": {"0": ...}, ...}`; None for a lone row."""
+    values = list(document.values())
+    if not values:
         return None
-    return [dict(zip(table, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    first = values[0]
+    if all(isinstance(value, dict) and value and value.keys() == first.keys() for value in values):
+        columns = []
+        for cells_by_index in values:
+            columns.append([cells_by_index[index] for index in first])
+        return columns
+    if not all(isinstance(value, list) and len(value) == len(first) for value in values):
+        return None
+    # Lists of numbers alone are one tokenized row, such as `input_ids` and `labels`.
+    has_text_or_lists = any(value and isinstance(value[0], str | list) for value in values)
+    return values if has_text_or_lists else None
 
 
-def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(members)
-    if len(found) < len(members):
+def _build_object(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return the members of a JSON object as a dict. A repeated key is refused, since one value would be lost."""
+    by_key = dict(members)
+    if len(by_key) < len(members):
         keys = [key for key, _ in members]
-        raise ValueError(f"{next(key for key in keys if keys.count(key) > 1)!r} is given twice")
-    return found
+        repeated = next(key for key in keys if keys.count(key) > 1)
+        raise ValueError(f"{repeated!r} is given twice")
+    return by_key
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_DECODER = json.JSONDecoder(object_pairs_hook=_build_object)
 
 
-def _invalid(path: Path, line: int, error: Exception) -> ConfigError:
+def _invalid_json_error(path: Path, line: int, error: Exception) -> ConfigError:
     reason = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", first_line(error))
     return ConfigError(f"{path}, line {line}: this is not valid JSON ({reason}). Correct or remove that line.")

@@ -1,4 +1,4 @@
-"""The classes of a data set: one mapping from what its cells say to the model's outputs."""
+"""The classes of a data set: which labels it has, and which of the model's outputs each stands for."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,136 +7,172 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from raypipe.data.cells import is_missing
-from raypipe.data.features import ClassValue
+from raypipe.data.records import ClassValue
 from raypipe.data.roles import Row
 from raypipe.errors import ConfigError
 from raypipe.messages import did_you_mean, first_few
 
-MOST_CLASSES = 100_000
+MAX_CLASSES = 100_000
 IGNORE_INDEX = -100
-_WHOLE = re.compile(r"(-?(?:0|[1-9]\d{0,17}))(?:[.,]0+)?")
+"""The label of a position or a row that the loss leaves out, as in PyTorch."""
+
+_INTEGER = re.compile(r"(-?(?:0|[1-9]\d{0,17}))(?:[.,]0+)?")
 _FRACTION = re.compile(r"-?\d+\.\d+")
+_INDEX_BY_TRUTH_VALUE = {"false": 0, "true": 1}
 
 
 class LabelSummary(NamedTuple):
-    """The labels of a split."""
+    """The labels that occur in a split."""
 
     places: dict[str, str]
-    """Where each first appears."""
+    """For each label, the `where` of the first row that has it."""
     order: list[str]
-    """All classes, if the data set lists them."""
+    """All classes in order, if the data set lists them as a `ClassLabel`; otherwise empty."""
     is_tokenized: bool = False
+    """Whether any row has `input_ids`."""
 
     @staticmethod
     def of(rows: Iterable[Row]) -> "LabelSummary":
-        places: dict[str, str] = {}
-        order: Sequence[str] = ()
+        """Go through a split's rows and collect their labels."""
+        first_places: dict[str, str] = {}
+        listed_classes: Sequence[str] = ()
         is_tokenized = False
         for where, values in rows:
-            is_tokenized |= "input_ids" in values
-            if isinstance(label := values.get("label"), ClassValue):
-                order = label.names
-            elif not is_missing(label) and (name := label_name(label, where)) != str(IGNORE_INDEX):
-                places.setdefault(name, where)
-                if len(places) > MOST_CLASSES:
-                    raise ConfigError(
-                        f"{where}: by here there are over {MOST_CLASSES:,} different labels. Check data.columns.label."
-                    )
-        return LabelSummary(places, list(order), is_tokenized)
+            if "input_ids" in values:
+                is_tokenized = True
+            label = values.get("label")
+            if isinstance(label, ClassValue):
+                listed_classes = label.names
+                continue
+            if is_missing(label):
+                continue
+            name = _normalize_label(label, where)
+            if name != str(IGNORE_INDEX):
+                first_places.setdefault(name, where)
+            if len(first_places) > MAX_CLASSES:
+                raise ConfigError(
+                    f"{where}: by here there are over {MAX_CLASSES:,} different labels. Check data.columns.label."
+                )
+        return LabelSummary(first_places, list(listed_classes), is_tokenized)
 
     @property
     def numbers(self) -> list[int] | None:
-        """The labels, if they all count classes from 0."""
-        counts = all(name.isdecimal() and _WHOLE.fullmatch(name) and int(name) < MOST_CLASSES for name in self.places)
-        return list(map(int, self.places)) if counts and not self.order else None
+        """The labels as integers, if every one of them can be the index of a class; otherwise None."""
+        if self.order or not all(map(_is_class_index, self.places)):
+            return None
+        return [int(name) for name in self.places]
 
     def names(self) -> list[str]:
-        """In the data set's own order, or else sorted."""
-        seen: dict[str, str] = {}
+        """Return the classes in the data set's own order, or else sorted. Labels that look mistaken are refused."""
+        first_spellings: dict[str, str] = {}
         for name, where in self.places.items():
-            if (other := seen.setdefault(name.casefold(), name)) != name:
+            first_spelling = first_spellings.setdefault(name.casefold(), name)
+            if first_spelling != name:
                 raise ConfigError(
-                    f"{where} has the label {name!r}, and {self.places[other]} has {other!r}. Spell them alike, or "
-                    "list the classes in data.labels."
+                    f"{where} has the label {name!r}, and {self.places[first_spelling]} has {first_spelling!r}. "
+                    "Spell them alike, or list the classes in data.labels."
                 )
             if _FRACTION.fullmatch(name):
                 raise ConfigError(
                     f"{where} has the label {name}, which looks like a score. Use task=regression, or list the "
                     "classes in data.labels."
                 )
-        return self.order or sorted(
-            self.places, key=lambda name: (int(name) if _WHOLE.fullmatch(name) else 0, name.lower())
-        )
-
-
-def label_name(value: Any, where: str) -> str:
-    """1, 1.0, "1" and true are one label."""
-    if not isinstance(value, str | int | float):
-        raise ConfigError(f"{where}: label is {value!r:.40}, but should be one name or number. Correct it.")
-    name = str(int(value) if isinstance(value, bool) else value).strip()
-    return match[1] if (match := _WHOLE.fullmatch(name)) else name
+        return self.order or sorted(self.places, key=_label_sort_key)
 
 
 @dataclass(frozen=True)
 class Labels:
+    """The classes of a run, in the order of the model's outputs. Names match whatever their case."""
+
     names: tuple[str, ...]
     are_given: bool = False
-    """Whether the user listed them. Only then may they stand for a data set's classes of other names, in order."""
+    """Whether the user listed them. Only then may they rename a data set's own classes, in order."""
 
     def covers(self, names: Iterable[str]) -> bool:
-        return all(self._find(name) is not None for name in names)
+        """Return whether each of `names` is one of the classes."""
+        return all(self._find_index(name) is not None for name in names)
 
     def lines_up_with(self, names: Sequence[str]) -> bool:
-        """Whether these can only be the same classes in the same order."""
-        doubtful = [name for at, name in enumerate(names) if self._find(name) != at]
-        return len(doubtful) <= 1 and not any(self.covers([each]) for each in doubtful)
+        """Return whether `names` can only be these classes in this order: all are in place but one unknown name."""
+        misplaced = [name for index, name in enumerate(names) if self._find_index(name) != index]
+        return len(misplaced) <= 1 and all(self._find_index(name) is None for name in misplaced)
 
-    def index(self, value: Any, where: str) -> int:
-        """A number that is no name counts the classes from 0."""
-        if isinstance(value, ClassValue):
-            if self._keeps_order(value.names):
-                return value.number
-            value = value.names[value.number]
-        name = label_name(value, where)
-        if (found := self._find(name)) is not None:
-            return found
-        number = {"false": 0, "true": 1}.get(name.lower(), int(name) if _WHOLE.fullmatch(name) else None)
-        if number == IGNORE_INDEX or (number is not None and 0 <= number < len(self.names) and not self._are_numbers):
-            return number
+    def index(self, label: Any, where: str) -> int:
+        """Return the index of the class in a cell. A number that is not a class's name is taken as an index."""
+        if isinstance(label, ClassValue):
+            if self._has_order_of(label.names):
+                return label.number
+            label = label.names[label.number]
+        name = _normalize_label(label, where)
+        index = self._find_index(name)
+        if index is not None:
+            return index
+
+        index = int(name) if _INTEGER.fullmatch(name) else _INDEX_BY_TRUTH_VALUE.get(name.lower())
+        if index == IGNORE_INDEX:
+            return index
+        if index is not None and 0 <= index < len(self.names) and not self._has_numeric_names:
+            return index
+        raise self._unknown_label_error(label, name, where)
+
+    def _unknown_label_error(self, label: Any, name: str, where: str) -> ConfigError:
         if self.names == default_label_names(len(self.names)):
-            raise ConfigError(
-                f"{where}: label is {value!r:.40}, but should be a whole number from 0 to {len(self.names) - 1}. "
+            return ConfigError(
+                f"{where}: label is {label!r:.40}, but should be a whole number from 0 to {len(self.names) - 1}. "
                 "Correct it, or set num_labels or data.labels to give the model a new head."
             )
-        listed = first_few(self.names, 12)
-        raise ConfigError(
-            f"{where}: the label {name!r:.60} is not one of the classes ({listed}).{did_you_mean(name, self.names)} "
-            "Correct it, or list all classes in data.labels."
+        return ConfigError(
+            f"{where}: the label {name!r:.60} is not one of the classes ({first_few(self.names, 12)})."
+            f"{did_you_mean(name, self.names)} Correct it, or list all classes in data.labels."
         )
 
-    def _find(self, name: str) -> int | None:
-        return self._indices.get(name, self._indices.get(name.casefold()))
+    def _find_index(self, name: str) -> int | None:
+        return self._index_by_name.get(name, self._index_by_name.get(name.casefold()))
 
-    def _keeps_order(self, names: tuple[str, ...]) -> bool:
-        if names not in self._orders:
-            are_others = len(names) == len(self.names) and all(self._find(each) is None for each in names)
-            self._orders[names] = names == self.names or (self.are_given and are_others)
-        return self._orders[names]
+    def _has_order_of(self, dataset_names: tuple[str, ...]) -> bool:
+        """Return whether a data set's class numbers are ours too: its names are the same, or the user renamed all."""
+        if dataset_names not in self._same_order_cache:
+            has_same_count = len(dataset_names) == len(self.names)
+            are_renamed = has_same_count and all(self._find_index(name) is None for name in dataset_names)
+            self._same_order_cache[dataset_names] = dataset_names == self.names or (self.are_given and are_renamed)
+        return self._same_order_cache[dataset_names]
 
     @cached_property
-    def _orders(self) -> dict[tuple[str, ...], bool]:
+    def _same_order_cache(self) -> dict[tuple[str, ...], bool]:
         return {}
 
     @cached_property
-    def _indices(self) -> dict[str, int]:
+    def _index_by_name(self) -> dict[str, int]:
         exact = {name.strip(): index for index, name in enumerate(self.names)}
-        return {name.casefold(): index for name, index in exact.items()} | exact
+        caseless = {name.casefold(): index for name, index in exact.items()}
+        return caseless | exact
 
     @cached_property
-    def _are_numbers(self) -> bool:
-        return any(map(_WHOLE.fullmatch, self.names))
+    def _has_numeric_names(self) -> bool:
+        return any(map(_INTEGER.fullmatch, self.names))
 
 
 def default_label_names(count: int) -> tuple[str, ...]:
-    """What transformers calls classes that have no names."""
+    """Return the names that transformers gives to classes that have none."""
     return tuple(f"LABEL_{index}" for index in range(count))
+
+
+def _normalize_label(label: Any, where: str) -> str:
+    """Return a label as text, such that 1, 1.0, "1" and true are the same."""
+    if not isinstance(label, str | int | float):
+        raise ConfigError(f"{where}: label is {label!r:.40}, but should be one name or number. Correct it.")
+    if isinstance(label, bool):
+        label = int(label)
+    name = str(label).strip()
+    integer = _INTEGER.fullmatch(name)
+    return integer[1] if integer else name
+
+
+def _is_class_index(name: str) -> bool:
+    return name.isdecimal() and _INTEGER.fullmatch(name) is not None and int(name) < MAX_CLASSES
+
+
+def _label_sort_key(name: str) -> tuple[int, str]:
+    """Sort integers by their value, so that 2 comes before 10, and other names alphabetically."""
+    number = int(name) if _INTEGER.fullmatch(name) else 0
+    return number, name.lower()

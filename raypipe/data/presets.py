@@ -1,84 +1,113 @@
-"""Benchmarks: their columns, as distributed and on the hub; their labels in order; and T5's wording of them."""
+"""The benchmarks that `data.preset` knows: their columns, their labels in order, and how T5 words them."""
 
 from dataclasses import dataclass, field
 
-NLI = ("entailment", "not_entailment")
-TRUTH = ("False", "True")
-_PAIR = ("sentence1", "sentence2")
+TRUTH_LABELS = ("False", "True")
+_ENTAILMENT_LABELS = ("entailment", "not_entailment")
+_SENTENCE_PAIR = ("sentence1", "sentence2")
+
+_OTHER_TASKS = {
+    "classification": ("seq2seq",),
+    "regression": ("seq2seq",),
+    "question_answering": ("seq2seq",),
+    "causal_lm": ("masked_lm", "span_corruption", "denoising"),
+}
 
 
 @dataclass(frozen=True)
 class Preset:
+    """What is known of one benchmark, both as it is distributed and as it is on the hub."""
+
     task: str
-    """The task that it is for, unless another is named."""
+    """The task that it is for, unless the user names another."""
     subset: str | None = None
-    """On the hub. It is also how T5's inputs begin."""
+    """Its subset on the hub, which is also the first word of T5's inputs."""
     fields: tuple[str, ...] = ()
-    """The columns of text, as "name|synonym", in the order in which an encoder reads them."""
+    """The roles of its texts, as "name|synonym", in the order in which an encoder reads them."""
     labels: tuple[str, ...] = ()
+    """Its classes, in order."""
     t5_order: tuple[str, ...] = ()
-    """The fields in T5's order, where that differs."""
-    pair: tuple[str, str] | None = None
-    """For more than two fields: how they make two texts."""
+    """The roles of its texts in T5's order, where that differs."""
+    pair_templates: tuple[str, str] | None = None
+    """For more than two texts: the format strings that join them into an encoder's pair."""
     header: tuple[str, ...] = ()
-    """For files that have none."""
+    """The column names, for files that have no header."""
     unquoted: bool = False
+    """Whether a quote in its TSV files is always plain text."""
     settings: dict[str, object] = field(default_factory=dict)
-    """Defaults for `data`."""
+    """Defaults for the `data` settings."""
 
 
-def _glue(name: str, fields: tuple[str, ...], labels: tuple[str, ...], **more: tuple[str, ...]) -> Preset:
+def _glue_preset(
+    subset: str,
+    texts: tuple[str, ...],
+    labels: tuple[str, ...],
+    t5_order: tuple[str, ...] = (),
+    header: tuple[str, ...] = (),
+) -> Preset:
+    """Return the preset of a GLUE task. One with no labels is a regression."""
     task = "classification" if labels else "regression"
-    return Preset(task, name, fields, labels, more.get("t5_order", ()), None, more.get("header", ()), unquoted=True)
+    return Preset(task, subset, texts, labels, t5_order=t5_order, header=header, unquoted=True)
+
+
+def _superglue_preset(
+    subset: str,
+    texts: tuple[str, ...],
+    labels: tuple[str, ...],
+    t5_order: tuple[str, ...] = (),
+    pair_templates: tuple[str, str] | None = None,
+) -> Preset:
+    return Preset("classification", subset, texts, labels, t5_order=t5_order, pair_templates=pair_templates)
 
 
 PRESETS = {
-    "glue/cola": _glue(
+    "glue/cola": _glue_preset(
         "cola", ("sentence",), ("unacceptable", "acceptable"), header=("source", "label", "mark", "sentence")
     ),
-    "glue/sst2": _glue("sst2", ("sentence",), ("negative", "positive")),
-    "glue/mrpc": _glue("mrpc", ("sentence1|#1 string", "sentence2|#2 string"), ("not_equivalent", "equivalent")),
-    "glue/stsb": _glue("stsb", _PAIR, ()),
-    "glue/qqp": _glue("qqp", ("question1", "question2"), ("not_duplicate", "duplicate")),
-    "glue/mnli": _glue(
+    "glue/sst2": _glue_preset("sst2", ("sentence",), ("negative", "positive")),
+    "glue/mrpc": _glue_preset("mrpc", ("sentence1|#1 string", "sentence2|#2 string"), ("not_equivalent", "equivalent")),
+    "glue/stsb": _glue_preset("stsb", _SENTENCE_PAIR, labels=()),
+    "glue/qqp": _glue_preset("qqp", ("question1", "question2"), ("not_duplicate", "duplicate")),
+    "glue/mnli": _glue_preset(
         "mnli",
         ("premise|sentence1", "hypothesis|sentence2"),
         ("entailment", "neutral", "contradiction"),
         t5_order=("hypothesis", "premise"),
     ),
-    "glue/qnli": _glue("qnli", ("question", "sentence"), NLI),
-    "glue/rte": _glue("rte", _PAIR, NLI),
-    "glue/wnli": _glue("wnli", _PAIR, NLI[::-1]),
-    "superglue/boolq": Preset("classification", "boolq", ("question", "passage"), TRUTH, ("passage", "question")),
-    "superglue/cb": Preset(
-        "classification",
-        "cb",
-        ("premise", "hypothesis"),
-        ("entailment", "contradiction", "neutral"),
-        ("hypothesis", "premise"),
+    "glue/qnli": _glue_preset("qnli", ("question", "sentence"), _ENTAILMENT_LABELS),
+    "glue/rte": _glue_preset("rte", _SENTENCE_PAIR, _ENTAILMENT_LABELS),
+    "glue/wnli": _glue_preset("wnli", _SENTENCE_PAIR, ("not_entailment", "entailment")),
+    "superglue/boolq": _superglue_preset(
+        "boolq", ("question", "passage"), TRUTH_LABELS, t5_order=("passage", "question")
     ),
-    "superglue/copa": Preset(
-        "classification",
+    "superglue/cb": _superglue_preset(
+        "cb", ("premise", "hypothesis"), ("entailment", "contradiction", "neutral"), t5_order=("hypothesis", "premise")
+    ),
+    "superglue/copa": _superglue_preset(
         "copa",
         ("choice1", "choice2", "premise", "question"),
         ("choice1", "choice2"),
-        pair=("{premise} What was the {question}?", "1: {choice1} 2: {choice2}"),
+        pair_templates=("{premise} What was the {question}?", "1: {choice1} 2: {choice2}"),
     ),
-    "superglue/multirc": Preset(
-        "classification",
+    "superglue/multirc": _superglue_preset(
         "multirc",
         ("question", "answer", "paragraph"),
-        TRUTH,
-        pair=("{paragraph}", "{question} {answer}"),
+        TRUTH_LABELS,
+        pair_templates=("{paragraph}", "{question} {answer}"),
     ),
-    "superglue/record": Preset("classification", "record", ("query", "entities", "passage"), TRUTH),
-    "superglue/rte": Preset("classification", "rte", ("premise", "hypothesis"), NLI, ("hypothesis", "premise")),
-    "superglue/wic": Preset(
-        "classification", "wic", (*_PAIR, "word"), TRUTH, pair=("{word}: {sentence1}", "{word}: {sentence2}")
+    "superglue/record": _superglue_preset("record", ("query", "entities", "passage"), TRUTH_LABELS),
+    "superglue/rte": _superglue_preset(
+        "rte", ("premise", "hypothesis"), _ENTAILMENT_LABELS, t5_order=("hypothesis", "premise")
+    ),
+    "superglue/wic": _superglue_preset(
+        "wic",
+        ("sentence1", "sentence2", "word"),
+        TRUTH_LABELS,
+        pair_templates=("{word}: {sentence1}", "{word}: {sentence2}"),
     ),
     "squad": Preset("question_answering"),
     "squad_v2": Preset("question_answering"),
-    "wikitext2": Preset("causal_lm", "wikitext-2-raw-v1", settings={"join": True}),
+    "wikitext2": Preset("causal_lm", subset="wikitext-2-raw-v1", settings={"join": True}),
     "xsum": Preset("seq2seq", settings={"prefix": "summarize: "}),
     "cifar10": Preset(
         "image_classification",
@@ -87,13 +116,8 @@ PRESETS = {
     "cifar100": Preset("image_classification"),
     "imagenet": Preset("image_classification"),
 }
-_TASKS = {
-    "classification": ("seq2seq",),
-    "regression": ("seq2seq",),
-    "question_answering": ("seq2seq",),
-    "causal_lm": ("masked_lm", "span_corruption", "denoising"),
-}
 
 
 def tasks_of(preset: Preset) -> tuple[str, ...]:
-    return preset.task, *_TASKS.get(preset.task, ())
+    """Return the tasks that a preset can be used for, its own first."""
+    return preset.task, *_OTHER_TASKS.get(preset.task, ())

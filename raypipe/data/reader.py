@@ -1,15 +1,14 @@
-"""A split's records as the rows of one task."""
+"""Reading a source as the rows of one task: records, then roles, then whatever a preset adds."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raypipe.config import Config
-from raypipe.data.cells import as_number, decimal_mark, is_missing
-from raypipe.data.nesting import flattened
-from raypipe.data.preset_rows import preset_form, reworded
+from raypipe.data.cells import as_number, find_decimal_mark, is_missing
+from raypipe.data.preset_rows import convert_preset_rows, flatten_records, get_preset_format
 from raypipe.data.presets import PRESETS, Preset
 from raypipe.data.records import Dialect
-from raypipe.data.roles import Roles, Row, RowFormat
+from raypipe.data.roles import ColumnMatcher, Row, RowFormat
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
 from raypipe.messages import did_you_mean
@@ -17,43 +16,69 @@ from raypipe.messages import did_you_mean
 
 @dataclass(frozen=True)
 class RowReader:
+    """Reads any source as rows with the roles of a task. Making one checks `data.columns`."""
+
     config: Config
-    task_forms: Sequence[RowFormat]
+    task_formats: Sequence[RowFormat]
+    """The formats that the task accepts, in order of preference."""
 
     def __post_init__(self) -> None:
-        known = dict.fromkeys(role for form in self._roles.forms for role in form.roles)
-        if unknown := [role for role in self.config.data.columns if role not in known]:
-            raise ConfigError(
-                f"data.columns: {unknown[0]} is not a role.{did_you_mean(unknown[0], known)} Write "
-                f"data.columns.ROLE=COLUMN, where the roles are: {', '.join(known)}."
-            )
+        roles: dict[str, Sequence[str]] = {}
+        for row_format in self._matcher.formats:
+            roles |= row_format.roles
+        for role in self.config.data.columns:
+            if role not in roles:
+                raise ConfigError(
+                    f"data.columns: {role} is not a role.{did_you_mean(role, roles)} Write "
+                    f"data.columns.ROLE=COLUMN, where the roles are: {', '.join(roles)}."
+                )
 
     def rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
-        """`remarks` gets what the user should know of how they were read."""
-        rows = self._plain_rows(source, remarks)
+        """Return the rows of a source, lazily. Reading them adds to `remarks` what the user should know."""
+        rows = self._read_rows_by_role(source, remarks)
         if "regression" in (self.config.task, self._preset.task):
-            mark = decimal_mark((where, values["label"]) for where, values in self._plain_rows(source, []))
-            rows = (_with_number(row, mark) for row in rows)
-        return reworded(self._preset, self.config.task, rows) if preset_form(self._preset, self.config.task) else rows
+            # The decimal mark belongs to the whole column, so finding it takes a pass of its own.
+            labels = ((row.where, row.values["label"]) for row in self._read_rows_by_role(source, remarks=[]))
+            rows = _parse_numeric_labels(rows, find_decimal_mark(labels))
+        if self._preset_format is not None:
+            rows = convert_preset_rows(self._preset, self.config.task, rows)
+        return rows
 
-    def _plain_rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
-        roles, preset = self._roles, self._preset
-        dialect = Dialect(roles.names, tuple(self.config.data.header or preset.header), preset.unquoted, remarks)
-        may_nest = preset.task == "question_answering" or preset.fields
-        return roles.rows(flattened(source.records(dialect)) if may_nest else source.records(dialect), remarks)
+    def _read_rows_by_role(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
+        matcher = self._matcher
+        preset = self._preset
+        options = Dialect.from_config(self.config.data, remarks)
+        options = replace(
+            options,
+            known_columns=matcher.known_columns,
+            header=options.header or preset.header,
+            unquoted=preset.unquoted,
+        )
+        records = source.records(options)
+        if preset.task == "question_answering" or preset.fields:
+            records = flatten_records(records)
+        return matcher.make_rows(records, remarks)
 
     @property
     def _preset(self) -> Preset:
+        """The run's preset or, if it has none, an empty one for its task."""
         return PRESETS.get(self.config.data.preset or "", Preset(self.config.task))
 
     @property
-    def _roles(self) -> Roles:
-        own = preset_form(self._preset, self.config.task)
-        return Roles([own] if own else self.task_forms, self.config.data.columns, self.config.task)
+    def _preset_format(self) -> RowFormat | None:
+        return get_preset_format(self._preset, self.config.task)
+
+    @property
+    def _matcher(self) -> ColumnMatcher:
+        preset_format = self._preset_format
+        formats = self.task_formats if preset_format is None else [preset_format]
+        return ColumnMatcher(formats, self.config.data.columns, self.config.task)
 
 
-def _with_number(row: Row, mark: str) -> Row:
-    label = row.values["label"]
-    return Row(
-        row.where, row.values | {"label": None if is_missing(label) else as_number(label, row.where, "label", mark)}
-    )
+def _parse_numeric_labels(rows: Iterator[Row], decimal_mark: str) -> Iterator[Row]:
+    """Yield the rows with each label as a float, or as None where it is missing."""
+    for where, values in rows:
+        number = None
+        if not is_missing(values["label"]):
+            number = as_number(values["label"], where, "label", decimal_mark)
+        yield Row(where, values | {"label": number})

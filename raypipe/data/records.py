@@ -1,58 +1,115 @@
-"""A record: one row of a user's data, with named columns, and where it came from."""
+"""The record: one line of a user's data, by column. Every reader of a file or a data set yields these."""
 
+import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from raypipe.config import DataConfig
 from raypipe.errors import ConfigError
 
-MAX_ROW = 16 << 20
-"""Characters. A file whose line breaks or quotes are lost would otherwise be read as one row, however large."""
+MAX_ROW_CHARACTERS = 16 << 20
+"""Without a limit, a file whose line breaks or quotes are lost would be read as one row, however large."""
 
 
-class TooLongError(ConfigError):
-    """A row is over the limit."""
+class RowTooLongError(ConfigError):
+    """A row has more than `MAX_ROW_CHARACTERS` characters."""
+
+    @staticmethod
+    def at(where: str) -> "RowTooLongError":
+        """Return the error for the row that starts at `where`."""
+        return RowTooLongError(
+            f"{where}: this row is over {MAX_ROW_CHARACTERS >> 20} million characters long. Look for a lost line "
+            "break or quote, or divide the row."
+        )
 
 
 class Record(NamedTuple):
+    """One line of a file, or one row of a data set."""
+
     where: str
-    """The file and the row, for messages."""
+    """The file and the line or row, for messages and prediction files."""
     columns: dict[str, Any]
-    """By name, in lower case and without surrounding space."""
+    """The cells by column name, as `normalize_column_name` spells it."""
     folder: Path | None = None
-    """That of its file, to which the paths in it are relative."""
+    """The folder of the record's file. Paths in the record are relative to it."""
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """What is known of a table before it is read."""
+    """What the settings and the task say about a file before it is read."""
 
-    names: Collection[str] = ()
-    """Columns that may be there, by which the header is told from a title."""
+    known_columns: Collection[str] = ()
+    """The column names that may occur, by which the header is told from a title above it."""
     header: tuple[str, ...] = ()
-    """The columns of a file that has no header."""
+    """The column names of a file that has no header."""
     unquoted: bool = False
     """Whether a quote in a TSV file is always plain text."""
+    encoding: str | None = None
+    """The encoding of a text file, or None to detect it."""
+    delimiter: str | None = None
+    """The character between the cells of a table, or None to detect it."""
     remarks: list[str] = field(default_factory=list)
-    """Readers add to this what the user should know of their choices."""
+    """The list to which a reader adds what the user should know of its choices."""
+
+    @staticmethod
+    def from_config(data: DataConfig, remarks: list[str]) -> "Dialect":
+        """Return the options that the `data` settings give."""
+        return Dialect(
+            header=tuple(data.header or ()), encoding=data.encoding, delimiter=data.delimiter, remarks=remarks
+        )
 
 
-def record_of(where: str, row: Any) -> Record:
+def make_record(where: str, row: Any) -> Record:
+    """Return the record for a parsed row, which must be a dict."""
     if not isinstance(row, dict):
         raise ConfigError(f'{where} is not an object. Write each row like {{"text": "..."}}.')
-    columns = {column_name(name): value for name, value in row.items()}
+    columns = {normalize_column_name(name): value for name, value in row.items()}
     if len(columns) < len(row):
         raise ConfigError(f"{where} has columns that differ only in case or spaces. Rename one of them.")
     return Record(where, columns)
 
 
-def column_name(name: Any) -> str:
+def normalize_column_name(name: Any) -> str:
+    """Return a column's name in lower case, with single spaces and no byte order mark."""
     return " ".join(str(name).replace("\ufeff", "").split()).lower()
 
 
-def too_long(where: str) -> TooLongError:
-    return TooLongError(
-        f"{where}: this row is over {MAX_ROW >> 20} million characters long. Look for a lost line break or quote, or "
-        "divide the row."
-    )
+class ClassValue(NamedTuple):
+    """A cell of a `datasets.ClassLabel` column, which stores a number and keeps the names apart.
+
+    Its `repr` is hashed into the fingerprints that runs store, so the class and its fields must keep their names.
+    """
+
+    number: int
+    """The index of the class in `names`."""
+    names: tuple[str, ...]
+    """All classes of the column, in order."""
+
+
+@dataclass(frozen=True)
+class ClassNames:
+    """The class names of each `datasets.ClassLabel` column of a data set."""
+
+    by_column: dict[str, tuple[str, ...]]
+
+    @staticmethod
+    def from_schema(schema: Any) -> "ClassNames":
+        """Read the names from an Arrow schema, in whose metadata `datasets` keeps them, in Parquet files too."""
+        metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        by_column = {}
+        for column, feature in metadata.get("info", {}).get("features", {}).items():
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+                by_column[column] = tuple(feature["names"])
+        return ClassNames(by_column)
+
+    def attach_to(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Replace each class number in `row` by a `ClassValue`, and return the row. A test set's -1 becomes None."""
+        for column, names in self.by_column.items():
+            number = row.get(column)
+            if number is not None and 0 <= number < len(names):
+                row[column] = ClassValue(number, names)
+            else:
+                row[column] = None
+        return row

@@ -1,125 +1,207 @@
-"""Which column plays which role: inferred where that is plain, and else asked for."""
+"""Turning records into rows, by finding which column plays which role, such as `text` or `label`.
+
+A role is inferred where the column names make it plain. Anything else the user is asked to set in `data.columns`.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raypipe.data.records import Record, column_name
+from raypipe.data.records import Record, normalize_column_name
 from raypipe.errors import ConfigError
 
-_BOOKKEEPING = {"id", "idx", "index", "uid", "uuid", "no", "#", "unnamed: 0", "__index_level_0__"}
+_ID_COLUMNS = {"id", "idx", "index", "uid", "uuid", "no", "#", "unnamed: 0", "__index_level_0__"}
+
+_ColumnByRole = dict[str, str]
 
 
 class Row(NamedTuple):
+    """A record's values by role."""
+
     where: str
+    """The file and the line or row, for messages and prediction files."""
     values: dict[str, Any]
-    """By role. An optional role that the row lacks is left out."""
+    """The cells by role. An optional role that the record lacks is left out."""
 
 
 @dataclass(frozen=True)
 class RowFormat:
-    """One way for a task's rows to look. Each role comes with the names that its column may have."""
+    """One way for a task's rows to look, such as a prompt with its completion."""
 
-    needs: Mapping[str, Sequence[str]]
-    may: Mapping[str, Sequence[str]]
+    required_roles: Mapping[str, Sequence[str]]
+    """For each role that a row must have, the names that its column may have. The first is preferred."""
+    optional_roles: Mapping[str, Sequence[str]]
+    """The same, for the roles that a row may lack."""
     by_elimination: bool = False
-    """Whether one role may go to the only column that is left."""
+    """Whether the last open role may go to the last column that is left, whatever its name."""
 
     @staticmethod
-    def of(*needs: str, may: Iterable[str] = (), by_elimination: bool = False) -> "RowFormat":
-        """Each role is given as "role", "role|synonym|synonym", or "role=name" if its own name does not count."""
+    def of(*required: str, may: Iterable[str] = (), by_elimination: bool = False) -> "RowFormat":
+        """Build a format from a short text for each role, which has one of three forms:
 
-        def parsed(roles: Iterable[str]) -> dict[str, list[str]]:
-            return {each.split("|")[0].partition("=")[0]: each.rpartition("=")[2].split("|") for each in roles}
-
-        return RowFormat(parsed(needs), parsed(may), by_elimination)
+        - "label": the role `label`, in a column of that name.
+        - "text|sentence|review": the role `text`, in a column with any of those names.
+        - "text=premise": the role `text`, in a column named `premise`, and not in one named `text`.
+        """
+        return RowFormat(_parse_roles(required), _parse_roles(may), by_elimination)
 
     @property
     def roles(self) -> dict[str, Sequence[str]]:
-        return {**self.needs, **self.may}
+        """The column names for every role, required or optional."""
+        return {**self.required_roles, **self.optional_roles}
+
+
+def _parse_roles(specs: Iterable[str]) -> dict[str, list[str]]:
+    names_by_role = {}
+    for spec in specs:
+        if "=" in spec:
+            role, _, names = spec.partition("=")
+        else:
+            role = spec.partition("|")[0]
+            names = spec
+        names_by_role[role] = names.split("|")
+    return names_by_role
 
 
 @dataclass(frozen=True)
-class Roles:
-    forms: Sequence[RowFormat]
-    given: Mapping[str, str]
-    """The user's `data.columns`."""
+class ColumnMatcher:
+    """Matches the columns of records with the first of a task's row formats that they fit."""
+
+    formats: Sequence[RowFormat]
+    user_columns: Mapping[str, str]
+    """The column for each role that the user has set in `data.columns`."""
     task: str
+    """The task's name, for messages."""
 
     @property
-    def names(self) -> set[str]:
-        """All that a column of these roles may be called."""
-        known = {name for form in self.forms for names in form.roles.values() for name in names}
-        return known | set(map(column_name, self.given.values()))
+    def known_columns(self) -> set[str]:
+        """Every name that a column of one of the roles may have."""
+        known = set(map(normalize_column_name, self.user_columns.values()))
+        for row_format in self.formats:
+            for names in row_format.roles.values():
+                known.update(names)
+        return known
 
-    def rows(self, records: Iterable[Record], remarks: list[str]) -> Iterator[Row]:
-        matched: dict[tuple[str, ...], dict[str, str]] = {}
-        guessed: dict[str, str] = {}
+    def make_rows(self, records: Iterable[Record], remarks: list[str]) -> Iterator[Row]:
+        """Yield a row for each record, and add to `remarks` which columns were inferred.
+
+        The records of a JSON file may differ in their columns, so each new set of columns is matched anew. Only the
+        first record is matched by elimination, and that guess then holds for all.
+        """
+        matches: dict[tuple[str, ...], _ColumnByRole] = {}
+        fixed_columns = dict(self.user_columns)
         for record in records:
-            if (key := tuple(record.columns)) not in matched:
-                found = self._match(record, dict(self.given) | guessed) or (not matched and self._eliminate(record))
-                if not found:
-                    raise self._unmatched(record)
-                if not matched:
-                    guessed = {role: name for role, name in found.items() if name not in self.names}
-                    if renamed := [f"{role} from the column {name}" for role, name in found.items() if role != name]:
-                        remarks.append(f"Reading {', '.join(renamed)}.")
-                matched[key] = found
-            values = {role: record.columns[name] for role, name in matched[key].items()}
-            yield Row(record.where, values | ({"folder": record.folder} if "image" in values else {}))
+            header = tuple(record.columns)
+            if header not in matches:
+                is_first = not matches
+                matches[header] = self._match(record, fixed_columns, may_eliminate=is_first)
+                if is_first:
+                    fixed_columns |= self._get_guesses(matches[header])
+                    remarks += _describe_inferred_columns(matches[header])
+            values = {role: record.columns[column] for role, column in matches[header].items()}
+            if "image" in values:
+                values["folder"] = record.folder
+            yield Row(record.where, values)
 
-    def _usable(self, given: Mapping[str, str]) -> list[RowFormat]:
-        """A form that knows a role by other names alone is a guess, which has no say against the user."""
-        return [form for form in self.forms if all(role in form.roles.get(role, ()) for role in given)]
+    def _match(self, record: Record, fixed_columns: Mapping[str, str], may_eliminate: bool) -> _ColumnByRole:
+        """Return the column for each role of the first format that the record fits."""
+        formats = self._get_usable_formats(fixed_columns)
+        for row_format in formats:
+            match = _match_by_name(row_format, record, fixed_columns)
+            if match.keys() >= row_format.required_roles.keys():
+                return match
+        if may_eliminate:
+            for row_format in formats:
+                if completed_match := _match_by_elimination(row_format, record, fixed_columns):
+                    return completed_match
+        raise self._missing_roles_error(record)
 
-    def _match(self, record: Record, given: Mapping[str, str]) -> dict[str, str] | None:
-        for form in self._usable(given):
-            found = self._named(form, record, given)
-            if found.keys() >= form.needs.keys():
-                return found
-        return None
+    def _get_usable_formats(self, fixed_columns: Mapping[str, str]) -> list[RowFormat]:
+        """Return the formats that have all the fixed roles.
 
-    def _named(self, form: RowFormat, record: Record, given: Mapping[str, str]) -> dict[str, str]:
-        found = {role: column_name(name) for role, name in given.items()}
-        for role, name in found.items():
-            if name not in record.columns:
-                raise ConfigError(
-                    f"{record.where} has no column {given[role]}. Set data.columns.{role} to one of: {_header(record)}."
-                )
-        for role, names in form.roles.items():
-            present = [name for name in names if name in record.columns and name not in found.values()]
-            # Between two synonyms it is for the user to choose.
-            if role not in found and present and (len(present) == 1 or present[0] == names[0]):
-                found[role] = present[0]
-        return found
+        A format that knows a role only by other names, like "text=premise", is a guess, and the user's word beats it.
+        """
+        usable = []
+        for row_format in self.formats:
+            if all(role in row_format.roles.get(role, ()) for role in fixed_columns):
+                usable.append(row_format)
+        return usable
 
-    def _eliminate(self, record: Record) -> dict[str, str] | None:
-        for form in self._usable(self.given):
-            found = self._named(form, record, self.given)
-            open_roles = form.needs.keys() - found.keys()
-            left = record.columns.keys() - found.values() - _BOOKKEEPING
-            if form.by_elimination and found and len(open_roles) == len(left) == 1:
-                return found | {open_roles.pop(): left.pop()}
-        return None
+    def _get_guesses(self, match: _ColumnByRole) -> _ColumnByRole:
+        """Return the part of a match that was found by elimination."""
+        known = self.known_columns
+        return {role: column for role, column in match.items() if column not in known}
 
-    def _unmatched(self, record: Record) -> ConfigError:
-        forms = [form for form in self._usable(self.given) if all(role in names for role, names in form.needs.items())]
-        if not forms:
+    def _missing_roles_error(self, record: Record) -> ConfigError:
+        """Return an error that says what the record lacks for the format that it comes closest to."""
+        formats = list(filter(_is_named_by_its_roles, self._get_usable_formats(self.user_columns)))
+        if not formats:
             return ConfigError(
-                f"data.columns names {' and '.join(self.given)}, which task={self.task} does not take together. "
-                "Leave some out."
+                f"data.columns names {' and '.join(self.user_columns)}, which task={self.task} does not take "
+                "together. Leave some out."
             )
-        found = [self._named(form, record, self.given) for form in forms]
-        best = max(reversed(range(len(forms))), key=lambda at: len(found[at]))  # the last form is the plainest
-        missing = [role for role in forms[best].needs if role not in found[best]]
+        most_matched = -1
+        missing = []
+        for row_format in formats:
+            match = _match_by_name(row_format, record, self.user_columns)
+            if len(match) >= most_matched:  # of equals the last, which is the plainest
+                most_matched = len(match)
+                missing = [role for role in row_format.required_roles if role not in match]
+
         settings = " ".join(f"data.columns.{role}=NAME" for role in missing)
-        unlabelled = " To predict for rows with no label, load the model in transformers." * (missing == ["label"])
-        return ConfigError(
+        message = (
             f"{record.where} has no {' and no '.join(missing)}, which task={self.task} needs. Its columns are: "
-            f"{_header(record)}. Add what is missing, or set {settings}; for a CSV or TSV file with no header, set "
-            f"data.header.{unlabelled}"
+            f"{_list_columns(record)}. Add what is missing, or set {settings}; for a CSV or TSV file with no header, "
+            "set data.header, and for one that is split in the wrong places, data.delimiter."
         )
+        if missing == ["label"]:
+            message += " To predict for rows with no label, load the model in transformers."
+        return ConfigError(message)
 
 
-def _header(record: Record) -> str:
-    return f"{', '.join(name[:40] for name in record.columns) or 'none':.400}"
+def _match_by_name(row_format: RowFormat, record: Record, fixed_columns: Mapping[str, str]) -> _ColumnByRole:
+    """Return the fixed columns, and the column of every other role whose name leaves no doubt."""
+    match = {}
+    for role, column in fixed_columns.items():
+        match[role] = normalize_column_name(column)
+        if match[role] not in record.columns:
+            raise ConfigError(
+                f"{record.where} has no column {column}. Set data.columns.{role} to one of: {_list_columns(record)}."
+            )
+    for role, names in row_format.roles.items():
+        present = [name for name in names if name in record.columns and name not in match.values()]
+        if role in match or not present:
+            continue
+        if len(present) == 1 or present[0] == names[0]:  # between two synonyms it is for the user to choose
+            match[role] = present[0]
+    return match
+
+
+def _match_by_elimination(
+    row_format: RowFormat, record: Record, fixed_columns: Mapping[str, str]
+) -> _ColumnByRole | None:
+    """Return a match in which the one open role goes to the one column that is left, ids aside; or None."""
+    match = _match_by_name(row_format, record, fixed_columns)
+    open_roles = row_format.required_roles.keys() - match.keys()
+    free_columns = record.columns.keys() - match.values() - _ID_COLUMNS
+    if row_format.by_elimination and match and len(open_roles) == 1 and len(free_columns) == 1:
+        return match | {open_roles.pop(): free_columns.pop()}
+    return None
+
+
+def _is_named_by_its_roles(row_format: RowFormat) -> bool:
+    """Return whether each required role's column may have the role's own name."""
+    return all(role in names for role, names in row_format.required_roles.items())
+
+
+def _describe_inferred_columns(match: _ColumnByRole) -> list[str]:
+    """Return a remark on the roles whose columns have other names, or no remark if there are none."""
+    inferred = [f"{role} from the column {column}" for role, column in match.items() if role != column]
+    if not inferred:
+        return []
+    return [f"Reading {', '.join(inferred)}."]
+
+
+def _list_columns(record: Record) -> str:
+    listed = ", ".join(name[:40] for name in record.columns)
+    return listed[:400] or "none"

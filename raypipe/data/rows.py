@@ -1,4 +1,4 @@
-"""Prepared rows, cached as an Arrow file that every stage maps into memory."""
+"""Tokenized examples, cached as an Arrow file that every stage maps into memory."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,118 +14,179 @@ from numpy.typing import NDArray
 from raypipe.io.atomic import atomic_write
 from raypipe.io.manifest import FileManifest
 
-EXAMPLES_FORMAT = 4
 Array = NDArray[Any]
+
+EXAMPLES_FORMAT = 4
+"""The version of the cached files. It is part of their keys, so raise it when the same data gives other examples."""
+
+_MAX_EXAMPLES_PER_BATCH = 1024
+_MAX_VALUES_PER_BATCH = 1 << 22
+# Our columns start with "#", to keep them apart from a task's.
+_COUNT_COLUMNS = ("#length", "#targets", "#tokens", "#labels", "#truncated", "#whole length", "#whole targets")
+_NOTE_COLUMN = "#note"
 
 
 class Example(NamedTuple):
+    """A tokenized row, with the counts that batching, planning and the loss need."""
+
     columns: Mapping[str, Array | None]
+    """The task's arrays, such as `input_ids` and `labels`."""
     length: int
     """The width that it needs in a micro-batch."""
     targets: int
-    """The positions at which the model's head has work."""
+    """The number of positions at which the model's head has work."""
     tokens: int
-    """Its real input tokens."""
+    """The number of its input tokens, without padding."""
     labels: int
     """What it adds to the count that divides the loss."""
     truncated: bool = False
+    """Whether it was cut to the maximum length."""
     untruncated: tuple[int, int] | None = None
-    """Its length and its targets before truncation, if they differ."""
+    """Its `length` and `targets` before truncation. None means that they are the same."""
     note: Any = None
-    """Plain data for the driver, which scores its predictions with it."""
+    """JSON data that the driver needs to score this example's prediction."""
 
 
-_MEASURES = ("length", "targets", "tokens", "labels", "truncated", "whole length", "whole targets")
+def write_examples(path: Path, dtypes: Mapping[str, Any], examples: Iterable[Example]) -> None:
+    """Write examples to an Arrow file. If iterating over them raises, no file is left.
 
+    `dtypes` gives the NumPy type of each of the task's columns. Arrays are stored flattened.
+    """
+    fields = [(name, pa.large_list(pa.from_numpy_dtype(dtype))) for name, dtype in dtypes.items()]
+    fields += [(name, pa.int32()) for name in _COUNT_COLUMNS]
+    fields.append((_NOTE_COLUMN, pa.large_string()))
+    schema = pa.schema(fields)
 
-def write_examples(path: Path, columns: Mapping[str, Any], examples: Iterable[Example]) -> None:
-    """Write `examples`, whose `columns` hold flat arrays of those types. Nothing is left if they raise."""
-    fields = [(name, pa.large_list(pa.from_numpy_dtype(kind))) for name, kind in columns.items()]
-    fields += [(f"#{name}", pa.int32()) for name in _MEASURES] + [("#note", pa.large_string())]
-    schema, examples = pa.schema(fields), iter(examples)
+    remaining = iter(examples)
     with atomic_write(path) as scratch, pa.ipc.new_file(str(scratch), schema) as writer:
-        while group := list(_group(examples)):
-            content: list[Any] = [
-                [_as(kind, example.columns.get(name)) for example in group] for name, kind in columns.items()
-            ]
-            measures = ((*each[1:6], *(each.untruncated or each[1:3])) for each in group)
-            content += [list(map(int, column)) for column in zip(*measures, strict=True)]
-            content.append([None if each.note is None else json.dumps(each.note) for each in group])
-            writer.write_batch(pa.record_batch(content, schema=schema))
+        while batch := _take_batch(remaining):
+            stored_rows = [_get_stored_cells(example, dtypes) for example in batch]
+            columns = [list(cells) for cells in zip(*stored_rows, strict=True)]
+            writer.write_batch(pa.record_batch(columns, schema=schema))
 
 
-def _group(examples: Iterator[Example]) -> Iterator[Example]:
-    """As many as make a batch of the file."""
-    room = 1 << 22
-    for example in islice(examples, 1024):
-        yield example
-        if (room := room - sum(each.size for each in example.columns.values() if each is not None)) < 0:
-            return
+def _take_batch(examples: Iterator[Example]) -> list[Example]:
+    """Take as many examples as make one record batch of the file."""
+    batch = []
+    value_count = 0
+    for example in islice(examples, _MAX_EXAMPLES_PER_BATCH):
+        batch.append(example)
+        value_count += sum(array.size for array in example.columns.values() if array is not None)
+        if value_count > _MAX_VALUES_PER_BATCH:
+            break
+    return batch
 
 
-def _as(kind: Any, values: Array | None) -> Array | None:
-    return None if values is None else values.astype(kind).ravel()
+def _get_stored_cells(example: Example, dtypes: Mapping[str, Any]) -> list[Any]:
+    """Return an example's cells in the order of the file's columns: the task's, the counts, and the note."""
+    cells: list[Any] = []
+    for name, dtype in dtypes.items():
+        array = example.columns.get(name)
+        cells.append(None if array is None else array.astype(dtype).ravel())
+    full_length, full_targets = example.untruncated or (example.length, example.targets)
+    counts = (
+        example.length,
+        example.targets,
+        example.tokens,
+        example.labels,
+        example.truncated,
+        full_length,
+        full_targets,
+    )
+    cells.extend(map(int, counts))
+    cells.append(None if example.note is None else json.dumps(example.note))
+    return cells
 
 
 @dataclass(frozen=True)
 class ExampleTable:
-    """An open file of rows. Only the columns that are asked for are ever read from the disk."""
+    """An open file of examples. Only the columns that are asked for are ever read from the disk.
+
+    It is pickled as a `FileManifest`, so a stage maps the file itself and the examples don't travel in the pickle.
+    """
 
     path: Path
     table: Any
+    """The memory-mapped `pyarrow.Table`."""
     lengths: Array
+    """`Example.length` of every example."""
     target_counts: Array
+    """`Example.targets` of every example."""
     token_counts: Array
+    """`Example.tokens` of every example."""
     label_counts: Array
+    """`Example.labels` of every example."""
     truncated: int
+    """The number of examples that were truncated."""
 
     @staticmethod
     def open(path: Path) -> "ExampleTable":
+        """Map a file that `write_examples` wrote into memory."""
         table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-        lengths, targets, tokens, labels, truncated = (table[f"#{name}"].to_numpy() for name in _MEASURES[:5])
-        return ExampleTable(path, table, lengths, targets, tokens, labels, int(truncated.sum()))
+        return ExampleTable(
+            path=path,
+            table=table,
+            lengths=table["#length"].to_numpy(),
+            target_counts=table["#targets"].to_numpy(),
+            token_counts=table["#tokens"].to_numpy(),
+            label_counts=table["#labels"].to_numpy(),
+            truncated=int(table["#truncated"].to_numpy().sum()),
+        )
+
+    @staticmethod
+    def from_manifest(manifest: FileManifest) -> "ExampleTable":
+        """Open this machine's copy of the one file that `manifest` lists."""
+        file_name = manifest.digests[0][0]
+        return ExampleTable.open(manifest.local_folder / file_name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExampleTable.from_manifest, (self.manifest,)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ExampleTable.arrived, (self.manifest,)
-
-    @staticmethod
-    def arrived(cargo: FileManifest) -> "ExampleTable":
-        return ExampleTable.open(cargo.local_folder / cargo.digests[0][0])
-
     @property
     def manifest(self) -> FileManifest:
+        """The name and digest of the file, by which another machine finds or fetches it."""
         return FileManifest.of(self.path.parent, [self.path.name])
 
     @cached_property
     def longest(self) -> int:
+        """The length of the longest example."""
         return int(self.lengths.max())
 
     @property
     def is_ragged(self) -> bool:
+        """Whether the examples differ in length, so that micro-batches need padding."""
         return int(self.lengths.min()) < self.longest
 
     @property
     def untruncated_lengths(self) -> tuple[Array, Array]:
-        """The lengths and the targets before truncation."""
+        """The `lengths` and the `target_counts` before truncation."""
         return self.table["#whole length"].to_numpy(), self.table["#whole targets"].to_numpy()
 
     @property
     def has_notes(self) -> bool:
-        return bool(self.table["#note"].null_count < len(self))
+        """Whether any example has a note."""
+        return bool(self.table[_NOTE_COLUMN].null_count < len(self))
 
     def notes(self) -> list[Any]:
-        return [each and json.loads(each) for each in self.table["#note"].to_pylist()]
+        """Return `Example.note` of every example."""
+        return [None if text is None else json.loads(text) for text in self.table[_NOTE_COLUMN].to_pylist()]
 
     def row(self, index: int, columns: Iterable[str]) -> dict[str, Array]:
-        """Those of `columns` that it has."""
-        return {name: cell for name in columns if (cell := self._cell(name, index)) is not None}
+        """Return one example's arrays by column, leaving out the columns in which it has none."""
+        arrays = {}
+        for column in columns:
+            array = self._read_cell(column, index)
+            if array is not None:
+                arrays[column] = array
+        return arrays
 
     def take(self, column: str, indices: Array) -> list[Array | None]:
-        return [self._cell(column, index) for index in indices]
+        """Return one column's array for each of the examples, or None for an example that has none."""
+        return [self._read_cell(column, index) for index in indices]
 
-    def _cell(self, column: str, index: int) -> Array | None:
+    def _read_cell(self, column: str, index: int) -> Array | None:
         cell = self.table[column][int(index)]
         return cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None

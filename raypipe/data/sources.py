@@ -1,45 +1,51 @@
-"""Where a split comes from: files, which are read here, or anything that `datasets` offers."""
+"""Where a split comes from: the `DataSource` protocol, and the source for local files.
 
-import gzip
+`datasets.py` has the other source, for whatever comes through the `datasets` library or from Python.
+"""
+
 import os
 import re
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raypipe.data.delimited import read_delimited
-from raypipe.data.features import ClassNames
-from raypipe.data.files import DELIMITERS, DataKind, kind_of, suffix
+from raypipe.data.csv_files import read_csv
+from raypipe.data.files import DELIMITER_BY_SUFFIX, DataKind, get_data_kind, get_format_suffix
 from raypipe.data.json_files import read_json
-from raypipe.data.records import Dialect, Record, record_of
+from raypipe.data.records import ClassNames, Dialect, Record, make_record
 from raypipe.errors import ConfigError
 from raypipe.io.digests import file_sha256, fingerprint
+from raypipe.io.text import open_bytes
 from raypipe.messages import first_line
 
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<split>.+))?")
+_FILE_SUFFIX = re.compile(r"\.[A-Za-z]+$")
+_USUAL_COMPRESSION_RATIO = 3
+_PARQUET_BATCH_ROWS = 256
 
 
 class DataSource(Protocol):
-    @property
-    def name(self) -> str:
-        """For messages."""
+    """One split of a user's data, which can be read as records any number of times."""
 
     @property
-    def kind(self) -> DataKind: ...
+    def name(self) -> str:
+        """The source as messages call it."""
+
+    @property
+    def kind(self) -> DataKind:
+        """Whether it holds rows, plain text or images."""
 
     @property
     def size(self) -> int:
-        """Roughly, in bytes."""
+        """Its rough size in bytes, uncompressed."""
 
     @property
     def content(self) -> str:
-        """A fingerprint."""
+        """A fingerprint of the data, which a run stores to recognize it on resuming."""
 
     @property
     def paths(self) -> list[Path]:
@@ -47,52 +53,65 @@ class DataSource(Protocol):
 
     @property
     def prefix(self) -> str:
-        """With which the place of each record begins."""
+        """The text with which the `where` of every record starts. Prediction files leave it out."""
 
-    def records(self, dialect: Dialect) -> Iterator[Record]: ...
+    def records(self, options: Dialect) -> Iterator[Record]:
+        """Yield the records in order."""
 
 
 @dataclass(frozen=True)
 class FileSource:
+    """A `DataSource` of local files, all of one kind, as `find_files` returns them."""
+
     name: str
     paths: list[Path]
 
     @property
     def kind(self) -> DataKind:
-        return kind_of(self.paths[0])
+        return get_data_kind(self.paths[0])
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size * (3 if path.suffix in (".gz", ".parquet") else 1) for path in self.paths)
+        total = 0
+        for path in self.paths:
+            ratio = _USUAL_COMPRESSION_RATIO if path.suffix in (".gz", ".parquet") else 1
+            total += path.stat().st_size * ratio
+        return total
 
     @cached_property
     def content(self) -> str:
-        has_names = len(self.paths) > 1 or self.kind is DataKind.IMAGES  # they are classes, or are in the predictions
-        names = [path.relative_to(self._root.parent) for path in self.paths] if has_names else []
-        return fingerprint([(file_sha256(path), suffix(path)) for path in self.paths], names)
+        names = []
+        if self._do_names_matter:
+            names = [path.relative_to(self._common_folder.parent) for path in self.paths]
+        return fingerprint([(file_sha256(path), get_format_suffix(path)) for path in self.paths], names)
 
     @property
     def prefix(self) -> str:
-        return f"{self.paths[0]}, " if len(self.paths) == 1 and self.kind is not DataKind.IMAGES else f"{self._root}/"
+        if self._do_names_matter:
+            return f"{self._common_folder}/"
+        return f"{self.paths[0]}, "
 
-    @cached_property
-    def _root(self) -> Path:
-        return Path(os.path.commonpath([path.parent for path in self.paths]))
-
-    def records(self, dialect: Dialect) -> Iterator[Record]:
+    def records(self, options: Dialect) -> Iterator[Record]:
         if self.kind is DataKind.IMAGES:
-            yield from self._pictures()
+            yield from self._list_images()
             return
         for path in self.paths:
-            if suffix(path) in DELIMITERS or self.kind is DataKind.TEXT:
-                records = read_delimited(path, DELIMITERS.get(suffix(path), "\t"), dialect)
-            else:
-                records = _read_parquet(path) if suffix(path) == ".parquet" else read_json(path)
-            yield from (record._replace(folder=path.parent) for record in records)
+            folder = path.parent
+            for record in _read_file(path, options):
+                yield Record(record.where, record.columns, folder)
 
-    def _pictures(self) -> Iterator[Record]:
-        """A class is a folder: the outermost in which the pictures differ."""
-        root = self._root
+    @property
+    def _do_names_matter(self) -> bool:
+        """Whether the files' names are part of the data: as the classes of images, or in the predictions."""
+        return len(self.paths) > 1 or self.kind is DataKind.IMAGES
+
+    @cached_property
+    def _common_folder(self) -> Path:
+        return Path(os.path.commonpath([path.parent for path in self.paths]))
+
+    def _list_images(self) -> Iterator[Record]:
+        """Yield a record for each image. Its class is the outermost folder in which the images' paths differ."""
+        root = self._common_folder
         has_one_class = all(path.parent == root for path in self.paths)
         for path in self.paths:
             if path.parent == root and not has_one_class:
@@ -102,24 +121,43 @@ class FileSource:
 
 
 def hub_id(location: str) -> tuple[str, str | None] | None:
-    """The name and the split of `owner/name` or `owner/name:split`. None for what is, or looks like, a path."""
+    """Return the name and the split of `owner/name` or `owner/name:split`; None for what is, or looks like, a path."""
     match = _HUB_ID.fullmatch(location)
-    if match is None or os.path.lexists(location.partition("/")[0]) or re.search(r"\.[A-Za-z]+$", match["name"]):
+    if match is None:
+        return None
+    owner = location.partition("/")[0]
+    if os.path.lexists(owner) or _FILE_SUFFIX.search(match["name"]):
         return None
     return match["name"], match["split"]
 
 
 def is_saved_dataset(location: str) -> bool:
+    """Return whether `location` is a folder that `save_to_disk` of `datasets` wrote."""
     return any(os.path.isfile(os.path.join(location, name)) for name in ("state.json", "dataset_dict.json"))
 
 
+def _read_file(path: Path, options: Dialect) -> Iterator[Record]:
+    """Return the records of one file. Plain text that is asked for records is read as a table, most likely a TSV."""
+    suffix = get_format_suffix(path)
+    if suffix in DELIMITER_BY_SUFFIX or get_data_kind(path) is DataKind.TEXT:
+        return read_csv(path, DELIMITER_BY_SUFFIX.get(suffix, "\t"), options)
+    if suffix == ".parquet":
+        return _read_parquet(path)
+    return read_json(path, options.encoding)
+
+
 def _read_parquet(path: Path) -> Iterator[Record]:
+    for number, row in enumerate(_read_parquet_rows(path), start=1):
+        yield make_record(f"{path}, row {number}", row)
+
+
+def _read_parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     try:
-        # Parquet is read from its end, and gzip can seek: backwards by starting again.
-        file = pq.ParquetFile(gzip.open(path) if path.suffix.lower() == ".gz" else path)  # noqa: SIM115
-        classes = ClassNames.of_schema(file.schema_arrow)
-        rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
-        for number, row in enumerate(rows, start=1):
-            yield record_of(f"{path}, row {number}", classes.named(row))
-    except (pa.ArrowException, OSError, EOFError, zlib.error) as error:
+        # Parquet is read from its end. A compressed stream can seek too: backwards by starting again.
+        with open_bytes(path) as file:
+            parquet = pq.ParquetFile(file)
+            class_names = ClassNames.from_schema(parquet.schema_arrow)
+            for batch in parquet.iter_batches(batch_size=_PARQUET_BATCH_ROWS):
+                yield from map(class_names.attach_to, batch.to_pylist())
+    except Exception as error:  # Arrow and each decompressor fail in ways of their own
         raise ConfigError(f"{path} is not a whole Parquet file: {first_line(error)}. Write or copy it again.") from None

@@ -1,11 +1,11 @@
-"""Running text as blocks of tokens, a piece at a time so that it may be larger than memory."""
+"""Running text as blocks of tokens. It is tokenized a piece at a time, so it may be larger than memory."""
 
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,52 +13,84 @@ from raypipe.data.parallel import parallel_map
 from raypipe.data.rows import Array
 from raypipe.io.text import open_text
 
-_PIECE = 1 << 16
-_PIECES_AT_ONCE = 16  # in a single process, the tokenizer spreads these over the cores
-_CONTEXT = 64
-# Where no token spans the border: before a space between two words, or else after a lone line break.
-_BORDERS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\w)"))
+_PIECE_CHARACTERS = 1 << 16
+_PIECES_PER_CALL = 16  # in a single process, the tokenizer spreads these over the cores
+_CONTEXT_CHARACTERS = 64
+# Where no token spans a cut: before a space between two words, or else after a lone line break.
+_TEXT_UP_TO_SAFE_CUT = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\w)"))
+
+
+class _TextPiece(NamedTuple):
+    """As much of a text as is tokenized at once."""
+
+    context: str
+    """The end of the piece before it."""
+    text: str
 
 
 def file_text(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Yield the text of a file in chunks. The encoding is detected unless it is given."""
     with open_text(path, encoding) as file:
-        yield from iter(partial(file.read, _PIECE), "")
+        while chunk := file.read(_PIECE_CHARACTERS):
+            yield chunk
 
 
-def token_blocks(texts: Iterable[Iterable[str]], tokenizer: Any, length: int, workers: int = 1) -> Iterator[Array]:
-    """The tokens of `texts`, each of which comes in parts, joined and cut into blocks. The last may be shorter."""
-    pieces = (piece for parts in texts for piece in _pieces(parts))
-    groups = iter(lambda: list(islice(pieces, _PIECES_AT_ONCE)), [])
-    rest = np.empty(0, np.int32)
-    for tokens in parallel_map(partial(_tokens, tokenizer), groups, workers):
-        rest = np.concatenate([rest, tokens])
-        whole = len(rest) - len(rest) % length
-        yield from rest[:whole].reshape(-1, length)
-        rest = rest[whole:]
-    if len(rest):
-        yield rest
+def token_blocks(texts: Iterable[Iterable[str]], tokenizer: Any, length: int, processes: int = 1) -> Iterator[Array]:
+    """Tokenize `texts`, each given in chunks, and yield their joined tokens in blocks of `length`.
 
-
-def _tokens(tokenizer: Any, pieces: list[tuple[str, str]]) -> Array:
-    """The tokens that the whole text would give.
-
-    Some tokenizers treat the start of a text specially. So each piece is tokenized behind the end of the one before
-    it, and the tokens of that context are dropped.
+    The last block may be shorter.
     """
-    texts = [text for context, piece in pieces for text in (context, context + piece)]
-    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
-    pairs = zip(encoded[::2], encoded[1::2], strict=True)
-    return np.concatenate([np.array(both[len(context) :], np.int32) for context, both in pairs])
+    leftover = np.empty(0, np.int32)
+    for new_tokens in parallel_map(partial(_tokenize_pieces, tokenizer), _batch_pieces(texts), processes):
+        tokens = np.concatenate([leftover, new_tokens])
+        end_of_full_blocks = len(tokens) - len(tokens) % length
+        yield from tokens[:end_of_full_blocks].reshape(-1, length)
+        leftover = tokens[end_of_full_blocks:]
+    if len(leftover):
+        yield leftover
 
 
-def _pieces(parts: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Each with the end of the one before it."""
-    context, text = "", ""
-    for part in parts:
-        text += part
-        while len(text) > _PIECE:
-            border = next((match.end() for each in _BORDERS if (match := each.match(text, 0, _PIECE))), _PIECE)
-            yield context, text[:border]
-            context, text = text[max(border - _CONTEXT, 0) : border], text[border:]
+def _batch_pieces(texts: Iterable[Iterable[str]]) -> Iterator[list[_TextPiece]]:
+    """Yield the pieces of all texts, in lists for one call of the tokenizer."""
+    pieces = chain.from_iterable(map(_cut_into_pieces, texts))
+    while batch := list(islice(pieces, _PIECES_PER_CALL)):
+        yield batch
+
+
+def _cut_into_pieces(chunks: Iterable[str]) -> Iterator[_TextPiece]:
+    """Yield the pieces of one text. A text that is all white space and fits in one piece gives none."""
+    context = ""
+    text = ""
+    for chunk in chunks:
+        text += chunk
+        while len(text) > _PIECE_CHARACTERS:
+            cut = _find_cut(text)
+            yield _TextPiece(context, text[:cut])
+            context = text[max(cut - _CONTEXT_CHARACTERS, 0) : cut]
+            text = text[cut:]
     if text.strip() or context:
-        yield context, text
+        yield _TextPiece(context, text)
+
+
+def _find_cut(text: str) -> int:
+    """Return where the first piece of a text ends: as late as possible, and between two tokens if it can be."""
+    for pattern in _TEXT_UP_TO_SAFE_CUT:
+        if match := pattern.match(text, 0, _PIECE_CHARACTERS):
+            return match.end()
+    return _PIECE_CHARACTERS
+
+
+def _tokenize_pieces(tokenizer: Any, pieces: list[_TextPiece]) -> Array:
+    """Return the tokens that these pieces would get as a part of the whole text.
+
+    Some tokenizers treat the start of a text specially. So each piece is tokenized behind its context, and the tokens
+    of the context are dropped.
+    """
+    texts = []
+    for piece in pieces:
+        texts += [piece.context, piece.context + piece.text]
+    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+    tokens = []
+    for context_ids, all_ids in zip(encoded[::2], encoded[1::2], strict=True):
+        tokens.append(np.array(all_ids[len(context_ids) :], np.int32))
+    return np.concatenate(tokens)

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe.config import Config
-from raypipe.data.batching import MicroBatcher, RowOrder, micro_batches
+from raypipe.data.batching import MicroBatcher, RowOrder, group_by_length
 
-lengths = st.lists(st.integers(1, 300), min_size=1, max_size=9).map(np.array)
+LENGTHS = st.lists(st.integers(1, 300), min_size=1, max_size=9).map(np.array)
 
 
 @given(st.integers(1, 60), st.integers(1, 12), st.booleans(), st.integers(0, 5))
@@ -27,19 +27,21 @@ def test_the_order_changes_with_the_seed_and_the_epoch():
     assert len(orders) == 4
 
 
-@given(lengths, st.integers(1, 10))
+@given(LENGTHS, st.integers(1, 10))
 def test_no_division_of_the_sorted_rows_has_a_smaller_largest_micro_batch(lengths, agg):
-    groups = micro_batches(np.arange(len(lengths)), lengths, agg)
+    groups = group_by_length(np.arange(len(lengths)), lengths, agg)
     assert sorted(np.concatenate(groups)) == list(range(len(lengths)))
     assert len(groups) == min(agg, len(lengths))
 
     widths = sorted(lengths, reverse=True)
-    divisions = ([0, *borders, len(widths)] for borders in combinations(range(1, len(widths)), len(groups) - 1))
-    best = min(max(widths[first] * (end - first) for first, end in pairwise(each)) for each in divisions)
-    assert max(lengths[group].max() * len(group) for group in groups) == best
+    largest_sizes = []
+    for borders in combinations(range(1, len(widths)), len(groups) - 1):
+        spans = pairwise([0, *borders, len(widths)])
+        largest_sizes.append(max(widths[start] * (end - start) for start, end in spans))
+    assert max(lengths[group].max() * len(group) for group in groups) == min(largest_sizes)
 
 
-@given(lengths, st.integers(1, 8))
+@given(LENGTHS, st.integers(1, 8))
 def test_evaluation_has_every_row_once(lengths, batch):
     batching = MicroBatcher(Config(model="-", task="-", eval_batch=batch), SimpleNamespace(lengths=lengths), 1)
     assert sorted(np.concatenate(batching.split_evaluation())) == list(range(len(lengths)))

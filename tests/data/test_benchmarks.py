@@ -17,6 +17,8 @@ from raypipe.trainer.validation import validate_config
 DATA = Path(os.environ.get("RAYPIPE_TEST_DATA") or Path(__file__).parents[3] / "shared/data")
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason=f"needs the public data sets in {DATA}")
 
+# The rows of the training and validation files. Whole files have the split sizes that GLUE and SuperGLUE publish.
+# MNLI's, QNLI's and BoolQ's training files and both of QQP's are excerpts, with the sizes to which they were cut.
 GLUE = {
     "SST-2": (67349, 872),
     "MRPC": (3668, 408),
@@ -36,16 +38,21 @@ SUPERGLUE = {
     "RTE": (2490, 277),
     "BoolQ": (64, 3270),
 }
+
+
+def list_suite_files(suite, counts_by_name, file_names):
+    files = []
+    for name, counts in counts_by_name.items():
+        preset = f"{suite}/{name.lower().replace('-', '')}"
+        for file_name, count in zip(file_names, counts, strict=False):
+            files.append((f"{suite}/{name}/{file_name}", preset, count))
+    return files
+
+
 FILES = [
-    *(
-        (f"{suite}/{name}/{file}", f"{suite}/{name.lower().replace('-', '')}", count)
-        for suite, table, files in (
-            ("glue", GLUE, ("train.tsv", "dev.tsv")),
-            ("superglue", SUPERGLUE, ("train.jsonl", "val.jsonl")),
-        )
-        for name, counts in table.items()
-        for file, count in zip(files, counts, strict=False)
-    ),
+    *list_suite_files("glue", GLUE, ("train.tsv", "dev.tsv")),
+    *list_suite_files("superglue", SUPERGLUE, ("train.jsonl", "val.jsonl")),
+    # 10,570 is the published size of SQuAD's development set. The other files are excerpts.
     ("squad/dev-v1.1.json", "squad", 10570),
     ("squad/train-v1.1.slice.json", "squad", 11877),
     ("squad/dev-v2.0.half.json", "squad_v2", 6078),
@@ -54,7 +61,7 @@ FILES = [
 ]
 
 
-def rows(file, preset, task=None, key="data.train"):
+def read_rows(file, preset, task=None, key="data.train"):
     config = validate_config(load_config({"model": "-", "task": task, "data.preset": preset}, needs=None))
     source = FileSource(file, find_files(key, str(DATA / file)))
     return [values for _, values in RowReader(config, TASKS[config.task].row_formats).rows(source, [])]
@@ -62,34 +69,39 @@ def rows(file, preset, task=None, key="data.train"):
 
 @pytest.mark.parametrize(("file", "preset", "count"), FILES)
 def test_each_file_has_its_published_count_of_labelled_rows(file, preset, count):
-    found = rows(file, preset, "seq2seq")
-    assert len(found) == len(rows(file, preset)) == count
-    assert all(each["target"] for each in found)
+    rows = read_rows(file, preset, "seq2seq")
+    assert len(rows) == len(read_rows(file, preset)) == count
+    assert all(row["target"] for row in rows)
 
 
 @pytest.mark.parametrize("name", ["SST-2", "MRPC", "RTE", "STS-B", "WNLI", "MNLI", "QNLI"])
 def test_glue_files_with_a_header_give_the_same_texts_with_no_preset(name):
-    file, task = f"glue/{name}/train.tsv", "regression" if name == "STS-B" else "classification"
-    plain, preset = rows(file, None, task), rows(file, f"glue/{name.lower().replace('-', '')}")
-    assert [(each["text"], each.get("text_pair")) for each in plain] == [
-        (each["text"], each.get("text_pair")) for each in preset
+    file = f"glue/{name}/train.tsv"
+    task = "regression" if name == "STS-B" else "classification"
+    plain = read_rows(file, None, task)
+    preset = read_rows(file, f"glue/{name.lower().replace('-', '')}")
+    assert [(row["text"], row.get("text_pair")) for row in plain] == [
+        (row["text"], row.get("text_pair")) for row in preset
     ]
 
 
 def test_the_other_files_have_their_published_counts():
-    assert len(rows("superglue/ReCoRD/train.jsonl", "superglue/record", "seq2seq")) == 64
-    assert len({each["group"] for each in rows("superglue/ReCoRD/train.jsonl", "superglue/record")}) == 64
-    assert len({each["group"] for each in rows("superglue/MultiRC/val.jsonl", "superglue/multirc")}) == 953
-    pictures = [rows("cifar10/cifar10-slice.tar.gz", "cifar10", key=key) for key in ("data.train", "data.eval")]
-    assert list(map(len, pictures)) == [3000, 500]
+    """MultiRC's questions and WikiText-2's validation and test lines are as published. The rest are excerpts."""
+    assert len(read_rows("superglue/ReCoRD/train.jsonl", "superglue/record", "seq2seq")) == 64
+    assert len({row["group"] for row in read_rows("superglue/ReCoRD/train.jsonl", "superglue/record")}) == 64
+    assert len({row["group"] for row in read_rows("superglue/MultiRC/val.jsonl", "superglue/multirc")}) == 953
+    images = [read_rows("cifar10/cifar10-slice.tar.gz", "cifar10", key=key) for key in ("data.train", "data.eval")]
+    assert list(map(len, images)) == [3000, 500]
     for name, count in (("valid", 3760), ("test", 4358), ("train.head", 2106)):
         assert "".join(file_text(DATA / f"wikitext-2/wiki.{name}.raw")).count("\n") == count
 
 
+# The BERT paper (Devlin et al. 2019, Table 2) gives 86.2 and 92.2 for the first. The further digits, and the second
+# pair, come from a separate implementation of SQuAD's metric.
 @pytest.mark.parametrize(
     ("answers", "questions", "scores"),
     [("v1.1-bert-ensemble", "dev-v1.1", (86.206, 92.196)), ("v2.0-bert-single", "dev-v2.0.normans", (74.519, 77.580))],
 )
 def test_published_answers_get_their_published_scores(answers, questions, scores):
-    found = raypipe.score(DATA / f"squad/predictions/{answers}.json", DATA / f"squad/{questions}.json")
-    assert (found["em"], found["f1"]) == pytest.approx(scores, abs=5e-4)
+    result = raypipe.score(DATA / f"squad/predictions/{answers}.json", DATA / f"squad/{questions}.json")
+    assert (result["em"], result["f1"]) == pytest.approx(scores, abs=5e-4)

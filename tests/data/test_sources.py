@@ -1,5 +1,6 @@
 """Wherever the rows come from, and however many workers prepare them, they are the same."""
 
+import gzip
 import shutil
 
 import datasets
@@ -8,6 +9,8 @@ import pytest
 
 from raypipe import ConfigError
 from raypipe.console.display import Display
+from raypipe.data.records import Dialect
+from raypipe.data.sources import FileSource
 from tests import samples, zoo
 from tests.harness import job_of, prepared_of
 
@@ -19,21 +22,45 @@ def settings(tiny, tmp_path):
     return samples.settings(tmp_path, tiny(TASK), TASK)
 
 
-def tables(settings):
+def prepare_tables(settings):
     job = job_of(settings)
     return job.train.table, job.evals["eval"].table.drop_columns("#note")
 
 
+def read_rows(path):
+    return [record.columns for record in FileSource(str(path), [path]).records(Dialect())]
+
+
+def test_parquet_gives_the_rows_that_were_saved(tmp_path):
+    rows = [{"text": "null"}, {"text": "007"}, {"text": "two\nlines \u2028 é"}]
+    pd.DataFrame(rows).to_parquet(tmp_path / "a.parquet")
+    (tmp_path / "a.parquet.gz").write_bytes(gzip.compress((tmp_path / "a.parquet").read_bytes()))
+    assert read_rows(tmp_path / "a.parquet") == rows
+    assert read_rows(tmp_path / "a.parquet.gz") == rows
+
+
+def test_a_broken_parquet_file_is_refused(tmp_path):
+    (tmp_path / "a.parquet").write_text("PAR1 and no more")
+    with pytest.raises(ConfigError, match="is not a whole Parquet file"):
+        read_rows(tmp_path / "a.parquet")
+
+
 def test_objects_and_saved_data_sets_give_the_rows_of_the_files(settings, tmp_path):
-    train, dev = samples.records(TASK, 31), samples.records(TASK, 13, 1)
+    train = samples.records(TASK, 31)
+    dev = samples.records(TASK, 13, 1)
     both = datasets.DatasetDict(train=datasets.Dataset.from_list(train), validation=datasets.Dataset.from_list(dev))
     both.save_to_disk(tmp_path / "saved")
     (tmp_path / "splits").mkdir()
     for source, name in (("a", "my_train"), ("b", "my_dev"), ("a", "test"), ("a", "README")):
         shutil.copy(tmp_path / f"{source}.csv", tmp_path / f"splits/{name}.csv")
-    sources = [(train, pd.DataFrame(dev)), (both["train"].with_format("numpy"), both)]
-    for first, second in [*sources, *((tmp_path / name,) * 2 for name in ("saved", "splits"))]:
-        assert tables(settings | {"data.train": first, "data.eval": second}) == tables(settings)
+    sources = [
+        (train, pd.DataFrame(dev)),
+        (both["train"].with_format("numpy"), both),
+        (tmp_path / "saved", tmp_path / "saved"),
+        (tmp_path / "splits", tmp_path / "splits"),
+    ]
+    for first, second in sources:
+        assert prepare_tables(settings | {"data.train": first, "data.eval": second}) == prepare_tables(settings)
 
 
 def test_a_hub_id_is_read_from_the_cache_of_datasets(settings, tmp_path, monkeypatch):
@@ -44,7 +71,9 @@ def test_a_hub_id_is_read_from_the_cache_of_datasets(settings, tmp_path, monkeyp
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     datasets.load_dataset(str(tmp_path / "reviews"))
     (tmp_path / "cache/reviews").rename(tmp_path / "cache/someone___reviews")
-    assert tables(settings | {"data.train": "someone/reviews", "data.eval": "someone/reviews"}) == tables(settings)
+    assert prepare_tables(
+        settings | {"data.train": "someone/reviews", "data.eval": "someone/reviews"}
+    ) == prepare_tables(settings)
     assert len(job_of(settings | {"data.train": "someone/reviews:train[:7]"}).train) == 7
     with pytest.raises(ConfigError, match="no file at someone/else, and it does not load from the Hugging Face hub"):
         job_of(settings | {"data.train": "someone/else"})
@@ -53,12 +82,13 @@ def test_a_hub_id_is_read_from_the_cache_of_datasets(settings, tmp_path, monkeyp
 def test_rows_that_are_dropped_or_truncated_are_reported_from_the_cache_too(settings, tmp_path):
     (tmp_path / "a.csv").write_text("Export\nSentence,Class\nshort,good\n,bad\nfar too long a text,bad\nunsure,\n")
 
-    class Said(list, Display):
+    class RecordingDisplay(list, Display):
         say = warn = status = list.append
 
     for is_cached in (False, True):
-        prepared_of(settings | {"data.eval": None, "data.max_length": 8}, said := Said())
-        text = "\n".join(said)
+        display = RecordingDisplay()
+        prepared_of(settings | {"data.eval": None, "data.max_length": 8}, display)
+        text = "\n".join(display)
         assert ("Preparing" not in text) == is_cached
         assert "2 rows" in text and "1 truncated" in text and "'Export' above it is skipped" in text
         assert "Dropped 2 rows with no input or no label, first" in text and "a.csv, line 4" in text

@@ -1,0 +1,28 @@
+"""Reading a file's content as a run would."""
+
+import pytest
+
+from raypipe.config import load_config
+from raypipe.data.reader import RowReader
+from raypipe.data.sources import FileSource
+from raypipe.tasks.registry import TASKS
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    """A function that saves text as a file and returns its rows, as tuples of the texts and the label.
+
+    Further keywords are `data` settings.
+    """
+    folder = tmp_path_factory.mktemp("tables")
+
+    def save_and_read(content, name="a.csv", task="classification", saved_as="utf-8", **data):
+        (folder / name).write_bytes(content.encode(saved_as))
+        config = load_config({"model": "-", "task": task, "data": data}, needs=None)
+        reader = RowReader(config, TASKS[task].row_formats)
+        rows = []
+        for _, values in reader.rows(FileSource(name, [folder / name]), []):
+            rows.append(tuple(values[role] for role in ("text", "text_pair", "label") if role in values))
+        return rows
+
+    return save_and_read
