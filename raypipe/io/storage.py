@@ -21,8 +21,6 @@ Location = Path | ObjectPath
 LocationName = str | os.PathLike[str] | ObjectPath
 """What a caller may pass to name a location."""
 
-Remote = ObjectPath  # SHIM
-
 
 def is_local(location: Location) -> TypeGuard[Path]:
     """Return whether `location` is on a file system, and not in an object store."""

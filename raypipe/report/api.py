@@ -1,20 +1,24 @@
-"""The entry point of reports."""
+"""`raypipe.write_report`, which is also the `raypipe report` command.
+
+The other modules of this package need pandas and matplotlib. They are imported on first use, to keep `import raypipe`
+quick.
+"""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from raypipe.errors import ConfigError
 from raypipe.io.job_paths import output_location
-from raypipe.io.storage import Location
+from raypipe.io.storage import Location, LocationName
 from raypipe.messages import did_you_mean
-from raypipe.results.loading import Folder, places_of
+from raypipe.results.loading import locate_folders
 
 Names = str | Sequence[str]
-"""A list, or one text with commas."""
+"""A list of names, or one string with commas between them."""
 
 
 def write_report(
-    folders: Folder | Iterable[Folder],
+    folders: LocationName | Iterable[LocationName],
     *,
     by: Names = ("alg", "batch", "agg"),
     metrics: Names = (),
@@ -24,54 +28,56 @@ def write_report(
     baseline: str | None = None,
     form: str = "text",
     plots: Names = ("png",),
-    out: Folder | None = None,
+    out: LocationName | None = None,
     quiet: bool = False,
 ) -> Location:
     """Write the tables and plots of runs or sweeps, print the summary, and return the path of index.html.
 
     The arguments are the options of `raypipe report`, with `form` for `--format`.
     """
-    from raypipe.report import summary
-    from raypipe.report.formats import FORMATS, as_text, printable
-    from raypipe.report.study import Study
-    from raypipe.report.time_to_target import Race
-    from raypipe.report.writing import write_files
+    from raypipe.report.formats import TABLE_FORMATS, escape_unprintable
+    from raypipe.report.summary import STATISTICS
+    from raypipe.report.time_to_target import TimeToTarget
+    from raypipe.report.trials import TrialSet
+    from raypipe.report.writing import Report
 
-    places, statistics = places_of([folders]), _chosen("--stats", stats, summary.STATISTICS)
-    (form, *_), pictures = _chosen("--format", [form], FORMATS), _chosen("--plots", plots, ("png", "pdf", "none"))
-    if not _listed(by):
+    input_folders = locate_folders([folders])
+    statistics = _parse_choices("--stats", stats, STATISTICS)
+    table_format = _parse_choices("--format", [form], TABLE_FORMATS)[0]
+    plot_formats = _parse_choices("--plots", plots, ("png", "pdf", "none"))
+    group_keys = _split_names(by)
+    if not group_keys:
         raise ConfigError("--by names nothing. Name a setting, as in --by alg,batch.")
-    study = Study.of(places, _listed(by), _listed(metrics), score)
-    race, folder = Race.of(study, target, baseline), places[0] / "report" if out is None else output_location(out)
-    if folder.is_file():
-        raise ConfigError(f"{folder} is a file. Name a folder with --out.")
-    unfinished = "No trial is done, so this reports those that are unfinished." * (
-        "done" not in {*study.trials["status"]}
-    )
-    notices = [
-        printable(each)
-        for each in (unfinished, study.left_out, summary.mixing(study), summary.unfairness(study), race.doubt())
-        if each
-    ]
-    tables = [summary.summary(study, statistics), race.table()]
-    appendix = [summary.settings(study, varied_only=False), summary.trial_list(study)]
-    title = ", ".join(each.name for each in places)
-    write_files(folder, title, race, notices, tables, appendix, [each for each in pictures if each != "none"])
+
+    trial_set = TrialSet.load(input_folders, group_keys, _split_names(metrics), score)
+    time_to_target = TimeToTarget.compute(trial_set, target, baseline)
+    out_folder = input_folders[0] / "report" if out is None else output_location(out)
+    if out_folder.is_file():
+        raise ConfigError(f"{out_folder} is a file. Name a folder with --out.")
+
+    title = ", ".join(folder.name for folder in input_folders)
+    report = Report(title, trial_set, time_to_target, statistics)
+    page = report.write(out_folder, plot_formats=[name for name in plot_formats if name != "none"])
     if not quiet:
-        shown = [each for each in (*tables, summary.settings(study, varied_only=True)) if each.rows]
-        blocks = [f"{each.title}. {each.note}".strip() + f"\n\n{as_text(each)}" for each in shown]
-        blocks += ["".join(f"{printable(line)}\n" for line in race.advice())]
-        print("\n".join(blocks) if form == "text" else FORMATS[form].write(tables[0]), end="", flush=True)
-        lines = [*(f"Warning: {each}" for each in notices), f"Report: {printable(str(folder / 'index.html'))}"]
-        print(*lines, sep="\n", file=sys.stderr)
-    return folder / "index.html"
+        print(report.format_for_terminal(table_format), end="", flush=True)
+        for warning in report.warnings:
+            print(f"Warning: {warning}", file=sys.stderr)
+        print(f"Report: {escape_unprintable(str(page))}", file=sys.stderr)
+    return page
 
 
-def _listed(names: Names) -> list[str]:
-    return [each.strip() for each in (names.split(",") if isinstance(names, str) else names) if each.strip()]
+def _split_names(names: Names) -> list[str]:
+    if isinstance(names, str):
+        names = names.split(",")
+    return [name.strip() for name in names if name.strip()]
 
 
-def _chosen(option: str, names: Names, known: Iterable[str]) -> list[str]:
-    for name in (each for each in _listed(names) or [""] if each not in known):
-        raise ConfigError(f"{option} can't be '{name}'.{did_you_mean(name, known)} Choose from: {', '.join(known)}.")
-    return list(dict.fromkeys(_listed(names)))
+def _parse_choices(option: str, names: Names, choices: Collection[str]) -> list[str]:
+    """Return the distinct names given for an option. There must be at least one, and all must be among `choices`."""
+    given = _split_names(names) or [""]
+    for name in given:
+        if name not in choices:
+            raise ConfigError(
+                f"{option} can't be '{name}'.{did_you_mean(name, choices)} Choose from: {', '.join(choices)}."
+            )
+    return list(dict.fromkeys(given))

@@ -1,4 +1,4 @@
-"""The tables of a report that describe its groups and its settings."""
+"""The tables that describe a report's groups, settings and trials, and the warnings about unequal settings."""
 
 from collections.abc import Sequence
 
@@ -6,78 +6,118 @@ import numpy as np
 import pandas as pd
 
 from raypipe.messages import first_few
-from raypipe.report.formats import Table
-from raypipe.report.study import PLANNED, UNSHARED, Study, described, shown
-from raypipe.results.trial_rows import setting_types
+from raypipe.report.formats import ReportTable
+from raypipe.report.trials import (
+    LAYOUT_KEYS,
+    PER_TRIAL_KEYS,
+    TrialSet,
+    format_first_group,
+    format_value,
+    select_varied_columns,
+)
+from raypipe.results.sweep_tables import get_setting_types
 
 STATISTICS = ("count", "mean", "std", "min", "25%", "50%", "median", "75%", "max")
-_NO_EFFECT = {"seed", "out", "retries", "freeze_timeout", "step_timeout", "trace", "data.workers", "checkpoint.keep"}
-_PLANNED = {*PLANNED, "recompute"}
-_LISTED_VALUES = 12
+_HARMLESS_KEYS = {
+    "seed",
+    "out",
+    "retries",
+    "freeze_timeout",
+    "step_timeout",
+    "trace",
+    "data.workers",
+    "checkpoint.keep",
+}
+"""The settings that may differ within a group without a warning."""
+_PLANNER_KEYS = {*LAYOUT_KEYS, "recompute"}
+_MAX_LISTED_VALUES = 12
 
 
-def summary(study: Study, statistics: Sequence[str]) -> Table:
-    """What `describe()` gives. That is slow with many groups, so each statistic is taken for all at once."""
-    groups = study.groups[study.metrics]
+def make_summary_table(trial_set: TrialSet, statistics: Sequence[str]) -> ReportTable:
+    """Return these statistics of each metric in each group, as pandas' `describe` would give them."""
+    # `describe` itself is slow with many groups, so each statistic is computed for all groups at once.
+    groups = trial_set.groups[trial_set.metrics]
+    values_by_statistic = {}
     with np.errstate(all="ignore"):
-        parts = {
-            each: groups.quantile(int(each[:-1]) / 100) if "%" in each else groups.agg(each) for each in statistics
-        }
-    columns = {(metric, each): parts[each][metric] for metric in study.metrics for each in statistics}
+        for statistic in statistics:
+            if statistic.endswith("%"):
+                values_by_statistic[statistic] = groups.quantile(int(statistic.removesuffix("%")) / 100)
+            else:
+                values_by_statistic[statistic] = groups.agg(statistic)
+
+    columns = {}
+    for metric in trial_set.metrics:
+        for statistic in statistics:
+            columns[metric, statistic] = values_by_statistic[statistic][metric]
     note = "Over the trials of each group: final scores (acc and its like in percent), and seconds of training."
-    return Table("summary", "Summary", note, pd.DataFrame(columns))
+    return ReportTable(name="summary", title="Summary", note=note, frame=pd.DataFrame(columns))
 
 
-def settings(study: Study, varied_only: bool) -> Table:
-    values = {key: _distinct(study.trials[key]) for key in setting_types() if key in study.trials and key != "out"}
-    rows = [
-        (key, len(each), first_few(each, _LISTED_VALUES))
-        for key, each in sorted(values.items(), key=lambda item: len(item[1]) == 1)
-        if len(each) > 1 or not (varied_only or each == ["null"])
-    ]
-    frame = pd.DataFrame(rows, columns=["setting", "distinct", "values"]).set_index("setting")
-    return Table("settings", "Settings that vary" if varied_only else "Settings", "", frame)
+def make_settings_table(trial_set: TrialSet, varied_only: bool) -> ReportTable:
+    """Return the distinct values of each setting, with those that vary first. One that no trial sets is left out."""
+    varied_rows = []
+    constant_rows = []
+    for key in get_setting_types():
+        if key == "out" or key not in trial_set.trials:
+            continue
+        values = [format_value(value) for value in trial_set.trials[key].drop_duplicates().sort_values()]
+        row = (key, len(values), first_few(values, _MAX_LISTED_VALUES))
+        if len(values) > 1:
+            varied_rows.append(row)
+        elif not varied_only and values != ["null"]:
+            constant_rows.append(row)
+    frame = pd.DataFrame(varied_rows + constant_rows, columns=["setting", "distinct", "values"]).set_index("setting")
+    title = "Settings that vary" if varied_only else "Settings"
+    return ReportTable(name="settings", title=title, note="", frame=frame)
 
 
-def trial_list(study: Study) -> Table:
-    keys = dict.fromkeys(["status", *study.by, "seed", *study.varied, "steps_done", *study.metrics, "error"])
-    frame = study.everything.set_index("trial")[[each for each in keys if each != "trial"]]
-    return Table("trials", "Trials", "", frame)
+def make_trials_table(trial_set: TrialSet) -> ReportTable:
+    """Return a row for every trial, compared or not, with its status, its varied settings and its metrics."""
+    settings = [*trial_set.group_keys, "seed", *trial_set.varied_settings]
+    columns = dict.fromkeys(["status", *settings, "steps_done", *trial_set.metrics, "error"])
+    columns.pop("trial", None)
+    frame = trial_set.all_trials.set_index("trial")[list(columns)]
+    return ReportTable(name="trials", title="Trials", note="", frame=frame)
 
 
-def mixing(study: Study) -> str | None:
-    """A warning, if a group's spread comes from more than the seed."""
-    if (mixed := _differences(study, study.by)).empty:
+def warn_if_groups_are_mixed(trial_set: TrialSet) -> str | None:
+    """Return a warning if the spread within a group comes from more than the seed."""
+    mixed = _find_differences(trial_set.trials, trial_set.group_keys)
+    if mixed.empty:
         return None
-    causes = [key for key in mixed if key not in _PLANNED] or list(mixed)  # the plan follows from the others
-    first = mixed.index[0]
+    # The plan follows from the other settings, so it is named only if nothing else differs.
+    causes = [key for key in mixed.columns if key not in _PLANNER_KEYS] or list(mixed.columns)
     return (
-        f"{len(mixed)} of {study.groups.ngroups} groups mix trials that differ in more than the seed, first "
-        f"{described(study.by, first if isinstance(first, tuple) else [first])}. They differ in {', '.join(causes)}. "
-        f"To keep them apart, use --by {','.join([*study.by, *causes])}."
+        f"{len(mixed)} of {trial_set.groups.ngroups} groups mix trials that differ in more than the seed, first "
+        f"{format_first_group(mixed)}. They differ in {', '.join(causes)}. "
+        f"To keep them apart, use --by {','.join([*trial_set.group_keys, *causes])}."
     )
 
 
-def unfairness(study: Study) -> str | None:
-    """A warning, if algorithms that are compared differ in more than the planner's choices."""
-    if study.trials["alg"].nunique() < 2:
+def warn_if_comparison_is_unfair(trial_set: TrialSet) -> str | None:
+    """Return a warning if the algorithms that are compared differ in more than the planner's choices."""
+    trials = trial_set.trials
+    if trials["alg"].nunique() < 2:
         return None
-    others = [key for key in study.by if key not in ("alg", *UNSHARED)]
-    known = {"alg", *_PLANNED, *_differences(study, study.by)}
-    if causes := [key for key in _differences(study, others) if key not in known]:
-        return f"The trials that are compared also differ in {', '.join(causes)}, so no comparison is of alg alone."
-    return None
+    other_keys = [key for key in trial_set.group_keys if key not in ("alg", *PER_TRIAL_KEYS)]
+    already_warned_of = _find_differences(trials, trial_set.group_keys).columns
+    expected = {"alg", *_PLANNER_KEYS, *already_warned_of}
+    causes = [key for key in _find_differences(trials, other_keys).columns if key not in expected]
+    if not causes:
+        return None
+    return f"The trials that are compared also differ in {', '.join(causes)}, so no comparison is of alg alone."
 
 
-def _differences(study: Study, by: list[str]) -> pd.DataFrame:
-    """The groups within which settings differ, by those settings."""
-    trials = study.trials
-    keys = [key for key in setting_types() if key in trials and key not in _NO_EFFECT and key not in by]
-    if not (varied := [key for key in keys if trials[key].nunique(dropna=False) > 1]):
+def _find_differences(trials: pd.DataFrame, group_keys: list[str]) -> pd.DataFrame:
+    """Return a table of booleans that says, by group and setting, whether the setting differs within the group.
+
+    Only the groups and the settings that have a difference are in it. With no `group_keys`, all trials are one group.
+    """
+    ignored = {*_HARMLESS_KEYS, *group_keys}
+    keys = [key for key in get_setting_types() if key in trials and key not in ignored]
+    varied_keys = select_varied_columns(trials, keys)
+    if not varied_keys:
         return pd.DataFrame()
-    differs = trials.groupby(by or (lambda _: 0), dropna=False)[varied].nunique(dropna=False) > 1
+    groups = trials.groupby(group_keys or (lambda _: 0), dropna=False)
+    differs = groups[varied_keys].nunique(dropna=False) > 1
     return differs.loc[differs.any(axis=1), differs.any()]
-
-
-def _distinct(column: pd.Series) -> list[str]:
-    return [shown(each) for each in column.drop_duplicates().sort_values()]

@@ -1,4 +1,4 @@
-"""A report's files: each table in each format, the plots, and one page that holds them all."""
+"""A whole report: its text for the terminal, and its files, which are the tables, the plots and one page with both."""
 
 import base64
 import io
@@ -6,68 +6,139 @@ import re
 import warnings
 from collections.abc import Sequence
 from importlib import resources
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
 import matplotlib
 
 from raypipe.io.atomic import atomic_write, write_text
 from raypipe.io.storage import Location
-from raypipe.report.canvas import STYLE, Plot
-from raypipe.report.comparisons import comparisons
-from raypipe.report.curves import curves
-from raypipe.report.formats import FORMATS, Table, printable
-from raypipe.report.study import Study
-from raypipe.report.time_to_target import Race
+from raypipe.messages import plural
+from raypipe.report import summary
+from raypipe.report.comparison_plots import draw_comparison_plots
+from raypipe.report.curve_plots import draw_curve_plots
+from raypipe.report.formats import TABLE_FORMATS, escape_unprintable, to_text
+from raypipe.report.plotting import STYLE, Plot
+from raypipe.report.time_to_target import TimeToTarget
+from raypipe.report.trials import TrialSet
 
-_PIXELS_PER_INCH = 110  # on the page
-_OWN_PLOT = re.compile(
-    r"((score|time)_(bars|by_\w+)|score_against_time|(loss|score|gap|grad_norm)_per_(step|epoch|stage)|stage_time)\.(png|pdf)"
+_PAGE_PIXELS_PER_INCH = 110
+_MAX_NAMES_IN_SUBTITLE = 3
+_PLOT_FILE_NAME = re.compile(
+    r"((score|time)_(bars|by_\w+)|score_against_time|(loss|score|gap|grad_norm)_per_(step|epoch|stage)|stage_time)"
+    r"\.(png|pdf)"
 )
+"""The names of the plots that a report may write. Any other file in the plots folder is the user's."""
 
 
-def write_files(
-    folder: Location,
-    title: str,
-    race: Race,
-    notices: list[str],
-    tables: list[Table],
-    appendix: list[Table],
-    picture_forms: Sequence[str],
-) -> None:
-    study, pictures = race.study, folder / "plots"
-    pictures.mkdir(parents=True, exist_ok=True)
-    for table in (*tables, *appendix):
-        for suffix, write in FORMATS.values():
-            write_text(folder / f"{table.name}.{suffix}", write(table))
-    for earlier in [each for each in pictures.iterdir() if picture_forms and _OWN_PLOT.fullmatch(each.name)]:
-        earlier.unlink()
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of glyphs that the font lacks, and of panels with nothing in them
-        plots = filter(None, [*curves(study, race.target), *comparisons(study)]) if picture_forms else ()
-        drawn = [_drawn(plot, pictures, picture_forms) for plot in plots]
-    template = jinja2.Template(resources.files(__package__).joinpath("page.html").read_text("utf-8"), autoescape=True)
-    texts = {"title": printable(title), "subtitle": _subtitle(study), "advice": race.advice(), "warnings": notices}
-    write_text(folder / "index.html", template.render(**texts, tables=tables, plots=drawn, appendix=appendix))
+class _EmbeddedPlot(NamedTuple):
+    """A plot as page.html shows it."""
+
+    title: str
+    caption: str
+    width_pixels: int
+    png_base64: str
 
 
-def _drawn(plot: Plot, folder: Location, forms: Sequence[str]) -> tuple[Any, ...]:
-    contents, layout = {}, plot.figure.get_layout_engine()
-    assert layout is not None
-    layout.execute(plot.figure)
-    plot.figure.set_layout_engine(None)  # or each saving would draw it twice, to lay it out again
-    for form in dict.fromkeys(["png", *forms]):
-        plot.figure.savefig(buffer := io.BytesIO(), format=form)
-        contents[form] = buffer.getvalue()
-    for form in forms:
-        with atomic_write(folder / f"{plot.name}.{form}") as scratch:
-            scratch.write_bytes(contents[form])
-    return plot, round(plot.figure.get_figwidth() * _PIXELS_PER_INCH), base64.b64encode(contents["png"]).decode()
+class Report:
+    """The tables, the advice and the warnings about a set of trials."""
+
+    def __init__(
+        self, title: str, trial_set: TrialSet, time_to_target: TimeToTarget, statistics: Sequence[str]
+    ) -> None:
+        self._title = title
+        self._trial_set = trial_set
+        self._target = time_to_target.target
+        self._advice = time_to_target.make_advice()
+        self._summary = summary.make_summary_table(trial_set, statistics)
+        self._speed = time_to_target.make_table()
+        possible_warnings = [
+            trial_set.warn_if_unfinished(),
+            trial_set.warn_if_trials_left_out(),
+            summary.warn_if_groups_are_mixed(trial_set),
+            summary.warn_if_comparison_is_unfair(trial_set),
+            time_to_target.warn_if_target_is_too_easy(),
+        ]
+        self.warnings = [escape_unprintable(warning) for warning in possible_warnings if warning]
+
+    def format_for_terminal(self, table_format: str) -> str:
+        """Return the main tables and the advice as text. In any other format, return the summary table alone."""
+        if table_format != "text":
+            return TABLE_FORMATS[table_format].render(self._summary)
+        blocks = []
+        varied_settings = summary.make_settings_table(self._trial_set, varied_only=True)
+        for table in (self._summary, self._speed, varied_settings):
+            if table.rows:
+                heading = f"{table.title}. {table.note}".strip()
+                blocks.append(f"{heading}\n\n{to_text(table)}")
+        blocks.append("".join(f"{escape_unprintable(line)}\n" for line in self._advice))
+        return "\n".join(blocks)
+
+    def write(self, folder: Location, plot_formats: Sequence[str]) -> Location:
+        """Write each table in every format, each plot in `plot_formats`, and index.html. Return that page's path."""
+        tables = [self._summary, self._speed]
+        appendix = [
+            summary.make_settings_table(self._trial_set, varied_only=False),
+            summary.make_trials_table(self._trial_set),
+        ]
+        plots_folder = folder / "plots"
+        plots_folder.mkdir(parents=True, exist_ok=True)
+        for table in tables + appendix:
+            for table_format in TABLE_FORMATS.values():
+                write_text(folder / f"{table.name}.{table_format.extension}", table_format.render(table))
+        plots = self._write_plots(plots_folder, plot_formats) if plot_formats else []
+
+        template_text = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+        html = jinja2.Template(template_text, autoescape=True).render(
+            title=escape_unprintable(self._title),
+            subtitle=self._make_subtitle(),
+            warnings=self.warnings,
+            advice=self._advice,
+            tables=tables,
+            plots=plots,
+            appendix=appendix,
+        )
+        page = folder / "index.html"
+        write_text(page, html)
+        return page
+
+    def _write_plots(self, folder: Location, plot_formats: Sequence[str]) -> list[_EmbeddedPlot]:
+        """Replace the plots of any earlier report in `folder`, and return the new ones for the page."""
+        for file_name in [path.name for path in folder.iterdir()]:
+            if _PLOT_FILE_NAME.fullmatch(file_name):
+                (folder / file_name).unlink()
+        with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # matplotlib warns of glyphs that the font lacks, and of empty panels.
+            plots = draw_curve_plots(self._trial_set, self._target) + draw_comparison_plots(self._trial_set)
+            return [_save_plot(plot, folder, plot_formats) for plot in plots]
+
+    def _make_subtitle(self) -> str:
+        trials = self._trial_set.trials
+        models = ", ".join(trials["model"].dropna().unique()[:_MAX_NAMES_IN_SUBTITLE])
+        tasks = ", ".join(trials["task"].dropna().unique()[:_MAX_NAMES_IN_SUBTITLE])
+        counts = f"{plural(len(trials), 'trial')} in {plural(self._trial_set.groups.ngroups, 'group')}"
+        return f"{counts}. Model: {models}. Task: {tasks}."
 
 
-def _subtitle(study: Study) -> str:
-    trials, groups = len(study.trials), study.groups.ngroups
-    models, tasks = (", ".join(study.trials[key].dropna().unique()[:3]) for key in ("model", "task"))
-    return (
-        f"{trials:,} trial{'s' * (trials > 1)} in {groups:,} group{'s' * (groups > 1)}. Model: {models}. Task: {tasks}."
+def _save_plot(plot: Plot, folder: Location, plot_formats: Sequence[str]) -> _EmbeddedPlot:
+    """Write a file for each format, and return the plot for the page, which always shows a PNG."""
+    figure = plot.figure
+    layout_engine = figure.get_layout_engine()
+    assert layout_engine is not None
+    layout_engine.execute(figure)
+    figure.set_layout_engine(None)  # Otherwise each save would draw the figure twice, to lay it out again.
+
+    contents = {}
+    for plot_format in dict.fromkeys(["png", *plot_formats]):
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format=plot_format)
+        contents[plot_format] = buffer.getvalue()
+    for plot_format in plot_formats:
+        with atomic_write(folder / f"{plot.name}.{plot_format}") as scratch:
+            scratch.write_bytes(contents[plot_format])
+    return _EmbeddedPlot(
+        title=plot.title,
+        caption=plot.caption,
+        width_pixels=round(figure.get_figwidth() * _PAGE_PIXELS_PER_INCH),
+        png_base64=base64.b64encode(contents["png"]).decode(),
     )

@@ -1,1 +1,4 @@
-"""What a run leaves behind: its folder, its tables, and the result that `raypipe.train` returns."""
+"""What runs and sweeps leave behind: their folders, tables, traces, predictions and TensorBoard events.
+
+Read `run_folder.py` first, for who may write to a folder, and then `tables.py`, for what a run records there.
+"""

@@ -1,15 +1,15 @@
-"""What each metric is called in a plot, and which way is better."""
+"""The metrics that raypipe knows: what each is called in a plot, which way is better, and which ranks trials."""
 
 from collections.abc import Iterable
 
-_LOWER = {
+_LOWER_IS_BETTER = {
     "eval_loss": "Evaluation loss",
     "loss": "Training loss",
     "ppl": "Perplexity",
     "mse": "Mean squared error",
     "total_time": "Training time (s)",
 }
-_HIGHER = {
+_HIGHER_IS_BETTER = {
     "acc": "Accuracy (%)",
     "f1": "F1 (%)",
     "rouge1": "ROUGE-1 (%)",
@@ -23,26 +23,34 @@ _HIGHER = {
     "bleu": "BLEU",
     "top5": "Top-5 accuracy (%)",
 }
-KNOWN = (*_HIGHER, *_LOWER)
-_HEADLINES = ("acc", "f1", "rouge1", "pearson", "ppl", "eval_loss", "loss")
+_AXIS_LABELS = _HIGHER_IS_BETTER | _LOWER_IS_BETTER
+KNOWN = tuple(_AXIS_LABELS)
+_PRIMARY_METRICS = ("acc", "f1", "rouge1", "pearson", "ppl", "eval_loss", "loss")
+"""The metrics that may rank trials by default, in order of preference."""
 
 
 def known_form(metric: str) -> str | None:
-    """`acc` for `acc`, and for `test_acc` too."""
-    return max((each for each in KNOWN if f"_{metric}".endswith(f"_{each}")), key=len, default=None)
+    """Return the known metric that `metric` ends with, such as `acc` for `acc` or `test_acc`, or else None."""
+    matches = [known for known in KNOWN if metric == known or metric.endswith(f"_{known}")]
+    return max(matches, key=len, default=None)
 
 
 def is_higher_better(metric: str) -> bool:
-    return known_form(metric) not in _LOWER
+    """Return whether a higher value is better. That is assumed of a metric that is not known."""
+    return known_form(metric) not in _LOWER_IS_BETTER
 
 
-def axis_label(metric: str) -> str:
-    return (_HIGHER | _LOWER).get(metric, metric)
+def get_axis_label(metric: str) -> str:
+    """Return the metric's name in a plot, with its unit."""
+    return _AXIS_LABELS.get(metric, metric)
 
 
 def headline(metrics: Iterable[str], preset: str | None = None) -> str:
-    """The score by which trials with these metrics are ranked."""
-    names = set(metrics)
-    if preset == "glue/cola" and "mcc" in names:
+    """Return the metric by which trials that have these `metrics` are ranked, unless the user names another."""
+    available = set(metrics)
+    if preset == "glue/cola" and "mcc" in available:
         return "mcc"
-    return next((each for each in _HEADLINES if each in names), "total_time")
+    for metric in _PRIMARY_METRICS:
+        if metric in available:
+            return metric
+    return "total_time"

@@ -1,4 +1,4 @@
-"""The prediction files of an evaluation."""
+"""Writing the predictions of an evaluation into the run folder."""
 
 import json
 from typing import Any
@@ -9,13 +9,19 @@ from raypipe.io.storage import Location
 PREDICTIONS_FORMAT = 1
 
 
-def write_predictions(run: Location, step: int, name: str, files: dict[str, Any]) -> None:
-    """`files` has the contents by the ending of their names. Other tools read them, so their version lies beside."""
-    folder = run / "predictions" / f"step-{step}"
-    for ending, content in files.items():
-        folder.mkdir(parents=True, exist_ok=True)
-        parts = content if ending == ".jsonl" else [content]
-        text = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in parts)
-        write_text(folder / f"{name}{ending}", text.encode(errors="replace").decode())  # a file's name may be any bytes
-    if files:
-        write_text(folder.parent / "FORMAT", f"{PREDICTIONS_FORMAT}\n")
+def write_predictions(run_folder: Location, step: int, set_name: str, contents: dict[str, Any]) -> None:
+    """Write one evaluation set's prediction files under predictions/step-N.
+
+    `contents` maps the suffix of each file's name to its content: a list of records for ".jsonl", or else one JSON
+    value. Other tools read these files, so the format version is in a file of its own.
+    """
+    if not contents:
+        return
+    folder = run_folder / "predictions" / f"step-{step}"
+    folder.mkdir(parents=True, exist_ok=True)
+    for suffix, content in contents.items():
+        records = content if suffix == ".jsonl" else [content]
+        text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        # A record may quote a file's name, and that need not be valid Unicode.
+        write_text(folder / f"{set_name}{suffix}", text.encode(errors="replace").decode())
+    write_text(folder.parent / "FORMAT", f"{PREDICTIONS_FORMAT}\n")

@@ -1,9 +1,9 @@
-"""The Parquet tables of a run."""
+"""A run's Parquet tables (steps, stages and evals), and the `Result` that is built from them."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,136 +12,184 @@ from raypipe.errors import ConfigError
 from raypipe.io.atomic import atomic_write
 from raypipe.io.storage import Location
 from raypipe.messages import first_line
-from raypipe.results.result import Result
+from raypipe.results.stage_reports import ACTIVITIES
+from raypipe.results.stage_reports import Span as Span  # SHIM
+from raypipe.results.stage_reports import StageReport as StageReport  # SHIM
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 TABLES_FORMAT = 1
 _FORMAT_KEY = b"raypipe.format"
-TableRow = dict[str, Any]
-ACTIVITIES = ("forward", "backward", "update")
 
-# Any other column is a float64 too: tasks add their metrics to the evaluations.
-_TYPES = dict.fromkeys(("step", "epoch", "stage", "replica", "tokens", "labels", "peak_memory"), pa.int64())
-_TYPES["set"] = pa.string()
+TableRow = dict[str, Any]
+"""A row of a table, by column name."""
+
+_EVAL_KEY_COLUMNS = ("step", "epoch", "total_time", "set")
 _COLUMNS = {
     "steps": ("step", "epoch", "loss", "lr", "grad_norm", "tokens", "labels", "seconds", "loss_scale"),
     "stages": ("step", "stage", "grad_norm", "gap", "idle", "peak_memory", "replica", "staleness", *ACTIVITIES),
-    "evals": ("step", "epoch", "total_time", "set", "eval_loss"),
+    "evals": (*_EVAL_KEY_COLUMNS, "eval_loss"),
 }
+"""The columns that each table always has. Tasks add their metrics after these."""
+_TABLE_NAMES = tuple(_COLUMNS)
+_COLUMN_TYPES = {
+    "step": pa.int64(),
+    "epoch": pa.int64(),
+    "stage": pa.int64(),
+    "replica": pa.int64(),
+    "tokens": pa.int64(),
+    "labels": pa.int64(),
+    "peak_memory": pa.int64(),
+    "set": pa.string(),
+}
+"""Every other column, such as a task's metric, is a float64."""
 
 
-class Span(NamedTuple):
-    """One instruction, for the trace."""
+@dataclass(frozen=True)
+class Result:
+    """What `raypipe.train` and `raypipe.evaluate` return."""
 
-    op: str
-    segment: int | None
-    micro: int | None
-    start: float
-    """Seconds since 1970."""
-    seconds: float
+    path: Location
+    """The run folder. The trained model is in `path / "model"`.
 
+    It is a `pathlib.Path`, unless `out` is a URI. Then it is a `upath.UPath`, which has the same methods.
+    """
+    metrics: dict[str, float]
+    """The last evaluation's `eval_loss` and task metrics, the last finite training `loss`, and `total_time`.
 
-class StageReport(NamedTuple):
-    """One worker's account of one step."""
-
-    step: int
-    worker: int
-    loss: float
-    """The sum over the step's labels; zero on a stage that computes no loss."""
-    norm: float
-    """Of the gradients that this stage counts."""
-    loss_scale: float
-    gap: float | None
-    staleness: float
-    elapsed: float
-    """Seconds from the start of the stretch to the end of this step."""
-    idle: float
-    shares: dict[str, float]
-    """The rest of the step, by activity."""
-    peak_memory: int
-    spans: list[Span]
-    correct: int
-    """The labels that this worker saw guessed, in a task that counts them."""
+    With several evaluation sets, those names hold the first set's metrics, and every set's are also there under a
+    prefix, such as `test_acc`.
+    """
+    steps: "pd.DataFrame" = field(repr=False)
+    """The content of steps.parquet: a row for each optimizer step."""
+    evals: "pd.DataFrame" = field(repr=False)
+    """The content of evals.parquet: a row for each evaluation and set."""
 
 
-def write_table(table: Any, path: Location) -> None:
+@dataclass
+class RunTables:
+    """A run's three tables, held in memory as lists of rows until `write` stores them."""
+
+    folder: Location
+    """The run folder."""
+    steps: list[TableRow] = field(default_factory=list)
+    """A row for each optimizer step."""
+    stages: list[TableRow] = field(default_factory=list)
+    """A row for each step and worker."""
+    evals: list[TableRow] = field(default_factory=list)
+    """A row for each evaluation and set, in the order of their steps."""
+
+    @staticmethod
+    def read(folder: Location, names: Iterable[str] = _TABLE_NAMES) -> "RunTables":
+        """Read the tables with these names from `folder`. The others, and any that has no file, are empty."""
+        rows_by_name = {}
+        for name in names:
+            path = folder / f"{name}.parquet"
+            if path.exists():
+                rows_by_name[name] = read_table(path).to_pylist()
+        return RunTables(folder, **rows_by_name)
+
+    def write(self, names: Iterable[str] = _TABLE_NAMES) -> None:
+        """Write the tables with these names to the run folder."""
+        for name in names:
+            write_table(self._to_arrow(name), self.folder / f"{name}.parquet")
+
+    def up_to(self, step: int) -> "RunTables":
+        """Return a copy without the rows of the steps after `step`."""
+
+        def drop_later(rows: list[TableRow]) -> list[TableRow]:
+            return [row for row in rows if row["step"] <= step]
+
+        return RunTables(
+            self.folder, steps=drop_later(self.steps), stages=drop_later(self.stages), evals=drop_later(self.evals)
+        )
+
+    def add_evaluation(self, row: TableRow) -> None:
+        """Add a row to `evals`, in place of an earlier one for the same step and set."""
+        for index, earlier in enumerate(self.evals):
+            if earlier["step"] == row["step"] and earlier["set"] == row["set"]:
+                self.evals[index] = row
+                break
+        else:
+            self.evals.append(row)
+        self.evals.sort(key=lambda evaluation: evaluation["step"])
+
+    @property
+    def total_time(self) -> float:
+        """The seconds spent in training steps so far."""
+        return math.fsum(row["seconds"] for row in self.steps)
+
+    @property
+    def position(self) -> dict[str, int]:
+        """The `step` and the `epoch` that the run has reached."""
+        epoch = self.steps[-1]["epoch"] if self.steps else 0
+        return {"step": len(self.steps), "epoch": epoch}
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The run's latest metrics, as `Result.metrics` describes them."""
+        metrics = self._collect_last_evaluation()
+        metrics["total_time"] = self.total_time
+        for row in reversed(self.steps):
+            if row["labels"] and math.isfinite(row["loss"]):
+                metrics["loss"] = row["loss"]
+                break
+        return metrics
+
+    def result(self) -> Result:
+        """Return the `Result` of the run as far as these tables go."""
+        return Result(
+            path=self.folder,
+            metrics=self.metrics,
+            steps=self._to_arrow("steps").to_pandas(),
+            evals=self._to_arrow("evals").to_pandas(),
+        )
+
+    def _collect_last_evaluation(self) -> dict[str, float]:
+        """Return the metrics of the last step that was evaluated, on all of its sets."""
+        if not self.evals:
+            return {}
+        last_step = self.evals[-1]["step"]
+        rows = [row for row in self.evals if row["step"] == last_step]
+        metrics = metrics_of(rows[0])
+        if len(rows) > 1:
+            for row in rows:
+                for name, value in metrics_of(row).items():
+                    metrics[f"{row['set']}_{name}"] = value
+        return metrics
+
+    def _to_arrow(self, name: str) -> pa.Table:
+        rows = getattr(self, name)
+        # Evaluation sets may differ in their metrics. In the other tables, the last row has every column.
+        rows_with_all_columns = rows if name == "evals" else rows[-1:]
+        columns = dict.fromkeys(_COLUMNS[name])
+        for row in rows_with_all_columns:
+            columns.update(dict.fromkeys(row))
+        schema = pa.schema([(column, _COLUMN_TYPES.get(column, pa.float64())) for column in columns])
+        return pa.Table.from_pylist(rows, schema)
+
+
+def metrics_of(evaluation: TableRow) -> dict[str, float]:
+    """Return the metrics in a row of the `evals` table, without those that are null."""
+    return {name: value for name, value in evaluation.items() if name not in _EVAL_KEY_COLUMNS and value is not None}
+
+
+def write_table(table: pa.Table, path: Location) -> None:
+    """Write a Parquet file atomically, with the format version in its metadata."""
     with atomic_write(path) as scratch:
         pq.write_table(table.replace_schema_metadata({_FORMAT_KEY: str(TABLES_FORMAT)}), scratch)
 
 
-def read_table(path: Location) -> Any:
+def read_table(path: Location) -> pa.Table:
+    """Read a Parquet file. Raise a `ConfigError` if it is damaged, or if its format is newer than ours."""
     content = path.read_bytes()
     try:
         table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise ConfigError(f"{path} is damaged: {first_line(error)}. Restore it, or move it away.") from None
-    version = (table.schema.metadata or {}).get(_FORMAT_KEY, b"0")
+    metadata = table.schema.metadata or {}
+    version = metadata.get(_FORMAT_KEY, b"0")
     if not version.isdigit() or int(version) > TABLES_FORMAT:
         raise ConfigError(f"{path} was written by a newer raypipe. Upgrade raypipe to read it.")
     return table
-
-
-def metrics_of(evaluation: TableRow) -> dict[str, float]:
-    position = ("step", "epoch", "total_time", "set")
-    return {key: value for key, value in evaluation.items() if key not in position and value is not None}
-
-
-@dataclass
-class RunTables:
-    folder: Location
-    steps: list[TableRow] = field(default_factory=list)
-    stages: list[TableRow] = field(default_factory=list)
-    evals: list[TableRow] = field(default_factory=list)
-
-    @staticmethod
-    def read(folder: Location, names: Iterable[str] = _COLUMNS) -> "RunTables":
-        paths = {name: folder / f"{name}.parquet" for name in names}
-        return RunTables(
-            folder, **{name: read_table(path).to_pylist() for name, path in paths.items() if path.exists()}
-        )
-
-    def up_to(self, step: int) -> "RunTables":
-        """With the rows of that step and of earlier ones."""
-        return RunTables(
-            self.folder, *([row for row in getattr(self, name) if row["step"] <= step] for name in _COLUMNS)
-        )
-
-    @property
-    def total_time(self) -> float:
-        return math.fsum(row["seconds"] for row in self.steps)
-
-    @property
-    def position(self) -> dict[str, int]:
-        """How far the run has come."""
-        return {"step": len(self.steps), "epoch": self.steps[-1]["epoch"] if self.steps else 0}
-
-    def add_evaluation(self, row: TableRow) -> None:
-        """In the place of any of the same step and set."""
-        keys = [(each["step"], each["set"]) for each in self.evals]
-        at = keys.index(key) if (key := (row["step"], row["set"])) in keys else len(keys)
-        self.evals[at : at + 1] = [row]
-        self.evals.sort(key=lambda each: each["step"])
-
-    def write(self, names: Iterable[str] = _COLUMNS) -> None:
-        for name in names:
-            write_table(self._table(name), self.folder / f"{name}.parquet")
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        """As `Result.metrics` describes them."""
-        last = [row for row in self.evals if row["step"] == self.evals[-1]["step"]]
-        metrics = {key: value for row in last[:1] for key, value in metrics_of(row).items()}
-        if len(last) > 1:
-            metrics |= {f"{row['set']}_{key}": value for row in last for key, value in metrics_of(row).items()}
-        losses = [row["loss"] for row in self.steps if row["labels"] and math.isfinite(row["loss"])]
-        return metrics | {"total_time": self.total_time} | ({"loss": losses[-1]} if losses else {})
-
-    def result(self) -> Result:
-        return Result(self.folder, self.metrics, self._table("steps").to_pandas(), self._table("evals").to_pandas())
-
-    def _table(self, name: str) -> Any:
-        rows = getattr(self, name)
-        columns = dict.fromkeys(
-            [*_COLUMNS[name], *(key for row in (rows if name == "evals" else rows[-1:]) for key in row)]
-        )
-        fields = [(column, _TYPES.get(column, pa.float64())) for column in columns]
-        return pa.Table.from_pylist(rows, pa.schema(fields))

@@ -21,37 +21,40 @@ ADAMW = {"name": "adamw", "lr": 0.01, "eps": 1e-4}
 DTYPES = st.sampled_from(
     [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool]
 )
+SHAPES = st.lists(st.integers(0, 4), max_size=3)
+TENSOR_SPECS = st.dictionaries(st.text("ab.:é", min_size=1), st.tuples(SHAPES, DTYPES), max_size=4)
 
 
-@given(
-    st.dictionaries(
-        st.text("ab.:é", min_size=1), st.tuples(st.lists(st.integers(0, 4), max_size=3), DTYPES), max_size=4
-    )
-)
-def test_the_safetensors_library_reads_what_is_written_here_and_the_reverse(tmp_path_factory, forms):
-    tensors = {
-        name: (9 * torch.rand(shape)).to(dtype).permute([*range(len(shape))][::-1])
-        for name, (shape, dtype) in forms.items()
-    }
+@given(TENSOR_SPECS)
+def test_the_safetensors_library_reads_what_is_written_here_and_the_reverse(tmp_path_factory, specs):
+    tensors = {}
+    for name, (shape, dtype) in specs.items():
+        reversed_dims = list(reversed(range(len(shape))))
+        tensors[name] = (9 * torch.rand(shape)).to(dtype).permute(reversed_dims)  # Most are not contiguous.
     torch.testing.assert_close(safetensors.torch.load(b"".join(serialize_tensors(tensors))), tensors, rtol=0, atol=0)
+
     path = tmp_path_factory.getbasetemp() / "theirs.safetensors"
-    safetensors.torch.save_file({name: each.contiguous() for name, each in tensors.items()}, path)
-    with path.open("rb") as opened:
-        file = TensorFile(opened)
-        torch.testing.assert_close({name: file.read(name) for name in file.names}, tensors, rtol=0, atol=0)
+    safetensors.torch.save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+    with path.open("rb") as file:
+        reader = TensorFile(file)
+        torch.testing.assert_close({name: reader.read(name) for name in reader.names}, tensors, rtol=0, atol=0)
 
 
 def test_with_room_for_a_copy_the_tensors_are_free_before_the_disk_has_taken_a_byte(tmp_path):
-    os.mkfifo(slow := tmp_path / "slow")
-    writer, weight = Writer(), torch.ones(1 << 18)
+    slow = tmp_path / "slow"
+    os.mkfifo(slow)
+    writer = Writer()
+    weight = torch.ones(1 << 18)
     writer.start({"weight": weight}, slow, room=weight.nbytes)
     weight.zero_()
     assert writer.written() is None
     assert safetensors.torch.load(slow.read_bytes())["weight"].all()
 
 
-def test_without_room_the_file_is_whole_when_training_goes_on(tmp_path):
-    writer, weight, threads = Writer(), torch.ones(1 << 18), threading.active_count()
+def test_without_room_the_file_is_complete_when_training_goes_on(tmp_path):
+    writer = Writer()
+    weight = torch.ones(1 << 18)
+    threads = threading.active_count()
     writer.start({"weight": weight}, tmp_path / "file", room=weight.nbytes - 1)
     content = (tmp_path / "file").read_bytes()
     assert writer.written() == [("file", len(content), hashlib.sha256(content).hexdigest())]
@@ -84,13 +87,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(settings_for, rows, ca
     settings = settings_for(
         "gpt2-dropout", rows, optimizer=ADAMW, checkpoint={"every": 2}, cuts=["transformer.h.2"], alg="1f1b"
     )
-    whole = run(settings)
-    expected = {key: tensor.clone() for key, tensor in weights(whole.path / "model").items()}
-    DAMAGES[damage](whole.path / "checkpoints/step-5")
+    unbroken = run(settings)
+    expected = {key: tensor.clone() for key, tensor in weights(unbroken.path / "model").items()}
+    DAMAGES[damage](unbroken.path / "checkpoints/step-5")
     resumed = run(settings)
     assert "step-5 is damaged" in capsys.readouterr().err
     assert_same_weights(resumed.path / "model", expected, tolerance=0)
-    assert list(resumed.steps["seconds"] == whole.steps["seconds"]) == [True] * 4 + [False]
+    # Only step 5, the one after the last good checkpoint, was run again.
+    assert list(resumed.steps["seconds"] == unbroken.steps["seconds"]) == [True] * 4 + [False]
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused_and_left_alone(settings_for, rows):
@@ -108,7 +112,8 @@ def test_a_pickle_in_a_checkpoint_is_never_run_even_with_the_right_checksum(sett
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    settings, content = settings_for("gpt2", rows, steps=1, stages=1), pickle.dumps(Marker())
+    settings = settings_for("gpt2", rows, steps=1, stages=1)
+    content = pickle.dumps(Marker())
     folder = run(settings).path / "checkpoints/step-1"
     (folder / "stage-0.safetensors").write_bytes(content)
     files = {"stage-0.safetensors": {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}}
@@ -118,8 +123,8 @@ def test_a_pickle_in_a_checkpoint_is_never_run_even_with_the_right_checksum(sett
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("step", [4, 5])  # in the background, and at the end while training waits
-def test_a_full_disk_ends_the_run_and_leaves_the_checkpoint_before(settings_for, rows, step):
+@pytest.mark.parametrize(("step", "step_before"), [(4, 2), (5, 4)], ids=["in the background", "at the end"])
+def test_a_full_disk_ends_the_run_and_leaves_the_checkpoint_before(settings_for, rows, step, step_before):
     def fill_the_disk(pipeline):
         start = pipeline.stages[1].writer.start
 
@@ -134,7 +139,7 @@ def test_a_full_disk_ends_the_run_and_leaves_the_checkpoint_before(settings_for,
     settings = settings_for("gpt2", rows, **common)
     with pytest.raises(raypipe.RunError, match=rf"Step {step} could not be saved: .*No space left"):
         run(settings, observed(fill_the_disk))
-    assert os.listdir(f"{settings['out']}/checkpoints") == [f"step-{(step - 1) // 2 * 2}"]
-    assert_same_weights(
-        run(settings).path / "model", weights(run(settings_for("gpt2", rows, **common)).path / "model"), 0
-    )
+    assert os.listdir(f"{settings['out']}/checkpoints") == [f"step-{step_before}"]
+    resumed = run(settings)
+    unbroken = run(settings_for("gpt2", rows, **common))
+    assert_same_weights(resumed.path / "model", weights(unbroken.path / "model"), tolerance=0)

@@ -1,12 +1,17 @@
 """A run whose `out`, model and data are on a real S3 server."""
 
 import json
+import os
+import pickle
+from pathlib import Path
 
 import pytest
 
 import raypipe
 from raypipe.errors import RunError
 from raypipe.io import locks
+from raypipe.io.atomic import write_text
+from raypipe.io.cache import local_copy
 from raypipe.io.storage import copy_file, copy_tree, list_files, locate
 from raypipe.results.run_folder import RunFolder
 from tests.cluster.nodes import s3_server
@@ -30,7 +35,8 @@ def test_a_run_in_a_bucket_resumes_and_is_read_as_one_in_a_folder(bucket, settin
         "alg": "1f1b",
         "cuts": ["transformer.h.2"],
     }
-    local = run(settings := settings_for("gpt2-dropout", rows, rows, **common))
+    settings = settings_for("gpt2-dropout", rows, rows, **common)
+    local = run(settings)
     copy_tree(locate(settings["model"]), bucket / "inputs/model")
     copy_file(locate(settings["data"]["train"]), bucket / "inputs/train.jsonl")
     settings |= {"out": "s3://runs/one", "model": "s3://runs/inputs/model"}
@@ -41,24 +47,41 @@ def test_a_run_in_a_bucket_resumes_and_is_read_as_one_in_a_folder(bucket, settin
     altered.write_bytes(altered.read_bytes()[:-4] + b"oops")
     copy_file(altered, out / "checkpoints/step-4/stage-0.safetensors")
     result = run(settings)
-    assert (
-        "s3://runs/one/checkpoints/step-4 is damaged (stage-0.safetensors fails its checksum)"
-        in capsys.readouterr().err
-    )
+    warnings = capsys.readouterr().err
+    assert "s3://runs/one/checkpoints/step-4 is damaged (stage-0.safetensors fails its checksum)" in warnings
 
-    def lasting(folder):
-        return [each for each in list_files(folder) if not each.startswith("tensorboard")]
+    def list_without_events(folder):
+        return [name for name in list_files(folder) if not name.startswith("tensorboard")]
 
-    assert lasting(out) == lasting(local.path)
+    assert list_without_events(out) == list_without_events(local.path)
+    assert any(name.startswith("tensorboard/events") for name in list_files(out))
     copy_tree(out / "model", tmp_path / "model")
     expected = weights(local.path / "model")
     assert_same_weights(tmp_path / "model", expected, tolerance=0)
     assert_same_weights(raypipe.export(out, tmp_path / "exported", quiet=True), expected, tolerance=0)
     assert evaluate_run("s3://runs/one").metrics["ppl"] == pytest.approx(local.metrics["ppl"], rel=1e-5)
     assert list(raypipe.load_results("s3://runs/one")["loss"]) == [result.metrics["loss"]] == [local.metrics["loss"]]
+    assert list(raypipe.load_results(out)["folder"]) == ["s3://runs/one"]
     assert b"<table>" in raypipe.write_report("s3://runs/one", plots="none", quiet=True).read_bytes()
     with pytest.raises(raypipe.ConfigError, match="holds another run"):
         raypipe.train(settings | {"seed": 1})
+
+
+def test_a_uri_with_options_survives_printing_and_pickling(bucket):
+    query = f"scheme=http&region=us-east-1&endpoint_override={os.environ['AWS_ENDPOINT_URL'].removeprefix('http://')}"
+    path = locate(f"s3://runs/options/?{query}") / "note.txt"
+    write_text(path, "hello")
+    assert str(path) == f"s3://runs/options/note.txt?{query}"
+    for copy in (locate(str(path)), pickle.loads(pickle.dumps(path))):
+        assert copy == path
+        assert copy.read_text() == "hello"
+
+
+def test_a_download_is_repeated_when_the_object_has_changed(bucket):
+    for text in ("first", "the second"):
+        write_text(bucket / "changing/rows.txt", text)
+        assert Path(local_copy("s3://runs/changing/rows.txt")).read_text() == text
+        assert Path(local_copy("s3://runs/changing"), "rows.txt").read_text() == text
 
 
 def test_a_live_lease_refuses_and_a_dead_one_does_not(bucket, monkeypatch):
@@ -67,7 +90,7 @@ def test_a_live_lease_refuses_and_a_dead_one_does_not(bucket, monkeypatch):
         first.claim({})
         with pytest.raises(raypipe.ConfigError, match="still going"), RunFolder(bucket / "leased"):
             pass
-        first.lock._released.set()  # it stops renewing, as a killed or suspended process would
+        first.lock._released.set()  # It stops renewing, as a killed or suspended process would.
         first.lock._heartbeat.join()
         with RunFolder(bucket / "leased") as second:
             second.claim({})

@@ -6,15 +6,15 @@ from raypipe import ConfigError
 from raypipe.io.job_paths import output_location
 
 
-def test_results_are_moved_out_of_the_copy_or_refused(tmp_path, monkeypatch, capsys):
-    (copy := tmp_path / "session/runtime_resources/working_dir_files/_ray_pkg_1").mkdir(parents=True)
-    monkeypatch.chdir(copy)
+def test_results_are_moved_out_of_the_temporary_folder_or_refused(tmp_path, monkeypatch, capsys):
+    job_folder = tmp_path / "session/runtime_resources/working_dir_files/_ray_pkg_1"
+    job_folder.mkdir(parents=True)
+    monkeypatch.chdir(job_folder)
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert output_location(tmp_path / "kept") == tmp_path / "kept" and not capsys.readouterr().err
-    assert (
-        output_location("runs/a") == tmp_path / "raypipe-results/runs/a"
-        and "takes its place" in capsys.readouterr().err
-    )
+    assert output_location(tmp_path / "kept") == tmp_path / "kept"
+    assert not capsys.readouterr().err
+    assert output_location("runs/a") == tmp_path / "raypipe-results/runs/a"
+    assert "takes its place" in capsys.readouterr().err
     for name in ("../a", "../../a"):
         with pytest.raises(ConfigError, match="Name an absolute folder or a URI"):
             output_location(name)
