@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import pickle
+import shutil
 import threading
 
 import pytest
@@ -90,6 +91,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(settings_for, rows, ca
     unbroken = run(settings)
     expected = {key: tensor.clone() for key, tensor in weights(unbroken.path / "model").items()}
     DAMAGES[damage](unbroken.path / "checkpoints/step-5")
+    shutil.rmtree(unbroken.path / "model")  # With its model, the run would count as finished.
     resumed = run(settings)
     assert "step-5 is damaged" in capsys.readouterr().err
     assert_same_weights(resumed.path / "model", expected, tolerance=0)

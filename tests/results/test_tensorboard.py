@@ -23,6 +23,7 @@ def test_tensorboard_has_each_step_once_after_a_resume_and_the_scores_of_checkpo
     out = run(settings).path
     for step in (4, 5):
         shutil.rmtree(out / f"checkpoints/step-{step}")
+    shutil.rmtree(out / "model")  # With its model, the run would count as finished.
     result = run(settings)
     board = out / "tensorboard"
     assert len(list(board.iterdir())) == 2
