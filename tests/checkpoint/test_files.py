@@ -14,9 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raypipe
-from raypipe.checkpoint.writer import Writer
+from raypipe.checkpoint import shards
+from raypipe.checkpoint.writer import start_writing
 from raypipe.io.tensor_files import TensorFile, serialize_tensors
-from tests.harness import assert_same_weights, observed, run, snapshot, weights
+from tests.harness import assert_same_weights, run, snapshot, weights
 
 ADAMW = {"name": "adamw", "lr": 0.01, "eps": 1e-4}
 DTYPES = st.sampled_from(
@@ -44,21 +45,20 @@ def test_the_safetensors_library_reads_what_is_written_here_and_the_reverse(tmp_
 def test_with_room_for_a_copy_the_tensors_are_free_before_the_disk_has_taken_a_byte(tmp_path):
     slow = tmp_path / "slow"
     os.mkfifo(slow)
-    writer = Writer()
     weight = torch.ones(1 << 18)
-    writer.start({"weight": weight}, slow, room=weight.nbytes)
+    writing = start_writing({"weight": weight}, slow, max_copy_bytes=weight.nbytes)
     weight.zero_()
-    assert writer.written() is None
+    assert not writing.done()
     assert safetensors.torch.load(slow.read_bytes())["weight"].all()
 
 
 def test_without_room_the_file_is_complete_when_training_goes_on(tmp_path):
-    writer = Writer()
     weight = torch.ones(1 << 18)
     threads = threading.active_count()
-    writer.start({"weight": weight}, tmp_path / "file", room=weight.nbytes - 1)
+    writing = start_writing({"weight": weight}, tmp_path / "file", max_copy_bytes=weight.nbytes - 1)
     content = (tmp_path / "file").read_bytes()
-    assert writer.written() == [("file", len(content), hashlib.sha256(content).hexdigest())]
+    assert writing.done()
+    assert writing.result() == ("file", len(content), hashlib.sha256(content).hexdigest())
     assert threading.active_count() <= threads
 
 
@@ -126,21 +126,18 @@ def test_a_pickle_in_a_checkpoint_is_never_run_even_with_the_right_checksum(sett
 
 
 @pytest.mark.parametrize(("step", "step_before"), [(4, 2), (5, 4)], ids=["in the background", "at the end"])
-def test_a_full_disk_ends_the_run_and_leaves_the_checkpoint_before(settings_for, rows, step, step_before):
-    def fill_the_disk(pipeline):
-        start = pipeline.stages[1].writer.start
-
-        def on_a_full_disk(tensors, path, room):
-            if path.parent.name == f"step-{step}":
-                path.symlink_to("/dev/full")
-            start(tensors, path, room)
-
-        pipeline.stages[1].writer.start = on_a_full_disk
+def test_a_full_disk_ends_the_run_and_leaves_the_checkpoint_before(settings_for, rows, monkeypatch, step, step_before):
+    def write_to_a_full_disk(tensors, path, max_copy_bytes):
+        if path.match(f"step-{step}/stage-1.safetensors"):
+            path.symlink_to("/dev/full")
+        return start_writing(tensors, path, max_copy_bytes)
 
     common = {"optimizer": ADAMW, "checkpoint": {"every": 2, "keep": 1}, "cuts": ["transformer.h.2"], "alg": "1f1b"}
     settings = settings_for("gpt2", rows, **common)
-    with pytest.raises(raypipe.RunError, match=rf"Step {step} could not be saved: .*No space left"):
-        run(settings, observed(fill_the_disk))
+    with monkeypatch.context() as patch:
+        patch.setattr(shards, "start_writing", write_to_a_full_disk)
+        with pytest.raises(raypipe.RunError, match=rf"Step {step} could not be saved: .*No space left"):
+            run(settings)
     assert os.listdir(f"{settings['out']}/checkpoints") == [f"step-{step_before}"]
     resumed = run(settings)
     unbroken = run(settings_for("gpt2", rows, **common))
