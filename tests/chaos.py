@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
-from itertools import count, cycle, product
+from itertools import cycle, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,53 +27,69 @@ from tests.cluster.nodes import Nodes
 from tests.commands import kill_tree, write_config
 from tests.harness import assert_same_weights, run, stage_processes, weights
 
-KINDS = ("stage killed", "stage frozen", "node removed", "driver killed")
-MOMENTS = ("step", "evaluation", "save")
+FAULTS = ("stage killed", "stage frozen", "node removed", "driver killed")
+PHASES = ("step", "evaluation", "save")
 ALGS = ("sync", "stale", "gpipe", "aggmsnag_ws_ga")
-SAVE_EVERY, EVALUATE_EVERY = 4, 6
-_PATIENCE = 200
+SAVE_EVERY = 4
+EVALUATE_EVERY = 6
+_STEPS_PER_FAULT = 12
+_TIMEOUT_SECONDS = 200
 
 
-class Fault(NamedTuple):
+class Recovery(NamedTuple):
+    """One fault, from which a run has recovered."""
+
     alg: str
-    kind: str
-    moment: str
-    checkpoint: int
+    fault: str
+    phase: str
+    """What the run was doing at the time."""
+    checkpoint_step: int
+    """The step of the last complete checkpoint before the fault."""
     seconds: float
-    """Until the next step had ended."""
+    """The time from the fault until the next step had ended."""
 
 
-class Victim:
-    """One run under attack, seen from outside: through its folder, its log and its processes."""
+class FaultyRun:
+    """A run into which faults are injected. It is watched from outside, through its folder, log and processes."""
 
-    def __init__(self, nodes, workers, config, out):
-        self.nodes, self.workers, self.config, self.out = nodes, workers, config, out
-        self.log, self.seen = out.with_suffix(".log"), {}
-        self.start()
+    def __init__(self, nodes, worker_nodes, alg, config_file, out):
+        self.nodes = nodes
+        self.worker_nodes = worker_nodes
+        self.alg = alg
+        self.config_file = config_file
+        self.out = out
+        self.log = out.with_suffix(".log")
+        self.saved_step_tables = []  # for each fault, the rows of steps.parquet that a checkpoint covered
+        self._last_steps = {}  # by table: the time of its last change, and its last step
+        self.start_driver()
 
-    def start(self):
+    def start_driver(self):
         with self.log.open("a") as log:
-            self.driver = self.nodes.raypipe("train", self.config, f"out={self.out}", stdout=log, stderr=log)
+            self.driver = self.nodes.raypipe("train", self.config_file, f"out={self.out}", stdout=log, stderr=log)
 
-    def committed(self):
-        return max((int(each.parent.name[5:]) for each in self.out.glob("checkpoints/*/manifest.json")), default=0)
+    def last_checkpoint_step(self):
+        manifests = self.out.glob("checkpoints/*/manifest.json")
+        return max((_step_of(manifest.parent) for manifest in manifests), default=0)
 
-    def boards(self):
-        """Each start or restart has its own file of scalars."""
-        return {each for each in self.out.glob("tensorboard/*") if b"train/loss" in each.read_bytes()}
+    def event_files_with_losses(self):
+        """Return the TensorBoard files that hold a step. Each start or restart has a file of its own."""
+        return {file for file in self.out.glob("tensorboard/*") if b"train/loss" in file.read_bytes()}
 
-    def moment(self):
-        begun = max((int(each.name[5:]) for each in self.out.glob("checkpoints/step-*")), default=0)
-        if begun > self.committed():
+    def current_phase(self):
+        last_started_checkpoint = max(map(_step_of, self.out.glob("checkpoints/step-*")), default=0)
+        if last_started_checkpoint > self.last_checkpoint_step():
             return "save"
-        steps, evals = (self._last_step(each) for each in ("steps", "evals"))
-        return "evaluation" if steps % EVALUATE_EVERY == 0 and steps > evals else "step"
+        trained_step = self._last_step_in("steps")
+        evaluated_step = self._last_step_in("evals")
+        if trained_step % EVALUATE_EVERY == 0 and trained_step > evaluated_step:
+            return "evaluation"
+        return "step"
 
     def wait_for(self, condition):
-        """False if the run ends first."""
-        deadline = time.monotonic() + _PATIENCE
+        """Return True once `condition()` holds, or False if the run ends first."""
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while self.driver.poll() is None:
-            with suppress(FileNotFoundError):  # a checkpoint may go while it is listed
+            with suppress(FileNotFoundError):  # a checkpoint may be removed while it is listed
                 if condition():
                     return True
             assert time.monotonic() < deadline, self.log.read_text()
@@ -81,95 +97,149 @@ class Victim:
         assert self.driver.returncode == 0, self.log.read_text()
         return False
 
-    def strike(self, kind, moment, draw):
-        """Returns the checkpoint that it had, the steps up to there, and the seconds until it trained again."""
-        stages = [(node, stage) for node in self.workers for stage in stage_processes(node.pid)]
-        node, stage = draw.choice(stages)
-        family = [psutil.Process(node.pid), *psutil.Process(node.pid).children(recursive=True)]
-        time.sleep(draw.uniform(0, 0.5))
-        while self.wait_for(lambda: self.moment() == moment):
-            time.sleep(draw.uniform(0, 0.03 if moment == "save" else 0.2))
-            if self.moment() == moment and self.driver.poll() is None and not self.is_nearly_done():
-                break
-        else:
+    def inject(self, fault, phase, rng):
+        """Inject a fault during a phase, and return its `Recovery`. Return None if the run ends first."""
+        stages = []
+        for node in self.worker_nodes:
+            stages += [(node, stage) for stage in stage_processes(node.pid)]
+        node, stage = rng.choice(stages)
+        node_processes = [psutil.Process(node.pid), *psutil.Process(node.pid).children(recursive=True)]
+        if not self._wait_for_random_moment_in(phase, rng):
             return None
-        checkpoint, boards, said = self.committed(), set(self.out.glob("tensorboard/*")), len(self.log.read_text())
-        done, began = pd.read_parquet(self.out / "steps.parquet")[:checkpoint] if checkpoint else None, time.monotonic()
-        if kind == "driver killed":
+
+        checkpoint_step = self.last_checkpoint_step()
+        earlier_event_files = set(self.out.glob("tensorboard/*"))
+        log_length = len(self.log.read_text())
+        if checkpoint_step:
+            self.saved_step_tables.append(pd.read_parquet(self.out / "steps.parquet")[:checkpoint_step])
+
+        start = time.monotonic()
+        if fault == "driver killed":
             self.driver.kill()
             self.driver.wait()
-            self.start()
-        elif kind == "node removed":
-            for each in family:
-                with suppress(psutil.Error):
-                    each.kill()
-            kill_tree(node.pid)
-            self.workers[self.workers.index(node)] = self.nodes.worker(1, wait=False)
+            self.start_driver()
+        elif fault == "node removed":
+            self._replace_node(node, node_processes)
+        elif fault == "stage killed":
+            stage.send_signal(signal.SIGKILL)
         else:
-            stage.send_signal(signal.SIGKILL if kind == "stage killed" else signal.SIGSTOP)
-        assert self.wait_for(lambda: self.boards() - boards), self.log.read_text()
-        resumed = re.findall(r"Resuming after step (\d+)", self.log.read_text()[said:])
-        assert min(map(int, resumed), default=0) >= checkpoint, self.log.read_text()
-        return checkpoint, done, time.monotonic() - began
+            stage.send_signal(signal.SIGSTOP)
 
-    def is_nearly_done(self):
-        return self._last_step("steps") > json.loads((self.out / "run.json").read_text())["steps"] - 2 * EVALUATE_EVERY
+        assert self.wait_for(lambda: self.event_files_with_losses() - earlier_event_files), self.log.read_text()
+        resumed_steps = re.findall(r"Resuming after step (\d+)", self.log.read_text()[log_length:])
+        assert min(map(int, resumed_steps), default=0) >= checkpoint_step, self.log.read_text()
+        return Recovery(self.alg, fault, phase, checkpoint_step, seconds=time.monotonic() - start)
 
-    def _last_step(self, table):
-        path, seen = self.out / f"{table}.parquet", self.seen
-        stamp = path.stat().st_mtime_ns if path.exists() else None
-        if stamp is not None and seen.get(table, (None,))[0] != stamp:
-            seen[table] = stamp, max(pd.read_parquet(path, columns=["step"])["step"], default=0)
-        return seen[table][1] if stamp else 0
+    def _wait_for_random_moment_in(self, phase, rng):
+        """Return True at such a moment, or False if the run ends first."""
+        time.sleep(rng.uniform(0, 0.5))
+        while self.wait_for(lambda: self.current_phase() == phase):
+            time.sleep(rng.uniform(0, 0.03 if phase == "save" else 0.2))
+            if self.current_phase() == phase and self.driver.poll() is None and not self._is_nearly_done():
+                return True
+        return False
+
+    def _replace_node(self, node, node_processes):
+        for process in node_processes:
+            with suppress(psutil.Error):
+                process.kill()
+        kill_tree(node.pid)
+        self.worker_nodes[self.worker_nodes.index(node)] = self.nodes.start_worker(1, wait=False)
+
+    def _is_nearly_done(self):
+        total_steps = json.loads((self.out / "run.json").read_text())["steps"]
+        return self._last_step_in("steps") > total_steps - 2 * EVALUATE_EVERY
+
+    def _last_step_in(self, table):
+        """Return the last step in a table, which is read again only if it has changed."""
+        path = self.out / f"{table}.parquet"
+        if not path.exists():
+            return 0
+        changed_at = path.stat().st_mtime_ns
+        read_at, last_step = self._last_steps.get(table, (None, 0))
+        if changed_at != read_at:
+            last_step = max(pd.read_parquet(path, columns=["step"])["step"], default=0)
+            self._last_steps[table] = (changed_at, last_step)
+        return last_step
 
 
-def settings_in(folder, steps):
-    """Large enough for a save and an evaluation to be hit."""
+def _step_of(checkpoint_folder):
+    return int(checkpoint_folder.name.removeprefix("step-"))
+
+
+def write_model_and_data(folder, steps):
+    """Return the settings of a run that is large enough for a fault to hit a save or an evaluation."""
     torch.manual_seed(0)
     config = transformers.GPT2Config(
         n_layer=4, n_embd=256, n_head=4, vocab_size=zoo.VOCABULARY, n_positions=32, bos_token_id=1, eos_token_id=2
     )
     transformers.GPT2LMHeadModel(config).save_pretrained(folder / "model")
-    data = {
-        name: zoo.write_rows(folder / f"{name}.jsonl", zoo.ragged_rows(size, size))
-        for name, size in (("train", 90), ("eval", 100))
+    return {
+        "model": str(folder / "model"),
+        "task": "causal_lm",
+        "data": {
+            "train": zoo.write_rows(folder / "train.jsonl", zoo.ragged_rows(90, seed=90)),
+            "eval": zoo.write_rows(folder / "eval.jsonl", zoo.ragged_rows(100, seed=100)),
+        },
+        "optimizer": {"lr": 1e-3},
+        "batch": 8,
+        "agg": 2,
+        "steps": steps,
+        "eval_every": EVALUATE_EVERY,
+        "checkpoint": {"every": SAVE_EVERY},
+        "stages": 2,
+        "cpus_per_stage": 1,
+        "retries": 1000,
+        "freeze_timeout": 4,
     }
-    length = {"batch": 8, "agg": 2, "steps": steps, "eval_every": EVALUATE_EVERY, "checkpoint": {"every": SAVE_EVERY}}
-    devices = {"stages": 2, "cpus_per_stage": 1, "retries": 1000, "freeze_timeout": 4}
-    return (
-        {"model": str(folder / "model"), "task": "causal_lm", "data": data, "optimizer": {"lr": 1e-3}}
-        | length
-        | devices
-    )
 
 
-def chaos(folder, faults, draw, algs=ALGS, per_run=13):
-    """`faults` has a kind and a moment for each. Yields each one once its run has trained on."""
-    faults, settings = list(faults), settings_in(folder, 12 * min(per_run, len(faults)) + 12)
+def run_with_faults(folder, faults, rng, algs=ALGS, max_faults_per_run=13):
+    """Inject each (fault, phase) in `faults`, in as many runs as that takes, and yield each `Recovery`."""
+    remaining = list(faults)
+    faults_per_run = min(max_faults_per_run, len(remaining))
+    settings = write_model_and_data(folder, steps=_STEPS_PER_FAULT * (faults_per_run + 1))
     with Nodes("127.0.0.2", RAYPIPE_CACHE=str(folder / "cache")) as nodes:  # on 127.0.0.1 Ray allows one node
-        nodes.head(0)
-        workers = [nodes.worker(1), nodes.worker(1)]
-        for number, alg in zip(count(), cycle(algs)):
-            config = write_config(folder / f"{alg}.yaml", settings | {"alg": alg})
-            victim, kept = Victim(nodes, workers, config, folder / f"{alg}-{number}"), []
-            victim.wait_for(victim.boards)
-            while faults and len(kept) < per_run and (outcome := victim.strike(*faults[0], draw)):
-                kept.append(outcome[1])
-                yield Fault(alg, *faults.pop(0), outcome[0], outcome[2])
-            victim.wait_for(lambda: False)
-            assert_undisturbed(victim.out, kept)
-            if not faults:
+        nodes.start_head(0)
+        worker_nodes = [nodes.start_worker(1), nodes.start_worker(1)]
+        for number, alg in enumerate(cycle(algs)):
+            config_file = write_config(folder / f"{alg}.yaml", settings | {"alg": alg})
+            faulty_run = FaultyRun(nodes, worker_nodes, alg, config_file, folder / f"{alg}-{number}")
+            faulty_run.wait_for(faulty_run.event_files_with_losses)
+            for fault, phase in remaining[:max_faults_per_run]:
+                recovery = faulty_run.inject(fault, phase, rng)
+                if recovery is None:
+                    break
+                remaining.pop(0)
+                yield recovery
+            faulty_run.wait_for(lambda: False)  # until it ends
+            assert_as_if_undisturbed(faulty_run.out, faulty_run.saved_step_tables)
+            if not remaining:
                 return
 
 
-def assert_undisturbed(out, kept):
-    calm = run(yaml.safe_load((out / "config.yaml").read_text()) | {"out": f"{out}-calm"}).path
-    assert_same_weights(out / "model", weights(calm / "model"), tolerance=0)
-    for name, times in (("steps", "seconds"), ("evals", "total_time")):
-        ours, theirs = (pd.read_parquet(each / f"{name}.parquet").drop(columns=times) for each in (out, calm))
-        pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
-    for done in (each for each in kept if each is not None):  # a step that was done again would have another time
-        pd.testing.assert_frame_equal(pd.read_parquet(out / "steps.parquet")[: len(done)], done, check_exact=True)
+def assert_as_if_undisturbed(out, saved_step_tables):
+    """Assert that a run has the weights and tables of one without faults, and that it repeated no saved step."""
+    settings = yaml.safe_load((out / "config.yaml").read_text())
+    undisturbed = run(settings | {"out": f"{out}-undisturbed"}).path
+    assert_same_weights(out / "model", weights(undisturbed / "model"), tolerance=0)
+    for table, time_column in (("steps", "seconds"), ("evals", "total_time")):
+        actual = pd.read_parquet(out / f"{table}.parquet").drop(columns=time_column)
+        expected = pd.read_parquet(undisturbed / f"{table}.parquet").drop(columns=time_column)
+        pd.testing.assert_frame_equal(actual, expected, check_exact=True)
+
+    final_steps = pd.read_parquet(out / "steps.parquet")
+    for saved_steps in saved_step_tables:  # a step that was done again would have another time
+        pd.testing.assert_frame_equal(final_steps[: len(saved_steps)], saved_steps, check_exact=True)
+
+
+def draw_faults(count, rng):
+    """Return (fault, phase) pairs in random order. No pair comes again until all have come."""
+    all_pairs = list(product(FAULTS, PHASES))
+    faults = []
+    while len(faults) < count:
+        faults += rng.sample(all_pairs, len(all_pairs))
+    return faults[:count]
 
 
 def main():
@@ -179,18 +249,20 @@ def main():
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)  # as in a stage
-    draw, kinds = random.Random(arguments.seed), list(product(KINDS, MOMENTS))
-    faults = [each for _ in range(0, arguments.faults, len(kinds)) for each in draw.sample(kinds, len(kinds))]
+
+    rng = random.Random(arguments.seed)
+    recoveries = []
     with tempfile.TemporaryDirectory() as folder:
-        done = []
-        for each in chaos(Path(folder), faults[: arguments.faults], draw):
-            done.append(each)
+        for recovery in run_with_faults(Path(folder), draw_faults(arguments.faults, rng), rng):
+            recoveries.append(recovery)
             print(
-                f"{len(done):>3} {each.alg}: {each.kind} ({each.moment}), trains again in {each.seconds:.1f} s",
+                f"{len(recoveries):>3} {recovery.alg}: {recovery.fault} ({recovery.phase}), "
+                f"trains again in {recovery.seconds:.1f} s",
                 flush=True,
             )
-    print(pd.DataFrame(done).groupby("kind")["seconds"].agg(["count", "median", "max"]).round(1))
-    print(f"Every run ended as an undisturbed one did. Faults by alg: {dict(Counter(each.alg for each in done))}")
+    print(pd.DataFrame(recoveries).groupby("fault")["seconds"].agg(["count", "median", "max"]).round(1))
+    faults_by_alg = Counter(recovery.alg for recovery in recoveries)
+    print(f"Every run ended as an undisturbed one did. Faults by alg: {dict(faults_by_alg)}")
 
 
 if __name__ == "__main__":

@@ -1,80 +1,71 @@
-"""The Ray actor that hosts one stage. It imports torch only once it can be pinged."""
+"""The Ray actor of one stage.
+
+Importing torch is slow, and the actor must answer pings meanwhile. So this module does not import it, and everything
+that needs it is in `StageHost`, which `start` imports.
+"""
 
 import os
 import pickle
 import traceback
 from dataclasses import dataclass
-from enum import StrEnum
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import ray
 
 from raypipe.imports import quick_imports
+from raypipe.runtime.rpc import CallThread, StageFailure, StageProcess
 
-
-class CallThread(StrEnum):
-    """The threads of a stage. The last two let questions and messages through during a stretch of steps."""
-
-    MAIN = "main"
-    CONTROL = "control"
-    MAIL = "mail"
-
-
-SIDE_THREADS = {CallThread.CONTROL: 3, CallThread.MAIL: 1}
-
-
-class Line(Protocol):
-    def __call__(self, lane: CallThread, method: str, *args: Any) -> Any:
-        """Call a method of a stage's `Host`. Returns an object ref."""
-
-
-class Whereabouts(NamedTuple):
-    node: str
-    pid: int
-
-
-@dataclass(frozen=True)
-class Failure:
-    """An exception in a stage. It is returned, not raised, so that Ray adds nothing to it and prints nothing."""
-
-    kind: type[BaseException] | None
-    """Its class, if that is one of raypipe's own."""
-    name: str
-    message: str
-    trace: str
+_ACTOR_METHODS = ("ping", "start", "call_pickled")
 
 
 class StageActor:
+    """Serves the remote calls of one stage. It handles a few itself, and passes the rest to its `StageHost`."""
+
     def __init__(self) -> None:
         self._host: Any = None
 
-    def attempt(self, method: str, *args: Any) -> Any:
+    def call(self, method: str, *args: Any) -> Any:
+        """Call a method by its name. Return its result, or a `StageFailure` if it raises."""
+        target = self if method in _ACTOR_METHODS else self._host
         try:
-            return getattr(self if method in ("ping", "start", "relayed") else self._host, method)(*args)
+            return getattr(target, method)(*args)
         except Exception as error:
             traceback.print_exc()
-            kind = type(error) if type(error).__module__.startswith("raypipe.") else None
-            return Failure(kind, type(error).__name__, str(error), traceback.format_exc())
+            error_class = type(error)
+            is_ours = error_class.__module__.startswith("raypipe.")
+            return StageFailure(
+                error_class=error_class if is_ours else None,
+                class_name=error_class.__name__,
+                message=str(error),
+                traceback=traceback.format_exc(),
+            )
 
-    def relayed(self, request: bytes) -> Any:
+    def call_pickled(self, request: bytes) -> Any:
+        """Unpickle a method's name and arguments, and call it."""
         method, args = pickle.loads(request)
-        return self.attempt(method, *args)
+        return self.call(method, *args)
 
-    def ping(self) -> Whereabouts:
-        return Whereabouts(ray.get_runtime_context().get_node_id(), os.getpid())
+    def ping(self) -> StageProcess:
+        """Return where this process runs."""
+        return StageProcess(ray.get_runtime_context().get_node_id(), os.getpid())
 
-    def start(self, *args: Any) -> Any:
+    def start(self, worker: int, device_type: str, threads: int) -> Any:
+        """Import torch and create the `StageHost`. Return its `WorkerDevice`."""
         with quick_imports():
             from raypipe.runtime.stage_host import StageHost
 
-        self._host = StageHost(*args)
-        return self._host.describe()
+        self._host = StageHost(worker, device_type, threads)
+        return self._host.get_worker_device()
 
 
 @dataclass(frozen=True)
-class ActorLine:
-    actor: Any
+class ActorClient:
+    """The `StageClient` of a `StageActor` that runs as a Ray actor, with a concurrency group for each side thread."""
 
-    def __call__(self, lane: CallThread, method: str, *args: Any) -> Any:
-        options = {} if lane is CallThread.MAIN else {"concurrency_group": lane.value}
-        return self.actor.attempt.options(**options).remote(method, *args)
+    handle: Any
+
+    def submit(self, thread: CallThread, method: str, *args: Any) -> Any:
+        options = {}
+        if thread is not CallThread.MAIN:
+            options["concurrency_group"] = thread.value
+        return self.handle.call.options(**options).remote(method, *args)

@@ -15,86 +15,133 @@ import ray
 import yaml
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
-from raypipe.runtime.watchdog import on_node
+from raypipe.runtime.rpc import submit_on_node
 
 HEAD = "node:__internal_head__"
+"""The resource that only the head node has."""
+
 _CONFIG_FLAG = "--autoscaling-config="
+_DEFAULT_MAX_WORKERS = 2  # Ray's
+_CONFIG_TIMEOUT_SECONDS = 30
+_STATE_TIMEOUT_SECONDS = 10
 
 
 class NodeType(NamedTuple):
+    """A type of worker node that the autoscaler may launch."""
+
     name: str
     cpus: float
     gpus: float
-    most: int
+    max_nodes: int
 
 
 @dataclass(frozen=True)
-class Limits:
-    head: tuple[float, float]
-    """Its cores and its GPUs."""
-    types: tuple[NodeType, ...]
-    workers: int
-    """The most, over all types."""
+class AutoscalerLimits:
+    """How large the autoscaler may make the cluster."""
 
-    def capacity(self, room: Callable[[float, float], int]) -> int:
-        """The most stages, given how many a node with those cores and GPUs holds."""
-        nodes = sorted(room(each.cpus, each.gpus) for each in self.types for _ in range(each.most))
-        return room(*self.head) + sum(nodes[::-1][: self.workers])
+    head_cpus: float
+    head_gpus: float
+    node_types: tuple[NodeType, ...]
+    max_worker_nodes: int
+    """The limit on the nodes of all types together, apart from the head."""
+
+    def max_stages(self, stages_on_node: Callable[[float, float], int]) -> int:
+        """Return how many stages the cluster can hold, if a node holds `stages_on_node(cpus, gpus)`."""
+        node_capacities = []
+        for node_type in self.node_types:
+            node_capacities += [stages_on_node(node_type.cpus, node_type.gpus)] * node_type.max_nodes
+        largest_nodes = sorted(node_capacities, reverse=True)[: self.max_worker_nodes]
+        return stages_on_node(self.head_cpus, self.head_gpus) + sum(largest_nodes)
 
     def __str__(self) -> str:
         return ", ".join(
-            f"{each.most} of {each.name} with {each.cpus:g} CPU and {each.gpus:g} GPU" for each in self.types
+            f"{node_type.max_nodes} of {node_type.name} with {node_type.cpus:g} CPU and {node_type.gpus:g} GPU"
+            for node_type in self.node_types
         )
 
 
-def limits(nodes: list[dict[str, Any]]) -> Limits | None:
-    """From the config that the head's autoscaler was started with. None if it has none, as under KubeRay."""
+def read_limits(nodes: list[dict[str, Any]]) -> AutoscalerLimits | None:
+    """Return the limits in the config that the head's autoscaler was started with. `nodes` come from `ray.nodes()`.
+
+    Return None if there is no such config, as under KubeRay, or if it can't be read.
+    """
     head = next((node for node in nodes if HEAD in node["Resources"]), None)
-    context = ray.get_runtime_context()
     if head is None:
         return None
     with suppress(ray.exceptions.RayError, OSError, yaml.YAMLError, KeyError, TypeError):
-        port, is_here = context.gcs_address.rpartition(":")[2], head["NodeID"] == context.get_node_id()
-        config = _config(port) if is_here else ray.get(on_node(head["NodeID"], _config, port), timeout=30)
-        workers = config.get("max_workers", 2) if config else 0
-        types = tuple(
-            NodeType(name, each["resources"].get("CPU", 0), each["resources"].get("GPU", 0), most)
-            for name, each in config["available_node_types"].items()
-            if (most := min(workers, each.get("max_workers", 0 if name == config["head_node_type"] else workers)))
-        )
-        if types and all(each.cpus for each in types):  # or the provider has yet to fill them in
-            return Limits((head["Resources"].get("CPU", 0), head["Resources"].get("GPU", 0)), types, workers)
+        config = _fetch_config(head["NodeID"])
+        if config:
+            return _parse_limits(config, head["Resources"])
     return None
 
 
-def finds_infeasible(group: Any) -> bool:
-    return any(group.id.hex() in each.details for each in _state().infeasible_gang_resource_requests)
+def _fetch_config(head_node_id: str) -> Any:
+    context = ray.get_runtime_context()
+    gcs_port = context.gcs_address.rpartition(":")[2]
+    if head_node_id == context.get_node_id():
+        return _read_config_on_head(gcs_port)
+    return ray.get(submit_on_node(head_node_id, _read_config_on_head, gcs_port), timeout=_CONFIG_TIMEOUT_SECONDS)
 
 
-def activity() -> str:
-    """A sentence, or "" if it is doing nothing."""
-    state = _state()
-    starting = Counter(each.ray_node_type_name for each in state.pending_instances)
-    for each in state.pending_instance_requests:
-        starting[each.ray_node_type_name] += each.count
+def _read_config_on_head(gcs_port: str) -> Any:
+    """Find this cluster's autoscaler among the processes, and return the config that its command line names."""
+    for process in psutil.process_iter(["cmdline"]):
+        args = process.info["cmdline"] or []
+        if not any(arg.startswith("--gcs-address=") and arg.endswith(f":{gcs_port}") for arg in args):
+            continue
+        for arg in args:
+            if arg.startswith(_CONFIG_FLAG):
+                path = Path(arg.removeprefix(_CONFIG_FLAG)).expanduser()
+                return yaml.safe_load(Path(process.cwd(), path).read_text())
+    return None
+
+
+def _parse_limits(config: dict[str, Any], head_resources: dict[str, float]) -> AutoscalerLimits | None:
+    max_worker_nodes = config.get("max_workers", _DEFAULT_MAX_WORKERS)
+    node_types = []
+    for name, node_config in config["available_node_types"].items():
+        default_max_nodes = 0 if name == config["head_node_type"] else max_worker_nodes
+        max_nodes = min(max_worker_nodes, node_config.get("max_workers", default_max_nodes))
+        if not max_nodes:
+            continue
+        resources = node_config["resources"]
+        if not resources.get("CPU"):
+            return None  # the cloud provider has yet to fill the resources in
+        node_types.append(NodeType(name, cpus=resources["CPU"], gpus=resources.get("GPU", 0), max_nodes=max_nodes))
+    if not node_types:
+        return None
+    return AutoscalerLimits(
+        head_cpus=head_resources.get("CPU", 0),
+        head_gpus=head_resources.get("GPU", 0),
+        node_types=tuple(node_types),
+        max_worker_nodes=max_worker_nodes,
+    )
+
+
+def is_infeasible(group: Any) -> bool:
+    """Return whether the autoscaler reports that no nodes it can launch would hold a placement group."""
+    return any(group.id.hex() in request.details for request in _fetch_state().infeasible_gang_resource_requests)
+
+
+def describe_activity() -> str:
+    """Return a sentence on the nodes being launched, or else on the last launch that failed, or else ""."""
+    state = _fetch_state()
+    starting = Counter(instance.ray_node_type_name for instance in state.pending_instances)
+    for request in state.pending_instance_requests:
+        starting[request.ray_node_type_name] += request.count
     if starting:
-        return f"The autoscaler is starting {', '.join(f'{count} of {name}' for name, count in starting.items())}."
-    failure = max(state.failed_instance_requests, key=lambda each: each.failed_ts, default=None)
-    return f"The autoscaler's last launch of {failure.ray_node_type_name} failed: {failure.reason}" if failure else ""
+        nodes = ", ".join(f"{count} of {name}" for name, count in starting.items())
+        return f"The autoscaler is starting {nodes}."
+    if state.failed_instance_requests:
+        failure = max(state.failed_instance_requests, key=lambda request: request.failed_ts)
+        return f"The autoscaler's last launch of {failure.ray_node_type_name} failed: {failure.reason}"
+    return ""
 
 
-def _state() -> Any:
+def _fetch_state() -> Any:
+    """Return the autoscaler's state, which is empty if Ray does not answer."""
     reply = GetClusterStatusReply()
     with suppress(ray.exceptions.RayError):
-        reply.ParseFromString(ray._private.worker.global_worker.gcs_client.get_cluster_status(timeout_s=10))
+        gcs_client = ray._private.worker.global_worker.gcs_client
+        reply.ParseFromString(gcs_client.get_cluster_status(timeout_s=_STATE_TIMEOUT_SECONDS))
     return reply.autoscaling_state
-
-
-def _config(gcs_port: str) -> Any:
-    """On the head."""
-    for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or []
-        if any(each.startswith("--gcs-address=") and each.endswith(f":{gcs_port}") for each in words):
-            for path in (each.removeprefix(_CONFIG_FLAG) for each in words if each.startswith(_CONFIG_FLAG)):
-                return yaml.safe_load(Path(process.cwd(), Path(path).expanduser()).read_text())
-    return None

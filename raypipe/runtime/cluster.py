@@ -1,4 +1,4 @@
-"""Joining or starting a Ray cluster."""
+"""Joining or starting a Ray cluster, and finding out what it has."""
 
 import os
 import signal
@@ -11,47 +11,64 @@ import ray
 
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
-from raypipe.runtime.autoscaler import Limits, limits
+from raypipe.runtime.autoscaler import AutoscalerLimits, read_limits
 from raypipe.runtime.embedded import embedded_ray
 
-_QUIET = {"log_to_driver": False, "configure_logging": False}
+_QUIET_INIT_OPTIONS = {"log_to_driver": False, "configure_logging": False}
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """The resources of a Ray cluster at the moment of connecting."""
+
     cpus: tuple[float, ...]
+    """The cores of each node."""
     gpus: tuple[float, ...]
-    """Of each node."""
+    """The GPUs of each node."""
     free_cpus: float
+    """The cores, on all nodes together, that nobody has reserved."""
     memory: float
-    """Of all nodes together."""
+    """The bytes of host memory on all nodes together."""
     may_grow: bool
-    """Whether it is worth waiting for what it lacks."""
-    limits: Limits | None = None
-    """What its autoscaler may launch, if that is known."""
+    """Whether nodes may join, so that it is worth waiting for what is lacking. A private Ray can't grow."""
+    limits: AutoscalerLimits | None = None
+    """What the autoscaler may launch, if that is known."""
 
 
 @contextmanager
 def connect() -> Iterator[Cluster]:
-    """Use the Ray that the caller has initialized, else the one at RAY_ADDRESS, else a private one."""
+    """Use the Ray that the caller has initialized, else the one at RAY_ADDRESS, else start a private one."""
     address = os.environ.get("RAY_ADDRESS") or "local"
-    given = ray.is_initialized() or address != "local"
+    is_private = address == "local" and not ray.is_initialized()
     with ExitStack() as stack:
         if not ray.is_initialized():
-            with _keeping_sigterm():
-                stack.enter_context(_joined(address) if given else embedded_ray(**_QUIET))
-        nodes = [node for node in ray.nodes() if node["Alive"]]
-        cpus, gpus, heap, store = (
-            tuple(node["Resources"].get(kind, 0.0) for node in nodes)
-            for kind in ("CPU", "GPU", "memory", "object_store_memory")
-        )
-        free = ray.available_resources().get("CPU", 0.0)
-        yield Cluster(cpus, gpus, free, sum(heap + store), given, limits(nodes) if given else None)
+            with _preserve_sigterm_handler():
+                if is_private:
+                    stack.enter_context(embedded_ray(**_QUIET_INIT_OPTIONS))
+                else:
+                    stack.enter_context(_join_cluster(address))
+        yield _inspect_cluster(is_private)
+
+
+def _inspect_cluster(is_private: bool) -> Cluster:
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+
+    def amounts_by_node(resource: str) -> tuple[float, ...]:
+        return tuple(node["Resources"].get(resource, 0.0) for node in nodes)
+
+    return Cluster(
+        cpus=amounts_by_node("CPU"),
+        gpus=amounts_by_node("GPU"),
+        free_cpus=ray.available_resources().get("CPU", 0.0),
+        memory=sum(amounts_by_node("memory")) + sum(amounts_by_node("object_store_memory")),
+        may_grow=not is_private,
+        limits=None if is_private else read_limits(nodes),
+    )
 
 
 @contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` replaces that handler for good."""
+def _preserve_sigterm_handler() -> Iterator[None]:
+    """Put the handler of SIGTERM back afterwards, since `ray.init` replaces it for good."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -61,9 +78,9 @@ def _keeping_sigterm() -> Iterator[None]:
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _join_cluster(address: str) -> Iterator[None]:
     try:
-        ray.init(address=address, **_QUIET)
+        ray.init(address=address, **_QUIET_INIT_OPTIONS)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise ConfigError(
             f"The Ray cluster at RAY_ADDRESS={address} can't be joined: {first_line(error)}. "

@@ -1,5 +1,9 @@
 """A private Ray for one run: it listens on loopback only, calls nothing outside, and leaves no process behind.
 
+Ray is patched in three places, for none of which it has an option: its node's address, its dashboard's process, and
+the process group of what it starts. Its autoscaler and its dashboard agent are left as they are, since they follow
+the node's address to loopback and ask for the token.
+
 This file relies on private names of Ray. pyproject.toml bounds the version for it.
 """
 
@@ -8,7 +12,7 @@ import secrets
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from subprocess import PIPE, Popen
 from typing import Any
@@ -16,82 +20,126 @@ from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants, services, utils
+from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-ENVIRONMENT = {
+_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this is what binds Ray to loopback
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program takes nearly all of a stage's core
+    "RAY_worker_niceness": "0",  # at Ray's default of 15, any other busy program takes nearly all of a stage's core
     "NCCL_SOCKET_IFNAME": "lo",
 }
-_UNUSED = ("enable_worker_prestart", "prestart_worker_first_driver", "enable_metrics_collection")
+_UNSET_VARIABLES = (
+    "GLOO_SOCKET_IFNAME",  # without it, gloo takes the node's address, which is loopback
+    # These name the only addresses outside the cluster that the dashboard agent would call.
+    "RAY_DASHBOARD_AGGREGATOR_AGENT_EVENTS_EXPORT_ADDR",
+    "TPU_DEVICE_PLUGIN_ADDR",
+)
+_SYSTEM_CONFIG = {
+    # A run uses neither spare worker processes nor Ray's metrics.
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    "enable_metrics_collection": False,
+}
+_EXIT_WAIT_SECONDS = 3
 
 
 @contextmanager
-def embedded_ray(**options: Any) -> Iterator[None]:
+def embedded_ray(**init_options: Any) -> Iterator[None]:
+    """Start a private Ray on this machine, and end it afterwards. `init_options` go to `ray.init`."""
     import torch
 
-    with ExitStack() as stack:
-        # A token for this run alone keeps the machine's other users out, and nothing is written to ~/.ray.
-        tokens = AuthenticationTokenLoader.instance()
-        stack.callback(tokens.reset_cache)
-        stack.enter_context(patch.dict(os.environ, ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32)))
-        tokens.reset_cache()
-        os.environ.pop("GLOO_SOCKET_IFNAME", None)  # gloo then takes the node's address, which is loopback
-        # Ray read the variable when it was imported.
-        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    with _use_new_token(), _stay_on_loopback(), _separate_process_group():
+        earlier_children = set(psutil.Process().children())
+        try:
+            with _hold_ctrl_c() as interrupts:  # Ray's retries would swallow a KeyboardInterrupt
+                ray.init(
+                    address="local",
+                    num_gpus=torch.cuda.device_count(),
+                    include_dashboard=False,
+                    _system_config=dict(_SYSTEM_CONFIG),  # a copy, because Ray adds to it
+                    **init_options,
+                )
+            if interrupts:
+                signal.raise_signal(signal.SIGINT)
+            yield
+        finally:
+            with _hold_ctrl_c():  # a second Ctrl-C must not cut the clean-up short
+                _shut_down(earlier_children)
+
+
+@contextmanager
+def _use_new_token() -> Iterator[None]:
+    """Give Ray a token for this run alone. It keeps the machine's other users out, and nothing goes to ~/.ray."""
+    token_loader = AuthenticationTokenLoader.instance()  # it caches the first token that this process reads
+    try:
+        with patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex(32)):
+            token_loader.reset_cache()
+            yield
+    finally:
+        token_loader.reset_cache()
+
+
+@contextmanager
+def _stay_on_loopback() -> Iterator[None]:
+    """Keep Ray, gloo and NCCL from listening on any other address, and from calling one."""
+    with (
+        patch.dict(os.environ, _ENVIRONMENT),
+        # Ray read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER when it was imported. Passing `_node_ip_address` is no way out:
+        # Ray replaces a loopback address there by the machine's own.
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # The dashboard's process asks three cloud metadata addresses who hosts it, even with usage stats off and
         # include_dashboard=False. A run needs nothing from it.
-        stack.enter_context(patch.object(Node, "start_api_server", lambda *_, **__: None))
-        # Nor does it need an autoscaler, Ray's copying of logs, or the modules of the dashboard's agent. Together they
-        # take four seconds of a core to start.
-        for name in ("start_monitor", "start_log_monitor"):
-            stack.enter_context(patch.object(Node, name, lambda *_, **__: None))
-        stack.enter_context(patch.object(utils, "get_dashboard_dependency_error", ImportError))
-        # A SIGTERM to the whole process group, as from `timeout`, must leave the stages alive for long enough to save.
-        # So Ray gets a group of its own, whose leader kills it when this process ends and the pipe closes.
-        leader = stack.enter_context(Popen(["/bin/sh", "-c", "read line; kill -9 0"], stdin=PIPE, process_group=0))
-        in_that_group = partial(services.ConsolePopen, process_group=leader.pid)
-        stack.enter_context(patch.object(services, "ConsolePopen", in_that_group))
-        stack.callback(_shut_down, set(psutil.Process().children()))
-        with _holding_ctrl_c() as pressed:  # Ray's retries swallow a KeyboardInterrupt
-            ray.init(
-                address="local",
-                num_gpus=torch.cuda.device_count(),
-                include_dashboard=False,
-                _system_config=dict.fromkeys(_UNUSED, False),
-                **options,
-            )
-        if pressed:
-            signal.raise_signal(signal.SIGINT)
+        patch.object(Node, "start_api_server", lambda *args, **kwargs: None),
+    ):
+        for name in _UNSET_VARIABLES:
+            os.environ.pop(name, None)
         yield
 
 
-def _shut_down(not_ours: set[psutil.Process]) -> None:
-    """`ray.shutdown` misses what a half-finished `ray.init` started, and does not wait for the workers."""
-    with _holding_ctrl_c():  # a second one must not cut the clean-up short
-        ours = []
-        for child in set(psutil.Process().children()) - not_ours:
+@contextmanager
+def _separate_process_group() -> Iterator[None]:
+    """Have Ray start its processes in a process group of their own, which ends when this process does.
+
+    A SIGTERM to the driver's whole group, as from `timeout`, must leave the stages alive for long enough to save. The
+    new group's leader is a shell that reads from a pipe. However this process ends, the pipe closes, and the shell
+    kills the group.
+    """
+    with Popen(["/bin/sh", "-c", "read line; kill -9 0"], stdin=PIPE, process_group=0) as leader:
+        popen_in_group = partial(services.ConsolePopen, process_group=leader.pid)
+        with patch.object(services, "ConsolePopen", popen_in_group):
+            yield
+
+
+def _shut_down(earlier_children: set[psutil.Process]) -> None:
+    """End Ray's processes, and wait for them.
+
+    `ray.shutdown` alone misses what a half-finished `ray.init` started, and does not wait for the workers.
+    """
+    ray_processes = []
+    for child in set(psutil.Process().children()) - earlier_children:
+        with suppress(psutil.Error):
+            if any(f"{os.sep}ray{os.sep}" in arg for arg in child.cmdline()[:3]):
+                ray_processes += [child, *child.children(recursive=True)]
+    try:
+        ray.shutdown()
+    finally:
+        for process in ray_processes:
             with suppress(psutil.Error):
-                if any(f"{os.sep}ray{os.sep}" in part for part in child.cmdline()[:3]):
-                    ours += [child, *child.children(recursive=True)]
-        try:
-            ray.shutdown()
-        finally:
-            for process in ours:
-                with suppress(psutil.Error):
-                    process.kill()
-            psutil.wait_procs(ours, timeout=3)
+                process.kill()
+        psutil.wait_procs(ray_processes, timeout=_EXIT_WAIT_SECONDS)
 
 
 @contextmanager
-def _holding_ctrl_c() -> Iterator[list[int]]:
-    """Note each Ctrl-C in a list, and carry on."""
-    pressed: list[int] = []
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
-            stack.callback(signal.signal, signal.SIGINT, before)
-        yield pressed
+def _hold_ctrl_c() -> Iterator[list[int]]:
+    """Yield a list to which each Ctrl-C is added, in the place of interrupting the block."""
+    interrupts: list[int] = []
+    if threading.current_thread() is not threading.main_thread():  # only the main thread gets signals
+        yield interrupts
+        return
+    previous_handler = signal.signal(signal.SIGINT, lambda number, frame: interrupts.append(number))
+    try:
+        yield interrupts
+    finally:
+        signal.signal(signal.SIGINT, previous_handler)

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
 import ray
@@ -11,86 +9,96 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raypipe.config import Config, Devices
 from raypipe.engine.pipeline import Pipeline
-from raypipe.io.storage import cache_folder
-from raypipe.runtime.actor import SIDE_THREADS, ActorLine, StageActor
+from raypipe.ops.cpu import ALLOCATOR_ENVIRONMENT
+from raypipe.runtime.actor import ActorClient, StageActor
 from raypipe.runtime.cluster import Cluster, connect
-from raypipe.runtime.remote_pipeline import RemotePipeline
-from raypipe.runtime.reservation import Resources, by_node, check_room, reserved, wait_for
-from raypipe.runtime.resources import choose_devices, stage_resources
+from raypipe.runtime.remote_pipeline import RemotePipeline, make_rendezvous_folder
+from raypipe.runtime.reservation import check_room, reserve_group, sort_bundles_by_node, wait_for_group
+from raypipe.runtime.resources import Resources, choose_devices, stage_resources
+from raypipe.runtime.rpc import SIDE_THREAD_COUNTS, StageClient
 
 Say = Callable[[str], None]
+"""Shows one line to the user, such as what the run is waiting for."""
 
-# glibc gives large blocks back to the system at once, so every step would fault its tensors in again. These keep
-# the blocks, and ask for huge pages.
-CPU_ALLOCATOR = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-}
+CPU_ALLOCATOR = ALLOCATOR_ENVIRONMENT  # SHIM
 
 
 class Launcher(Protocol):
-    """Where a run's stages come from: the cluster, a trial's reservation, or the workers of Ray Train."""
+    """Where a run's stages come from: the cluster, a trial's placement group, or the workers of Ray Train."""
 
     def choose_devices(self, config: Config) -> Devices:
-        """With its `device`, `stages` and `transport`."""
+        """Return the devices for `config`, choosing whatever it leaves open."""
 
-    def start(self, config: Config, devices: Devices, say: Say) -> AbstractContextManager[Pipeline]:
-        """It is asked for again after a stage is lost."""
+    def start(self, config: Config, devices: Devices, notify: Say) -> AbstractContextManager[Pipeline]:
+        """Return a context in which the stages' processes run. This is called again after a stage is lost."""
 
 
 class ClusterLauncher:
+    """The `Launcher` that reserves devices on a Ray cluster, and starts new actors on them."""
+
     def __init__(self, cluster: Cluster) -> None:
-        self.cluster, self._has_fitted = cluster, False
+        self.cluster = cluster
+        self._has_checked_capacity = False
 
     def choose_devices(self, config: Config) -> Devices:
         return choose_devices(config, self.cluster)
 
-    def start(self, config: Config, devices: Devices, say: Say) -> AbstractContextManager[Pipeline]:
+    def start(self, config: Config, devices: Devices, notify: Say) -> AbstractContextManager[Pipeline]:
         resources = stage_resources(devices, self.cluster)
-        if not self._has_fitted:  # a node that is lost later is waited for
-            check_room(resources, devices.workers, self.cluster, say)
-            self._has_fitted = True
-        return actor_pipeline(config, devices, resources, say)
+        if not self._has_checked_capacity:  # only at first: a node that is lost later is waited for
+            check_room(resources, devices.workers, self.cluster, notify)
+            self._has_checked_capacity = True
+        return actor_pipeline(config, devices, resources, notify)
 
 
 @contextmanager
 def cluster_launcher() -> Iterator[ClusterLauncher]:
+    """Connect to the Ray cluster, or start a private one, and yield a launcher for it."""
     with connect() as cluster:
         yield ClusterLauncher(cluster)
 
 
 @contextmanager
-def actor_pipeline(config: Config, devices: Devices, resources: Resources, say: Say) -> Iterator[RemotePipeline]:
+def actor_pipeline(config: Config, devices: Devices, resources: Resources, notify: Say) -> Iterator[RemotePipeline]:
+    """Reserve `resources` for each worker, start their actors, and yield the pipeline. All is released afterwards."""
     with (
-        reserved(resources, devices.workers) as group,
-        actors_in(group, range(devices.workers), config, devices, say) as pipeline,
+        reserve_group(resources, devices.workers) as group,
+        actors_in(group, range(devices.workers), config, devices, notify) as pipeline,
     ):
         yield pipeline
 
 
 @contextmanager
 def actors_in(
-    group: Any, bundles: Sequence[int], config: Config, devices: Devices, say: Say
+    group: Any, bundles: Sequence[int], config: Config, devices: Devices, notify: Say
 ) -> Iterator[RemotePipeline]:
-    """A stage in each of those bundles of a placement group."""
+    """Start an actor in each of the given bundles of a placement group, yield their pipeline, and then kill them."""
     resources = group.bundle_specs[bundles[0]]
-    wait_for(group, resources, len(bundles), say)
+    wait_for_group(group, resources, len(bundles), notify)
+
     threads = max(1, int(resources["CPU"]))
-    environment = {"OMP_NUM_THREADS": str(threads)} | (CPU_ALLOCATOR if devices.device == "cpu" else {})
-    environment |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if config.deterministic else {}
-    actor_class = ray.remote(concurrency_groups={lane.value: each for lane, each in SIDE_THREADS.items()})(StageActor)
-    with ExitStack() as stack:
-        meetings = stack.enter_context(TemporaryDirectory(dir=cache_folder("meetings"), ignore_cleanup_errors=True))
-        actors = []
-        for bundle in by_node(group, bundles):
-            options = actor_class.options(
+    environment = _make_actor_environment(config, devices, threads)
+    concurrency_groups = {thread.value: count for thread, count in SIDE_THREAD_COUNTS.items()}
+    actor_class = ray.remote(concurrency_groups=concurrency_groups)(StageActor)
+    with make_rendezvous_folder() as rendezvous_folder, ExitStack() as stack:
+        clients: list[StageClient] = []
+        for bundle in sort_bundles_by_node(group, bundles):
+            handle = actor_class.options(
                 num_cpus=resources["CPU"],
                 num_gpus=resources.get("GPU", 0),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
                 runtime_env={"env_vars": environment},
-            )
-            actors.append(options.remote())
-            stack.callback(ray.kill, actors[-1])
-        yield RemotePipeline([ActorLine(each) for each in actors], config, devices, threads, Path(meetings))
+            ).remote()
+            stack.callback(ray.kill, handle)
+            clients.append(ActorClient(handle))
+        yield RemotePipeline(clients, config, devices, threads, rendezvous_folder)
+
+
+def _make_actor_environment(config: Config, devices: Devices, threads: int) -> dict[str, str]:
+    """Return the environment variables that must be set before a stage's process starts."""
+    environment = {"OMP_NUM_THREADS": str(threads)}
+    if devices.device == "cpu":
+        environment.update(ALLOCATOR_ENVIRONMENT)
+    if config.deterministic:
+        environment["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    return environment

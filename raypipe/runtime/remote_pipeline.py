@@ -1,10 +1,11 @@
-"""A pipeline whose stages are other processes, as the driver sees it."""
+"""The driver's side of a pipeline whose stages are other processes. `stage_host.py` has the other side."""
 
 import uuid
-from collections import Counter
-from collections.abc import Callable
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import ray
@@ -16,78 +17,127 @@ from raypipe.engine.pipeline import DeviceInfo, LinkSpeed, ProgressCallback
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError
 from raypipe.io.manifest import FileManifest
-from raypipe.io.storage import Location
-from raypipe.runtime.actor import CallThread, Line
-from raypipe.runtime.calls import Calls
-from raypipe.runtime.stage_host import Meeting
+from raypipe.io.storage import Location, cache_folder, is_local
+from raypipe.runtime.rpc import CallThread, StageClient
+from raypipe.runtime.stage_host import StoreAddress, WorkerDevice
+from raypipe.runtime.supervisor import StageSupervisor
 from raypipe.schedules.plan import Plan
 
 T = TypeVar("T")
-_PIECE = 32 << 20
+_FILE_CHUNK_BYTES = 32 << 20
+
+
+@contextmanager
+def make_rendezvous_folder() -> Iterator[Path]:
+    """Yield a temporary folder for the `FileStore`s of a `RemotePipeline`."""
+    with TemporaryDirectory(dir=cache_folder("rendezvous"), ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 class RemotePipeline:
-    def __init__(self, lines: list[Line], config: Config, devices: Devices, threads: int, meetings: Path) -> None:
-        self.calls, self._meetings, self._all = Calls(lines, config.freeze_timeout), meetings, range(len(lines))
-        starts = {
-            index: line(CallThread.MAIN, "start", index, devices.device, threads) for index, line in enumerate(lines)
-        }
-        described = self.calls.results(starts)
-        sharing = Counter(pool for _, pool in described)
-        self.devices: list[DeviceInfo] = [
-            each._replace(memory=each.memory // sharing[pool]) for each, pool in described
-        ]
+    """A `Pipeline` in which each method is a remote call to the `StageHost` of some or all workers.
+
+    Creating it waits until every worker has imported torch and reported its device.
+
+    Args:
+        clients: A client for each worker.
+        config: The run's config, for its `freeze_timeout`.
+        devices: The devices that the workers were given.
+        threads: The number of threads that torch may use in each worker.
+        rendezvous_folder: A folder on the driver's node, from `make_rendezvous_folder`.
+    """
+
+    def __init__(
+        self, clients: list[StageClient], config: Config, devices: Devices, threads: int, rendezvous_folder: Path
+    ) -> None:
+        self.calls = StageSupervisor(clients, config.freeze_timeout)
+        self._clients = clients
+        self._all_workers = range(len(clients))
+        self._rendezvous_folder = rendezvous_folder
+
+        start_refs = {}
+        for worker, client in enumerate(clients):
+            start_refs[worker] = client.submit(CallThread.MAIN, "start", worker, devices.device, threads)
+        self.devices = _divide_shared_memory(self.calls.gather(start_refs))
 
     def on_device(self, worker: int, function: Callable[[torch.device], T]) -> T:
         return self.calls.call([worker], "on_device", function)[0]
 
     def time_link(self, transport: str, first: int, second: int) -> LinkSpeed:
-        pair, lines = [first, second], [self.calls.lines[first], self.calls.lines[second]]
-        return LinkSpeed(*self.calls.call(pair, "time_link", transport, pair, self._meeting(), lines)[0])
+        workers = [first, second]
+        clients = [self._clients[first], self._clients[second]]
+        return self.calls.call(workers, "time_link", transport, workers, self._new_store_address(), clients)[0]
 
-    def send_files(self, cargo: list[FileManifest], say: Callable[[str], None]) -> None:
-        receivers = list({device.node: worker for worker, device in enumerate(self.devices)}.values())
-        for each in cargo:
-            lacking = dict(zip(receivers, self.calls.call(receivers, "lacking", each), strict=True))
-            for name in sorted({name for names in lacking.values() for name in names}):
-                workers, path = [worker for worker in receivers if name in lacking[worker]], each.folder / name
-                say(f"Sending {name} ({path.stat().st_size / 1e6:,.1f} MB) to {len(workers)} of the nodes")
-                with path.open("rb") as file:
-                    for piece in iter(partial(file.read, _PIECE), b""):
-                        self.calls.call(workers, "receive", each, name, piece)
-                self.calls.call(workers, "receive", each, name, None)
+    def send_files(self, manifests: list[FileManifest], say: Callable[[str], None]) -> None:
+        one_worker_by_node = {device.node: worker for worker, device in enumerate(self.devices)}
+        receivers = list(one_worker_by_node.values())
+        for manifest in manifests:
+            workers_by_missing_file = defaultdict(list)
+            missing_files = self.calls.call(receivers, "find_missing_files", manifest)
+            for worker, names in zip(receivers, missing_files, strict=True):
+                for name in names:
+                    workers_by_missing_file[name].append(worker)
+
+            for name, workers in sorted(workers_by_missing_file.items()):
+                megabytes = (manifest.folder / name).stat().st_size / 1e6
+                say(f"Sending {name} ({megabytes:,.1f} MB) to {len(workers)} of the nodes")
+                self._send_file(manifest, name, workers)
+
+    def _send_file(self, manifest: FileManifest, name: str, workers: list[int]) -> None:
+        with (manifest.folder / name).open("rb") as file:
+            while chunk := file.read(_FILE_CHUNK_BYTES):
+                self.calls.call(workers, "receive_file_chunk", manifest, name, chunk)
+        self.calls.call(workers, "receive_file_chunk", manifest, name, None)
 
     def check_visible(self, file: Location) -> None:
-        for stage, problem in enumerate(self.calls.call(self._all, "why_unseen", file, file.read_bytes())):
-            if problem:
+        problems = self.calls.call(self._all_workers, "find_read_problem", file, file.read_bytes())
+        for worker, problem in enumerate(problems):
+            if not problem:
+                continue
+            if is_local(file):
                 fix = "Name an s3:// or gs:// URI, or a folder on a disk that all nodes share"
-                raise ConfigError(
-                    f"Stage {stage} runs on a node that can't see out={file.parent} ({problem}), and each stage writes "
-                    f"its own checkpoints. {fix if isinstance(file, Path) else 'Give every node access to the bucket'}."
-                )
+            else:
+                fix = "Give every node access to the bucket"
+            raise ConfigError(
+                f"Stage {worker} runs on a node that can't see out={file.parent} ({problem}), and each stage writes "
+                f"its own checkpoints. {fix}."
+            )
 
     def load(self, job: Job, plan: Plan, out: Location) -> None:
-        self.calls.call(self._all, "load", job, plan, out, self._meeting(), self.calls.lines)
+        self.calls.call(self._all_workers, "load", job, plan, out, self._new_store_address(), self._clients)
 
     def unload(self) -> None:
-        self.calls.call(self._all, "unload")
+        """Free the stages, and keep their processes for a later `load`."""
+        self.calls.call(self._all_workers, "unload")
 
-    def run_on_stages(self, method: Callable[[Stage], Any], watch: ProgressCallback | None = None) -> list[Any]:
-        def look() -> None:
-            if watch is not None:
-                watch(self.query_stages(Stage.progress))
+    def run_on_stages(self, function: Callable[[Stage], Any], on_progress: ProgressCallback | None = None) -> list[Any]:
+        def report_progress() -> None:
+            if on_progress is not None:
+                on_progress(self.query_stages(Stage.progress))
 
-        results = self.calls.results(
-            {each: self.calls.lines[each](CallThread.MAIN, "run", method) for each in self._all}, look
-        )
-        look()
+        results = self.calls.call(self._all_workers, "run_on_stage", function, on_poll=report_progress)
+        report_progress()
         return results
 
-    def query_stages(self, method: Callable[[Stage], Any]) -> list[Any]:
-        return self.calls.call(self._all, "answer", method, lane=CallThread.CONTROL)
+    def query_stages(self, function: Callable[[Stage], Any]) -> list[Any]:
+        return self.calls.call(self._all_workers, "query_stage", function, thread=CallThread.CONTROL)
 
-    def _meeting(self) -> Meeting:
-        """torch's TCP store is one more open port, so stages on the driver's node meet in a file."""
-        if {each.node for each in self.devices} == {ray.get_runtime_context().get_node_id()}:
-            return self._meetings / uuid.uuid4().hex
-        return self.calls.call([0], "serve_store")[0]
+    def _new_store_address(self) -> StoreAddress:
+        """Return the address of a fresh store, through which the workers find each other.
+
+        A TCP store is one more open port, so a file serves when all workers are on the driver's node.
+        """
+        driver_node = ray.get_runtime_context().get_node_id()
+        if all(device.node == driver_node for device in self.devices):
+            return self._rendezvous_folder / uuid.uuid4().hex
+        return self.calls.call([0], "start_tcp_store")[0]
+
+
+def _divide_shared_memory(worker_devices: list[WorkerDevice]) -> list[DeviceInfo]:
+    """Return each worker's device with its share of the memory, which is equal for those on one GPU or one host."""
+    workers_by_pool = Counter(device.memory_pool for device in worker_devices)
+    infos = []
+    for device in worker_devices:
+        share = device.info.memory // workers_by_pool[device.memory_pool]
+        infos.append(device.info._replace(memory=share))
+    return infos

@@ -1,25 +1,32 @@
-"""Reserving the devices of all stages at once: whether that can ever succeed, and the wait until it does."""
+"""Reserving the devices of all stages in one placement group: whether that can ever succeed, and the wait for it."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import ray
 
 from raypipe.errors import ConfigError
+from raypipe.messages import plural
 from raypipe.runtime import autoscaler
 from raypipe.runtime.cluster import Cluster
-
-Resources = dict[str, float]
+from raypipe.runtime.resources import Resources
 
 REMIND_SECONDS = 60.0
-_VERDICT_SECONDS = 25.0  # the autoscaler looks at the demands every five
-_FIRM_SECONDS = 10.0  # for nodes that are being started by hand
+"""The longest time between two messages that say what a run is waiting for."""
+
+_FIRST_REMINDER_SECONDS = 3.0
+_REMINDER_BACKOFF = 4
+_MIN_FEASIBILITY_WAIT_SECONDS = 10.0  # for nodes that are being started by hand
+_MAX_FEASIBILITY_WAIT_SECONDS = 25.0  # the autoscaler considers the requests every five seconds
+_ROUNDING_TOLERANCE = 1e-6
 
 
 @contextmanager
-def reserved(resources: Resources, stages: int) -> Iterator[Any]:
+def reserve_group(resources: Resources, stages: int) -> Iterator[Any]:
+    """Request a placement group with a bundle for each stage, yield it without waiting, and remove it afterwards."""
     group = ray.util.placement_group([resources] * stages, strategy="PACK")
     try:
         yield group
@@ -27,60 +34,77 @@ def reserved(resources: Resources, stages: int) -> Iterator[Any]:
         ray.util.remove_placement_group(group)
 
 
-def wait_for(group: Any, resources: Resources, stages: int, say: Callable[[str], None]) -> None:
-    patience = 3.0
-    while not group.wait(patience):
-        say(awaited(resources, stages))
-        patience = min(4 * patience, REMIND_SECONDS)
+def wait_for_group(group: Any, resources: Resources, stages: int, notify: Callable[[str], None]) -> None:
+    """Wait until the cluster provides a placement group, and tell the user why from time to time."""
+    seconds = _FIRST_REMINDER_SECONDS
+    while not group.wait(seconds):
+        notify(awaited(resources, stages))
+        seconds = min(_REMINDER_BACKOFF * seconds, REMIND_SECONDS)
 
 
 def awaited(resources: Resources, stages: int) -> str:
-    free = " and ".join(f"{ray.available_resources().get(kind, 0):g} {kind}" for kind in sorted(resources))
-    outlook = autoscaler.activity() or "To ask for less, lower stages or cpus_per_stage."
-    return f"Waiting for the cluster to provide {_wanted(resources, stages)}; {free} are free. {outlook}"
+    """Return a message that says what a run is waiting for, what is free, and what the autoscaler is doing."""
+    available = ray.available_resources()
+    free = _format_resources({name: available.get(name, 0) for name in resources})
+    advice = autoscaler.describe_activity() or "To ask for less, lower stages or cpus_per_stage."
+    return f"Waiting for the cluster to provide {_format_request(resources, stages)}; {free} are free. {advice}"
 
 
-def by_node(group: Any, bundles: Sequence[int]) -> list[int]:
-    """In an order in which neighbours share a node. Ray packs the bundles, but not by their numbers."""
-    nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    order = list(dict.fromkeys(nodes[each] for each in bundles))
-    return sorted(bundles, key=lambda each: order.index(nodes[each]))
+def sort_bundles_by_node(group: Any, bundles: Sequence[int]) -> list[int]:
+    """Return the bundles in an order in which neighbours share a node. Ray packs them, but not by their numbers."""
+    node_by_bundle = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    nodes = [node_by_bundle[bundle] for bundle in bundles]
+    return sorted(bundles, key=lambda bundle: nodes.index(node_by_bundle[bundle]))
 
 
-def check_room(resources: Resources, stages: int, cluster: Cluster, say: Callable[[str], None]) -> None:
+def check_room(resources: Resources, stages: int, cluster: Cluster, notify: Callable[[str], None]) -> None:
     """Refuse a request that the cluster could not meet even if it were idle and had all the nodes that it may."""
-
-    def room(cpus: float, gpus: float) -> int:
-        return min(
-            int(each / resources[kind] + 1e-6) for kind, each in (("CPU", cpus), ("GPU", gpus)) if kind in resources
-        )
-
-    if (most := sum(map(room, cluster.cpus, cluster.gpus))) >= stages:
+    stages_on_node = partial(_count_stages_on_node, resources)
+    max_stages = sum(map(stages_on_node, cluster.cpus, cluster.gpus))
+    if max_stages >= stages:
         return
-    if (limits := cluster.limits) is not None:
-        if (most := limits.capacity(room)) >= stages:
+
+    if cluster.limits is not None:
+        max_stages = cluster.limits.max_stages(stages_on_node)
+        if max_stages >= stages:
             return
-        why, fix = f"With all the nodes that its autoscaler may launch ({limits}), the cluster", "raise max_workers"
-    elif not cluster.may_grow or _is_reported_infeasible(resources, stages, say):
-        why, fix = "The cluster can launch no node that would help, and", "add nodes"
+        reason = f"With all the nodes that its autoscaler may launch ({cluster.limits}), the cluster"
+        fix = "raise max_workers"
     else:
-        return
+        if cluster.may_grow and not _is_reported_infeasible(resources, stages, notify):
+            return
+        reason = "The cluster can launch no node that would help, and"
+        fix = "add nodes"
     raise ConfigError(
-        f"This run can never fit: it needs {_wanted(resources, stages)}. {why} has room for {most}. "
+        f"This run can never fit: it needs {_format_request(resources, stages)}. {reason} has room for {max_stages}. "
         f"Lower stages, replicas or what each stage takes (cpus_per_stage, gpus_per_stage), or {fix}."
     )
 
 
-def _is_reported_infeasible(resources: Resources, stages: int, say: Callable[[str], None]) -> bool:
-    say(f"Waiting for the cluster to provide {_wanted(resources, stages)}, which is more than its nodes have.")
+def _count_stages_on_node(resources: Resources, node_cpus: float, node_gpus: float) -> int:
+    """Return how many stages, each with `resources`, fit on a node."""
+    node_resources = {"CPU": node_cpus, "GPU": node_gpus}
+    return min(int(node_resources[name] / amount + _ROUNDING_TOLERANCE) for name, amount in resources.items())
+
+
+def _is_reported_infeasible(resources: Resources, stages: int, notify: Callable[[str], None]) -> bool:
+    """Make the request for a while, and return whether the autoscaler says that it can never be met."""
+    request = _format_request(resources, stages)
+    notify(f"Waiting for the cluster to provide {request}, which is more than its nodes have.")
     start = time.monotonic()
-    with reserved(resources, stages) as group:
-        while not group.wait(1) and (waited := time.monotonic() - start) < _VERDICT_SECONDS:
-            if waited > _FIRM_SECONDS and autoscaler.finds_infeasible(group):
+    with reserve_group(resources, stages) as group:
+        while not group.wait(1):
+            waited_seconds = time.monotonic() - start
+            if waited_seconds >= _MAX_FEASIBILITY_WAIT_SECONDS:
+                break
+            if waited_seconds > _MIN_FEASIBILITY_WAIT_SECONDS and autoscaler.is_infeasible(group):
                 return True
     return False
 
 
-def _wanted(resources: Resources, stages: int) -> str:
-    amounts = " and ".join(f"{amount:g} {kind}" for kind, amount in sorted(resources.items()))
-    return f"{amounts} for each of {stages} stage{'s' * (stages > 1)}"
+def _format_request(resources: Resources, stages: int) -> str:
+    return f"{_format_resources(resources)} for each of {plural(stages, 'stage')}"
+
+
+def _format_resources(resources: Resources) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in sorted(resources.items()))

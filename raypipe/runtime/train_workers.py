@@ -1,30 +1,40 @@
-"""The workers of a Ray Train run as stages. The first also drives them, from a thread of its own."""
+"""The workers of a Ray Train run as stages. The worker of rank 0 is also the driver, in a thread of its own."""
 
 import queue
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray
 import ray.train
-from ray.train.collective import broadcast_from_rank_zero
+from ray.train.collective import barrier, broadcast_from_rank_zero
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypipe.config import Config, Devices
+from raypipe.config.schema import DeviceType
 from raypipe.engine.pipeline import Pipeline
 from raypipe.errors import ConfigError
-from raypipe.io.storage import Location, cache_folder, locate_in
+from raypipe.io.storage import Location, locate_in
 from raypipe.runtime.launcher import Say
-from raypipe.runtime.remote_pipeline import RemotePipeline
-from raypipe.runtime.rpc_relay import BoardLine, RpcRelay, serve
+from raypipe.runtime.remote_pipeline import RemotePipeline, make_rendezvous_folder
+from raypipe.runtime.resources import Resources
+from raypipe.runtime.rpc import StageClient
+from raypipe.runtime.rpc_relay import RelayClient, RpcRelay, serve_relayed_calls
 
 
 class RayTrainLauncher:
-    def __init__(self, board: Any, resources: dict[str, float]) -> None:
-        self._board, self._resources = board, resources
+    """The `Launcher` whose stages are the workers that Ray Train has started.
+
+    Args:
+        relay: The handle of the `RpcRelay` that the workers fetch their calls from.
+        resources: What Ray Train gave each worker.
+    """
+
+    def __init__(self, relay: Any, resources: Resources) -> None:
+        self._relay = relay
+        self._resources = resources
         self._workers = range(ray.train.get_context().get_world_size())
 
     @property
@@ -35,64 +45,76 @@ class RayTrainLauncher:
 
     @property
     def checkpoint(self) -> Location | None:
-        """The latest that Ray Train has."""
+        """The folder of the latest checkpoint that Ray Train has, if it has one."""
         latest = ray.train.get_checkpoint()
-        return None if latest is None else locate_in(latest.filesystem, latest.path)
+        if latest is None:
+            return None
+        return locate_in(latest.filesystem, latest.path)
 
     def choose_devices(self, config: Config) -> Devices:
-        count, gpus = len(self._workers), self._resources.get("GPU", 0)
-        if (config.stages or count // config.replicas) * config.replicas != count:
+        world_size = len(self._workers)
+        stages = config.stages or world_size // config.replicas
+        if stages * config.replicas != world_size:
             raise ConfigError(
-                f"Each worker is a stage, but num_workers={count} is not stages times replicas. Leave stages out, and "
-                f"set num_workers to a multiple of replicas={config.replicas}."
+                f"Each worker is a stage, but num_workers={world_size} is not stages times replicas. Leave stages out, "
+                f"and set num_workers to a multiple of replicas={config.replicas}."
             )
+        gpus = self._resources.get("GPU", 0)
         if config.device == "cuda" and not gpus:
             raise ConfigError("device=cuda, but the workers have no GPU. Set use_gpu=True in the ScalingConfig.")
-        device, stages = config.device or ("cuda" if gpus else "cpu"), count // config.replicas
-        return Devices.of(config.with_changes(gpus_per_stage=min(gpus, 1) or 1), device, stages)
+        default_device: DeviceType = "cuda" if gpus else "cpu"
+        gpus_per_stage = min(gpus, 1) if gpus else 1
+        return Devices.of(config.with_changes(gpus_per_stage=gpus_per_stage), config.device or default_device, stages)
 
     @contextmanager
-    def start(self, config: Config, devices: Devices, say: Say) -> Iterator[Pipeline]:
-        with TemporaryDirectory(dir=cache_folder("meetings"), ignore_cleanup_errors=True) as meetings:
-            threads = max(1, int(self._resources.get("CPU", 1)))
-            yield RemotePipeline(
-                [BoardLine(self._board, each) for each in self._workers], config, devices, threads, Path(meetings)
-            )
+    def start(self, config: Config, devices: Devices, notify: Say) -> Iterator[Pipeline]:
+        threads = max(1, int(self._resources.get("CPU", 1)))
+        clients: list[StageClient] = [RelayClient(self._relay, worker) for worker in self._workers]
+        with make_rendezvous_folder() as rendezvous_folder:
+            yield RemotePipeline(clients, config, devices, threads, rendezvous_folder)
 
-    def report(self, metrics: dict[str, Any], checkpoint: Path | None) -> None:
-        """Ray Train has all workers report together."""
-        self.tell(metrics, first=1)
-        ray.train.report(metrics, None if checkpoint is None else ray.train.Checkpoint.from_directory(checkpoint))
+    def report(self, metrics: dict[str, Any], checkpoint_folder: Path | None) -> None:
+        """Call `ray.train.report` in every worker, as Ray Train requires. Only rank 0 passes the checkpoint."""
+        ray.get([self._relay.notify.remote(worker, metrics) for worker in self._workers[1:]])
+        checkpoint = None
+        if checkpoint_folder is not None:
+            checkpoint = ray.train.Checkpoint.from_directory(checkpoint_folder)
+        ray.train.report(metrics, checkpoint)
 
-    def tell(self, news: dict[str, Any] | None, first: int = 0) -> None:
-        ray.get([self._board.tell.remote(each, news) for each in self._workers[first:]])
+    def stop_workers(self) -> None:
+        """Tell every worker to stop serving calls."""
+        ray.get([self._relay.notify.remote(worker, None) for worker in self._workers])
 
 
-def work(drive: Callable[[RayTrainLauncher], None]) -> None:
-    """Call this in every worker. If `drive` raises, so does the first worker, and Ray Train ends the others."""
-    rank, context = ray.train.get_context().get_world_rank(), ray.get_runtime_context()
-    here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
-    own = None if rank else ray.remote(RpcRelay).options(num_cpus=0, scheduling_strategy=here).remote()
-    board, failures = broadcast_from_rank_zero(own), queue.SimpleQueue[BaseException]()
-    resources = context.get_assigned_resources()
+def work(run_driver: Callable[[RayTrainLauncher], None]) -> None:
+    """Serve as a stage until `run_driver`, which runs in the worker of rank 0, returns. Call this in every worker.
 
-    def first_worker() -> None:
-        site = RayTrainLauncher(board, resources)
+    If `run_driver` raises, so does this function in that worker, and Ray Train ends the others.
+    """
+    rank = ray.train.get_context().get_world_rank()
+    owned_relay = _start_relay() if rank == 0 else None  # Ray keeps the actor for as long as this handle lives
+    relay = broadcast_from_rank_zero(owned_relay)
+    resources = ray.get_runtime_context().get_assigned_resources()
+    driver_errors: queue.SimpleQueue[BaseException] = queue.SimpleQueue()
+
+    def driver_thread() -> None:
+        launcher = RayTrainLauncher(relay, resources)
         try:
-            drive(site)
-            site.tell(None)
+            run_driver(launcher)
+            launcher.stop_workers()
         except BaseException as error:
-            failures.put(error)
-            board.tell.remote(0, None)
-
-    def on_news(metrics: dict[str, Any] | None) -> bool:
-        if metrics is not None:
-            ray.train.report(metrics)
-        return metrics is not None
+            driver_errors.put(error)
+            relay.notify.remote(0, None)
 
     if rank == 0:
-        threading.Thread(target=first_worker, name="raypipe-driver", daemon=True).start()
-    serve(board, rank, on_news)
-    if not failures.empty():
-        raise failures.get()
-    ray.train.collective.barrier()  # the switchboard goes with the first worker
+        threading.Thread(target=driver_thread, name="raypipe-driver", daemon=True).start()
+    serve_relayed_calls(relay, rank, on_notification=ray.train.report)
+    if not driver_errors.empty():
+        raise driver_errors.get()
+    barrier()  # the relay ends with rank 0, which must therefore outlast the others' calls to it
+
+
+def _start_relay() -> Any:
+    """Start an `RpcRelay` on this node, and return its handle."""
+    this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(RpcRelay).options(num_cpus=0, scheduling_strategy=this_node).remote()

@@ -1,4 +1,8 @@
-"""Transports: ordered, non-blocking messages between stages, whose shapes may change every time."""
+"""Transports: ordered, non-blocking messages between stages, whose shapes may change every time.
+
+Read `base.py` first, for the `Transport` protocol. `gloo.py`, `nccl.py` and `object_refs.py` implement it between
+processes, and `local.py` within one thread. `replica_groups.py` has the all-reduce between replicas.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,24 +10,29 @@ from typing import NamedTuple
 
 from raypipe.transports.base import Rendezvous, Transport
 from raypipe.transports.gloo import GlooTransport
-from raypipe.transports.nccl import NcclTransport, nccl_group
+from raypipe.transports.nccl import NcclTransport, new_nccl_group
 from raypipe.transports.object_refs import ObjectRefTransport
 from raypipe.transports.replica_groups import CollectiveReplicaGroup, MessageReplicaGroup, ReplicaGroup
 
 
 class Backend(NamedTuple):
+    """What one value of the `transport` setting connects the workers with."""
+
     transport: Callable[[Rendezvous], Transport]
-    """Between the stages of one replica."""
+    """Connects the stages of one replica."""
     replica_group: Callable[[Rendezvous], ReplicaGroup]
-    """Between the replicas of one stage."""
+    """Connects the replicas of one stage."""
+
+
+def _connect_replicas_by_object_refs(rendezvous: Rendezvous) -> ReplicaGroup:
+    return MessageReplicaGroup(ObjectRefTransport(rendezvous), rendezvous.rank, rendezvous.world_size)
 
 
 TRANSPORTS = {
     "nccl": Backend(
-        partial(NcclTransport, communicator=partial(nccl_group, size=2)), partial(CollectiveReplicaGroup, nccl=True)
+        transport=partial(NcclTransport, new_communicator=partial(new_nccl_group, world_size=2)),
+        replica_group=partial(CollectiveReplicaGroup, use_nccl=True),
     ),
-    "gloo": Backend(GlooTransport, CollectiveReplicaGroup),
-    "ray": Backend(
-        ObjectRefTransport, lambda ends: MessageReplicaGroup(ObjectRefTransport(ends), ends.stage, ends.stages)
-    ),
+    "gloo": Backend(transport=GlooTransport, replica_group=CollectiveReplicaGroup),
+    "ray": Backend(transport=ObjectRefTransport, replica_group=_connect_replicas_by_object_refs),
 }

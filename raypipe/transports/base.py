@@ -1,4 +1,4 @@
-"""What a transport is, and the parts that all of them use."""
+"""The `Transport` protocol, and the parts that its implementations share."""
 
 import threading
 from collections import defaultdict, deque
@@ -12,35 +12,39 @@ from torch import Tensor
 
 
 class Message(NamedTuple):
+    """What one stage sends to another."""
+
     tensors: dict[Any, Tensor]
     metadata: Any = None
-    """Small plain data that goes with them."""
+    """Small plain data that travels with the tensors."""
 
 
 class PendingTransfer(Protocol):
-    """A transfer under way."""
+    """A send, receive or all-reduce that has been started."""
 
     def done(self) -> bool:
-        """Whether `result` would return without blocking this thread."""
+        """Return whether `result` would return without blocking this thread."""
 
-    def result(self) -> Any: ...
+    def result(self) -> Any:
+        """Wait for the transfer. Return the `Message` of a receive, and None otherwise."""
 
 
 StageCoroutine = Generator[PendingTransfer, None, Any]
-"""Work that yields whatever it has to wait for."""
+"""A stage's work, as a generator that yields each transfer that it has to wait for."""
 
 
-def wait_for(pending: PendingTransfer) -> StageCoroutine:
-    if not pending.done():
-        yield pending
-    return pending.result()
+def wait_for(transfer: PendingTransfer) -> StageCoroutine:
+    """Return the result of `transfer`, after yielding it if it is unfinished. Use this with `yield from`."""
+    if not transfer.done():
+        yield transfer
+    return transfer.result()
 
 
 class Transport(Protocol):
-    """Messages from one stage to another arrive in the order sent. There are no tags."""
+    """One stage's links to the others. There are no tags: the messages on a link arrive in the order sent."""
 
     def send(self, peer: int, message: Message) -> PendingTransfer:
-        """Start sending. The tensors must not change until the result is in, which may need the peer's `receive`."""
+        """Start sending. The tensors must not change until the send is done, which may need the peer's `receive`."""
 
     def receive(self, peer: int) -> PendingTransfer:
         """Start receiving the next message from `peer`. The result is the `Message`, on this stage's device."""
@@ -50,94 +54,118 @@ class Transport(Protocol):
 
 
 class Outbox:
-    """Sends that nobody waits for yet."""
+    """Keeps track of the sends that a stage has started and not yet waited for."""
 
     def __init__(self, transport: Transport) -> None:
-        self._transport, self._sending = transport, deque[PendingTransfer]()
+        self._transport = transport
+        self._pending_sends: deque[PendingTransfer] = deque()
 
     def send(self, peer: int, message: Message) -> None:
-        self._sending.append(self._transport.send(peer, message))
-        while self._sending and self._sending[0].done():
-            self._sending.popleft().result()
+        """Start a send, and let go of earlier ones that are done."""
+        self._pending_sends.append(self._transport.send(peer, message))
+        while self._pending_sends and self._pending_sends[0].done():
+            self._pending_sends.popleft().result()
 
     def finish(self) -> StageCoroutine:
-        while self._sending:
-            yield from wait_for(self._sending.popleft())
+        """Wait until every send is done."""
+        while self._pending_sends:
+            yield from wait_for(self._pending_sends.popleft())
 
 
-class Header(NamedTuple):
-    """All of a message but its data, which a receiver needs in order to make room for that."""
+class MessageHeader(NamedTuple):
+    """A message without the contents of its tensors. The receiver allocates its buffers from this."""
 
-    forms: list[tuple[Any, tuple[int, ...], torch.dtype]]
-    note: Any
+    specs: list[tuple[Any, tuple[int, ...], torch.dtype]]
+    """The key, shape and dtype of each tensor."""
+    metadata: Any
 
     @staticmethod
-    def of(message: Message) -> "Header":
-        return Header([(key, tuple(each.shape), each.dtype) for key, each in message.tensors.items()], message.metadata)
+    def from_message(message: Message) -> "MessageHeader":
+        """Return the header of `message`."""
+        specs = [(key, tuple(tensor.shape), tensor.dtype) for key, tensor in message.tensors.items()]
+        return MessageHeader(specs, message.metadata)
 
     def allocate(self, device: torch.device | str) -> Message:
-        return Message(
-            {key: torch.empty(shape, dtype=dtype, device=device) for key, shape, dtype in self.forms}, self.note
-        )
+        """Return a message with this header, whose tensors are uninitialized."""
+        tensors = {key: torch.empty(shape, dtype=dtype, device=device) for key, shape, dtype in self.specs}
+        return Message(tensors, self.metadata)
 
 
-def payload(message: Message) -> list[Tensor]:
-    """The message's data as flat bytes, in the header's order. For contiguous tensors these are views."""
-    dense = (each.detach().contiguous() for each in message.tensors.values() if each.numel())
-    return [each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in dense]
+def as_byte_buffers(message: Message) -> list[Tensor]:
+    """Return each non-empty tensor as flat bytes, in the header's order. For a contiguous tensor, that is a view."""
+    buffers = []
+    for tensor in message.tensors.values():
+        if tensor.numel():
+            dense = tensor.detach().contiguous()
+            buffers.append(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
+    return buffers
 
 
 class Inbox:
-    """Pairs what arrives, on any thread and in any order, with the receives of the stage."""
+    """Pairs the messages that arrive, on any thread and in any order, with the stage's calls to `receive`."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._futures: dict[tuple[int, int], Future[Any]] = {}
-        self._expected: dict[int, int] = defaultdict(int)
+        self._receive_counts: dict[int, int] = defaultdict(int)
 
-    def slot(self, peer: int, number: int) -> Future[Any]:
-        """The future of `peer`'s message `number`. It is asked for twice: to fill it and to read it."""
+    def get_future(self, peer: int, sequence_number: int) -> Future[Any]:
+        """Return the future of one message. It is requested twice, to fill it and to read it, and then forgotten."""
+        key = (peer, sequence_number)
         with self._lock:
-            future = self._futures.pop((peer, number), None)
-            return future or self._futures.setdefault((peer, number), Future())
+            future = self._futures.pop(key, None)
+            if future is None:
+                future = Future()
+                self._futures[key] = future
+            return future
 
     def next_from(self, peer: int) -> Future[Any]:
-        self._expected[peer] += 1
-        return self.slot(peer, self._expected[peer] - 1)
+        """Return the future of the next message that the stage has yet to take from `peer`."""
+        sequence_number = self._receive_counts[peer]
+        self._receive_counts[peer] += 1
+        return self.get_future(peer, sequence_number)
 
 
 @dataclass(frozen=True)
-class OnDevice:
-    """A message on its way into host memory, which goes on to the stage's device when it is taken."""
+class PendingHostReceive:
+    """A receive into host memory, whose tensors are moved to the stage's device when the result is taken."""
 
-    arriving: PendingTransfer
+    host_transfer: PendingTransfer
     device: torch.device
 
     def done(self) -> bool:
-        return self.arriving.done()
+        return self.host_transfer.done()
 
     def result(self) -> Message:
-        tensors, note = self.arriving.result()
-        return Message({key: each.to(self.device, non_blocking=True) for key, each in tensors.items()}, note)
+        message = self.host_transfer.result()
+        tensors = {key: tensor.to(self.device, non_blocking=True) for key, tensor in message.tensors.items()}
+        return Message(tensors, message.metadata)
 
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """What a stage is given to connect with the others."""
+    """What a worker needs to connect with a group: the stages of its replica, or the replicas of its stage."""
 
-    stage: int
-    stages: int
+    rank: int
+    """This worker's index in the group."""
+    world_size: int
     links: frozenset[tuple[int, int]]
-    """Every (sender, receiver) pair."""
+    """Every (sender, receiver) pair of ranks."""
     device: torch.device
     host: str
-    """The address at which the other stages reach this one."""
+    """The address at which the others reach this worker."""
     store: Any
-    """A `torch.distributed` store that all stages share."""
+    """A `torch.distributed` store that the group shares."""
     inbox: Inbox = field(default_factory=Inbox)
-    couriers: Sequence[Callable[..., Any]] = ()
-    """For each stage, a remote call that gives its arguments to `object_refs.deliver` there."""
+    deliver_to: Sequence[Callable[..., Any]] = ()
+    """For each rank, a remote call that passes its arguments to `object_refs.deliver` in that worker."""
 
     @property
     def senders(self) -> list[int]:
-        return sorted(sender for sender, receiver in self.links if receiver == self.stage)
+        """The ranks that send to this one."""
+        return sorted(sender for sender, receiver in self.links if receiver == self.rank)
+
+    @property
+    def receivers(self) -> list[int]:
+        """The ranks that this one sends to."""
+        return sorted(receiver for sender, receiver in self.links if sender == self.rank)

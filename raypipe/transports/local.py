@@ -13,39 +13,49 @@ from raypipe.transports.base import Message, PendingTransfer
 
 
 @dataclass
-class _Link:
+class _LocalLink:
+    """The sends and the receives, from one stage to another, that have no partner yet."""
+
     sends: deque[tuple[Message, Future[Any]]] = field(default_factory=deque)
     receives: deque[Future[Any]] = field(default_factory=deque)
 
-    def match(self) -> None:
-        if self.sends and self.receives:
-            (tensors, note), sent = self.sends.popleft()
-            copies = {key: each.detach().contiguous().clone() for key, each in tensors.items()}
-            self.receives.popleft().set_result(Message(copies, note))
-            sent.set_result(None)
+    def match_oldest(self) -> None:
+        """Complete the oldest send and the oldest receive, if there is one of each."""
+        if not self.sends or not self.receives:
+            return
+        message, send_future = self.sends.popleft()
+        copies = {key: tensor.detach().contiguous().clone() for key, tensor in message.tensors.items()}
+        self.receives.popleft().set_result(Message(copies, message.metadata))
+        send_future.set_result(None)
 
 
 @dataclass(frozen=True)
 class LocalTransport:
-    stage: int
-    links: dict[tuple[int, int], _Link]
+    """A `Transport` that copies tensors within the process."""
+
+    rank: int
+    links: dict[tuple[int, int], _LocalLink]
+    """The links by (sender, receiver). All stages share this dict."""
 
     def send(self, peer: int, message: Message) -> PendingTransfer:
-        link, sent = self.links[self.stage, peer], Future[Any]()
-        link.sends.append((message, sent))
-        link.match()
-        return sent
+        future: Future[None] = Future()
+        link = self.links[self.rank, peer]
+        link.sends.append((message, future))
+        link.match_oldest()
+        return future
 
     def receive(self, peer: int) -> PendingTransfer:
-        link, received = self.links[peer, self.stage], Future[Any]()
-        link.receives.append(received)
-        link.match()
-        return received
+        future: Future[Message] = Future()
+        link = self.links[peer, self.rank]
+        link.receives.append(future)
+        link.match_oldest()
+        return future
 
     def close(self) -> None:
-        """It holds nothing of its own."""
+        """Do nothing: there are no threads or sockets."""
 
 
 def local_transports(stages: int) -> list[LocalTransport]:
-    links: dict[tuple[int, int], _Link] = defaultdict(_Link)
-    return [LocalTransport(stage, links) for stage in range(stages)]
+    """Return a transport for each stage, all connected to each other."""
+    links: dict[tuple[int, int], _LocalLink] = defaultdict(_LocalLink)
+    return [LocalTransport(rank, links) for rank in range(stages)]

@@ -12,65 +12,84 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from raypipe.transports.base import Header, Message, PendingTransfer, Rendezvous, payload
-from raypipe.transports.gloo import PATIENCE, GlooTransport
+from raypipe.transports.base import Message, MessageHeader, PendingTransfer, Rendezvous, as_byte_buffers
+from raypipe.transports.gloo import LINK_TIMEOUT, GlooTransport
 
-_SENDER, _RECEIVER = 0, 1
+# The two ranks in the communicator of one link.
+_SENDER_RANK = 0
+_RECEIVER_RANK = 1
+_TAG = 0
 
 
-def nccl_group(store: Any, rank: int, size: int) -> Any:
+def new_nccl_group(store: Any, rank: int, world_size: int) -> Any:
+    """Return an NCCL process group on a high-priority stream, apart from `torch.distributed`'s default group."""
     nccl: Any = getattr(dist, "ProcessGroupNCCL")  # noqa: B009 (CPU builds of torch lack it)
     options = nccl.Options(is_high_priority_stream=True)
-    options._timeout = PATIENCE
-    return nccl(store, rank, size, options)
+    options._timeout = LINK_TIMEOUT
+    return nccl(store, rank, world_size, options)
 
 
 @dataclass
-class _Queued:
+class _PendingNcclTransfer:
     """Operations queued on a communicator. Waiting for them holds up the compute stream, not the host."""
 
     works: list[Any]
     message: Message | None = None
-    header: PendingTransfer | None = None
+    """The message that a receive fills."""
+    header_send: PendingTransfer | None = None
+    """The transfer of a send's header, over gloo."""
 
     def done(self) -> bool:
-        return all(work.is_completed() for work in self.works) and (self.header is None or self.header.done())
+        if not all(work.is_completed() for work in self.works):
+            return False
+        return self.header_send is None or self.header_send.done()
 
     def result(self) -> Message | None:
-        if self.header is not None:
-            self.header.result()
+        if self.header_send is not None:
+            self.header_send.result()
         while self.works:
             self.works.pop(0).wait()
         return self.message
 
 
 class NcclTransport:
-    def __init__(self, wiring: Rendezvous, communicator: Callable[[Any, int], Any]) -> None:
-        """`communicator(store, rank)` makes one end of a group of two."""
-        self._device = wiring.device
-        self._headers = GlooTransport(wiring)
-        self._to: dict[int, Any] = {}
-        self._from: dict[int, Any] = {}
+    """A `Transport` with a communicator of two ranks for each link.
+
+    `new_communicator(store, rank)` returns one end of such a communicator.
+    """
+
+    def __init__(self, rendezvous: Rendezvous, new_communicator: Callable[[Any, int], Any]) -> None:
+        self._device = rendezvous.device
+        self._header_transport = GlooTransport(rendezvous)
+        self._outgoing: dict[int, Any] = {}
+        self._incoming: dict[int, Any] = {}
+
         # A communicator's first operation blocks both hosts, so all stages open their links in the same order.
-        probe = torch.zeros(1, device=wiring.device)
-        for sender, receiver in sorted(wiring.links):
-            store = dist.PrefixStore(f"link {sender} {receiver}", wiring.store)
-            if wiring.stage == sender:
-                self._to[receiver] = communicator(store, _SENDER)
-                self._to[receiver].send([probe], _RECEIVER, 0).wait()
-            elif wiring.stage == receiver:
-                self._from[sender] = communicator(store, _RECEIVER)
-                self._from[sender].recv([probe], _SENDER, 0).wait()
-            probe.item()
+        warmup = torch.zeros(1, device=rendezvous.device)
+        for sender, receiver in sorted(rendezvous.links):
+            store = dist.PrefixStore(f"link {sender} {receiver}", rendezvous.store)
+            if rendezvous.rank == sender:
+                self._outgoing[receiver] = new_communicator(store, _SENDER_RANK)
+                self._outgoing[receiver].send([warmup], _RECEIVER_RANK, _TAG).wait()
+            elif rendezvous.rank == receiver:
+                self._incoming[sender] = new_communicator(store, _RECEIVER_RANK)
+                self._incoming[sender].recv([warmup], _SENDER_RANK, _TAG).wait()
+            warmup.item()  # makes the host wait for the device
 
     def send(self, peer: int, message: Message) -> PendingTransfer:
-        header = self._headers.send(peer, Message({}, Header.of(message)))
-        return _Queued([self._to[peer].send([part], _RECEIVER, 0) for part in payload(message)], header=header)
+        header_send = self._header_transport.send(peer, Message({}, MessageHeader.from_message(message)))
+        works = [self._outgoing[peer].send([buffer], _RECEIVER_RANK, _TAG) for buffer in as_byte_buffers(message)]
+        return _PendingNcclTransfer(works, header_send=header_send)
 
     def receive(self, peer: int) -> PendingTransfer:
-        """Blocks until the peer's host has reached its send. The checker proves that every program allows that."""
-        message = self._headers.receive(peer).result().metadata.allocate(self._device)
-        return _Queued([self._from[peer].recv([part], _SENDER, 0) for part in payload(message)], message)
+        """Start receiving, once the peer's host has reached its send. This blocks until then.
+
+        The schedule checker proves that every program allows that wait.
+        """
+        header: MessageHeader = self._header_transport.receive(peer).result().metadata
+        message = header.allocate(self._device)
+        works = [self._incoming[peer].recv([buffer], _SENDER_RANK, _TAG) for buffer in as_byte_buffers(message)]
+        return _PendingNcclTransfer(works, message=message)
 
     def close(self) -> None:
-        self._headers.close()
+        self._header_transport.close()

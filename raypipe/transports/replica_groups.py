@@ -1,5 +1,6 @@
-"""Teams: the copies of one stage in all replicas, which add up their gradients."""
+"""The all-reduce with which the replicas of one stage add up their gradients."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,32 +11,39 @@ from torch import Tensor
 from raypipe.errors import PeerLostError
 from raypipe.messages import first_line
 from raypipe.transports.base import Message, PendingTransfer, Rendezvous, Transport
-from raypipe.transports.gloo import gloo_group
-from raypipe.transports.nccl import nccl_group
+from raypipe.transports.gloo import new_gloo_group
+from raypipe.transports.nccl import new_nccl_group
 
 
 class ReplicaGroup(Protocol):
+    """The workers that hold the same stage, one in each replica."""
+
     def all_reduce(self, tensor: Tensor) -> PendingTransfer:
-        """Start to replace `tensor` by its sum over the team. All call this in one order, and get the same bits."""
+        """Start replacing `tensor` by its sum over the group. All must call in one order, and all get the same bits."""
 
 
 class CollectiveReplicaGroup:
-    """The all-reduce of gloo, and if asked that of NCCL for what is on a GPU."""
+    """A `ReplicaGroup` on gloo's all-reduce. With `use_nccl`, tensors on a GPU go through NCCL's."""
 
-    def __init__(self, wiring: Rendezvous, nccl: bool = False) -> None:
-        self._host = gloo_group(dist.PrefixStore("gloo", wiring.store), wiring.stage, wiring.stages, wiring.host)
-        self._device = self._host
-        if nccl:
-            self._device = nccl_group(dist.PrefixStore("nccl", wiring.store), wiring.stage, wiring.stages)
+    def __init__(self, rendezvous: Rendezvous, use_nccl: bool = False) -> None:
+        gloo_store = dist.PrefixStore("gloo", rendezvous.store)
+        self._cpu_group = new_gloo_group(gloo_store, rendezvous.rank, rendezvous.world_size, rendezvous.host)
+        self._cuda_group = self._cpu_group
+        if use_nccl:
+            nccl_store = dist.PrefixStore("nccl", rendezvous.store)
+            self._cuda_group = new_nccl_group(nccl_store, rendezvous.rank, rendezvous.world_size)
             # NCCL connects at its first operation, which blocks the host.
-            self.all_reduce(torch.zeros(1, device=wiring.device)).result()
+            self.all_reduce(torch.zeros(1, device=rendezvous.device)).result()
 
     def all_reduce(self, tensor: Tensor) -> PendingTransfer:
-        return _Reducing((self._device if tensor.is_cuda else self._host).allreduce([tensor]))
+        group = self._cuda_group if tensor.is_cuda else self._cpu_group
+        return _PendingAllReduce(group.allreduce([tensor]))
 
 
 @dataclass(frozen=True)
-class _Reducing:
+class _PendingAllReduce:
+    """The `Work` object of a process group's all-reduce, as a `PendingTransfer`."""
+
     work: Any
 
     def done(self) -> bool:
@@ -50,37 +58,42 @@ class _Reducing:
 
 @dataclass(frozen=True)
 class MessageReplicaGroup:
-    """For a transport that has only messages: each member sends its tensor to every other."""
+    """A `ReplicaGroup` for a transport without collectives: each rank sends its tensor to every other."""
 
     transport: Transport
-    member: int
-    size: int
+    rank: int
+    world_size: int
 
     def all_reduce(self, tensor: Tensor) -> PendingTransfer:
-        own, device = tensor.clone(), tensor.device
-        others = [peer for peer in range(self.size) if peer != self.member]
-        sends = [self.transport.send(peer, Message({"part": own})) for peer in others]
-        receives = [self.transport.receive(peer) for peer in others]
+        local_term = tensor.clone()
+        peers = [peer for peer in range(self.world_size) if peer != self.rank]
+        sends = [self.transport.send(peer, Message({"term": local_term})) for peer in peers]
+        receives = [self.transport.receive(peer) for peer in peers]
 
-        def finish() -> None:
-            parts = [each.result().tensors["part"].to(device) for each in receives]
-            parts.insert(self.member, own)
-            tensor.copy_(sum(parts[1:], parts[0]))
+        def add_terms() -> None:
+            # Every rank adds in the order of the ranks, so all get the same bits.
+            terms = [receive.result().tensors["term"].to(tensor.device) for receive in receives]
+            terms.insert(self.rank, local_term)
+            tensor.copy_(sum(terms[1:], terms[0]))
             for send in sends:
                 send.result()
 
-        return _Exchanging([*sends, *receives], finish)
+        return _PendingExchange(sends + receives, add_terms)
 
 
 @dataclass
-class _Exchanging:
+class _PendingExchange:
+    """The sends and receives of one all-reduce. The first call of `result` adds the terms up, and lets go of them."""
+
     transfers: list[PendingTransfer]
-    finish: Any
+    add_terms: Callable[[], None] | None
 
     def done(self) -> bool:
-        return all(each.done() for each in self.transfers)
+        return all(transfer.done() for transfer in self.transfers)
 
     def result(self) -> None:
-        finish, self.finish, self.transfers = self.finish, None, []
-        if finish is not None:
-            finish()
+        add_terms = self.add_terms
+        self.add_terms = None
+        self.transfers = []
+        if add_terms is not None:
+            add_terms()

@@ -22,20 +22,24 @@ S3_KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "not-a-secret
 
 
 def free_ports(count):
+    """Return different ports on which nothing listens."""
     with ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("", 0))).getsockname()[1] for _ in range(count)]
 
 
 class Nodes(ExitStack):
-    """`environment` is that of the nodes, and lets a command join them."""
+    """A Ray cluster, whose nodes and commands all end with the `with` block.
 
-    def __init__(self, host="127.0.0.1", **more):
+    `variables` are added to `environment`, which the nodes run in, and which lets a command join them.
+    """
+
+    def __init__(self, host="127.0.0.1", **variables):
         super().__init__()
         self.home = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)))
-        (self.home / "ray_bootstrap_config.yaml").write_text(
-            "{}"
-        )  # or the head asks cloud metadata addresses who it is
-        self.host, (self.port, self.dashboard_port) = host, free_ports(2)
+        # Without this file, the head asks cloud metadata addresses who hosts it.
+        (self.home / "ray_bootstrap_config.yaml").write_text("{}")
+        self.host = host
+        self.port, self.dashboard_port = free_ports(2)
         self.environment = os.environ | {
             "HOME": str(self.home),
             "RAY_TMPDIR": str(self.home),
@@ -47,62 +51,86 @@ class Nodes(ExitStack):
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if host == "127.0.0.1" else "1",
             "RAY_worker_niceness": "0",
             "RAY_enable_worker_prestart": "0",
-            **more,
+            **variables,
         }
         self.environment.pop("GLOO_SOCKET_IFNAME", None)
 
-    def head(self, cpus, *flags, jobs=False, **options):
-        dashboard = [f"--dashboard-port={self.dashboard_port}"] if jobs else ["--include-dashboard=false"]
-        own = [f"--port={self.port}", "--disable-usage-stats", f"--ray-client-server-port={free_ports(1)[0]}"]
-        return self._start(self.host, cpus, "--head", *own, *dashboard, *flags, **options)
+    def start_head(self, cpus, *flags, jobs=False, **options):
+        """Start the head node. With `jobs`, it has the dashboard that `ray job` needs."""
+        head_flags = [
+            "--head",
+            f"--port={self.port}",
+            "--disable-usage-stats",
+            f"--ray-client-server-port={free_ports(1)[0]}",
+            f"--dashboard-port={self.dashboard_port}" if jobs else "--include-dashboard=false",
+        ]
+        return self._start_node(self.host, cpus, *head_flags, *flags, **options)
 
-    def worker(self, cpus, host=None, **options):
-        return self._start(host or self.host, cpus, f"--address={self.host}:{self.port}", **options)
+    def start_worker(self, cpus, host=None, **options):
+        """Start a worker node."""
+        return self._start_node(host or self.host, cpus, f"--address={self.host}:{self.port}", **options)
 
     def raypipe(self, *arguments, **options):
-        return self._owned(start(*arguments, env=self.environment, **options))
+        """Start the `raypipe` command on this cluster."""
+        return self._kill_at_exit(start(*arguments, env=self.environment, **options))
 
     def job(self, *arguments, **options):
+        """Start the `ray job` command on this cluster."""
         environment = self.environment | {"RAY_ADDRESS": f"http://127.0.0.1:{self.dashboard_port}"}
-        return self._owned(start("job", *arguments, program=RAY, env=environment, stderr=subprocess.STDOUT, **options))
+        process = start("job", *arguments, program=RAY, env=environment, stderr=subprocess.STDOUT, **options)
+        return self._kill_at_exit(process)
 
-    def _start(self, host, cpus, *flags, inside=(), wait=True, more=None):
+    def _start_node(self, host, cpus, *flags, command_prefix=(), wait=True, variables=None):
         log = self.home / f"node-{secrets.token_hex(3)}.log"
-        flags += (f"--node-ip-address={host}", f"--num-cpus={cpus}", "--num-gpus=0", "--object-store-memory=300000000")
         flags += (
+            f"--node-ip-address={host}",
+            f"--num-cpus={cpus}",
+            "--num-gpus=0",
+            "--object-store-memory=300000000",
             "--block",
             "--min-worker-port=0",
             "--max-worker-port=0",
             f"--dashboard-agent-listen-port={free_ports(1)[0]}",
         )
-        environment = self.environment | {"PYTHONUNBUFFERED": "1"} | (more or {})
+        environment = self.environment | {"PYTHONUNBUFFERED": "1"} | (variables or {})
+        program = [*command_prefix, *RAY]
         with log.open("w") as file:
-            node = start(
-                "start", *flags, program=[*inside, *RAY], env=environment, cwd=self.home, stdout=file, stderr=file
-            )
-        self._owned(node)
-        wait_until(lambda: not wait or node.poll() is not None or "Ray runtime started" in log.read_text())
+            node = start("start", *flags, program=program, env=environment, cwd=self.home, stdout=file, stderr=file)
+        self._kill_at_exit(node)
+        if wait:
+            wait_until(lambda: node.poll() is not None or "Ray runtime started" in log.read_text())
         assert node.poll() is None, log.read_text()
         return node
 
-    def _owned(self, process):
-        self.callback(process.wait)
-        self.callback(lambda: process.poll() is None and kill_tree(process.pid))
+    def _kill_at_exit(self, process):
+        def kill():
+            if process.poll() is None:
+                kill_tree(process.pid)
+            process.wait()
+
+        self.callback(kill)
         return process
 
 
 @contextmanager
 def s3_server(folder, host="127.0.0.1"):
-    """SeaweedFS with one bucket, `runs`. Gives the variables with which to reach it."""
-    names = ("master.port", "volume.port", "filer.port", "s3.port")
-    ports = dict(zip([*names, *(f"{each}.grpc" for each in names)], free_ports(8), strict=True))
-    flags = [f"-dir={folder}", f"-ip={host}", "-s3", "-s3.port.iceberg=0", "-master.telemetry=false", "-volume.max=50"]
-    flags += [
+    """Run SeaweedFS with one bucket, `runs`. Yield the environment variables with which to reach it."""
+    port_flags = ["master.port", "volume.port", "filer.port", "s3.port"]
+    port_flags += [f"{flag}.grpc" for flag in port_flags]
+    ports = dict(zip(port_flags, free_ports(len(port_flags)), strict=True))
+    flags = [
+        f"-dir={folder}",
+        f"-ip={host}",
+        "-s3",
+        "-s3.port.iceberg=0",
+        "-master.telemetry=false",
+        "-volume.max=50",
         "-master.volumeSizeLimitMB=64",
         "-master.peers=none",
-        *(f"-{name}={port}" for name, port in ports.items()),
+        f"-s3.localSocket={folder}/s3.sock",
+        f"-filer.localSocket={folder}/filer.sock",
     ]
-    flags += [f"-s3.localSocket={folder}/s3.sock", f"-filer.localSocket={folder}/filer.sock"]
+    flags += [f"-{flag}={port}" for flag, port in ports.items()]
     with (folder / "log").open("w") as log:
         server = start("server", *flags, program=[WEED], env=os.environ | S3_KEYS, cwd=folder, stdout=log, stderr=log)
     endpoint = f"http://{host}:{ports['s3.port']}"

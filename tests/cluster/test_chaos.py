@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.chaos import chaos
+from tests.chaos import run_with_faults
 
 CASES = [
     ("sync", [("driver killed", "save")]),
@@ -16,5 +16,5 @@ CASES = [
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("alg", "faults"), CASES)
 def test_a_run_ends_as_an_undisturbed_one_does_whatever_dies_and_whenever(tmp_path, alg, faults):
-    done = list(chaos(tmp_path, faults, random.Random(0), algs=[alg]))
-    assert [(each.kind, each.moment) for each in done] == faults
+    recoveries = list(run_with_faults(tmp_path, faults, random.Random(0), algs=[alg]))
+    assert [(recovery.fault, recovery.phase) for recovery in recoveries] == faults

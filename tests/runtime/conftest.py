@@ -2,31 +2,34 @@ from contextlib import ExitStack
 
 import pytest
 
-from raypipe.config import load_config
 from raypipe.runtime.cluster import connect
 from tests.harness import start_actors
+from tests.runtime.helpers import config_without_model
 
 
 @pytest.fixture(scope="package")
 def cluster():
     """One Ray for all tests in this folder."""
-    with connect() as found:
-        yield found
+    with connect() as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="module")
 def actors(cluster):
-    """From a number of stages to a pipeline of real actors. Starting one is slow, so it is kept while it serves."""
+    """A function that returns a pipeline of real actors. Starting one is slow, so the latest is kept for reuse."""
     with ExitStack() as stack:
-        current = {}
+        latest = {}
 
-        def pipeline(stages, device="cpu", gpus=0.0):
-            if (stages, device, gpus) not in current:
+        def get_pipeline(stages, device="cpu", gpus=0.0):
+            key = (stages, device, gpus)
+            if key not in latest:
                 stack.close()
-                current.clear()
-                config = load_config({"model": "-", "task": "-", "data.train": "-", "stages": stages, "device": device})
-                resources = {"CPU": 0.125} | ({"GPU": gpus} if gpus else {})
-                current[stages, device, gpus] = stack.enter_context(start_actors(config, resources))
-            return current[stages, device, gpus]
+                latest.clear()
+                resources = {"CPU": 0.125}
+                if gpus:
+                    resources["GPU"] = gpus
+                config = config_without_model(stages=stages, device=device)
+                latest[key] = stack.enter_context(start_actors(config, resources))
+            return latest[key]
 
-        yield pipeline
+        yield get_pipeline

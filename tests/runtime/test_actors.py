@@ -1,5 +1,8 @@
 """Real Ray actors give the weights and losses of one process, over each transport."""
 
+import subprocess
+import sys
+
 import psutil
 import pytest
 
@@ -7,9 +10,22 @@ from tests import reference, zoo
 from tests.harness import assert_matches, assert_same_weights, run, weights
 
 
-@pytest.fixture(scope="module", params=[2, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 3, 4))])
+@pytest.fixture(
+    scope="module",
+    params=[
+        2,
+        pytest.param(1, marks=pytest.mark.slow),
+        pytest.param(3, marks=pytest.mark.slow),
+        pytest.param(4, marks=pytest.mark.slow),
+    ],
+)
 def stages(request):
     return request.param
+
+
+def test_an_actor_can_answer_pings_before_torch_is_imported():
+    script = "import sys, raypipe.runtime.actor, raypipe.runtime.rpc_relay; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
 
 
 @pytest.mark.sampled(5)
@@ -19,33 +35,34 @@ def stages(request):
 def test_actors_give_the_plain_loop(actors, settings_for, rows, stages, model, alg, transport):
     eval_rows = zoo.ragged_rows(13, seed=1)
     settings = settings_for(model, rows, eval_rows, stages=stages, alg=alg, transport=transport)
-    if model == "gpt2" and alg in ("seq", "gpipe"):  # these part the tied weights; the others take the planner's cuts
+    if model == "gpt2" and alg in ("seq", "gpipe"):  # these separate the tied weights; the rest use the planner's cuts
         settings["cuts"] = [f"transformer.h.{layer}" for layer in range(1, stages)]
-    expected, result = reference.train(settings, rows), run(settings, actors(stages))
+    expected = reference.train(settings, rows)
+    result = run(settings, actors(stages))
     assert_matches(result, expected)
     assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected.model, eval_rows), rel=1e-5)
 
 
 @pytest.mark.parametrize(("transport", "alg"), [("gloo", "1f1b"), ("ray", "gpipe")])
 def test_with_dropout_actors_give_the_one_stage_result(actors, settings_for, rows, stages, transport, alg):
-    whole = run(settings_for("gpt2-dropout", rows, stages=1))
+    one_stage = run(settings_for("gpt2-dropout", rows, stages=1))
     cuts = ["transformer.h.0", "transformer.h.1", "transformer.h.3", "lm_head"]
     settings = settings_for("gpt2-dropout", rows, stages=stages, cuts=cuts, alg=alg, transport=transport)
-    assert_same_weights(run(settings, actors(stages)).path / "model", weights(whole.path / "model"), tolerance=1e-6)
+    assert_same_weights(run(settings, actors(stages)).path / "model", weights(one_stage.path / "model"), tolerance=1e-6)
 
 
 def test_a_private_ray_runs_stages_at_the_priority_of_their_driver(actors, stages):
     assert actors(stages).on_device(0, lambda _: psutil.Process().nice()) == psutil.Process().nice()
 
 
-def test_actors_that_serve_one_run_after_another_gather_no_threads(actors, settings_for, rows, stages):
-    def threads_after(runs):
+def test_actors_that_serve_one_run_after_another_leak_no_threads(actors, settings_for, rows, stages):
+    def count_threads_after(runs):
         for _ in range(runs):
             run(settings_for("llama", rows, stages=stages, steps=1, alg="1f1b"), actors(stages))
         return actors(stages).on_device(0, lambda _: psutil.Process().num_threads())
 
-    before = threads_after(1)
-    assert threads_after(3) < before + 3
+    before = count_threads_after(1)
+    assert count_threads_after(3) < before + 3
 
 
 @pytest.mark.parametrize("transport", ["gloo", "ray"])
@@ -55,6 +72,7 @@ def test_replicas_give_the_plain_loop(actors, settings_for, rows, stages, alg, t
     settings = settings_for(
         "gpt2", rows, rows, stages=stages // replicas, replicas=replicas, alg=alg, transport=transport
     )
-    expected, result = reference.train(settings, rows), run(settings, actors(stages))
+    expected = reference.train(settings, rows)
+    result = run(settings, actors(stages))
     assert_matches(result, expected)
     assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected.model, rows), rel=1e-5)

@@ -7,7 +7,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 import ray
 import torch
@@ -16,20 +15,17 @@ from torch import nn
 import raypipe
 from raypipe.config import load_config
 from raypipe.engine.stage import Stage
-from raypipe.runtime.cluster import Cluster
-from raypipe.runtime.resources import stage_resources
 from tests import reference, zoo
 from tests.harness import (
     assert_matches,
     assert_same_weights,
-    devices_of,
     run,
     stage_processes,
     start_actors,
     wait_until,
     weights,
 )
-from tests.tasks.test_custom import SETTINGS, plain_loop
+from tests.tasks.test_plain_module import SETTINGS, plain_loop
 
 
 @pytest.mark.parametrize("transport", ["gloo", pytest.param("ray", marks=pytest.mark.slow)])
@@ -45,10 +41,7 @@ def test_an_exception_in_a_middle_stage_is_reported_at_once_and_ends_every_actor
 
         stage.model.get_submodule("model.layers.1.mlp").register_forward_hook(fail)
 
-    with (
-        pytest.raises(raypipe.RunError) as caught,
-        start_actors(load_config(settings)) as pipeline,
-    ):
+    with pytest.raises(raypipe.RunError) as caught, start_actors(load_config(settings)) as pipeline:
         run(settings, pipeline)
         pipeline.run_on_stages(break_a_layer)
         assert len(stage_processes()) == 3
@@ -65,11 +58,11 @@ def test_a_killed_stage_restarts_from_the_last_checkpoint_and_loses_nothing(clus
     undisturbed = run(settings_for("gpt2-dropout", rows, **common))
     settings = settings_for("gpt2-dropout", rows, device="cpu", cpus_per_stage=0.5, **common)
 
-    def kill_one():
+    def kill_one_stage():
         wait_until(Path(settings["out"], "checkpoints/step-10/manifest.json").exists)
         os.kill(stage_processes()[-1].pid, signal.SIGKILL)
 
-    threading.Thread(target=kill_one, daemon=True).start()
+    threading.Thread(target=kill_one_stage, daemon=True).start()
     result = raypipe.train(settings)
     assert "Restarting from the last checkpoint (1 of 3)" in capsys.readouterr().err
     assert list(result.steps["step"]) == list(range(1, 61))
@@ -82,8 +75,8 @@ def test_a_run_waits_for_a_busy_cluster_and_says_what_for(cluster, settings_for,
     occupant = ray.util.placement_group([{"CPU": sum(cluster.cpus)}])
     assert occupant.wait(60)
     settings = settings_for("llama", rows, device="cpu", stages=1, cpus_per_stage=1)
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(raypipe.train, settings)
+    with ThreadPoolExecutor(1) as executor:
+        running = executor.submit(raypipe.train, settings)
         try:
             wait_until(lambda: "Waiting for the cluster to provide 1 CPU" in capsys.readouterr().err)
         finally:
@@ -91,17 +84,12 @@ def test_a_run_waits_for_a_busy_cluster_and_says_what_for(cluster, settings_for,
         assert_matches(running.result(), reference.train(settings, rows))
 
 
-def test_a_core_that_the_caller_holds_is_not_waited_for():
-    config = load_config({"model": "-", "task": "-", "data.train": "-", "stages": 2, "device": "cpu"})
-    shares = [stage_resources(devices_of(config), Cluster((8,), (0,), free, 0, True))["CPU"] for free in (8, 7, 1)]
-    assert shares == [4, 3, 4]
-
-
 @pytest.mark.slow
 def test_a_plain_module_trains_on_actors(cluster, tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2))
-    rows, loss = [(torch.randn(3), index % 2) for index in range(11)], nn.CrossEntropyLoss()
+    rows = [(torch.randn(3), index % 2) for index in range(11)]
+    loss = nn.CrossEntropyLoss()
     expected, _ = plain_loop(model, loss, rows)
     settings = SETTINGS | {"device": "cpu", "out": tmp_path / "run"}
     raypipe.train(settings, model=model, loss=loss, data=rows)
@@ -110,27 +98,8 @@ def test_a_plain_module_trains_on_actors(cluster, tmp_path):
         raypipe.train(settings, model=model, loss=nn.MultiMarginLoss(), data=rows)
 
 
-def test_the_private_ray_listens_on_loopback_alone_and_has_no_dashboard(cluster):
-    config = load_config({"model": "-", "task": "-", "data.train": "-", "stages": 1, "device": "cpu"})
-    with start_actors(config):
-        processes = psutil.Process().children(recursive=True)
-        commands = [" ".join(process.cmdline()) for process in processes if process.status() != "zombie"]
-        listeners = {
-            (process.name(), connection.laddr.ip)
-            for process in [psutil.Process(), *processes]
-            if process.status() != "zombie"
-            for connection in process.net_connections()
-            if connection.status == "LISTEN"
-        }
-    assert any("gcs_server" in command for command in commands)
-    assert not [command for command in commands if "dashboard/dashboard.py" in command]
-    assert listeners
-    assert not {each for each in listeners if each[1] not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")}
-    assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
-
-
 @pytest.mark.slow
-def test_stages_on_several_nodes_meet_through_a_tcp_store(cluster, settings_for, rows):
+def test_stages_on_several_nodes_connect_through_a_tcp_store(cluster, settings_for, rows):
     settings = settings_for("gpt2", rows, zoo.ragged_rows(3), stages=2, device="cpu")
     with start_actors(load_config(settings)) as pipeline:
         pipeline.devices = [device._replace(node=str(index)) for index, device in enumerate(pipeline.devices)]

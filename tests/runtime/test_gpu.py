@@ -1,6 +1,7 @@
 """The CUDA path. One card is enough, except for the tests of NCCL between cards."""
 
 import json
+import os
 import warnings
 from itertools import product
 
@@ -19,8 +20,8 @@ from tests.unflushed import PARTS, assert_follows_replay, case
 
 pytestmark = pytest.mark.gpu
 CUDA = {"device": "cuda", "precision": "fp32"}
-APART = ["transformer.h.2"]
-LOOP = ["transformer.h.0", "transformer.h.2", "lm_head"]
+TWO_SEGMENT_CUTS = ["transformer.h.2"]
+LOOPED_CUTS = ["transformer.h.0", "transformer.h.2", "lm_head"]
 ALGS = ["seq", "gpipe", "1f1b", "zero_bubble", "ddp"]
 ADAMW = {"name": "adamw", "lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}
 
@@ -32,18 +33,18 @@ def test_every_architecture_gives_the_plain_loop(settings_for, rows, model):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("cuts", [APART, LOOP], ids=["apart", "loop"])
+@pytest.mark.parametrize("cuts", [TWO_SEGMENT_CUTS, LOOPED_CUTS], ids=["apart", "loop"])
 def test_dropout_does_not_depend_on_the_cuts_or_on_recomputation(settings_for, rows, cuts, recompute):
-    whole = run(settings_for("gpt2-dropout", rows, stages=1, **CUDA))
+    one_stage = run(settings_for("gpt2-dropout", rows, stages=1, **CUDA))
     split = run(settings_for("gpt2-dropout", rows, cuts=cuts, recompute=recompute, **CUDA))
-    assert_same_weights(split.path / "model", weights(whole.path / "model"), tolerance=1e-6)
+    assert_same_weights(split.path / "model", weights(one_stage.path / "model"), tolerance=1e-6)
 
 
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(settings_for, rows):
-    whole = run(settings_for("gpt2-dropout", rows, optimizer=ADAMW, cuts=APART, **CUDA))
-    settings = settings_for("gpt2-dropout", rows, optimizer=ADAMW, cuts=APART, **CUDA)
+    unbroken = run(settings_for("gpt2-dropout", rows, optimizer=ADAMW, cuts=TWO_SEGMENT_CUTS, **CUDA))
+    settings = settings_for("gpt2-dropout", rows, optimizer=ADAMW, cuts=TWO_SEGMENT_CUTS, **CUDA)
     run(settings | {"steps": 2})
-    assert_same_weights(run(settings).path / "model", weights(whole.path / "model"), tolerance=0)
+    assert_same_weights(run(settings).path / "model", weights(unbroken.path / "model"), tolerance=0)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -61,14 +62,15 @@ def test_asynchronous_algorithms_follow_their_definitions(settings_for, alg):
 def test_every_task_gives_the_result_of_a_cpu(tiny, tmp_path, monkeypatch, task):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     settings = samples.settings(tmp_path, tiny(task), task)
-    expected, result = run(settings | {"out": tmp_path / "cpu"}), run(settings | CUDA)
+    expected = run(settings | {"out": tmp_path / "cpu"})
+    result = run(settings | CUDA)
     assert_same_weights(result.path / "model", weights(expected.path / "model"))
     assert result.metrics["eval_loss"] == pytest.approx(expected.metrics["eval_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize(("task", "kind"), [("seq2seq", "t5"), ("causal_lm", "gpt2")])
-def test_generated_tokens_are_those_of_generate(tmp_path, task, kind):
-    settings = samples.settings(tmp_path, lively(tmp_path, task, kind), task, generate=BEAMS, **CUDA)
+@pytest.mark.parametrize(("task", "model"), [("seq2seq", "t5"), ("causal_lm", "gpt2")])
+def test_generated_tokens_are_those_of_generate(tmp_path, task, model):
+    settings = samples.settings(tmp_path, lively(tmp_path, task, model), task, generate=BEAMS, **CUDA)
     result = evaluate(settings, LocalPipeline("cuda"))
     assert [line["tokens"] for line in predictions(result)] == expected_tokens(settings)
 
@@ -83,13 +85,13 @@ def test_adapters_follow_peft(settings_for, rows):
     [
         {"alg": "1f1b"},
         {"alg": "zero_bubble", "precision": "fp16", "optimizer": {"name": "adafactor"}, "replicas": 2},
-        {"alg": "aggmsnag_ws_ga", "cuts": LOOP, "placement": [0, 1, 1, 0], "optimizer": {"name": "nadamw"}},
+        {"alg": "aggmsnag_ws_ga", "cuts": LOOPED_CUTS, "placement": [0, 1, 1, 0], "optimizer": {"name": "nadamw"}},
     ],
     ids=["plain", "fp16", "asynchronous"],
 )
 def test_raypipe_itself_never_waits_for_the_device_during_steps(settings_for, rows, changes):
     pipeline = LocalPipeline("cuda")
-    run(settings_for("gpt2", rows, **CUDA | {"optimizer": ADAMW, "cuts": APART} | changes), pipeline)
+    run(settings_for("gpt2", rows, **CUDA | {"optimizer": ADAMW, "cuts": TWO_SEGMENT_CUTS} | changes), pipeline)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -98,8 +100,8 @@ def test_raypipe_itself_never_waits_for_the_device_during_steps(settings_for, ro
             torch.ones(1, device="cuda").item()  # shows that a sync would be noticed
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    syncs = {each.filename for each in caught if "called a synchronizing" in str(each.message)}
-    assert {name for name in syncs if "transformers" not in name} == {__file__}
+    syncing_files = {warning.filename for warning in caught if "called a synchronizing" in str(warning.message)}
+    assert {name for name in syncing_files if "transformers" not in name} == {__file__}
 
 
 def test_train_finds_the_gpu_and_shares_it(cluster, settings_for, rows):
@@ -136,38 +138,39 @@ def test_the_forecast_of_memory_holds(actors, settings_for, tmp_path, changes):
     assert f"precision: {changes.get('precision', 'bf16')}" in (path / "config.yaml").read_text()
 
 
-@pytest.mark.parametrize("cuts", [APART, LOOP], ids=["apart", "loop"])
+@pytest.mark.parametrize("cuts", [TWO_SEGMENT_CUTS, LOOPED_CUTS], ids=["apart", "loop"])
 @pytest.mark.parametrize("alg", ALGS)
 @pytest.mark.parametrize("transport", ["gloo", "ray", "nccl"])
 def test_actors_give_the_plain_loop(actors, settings_for, rows, transport, alg, cuts):
     if transport == "nccl" and torch.cuda.device_count() < 2:
         pytest.skip("NCCL between cards needs two GPUs")
     pipeline = actors(2, "cuda", gpus=1.0 if transport == "nccl" else 0.5)
-    check(pipeline, settings_for, rows, transport=transport, alg=alg, cuts=cuts)
+    assert_gives_the_plain_loop(pipeline, settings_for, rows, transport=transport, alg=alg, cuts=cuts)
 
 
-@pytest.mark.parametrize(("alg", "cuts"), [*product(ALGS, [APART, LOOP]), ("stale", None), ("msnag_ws", None)], ids=str)
+@pytest.mark.parametrize(
+    ("alg", "cuts"), [*product(ALGS, [TWO_SEGMENT_CUTS, LOOPED_CUTS]), ("stale", None), ("msnag_ws", None)], ids=str
+)
 def test_nccl_on_one_card_whose_stages_pass_for_two_hosts(actors, settings_for, rows, alg, cuts):
     """NCCL refuses two ranks on one card of one host. With a host id each, they talk over loopback sockets."""
 
-    def name_host(_):
-        import os
-
+    def set_host_id(_):
         os.environ["NCCL_HOSTID"] = f"stage-{os.getpid()}"
 
     pipeline = actors(2, "cuda", gpus=0.5)
     for worker in range(2):
-        pipeline.on_device(worker, name_host)
+        pipeline.on_device(worker, set_host_id)
     if alg in PARTS:
         settings, rows = case(settings_for, alg, transport="nccl", **CUDA)
         assert_follows_replay(run(settings, pipeline), settings, rows)
     else:
-        check(pipeline, settings_for, rows, transport="nccl", alg=alg, cuts=cuts)
+        assert_gives_the_plain_loop(pipeline, settings_for, rows, transport="nccl", alg=alg, cuts=cuts)
 
 
-def check(pipeline, settings_for, rows, **changes):
+def assert_gives_the_plain_loop(pipeline, settings_for, rows, **changes):
     eval_rows = zoo.ragged_rows(13, seed=1)
     settings = settings_for("gpt2", rows, eval_rows, **CUDA, **changes)
-    expected, result = reference.train(settings, rows, "cuda"), run(settings, pipeline)
+    expected = reference.train(settings, rows, "cuda")
+    result = run(settings, pipeline)
     assert_matches(result, expected)
     assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected.model, eval_rows), rel=1e-5)

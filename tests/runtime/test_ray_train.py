@@ -24,5 +24,6 @@ def test_ray_trains_workers_are_stages_and_it_gets_their_metrics_and_checkpoints
     assert list(result.metrics_dataframe["step"]) == [2, 4]
     assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected, rows), rel=1e-5)
     assert_same_weights(Path(result.checkpoint.path, "model"), expected.state_dict())
-    earlier = raypipe.export(result.best_checkpoints[0][0].path, tmp_path / "earlier", quiet=True)
+    first_checkpoint, _ = result.best_checkpoints[0]
+    earlier = raypipe.export(first_checkpoint.path, tmp_path / "earlier", quiet=True)
     assert_same_weights(earlier, reference.train(settings | {"steps": 2}, rows).model.state_dict())

@@ -28,9 +28,10 @@ def test_more_trials_than_devices_queue_and_each_is_the_run_of_its_config(
     grid = {"alg": ["gpipe", "stale"], "agg": [2, 16], "seed": [0, 1]}
     settings = settings_for("gpt2-dropout", rows, rows, sweep=grid, device="cpu", cpus_per_stage=sum(cluster.cpus) / 2)
     raypipe.run_sweep(settings)
-    out, said = Path(settings["out"]), capsys.readouterr().err
-    assert said.index("is skipped: agg=16 is more than batch=10") < said.index("started")
-    assert said.count("data.train: 31 rows") == 1
+    out = Path(settings["out"])
+    stderr = capsys.readouterr().err
+    assert stderr.index("is skipped: agg=16 is more than batch=10") < stderr.index("started")
+    assert stderr.count("data.train: 31 rows") == 1
     results = pd.read_parquet(out / "results.parquet")
     assert set(KEYS) <= set(results)
     table = results.groupby(["alg", "batch", "agg"]).describe()
@@ -42,9 +43,8 @@ def test_more_trials_than_devices_queue_and_each_is_the_run_of_its_config(
         alone = run(config | {"out": str(tmp_path / row["trial"])})
         assert (row["loss"], row["ppl"]) == (alone.metrics["loss"], alone.metrics["ppl"])
         assert list(evals[evals["trial"] == row["trial"]]["eval_loss"]) == list(alone.evals["eval_loss"])
-        assert row["total_time"] == pytest.approx(
-            pd.read_parquet(out / row["trial"] / "steps.parquet")["seconds"].sum()
-        )
+        steps = pd.read_parquet(out / row["trial"] / "steps.parquet")
+        assert row["total_time"] == pytest.approx(steps["seconds"].sum())
         assert_same_weights(out / row["trial"] / "model", weights(alone.path / "model"), tolerance=0)
     assert_all_is_freed(cluster)
     zoo.write_rows(tmp_path / "train.jsonl", rows[1:])
@@ -56,13 +56,16 @@ def test_an_interrupted_sweep_frees_a_cluster_that_is_not_its_own(cluster, setti
     settings = settings_for(
         "gpt2", rows, sweep={"seed": [0, 1]}, device="cpu", stages=1, steps=10**6, search={"parallel": 1}
     )
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Thread(
-        target=lambda: (wait_until(stage_processes), os.kill(os.getpid(), signal.SIGINT)), daemon=True
-    ).start()
+
+    def interrupt_once_a_stage_runs():
+        wait_until(stage_processes)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt_once_a_stage_runs, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         raypipe.run_sweep(settings)
-    signal.signal(signal.SIGINT, before)
+    signal.signal(signal.SIGINT, previous_handler)
     assert_all_is_freed(cluster)
 
 
@@ -92,11 +95,11 @@ def test_a_failed_trial_is_a_row_a_poor_one_is_stopped_and_a_late_metric_gets_it
 
 
 @pytest.mark.slow
-def test_a_tuner_of_ones_own_takes_relative_paths_and_a_scheduler_that_pauses_and_copies_trials(
+def test_a_users_tuner_takes_relative_paths_and_a_scheduler_that_pauses_and_copies_trials(
     cluster, settings_for, rows, tmp_path, monkeypatch
 ):
     settings = settings_for("llama", rows, rows, stages=1, device="cpu", steps=4, eval_every=2, alg="1f1b")
-    base = settings | {"out": "own", "data": {"shuffle": False, "eval": "eval.jsonl"}}
+    base = settings | {"out": "my-sweep", "data": {"shuffle": False, "eval": "eval.jsonl"}}
     monkeypatch.chdir(tmp_path)
     scheduler = PopulationBasedTraining(
         time_attr="evaluations",
@@ -113,7 +116,7 @@ def test_a_tuner_of_ones_own_takes_relative_paths_and_a_scheduler_that_pauses_an
         run_config=tune.RunConfig(storage_path=tmp_path / "tune", verbose=0),
     ).fit()
     assert not grid.errors
-    results = raypipe.load_results("own").set_index("optimizer.lr")
+    results = raypipe.load_results("my-sweep").set_index("optimizer.lr")
     assert results["status"].to_dict() == {0.5: "done", 0.0: "stopped", 0.25: "done"}
     expected = reference.train(settings, rows)
     assert_same_weights(Path(results.loc[0.5, "folder"], "model"), expected.model.state_dict())

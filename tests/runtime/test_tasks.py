@@ -14,31 +14,38 @@ from tests.tasks.test_user_task import Vowels
 
 
 @pytest.mark.parametrize(
-    ("task", "kind", "search", "transport"), [("seq2seq", "t5", BEAMS, "gloo"), ("causal_lm", "gpt2", GREEDY, "ray")]
+    ("task", "model", "search", "transport"), [("seq2seq", "t5", BEAMS, "gloo"), ("causal_lm", "gpt2", GREEDY, "ray")]
 )
-def test_actors_generate_the_tokens_of_generate(actors, tmp_path, task, kind, search, transport):
+def test_actors_generate_the_tokens_of_generate(actors, tmp_path, task, model, search, transport):
     settings = samples.settings(
-        tmp_path, lively(tmp_path, task, kind), task, generate=search, transport=transport, segments=4
+        tmp_path, lively(tmp_path, task, model), task, generate=search, transport=transport, segments=4
     )
     assert [line["tokens"] for line in predictions(evaluate(settings, actors(2)))] == expected_tokens(settings)
 
 
-@pytest.mark.parametrize("task", ["image_classification", "own"])
+@pytest.mark.parametrize("task", ["image_classification", "user_task"])
 def test_actors_give_the_result_of_one_thread(actors, tiny, tmp_path, task):
-    named = "masked_lm" if task == "own" else task
-    settings = samples.settings(tmp_path, tiny(named), named) | ({"task": Vowels()} if task == "own" else {})
-    expected, result = run(settings | {"out": tmp_path / "local"}), run(settings, actors(2))
+    if task == "user_task":
+        settings = samples.settings(tmp_path, tiny("masked_lm"), "masked_lm") | {"task": Vowels()}
+    else:
+        settings = samples.settings(tmp_path, tiny(task), task)
+    expected = run(settings | {"out": tmp_path / "local"})
+    result = run(settings, actors(2))
     assert_same_weights(result.path / "model", weights(expected.path / "model"))
     assert predictions(result)[0]["prediction"] == predictions(expected)[0]["prediction"]
 
 
 @pytest.mark.sampled(2)
-@pytest.mark.parametrize("form", ["txt", "csv"])
-def test_workers_prepare_the_same_rows_after_torch_and_ray_have_started(cluster, tiny, tmp_path, monkeypatch, form):
+@pytest.mark.parametrize("suffix", ["txt", "csv"])
+def test_workers_prepare_the_same_rows_after_torch_and_ray_have_started(cluster, tiny, tmp_path, monkeypatch, suffix):
     torch.ones(999, 999).square().sum()
-    path, rows = tmp_path / f"a.{form}", samples.records("masked_lm", 1500)
-    path.write_text(zoo.TEXT * 4, encoding="utf-8") if form == "txt" else samples.write_csv(path, rows)
-    settings, tables = {"model": tiny("masked_lm"), "task": "masked_lm", "data.train": path}, []
+    path = tmp_path / f"a.{suffix}"
+    if suffix == "txt":
+        path.write_text(zoo.TEXT * 4, encoding="utf-8")
+    else:
+        samples.write_csv(path, samples.records("masked_lm", 1500))
+    settings = {"model": tiny("masked_lm"), "task": "masked_lm", "data.train": path}
+    tables = []
     for workers in (1, 2):
         monkeypatch.setenv("RAYPIPE_CACHE", str(tmp_path / str(workers)))
         tables.append(job_of(settings | {"data.workers": workers}).train.table)
@@ -56,7 +63,8 @@ def test_the_commands_score_and_export_what_python_trained(cluster, tiny, tmp_pa
     trained = raypipe.train(settings | {"data.train": None}, data=samples.records("classification", 31), quiet=True)
     scored = CliRunner().invoke(app, ["eval", str(trained.path), "--all", f"out={tmp_path / 'scores'}"])
     assert scored.exit_code == 0, scored.output
-    assert f"{trained.metrics['eval_loss']:.5g}" in scored.stdout and (tmp_path / "scores/evals.parquet").exists()
+    assert f"{trained.metrics['eval_loss']:.5g}" in scored.stdout
+    assert (tmp_path / "scores/evals.parquet").exists()
     assert f"Predictions: {tmp_path / 'scores/predictions'}" in scored.stdout
     assert CliRunner().invoke(app, ["export", str(trained.path), str(tmp_path / "model"), "--step", "4"]).exit_code == 0
     assert_same_weights(tmp_path / "model", weights(trained.path / "model"), tolerance=0)

@@ -2,10 +2,12 @@
 
 import random
 import time
+from functools import partial
 
 import pytest
 
 from tests.harness import assert_same_weights, run, weights
+from tests.runtime.helpers import run_after_load
 from tests.unflushed import PARTS, assert_follows_replay, case
 
 
@@ -28,16 +30,22 @@ def test_actors_follow_the_definition(actors, settings_for, stages, alg, model, 
 @pytest.mark.parametrize(("alg", "transport"), [("stale", "gloo"), ("aggmsnag_ws_ga", "ray")])
 def test_random_delays_change_no_bit(actors, settings_for, monkeypatch, stages, alg, transport):
     pipeline = actors(stages)
-    prompt = run(case(settings_for, alg, "t5", stages, transport=transport)[0], pipeline)
+    settings, _ = case(settings_for, alg, "t5", stages, transport=transport)
+    undelayed = run(settings, pipeline)
 
-    def delay(stage):
-        link, draws = stage.executor.transport, random.Random(stage.index)
-        for name in ("send", "receive"):
-            method = getattr(link, name)
-            setattr(link, name, lambda *a, method=method: time.sleep(draws.choice([0, 0, 0.002, 0.02])) or method(*a))
+    def add_delays(stage):
+        rng = random.Random(stage.index)
 
-    load = pipeline.load
-    monkeypatch.setattr(pipeline, "load", lambda *arguments: (load(*arguments), pipeline.run_on_stages(delay)))
-    late = run(case(settings_for, alg, "t5", stages, transport=transport)[0], pipeline)
-    assert_same_weights(late.path / "model", weights(prompt.path / "model"), tolerance=0)
-    assert list(late.steps["loss"]) == list(prompt.steps["loss"])
+        def call_after_delay(method, *args):
+            time.sleep(rng.choice([0, 0, 0.002, 0.02]))
+            return method(*args)
+
+        stage_transport = stage.executor.transport
+        stage_transport.send = partial(call_after_delay, stage_transport.send)
+        stage_transport.receive = partial(call_after_delay, stage_transport.receive)
+
+    run_after_load(monkeypatch, pipeline, add_delays)
+    settings, _ = case(settings_for, alg, "t5", stages, transport=transport)  # with a new `out`
+    delayed = run(settings, pipeline)
+    assert_same_weights(delayed.path / "model", weights(undelayed.path / "model"), tolerance=0)
+    assert list(delayed.steps["loss"]) == list(undelayed.steps["loss"])

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from raypipe.engine.pipeline import LocalPipeline, run_blocking
 from raypipe.engine.stage import Stage
 from raypipe.schedules.build import evaluation_program, training_program
-from raypipe.transports.base import Header, Inbox, Message, Rendezvous, payload
-from raypipe.transports.gloo import GlooTransport, gloo_group
+from raypipe.transports.base import Inbox, Message, MessageHeader, Rendezvous, as_byte_buffers
+from raypipe.transports.gloo import GlooTransport, new_gloo_group
 from raypipe.transports.local import local_transports
 from raypipe.transports.nccl import NcclTransport
 from raypipe.transports.object_refs import deliver
@@ -21,20 +21,23 @@ CPU = torch.device("cpu")
 HOST = "127.0.0.1"
 
 
-def nccl_on_gloo(wiring):
+def nccl_on_gloo(rendezvous):
     """The NCCL transport's own code, with a gloo group for each link: no tags, and a send waits for its receive."""
-    return NcclTransport(wiring, lambda store, rank: gloo_group(store, rank, 2, HOST))
+    return NcclTransport(rendezvous, lambda store, rank: new_gloo_group(store, rank, 2, HOST))
 
 
-def connected(make, stages, links):
+def connect_ranks(new_transport, world_size, links):
+    """Return a transport for each rank. Creating one waits for the others, so each is created in its own thread."""
     store = dist.HashStore()
-    with ThreadPoolExecutor(stages) as threads:
-        return list(
-            threads.map(make, [Rendezvous(each, stages, frozenset(links), CPU, HOST, store) for each in range(stages)])
-        )
+
+    def connect(rank):
+        return new_transport(Rendezvous(rank, world_size, frozenset(links), CPU, HOST, store))
+
+    with ThreadPoolExecutor(world_size) as threads:
+        return list(threads.map(connect, range(world_size)))
 
 
-def messages():
+def make_messages():
     torch.manual_seed(0)
     return [
         Message({"a": torch.randn(3, 5), (1, 2): torch.randn(4, 6).T[1:]}, metadata={"shapes": [1, 2]}),
@@ -50,22 +53,30 @@ def assert_same(received, sent):
     torch.testing.assert_close(received.tensors, sent.tensors, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("make", [GlooTransport, nccl_on_gloo, None], ids=["gloo", "nccl", "local"])
-def test_shapes_and_dtypes_may_change_with_every_message_in_both_directions(make):
-    ends = connected(make, 2, {(0, 1), (1, 0)}) if make else local_transports(2)
-    sends = [ends[stage].send(1 - stage, message) for message in messages() for stage in (0, 1)]
-    for stage in (0, 1):
-        for sent in messages():
-            assert_same(ends[stage].receive(1 - stage).result(), sent)
+@pytest.mark.parametrize("new_transport", [GlooTransport, nccl_on_gloo, None], ids=["gloo", "nccl", "local"])
+def test_shapes_and_dtypes_may_change_with_every_message_in_both_directions(new_transport):
+    transports = connect_ranks(new_transport, 2, {(0, 1), (1, 0)}) if new_transport else local_transports(2)
+    sends = []
+    for message in make_messages():
+        sends += [transports[0].send(1, message), transports[1].send(0, message)]
+    for rank in (0, 1):
+        for sent in make_messages():
+            assert_same(transports[rank].receive(1 - rank).result(), sent)
     assert [send.result() for send in sends] == [None] * 10
 
 
 def test_gloo_delivers_messages_of_every_size_around_that_of_its_first_frame():
-    sender, receiver = connected(GlooTransport, 2, {(0, 1)})
-    for data, note in [*((size, 0) for size in range(2040, 2056)), *((8, size) for size in range(3700, 4200))]:
-        sent = Message({"x": torch.randint(256, (data,), dtype=torch.uint8)}, metadata="x" * note)
+    sender, receiver = connect_ranks(GlooTransport, 2, {(0, 1)})
+
+    def assert_delivered(data_bytes, metadata_bytes):
+        sent = Message({"x": torch.randint(256, (data_bytes,), dtype=torch.uint8)}, metadata="x" * metadata_bytes)
         sender.send(1, sent)
         assert_same(receiver.receive(0).result(), sent)
+
+    for size in range(2040, 2056):  # around gloo.py's _MAX_INLINE_BYTES
+        assert_delivered(data_bytes=size, metadata_bytes=0)
+    for size in range(3700, 4200):  # around its _FRAME_BYTES, less the rest of the header
+        assert_delivered(data_bytes=8, metadata_bytes=size)
 
 
 def test_the_local_transport_holds_a_send_until_its_receive_and_reads_it_only_then():
@@ -79,29 +90,33 @@ def test_the_local_transport_holds_a_send_until_its_receive_and_reads_it_only_th
 
 
 def test_object_refs_are_put_back_in_order_and_copied_out_of_the_store():
-    inbox, sent = Inbox(), messages()
-    arrays = [[part.numpy().copy() for part in payload(message)] for message in sent]
+    inbox = Inbox()
+    sender = 7
+    sent = make_messages()
+    arrays = []
+    for message in sent:
+        arrays.append([buffer.numpy().copy() for buffer in as_byte_buffers(message)])
     for number in (3, 1, 0, 4, 2):
-        deliver(inbox, 7, number, Header.of(sent[number]), arrays[number])
+        deliver(inbox, sender, number, MessageHeader.from_message(sent[number]), arrays[number])
     for array in arrays[0]:
         array[:] = 0
     for message in sent:
-        assert_same(inbox.next_from(7).result(timeout=0), message)
+        assert_same(inbox.next_from(sender).result(timeout=0), message)
 
 
 class ThreadedPipeline(LocalPipeline):
     """A thread for each stage, over the NCCL transport. Dropout is off, as the threads share a generator."""
 
-    def load(self, job, plan, logs):
+    def load(self, job, plan, out):
         links = training_program(plan).links | evaluation_program(plan).links
-        ends = connected(nccl_on_gloo, plan.stages, links)
-        self.stages = [Stage(job, plan, index, CPU, end) for index, end in enumerate(ends)]
+        transports = connect_ranks(nccl_on_gloo, plan.stages, links)
+        self.stages = [Stage(job, plan, index, CPU, transport) for index, transport in enumerate(transports)]
 
-    def run_on_stages(self, method, watch=None):
+    def run_on_stages(self, function, on_progress=None):
         with ThreadPoolExecutor(len(self.stages)) as threads:
-            results = list(threads.map(lambda stage: run_blocking(method(stage)), self.stages))
-        if watch:
-            watch([stage.progress() for stage in self.stages])
+            results = list(threads.map(lambda stage: run_blocking(function(stage)), self.stages))
+        if on_progress is not None:
+            on_progress([stage.progress() for stage in self.stages])
         return results
 
 
