@@ -20,8 +20,6 @@ from raypipe.runtime.rpc import SIDE_THREAD_COUNTS, StageClient
 Say = Callable[[str], None]
 """Shows one line to the user, such as what the run is waiting for."""
 
-CPU_ALLOCATOR = ALLOCATOR_ENVIRONMENT  # SHIM
-
 
 class Launcher(Protocol):
     """Where a run's stages come from: the cluster, a trial's placement group, or the workers of Ray Train."""
