@@ -109,7 +109,9 @@ def test_a_signal_to_the_group_saves_and_leaves_no_process_behind(config_file, m
     assert len(glob.glob(f"{settings['out']}/checkpoints/*/manifest.json")) == (moment == "Training")
     assert "Traceback" not in rest
     assert ("with out=" in rest) == (moment == "Training")
-    wait_until(lambda: not [each for each in family if each.is_running() and each.status() != "zombie"], seconds=10)
+    wait_until(
+        lambda: not [process for process in family if process.is_running() and process.status() != "zombie"], seconds=10
+    )
 
 
 @pytest.mark.slow

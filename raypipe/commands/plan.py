@@ -40,11 +40,13 @@ def plan_and_describe(config: Config, display: Display) -> str:
 def plan_for_described_devices(workload: Workload, display: Display) -> tuple[Job, Plan]:
     """Plan for the devices that `stages`, `memory` and `hardware.*` describe."""
     config = workload.config
-    display.status("Planning for devices that are not at hand")
+    display.status("Planning for simulated devices")
     list_lengths = [len(value) for value in (config.memory, config.hardware.tflops) if isinstance(value, list)]
     stages = config.stages or max(list_lengths, default=0)
     if stages == 0:
-        raise ConfigError("This run needs devices that are not at hand. Describe them, as in stages=8 memory=11GiB.")
+        raise ConfigError(
+            "This run needs devices that are not available here. Describe them, as in stages=8 memory=11GiB."
+        )
     job = workload.to_job(resolve(config, Devices.of(config, config.device or "cuda", stages)))
     return job, plan_for_hardware(job, DescribedHardware(job), display)
 
@@ -93,7 +95,7 @@ def _describe_plan(job: Job, plan: Plan, is_simulated: bool) -> str:
         settings = [f"{key}={format_list_setting(items)}" for key, items in lists.items() if items]
         lines.append(f"In full: {' '.join(settings)}")
 
-    basis = "Simulated from counted arithmetic, for devices that are not at hand" if is_simulated else "Predicted"
+    basis = "Simulated from counted arithmetic, for the described devices" if is_simulated else "Predicted"
     forecast = f"{basis}: {plan.step_seconds:.3g} s a step"
     if job.config.data.train:
         forecast += f", {format_duration(plan.step_seconds * job.steps)} for {job.steps:,} steps"

@@ -180,12 +180,12 @@ class GenerateConfig(Options):
 
 
 class HardwareConfig(Section):
-    """The `hardware.*` settings, which describe devices that are not connected."""
+    """The `hardware.*` settings, which describe simulated devices."""
 
     tflops: Positive | Annotated[list[Positive], Field(min_length=1)] | None = None
-    """For `raypipe plan`: the speed of each device that is not at hand, or a list by stage. Default: 13."""
+    """For `raypipe plan`: the TFLOP/s of each simulated device, or a list by stage. Default: 13."""
     link: Bytes | None = None
-    """For `raypipe plan`: the bytes a second between such devices, as `10GB`, which is the default."""
+    """For `raypipe plan`: the bytes a second between simulated devices, as `10GB`, which is the default."""
 
 
 class Config(Section):

@@ -86,8 +86,8 @@ def test_a_lora_checkpoint_is_exported_as_its_run_was(tiny, tmp_path, merge):
     result = run(samples.settings(tmp_path, tiny(TASK), TASK, lora={"r": 2, "merge": merge}))
     folder = raypipe.export(result.path, tmp_path / "exported", quiet=True)
     files = [
-        {path.name: path.read_bytes() for path in each.glob("*.safetensors")}
-        for each in (folder, result.path / "model")
+        {path.name: path.read_bytes() for path in model_folder.glob("*.safetensors")}
+        for model_folder in (folder, result.path / "model")
     ]
     assert files[0] == files[1] != {}
     assert merge or peft.PeftConfig.from_pretrained(folder).r == 2

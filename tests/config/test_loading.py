@@ -92,7 +92,7 @@ def test_a_bad_setting_is_named_with_its_fix(override, message):
         ("a: &a [*a]\n", "200,000 values"),
         ("#" * 2**21, "over 1 MiB"),
     ],
-    ids=lambda each: each[:20],
+    ids=lambda text: text[:20],
 )
 def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)

@@ -19,7 +19,9 @@ def test_a_killed_sweep_keeps_its_finished_trials_and_resumes_the_one_under_way(
     family = psutil.Process(process.pid).children(recursive=True)
     process.kill()
     process.communicate()
-    wait_until(lambda: not [each for each in family if each.is_running() and each.status() != "zombie"], seconds=60)
+    wait_until(
+        lambda: not [process for process in family if process.is_running() and process.status() != "zombie"], seconds=60
+    )
     before = pd.read_parquet(out / "results.parquet")
     files = [snapshot(out / name) for name in before["trial"]]
     assert 1 <= len(before) < 3

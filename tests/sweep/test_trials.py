@@ -67,7 +67,9 @@ def test_a_trial_keeps_its_identity_when_a_key_moves_into_the_grid_or_the_device
 def test_a_trials_name_is_one_plain_folder_name(prefix):
     (trial,) = trials_of({"data.prefix": [prefix]})
     assert (
-        trial.name[0].isalnum() and all(each.isalnum() or each in "._-" for each in trial.name) and len(trial.name) < 80
+        trial.name[0].isalnum()
+        and all(letter.isalnum() or letter in "._-" for letter in trial.name)
+        and len(trial.name) < 80
     )
 
 

@@ -32,8 +32,8 @@ def test_the_tables_have_their_columns_and_add_up(settings_for, rows):
 def test_a_trace_has_a_track_for_each_stage_with_its_passes_in_order(settings_for, rows):
     settings = settings_for("gpt2", rows, alg="zero_bubble", cuts=["transformer.h.2"], trace=2)
     events = json.loads((run(settings).path / "trace.json").read_text())["traceEvents"]
-    assert [each["args"]["name"] for each in events if each["ph"] == "M"] == ["stage 0", "stage 1"]
-    spans = pd.json_normalize([each for each in events if each["ph"] == "X"])
+    assert [event["args"]["name"] for event in events if event["ph"] == "M"] == ["stage 0", "stage 1"]
+    spans = pd.json_normalize([event for event in events if event["ph"] == "X"])
     assert set(spans["args.step"]) == {1, 2}
     for _, track in spans.groupby("tid"):
         assert list(track["name"].value_counts()[["forward", "backward", "step"]]) == [8, 8, 2]
