@@ -19,7 +19,7 @@ from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage, StageProgress
 from raypipe.planner.choose import choose_plan
 from raypipe.planner.hardware import MeasuredHardware
-from raypipe.results.tables import StageReport
+from raypipe.results.stage_reports import StageReport
 from raypipe.runtime.cluster import connect
 from raypipe.runtime.launcher import actor_pipeline
 from raypipe.runtime.resources import choose_devices, stage_resources

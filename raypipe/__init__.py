@@ -4,7 +4,7 @@ from raypipe.api import evaluate, export, score, train, train_loop
 from raypipe.errors import ConfigError, RaypipeError, RunError
 from raypipe.report.api import write_report
 from raypipe.results.loading import load_evals, load_results
-from raypipe.results.result import Result
+from raypipe.results.tables import Result
 from raypipe.sweep.api import run_sweep, trainable
 from raypipe.tasks.user_task import Task
 from raypipe.version import VERSION

@@ -18,8 +18,8 @@ from raypipe.errors import ConfigError
 from raypipe.imports import quick_imports
 from raypipe.io.job_paths import output_location
 from raypipe.io.storage import Location, LocationName, is_location_name, is_uri
-from raypipe.results.result import Result
 from raypipe.results.run_folder import RunFolder, new_folder_name
+from raypipe.results.tables import Result
 from raypipe.tasks.user_task import Task
 from raypipe.trainer.python_objects import HubObjects, ModuleObjects, extract_objects
 from raypipe.trainer.validation import validate_config, validate_settings

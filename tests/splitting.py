@@ -11,7 +11,7 @@ import transformers
 
 from raypipe.config import load_config
 from raypipe.config.resolved import resolve
-from raypipe.data.rows import ExampleTable, write_examples
+from raypipe.data.examples import ExampleTable, write_examples
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import LocalPipeline
 from raypipe.models.hub import find_model

@@ -22,8 +22,7 @@ from raypipe.io.atomic import atomic_folder, write_json
 from raypipe.io.storage import Location
 from raypipe.io.tensor_files import write_tensors
 from raypipe.models import lora
-from raypipe.models.loading import CPU
-from raypipe.models.source import ModelSource
+from raypipe.models.loading import CPU, ModelSource
 from raypipe.models.trainable import modules_to_save
 from raypipe.results.run_folder import RunFolder
 from raypipe.schedules.plan import Plan, Segment

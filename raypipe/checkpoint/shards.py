@@ -14,7 +14,7 @@ from raypipe.checkpoint.writer import available_host_memory, start_writing
 from raypipe.engine.stage import Stage
 from raypipe.engine.stage_weights import StageWeights
 from raypipe.errors import RunError
-from raypipe.io.storage import Location, open_input
+from raypipe.io.storage import Location
 from raypipe.io.tensor_files import TensorFile, WrittenFile
 
 
@@ -85,7 +85,7 @@ def load_stage_for_evaluation(stage: Stage, folder: Location) -> None:
 
 def _open_shards(folder: Location) -> Iterator[TensorFile]:
     for name in list_shards(folder):
-        with open_input(folder / name) as file:
+        with (folder / name).open("rb") as file:
             yield TensorFile(file)
 
 

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import make_empty_folder, write_json, write_text
 from raypipe.io.digests import file_sha256
-from raypipe.io.storage import Location, copy_file, remove_tree, size_of
+from raypipe.io.storage import Location, copy_file, remove_tree
 
 CHECKPOINT_FORMAT = 1
 _MANIFEST_FILE = "manifest.json"
@@ -131,7 +131,7 @@ class CheckpointStore:
         try:
             manifest = self._read_manifest(step)
             if manifest["format"] <= CHECKPOINT_FORMAT:
-                actual_sizes = {name: size_of(folder / name) for name in list_shards(folder)}
+                actual_sizes = {name: (folder / name).stat().st_size for name in list_shards(folder)}
                 listed_sizes = {name: entry["bytes"] for name, entry in manifest["files"].items()}
                 return bool(actual_sizes) and actual_sizes == listed_sizes and manifest["step"] == step
         except _DAMAGE_ERRORS:

@@ -53,11 +53,3 @@ def available_host_memory() -> int:
         return available
     page_cache = sum(map(int, re.findall(r"^(?:in)?active_file (\d+)", statistics, re.MULTILINE)))
     return min(available, limit - used + page_cache)
-
-
-class Writer:  # SHIM
-    def start(self, tensors: dict[str, Tensor], path: Location, room: float) -> None:
-        self._writing = start_writing(tensors, path, room)
-
-    def written(self) -> list[WrittenFile] | None:
-        return [self._writing.result()] if self._writing.done() else None

@@ -7,7 +7,7 @@ from raypipe.config import Config
 from raypipe.console.display import Display
 from raypipe.console.summaries import align_columns
 from raypipe.data.batching import MicroBatcher, sampled_steps
-from raypipe.data.rows import ExampleTable
+from raypipe.data.examples import ExampleTable
 from raypipe.messages import plural
 from raypipe.trainer.preparation import Purpose, prepare
 

@@ -13,9 +13,8 @@ from raypipe.config import Config
 from raypipe.console.display import Display
 from raypipe.console.log_capture import LogCapture
 from raypipe.console.summaries import format_evaluation_summary
-from raypipe.results.result import Result
 from raypipe.results.run_folder import RunFolder
-from raypipe.results.tables import RunTables
+from raypipe.results.tables import Result, RunTables
 from raypipe.results.tensorboard import TensorBoardLogger
 from raypipe.runtime.launcher import Launcher
 from raypipe.trainer.evaluation import Evaluator

@@ -9,9 +9,8 @@ from raypipe.console.summaries import format_duration
 from raypipe.engine.job import Job, Workload
 from raypipe.errors import ConfigError
 from raypipe.messages import format_list_setting
-from raypipe.planner.chart import LEGEND
+from raypipe.planner.describe import LEGEND, format_bytes
 from raypipe.planner.hardware import DescribedHardware
-from raypipe.planner.memory_shortage import format_bytes
 from raypipe.runtime.cluster import Cluster
 from raypipe.runtime.launcher import cluster_launcher
 from raypipe.schedules.plan import Plan, Segment

@@ -73,7 +73,7 @@ def _report(
     if not is_saved or step not in CheckpointStore(run_folder / "checkpoints").complete_steps():
         launcher.report(metrics, None)
         return
-    with TemporaryDirectory(dir=cache_folder("spools")) as scratch:
+    with TemporaryDirectory(dir=cache_folder("uploads")) as scratch:
         copy = Path(scratch)
         SourceCheckpoint(run_folder, step).copy_to(copy)
         for name in ("run.json", "config.yaml", "plan.json"):

@@ -220,6 +220,3 @@ class _StrictLoader(yaml.SafeLoader):
 
 _StrictLoader.add_constructor("tag:yaml.org,2002:int", _StrictLoader.construct_integer)
 _StrictLoader.add_constructor("tag:yaml.org,2002:bool", _StrictLoader.construct_boolean)
-
-
-from raypipe.config.keys import default_settings  # noqa: E402, F401  SHIM

@@ -79,7 +79,7 @@ class _LineDisplay(Display):
             parts.append(details)
         if seconds_left is not None:
             parts.append(f"{timedelta(seconds=round(seconds_left))} left")
-        self._show_progress(phase, done, total, "  ".join(parts))
+        self._render_progress(phase, done, total, "  ".join(parts))
         self._done = done
 
     def say(self, text: str) -> None:
@@ -88,7 +88,7 @@ class _LineDisplay(Display):
     def conclude(self, text: str) -> None:
         print(text, flush=True)
 
-    def _show_progress(self, phase: str, done: int, total: int, text: str) -> None:
+    def _render_progress(self, phase: str, done: int, total: int, text: str) -> None:
         if done != self._done and (done in (1, total) or self._is_line_due()):
             self.say(f"{phase} {text}")
             self._last_line_time = time.monotonic()
@@ -128,7 +128,7 @@ class _BarDisplay(_LineDisplay):
     def _print_to_stderr(self, text: str) -> None:
         self.bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-    def _show_progress(self, phase: str, done: int, total: int, text: str) -> None:
+    def _render_progress(self, phase: str, done: int, total: int, text: str) -> None:
         self.bar.update(self._task, description=phase, completed=done, total=total, text=text)
 
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from raypipe.messages import plural
-from raypipe.results.result import Result
+from raypipe.results.tables import Result
 
 
 def format_training_summary(result: Result) -> str:

@@ -8,7 +8,7 @@ from raypipe.data.cells import as_nested, as_number, as_text, is_missing
 from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 
-QUESTION_FORMAT = RowFormat.of("question", "context|passage|paragraph", "answers|answer", may=["answer_start", "id"])
+QUESTION_FORMAT = RowFormat.of("question", "context|passage|paragraph", "answers|answer", optional=["answer_start", "id"])
 
 
 class Answer(NamedTuple):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raypipe.config import Config
-from raypipe.data.rows import Array, ExampleTable
+from raypipe.data.examples import Array, ExampleTable
 
 _MAX_PACKED_WIDTH = 1024  # attention costs the square of the width, so only a longer example makes rows longer
 

@@ -73,7 +73,7 @@ class _ParsedRow(NamedTuple):
 
 def read_csv(path: Path, likely_delimiter: str, options: Dialect) -> Iterator[Record]:
     """Yield the records of a CSV or TSV file. `likely_delimiter` is the one that its suffix suggests."""
-    with open_text(path, options.encoding) as file:
+    with open_text(path, options.encoding, options.remarks) as file:
         layout = _find_layout(path, file, likely_delimiter, options)
         is_quoted = layout.delimiter != "\t" or (not options.unquoted and _is_quoted_tsv(path, file, layout))
         for row in _parse_rows(path, file, layout, is_quoted):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from raypipe.data.rows import Array
+from raypipe.data.examples import Array
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
 
@@ -78,7 +78,7 @@ def image_bytes(cell: Any, folder: Path | None, where: str) -> bytes:
         _decode_image(content)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
-        raise ConfigError(f"{where}: this is not a readable picture ({reason}). Replace or remove it.") from None
+        raise ConfigError(f"{where}: this is not a readable image ({reason}). Replace or remove it.") from None
     return content
 
 

@@ -98,7 +98,7 @@ def get_preset_format(preset: Preset, task: str) -> RowFormat | None:
     if preset.subset == "record":
         return RowFormat.of(*preset.fields, "answers")
     if preset.fields:
-        return RowFormat.of(*preset.fields, "label|gold_label|quality|is_duplicate|score", may=["idx"])
+        return RowFormat.of(*preset.fields, "label|gold_label|quality|is_duplicate|score", optional=["idx"])
     if preset.task == "question_answering" and task == "seq2seq":
         return QUESTION_FORMAT
     return None

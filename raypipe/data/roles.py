@@ -36,14 +36,14 @@ class RowFormat:
     """Whether the last open role may go to the last column that is left, whatever its name."""
 
     @staticmethod
-    def of(*required: str, may: Iterable[str] = (), by_elimination: bool = False) -> "RowFormat":
+    def of(*required: str, optional: Iterable[str] = (), by_elimination: bool = False) -> "RowFormat":
         """Build a format from a short text for each role, which has one of three forms:
 
         - "label": the role `label`, in a column of that name.
         - "text|sentence|review": the role `text`, in a column with any of those names.
         - "text=premise": the role `text`, in a column named `premise`, and not in one named `text`.
         """
-        return RowFormat(_parse_roles(required), _parse_roles(may), by_elimination)
+        return RowFormat(_parse_roles(required), _parse_roles(optional), by_elimination)
 
     @property
     def roles(self) -> dict[str, Sequence[str]]:

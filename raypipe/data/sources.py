@@ -143,7 +143,7 @@ def _read_file(path: Path, options: Dialect) -> Iterator[Record]:
         return read_csv(path, DELIMITER_BY_SUFFIX.get(suffix, "\t"), options)
     if suffix == ".parquet":
         return _read_parquet(path)
-    return read_json(path, options.encoding)
+    return read_json(path, options)
 
 
 def _read_parquet(path: Path) -> Iterator[Record]:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raypipe.data.examples import Array
 from raypipe.data.parallel import parallel_map
-from raypipe.data.rows import Array
 from raypipe.io.text import open_text
 
 _PIECE_CHARACTERS = 1 << 16
@@ -28,9 +28,9 @@ class _TextPiece(NamedTuple):
     text: str
 
 
-def file_text(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Yield the text of a file in chunks. The encoding is detected unless it is given."""
-    with open_text(path, encoding) as file:
+def file_text(path: Path, encoding: str | None = None, remarks: list[str] | None = None) -> Iterator[str]:
+    """Yield the text of a file in chunks. The arguments are those of `open_text`."""
+    with open_text(path, encoding, remarks) as file:
         while chunk := file.read(_PIECE_CHARACTERS):
             yield chunk
 

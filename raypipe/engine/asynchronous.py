@@ -38,7 +38,7 @@ from raypipe.errors import SplitError
 from raypipe.ops.weight_grads import WeightGradQueue
 from raypipe.optim.delay_compensation import GapPenalty, predict_weights
 from raypipe.optim.lr_schedules import learning_rate
-from raypipe.optim.norm import squared_norm
+from raypipe.optim.numerics import squared_norm
 from raypipe.optim.optimizers import StageOptimizer
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS, Predictor
 from raypipe.schedules.plan import Plan

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from raypipe.data.batching import MicroBatcher
-from raypipe.data.rows import Array, ExampleTable
+from raypipe.data.examples import Array, ExampleTable
 from raypipe.engine.job import Job
 from raypipe.ops.randomness import derive_seed
 from raypipe.optim.lr_schedules import learning_rate

@@ -17,7 +17,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from raypipe.data.rows import Array
+from raypipe.data.examples import Array
 from raypipe.engine.batches import Batch
 from raypipe.engine.passes import MicroBatchState, SegmentRunner
 from raypipe.engine.step_meter import StepMeter

@@ -6,9 +6,9 @@ import torch
 
 from raypipe.config import Config, ResolvedConfig
 from raypipe.data.batching import BatchShape, RowOrder
-from raypipe.data.rows import ExampleTable
-from raypipe.io.manifest import FileManifest
-from raypipe.models.source import ModelSource
+from raypipe.data.examples import ExampleTable
+from raypipe.io.cache import FileManifest
+from raypipe.models.loading import ModelSource
 from raypipe.models.trainable import DTYPES
 from raypipe.partition.graph import ModelGraph
 from raypipe.tasks.base import PipelineTask

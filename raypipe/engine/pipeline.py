@@ -10,9 +10,9 @@ import torch
 
 from raypipe.engine.job import Job
 from raypipe.engine.stage import Stage, StageProgress
-from raypipe.io.manifest import FileManifest
+from raypipe.io.cache import FileManifest
 from raypipe.io.storage import Location
-from raypipe.ops.matmul import fast_library
+from raypipe.ops.cpu import fast_library
 from raypipe.schedules.plan import Plan
 from raypipe.transports.base import PendingTransfer
 from raypipe.transports.local import local_transports
@@ -57,7 +57,7 @@ class Pipeline(Protocol):
     def time_link(self, transport: str, first: int, second: int) -> LinkSpeed:
         """Measure the link between two workers. This works before `load`."""
 
-    def send_files(self, manifests: list[FileManifest], say: Callable[[str], None]) -> None:
+    def send_files(self, manifests: list[FileManifest], notify: Callable[[str], None]) -> None:
         """Send files to each node that lacks them. Do this before any call that takes the job."""
 
     def check_visible(self, file: Location) -> None:
@@ -91,7 +91,7 @@ class LocalPipeline:
     def time_link(self, transport: str, first: int, second: int) -> LinkSpeed:
         return LinkSpeed(latency=0.0, bytes_per_second=1e10)  # a copy in memory
 
-    def send_files(self, manifests: list[FileManifest], say: Callable[[str], None]) -> None:
+    def send_files(self, manifests: list[FileManifest], notify: Callable[[str], None]) -> None:
         """Do nothing: the stages see the caller's files."""
 
     def check_visible(self, file: Location) -> None:

@@ -6,22 +6,19 @@ from typing import NamedTuple
 import torch
 
 from raypipe.engine.asynchronous import AsynchronousUpdater
-from raypipe.engine.batches import BatchLoader
+from raypipe.engine.batches import BatchLoader, StepGate
 from raypipe.engine.executor import ProgramExecutor
 from raypipe.engine.job import Job
 from raypipe.engine.passes import SegmentRunner
 from raypipe.engine.replicas import ReplicaReducer
 from raypipe.engine.stage_weights import StageWeights
-from raypipe.engine.step_gate import StepGate
 from raypipe.engine.step_meter import StepMeter
-from raypipe.engine.synchronous import SynchronousUpdater
-from raypipe.engine.tied_weights import TiedWeights
+from raypipe.engine.synchronous import SynchronousUpdater, TiedWeights
 from raypipe.engine.updater import Updater
 from raypipe.io.tensor_files import WrittenFile
 from raypipe.models.patches import patch_model
-from raypipe.optim.loss_scale import LossScaler
-from raypipe.optim.optimizers import StageOptimizer
-from raypipe.results.tables import StageReport
+from raypipe.optim.optimizers import LossScaler, StageOptimizer
+from raypipe.results.stage_reports import StageReport
 from raypipe.schedules.build import evaluation_program, training_program
 from raypipe.schedules.plan import Plan
 from raypipe.tasks.base import CollateOptions
@@ -65,7 +62,6 @@ class Stage:
 
         self.weights = StageWeights(job, plan.segments, self.index, device)
         self.model = self.weights.model
-        self.parameters, self.trained = self.weights.parameters, self.weights.trained  # SHIM
         dispatcher, grad_queue = patch_model(self.model, job.graph, job.task.lazy_logits)
         runners = {}
         for segment in plan.segments_on(self.index):

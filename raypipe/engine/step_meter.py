@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from raypipe.engine.memory import peak_memory
-from raypipe.results.tables import ACTIVITIES, Span, StageReport
+from raypipe.results.stage_reports import ACTIVITIES, Span, StageReport
 from raypipe.schedules.program import Instruction, Op
 
 _ACTIVITY_OF_OP = {Op.FORWARD: "forward", Op.BACKWARD: "backward", Op.WEIGHT_GRADS: "backward"}

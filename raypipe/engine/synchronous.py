@@ -20,8 +20,8 @@ from raypipe.engine.passes import MicroBatchState
 from raypipe.engine.replicas import ReplicaReducer
 from raypipe.engine.step_meter import StepStats
 from raypipe.engine.updater import InstructionHandler
-from raypipe.ops.cpu import recycle_gradients
-from raypipe.optim.norm import squared_norm
+from raypipe.ops import cpu
+from raypipe.optim.numerics import squared_norm
 from raypipe.optim.optimizers import LossScaler, StageOptimizer
 from raypipe.schedules.plan import Tie
 from raypipe.schedules.program import Instruction, MessageKind, Op
@@ -152,7 +152,8 @@ class SynchronousUpdater:
             self.optimizer.step(batch.lr, grad_norm, self._step_loss_scale)
             if self.loss_scaler is not None:
                 self.loss_scaler.update(grad_norm)
-        recycle_gradients(self.optimizer.parameters.values())
+        if self.device.type == "cpu":
+            cpu.recycle_gradients(self.optimizer.parameters.values())
         self.optimizer.zero_grad()
         return []
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from raypipe.errors import SplitError
 from raypipe.ops.weight_grads import WeightGradQueue
-from raypipe.optim.norm import squared_distance
+from raypipe.optim.numerics import squared_distance
 from raypipe.partition.graph import WeightSpec
 
 NamedTensors = dict[str, Tensor]

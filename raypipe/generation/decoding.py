@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from raypipe.data.rows import Array, ExampleTable
+from raypipe.data.examples import Array, ExampleTable
 from raypipe.engine.executor import ProgramExecutor
 from raypipe.engine.job import Job
 from raypipe.generation.search import TokenSearch, build_generation_config

@@ -18,7 +18,7 @@ from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
 from raypipe.config import Config
-from raypipe.data.rows import Array
+from raypipe.data.examples import Array
 from raypipe.generation.segment_decoder import DecodeRequest, pad_prompts
 
 _FIXED_SETTINGS = {

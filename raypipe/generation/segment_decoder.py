@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from raypipe.data.rows import Array
+from raypipe.data.examples import Array
 from raypipe.engine.passes import SegmentRunner, autocast
 from raypipe.ops.lazy_logits import LazyLogits
 from raypipe.transports.base import Message

@@ -7,7 +7,7 @@ know which it holds. The functions here add what `shutil` offers for local paths
 import os
 import shutil
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import TypeGuard
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
@@ -79,14 +79,6 @@ def locate_in(filesystem: pyarrow.fs.FileSystem, path: str) -> Location:
     if filesystem.type_name == "local":
         return locate(path)
     return ObjectPath.from_filesystem(filesystem, path, filesystem.type_name)
-
-
-def size_of(file: Location) -> int:  # SHIM
-    return file.stat().st_size
-
-
-def open_input(file: Location) -> Any:  # SHIM
-    return file.open("rb")
 
 
 def list_files(folder: Location) -> list[str]:

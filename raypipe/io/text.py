@@ -24,7 +24,7 @@ _SURROGATE_LEAD_BYTES = range(0xD8, 0xDC)
 
 _MARKED_ENCODINGS = ["utf_16", "utf_32"]  # charset_normalizer tries these only after a byte order mark
 _CYRILLIC = "cp1251"  # it is never read, but the code pages of other scripts look better in it than in Windows-1252
-_WESTERN_HEAD_START = 0.2  # in charset_normalizer's score of how garbled a reading is
+_WESTERN_HEAD_START = 0.45  # in charset_normalizer's score of how garbled a reading is
 
 # No text holds a NUL, so one search finds both binary data and the bytes that don't decode.
 _BAD_BYTES_TO_NUL = "raypipe.bad_bytes_to_nul"
@@ -40,11 +40,11 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
+def open_text(path: Path, encoding: str | None = None, remarks: list[str] | None = None) -> Iterator[IO[str]]:
     """Open a text file for reading, with every line ending as "\\n".
 
     The encoding is detected unless it is given. The whole file is checked first, so a file that does not decode is
-    refused here, with the line at fault.
+    refused here, with the line at fault. Windows-1252 can only be a guess, so `remarks` is told when it is made.
     """
     try:
         codec = codecs.lookup(encoding or _detect_encoding(path)).name
@@ -58,6 +58,8 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
             f"{path}, line {bad_line}: this is not {codec.upper()} text. The file is binary, damaged or in another "
             "encoding. Save it as UTF-8; or, for a data file, set data.encoding to its encoding, such as cp1251."
         )
+    if encoding is None and codec == "cp1252" and remarks is not None:
+        remarks.append(f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, set data.encoding.")
     with open_bytes(path) as file, io.TextIOWrapper(file, reading_codec) as text:
         yield text
 

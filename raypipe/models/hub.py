@@ -14,8 +14,8 @@ from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 
 from raypipe.errors import ConfigError
+from raypipe.io.cache import FileManifest
 from raypipe.io.digests import fingerprint, sampled_digest
-from raypipe.io.manifest import FileManifest
 from raypipe.messages import first_line
 from raypipe.models.position_interpolation import can_interpolate, interpolate_into, is_position_embedding
 from raypipe.models.transformers_internals import initialize_weights, load_partially, to_checkpoint_layout

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raypipe.config import Config
-from raypipe.io.manifest import FileManifest
+from raypipe.io.cache import FileManifest
 from raypipe.models import lora
 from raypipe.models.trainable import select_trainable, weight_specs
 from raypipe.ops.randomness import derive_seed, isolated_rng

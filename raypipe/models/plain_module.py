@@ -12,9 +12,9 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from raypipe.errors import ConfigError
+from raypipe.io.cache import FileManifest
 from raypipe.io.digests import fingerprint
-from raypipe.io.manifest import FileManifest
-from raypipe.io.storage import Location, open_input
+from raypipe.io.storage import Location
 from raypipe.io.tensor_files import TensorFile, write_tensors
 from raypipe.messages import first_line
 
@@ -106,7 +106,7 @@ def load_exported(module: nn.Module, folder: Location) -> None:
     for path in folder.iterdir():
         if not path.name.endswith(".safetensors"):
             continue
-        with open_input(path) as file:
+        with path.open("rb") as file:
             tensor_file = TensorFile(file)
             for name in tensor_file.names:
                 state_dict[name].copy_(tensor_file.read(name))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from raypipe.optim.norm import sqrt_add_eps_
+from raypipe.optim.numerics import sqrt_add_eps_
 from raypipe.optim.optimizers import OPTIMIZERS, StageOptimizer
 
 GROUP_BYTES = 16 << 20

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raypipe.optim.norm import sqrt_add_eps_
+from raypipe.optim.numerics import sqrt_add_eps_
 
 _MOMENTUM_DECAY = 4e-3
 

@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_leaves
 
 from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Job
-from raypipe.optim.norm import squared_norm
+from raypipe.optim.numerics import squared_norm
 from raypipe.optim.optimizers import StageOptimizer
 from raypipe.partition.output_specs import leaves
 from raypipe.partition.shape_only import ShapeOnlyMode, count_flops
 from raypipe.planner.costs import DeviceTimings, OpCounts, UnitCounts
-from raypipe.planner.pooling import pooled_units
+from raypipe.planner.cpu_pooling import pooled_units
 from raypipe.planner.profiler import IsolatedUnit, UnitProfiler
 from raypipe.schedules.plan import PassCosts
 

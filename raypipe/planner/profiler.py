@@ -15,11 +15,10 @@ from raypipe.models.loading import as_ghost, load_skeleton, set_weights
 from raypipe.models.patches import patch_model
 from raypipe.ops.lazy_logits import LazyLogits
 from raypipe.ops.randomness import FixedLayerDrop, isolated_rng
-from raypipe.partition.block_halves import diverted
 from raypipe.partition.graph import WeightSpec
 from raypipe.partition.output_specs import leaves, map_leaves
 from raypipe.partition.shape_only import virtual_zeros
-from raypipe.partition.units import UnitCall
+from raypipe.partition.units import UnitCall, diverted
 
 Measurement = TypeVar("Measurement")
 

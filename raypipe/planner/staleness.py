@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from raypipe.engine.job import Job
+from raypipe.optim.delay_compensation import GROUP_BYTES
 from raypipe.optim.optimizers import OPTIMIZERS
-from raypipe.optim.prediction import GROUP_BYTES
 from raypipe.partition.graph import WeightSpec
 from raypipe.planner.costs import FP32_BYTES
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS, Predictor

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from raypipe.data.batching import BatchShape
-from raypipe.data.rows import Array
+from raypipe.data.examples import Array
 from raypipe.engine.job import Job
 from raypipe.engine.passes import SegmentRunner
 from raypipe.generation.segment_decoder import DecodeRequest, SegmentDecoder, has_plain_cache

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from raypipe.engine.job import Job
+from raypipe.engine.job import Workload
 from raypipe.engine.passes import SegmentRunner
 from raypipe.models.loading import CPU, as_ghost, load_skeleton, set_weights
 from raypipe.models.patches import patch_model
@@ -24,15 +24,15 @@ _MAX_TRAINED_NUMEL = 1 << 16
 """Only weights up to this size get gradients, which is enough to show that gradients cross every cut."""
 
 
-def dummy_weight_pool(job: Job) -> Tensor:
-    """Draw the random numbers of which all dummy weights of the job's model are views."""
-    max_numel = max(spec.numel for spec in job.graph.weights.values())
+def dummy_weight_pool(workload: Workload) -> Tensor:
+    """Draw the random numbers of which all dummy weights of the workload's model are views."""
+    max_numel = max(spec.numel for spec in workload.graph.weights.values())
     period = torch.randn(min(_POOL_PERIOD, 2 * max_numel)) * _WEIGHT_STD
     return period.repeat(max_numel // _POOL_PERIOD + 2)
 
 
-def load_dummy_model(job: Job, pool: Tensor, held_names: set[str]) -> nn.Module:
-    """Return the job's model on the CPU, with dummy values for the weights `held_names` and ghosts for the rest."""
+def load_dummy_model(workload: Workload, pool: Tensor, held_names: set[str]) -> nn.Module:
+    """Return the workload's model on the CPU, with dummy values for the weights `held_names` and ghosts for the rest."""
 
     def make_weight(name: str, spec: WeightSpec) -> Tensor:
         if spec.dtype in (torch.bfloat16, torch.float16):
@@ -47,24 +47,24 @@ def load_dummy_model(job: Job, pool: Tensor, held_names: set[str]) -> nn.Module:
         mean = 1 if is_norm_scale else 0
         return nn.Parameter(values + mean, requires_grad=spec.trained)
 
-    model, _ = load_skeleton(job.model, job.config)
-    set_weights(model, job.graph.weights, make_weight)
+    model, _ = load_skeleton(workload.model, workload.config)
+    set_weights(model, workload.graph.weights, make_weight)
     return model
 
 
-def load_dummy_stages(job: Job, plan: Plan, pool: Tensor) -> tuple[list[nn.Module], dict[int, SegmentRunner]]:
+def load_dummy_stages(workload: Workload, plan: Plan, pool: Tensor) -> tuple[list[nn.Module], dict[int, SegmentRunner]]:
     """Return a dummy model for each stage of `plan`, and a runner for each segment, in float32 with no recomputing."""
     plan = replace(plan, segments=tuple(replace(segment, recompute=False) for segment in plan.segments))
     models = []
     runners = {}
     for stage in range(plan.stages):
         segment_indices = plan.segments_on(stage)
-        held_names = job.graph.parameters(plan.segments[index] for index in segment_indices)
-        model = load_dummy_model(job, pool, held_names)
+        held_names = workload.graph.parameters(plan.segments[index] for index in segment_indices)
+        model = load_dummy_model(workload, pool, held_names)
         models.append(model)
-        dispatcher, _ = patch_model(model, job.graph, job.task.lazy_logits)
+        dispatcher, _ = patch_model(model, workload.graph, workload.task.lazy_logits)
         for index in segment_indices:
-            runners[index] = SegmentRunner(dispatcher, job.graph, job.task, plan, index, CPU, torch.float32)
+            runners[index] = SegmentRunner(dispatcher, workload.graph, workload.task, plan, index, CPU, torch.float32)
     return models, runners
 
 

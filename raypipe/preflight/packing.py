@@ -5,20 +5,20 @@ import torch
 from torch import Tensor
 
 from raypipe.data.batching import BatchShape
-from raypipe.engine.job import Job
+from raypipe.engine.job import Workload
 from raypipe.messages import first_line
 from raypipe.ops.randomness import isolated_rng
 from raypipe.partition.units import UnitDispatcher
 from raypipe.preflight.dummy_weights import dummy_weight_pool, is_close, load_dummy_model
 from raypipe.tasks.base import CollateOptions, MicroBatch
-from raypipe.tasks.language_model import LanguageModel
+from raypipe.tasks.common.language_model import LanguageModel
 
 _LOGITS_TOLERANCE = 2e-5
 _LEAK_TOLERANCE = 1e-6
 
 
 @torch.no_grad()
-def why_not_packable(job: Job, task: LanguageModel) -> str:
+def why_not_packable(workload: Workload, task: LanguageModel) -> str:
     """Return the reason why the model can't be trained on packed examples, or "" if it can.
 
     Two packed examples must get the logits that each gets alone, and a change to the first must not reach the second.
@@ -31,7 +31,7 @@ def why_not_packable(job: Job, task: LanguageModel) -> str:
             altered_first[name] = np.roll(values, 1)
 
     with isolated_rng():
-        model = load_dummy_model(job, dummy_weight_pool(job), set(job.graph.weights))
+        model = load_dummy_model(workload, dummy_weight_pool(workload), set(workload.graph.weights))
         dispatcher = UnitDispatcher(model.eval())
 
         def compute_logits(micro_batch: MicroBatch) -> Tensor:

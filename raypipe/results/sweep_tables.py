@@ -14,7 +14,7 @@ import pyarrow as pa
 from pydantic import TypeAdapter
 
 from raypipe.config import Config, LoraConfig, flatten
-from raypipe.config.loading import KEYS, default_settings
+from raypipe.config.keys import KEYS, default_settings
 from raypipe.config.schema import GenerateConfig
 from raypipe.io.locks import cache_lock
 from raypipe.io.storage import Location

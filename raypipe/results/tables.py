@@ -13,8 +13,6 @@ from raypipe.io.atomic import atomic_write
 from raypipe.io.storage import Location
 from raypipe.messages import first_line
 from raypipe.results.stage_reports import ACTIVITIES
-from raypipe.results.stage_reports import Span as Span  # SHIM
-from raypipe.results.stage_reports import StageReport as StageReport  # SHIM
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,8 +1,7 @@
 """A private Ray for one run: it listens on loopback only, calls nothing outside, and leaves no process behind.
 
-Ray is patched in three places, for none of which it has an option: its node's address, its dashboard's process, and
-the process group of what it starts. Its autoscaler and its dashboard agent are left as they are, since they follow
-the node's address to loopback and ask for the token.
+Ray is patched in four places, for none of which it has an option: its node's address, its dashboard's process, its
+dashboard agent's servers, and the process group of what it starts.
 
 This file relies on private names of Ray. pyproject.toml bounds the version for it.
 """
@@ -20,7 +19,7 @@ from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants, services, utils
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
@@ -30,12 +29,6 @@ _ENVIRONMENT = {
     "RAY_worker_niceness": "0",  # at Ray's default of 15, any other busy program takes nearly all of a stage's core
     "NCCL_SOCKET_IFNAME": "lo",
 }
-_UNSET_VARIABLES = (
-    "GLOO_SOCKET_IFNAME",  # without it, gloo takes the node's address, which is loopback
-    # These name the only addresses outside the cluster that the dashboard agent would call.
-    "RAY_DASHBOARD_AGGREGATOR_AGENT_EVENTS_EXPORT_ADDR",
-    "TPU_DEVICE_PLUGIN_ADDR",
-)
 _SYSTEM_CONFIG = {
     # A run uses neither spare worker processes nor Ray's metrics.
     "enable_worker_prestart": False,
@@ -92,9 +85,11 @@ def _stay_on_loopback() -> Iterator[None]:
         # The dashboard's process asks three cloud metadata addresses who hosts it, even with usage stats off and
         # include_dashboard=False. A run needs nothing from it.
         patch.object(Node, "start_api_server", lambda *args, **kwargs: None),
+        # Unless it takes its dependencies for missing, the dashboard agent accepts jobs on a fixed port, which belongs
+        # to any other Ray on this machine. It can also send events and metrics elsewhere.
+        patch.object(utils, "get_dashboard_dependency_error", ImportError),
     ):
-        for name in _UNSET_VARIABLES:
-            os.environ.pop(name, None)
+        os.environ.pop("GLOO_SOCKET_IFNAME", None)  # gloo then takes the node's address, which is loopback
         yield
 
 

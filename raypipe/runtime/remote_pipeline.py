@@ -16,7 +16,7 @@ from raypipe.engine.job import Job
 from raypipe.engine.pipeline import DeviceInfo, LinkSpeed, ProgressCallback
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError
-from raypipe.io.manifest import FileManifest
+from raypipe.io.cache import FileManifest
 from raypipe.io.storage import Location, cache_folder, is_local
 from raypipe.runtime.rpc import CallThread, StageClient
 from raypipe.runtime.stage_host import StoreAddress, WorkerDevice
@@ -68,7 +68,7 @@ class RemotePipeline:
         clients = [self._clients[first], self._clients[second]]
         return self.calls.call(workers, "time_link", transport, workers, self._new_store_address(), clients)[0]
 
-    def send_files(self, manifests: list[FileManifest], say: Callable[[str], None]) -> None:
+    def send_files(self, manifests: list[FileManifest], notify: Callable[[str], None]) -> None:
         one_worker_by_node = {device.node: worker for worker, device in enumerate(self.devices)}
         receivers = list(one_worker_by_node.values())
         for manifest in manifests:
@@ -80,7 +80,7 @@ class RemotePipeline:
 
             for name, workers in sorted(workers_by_missing_file.items()):
                 megabytes = (manifest.folder / name).stat().st_size / 1e6
-                say(f"Sending {name} ({megabytes:,.1f} MB) to {len(workers)} of the nodes")
+                notify(f"Sending {name} ({megabytes:,.1f} MB) to {len(workers)} of the nodes")
                 self._send_file(manifest, name, workers)
 
     def _send_file(self, manifest: FileManifest, name: str, workers: list[int]) -> None:

@@ -24,8 +24,8 @@ from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError
 from raypipe.generation.decoding import generation_links
 from raypipe.io.atomic import atomic_write
+from raypipe.io.cache import FileManifest
 from raypipe.io.log_files import LogFiles
-from raypipe.io.manifest import FileManifest
 from raypipe.io.storage import Location
 from raypipe.messages import first_line
 from raypipe.runtime.rpc import CallThread, StageClient

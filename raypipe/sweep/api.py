@@ -13,9 +13,8 @@ from raypipe.imports import quick_imports
 from raypipe.io.job_paths import output_location
 from raypipe.results.loading import load_results
 from raypipe.results.run_folder import new_folder_name
-from raypipe.results.sweep_tables import RESULTS_FILE
+from raypipe.results.sweep_tables import RESULTS_FILE, STATUSES, differing
 from raypipe.results.tables import TableRow
-from raypipe.results.trial_rows import STATUSES, differing
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.space import SearchSpace, read_search_space
 from raypipe.sweep.trials import Trial, check_any_can_run, hash_in_name, list_trials, shared_settings

@@ -8,7 +8,7 @@ from ray import tune
 
 from raypipe.console.display import Display
 from raypipe.results.metric_names import headline
-from raypipe.results.trial_rows import Status, trial_rows
+from raypipe.results.sweep_tables import Status, trial_rows
 from raypipe.runtime.reservation import REMIND_SECONDS, awaited
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.trainable import trial_placement_groups

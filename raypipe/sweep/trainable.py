@@ -24,8 +24,7 @@ from raypipe.imports import quick_imports
 from raypipe.io.atomic import write_json
 from raypipe.io.digests import fingerprint
 from raypipe.io.storage import Location, cache_folder, locate, locate_in
-from raypipe.results.sweep_tables import SweepTables
-from raypipe.results.trial_rows import Status, trial_rows
+from raypipe.results.sweep_tables import Status, SweepTables, trial_rows
 from raypipe.runtime.autoscaler import HEAD
 from raypipe.runtime.cluster import Cluster, connect
 from raypipe.runtime.reservation import check_room

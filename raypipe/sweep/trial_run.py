@@ -19,7 +19,7 @@ from raypipe.errors import RunError
 from raypipe.io.storage import Location
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import RunTables
-from raypipe.runtime.launcher import actors_in
+from raypipe.runtime.launcher import Say, actors_in
 from raypipe.runtime.remote_pipeline import RemotePipeline
 from raypipe.trainer.loop import SAVE_NOW
 from raypipe.trainer.trainer import Trainer
@@ -49,13 +49,13 @@ class TrialLauncher:
         return Devices.of(config.with_changes(cpus_per_stage=resources["CPU"]), device, stages)
 
     @contextmanager
-    def start(self, config: Config, devices: Devices, say: Callable[[str], None]) -> Iterator[Pipeline]:
+    def start(self, config: Config, devices: Devices, notify: Say) -> Iterator[Pipeline]:
         """Yield the pipeline, with the actors of the trial before if they can serve."""
         try:
             # `deterministic` sets a variable of the actors' environment, which only new ones can get.
             if self._pipeline is None or self._is_deterministic != config.deterministic:
                 self.close()
-                actors = actors_in(self._group, self.stage_bundles, config, devices, say)
+                actors = actors_in(self._group, self.stage_bundles, config, devices, notify)
                 self._pipeline = self._actors.enter_context(actors)
                 self._is_deterministic = config.deterministic
             self._pipeline.calls.freeze_timeout = config.freeze_timeout

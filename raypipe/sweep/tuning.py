@@ -15,7 +15,7 @@ from ray.util.placement_group import PlacementGroup
 from raypipe.config import Config, json_settings
 from raypipe.console.display import Display
 from raypipe.io.storage import cache_folder
-from raypipe.results.trial_rows import trial_rows
+from raypipe.results.sweep_tables import trial_rows
 from raypipe.runtime.cluster import connect
 from raypipe.sweep.early_stopping import ResumableAsha
 from raypipe.sweep.folder import SweepFolder

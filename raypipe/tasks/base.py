@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from raypipe.data.batching import BatchShape
-from raypipe.data.rows import Array, ExampleTable
+from raypipe.data.examples import Array, ExampleTable
 from raypipe.ops.cross_entropy import LossOutput, LossWeight
 from raypipe.partition.ghost import Ghost
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from raypipe.config import Config, Trait, keys_with
 from raypipe.data.batching import BatchShape
+from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.files import DataKind
 from raypipe.data.reader import RowReader
 from raypipe.data.roles import Row, RowFormat
-from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
 from raypipe.models.hub import HubSource

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from raypipe.data.batching import BatchShape
-from raypipe.data.rows import Array, Example, ExampleTable
+from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
 from raypipe.ops.cross_entropy import LossOutput, LossWeight

@@ -17,16 +17,17 @@ from raypipe.config import Config
 from raypipe.console.display import Display
 from raypipe.data import datasets
 from raypipe.data.cells import as_text
+from raypipe.data.examples import EXAMPLES_FORMAT, Example, ExampleTable, write_examples
 from raypipe.data.files import DataKind, find_files
 from raypipe.data.parallel import default_workers, parallel_map
 from raypipe.data.roles import Row
-from raypipe.data.rows import EXAMPLES_FORMAT, Example, ExampleTable, write_examples
 from raypipe.data.sources import DataSource, FileSource, hub_id, is_saved_dataset
 from raypipe.data.text import file_text, token_blocks
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import write_json
-from raypipe.io.cache import cache_lock, local_copy
+from raypipe.io.cache import local_copy
 from raypipe.io.digests import file_sha256, fingerprint
+from raypipe.io.locks import cache_lock
 from raypipe.io.storage import cache_folder
 from raypipe.messages import plural
 from raypipe.tasks.common.language_model import LanguageModel
@@ -176,7 +177,7 @@ class SplitPreparer:
     def _read_text_file(self, path: Path) -> Iterator[str]:
         """Yield a file's text in pieces, and count its lines."""
         has_unfinished_line = False
-        for piece in file_text(path, self.task.config.data.encoding):
+        for piece in file_text(path, self.task.config.data.encoding, self._remarks):
             self.read["line"] += piece.count("\n")
             has_unfinished_line = not piece.endswith("\n")
             yield piece

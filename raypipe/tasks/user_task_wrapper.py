@@ -12,11 +12,10 @@ from torch import Tensor
 
 from raypipe.config import Config
 from raypipe.data.batching import BatchShape
-from raypipe.data.features import ClassValue
+from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
-from raypipe.data.records import Dialect
+from raypipe.data.records import ClassValue, Dialect
 from raypipe.data.roles import Row
-from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
@@ -75,8 +74,8 @@ class UserTaskWrapper(HubTask):
 
     def read_rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
         """Yield each record with all of its columns. A data set's class label is given as its number."""
-        dialect = Dialect(header=tuple(self.config.data.header or ()), remarks=remarks)
-        for where, columns, _ in source.records(dialect):
+        options = Dialect.from_config(self.config.data, remarks)
+        for where, columns, _ in source.records(options):
             values = {}
             for name, value in columns.items():
                 values[name] = value.number if isinstance(value, ClassValue) else value

@@ -14,7 +14,7 @@ from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage, StageProgress
 from raypipe.generation.decoding import PipelinedDecoder
 from raypipe.io.cache import cached_json
-from raypipe.preflight.capabilities import supports_segment_caches
+from raypipe.preflight.caching import supports_segment_caches
 from raypipe.results.predictions import write_predictions
 from raypipe.results.tables import RunTables
 from raypipe.results.tensorboard import TensorBoardLogger

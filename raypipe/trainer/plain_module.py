@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from raypipe.config import UNNAMED_SET, Config
 from raypipe.console.display import Display
-from raypipe.data.rows import ExampleTable, write_examples
+from raypipe.data.examples import ExampleTable, write_examples
 from raypipe.engine.job import PROBE_SHAPE, Workload
 from raypipe.errors import ConfigError
 from raypipe.io.digests import file_sha256, fingerprint

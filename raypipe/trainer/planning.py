@@ -9,8 +9,8 @@ from raypipe.errors import ConfigError
 from raypipe.io.cache import cached_json
 from raypipe.messages import plural
 from raypipe.planner.choose import choose_plan
+from raypipe.planner.describe import describe_shortage
 from raypipe.planner.hardware import Hardware, MeasuredHardware
-from raypipe.planner.memory_shortage import describe_shortage
 from raypipe.preflight.split import is_small_enough_to_verify, verify_split
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.python_objects import CUSTOM_TASK

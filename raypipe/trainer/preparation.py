@@ -10,8 +10,8 @@ from typing import Any
 from raypipe.config import Config, OptimizerConfig, Trait, json_settings, keys_with
 from raypipe.config.keys import KEYS
 from raypipe.console.display import Display
+from raypipe.data.examples import EXAMPLES_FORMAT, Example, ExampleTable, write_examples
 from raypipe.data.files import DataKind
-from raypipe.data.rows import EXAMPLES_FORMAT, Example, ExampleTable, write_examples
 from raypipe.data.sources import DataSource
 from raypipe.engine.job import PROBE_SHAPE, Workload
 from raypipe.errors import ConfigError, RaypipeError, unknown_name_error
@@ -21,17 +21,16 @@ from raypipe.io.storage import cache_folder
 from raypipe.messages import first_few, first_line, plural
 from raypipe.models import trainable, transformers_internals
 from raypipe.models.hub import HubSource, find_model
-from raypipe.models.loading import load_skeleton
-from raypipe.models.source import ModelSource
+from raypipe.models.loading import ModelSource, load_skeleton
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.partition.graph import ModelGraph
 from raypipe.partition.tracing import trace_model
 from raypipe.partition.units import UnitDispatcher
 from raypipe.planner.layout import check_layout
-from raypipe.preflight.capabilities import why_not_packable
+from raypipe.preflight.packing import why_not_packable
 from raypipe.tasks.base import PipelineTask
+from raypipe.tasks.common.language_model import LanguageModel
 from raypipe.tasks.hub_task import EncodeOptions, HubTask, TaskInputs
-from raypipe.tasks.language_model import LanguageModel
 from raypipe.tasks.registry import TASKS
 from raypipe.tasks.splits import SplitPreparer, is_running_text, open_source
 from raypipe.tasks.user_task_wrapper import UserTaskWrapper
@@ -307,6 +306,3 @@ def _check_packing(workload: Workload, task: HubTask, examples: dict[str, Exampl
     reason = cached_json(cache_key, partial(why_not_packable, workload, task))
     if reason:
         raise ConfigError(f"model={workload.model.name} can't use data.pack=true: {reason}. Leave data.pack out.")
-
-
-examined = trace_and_check_model  # SHIM

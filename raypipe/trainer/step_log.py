@@ -9,9 +9,9 @@ from raypipe.engine.job import Job
 from raypipe.engine.stage import StageProgress
 from raypipe.errors import RunError, StageLostError
 from raypipe.optim.lr_schedules import learning_rate
-from raypipe.results.tables import RunTables, StageReport, TableRow
+from raypipe.results.stage_reports import ChromeTrace, StageReport
+from raypipe.results.tables import RunTables, TableRow
 from raypipe.results.tensorboard import TensorBoardLogger
-from raypipe.results.trace import ChromeTrace
 from raypipe.schedules.plan import Plan
 
 _MAX_SKIPPED_STEPS = 10

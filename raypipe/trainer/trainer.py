@@ -14,9 +14,8 @@ from raypipe.console.summaries import format_training_summary
 from raypipe.engine.job import Job, Workload
 from raypipe.errors import RunError, StageLostError, StageMemoryError
 from raypipe.models.plain_module import load_exported
-from raypipe.results.result import Result
 from raypipe.results.run_folder import RunFolder
-from raypipe.results.tables import RunTables
+from raypipe.results.tables import Result, RunTables
 from raypipe.runtime.launcher import Launcher
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.loop import Pauses, TrainingLoop

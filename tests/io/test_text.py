@@ -87,6 +87,16 @@ def test_text_that_may_be_misread_is_refused(read, content, message):
         read(content)
 
 
+@pytest.mark.parametrize(
+    ("saved", "named", "count"), [("cp1252", None, 1), ("cp1252", "cp1252", 0), ("utf-8", None, 0)]
+)
+def test_the_user_is_told_when_the_encoding_is_a_guess(tmp_path, saved, named, count):
+    (tmp_path / "a.txt").write_text(TEXT, encoding=saved)
+    remarks = []
+    with open_text(tmp_path / "a.txt", named, remarks):
+        assert ["read as Windows-1252" in remark for remark in remarks] == [True] * count
+
+
 def test_a_named_encoding_is_checked_too(read):
     assert read(TEXT.encode("utf-8-sig"), "utf8") == TEXT
     with pytest.raises(ConfigError, match="line 2: this is not ASCII"):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from raypipe.optim.norm import sqrt_add_eps_, squared_norm
+from raypipe.optim.numerics import sqrt_add_eps_, squared_norm
 
 
 def test_the_norm_of_a_large_gradient_has_the_digits_of_float64():

@@ -4,7 +4,7 @@ import pytest
 
 from raypipe import ConfigError
 from raypipe.partition import units
-from raypipe.planner.pooling import pooled_units
+from raypipe.planner.cpu_pooling import pooled_units
 from tests import reference, samples, zoo
 from tests.engine.test_adapters import LORA, assert_follows_peft
 from tests.generation.test_generation import BEAMS, expected_tokens, lively

@@ -4,6 +4,7 @@ import os
 
 import psutil
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
+from ray._private.ray_constants import DEFAULT_DASHBOARD_AGENT_LISTEN_PORT
 
 from tests.harness import start_actors
 from tests.runtime.helpers import config_without_model
@@ -14,6 +15,7 @@ LOOPBACK_ADDRESSES = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
 def test_the_private_ray_listens_on_loopback_alone_and_has_no_dashboard(cluster):
     commands = []
     listeners = set()
+    ports = set()
     with start_actors(config_without_model(stages=1, device="cpu")):
         for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
             if process.status() == psutil.STATUS_ZOMBIE:
@@ -22,11 +24,13 @@ def test_the_private_ray_listens_on_loopback_alone_and_has_no_dashboard(cluster)
             for connection in process.net_connections():
                 if connection.status == psutil.CONN_LISTEN:
                     listeners.add((process.name(), connection.laddr.ip))
+                    ports.add(connection.laddr.port)
 
     assert any("gcs_server" in command for command in commands)
     assert not [command for command in commands if "dashboard/dashboard.py" in command]
     assert listeners
     assert not {(name, address) for name, address in listeners if address not in LOOPBACK_ADDRESSES}
+    assert DEFAULT_DASHBOARD_AGENT_LISTEN_PORT not in ports
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
 
 

@@ -8,9 +8,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text
+from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.roles import Row, RowFormat
-from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.tasks.base import CollateOptions, EvalOutput, Scores
 from raypipe.tasks.common.chat import EncodedDialogue, append_eos, encode_dialogue
 from raypipe.tasks.common.generation_scores import score_generations
@@ -27,9 +27,9 @@ class CausalLMTask(LanguageModel):
 
     model_classes = MODEL_FOR_CAUSAL_LM_MAPPING
     row_formats = (
-        RowFormat.of("input_ids", may=["attention_mask", "labels"]),
-        RowFormat.of("messages|conversations|conversation", may=["tools"]),
-        RowFormat.of("prompt|instruction|question", "completion|response|output|answer", may=["input|context"]),
+        RowFormat.of("input_ids", optional=["attention_mask", "labels"]),
+        RowFormat.of("messages|conversations|conversation", optional=["tools"]),
+        RowFormat.of("prompt|instruction|question", "completion|response|output|answer", optional=["input|context"]),
         RowFormat.of(TEXT_ROLE),
     )
     columns = dict.fromkeys(("input_ids", "attention_mask", "labels"), np.int32)

@@ -6,10 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from raypipe.config import Config
-from raypipe.data.features import ClassValue
+from raypipe.data.examples import Array, ExampleTable
 from raypipe.data.presets import PRESETS
+from raypipe.data.records import ClassValue
 from raypipe.data.roles import Row
-from raypipe.data.rows import Array, ExampleTable
 from raypipe.metrics.answers import answer_scores
 from raypipe.metrics.labels import compute_class_metrics, compute_group_match
 from raypipe.ops.cross_entropy import LossOutput, LossWeight

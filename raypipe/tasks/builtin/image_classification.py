@@ -16,10 +16,10 @@ from torch import Tensor
 from raypipe.config import Config
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import is_missing
+from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.files import DataKind
 from raypipe.data.images import ImageTransform, image_bytes, image_path
 from raypipe.data.roles import Row, RowFormat
-from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
 from raypipe.io.digests import file_sha256, fingerprint

@@ -12,9 +12,9 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING
 from raypipe.config import Config
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text
+from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.roles import Row, RowFormat
-from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.errors import ConfigError
 from raypipe.tasks.base import CollateOptions, MicroBatch
 from raypipe.tasks.common.language_model import (
@@ -37,7 +37,7 @@ class MaskedLMTask(LanguageModel):
     """Masks text anew in each epoch. Rows that come with `labels` are taken to be masked already."""
 
     model_classes = MODEL_FOR_MASKED_LM_MAPPING
-    row_formats = (RowFormat.of("input_ids", may=[*OPTIONAL_INPUTS, "labels"]), RowFormat.of(TEXT_ROLE))
+    row_formats = (RowFormat.of("input_ids", optional=[*OPTIONAL_INPUTS, "labels"]), RowFormat.of(TEXT_ROLE))
     columns = dict.fromkeys((*TOKEN_INPUTS, "labels"), np.int32)
 
     def __init__(self, config: Config, inputs: TaskInputs) -> None:

@@ -19,8 +19,8 @@ from raypipe.config import Config
 from raypipe.data.answers import QUESTION_FORMAT, answers_of, span_of, unique_ids
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_number, as_text
+from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.roles import Row, RowFormat
-from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.errors import ConfigError
 from raypipe.metrics.answers import answer_scores, compute_best_threshold_metrics
 from raypipe.ops.cross_entropy import LossOutput, LossWeight
@@ -63,7 +63,7 @@ class QuestionAnsweringTask(TokenTask):
     """
 
     model_classes = MODEL_FOR_QUESTION_ANSWERING_MAPPING
-    row_formats = (RowFormat.of("input_ids", *_POSITION_ROLES, may=OPTIONAL_INPUTS), QUESTION_FORMAT)
+    row_formats = (RowFormat.of("input_ids", *_POSITION_ROLES, optional=OPTIONAL_INPUTS), QUESTION_FORMAT)
     columns = dict.fromkeys((*TOKEN_INPUTS, "labels"), np.int32)
     task_settings = ("doc_stride", "max_query_length", "n_best", "max_answer_length", "null_threshold")
     peft_type = "QUESTION_ANS"

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from raypipe.config import Config
+from raypipe.data.examples import Array, ExampleTable
 from raypipe.data.roles import Row
-from raypipe.data.rows import Array, ExampleTable
 from raypipe.errors import ConfigError
 from raypipe.metrics.labels import compute_regression_metrics
 from raypipe.ops.cross_entropy import LossOutput, LossWeight

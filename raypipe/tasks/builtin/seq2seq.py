@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from raypipe.data.cells import as_text, is_missing
+from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.files import DataKind
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.roles import Row, RowFormat
-from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.errors import ConfigError
 from raypipe.tasks.base import EvalOutput, Scores
 from raypipe.tasks.common.encoder_decoder import EncoderDecoderTask
@@ -22,8 +22,8 @@ class Seq2SeqTask(EncoderDecoderTask):
     """Trains an encoder-decoder on pairs of a source and a target, as for translation or summarization."""
 
     row_formats = (
-        RowFormat.of("input_ids", "labels", may=["attention_mask", "decoder_input_ids"]),
-        RowFormat.of("source=instruction", "target|output|response", may=["input|context"]),
+        RowFormat.of("input_ids", "labels", optional=["attention_mask", "decoder_input_ids"]),
+        RowFormat.of("source=instruction", "target|output|response", optional=["input|context"]),
         RowFormat.of(
             "source|input|document|article|text|prompt|question|dialogue|src",
             "target|output|summary|highlights|completion|answer|tgt",

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from raypipe.config import Config
-from raypipe.data.rows import Array
+from raypipe.data.examples import Array
 from raypipe.errors import ConfigError
 from raypipe.tasks.common.encoder_decoder import CorruptionTask
 from raypipe.tasks.hub_task import TaskInputs

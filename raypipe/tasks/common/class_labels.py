@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from raypipe.config import Config
+from raypipe.data.examples import EXAMPLES_FORMAT
 from raypipe.data.files import DataKind
 from raypipe.data.labels import Labels, LabelSummary, default_label_names
 from raypipe.data.presets import PRESETS
-from raypipe.data.rows import EXAMPLES_FORMAT
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import write_json

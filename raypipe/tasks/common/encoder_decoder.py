@@ -13,9 +13,9 @@ from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 from raypipe.config import Config
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text
+from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.roles import Row, RowFormat
-from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
 from raypipe.partition.units import CROSS_MASK

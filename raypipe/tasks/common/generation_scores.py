@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from raypipe.config import Config
+from raypipe.data.examples import Array, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.preset_rows import UNANSWERABLE
 from raypipe.data.presets import PRESETS, Preset
-from raypipe.data.rows import Array, ExampleTable
 from raypipe.metrics.answers import answer_scores
 from raypipe.metrics.labels import NO_CLASS, compute_class_metrics, compute_group_match, compute_regression_metrics
 from raypipe.metrics.texts import compute_text_metrics

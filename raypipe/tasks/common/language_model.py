@@ -8,10 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from raypipe.data.batching import BatchShape, packed_width
+from raypipe.data.batching import BatchShape, pack_rows, packed_width
+from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.files import DataKind
-from raypipe.data.packing import pack_rows
-from raypipe.data.rows import Array, Example, ExampleTable
 from raypipe.errors import ConfigError
 from raypipe.ops.cross_entropy import LossOutput, LossWeight, cross_entropy
 from raypipe.tasks.base import CollateOptions, EvalOutput, MicroBatch, Scores

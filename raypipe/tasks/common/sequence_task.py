@@ -10,9 +10,9 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text, is_missing
+from raypipe.data.examples import Array, Example
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.roles import Row, RowFormat
-from raypipe.data.rows import Array, Example
 from raypipe.errors import ConfigError
 from raypipe.models.hub import HubSource
 from raypipe.tasks.base import MicroBatch
@@ -36,10 +36,10 @@ _TEXT_PAIR_COLUMNS = (
 
 def sequence_row_formats(label_role: str) -> tuple[RowFormat, ...]:
     """Return the formats of a labelled row: token ids, a pair of texts, or a single text."""
-    formats = [RowFormat.of("input_ids", label_role, may=OPTIONAL_INPUTS)]
+    formats = [RowFormat.of("input_ids", label_role, optional=OPTIONAL_INPUTS)]
     for first, second in _TEXT_PAIR_COLUMNS:
         formats.append(RowFormat.of(f"text={first}", f"text_pair={second}", label_role))
-    formats.append(RowFormat.of(_SINGLE_TEXT_ROLE, label_role, may=["text_pair"], by_elimination=True))
+    formats.append(RowFormat.of(_SINGLE_TEXT_ROLE, label_role, optional=["text_pair"], by_elimination=True))
     return tuple(formats)
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from raypipe.config import Config
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_nested, is_missing
+from raypipe.data.examples import Array, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.roles import Row
-from raypipe.data.rows import Array, ExampleTable
 from raypipe.errors import ConfigError
 from raypipe.tasks.base import CollateOptions, MicroBatch
 from raypipe.tasks.hub_task import Columns, HubTask, TaskInputs

@@ -3,7 +3,7 @@
 import numpy as np
 
 from raypipe.config import load_config
-from raypipe.data.rows import Example, ExampleTable, write_examples
+from raypipe.data.examples import Example, ExampleTable, write_examples
 from raypipe.tasks.base import EvalOutput
 from raypipe.tasks.common.generation_scores import score_generations
 from tests import samples

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raypipe.io.atomic import atomic_write
-from raypipe.io.manifest import FileManifest
+from raypipe.io.cache import FileManifest
 
 Array = NDArray[Any]
 

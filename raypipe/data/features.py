@@ -1,1 +1,0 @@
-from raypipe.data.records import ClassValue as ClassValue  # SHIM

@@ -1,1 +1,0 @@
-from raypipe.engine.batches import StepGate  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from raypipe.engine.synchronous import TiedWeights  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from raypipe.io.cache import FileManifest  # noqa: F401  SHIM

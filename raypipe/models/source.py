@@ -1,1 +1,0 @@
-from raypipe.models.loading import ModelSource  # noqa: F401  SHIM

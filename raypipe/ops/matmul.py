@@ -1,1 +1,0 @@
-from raypipe.ops.cpu import fast_library  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from raypipe.optim.optimizers import LossScaler  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from raypipe.optim.delay_compensation import GROUP_BYTES  # noqa: F401  SHIM

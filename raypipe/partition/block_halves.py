@@ -1,1 +1,0 @@
-from raypipe.partition.units import diverted  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from raypipe.planner.describe import LEGEND  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from raypipe.results.tables import Result  # noqa: F401  SHIM
