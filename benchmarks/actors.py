@@ -21,8 +21,8 @@ from raypipe.planner.choose import choose_plan
 from raypipe.planner.hardware import MeasuredHardware
 from raypipe.results.stage_reports import StageReport
 from raypipe.runtime.cluster import connect
-from raypipe.runtime.launcher import actor_pipeline
-from raypipe.runtime.resources import choose_devices, stage_resources
+from raypipe.runtime.launcher import start_actor_pipeline
+from raypipe.runtime.resources import choose_devices, choose_stage_resources
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.preparation import prepare
 from raypipe.trainer.validation import validate_config
@@ -79,7 +79,7 @@ class BenchmarkActors:
 
         rows = []
         for report in reports:
-            rows.append((report.step, report.worker, report.elapsed, report.idle, report.peak_memory))
+            rows.append((report.step, report.worker, report.elapsed_seconds, report.idle, report.peak_memory))
         table = pd.DataFrame(rows, columns=["step", "worker", "end_time", "idle", "peak_bytes"])
         table = table.pivot(index="step", columns="worker")
         timed = slice(warmup_steps + 1, last_timed_step)  # pandas includes the end
@@ -113,5 +113,5 @@ def start_actors(
             jobs[name] = workload.to_job(resolve(workload.config, choose_devices(config, cluster)))
         first_config = jobs[names[0]].config
         devices = choose_devices(first_config, cluster)
-        with actor_pipeline(first_config, devices, stage_resources(devices, cluster), print) as pipeline:
+        with start_actor_pipeline(first_config, devices, choose_stage_resources(devices, cluster), print) as pipeline:
             yield BenchmarkActors(pipeline, jobs, Path(scratch))

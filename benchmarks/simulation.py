@@ -75,7 +75,7 @@ def _simulate_algorithm(workload: Workload, alg: str) -> None:
         print_row(f"`{alg}`", f"Refused: {error}")
         return
 
-    tokens_per_step = workload.config.batch * workload.train.longest
+    tokens_per_step = workload.config.batch * workload.train.max_length
     max_stage_bytes = max(stage.memory for stage in plan.forecast)
     print_row(
         f"`{alg}`",

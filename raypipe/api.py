@@ -16,7 +16,7 @@ from raypipe.console.display import Display, open_display
 from raypipe.console.log_capture import LogCapture
 from raypipe.errors import ConfigError
 from raypipe.imports import quick_imports
-from raypipe.io.job_paths import output_location
+from raypipe.io.job_paths import locate_output
 from raypipe.io.storage import Location, LocationName, is_location_name, is_uri
 from raypipe.results.run_folder import RunFolder, new_folder_name
 from raypipe.results.tables import Result
@@ -56,7 +56,7 @@ def train(
         settings, objects = extract_objects(config, {"data.train": data, "data.eval": eval_data, "task": task})
         request = validate_config(load_config(settings, overrides), objects)
 
-    with RunFolder(output_location(request.out or new_folder_name())) as folder:
+    with RunFolder(locate_output(request.out or new_folder_name())) as folder:
         folder.check_settings(request)
         with _open_console(quiet) as (display, log_capture):
             with quick_imports():
@@ -105,7 +105,7 @@ def evaluate(
     settings, objects = extract_objects(source, {"data.eval": eval_data, "task": task})
     request = load_config(settings, overrides, needs="data.eval")
     request = validate_config(request.with_changes(data=request.data.with_changes(train=None)), objects)
-    with RunFolder(output_location(request.out or new_folder_name()), "eval") as folder:
+    with RunFolder(locate_output(request.out or new_folder_name()), "eval") as folder:
         folder.check_settings(request)
         with _open_console(quiet) as (display, log_capture):
             with quick_imports():
@@ -119,7 +119,7 @@ def export(
 ) -> Location:
     """Write a run's latest checkpoint, or that of `step`, as a Hugging Face folder. It must be new or empty."""
     stored_run = StoredRun(run)
-    path = output_location(destination)
+    path = locate_output(destination)
     exists = path.exists() or os.path.lexists(str(path))
     is_empty_folder = path.is_dir() and not any(path.iterdir())
     if exists and not is_empty_folder:
@@ -166,7 +166,7 @@ def describe_data(config: ConfigSource = None, overrides: Iterable[str] = ()) ->
 def _evaluate_run(run: StoredRun, overrides: Iterable[str], step: int | None, all_steps: bool, quiet: bool) -> Result:
     steps = run.choose_steps(step, all_steps, Display())
     config = run.config_for_evaluation(overrides)
-    path = output_location(config.out or run.path)
+    path = locate_output(config.out or run.path)
     is_own_folder = path == run.path
     with RunFolder(path, "train" if is_own_folder else "eval") as folder:
         if not is_own_folder:
@@ -189,5 +189,5 @@ def _names_run_folder(name: LocationName) -> bool:
 @contextmanager
 def _open_console(quiet: bool) -> Iterator[tuple[Display, LogCapture]]:
     with open_display(quiet) as display, LogCapture() as log_capture:
-        display.status("Loading torch and transformers")
+        display.start_phase("Loading torch and transformers")
         yield display, log_capture

@@ -20,34 +20,42 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="run every case of the tests marked `sampled`")
+    parser.addoption("--extended", action="store_true", help="run the tests that CI adds, in place of the quick ones")
+    parser.addoption("--exhaustive", action="store_true", help="run every case of every test")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
-        config.hook.pytest_deselected(items=[item for item in items if not _is_in_sample(item)])
-        items[:] = filter(_is_in_sample, items)
+        wanted = "extended" if config.getoption("--extended") else "quick"
+        config.hook.pytest_deselected(items=[item for item in items if _tier(item) != wanted])
+        items[:] = [item for item in items if _tier(item) == wanted]
     for item in items:
         if "cluster" in item.fixturenames:  # they share one Ray, and so one process
             item.add_marker(pytest.mark.xdist_group("ray"))
 
 
-def _is_in_sample(item):
-    """`sampled(n)` keeps a diagonal of a test's grid: one case in n."""
-    mark = item.get_closest_marker("sampled")
+def _tier(item):
+    """Which command runs a test: `make test` (quick), `make test-extended`, or only --exhaustive."""
     if item.get_closest_marker("slow") or item.get_closest_marker("whole_cluster"):
-        return False
+        return "exhaustive"
+    if not _is_in_sample(item):
+        return "exhaustive" if "cluster" in item.fixturenames else "extended"
+    return "extended" if item.get_closest_marker("extended") else "quick"
+
+
+def _is_in_sample(item):
+    """`sampled(n)` chooses a diagonal of a test's grid: one case in n."""
+    mark = item.get_closest_marker("sampled")
     if mark is None:
         return True
-    grids = [each.args for each in item.iter_markers("parametrize")]
-    chosen = item.callspec.params
-    places = [list(values).index(_value(chosen, names)) for names, values in grids]
-    return (sum(places) + chosen.get("stages", 0)) % mark.args[0] == 0
-
-
-def _value(chosen, names):
-    return chosen[names] if isinstance(names, str) else tuple(chosen[name] for name in names)
+    parameters = item.callspec.params
+    position = parameters.get("stages", 0)
+    for grid in item.iter_markers("parametrize"):
+        names, values = grid.args
+        value = parameters[names] if isinstance(names, str) else tuple(parameters[name] for name in names)
+        position += list(values).index(value)
+    return position % mark.args[0] == 0
 
 
 def pytest_collection_finish():

@@ -18,7 +18,7 @@ from raypipe.console.log_capture import LogCapture
 from raypipe.engine.pipeline import LocalPipeline
 from raypipe.io.storage import locate
 from raypipe.results.run_folder import RunFolder
-from raypipe.runtime.launcher import actor_pipeline
+from raypipe.runtime.launcher import start_actor_pipeline
 from raypipe.trainer.preparation import prepare
 from raypipe.trainer.python_objects import ModuleObjects, extract_objects
 from raypipe.trainer.trainer import Trainer
@@ -47,7 +47,7 @@ def launcher_of(pipeline=None):
 
 def start_actors(config, resources=None):
     """A context manager for a pipeline of real actors, each with a quarter of a core by default."""
-    return actor_pipeline(config, devices_of(config), resources or {"CPU": 0.25}, print)
+    return start_actor_pipeline(config, devices_of(config), resources or {"CPU": 0.25}, print)
 
 
 def config_of(settings, needs="data.train"):

@@ -90,9 +90,9 @@ class Case:
 
         config = load_config(settings, needs=None)
         source = find_model(config.model, MODEL_CLASSES[self.task], self.task)
-        task = PlainModuleTask.of(_mean_loss, self.rows[0])
+        task = PlainModuleTask.from_first_row(_mean_loss, self.rows[0])
         examples_path = self.folder / "rows.arrow"
-        write_examples(examples_path, task.columns, task.examples(self.rows, "data"))
+        write_examples(examples_path, task.columns, task.encode_rows(self.rows, "data"))
         _, graph = trace_and_check_model(source, task, config)
         return Job(resolve(config, devices_of(config)), source, graph, task, ExampleTable.open(examples_path), {})
 
@@ -108,15 +108,15 @@ class Case:
         for stage in pipeline.stages:
             stage.model.train(self.training)
             stage.model.train = lambda: None  # so that the stage leaves the mode as it is
-            stage.optimizer.step = partial(record_gradients, stage.trained)
+            stage.optimizer.step = partial(record_gradients, stage.weights.trained)
         pipeline.run_on_stages(lambda stage: stage.train(range(1, 2)))
         return gradients
 
 
 def plan_of(job, cuts, placement, schedule="1f1b", agg=1):
     """Return the plan that has these cuts, given as indices of units."""
-    segments = job.graph.segments(cuts, placement)
-    return Plan(segments, schedule, agg, job.graph.ties(segments))
+    segments = job.graph.build_segments(cuts, placement)
+    return Plan(segments, schedule, agg, job.graph.find_ties(segments))
 
 
 def distance(actual, expected):

@@ -7,7 +7,7 @@ from tests.harness import TOLERANCE, assert_same_weights
 from tests.replay import Replay
 
 # The arguments of `Replay` that make up each algorithm.
-PARTS = {
+REPLAY_OPTIONS = {
     "stale": {"stash": False, "predict": None, "penalty": False},
     "stale_ga": {"stash": False, "predict": None, "penalty": True},
     "stale_ws": {"stash": True, "predict": None, "penalty": False},
@@ -81,7 +81,7 @@ def case(settings_for, alg, model="gpt2", stages=2, agg=3, optimizer="momentum",
 
 def assert_follows_replay(result, settings, rows):
     """Check a run's losses, gradient norms and weights against the replay, and return the replay."""
-    expected = Replay(settings, rows, **PARTS[settings["alg"]])
+    expected = Replay(settings, rows, **REPLAY_OPTIONS[settings["alg"]])
     assert list(result.steps["loss"]) == pytest.approx(expected.losses, rel=TOLERANCE)
     assert list(result.steps["grad_norm"]) == pytest.approx(expected.norms, rel=1e-4)
     assert_same_weights(result.path / "model", expected.model.state_dict())

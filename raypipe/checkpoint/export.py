@@ -66,7 +66,7 @@ class _SavedStages:
         """Call `function` on the weights of every stage."""
         results = []
         for stage in range(self.count):
-            self.display.status(f"Exporting stage {stage}")
+            self.display.start_phase(f"Exporting stage {stage}")
             weights = StageWeights(self.workload, self.segments, stage, CPU)
             load_weights(weights, self.checkpoint)
             results.append(function(weights))
@@ -98,7 +98,7 @@ class Exporter:
         """Write what model/ would hold at a checkpoint. This needs no GPU, and memory for one stage's weights."""
         config = self.workload.config
         graph = self.workload.graph
-        segments = graph.segments(graph.find_cuts(config.cuts or []), config.placement or [0])
+        segments = graph.build_segments(graph.find_cuts(config.cuts or []), config.placement or [0])
         self._write_model_or_adapter(_SavedStages(self.workload, segments, checkpoint, display), destination)
 
     def _write_model_or_adapter(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
@@ -120,13 +120,15 @@ class Exporter:
     def _write_adapter(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
         """An adapter is one small file, so the driver puts it together."""
         config = self.workload.config
-        full_modules = modules_to_save(self.skeleton, config, self.workload.model.heads(self.skeleton))
+        full_modules = modules_to_save(self.skeleton, config, self.workload.model.find_head_modules(self.skeleton))
         tensors: dict[str, Tensor] = {}
         for stage_tensors in stages.map(partial(_adapter_tensors, full_modules=full_modules)):
             tensors |= stage_tensors
         with atomic_folder(folder) as (_, local_folder):
             write_tensors(tensors, local_folder / "adapter_model.safetensors")
-            lora.write_config(self.skeleton, local_folder, config.model, self.workload.task.peft_type, full_modules)
+            lora.write_adapter_config(
+                self.skeleton, local_folder, config.model, self.workload.task.peft_type, full_modules
+            )
             if self.labels:  # an adapter's own config has no place for them
                 write_json(local_folder / "labels.json", self.labels)
             self._write_processor(local_folder)
@@ -150,7 +152,7 @@ def _write_model_file(weights: StageWeights, source: ModelSource, folder: Locati
         name = f"model-{weights.stage + 1:05d}-of-{stages:05d}.safetensors"
     tensors = lora.merge_adapters(weights.model, weights.state_dict())
     if tensors:
-        tensors = source.as_saved(weights.model, tensors)
+        tensors = source.to_export_format(weights.model, tensors)
     if tensors:  # a stage that holds only a copy of a tied weight has nothing to write
         write_tensors(tensors, folder / name)
     return _ModelFile(name, {key: tensor.nbytes for key, tensor in tensors.items()})
@@ -173,5 +175,5 @@ def _adapter_tensors(weights: StageWeights, full_modules: list[str]) -> dict[str
     tensors = {}
     for name, tensor in weights.state_dict().items():
         if lora.is_adapter(name) or name.startswith(prefixes):
-            tensors[lora.saved_name(name)] = tensor.detach().cpu()
+            tensors[lora.adapter_file_key(name)] = tensor.detach().cpu()
     return tensors

@@ -31,7 +31,7 @@ class SourceCheckpoint(NamedTuple):
 
     def copy_to(self, target: Location) -> None:
         """Copy the checkpoint, and the tables up to its step, into the run folder `target`."""
-        tables = RunTables.read(self.folder).up_to(self.step)
+        tables = RunTables.read(self.folder).up_to_step(self.step)
         replace(tables, folder=target).write()
         CheckpointStore(self.folder / "checkpoints").copy(self.step, CheckpointStore(target / "checkpoints"))
 
@@ -65,7 +65,7 @@ class CheckpointManager:
             self._display.warn(f"{self._store.folder(step)} is damaged, and is not used.")
         for step in reversed(self._store.complete_steps()):
             if self._passes_checksums(step):
-                self._display.say(f"Resuming after step {step}")
+                self._display.info(f"Resuming after step {step}")
                 self._pipeline.run_on_stages(partial(restore_stage, folder=self._store.folder(step)))
                 self.latest_step = step
                 break
@@ -82,7 +82,7 @@ class CheckpointManager:
                 f"By step {step} some weights are not finite, so they were not saved. "
                 "Start in a new out with a lower optimizer.lr."
             )
-        self._display.status(f"Saving step {step}")
+        self._display.start_phase(f"Saving step {step}")
         self._folder.lock.ensure_held()
         with self._discarding_on_failure(step):
             tables.write()

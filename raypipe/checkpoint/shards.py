@@ -24,8 +24,8 @@ def save_shard(stage: Stage, folder: Location, in_background: bool) -> None:
         return
     tensors = stage.weights.owned_buffers()
     if stage.index == 0 and stage.loss_scale is not None:
-        tensors |= stage.loss_scale.state()
-    optimizer_state = stage.updater.state()
+        tensors |= stage.loss_scale.state_dict()
+    optimizer_state = stage.updater.get_parameter_states()
     for name, parameter in stage.weights.owned_parameters().items():
         if name in stage.weights.trained:
             tensors[name] = parameter
@@ -54,7 +54,7 @@ def restore_stage(stage: Stage, folder: Location) -> None:
     """Load the trained weights, the buffers and the optimizer state from a checkpoint, one tensor at a time."""
     tensors = stage.weights.trained | stage.weights.buffers()
     if stage.loss_scale is not None:
-        tensors |= stage.loss_scale.state()
+        tensors |= stage.loss_scale.state_dict()
 
     missing = set(tensors)
     for file in _open_shards(folder):
@@ -63,7 +63,7 @@ def restore_stage(stage: Stage, folder: Location) -> None:
             tensors[name].detach().copy_(file.read(name))
             state: dict[str, Tensor] = {key: file.read(f"{name}:{key}") for key in state_keys[name]}
             if state:
-                stage.updater.restore(name, state)
+                stage.updater.load_parameter_state(name, state)
             missing.remove(name)
     if missing:
         raise RunError(f"{folder} has no weight {min(missing)}, so it belongs to another model. Choose another out.")

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from raypipe.config import Config
 from raypipe.console.display import Display
 from raypipe.console.summaries import align_columns
-from raypipe.data.batching import MicroBatcher, sampled_steps
+from raypipe.data.batching import MicroBatcher, sample_steps
 from raypipe.data.examples import ExampleTable
 from raypipe.messages import plural
 from raypipe.trainer.preparation import Purpose, prepare
@@ -35,7 +35,7 @@ def describe_splits(config: Config, display: Display) -> str:
         source_size = ", ".join(plural(count, unit) for unit, count in counts.items())
         title = (
             f"{key} has {source_size}: {plural(len(examples), 'example')}, "
-            f"{examples.truncated:,} ({examples.truncated / len(examples):.1%}) truncated"
+            f"{examples.truncated_count:,} ({examples.truncated_count / len(examples):.1%}) truncated"
         )
         if max_length:
             title += f" at {max_length}"
@@ -62,7 +62,7 @@ def _length_table(examples: ExampleTable) -> list[str]:
 
 def _padding_table(config: Config, examples: ExampleTable, max_length: int | None, can_pack: bool) -> list[str]:
     """Return the share of real tokens under each way of filling the rows."""
-    width = max_length or examples.longest
+    width = max_length or examples.max_length
     table = [
         ["rows", "density", "examples per row"],
         [f"padded to {width:,}", f"{examples.lengths.mean() / width:.1%}", "1.00"],
@@ -80,7 +80,7 @@ def _measure_density(config: Config, examples: ExampleTable) -> tuple[str, str]:
     real_tokens = 0
     padded_tokens = 0
     row_count = 0
-    for step in sampled_steps(len(examples), config.batch, _SAMPLED_STEPS):
+    for step in sample_steps(len(examples), config.batch, _SAMPLED_STEPS):
         example_count += len(step)
         real_tokens += int(examples.lengths[step].sum())
         for micro_batch in batcher.split_step(step):

@@ -90,12 +90,12 @@ def _start_evaluator(
     launcher: Launcher | None,
 ) -> Iterator[Evaluator]:
     """Start and load the stages, with every weight frozen. A new folder records `request` as its config."""
-    workload = replace(prepared.workload, graph=prepared.workload.graph.frozen())
+    workload = replace(prepared.workload, graph=prepared.workload.graph.with_frozen_weights())
     with open_launcher(launcher, display) as launcher:
         devices = launcher.choose_devices(workload.config)
         with start_stages(launcher, workload, devices, display) as (job, pipeline):
             plan = make_plan(job, pipeline, display)
-            display.say(describe_plan_briefly(job, plan))
+            display.info(describe_plan_briefly(job, plan))
 
             if folder.record is None:
                 folder.start(request, plan, prepared.contents, steps=0)
@@ -116,6 +116,6 @@ def _summarize(evaluator: Evaluator, steps: list[int]) -> Result:
     """Show and return the evaluations just made, without any others that the folder holds."""
     tables = evaluator.tables
     rows = [row for row in tables.evals if row["step"] in steps and row["set"] in evaluator.job.evals]
-    result = replace(tables, steps=tables.steps[: steps[-1]], evals=rows).result()
-    evaluator.display.conclude(format_evaluation_summary(result))
+    result = replace(tables, steps=tables.steps[: steps[-1]], evals=rows).to_result()
+    evaluator.display.show_summary(format_evaluation_summary(result))
     return result

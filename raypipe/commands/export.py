@@ -16,4 +16,4 @@ def export_step(run: StoredRun, step: int, destination: Location, display: Displ
     destination.parent.mkdir(parents=True, exist_ok=True)
     exporter = Exporter(prepared.workload, prepared.skeleton, prepared.processor, prepared.labels)
     exporter.export_checkpoint(run.checkpoints.folder(step), destination, display)
-    display.conclude(f"Step {step} is in {destination}")
+    display.show_summary(f"Step {step} is in {destination}")

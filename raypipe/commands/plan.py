@@ -9,10 +9,10 @@ from raypipe.console.summaries import format_duration
 from raypipe.engine.job import Job, Workload
 from raypipe.errors import ConfigError
 from raypipe.messages import format_list_setting
-from raypipe.planner.describe import LEGEND, format_bytes
+from raypipe.planner.describe import CHART_LEGEND, format_bytes
 from raypipe.planner.hardware import DescribedHardware
 from raypipe.runtime.cluster import Cluster
-from raypipe.runtime.launcher import cluster_launcher
+from raypipe.runtime.launcher import open_cluster_launcher
 from raypipe.schedules.plan import Plan, Segment
 from raypipe.trainer.planning import MAX_LISTED_SEGMENTS, describe_plan_briefly, make_plan, plan_for_hardware
 from raypipe.trainer.preparation import Purpose, prepare
@@ -26,8 +26,8 @@ def plan_and_describe(config: Config, display: Display) -> str:
     """Return the plan as text. The devices are measured if the cluster has them, and simulated otherwise."""
     workload = prepare(config, display, Purpose.INSPECT).workload
     if config.hardware == HardwareConfig():
-        display.status("Starting Ray")
-        with cluster_launcher() as launcher:
+        display.start_phase("Starting Ray")
+        with open_cluster_launcher() as launcher:
             if _has_devices_for(workload, launcher.cluster):
                 devices = launcher.choose_devices(workload.config)
                 with start_stages(launcher, workload, devices, display) as (job, pipeline):
@@ -39,7 +39,7 @@ def plan_and_describe(config: Config, display: Display) -> str:
 def plan_for_described_devices(workload: Workload, display: Display) -> tuple[Job, Plan]:
     """Plan for the devices that `stages`, `memory` and `hardware.*` describe."""
     config = workload.config
-    display.status("Planning for simulated devices")
+    display.start_phase("Planning for simulated devices")
     list_lengths = [len(value) for value in (config.memory, config.hardware.tflops) if isinstance(value, list)]
     stages = config.stages or max(list_lengths, default=0)
     if stages == 0:
@@ -81,7 +81,7 @@ def _describe_plan(job: Job, plan: Plan, is_simulated: bool) -> str:
     lines = [describe_plan_briefly(job, plan), "", *_stage_table(job, plan), ""]
     for stage, timeline in enumerate(plan.chart):
         lines.append(f"{stage:>3} {timeline}")
-    lines += [f"    {LEGEND}", ""]
+    lines += [f"    {CHART_LEGEND}", ""]
 
     for tie in plan.ties:
         lines.append(f"Stages {list(tie.stages)} each hold a copy of {', '.join(tie.parameters)}.")

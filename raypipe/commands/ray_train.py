@@ -12,11 +12,11 @@ from raypipe.config.loading import ConfigSource
 from raypipe.console.display import open_display
 from raypipe.console.log_capture import LogCapture
 from raypipe.errors import ConfigError
-from raypipe.io.job_paths import output_location
+from raypipe.io.job_paths import locate_output
 from raypipe.io.storage import Location, cache_folder, copy_file, copy_tree, is_uri
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import RunTables
-from raypipe.runtime.train_workers import RayTrainLauncher, work
+from raypipe.runtime.train_workers import RayTrainLauncher, serve_as_stage
 from raypipe.trainer.loop import SAVE_NOW
 from raypipe.trainer.python_objects import extract_objects
 from raypipe.trainer.trainer import Trainer
@@ -25,7 +25,7 @@ from raypipe.trainer.validation import validate_config
 
 def run_train_worker(config: ConfigSource) -> None:
     """Serve as one stage. The worker of rank 0 also runs the trainer, in a thread of its own."""
-    work(partial(_run_trainer, config))
+    serve_as_stage(partial(_run_trainer, config))
 
 
 def _run_trainer(source: ConfigSource, launcher: RayTrainLauncher) -> None:
@@ -37,7 +37,7 @@ def _run_trainer(source: ConfigSource, launcher: RayTrainLauncher) -> None:
         )
     config = validate_config(config, objects).with_changes(retries=0)  # only Ray Train can replace its workers
     launcher.choose_devices(config)  # refuses a wrong number of workers before the data is prepared
-    path = output_location(config.out) if config.out else launcher.storage / "raypipe"
+    path = locate_output(config.out) if config.out else launcher.storage / "raypipe"
     start_from = _latest_checkpoint(launcher)
 
     with RunFolder(path) as folder, open_display(quiet=False) as display, LogCapture() as log_capture:

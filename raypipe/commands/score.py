@@ -5,14 +5,14 @@ from pathlib import Path
 
 from raypipe.config import load_config
 from raypipe.console.display import Display
-from raypipe.data.answers import QUESTION_FORMAT, answers_of, unique_ids
+from raypipe.data.answers import QUESTION_FORMAT, make_ids_unique, parse_answers
 from raypipe.data.cells import as_text
 from raypipe.data.files import find_files
 from raypipe.data.reader import RowReader
 from raypipe.data.sources import FileSource
 from raypipe.errors import ConfigError
 from raypipe.io.text import open_text
-from raypipe.metrics.answers import answer_scores
+from raypipe.metrics.answers import compute_answer_metrics
 
 _MISSING_ANSWER = "\0"
 """Stands for a question with no prediction. It is wrong even where the right answer is the empty one."""
@@ -23,8 +23,8 @@ def score_answers(predictions_file: Path, data: str, display: Display) -> dict[s
     predictions = _read_predictions(predictions_file)
     config = load_config({"model": "-", "task": "question_answering"}, needs=None)
     source = FileSource(data, find_files("data.eval", data))
-    rows = list(RowReader(config, [QUESTION_FORMAT]).rows(source, []))
-    question_ids = unique_ids([as_text(row.values.get("id"), row.where, "id") for row in rows])
+    rows = list(RowReader(config, [QUESTION_FORMAT]).read_rows(source, []))
+    question_ids = make_ids_unique([as_text(row.values.get("id"), row.where, "id") for row in rows])
 
     missing = [question_id for question_id in question_ids if question_id not in predictions]
     if len(missing) == len(question_ids):
@@ -39,8 +39,8 @@ def score_answers(predictions_file: Path, data: str, display: Display) -> dict[s
     references = []
     for question_id, row in zip(question_ids, rows, strict=True):
         answers.append(predictions.get(question_id, _MISSING_ANSWER))
-        references.append([answer.text for answer in answers_of(row)])
-    return answer_scores(answers, references)
+        references.append([answer.text for answer in parse_answers(row)])
+    return compute_answer_metrics(answers, references)
 
 
 def _read_predictions(path: Path) -> dict[str, str]:

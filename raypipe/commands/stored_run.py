@@ -11,9 +11,9 @@ from raypipe.config.keys import is_within
 from raypipe.config.loading import read_overrides
 from raypipe.console.display import Display
 from raypipe.data.files import suggest_similar_file
-from raypipe.data.sources import hub_id
+from raypipe.data.sources import parse_hub_id
 from raypipe.errors import ConfigError
-from raypipe.io.job_paths import output_location
+from raypipe.io.job_paths import locate_output
 from raypipe.io.storage import LocationName, is_local
 from raypipe.results.run_folder import RunFolder
 from raypipe.trainer.python_objects import CUSTOM_TASK
@@ -24,7 +24,7 @@ class StoredRun:
     """A read-only view of the folder of an earlier run."""
 
     def __init__(self, folder: LocationName) -> None:
-        self.path = output_location(folder)
+        self.path = locate_output(folder)
         if not (self.path / "run.json").is_file():
             raise self._not_a_run_error(str(folder))
         self.record: dict[str, Any] = RunFolder.read_record(self.path)
@@ -136,7 +136,7 @@ def _check_may_change(changes: Mapping[str, Any]) -> None:
 def _set_name(location: str) -> str:
     """Return a name for an evaluation set: that of its split on the hub, or of its file."""
     name = Path(location).stem
-    hub_name = hub_id(location)
+    hub_name = parse_hub_id(location)
     if hub_name is not None:
         _, split = hub_name
         name = split or name

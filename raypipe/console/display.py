@@ -18,16 +18,18 @@ class Display:
     shown_warnings: set[str] | None = None
     """Set this to an empty set to have each warning shown only once."""
 
-    def status(self, text: str) -> None:
+    def start_phase(self, text: str) -> None:
         """Begin a phase of unknown length."""
 
-    def detail(self, text: str) -> None:
+    def update_phase(self, text: str) -> None:
         """Say how far the phase of unknown length has come."""
 
-    def advance(self, phase: str, done: int, total: int, details: str = "", seconds_left: float | None = None) -> None:
+    def show_progress(
+        self, phase: str, done: int, total: int, details: str = "", seconds_left: float | None = None
+    ) -> None:
         """Show the progress of a phase of known length. By default, the time left comes from its pace so far."""
 
-    def say(self, text: str) -> None:
+    def info(self, text: str) -> None:
         """Print a line that stays on the screen."""
 
     def warn(self, text: str) -> None:
@@ -38,7 +40,7 @@ class Display:
             self.shown_warnings.add(text)
         self._print_to_stderr(f"Warning: {text}")
 
-    def conclude(self, text: str) -> None:
+    def show_summary(self, text: str) -> None:
         """Print the closing summary, to standard output."""
 
     def _print_to_stderr(self, text: str) -> None:
@@ -54,17 +56,19 @@ class _LineDisplay(Display):
         self._last_line_time = 0.0
         self._done = -1
 
-    def status(self, text: str) -> None:
+    def start_phase(self, text: str) -> None:
         self._phase = text
         self._last_line_time = time.monotonic()
-        self.say(text)
+        self.info(text)
 
-    def detail(self, text: str) -> None:
+    def update_phase(self, text: str) -> None:
         if self._is_line_due():
-            self.say(f"{self._phase}: {text}")
+            self.info(f"{self._phase}: {text}")
             self._last_line_time = time.monotonic()
 
-    def advance(self, phase: str, done: int, total: int, details: str = "", seconds_left: float | None = None) -> None:
+    def show_progress(
+        self, phase: str, done: int, total: int, details: str = "", seconds_left: float | None = None
+    ) -> None:
         now = time.monotonic()
         if phase != self._phase or done < self._done:
             self._phase = phase
@@ -82,15 +86,15 @@ class _LineDisplay(Display):
         self._render_progress(phase, done, total, "  ".join(parts))
         self._done = done
 
-    def say(self, text: str) -> None:
+    def info(self, text: str) -> None:
         self._print_to_stderr(text)
 
-    def conclude(self, text: str) -> None:
+    def show_summary(self, text: str) -> None:
         print(text, flush=True)
 
     def _render_progress(self, phase: str, done: int, total: int, text: str) -> None:
         if done != self._done and (done in (1, total) or self._is_line_due()):
-            self.say(f"{phase} {text}")
+            self.info(f"{phase} {text}")
             self._last_line_time = time.monotonic()
 
     def _is_line_due(self) -> bool:
@@ -113,17 +117,17 @@ class _BarDisplay(_LineDisplay):
         )
         self._task = self.bar.add_task("", total=None, text="")
 
-    def status(self, text: str) -> None:
+    def start_phase(self, text: str) -> None:
         self._phase = text
         self.bar.remove_task(self._task)  # a task that has had a total never goes back to pulsing
         self._task = self.bar.add_task(text, total=None, text="")
 
-    def detail(self, text: str) -> None:
+    def update_phase(self, text: str) -> None:
         self.bar.update(self._task, text=text)
 
-    def conclude(self, text: str) -> None:
+    def show_summary(self, text: str) -> None:
         self.bar.stop()
-        super().conclude(text)
+        super().show_summary(text)
 
     def _print_to_stderr(self, text: str) -> None:
         self.bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -4,11 +4,13 @@ import re
 from collections import Counter
 from typing import Any, NamedTuple
 
-from raypipe.data.cells import as_nested, as_number, as_text, is_missing
+from raypipe.data.cells import as_number, as_text, is_missing, parse_nested
 from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 
-QUESTION_FORMAT = RowFormat.of("question", "context|passage|paragraph", "answers|answer", optional=["answer_start", "id"])
+QUESTION_FORMAT = RowFormat.parse(
+    "question", "context|passage|paragraph", "answers|answer", optional=["answer_start", "id"]
+)
 
 
 class Answer(NamedTuple):
@@ -19,7 +21,7 @@ class Answer(NamedTuple):
     """Its offset in the context, in characters, as the data gives it. It may be missing or a little off."""
 
 
-def answers_of(row: Row) -> list[Answer]:
+def parse_answers(row: Row) -> list[Answer]:
     """Return the answers of a row in `QUESTION_FORMAT`. The list is empty for a question that has no answer."""
     answers = []
     for entry in _list_answer_entries(row):
@@ -40,7 +42,7 @@ def _list_answer_entries(row: Row) -> list[Any]:
     cell = row.values["answers"]
     if isinstance(cell, str) and cell.strip() in str(row.values["context"]):
         return [cell]  # even if it is in brackets, it is the answer itself and not a list
-    value = as_nested(cell)
+    value = parse_nested(cell)
     if isinstance(value, list):
         return value
     if not isinstance(value, dict) or not isinstance(value.get("text"), list):
@@ -57,7 +59,7 @@ def _list_answer_entries(row: Row) -> list[Any]:
     return entries
 
 
-def unique_ids(ids: list[str]) -> list[str]:
+def make_ids_unique(ids: list[str]) -> list[str]:
     """Return the questions' ids, with its number added to each that is empty or repeated."""
     counts = Counter(ids)
     unique = []
@@ -69,7 +71,7 @@ def unique_ids(ids: list[str]) -> list[str]:
     return unique
 
 
-def span_of(answer: Answer, context: str, where: str) -> tuple[int, int]:
+def find_answer_span(answer: Answer, context: str, where: str) -> tuple[int, int]:
     """Return the start and end of the answer in the context: of its occurrences, the nearest to its stated start.
 
     Spacing may differ, and so may case if there is no exact occurrence.

@@ -37,7 +37,7 @@ class BatchShape(NamedTuple):
 class RowOrder:
     """The examples of every step of a run. Steps and epochs count from 1."""
 
-    rows: int
+    example_count: int
     """The number of examples in the training set."""
     batch: int
     """The number of examples in a step. The last step of an epoch may have fewer."""
@@ -47,18 +47,18 @@ class RowOrder:
     @property
     def steps_per_epoch(self) -> int:
         """The number of steps that it takes to see every example once."""
-        return math.ceil(self.rows / self.batch)
+        return math.ceil(self.example_count / self.batch)
 
     def epoch(self, step: int) -> int:
         """Return the epoch to which a step belongs."""
         return math.ceil(step / self.steps_per_epoch)
 
-    def rows_of(self, step: int) -> Array:
+    def get_step_indices(self, step: int) -> Array:
         """Return the indices of a step's examples."""
         start = (step - 1) % self.steps_per_epoch * self.batch
         if not self.shuffle:
-            return np.arange(start, min(start + self.batch, self.rows))
-        return _shuffle_epoch(self.rows, self.seed, self.epoch(step))[start : start + self.batch]
+            return np.arange(start, min(start + self.batch, self.example_count))
+        return _shuffle_epoch(self.example_count, self.seed, self.epoch(step))[start : start + self.batch]
 
 
 @lru_cache(maxsize=2)
@@ -66,7 +66,7 @@ def _shuffle_epoch(example_count: int, seed: int, epoch: int) -> Array:
     return np.random.default_rng([seed, epoch]).permutation(example_count)
 
 
-def sampled_steps(example_count: int, batch: int, max_steps: int) -> list[Array]:
+def sample_steps(example_count: int, batch: int, max_steps: int) -> list[Array]:
     """Return the indices of the examples of a few typical steps, which don't depend on the run's seed."""
     order = np.random.default_rng(0).permutation(example_count)[: max_steps * batch]
     return np.split(order, range(batch, len(order), batch))
@@ -77,32 +77,32 @@ class MicroBatcher:
     """Divides the examples of a step, or of an evaluation, into micro-batches."""
 
     config: Config
-    rows: ExampleTable
-    parts: int
+    examples: ExampleTable
+    micro_batch_count: int
     """The number of micro-batches in a step, over all replicas."""
 
     def split_step(self, indices: Array) -> list[Array]:
         """Return the indices in each micro-batch of a step. With fewer examples than micro-batches, each has one."""
         if self.config.is_asynchronous:  # only a synchronous step may regroup its examples
-            return np.array_split(indices, min(self.parts, len(indices)))
+            return np.array_split(indices, min(self.micro_batch_count, len(indices)))
         if self.config.data.pack:
-            groups = balance_groups(self.rows.lengths[indices], self.parts)
+            groups = balance_groups(self.examples.lengths[indices], self.micro_batch_count)
             return [indices[group] for group in groups]
-        return group_by_length(indices, self.rows.lengths, self.parts)
+        return group_by_length(indices, self.examples.lengths, self.micro_batch_count)
 
     def split_evaluation(self) -> list[Array]:
         """Return the indices in each micro-batch of an evaluation: every example once, longest first."""
-        order = np.argsort(-self.rows.lengths, kind="stable")
-        size = math.ceil((self.config.eval_batch or self.config.batch) / self.parts)
+        order = np.argsort(-self.examples.lengths, kind="stable")
+        size = math.ceil((self.config.eval_batch or self.config.batch) / self.micro_batch_count)
         return [order[start : start + size] for start in range(0, len(order), size)]
 
     def shape(self, indices: Array) -> BatchShape:
         """Return the shape of the micro-batch that these examples make."""
-        lengths = self.rows.lengths[indices]
-        targets = self.rows.target_counts[indices]
+        lengths = self.examples.lengths[indices]
+        targets = self.examples.target_counts[indices]
         if not self.config.data.pack:
             return BatchShape(rows=len(indices), length=int(lengths.max()), targets=int(targets.max()))
-        packed_rows = pack_rows(lengths, packed_width(self.config, self.rows))
+        packed_rows = pack_rows(lengths, compute_packed_width(self.config, self.examples))
         return BatchShape(
             rows=len(packed_rows),
             length=max(int(lengths[row].sum()) for row in packed_rows),
@@ -161,10 +161,10 @@ def _find_best_split(sorted_lengths: Array, starts: list[int]) -> int:
     return int(candidates[np.argmax(unsplit_tokens**2 - left_tokens**2 - right_tokens**2)])
 
 
-def packed_width(config: Config, examples: ExampleTable) -> int:
+def compute_packed_width(config: Config, examples: ExampleTable) -> int:
     """Return the most tokens that a packed row may hold."""
     width = min(config.data.max_length or _MAX_PACKED_WIDTH, _MAX_PACKED_WIDTH)
-    return max(examples.longest, width)
+    return max(examples.max_length, width)
 
 
 def pack_rows(lengths: Array, width: int) -> list[Array]:

@@ -111,7 +111,7 @@ def _normalize_number(text: str) -> str:
     return _SPACE_BETWEEN_THOUSANDS.sub("", text.strip().replace("\u2212", "-"))
 
 
-def as_nested(value: Any) -> Any:
+def parse_nested(value: Any) -> Any:
     """Return the list or dict that a text cell holds, as JSON or as Python prints it. Any other cell stays as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, _parse_printed_literal):

@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from raypipe.data.records import MAX_ROW_CHARACTERS, Dialect, Record, RowTooLongError, normalize_column_name
+from raypipe.data.records import MAX_ROW_CHARACTERS, ReadOptions, Record, RowTooLongError, normalize_column_name
 from raypipe.errors import ConfigError
 from raypipe.io.text import open_text
 from raypipe.messages import plural
@@ -71,7 +71,7 @@ class _ParsedRow(NamedTuple):
     """The row as it is in the file. With quotes it may span several lines."""
 
 
-def read_csv(path: Path, likely_delimiter: str, options: Dialect) -> Iterator[Record]:
+def read_csv(path: Path, likely_delimiter: str, options: ReadOptions) -> Iterator[Record]:
     """Yield the records of a CSV or TSV file. `likely_delimiter` is the one that its suffix suggests."""
     with open_text(path, options.encoding, options.remarks) as file:
         layout = _find_layout(path, file, likely_delimiter, options)
@@ -87,7 +87,7 @@ def read_csv(path: Path, likely_delimiter: str, options: Dialect) -> Iterator[Re
             yield Record(f"{path}, line {row.line}", columns)
 
 
-def _find_layout(path: Path, file: IO[str], likely_delimiter: str, options: Dialect) -> _TableLayout:
+def _find_layout(path: Path, file: IO[str], likely_delimiter: str, options: ReadOptions) -> _TableLayout:
     """Find the delimiter and the header from the first lines of a file."""
     head = list(islice(_read_lines(file, _MAX_HEAD_LINE_CHARACTERS), _HEAD_LINES))
     delimiters = [likely_delimiter, *_USUAL_DELIMITERS.replace(likely_delimiter, "")]
@@ -128,7 +128,7 @@ def _find_layout(path: Path, file: IO[str], likely_delimiter: str, options: Dial
     )
 
 
-def _find_header(tables: dict[str, _Table], options: Dialect) -> _HeaderCandidate:
+def _find_header(tables: dict[str, _Table], options: ReadOptions) -> _HeaderCandidate:
     """Return the line with the most known column names or, if none has any, the first that is not a title."""
     known = set(map(normalize_column_name, [*options.known_columns, *options.header]))
     candidates = []

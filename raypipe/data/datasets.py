@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raypipe.data.files import EVALUATION_SPLITS, DataKind
-from raypipe.data.records import ClassNames, Dialect, Record, make_record
+from raypipe.data.records import ClassNames, ReadOptions, Record, make_record
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
 
@@ -22,33 +22,33 @@ class DatasetSource:
     rows: Any
     """A `datasets.Dataset`, or a sequence of dicts."""
     class_names: ClassNames
-    size: int = 0
+    size_bytes: int = 0
     hub_fingerprint: str | None = None
     """The fingerprint that `datasets` gives a split from the hub. Other data is hashed row by row."""
     kind: DataKind = DataKind.ROWS
     paths: list[Path] = field(default_factory=list)
 
     @cached_property
-    def content(self) -> str:
+    def content_fingerprint(self) -> str:
         if self.hub_fingerprint:
             return self.hub_fingerprint
         digest = hashlib.sha256()
-        for record in self.records(Dialect()):
+        for record in self.read_records(ReadOptions()):
             digest.update(_serialize_for_hashing(record.columns))
         return digest.hexdigest()
 
     @property
-    def prefix(self) -> str:
+    def where_prefix(self) -> str:
         return f"{self.name}, "
 
-    def records(self, options: Dialect) -> Iterator[Record]:
+    def read_records(self, options: ReadOptions) -> Iterator[Record]:
         for number, row in enumerate(self.rows, start=1):
             if isinstance(row, Mapping):
                 row = self.class_names.attach_to(_convert_arrays_to_lists(row))
             yield make_record(f"{self.name}, row {number}", row)
 
 
-def from_hub(setting: str, name: str, subset: str | None, split: str | None) -> DatasetSource:
+def load_hub_source(setting: str, name: str, subset: str | None, split: str | None) -> DatasetSource:
     """Load a data set from the Hugging Face hub. With no `split`, it is the one that `setting` is for."""
     import datasets
 
@@ -62,7 +62,7 @@ def from_hub(setting: str, name: str, subset: str | None, split: str | None) -> 
     return _wrap_dataset(setting, f"{name}:{split}" if split else name, dataset, is_from_hub=True)
 
 
-def from_disk(setting: str, folder: str) -> DatasetSource:
+def load_saved_source(setting: str, folder: str) -> DatasetSource:
     """Load a data set from a folder that `save_to_disk` wrote."""
     import datasets
 
@@ -72,7 +72,7 @@ def from_disk(setting: str, folder: str) -> DatasetSource:
         raise ConfigError(f"{setting}: {folder} does not load: {first_line(error)}. Save the data set again.") from None
 
 
-def from_object(setting: str, rows: Any) -> DatasetSource:
+def wrap_object_source(setting: str, rows: Any) -> DatasetSource:
     """Return the source for a `Dataset`, a `DatasetDict`, a DataFrame or a list of dicts."""
     import datasets
     import pandas as pd
@@ -103,7 +103,7 @@ def _wrap_dataset(setting: str, name: str, dataset: Any, is_from_hub: bool) -> D
             if isinstance(feature, datasets.Image):
                 dataset = dataset.cast_column(column, datasets.Image(decode=False))
     hub_fingerprint = dataset._fingerprint if is_from_hub else None
-    return DatasetSource(name, dataset, class_names, size=dataset.data.nbytes, hub_fingerprint=hub_fingerprint)
+    return DatasetSource(name, dataset, class_names, size_bytes=dataset.data.nbytes, hub_fingerprint=hub_fingerprint)
 
 
 def _choose_split(setting: str, name: str, splits: list[str], is_from_hub: bool) -> str:

@@ -116,7 +116,7 @@ class ExampleTable:
     """`Example.tokens` of every example."""
     label_counts: Array
     """`Example.labels` of every example."""
-    truncated: int
+    truncated_count: int
     """The number of examples that were truncated."""
 
     @staticmethod
@@ -130,7 +130,7 @@ class ExampleTable:
             target_counts=table["#targets"].to_numpy(),
             token_counts=table["#tokens"].to_numpy(),
             label_counts=table["#labels"].to_numpy(),
-            truncated=int(table["#truncated"].to_numpy().sum()),
+            truncated_count=int(table["#truncated"].to_numpy().sum()),
         )
 
     @staticmethod
@@ -148,17 +148,17 @@ class ExampleTable:
     @property
     def manifest(self) -> FileManifest:
         """The name and digest of the file, by which another machine finds or fetches it."""
-        return FileManifest.of(self.path.parent, [self.path.name])
+        return FileManifest.from_files(self.path.parent, [self.path.name])
 
     @cached_property
-    def longest(self) -> int:
+    def max_length(self) -> int:
         """The length of the longest example."""
         return int(self.lengths.max())
 
     @property
     def is_ragged(self) -> bool:
         """Whether the examples differ in length, so that micro-batches need padding."""
-        return int(self.lengths.min()) < self.longest
+        return int(self.lengths.min()) < self.max_length
 
     @property
     def untruncated_lengths(self) -> tuple[Array, Array]:

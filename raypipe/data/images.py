@@ -21,18 +21,18 @@ class ImageTransform:
 
     size: int
     """The side of the square crop, in pixels."""
-    margin: float
+    resize_ratio: float
     """The shorter side of the image before it is cropped, as a multiple of `size`."""
     resample: int
     """The PIL filter for resizing."""
     mean: tuple[float, ...]
     """The mean of each channel, for values from 0 to 1."""
-    deviation: tuple[float, ...]
+    std: tuple[float, ...]
     """The standard deviation of each channel, for values from 0 to 1."""
     reversed_channels: bool = False
     """Whether the model takes BGR in place of RGB."""
 
-    def pixels(self, content: bytes, rng: np.random.Generator | None) -> Array:
+    def compute_pixels(self, content: bytes, rng: np.random.Generator | None) -> Array:
         """Return the pixels of an image file, as float32 of shape (channels, size, size).
 
         Without `rng` the centre is cropped. With it, as in training, the crop is anywhere and may be mirrored.
@@ -42,12 +42,12 @@ class ImageTransform:
         if rng is not None and rng.random() < 0.5:
             image = ImageOps.mirror(image)
         values = np.atleast_3d(np.asarray(image, np.float32)) / 255
-        values = (values - np.array(self.mean, np.float32)) / np.array(self.deviation, np.float32)
+        values = (values - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
         values = values.transpose(2, 0, 1)
         return values[::-1] if self.reversed_channels else values
 
     def _resize_and_crop(self, image: Image.Image, rng: np.random.Generator | None) -> Image.Image:
-        ratio = self.margin
+        ratio = self.resize_ratio
         if rng is not None:
             ratio = max(ratio, _MIN_TRAINING_RESIZE_RATIO)
         shorter_side = int(self.size * ratio + 1e-6)
@@ -58,7 +58,7 @@ class ImageTransform:
         return image.resize((width, height), self.resample).crop((left, top, left + self.size, top + self.size))
 
 
-def image_path(cell: Any, folder: Path | None) -> Path | None:
+def get_image_path(cell: Any, folder: Path | None) -> Path | None:
     """Return the file that a cell names, relative to `folder`, or None if the cell holds the image itself."""
     if isinstance(cell, dict) and not cell.get("bytes"):
         cell = cell.get("path")
@@ -67,12 +67,12 @@ def image_path(cell: Any, folder: Path | None) -> Path | None:
     return Path(folder or "", Path(cell.strip()).expanduser())
 
 
-def image_bytes(cell: Any, folder: Path | None, where: str) -> bytes:
+def read_image_bytes(cell: Any, folder: Path | None, where: str) -> bytes:
     """Return the image file for a cell that holds a path, bytes, a PIL image, or the dict that `datasets` stores.
 
     The image is decoded once, so that any damage is found now and not in the middle of a run.
     """
-    path = image_path(cell, folder)
+    path = get_image_path(cell, folder)
     try:
         content = path.read_bytes() if path else _get_embedded_bytes(cell)
         _decode_image(content)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from raypipe.data.records import MAX_ROW_CHARACTERS, Dialect, Record, RowTooLongError, make_record
+from raypipe.data.records import MAX_ROW_CHARACTERS, ReadOptions, Record, RowTooLongError, make_record
 from raypipe.errors import ConfigError
 from raypipe.io.text import open_text
 from raypipe.messages import first_line
@@ -26,7 +26,7 @@ _RowsWithLines = Iterator[tuple[int | None, Any]]
 """Parsed rows, each after the line on which it starts. A row of a table by columns has no line."""
 
 
-def read_json(path: Path, options: Dialect) -> Iterator[Record]:
+def read_json(path: Path, options: ReadOptions) -> Iterator[Record]:
     """Yield the records of a JSON or JSON Lines file."""
     with open_text(path, options.encoding, options.remarks) as file:
         rows = _read_lines(path, file) if _is_json_lines(file) else _read_documents(_JsonCursor(path, file))

@@ -24,15 +24,15 @@ _INDEX_BY_TRUTH_VALUE = {"false": 0, "true": 1}
 class LabelSummary(NamedTuple):
     """The labels that occur in a split."""
 
-    places: dict[str, str]
+    first_seen_at: dict[str, str]
     """For each label, the `where` of the first row that has it."""
-    order: list[str]
+    listed_classes: list[str]
     """All classes in order, if the data set lists them as a `ClassLabel`; otherwise empty."""
     is_tokenized: bool = False
     """Whether any row has `input_ids`."""
 
     @staticmethod
-    def of(rows: Iterable[Row]) -> "LabelSummary":
+    def from_rows(rows: Iterable[Row]) -> "LabelSummary":
         """Go through a split's rows and collect their labels."""
         first_places: dict[str, str] = {}
         listed_classes: Sequence[str] = ()
@@ -56,20 +56,20 @@ class LabelSummary(NamedTuple):
         return LabelSummary(first_places, list(listed_classes), is_tokenized)
 
     @property
-    def numbers(self) -> list[int] | None:
+    def class_indices(self) -> list[int] | None:
         """The labels as integers, if every one of them can be the index of a class; otherwise None."""
-        if self.order or not all(map(_is_class_index, self.places)):
+        if self.listed_classes or not all(map(_is_class_index, self.first_seen_at)):
             return None
-        return [int(name) for name in self.places]
+        return [int(name) for name in self.first_seen_at]
 
-    def names(self) -> list[str]:
+    def infer_class_names(self) -> list[str]:
         """Return the classes in the data set's own order, or else sorted. Labels that look mistaken are refused."""
         first_spellings: dict[str, str] = {}
-        for name, where in self.places.items():
+        for name, where in self.first_seen_at.items():
             first_spelling = first_spellings.setdefault(name.casefold(), name)
             if first_spelling != name:
                 raise ConfigError(
-                    f"{where} has the label {name!r}, and {self.places[first_spelling]} has {first_spelling!r}. "
+                    f"{where} has the label {name!r}, and {self.first_seen_at[first_spelling]} has {first_spelling!r}. "
                     "Spell them alike, or list the classes in data.labels."
                 )
             if _FRACTION.fullmatch(name):
@@ -77,15 +77,15 @@ class LabelSummary(NamedTuple):
                     f"{where} has the label {name}, which looks like a score. Use task=regression, or list the "
                     "classes in data.labels."
                 )
-        return self.order or sorted(self.places, key=_label_sort_key)
+        return self.listed_classes or sorted(self.first_seen_at, key=_label_sort_key)
 
 
 @dataclass(frozen=True)
-class Labels:
+class ClassLabels:
     """The classes of a run, in the order of the model's outputs. Names match whatever their case."""
 
     names: tuple[str, ...]
-    are_given: bool = False
+    are_user_given: bool = False
     """Whether the user listed them. Only then may they rename a data set's own classes, in order."""
 
     def covers(self, names: Iterable[str]) -> bool:
@@ -134,7 +134,7 @@ class Labels:
         if dataset_names not in self._same_order_cache:
             has_same_count = len(dataset_names) == len(self.names)
             are_renamed = has_same_count and all(self._find_index(name) is None for name in dataset_names)
-            self._same_order_cache[dataset_names] = dataset_names == self.names or (self.are_given and are_renamed)
+            self._same_order_cache[dataset_names] = dataset_names == self.names or (self.are_user_given and are_renamed)
         return self._same_order_cache[dataset_names]
 
     @cached_property

@@ -28,7 +28,7 @@ _mapped_function: Any = None
 """In a process of the pool, the function that it applies. It is sent once, not with every item."""
 
 
-def default_workers(data_bytes: int) -> int:
+def choose_process_count(data_bytes: int) -> int:
     """Return the default of `data.workers` for a split of this size."""
     if data_bytes < _MIN_BYTES_FOR_PROCESSES:
         return 1

@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from raypipe.data.answers import QUESTION_FORMAT, answers_of
-from raypipe.data.cells import as_nested, as_text, is_missing
-from raypipe.data.labels import Labels
+from raypipe.data.answers import QUESTION_FORMAT, parse_answers
+from raypipe.data.cells import as_text, is_missing, parse_nested
+from raypipe.data.labels import ClassLabels
 from raypipe.data.presets import TRUTH_LABELS, Preset
 from raypipe.data.records import ClassValue, Record
 from raypipe.data.roles import Row, RowFormat
@@ -96,9 +96,9 @@ def _flatten_record_benchmark(columns: _Values) -> Iterator[_Values]:
 def get_preset_format(preset: Preset, task: str) -> RowFormat | None:
     """Return the format of a benchmark's rows, or None if the task's own formats serve and nothing is converted."""
     if preset.subset == "record":
-        return RowFormat.of(*preset.fields, "answers")
-    if preset.fields:
-        return RowFormat.of(*preset.fields, "label|gold_label|quality|is_duplicate|score", optional=["idx"])
+        return RowFormat.parse(*preset.text_roles, "answers")
+    if preset.text_roles:
+        return RowFormat.parse(*preset.text_roles, "label|gold_label|quality|is_duplicate|score", optional=["idx"])
     if preset.task == "question_answering" and task == "seq2seq":
         return QUESTION_FORMAT
     return None
@@ -110,9 +110,9 @@ def convert_preset_rows(preset: Preset, task: str, rows: Iterable[Row]) -> Itera
     For scoring, a row may also get `references` (all right answers), `group` (the question that it belongs to) and
     `candidate` (the answer that it proposes).
     """
-    labels = Labels(preset.labels)
+    labels = ClassLabels(preset.labels)
     for row in rows:
-        if not preset.fields:
+        if not preset.text_roles:
             yield Row(row.where, _convert_question(row))
         elif preset.subset == "record":
             for values in _convert_record_query(row, task):
@@ -125,14 +125,14 @@ def _convert_question(row: Row) -> _Values:
     """Return T5's source and target for a question of SQuAD."""
     question = _get_text(row, "question").strip()
     context = _get_text(row, "context").strip()
-    answers = [answer.text for answer in answers_of(row)] or [UNANSWERABLE]
+    answers = [answer.text for answer in parse_answers(row)] or [UNANSWERABLE]
     return {"source": f"question: {question} context: {context}", "target": answers[0], "references": answers}
 
 
-def _convert_labelled_texts(preset: Preset, labels: Labels, row: Row, task: str) -> _Values:
+def _convert_labelled_texts(preset: Preset, labels: ClassLabels, row: Row, task: str) -> _Values:
     """Convert a row of GLUE or SuperGLUE that has a few texts and one label."""
     texts = {}
-    for role_spec in preset.fields:
+    for role_spec in preset.text_roles:
         role = role_spec.partition("|")[0]
         texts[role] = _get_text(row, role)
 
@@ -149,7 +149,7 @@ def _convert_labelled_texts(preset: Preset, labels: Labels, row: Row, task: str)
     values: _Values = {"label": label}
     if preset.subset == "multirc":
         texts["paragraph"] = " ".join(_MULTIRC_MARKUP.sub(" ", texts["paragraph"]).split())
-        index = as_nested(row.values.get("idx"))
+        index = parse_nested(row.values.get("idx"))
         question_number = index.get("question") if isinstance(index, dict) else None
         values["group"] = fingerprint(texts["paragraph"], texts["question"], question_number)
 
@@ -191,7 +191,7 @@ def _get_text(row: Row, role: str) -> str:
 
 
 def _get_text_list(row: Row, role: str) -> list[str]:
-    items = as_nested(row.values[role])
+    items = parse_nested(row.values[role])
     if not isinstance(items, list):
         items = [items]
     return [as_text(item, row.where, role) for item in items if item]

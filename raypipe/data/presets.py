@@ -22,7 +22,7 @@ class Preset:
     """The task that it is for, unless the user names another."""
     subset: str | None = None
     """Its subset on the hub, which is also the first word of T5's inputs."""
-    fields: tuple[str, ...] = ()
+    text_roles: tuple[str, ...] = ()
     """The roles of its texts, as "name|synonym", in the order in which an encoder reads them."""
     labels: tuple[str, ...] = ()
     """Its classes, in order."""
@@ -118,6 +118,6 @@ PRESETS = {
 }
 
 
-def tasks_of(preset: Preset) -> tuple[str, ...]:
+def get_preset_tasks(preset: Preset) -> tuple[str, ...]:
     """Return the tasks that a preset can be used for, its own first."""
     return preset.task, *_OTHER_TASKS.get(preset.task, ())

@@ -7,7 +7,7 @@ from raypipe.config import Config
 from raypipe.data.cells import as_number, find_decimal_mark, is_missing
 from raypipe.data.preset_rows import convert_preset_rows, flatten_records, get_preset_format
 from raypipe.data.presets import PRESETS, Preset
-from raypipe.data.records import Dialect
+from raypipe.data.records import ReadOptions
 from raypipe.data.roles import ColumnMatcher, Row, RowFormat
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
@@ -33,7 +33,7 @@ class RowReader:
                     f"data.columns.ROLE=COLUMN, where the roles are: {', '.join(roles)}."
                 )
 
-    def rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
+    def read_rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
         """Return the rows of a source, lazily. Reading them adds to `remarks` what the user should know."""
         rows = self._read_rows_by_role(source, remarks)
         if "regression" in (self.config.task, self._preset.task):
@@ -47,15 +47,15 @@ class RowReader:
     def _read_rows_by_role(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
         matcher = self._matcher
         preset = self._preset
-        options = Dialect.from_config(self.config.data, remarks)
+        options = ReadOptions.from_config(self.config.data, remarks)
         options = replace(
             options,
             known_columns=matcher.known_columns,
             header=options.header or preset.header,
             unquoted=preset.unquoted,
         )
-        records = source.records(options)
-        if preset.task == "question_answering" or preset.fields:
+        records = source.read_records(options)
+        if preset.task == "question_answering" or preset.text_roles:
             records = flatten_records(records)
         return matcher.make_rows(records, remarks)
 

@@ -37,7 +37,7 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ReadOptions:
     """What the settings and the task say about a file before it is read."""
 
     known_columns: Collection[str] = ()
@@ -54,9 +54,9 @@ class Dialect:
     """The list to which a reader adds what the user should know of its choices."""
 
     @staticmethod
-    def from_config(data: DataConfig, remarks: list[str]) -> "Dialect":
+    def from_config(data: DataConfig, remarks: list[str]) -> "ReadOptions":
         """Return the options that the `data` settings give."""
-        return Dialect(
+        return ReadOptions(
             header=tuple(data.header or ()), encoding=data.encoding, delimiter=data.delimiter, remarks=remarks
         )
 

@@ -36,7 +36,7 @@ class RowFormat:
     """Whether the last open role may go to the last column that is left, whatever its name."""
 
     @staticmethod
-    def of(*required: str, optional: Iterable[str] = (), by_elimination: bool = False) -> "RowFormat":
+    def parse(*required: str, optional: Iterable[str] = (), by_elimination: bool = False) -> "RowFormat":
         """Build a format from a short text for each role, which has one of three forms:
 
         - "label": the role `label`, in a column of that name.

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from raypipe.data.csv_files import read_csv
 from raypipe.data.files import DELIMITER_BY_SUFFIX, DataKind, get_data_kind, get_format_suffix
 from raypipe.data.json_files import read_json
-from raypipe.data.records import ClassNames, Dialect, Record, make_record
+from raypipe.data.records import ClassNames, ReadOptions, Record, make_record
 from raypipe.errors import ConfigError
 from raypipe.io.digests import file_sha256, fingerprint
 from raypipe.io.text import open_bytes
@@ -40,11 +40,11 @@ class DataSource(Protocol):
         """Whether it holds rows, plain text or images."""
 
     @property
-    def size(self) -> int:
+    def size_bytes(self) -> int:
         """Its rough size in bytes, uncompressed."""
 
     @property
-    def content(self) -> str:
+    def content_fingerprint(self) -> str:
         """A fingerprint of the data, which a run stores to recognize it on resuming."""
 
     @property
@@ -52,10 +52,10 @@ class DataSource(Protocol):
         """Its files, if it has any."""
 
     @property
-    def prefix(self) -> str:
+    def where_prefix(self) -> str:
         """The text with which the `where` of every record starts. Prediction files leave it out."""
 
-    def records(self, options: Dialect) -> Iterator[Record]:
+    def read_records(self, options: ReadOptions) -> Iterator[Record]:
         """Yield the records in order."""
 
 
@@ -71,7 +71,7 @@ class FileSource:
         return get_data_kind(self.paths[0])
 
     @property
-    def size(self) -> int:
+    def size_bytes(self) -> int:
         total = 0
         for path in self.paths:
             ratio = _USUAL_COMPRESSION_RATIO if path.suffix in (".gz", ".parquet") else 1
@@ -79,19 +79,19 @@ class FileSource:
         return total
 
     @cached_property
-    def content(self) -> str:
+    def content_fingerprint(self) -> str:
         names = []
         if self._do_names_matter:
             names = [path.relative_to(self._common_folder.parent) for path in self.paths]
         return fingerprint([(file_sha256(path), get_format_suffix(path)) for path in self.paths], names)
 
     @property
-    def prefix(self) -> str:
+    def where_prefix(self) -> str:
         if self._do_names_matter:
             return f"{self._common_folder}/"
         return f"{self.paths[0]}, "
 
-    def records(self, options: Dialect) -> Iterator[Record]:
+    def read_records(self, options: ReadOptions) -> Iterator[Record]:
         if self.kind is DataKind.IMAGES:
             yield from self._list_images()
             return
@@ -120,7 +120,7 @@ class FileSource:
             yield Record(str(path), {"image": str(path), "label": label})
 
 
-def hub_id(location: str) -> tuple[str, str | None] | None:
+def parse_hub_id(location: str) -> tuple[str, str | None] | None:
     """Return the name and the split of `owner/name` or `owner/name:split`; None for what is, or looks like, a path."""
     match = _HUB_ID.fullmatch(location)
     if match is None:
@@ -136,7 +136,7 @@ def is_saved_dataset(location: str) -> bool:
     return any(os.path.isfile(os.path.join(location, name)) for name in ("state.json", "dataset_dict.json"))
 
 
-def _read_file(path: Path, options: Dialect) -> Iterator[Record]:
+def _read_file(path: Path, options: ReadOptions) -> Iterator[Record]:
     """Return the records of one file. Plain text that is asked for records is read as a table, most likely a TSV."""
     suffix = get_format_suffix(path)
     if suffix in DELIMITER_BY_SUFFIX or get_data_kind(path) is DataKind.TEXT:

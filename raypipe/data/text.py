@@ -28,14 +28,16 @@ class _TextPiece(NamedTuple):
     text: str
 
 
-def file_text(path: Path, encoding: str | None = None, remarks: list[str] | None = None) -> Iterator[str]:
+def read_text_chunks(path: Path, encoding: str | None = None, remarks: list[str] | None = None) -> Iterator[str]:
     """Yield the text of a file in chunks. The arguments are those of `open_text`."""
     with open_text(path, encoding, remarks) as file:
         while chunk := file.read(_PIECE_CHARACTERS):
             yield chunk
 
 
-def token_blocks(texts: Iterable[Iterable[str]], tokenizer: Any, length: int, processes: int = 1) -> Iterator[Array]:
+def tokenize_into_blocks(
+    texts: Iterable[Iterable[str]], tokenizer: Any, length: int, processes: int = 1
+) -> Iterator[Array]:
     """Tokenize `texts`, each given in chunks, and yield their joined tokens in blocks of `length`.
 
     The last block may be shorter.

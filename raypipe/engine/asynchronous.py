@@ -37,7 +37,7 @@ from raypipe.engine.weight_versions import NamedTensors, ParamGroup, WeightVersi
 from raypipe.errors import SplitError
 from raypipe.ops.weight_grads import WeightGradQueue
 from raypipe.optim.delay_compensation import GapPenalty, predict_weights
-from raypipe.optim.lr_schedules import learning_rate
+from raypipe.optim.lr_schedules import compute_lr
 from raypipe.optim.numerics import squared_norm
 from raypipe.optim.optimizers import StageOptimizer
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS, Predictor
@@ -112,7 +112,7 @@ class AsynchronousUpdater:
         """The weights on which each (segment, slot) runs backward, until it has its weight gradients."""
         self._step_totals: dict[int, _StepTotals] = defaultdict(lambda: _StepTotals(self._new_zero(), self._new_zero()))
 
-    def begin(self) -> None:
+    def begin_stretch(self) -> None:
         """Take the parameters as they are now as the first version of the stretch."""
         for group in self.param_groups:
             group.refresh_current_weights()
@@ -189,12 +189,12 @@ class AsynchronousUpdater:
             staleness=sum(totals.staleness.values()) / slot_count,
         )
 
-    def drain(self) -> None:
+    def end_stretch(self) -> None:
         """Free the predicted and delayed weights, which no forward pass will use now."""
         for group in self.param_groups:
             group.upcoming_weights.clear()
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
+    def get_parameter_states(self) -> dict[str, dict[str, Tensor]]:
         """Return the state of the optimizer and of the gap penalty for each trained parameter."""
         states = {name: self.optimizer.get_state(name) for name in self.optimizer.parameters}
         if self.penalty is not None:
@@ -202,7 +202,7 @@ class AsynchronousUpdater:
                 states[name].update(penalty_state)
         return states
 
-    def restore(self, name: str, state: dict[str, Tensor]) -> None:
+    def load_parameter_state(self, name: str, state: dict[str, Tensor]) -> None:
         """Load the state of the optimizer and of the gap penalty for the parameter `name`."""
         if self.penalty is not None:
             state = self.penalty.load_state(name, state)
@@ -229,7 +229,7 @@ class AsynchronousUpdater:
             for owned_group in self._owned_groups[group.owner]:  # all of them, since a segment is clipped as a whole
                 partial_grads.update(owned_group.step_grads.get(next_step, {}))
         steps = range(batch.number - steps_ahead, batch.number)
-        lrs = [learning_rate(self.job.config.optimizer, step, self.job.steps) for step in steps]
+        lrs = [compute_lr(self.job.config.optimizer, step, self.job.steps) for step in steps]
         grad_norm = squared_norm(list(partial_grads.values()), self.device).sqrt()
         model_fraction = self._model_fractions[group.owner]
         return predict_weights(self.optimizer, group.current_weights, lrs, partial_grads, grad_norm, model_fraction)

@@ -10,7 +10,7 @@ from raypipe.data.batching import MicroBatcher
 from raypipe.data.examples import Array, ExampleTable
 from raypipe.engine.job import Job
 from raypipe.ops.randomness import derive_seed
-from raypipe.optim.lr_schedules import learning_rate
+from raypipe.optim.lr_schedules import compute_lr
 from raypipe.schedules.plan import Plan
 from raypipe.tasks.base import CollateOptions, MicroBatch
 
@@ -53,19 +53,19 @@ class BatchLoader:
     replica: int
     collate_options: CollateOptions
 
-    def training(self, steps: range) -> Iterator[Batch]:
+    def training_batches(self, steps: range) -> Iterator[Batch]:
         """Yield the batch of each of `steps`."""
         job = self.job
         batcher = self._make_batcher(job.train)
 
         def load(step: int) -> Batch:
-            groups = batcher.split_step(job.order.rows_of(step))
-            lr = learning_rate(job.config.optimizer, step, job.steps)
+            groups = batcher.split_step(job.order.get_step_indices(step))
+            lr = compute_lr(job.config.optimizer, step, job.steps)
             return self._collate(job.train, groups, number=step, epoch=job.order.epoch(step), lr=lr)
 
         return _prefetch(load, steps)
 
-    def evaluation(self, examples: ExampleTable, micro_batches_per_round: int) -> Iterator[Batch]:
+    def evaluation_batches(self, examples: ExampleTable, micro_batches_per_round: int) -> Iterator[Batch]:
         """Yield a batch for each round of an evaluation on `examples`."""
         groups = self._make_batcher(examples).split_evaluation()
         round_size = micro_batches_per_round * self.plan.replicas
@@ -75,7 +75,7 @@ class BatchLoader:
 
         return _prefetch(load, range(0, len(groups), round_size))
 
-    def generation(self, examples: ExampleTable) -> list[Array]:
+    def generation_groups(self, examples: ExampleTable) -> list[Array]:
         """Return the row indices of each micro-batch for which this replica generates."""
         groups = self._make_batcher(examples).split_evaluation()
         return groups[self.replica :: self.plan.replicas]
@@ -125,14 +125,14 @@ class StepGate:
         self._changed = threading.Condition()
         self._is_held = False
         self._latest_begun = 0
-        self._last = math.inf
+        self._last_allowed_step = math.inf
 
     def admit(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Yield `batches` up to the last step that is allowed, pausing for as long as the gate is held."""
         for batch in batches:
             with self._changed:
                 self._changed.wait_for(lambda: not self._is_held)
-                if batch.number > self._last:
+                if batch.number > self._last_allowed_step:
                     return
                 self._latest_begun = batch.number
             yield batch
@@ -147,5 +147,5 @@ class StepGate:
         """Let steps begin again, up to and including `last_step`."""
         with self._changed:
             self._is_held = False
-            self._last = last_step
+            self._last_allowed_step = last_step
             self._changed.notify_all()

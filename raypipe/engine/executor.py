@@ -55,7 +55,7 @@ class ProgramExecutor:
         self.meter = meter
         self.device = device
         self.outbox = Outbox(transport)
-        self.evaluated = 0
+        self.evaluated_micro_batches = 0
         """The number of micro-batches evaluated so far, for the progress bar."""
 
         self._handlers: dict[Op, InstructionHandler] = {
@@ -94,7 +94,7 @@ class ProgramExecutor:
                 yield from self._execute(instruction.shifted(round_index), batch)
         yield from self.outbox.finish()
 
-    def outcome(self) -> EvalOutput:
+    def pop_eval_output(self) -> EvalOutput:
         """Return this stage's part of the evaluation that has just run. Only here does it wait for the device."""
         result = EvalOutput(float(self._eval_loss), int(self._correct.pop(None, 0)))
         while self._eval_outputs:
@@ -172,7 +172,7 @@ class ProgramExecutor:
         if state.loss is not None:
             self._eval_loss = self._eval_loss + state.loss
             self._count_correct(None, state)
-            self.evaluated += 1
+            self.evaluated_micro_batches += 1
         return [Message({}) for _ in instruction.outputs]
 
     def _count_correct(self, step: int | None, state: MicroBatchState) -> None:

@@ -180,10 +180,10 @@ class SegmentRunner:
 
     def _compute_loss(self, state: MicroBatchState, model_output: Any, labels: dict[Any, Tensor]) -> None:
         """Take the task's loss of the model's output, and store it in `state`."""
-        prediction = self.task.prediction(model_output)
+        prediction = self.task.select_prediction(model_output)
         if any(isinstance(leaf, Ghost) for leaf in leaves(prediction)):
             raise SplitError("The model's output uses a tensor that its dry run did not. Move the last cut.")
-        result = self.task.loss(prediction, labels, state.loss_weight)
+        result = self.task.compute_loss(prediction, labels, state.loss_weight)
         state.loss = result.total
         state.objective = result.objective
         state.correct = result.correct
@@ -199,7 +199,7 @@ class SegmentRunner:
         """Return, for each later segment, the outputs of `computed_units` that it reads."""
         keys_to_send = {}
         for target, segment in self._targets.items():
-            inputs = self.graph.inputs(segment.first, segment.end, computed_units)
+            inputs = self.graph.activations_needed(segment.first, segment.end, computed_units)
             keys_to_send[target] = sorted(key for key in inputs if key.unit in computed_units)
         return keys_to_send
 

@@ -55,7 +55,7 @@ class ReplicaReducer:
             if not count:
                 parameter.grad = None
 
-    def align(self, buffers: Iterable[Tensor]) -> StageCoroutine:
+    def broadcast_buffers(self, buffers: Iterable[Tensor]) -> StageCoroutine:
         """Give every replica the floating-point buffers of the first, which are those that get saved."""
         for buffer in dict.fromkeys(buffers):
             if not buffer.is_floating_point() or not buffer.numel():

@@ -19,7 +19,7 @@ from raypipe.io.tensor_files import WrittenFile
 from raypipe.models.patches import patch_model
 from raypipe.optim.optimizers import LossScaler, StageOptimizer
 from raypipe.results.stage_reports import StageReport
-from raypipe.schedules.build import evaluation_program, training_program
+from raypipe.schedules.build import build_evaluation_program, build_training_program
 from raypipe.schedules.plan import Plan
 from raypipe.tasks.base import CollateOptions
 from raypipe.transports.base import StageCoroutine, Transport
@@ -85,35 +85,35 @@ class Stage:
         self.meter = StepMeter(worker, device, job.config.trace)
         self.gate = StepGate()
         self.executor = ProgramExecutor(self.index, runners, grad_queue, self.updater, transport, self.meter, device)
-        self._training_program = training_program(plan)
-        self._evaluation_program = evaluation_program(plan)
+        self._training_program = build_training_program(plan)
+        self._evaluation_program = build_evaluation_program(plan)
 
     def train(self, steps: range) -> StageCoroutine:
         """Run a stretch of optimizer steps. The pipeline is empty before it and after it."""
         self.model.train()
-        self.updater.begin()
-        self.meter.start()
-        batches = self.gate.admit(self.loader.training(steps))
+        self.updater.begin_stretch()
+        self.meter.begin_stretch()
+        batches = self.gate.admit(self.loader.training_batches(steps))
         yield from self.executor.run(self._training_program, batches)
-        self.updater.drain()
-        self.meter.finish()
+        self.updater.end_stretch()
+        self.meter.end_stretch()
 
     def evaluate(self, name: str) -> StageCoroutine:
         """Run the evaluation set `name` forward, and return this stage's part of the `EvalOutput`."""
         self.model.eval()
         if self.replicas is not None:
-            yield from self.replicas.align(self.weights.buffers().values())
-        batches = self.loader.evaluation(self.job.evals[name], self._evaluation_program.slots)
+            yield from self.replicas.broadcast_buffers(self.weights.buffers().values())
+        batches = self.loader.evaluation_batches(self.job.evals[name], self._evaluation_program.slots)
         yield from self.executor.run(self._evaluation_program, batches)
-        return self.executor.outcome()
+        return self.executor.pop_eval_output()
 
     def progress(self) -> StageProgress:
         """Return what has been done since the last call. Another thread may call this at any time."""
-        return StageProgress(self.meter.collect(), self.executor.evaluated)
+        return StageProgress(self.meter.collect_reports(), self.executor.evaluated_micro_batches)
 
     def reset_progress(self) -> None:
         """Start the count of evaluated micro-batches from zero."""
-        self.executor.evaluated = 0
+        self.executor.evaluated_micro_batches = 0
 
     def pause(self) -> int:
         """Begin no further step until `continue_until` is called. Return the latest step that has begun."""
@@ -135,5 +135,5 @@ class Stage:
         """A stage prepares labels only if it takes the loss, and large inputs only if it reads them."""
         segments = [self.plan.segments[index] for index in self.plan.segments_on(self.index)]
         takes_loss = self.plan.segments[-1].stage == self.index
-        unused_inputs = frozenset(self.job.task.large_inputs) - self.job.graph.inputs_read(segments)
+        unused_inputs = frozenset(self.job.task.large_inputs) - self.job.graph.large_inputs_read(segments)
         return CollateOptions(labelled=takes_loss, unused_inputs=unused_inputs)

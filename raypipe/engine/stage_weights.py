@@ -22,7 +22,7 @@ class StageWeights:
         self._graph = workload.graph
         self._segments = segments
 
-        names = self._graph.parameters(segment for segment in segments if segment.stage == stage)
+        names = self._graph.parameter_names(segment for segment in segments if segment.stage == stage)
         model, missing = load_stage_weights(workload.model, workload.config, self._graph.weights, names, device)
         self.model = model
         self.newly_initialized = missing
@@ -37,7 +37,7 @@ class StageWeights:
     def owned_parameters(self) -> dict[str, Tensor]:
         """Return the parameters that this stage saves. A tied weight belongs to the first stage that holds it."""
         owned = dict(self.parameters)
-        for tie in self._graph.ties(self._segments):
+        for tie in self._graph.find_ties(self._segments):
             if self.stage in tie.stages[1:]:
                 for name in tie.parameters:
                     del owned[name]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from raypipe.engine.memory import peak_memory
-from raypipe.results.stage_reports import ACTIVITIES, Span, StageReport
+from raypipe.results.stage_reports import ACTIVITIES, StageReport, TraceSpan
 from raypipe.schedules.program import Instruction, Op
 
 _ACTIVITY_OF_OP = {Op.FORWARD: "forward", Op.BACKWARD: "backward", Op.WEIGHT_GRADS: "backward"}
@@ -78,9 +78,9 @@ class StepMeter:
         self._device = device
         self._steps_to_trace = steps_to_trace
         self._recorded_steps: deque[_RecordedStep] = deque()
-        self.start()
+        self.begin_stretch()
 
-    def start(self) -> None:
+    def begin_stretch(self) -> None:
         """Begin a stretch of steps. All earlier reports must have been collected."""
         self._step_start = self._record_event()
         self._stretch_start_time = time.time()
@@ -118,11 +118,11 @@ class StepMeter:
         self._step_start = end
         self._timings = []
 
-    def finish(self) -> None:
+    def end_stretch(self) -> None:
         """Wait until every recorded step can be collected."""
         self._step_start.synchronize()
 
-    def collect(self) -> list[StageReport]:
+    def collect_reports(self) -> list[StageReport]:
         """Return a report for each step that the device has finished since the last call."""
         reports = []
         while self._recorded_steps and self._recorded_steps[0].end.query():
@@ -144,26 +144,26 @@ class StepMeter:
             step=step.number,
             worker=self._worker,
             loss=loss,
-            norm=grad_norm,
+            grad_norm=grad_norm,
             loss_scale=loss_scale,
             gap=gap if step.has_gap else None,
             staleness=step.staleness,
-            elapsed=self._collected_seconds,
+            elapsed_seconds=self._collected_seconds,
             idle=max(0.0, 1 - sum(time_shares.values())),
-            shares=time_shares,
+            activity_shares=time_shares,
             peak_memory=step.peak_memory,
             spans=spans,
-            correct=int(correct),
+            correct_labels=int(correct),
         )
 
-    def _build_spans(self, step: _RecordedStep) -> list[Span]:
+    def _build_spans(self, step: _RecordedStep) -> list[TraceSpan]:
         """Return the wall-clock time of each instruction of the step that is being collected."""
         step_start_time = self._stretch_start_time + self._collected_seconds
         spans = []
         for instruction, start, end in step.timings:
             start_time = step_start_time + _seconds_between(step.start, start)
             seconds = _seconds_between(start, end)
-            spans.append(Span(instruction.op, instruction.segment, instruction.micro, start_time, seconds))
+            spans.append(TraceSpan(instruction.op, instruction.segment, instruction.micro, start_time, seconds))
         return spans
 
     def _record_event(self) -> _Event:

@@ -55,7 +55,7 @@ class SynchronousUpdater:
         self._stage_grad_norm = self._new_zero()
         self._step_loss_scale: Tensor | None = None
 
-    def begin(self) -> None:
+    def begin_stretch(self) -> None:
         """Do nothing: every synchronous step begins with an empty pipeline."""
 
     @contextmanager
@@ -86,14 +86,14 @@ class SynchronousUpdater:
         self._step_loss = self._new_zero()
         return stats
 
-    def drain(self) -> None:
+    def end_stretch(self) -> None:
         """Do nothing: every synchronous step ends with an empty pipeline."""
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
+    def get_parameter_states(self) -> dict[str, dict[str, Tensor]]:
         """Return the optimizer state of each trained parameter."""
         return {name: self.optimizer.get_state(name) for name in self.optimizer.parameters}
 
-    def restore(self, name: str, state: dict[str, Tensor]) -> None:
+    def load_parameter_state(self, name: str, state: dict[str, Tensor]) -> None:
         """Load the optimizer state of the parameter `name`."""
         self.optimizer.load_state(name, state)
 
@@ -117,7 +117,7 @@ class SynchronousUpdater:
 
         outputs = []
         for key in instruction.outputs:
-            if key.content is MessageKind.NORM_PART:
+            if key.kind is MessageKind.NORM_PART:
                 outputs.append(norm_message)
             else:
                 outputs.append(self.tied_weights.get_grads(owner=instruction.stage, holder=key.target))
@@ -127,7 +127,7 @@ class SynchronousUpdater:
         """Return this stage's part of the squared norm, without the loss scale. Only its owner counts a tied weight."""
         gradients = []
         for name, parameter in self.optimizer.parameters.items():
-            if parameter.grad is not None and name not in self.tied_weights.borrowed:
+            if parameter.grad is not None and name not in self.tied_weights.owned_elsewhere:
                 gradients.append(parameter.grad)
         result = squared_norm(gradients, self.device)
         if self.loss_scaler is not None:
@@ -170,11 +170,11 @@ class TiedWeights:
     def __init__(self, ties: tuple[Tie, ...], stage: int, parameters: dict[str, Tensor]) -> None:
         self._ties = ties
         self._parameters = parameters
-        self.borrowed: set[str] = set()
+        self.owned_elsewhere: set[str] = set()
         """The names of the weights here that another stage owns. The owner counts them in the norm, and saves them."""
         for tie in ties:
             if stage in tie.stages[1:]:
-                self.borrowed.update(tie.parameters)
+                self.owned_elsewhere.update(tie.parameters)
 
     def get_grads(self, owner: int, holder: int) -> Message:
         """Return this stage's gradients of the weights that stage `owner` owns and stage `holder` has a copy of."""

@@ -25,7 +25,7 @@ class Updater(Protocol):
     handlers: dict[Op, InstructionHandler]
     """The handlers of the instructions that end a step, `Op.STEP` among them."""
 
-    def begin(self) -> None:
+    def begin_stretch(self) -> None:
         """Prepare for a stretch of steps. The pipeline is empty."""
 
     def forward_context(
@@ -45,11 +45,11 @@ class Updater(Protocol):
     def pop_step_stats(self, instruction: Instruction) -> StepStats | None:
         """Return the statistics of the step that `instruction` ended, or None if this stage has more of it to do."""
 
-    def drain(self) -> None:
+    def end_stretch(self) -> None:
         """Free what only a running stretch needs. The pipeline is empty again."""
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
+    def get_parameter_states(self) -> dict[str, dict[str, Tensor]]:
         """Return all that a checkpoint needs besides the weights, such as optimizer state, by parameter name."""
 
-    def restore(self, name: str, state: dict[str, Tensor]) -> None:
+    def load_parameter_state(self, name: str, state: dict[str, Tensor]) -> None:
         """Load the saved state of the parameter `name`."""

@@ -174,7 +174,7 @@ class PipelinedDecoder:
             row_indices = self._micro_batches[index].tolist()
             self._generated.update(zip(row_indices, search.new_tokens, strict=True))
             if row_indices[-1] in self._last_rows:
-                self._executor.evaluated += 1
+                self._executor.evaluated_micro_batches += 1
 
         next_index = next(self._unstarted, None)
         if next_index is None:
@@ -191,7 +191,7 @@ class PipelinedDecoder:
 
     def _split_by_max_new_tokens(self, row_indices: Array) -> list[Array]:
         """Split a micro-batch so that a prompt that leaves few positions free does not cut the other answers short."""
-        prompts = self._job.task.prompts(self._examples, row_indices)
+        prompts = self._job.task.load_prompts(self._examples, row_indices)
         limits = np.array([self._build_generation_config(len(prompt)).max_new_tokens for prompt in prompts])
         return [row_indices[limits == limit] for limit in np.unique(limits)]
 
@@ -199,10 +199,10 @@ class PipelinedDecoder:
         return build_generation_config(self._model, self._job.config, self._max_target_length, prompt_length)
 
     def _get_prompts(self, micro_batch_index: int) -> list[Array]:
-        return self._job.task.prompts(self._examples, self._micro_batches[micro_batch_index])
+        return self._job.task.load_prompts(self._examples, self._micro_batches[micro_batch_index])
 
 
-def generation_links(plan: Plan) -> set[tuple[int, int]]:
+def find_generation_links(plan: Plan) -> set[tuple[int, int]]:
     """Return the (sender, receiver) pairs of stages between which generating sends messages."""
     pairs = set()
     for link in _find_segment_links(plan):

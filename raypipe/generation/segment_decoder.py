@@ -156,7 +156,7 @@ class SegmentDecoder:
     def _compute_next_token_logits(self, logits: Tensor) -> Tensor:
         with torch.no_grad(), autocast(self._runner.device, self._runner.dtype):
             if isinstance(logits, LazyLogits):
-                return logits.last().float()
+                return logits.at_last_position().float()
             return logits[:, -1].float()
 
 

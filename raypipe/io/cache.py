@@ -16,7 +16,7 @@ COSTS_FORMAT = 4
 """Raise this when a cached measurement changes its layout or its meaning."""
 
 
-def cached_json(key: Any, measure: Callable[[], Any]) -> Any:
+def load_or_measure(key: Any, measure: Callable[[], Any]) -> Any:
     """Return the result that is cached under `key`, or call `measure` and cache its result.
 
     Either way the result has been through JSON, so tuples come back as lists. A result of None is measured again the
@@ -38,7 +38,7 @@ def _read_json_or_none(path: Path) -> Any:
         return None
 
 
-def local_copy(name: str) -> str:
+def fetch_local_copy(name: str) -> str:
     """Return a local path for a file or a folder. One in an object store is downloaded, and again if it has changed."""
     if not is_uri(name):
         return name
@@ -76,7 +76,7 @@ class FileManifest:
     """The name and the digest of each file in the folder that is needed."""
 
     @staticmethod
-    def of(folder: Path, names: Iterable[str]) -> "FileManifest":
+    def from_files(folder: Path, names: Iterable[str]) -> "FileManifest":
         """Return the manifest of the files with these names in `folder`."""
         digests = tuple((name, sampled_digest(folder / name)) for name in sorted(names))
         return FileManifest(folder, digests)

@@ -13,7 +13,7 @@ from raypipe.io.storage import Location, LocationName, locate
 _JOB_FOLDER = re.compile(r'[^"]*/runtime_resources/working_dir_files/[^/"]+')
 
 
-def output_location(name: LocationName) -> Location:
+def locate_output(name: LocationName) -> Location:
     """Return the location for results of that name. It is never in a job's temporary folder, which Ray deletes."""
     location = locate(name)
     match = _JOB_FOLDER.match(os.getcwd())
@@ -37,7 +37,7 @@ def output_location(name: LocationName) -> Location:
     return substitute
 
 
-def without_job_folder(value: Any) -> Any:
+def strip_job_folder(value: Any) -> Any:
     """Return a setting's value with "." for the job's temporary folder, so that it is the same at each submission."""
     if "working_dir_files" not in str(value):
         return value

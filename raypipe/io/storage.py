@@ -74,7 +74,7 @@ def _connect(name: str) -> ObjectPath:
     return ObjectPath.from_filesystem(filesystem, bucket + uri.path, uri.scheme, uri.query)
 
 
-def locate_in(filesystem: pyarrow.fs.FileSystem, path: str) -> Location:
+def locate_on_filesystem(filesystem: pyarrow.fs.FileSystem, path: str) -> Location:
     """Return the location of `path` on a pyarrow file system, as Ray Tune and Ray Train name their storage."""
     if filesystem.type_name == "local":
         return locate(path)

@@ -15,7 +15,7 @@ References = Sequence[Sequence[str]]
 """The correct answers to each question. An unanswerable question has an empty list."""
 
 
-def answer_scores(predictions: Sequence[str], references: References) -> dict[str, float]:
+def compute_answer_metrics(predictions: Sequence[str], references: References) -> dict[str, float]:
     """Return `em` and `f1`. An empty prediction means "no answer".
 
     If some questions are unanswerable, both are also given for the answerable and the unanswerable ones separately.

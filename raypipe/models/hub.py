@@ -58,17 +58,17 @@ class HubSource:
         return self.model_class.__name__, self.config.to_json_string(use_diff=False), transformers.__version__
 
     @property
-    def is_as_saved(self) -> bool:
+    def checkpoint_has_head(self) -> bool:
         """Whether the checkpoint was saved from `model_class`, and so has that class's head."""
         return self.model_class.__name__ in (self.config.architectures or ())
 
     @property
-    def vocabulary(self) -> int:
+    def vocab_size(self) -> int:
         """The number of tokens that the model knows."""
         return int(self.config.get_text_config().vocab_size)
 
     @property
-    def positions(self) -> int | None:
+    def max_positions(self) -> int | None:
         """The number of positions in the model's config, or None if it sets no limit."""
         text_config = self.config.get_text_config()
         for key in _MAX_POSITIONS_KEYS:
@@ -82,7 +82,7 @@ class HubSource:
 
         RoBERTa and its relatives lose a few positions, since they start counting after the padding token's id.
         """
-        if self.positions is None:
+        if self.max_positions is None:
             return None
         offsets = []
         for name, module in model.named_modules():
@@ -90,9 +90,9 @@ class HubSource:
                 padding_idx = getattr(module, "padding_idx", None)
                 if padding_idx is not None:
                     offsets.append(padding_idx + 1)
-        return self.positions - max(offsets, default=0)
+        return self.max_positions - max(offsets, default=0)
 
-    def with_settings(self, **changes: Any) -> "HubSource":
+    def with_model_config(self, **changes: Any) -> "HubSource":
         """Return a copy of this source with some attributes of its transformers config changed."""
         config = copy.deepcopy(self.config)
         for key, value in changes.items():
@@ -103,7 +103,7 @@ class HubSource:
         """Return a copy of this source that has these classes, in this order."""
         id2label = dict(enumerate(names))
         label2id = {name: index for index, name in id2label.items()}
-        return self.with_settings(id2label=id2label, label2id=label2id)
+        return self.with_model_config(id2label=id2label, label2id=label2id)
 
     def for_image_size(self, size: int) -> "HubSource | None":
         """Return a copy of this source that interpolates its position embeddings to fit images of this size.
@@ -112,7 +112,7 @@ class HubSource:
         """
         if not hasattr(self.config, "image_size"):
             return None
-        resized = self.with_settings(image_size=size)
+        resized = self.with_model_config(image_size=size)
         if not can_interpolate(self.model_class, self.config, resized.config):
             return None
         return replace(resized, before_resizing=self)
@@ -125,19 +125,19 @@ class HubSource:
         return str(self.manifest.local_folder)
 
     @property
-    def weights_at_hand(self) -> bool:
+    def has_local_weights(self) -> bool:
         """Whether the weights are in the model's folder or in the hub's cache, so that nothing need be downloaded."""
         if os.path.isdir(self.name):
             return any(Path(self.name, file).exists() for file in _WEIGHT_FILES)
         return any(isinstance(try_to_load_from_cache(self.name, file), str) for file in _WEIGHT_FILES)
 
-    def content(self) -> str:
+    def weights_fingerprint(self) -> str:
         """Return a fingerprint of the weights, which must have been downloaded. run.json stores it."""
         folder = Path(self.location)
         files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
         return fingerprint([sampled_digest(path) for path in files])
 
-    def pinned(self) -> "HubSource":
+    def pin_files(self) -> "HubSource":
         """Return a copy of this source whose stages read this machine's files, and don't ask the hub again.
 
         Call this once the weights are downloaded.
@@ -151,7 +151,7 @@ class HubSource:
             folder = Path(config_path).parent
         paths = [*_find_weight_files(folder), *folder.glob("*config.json"), *folder.glob("*.index.json")]
         file_names = [path.name for path in paths if path.is_file()]
-        return replace(self, manifest=FileManifest.of(folder, file_names))
+        return replace(self, manifest=FileManifest.from_files(folder, file_names))
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
         """Return the model with the `wanted` parameters, and the names of the weights that were drawn from `seed`."""
@@ -201,7 +201,7 @@ class HubSource:
             interpolate_into(model.get_parameter(name), saved_model.get_parameter(name))
         return interpolated
 
-    def heads(self, model: Any) -> list[str]:
+    def find_head_modules(self, model: Any) -> list[str]:
         """Return the names of the modules that belong to the task and not to the pretrained model."""
         if not self.has_task_head:
             return []
@@ -214,7 +214,7 @@ class HubSource:
                 names.append(name)
         return names
 
-    def as_saved(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def to_export_format(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return `tensors` as `save_pretrained` would write them."""
         return to_checkpoint_layout(model, tensors)
 
@@ -227,7 +227,7 @@ class HubSource:
             # `save_pretrained` would refuse settings that transformers merely warned of when it loaded them.
             skeleton.generation_config.to_json_file(folder / "generation_config.json")
 
-    def tokenizer(self) -> Any | None:
+    def load_tokenizer(self) -> Any | None:
         """Load the model's tokenizer, or return None if it comes without one."""
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)

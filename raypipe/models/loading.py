@@ -43,10 +43,10 @@ class ModelSource(Protocol):
         `wanted=None`, it only needs to be tied as it will be in training.
         """
 
-    def heads(self, model: nn.Module) -> list[str]:
+    def find_head_modules(self, model: nn.Module) -> list[str]:
         """Return the names of the modules that belong to the task and not to the pretrained model."""
 
-    def as_saved(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def to_export_format(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return `tensors` as they go into the exported files. Tied weights are given under all their names."""
 
     def write_configs(self, skeleton: nn.Module, folder: Path) -> None:
@@ -59,7 +59,7 @@ def load_skeleton(
     """Return the model with only ghosts for parameters, tied as its checkpoint ties it, and the specs of those."""
     model, _ = _load_and_select_trainable(source, config, wanted=None)
     weights = weight_specs(model, config)
-    set_weights(model, weights, lambda name, _: as_ghost(model.get_parameter(name), device))
+    set_weights(model, weights, lambda name, _: make_ghost_parameter(model.get_parameter(name), device))
     model.train()
     _copy_buffers_to(model, device)
     return model, weights
@@ -81,7 +81,7 @@ def load_stage_weights(
 
     def make_parameter(name: str, weight: WeightSpec) -> Tensor:
         if name not in names:
-            return as_ghost(weight, device)
+            return make_ghost_parameter(weight, device)
         if lora.is_adapter(name):
             return nn.Parameter(torch.zeros(weight.shape), requires_grad=weight.trained)
         # This copies even on the CPU, where the loaded tensor is a memory map of the checkpoint file.
@@ -105,7 +105,7 @@ def set_weights(model: nn.Module, weights: Mapping[str, WeightSpec], make: Calla
             setattr(model.get_submodule(module_name), attribute, parameter)
 
 
-def as_ghost(like: Tensor | WeightSpec, device: torch.device) -> Tensor:
+def make_ghost_parameter(like: Tensor | WeightSpec, device: torch.device) -> Tensor:
     """Return a frozen parameter with the shape and dtype of `like`, and no data."""
     return nn.Parameter(Ghost(like.shape, like.dtype, device), requires_grad=False)
 
@@ -115,7 +115,7 @@ def _load_and_select_trainable(
 ) -> tuple[nn.Module, list[str]]:
     with isolated_rng():
         model, missing = source.load(wanted, config.seed)
-        select_trainable(model, config, source.heads(model))
+        select_trainable(model, config, source.find_head_modules(model))
     return model, missing
 
 

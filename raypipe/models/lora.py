@@ -70,7 +70,7 @@ def base_name(name: str) -> str:
     return re.sub(r"\.base_layer(?=\.)", "", name)
 
 
-def saved_name(name: str) -> str:
+def adapter_file_key(name: str) -> str:
     """Return the key under which peft's adapter file holds a trained weight."""
     return _ADAPTER_FILE_PREFIX + re.sub(rf"(\.lora_\w+)\.{_ADAPTER_NAME}", r"\1", name)
 
@@ -92,7 +92,9 @@ def merge_adapters(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Te
     return merged
 
 
-def write_config(model: Any, folder: Path, base_model: str, task_type: str | None, modules_to_save: list[str]) -> None:
+def write_adapter_config(
+    model: Any, folder: Path, base_model: str, task_type: str | None, modules_to_save: list[str]
+) -> None:
     """Write the adapter_config.json with which peft loads the adapters of `model` onto `base_model`."""
     import peft
 

@@ -35,7 +35,7 @@ class ModuleSource:
     """The file that holds the weights."""
 
     @staticmethod
-    def of(module: nn.Module, folder: Path) -> "ModuleSource":
+    def from_module(module: nn.Module, folder: Path) -> "ModuleSource":
         """Write the weights of `module` to `folder`, and return a source that loads them from there."""
         class_name = type(module).__name__
         parameters = dict(module.named_parameters())
@@ -48,7 +48,7 @@ class ModuleSource:
             name=class_name,
             identity=fingerprint(repr(module), shapes),
             structure=structure,
-            manifest=FileManifest.of(folder, [_WEIGHTS_FILE]),
+            manifest=FileManifest.from_files(folder, [_WEIGHTS_FILE]),
         )
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
@@ -64,11 +64,11 @@ class ModuleSource:
                 setattr(module, name, loaded.get(placeholder, placeholder))
         return model, []
 
-    def heads(self, model: nn.Module) -> list[str]:
+    def find_head_modules(self, model: nn.Module) -> list[str]:
         """Return no modules, since raypipe adds none to a user's module."""
         return []
 
-    def as_saved(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def to_export_format(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return `tensors` unchanged: the exported files hold the module's `state_dict`."""
         return tensors
 

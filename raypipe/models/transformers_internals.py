@@ -78,7 +78,7 @@ def _find_enclosing_model(model: nn.Module, module_name: str) -> Any:
     return model.get_submodule(module_name)
 
 
-def classes_of(model_class: Any) -> Any:
+def model_classes_by_config(model_class: Any) -> Any:
     """Return a mapping from a config's type to a model class, for an Auto class or for one model's own class."""
     return getattr(model_class, "_model_mapping", None) or {model_class.config_class: model_class}
 

@@ -73,7 +73,7 @@ class LazyLogits(Tensor):
             self.materialized = self._compute(self.hidden)
         return self.materialized
 
-    def last(self) -> Tensor:
+    def at_last_position(self) -> Tensor:
         """Return the logits at the last position of each sequence, without computing the others."""
         if self.materialized is not None:
             return self.materialized[:, -1]

@@ -13,7 +13,7 @@ from torch import Tensor
 from raypipe.optim.numerics import sqrt_add_eps_
 from raypipe.optim.optimizers import OPTIMIZERS, StageOptimizer
 
-GROUP_BYTES = 16 << 20
+PREDICTION_CHUNK_BYTES = 16 << 20
 """A prediction copies the optimizer state of at most this many bytes of weights at a time, or of one larger weight."""
 
 # SGD has no settings of its own for the penalty's running mean.
@@ -60,7 +60,7 @@ def _split_into_chunks(weights: dict[str, Tensor], names: Iterable[str]) -> Iter
     chunk: list[str] = []
     chunk_bytes = 0
     for name in names:
-        if chunk and chunk_bytes + weights[name].nbytes > GROUP_BYTES:
+        if chunk and chunk_bytes + weights[name].nbytes > PREDICTION_CHUNK_BYTES:
             yield chunk
             chunk = []
             chunk_bytes = 0

@@ -13,7 +13,7 @@ LR_SCHEDULES: dict[str, Callable[[float], float]] = {
 """The factor on the learning rate, as a function of the progress from 0 after the warm-up to 1 at the run's end."""
 
 
-def learning_rate(config: OptimizerConfig, step: int, total_steps: int) -> float:
+def compute_lr(config: OptimizerConfig, step: int, total_steps: int) -> float:
     """Return the learning rate of `step`, counted from 1. A warm-up rises linearly from zero."""
     is_step_count = config.warmup >= 1  # otherwise it is a fraction of the run
     warmup_steps = int(config.warmup) if is_step_count else math.ceil(config.warmup * total_steps)

@@ -107,7 +107,7 @@ class LossScaler:
         )
         self.scale.clamp_(min=1)
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         """Return the scaler's own tensors under their keys in a checkpoint. Copying into them restores it."""
         return {"#loss_scale": self.scale, "#loss_scale_streak": self._steps_without_overflow}
 

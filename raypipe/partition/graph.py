@@ -58,7 +58,7 @@ class Unit:
     """The floating-point operations of its forward pass in the dry run."""
     optional: bool = False
     """Whether LayerDrop may skip it. What would have read its output then gets its input."""
-    inputs: frozenset[str] = frozenset()
+    large_inputs: frozenset[str] = frozenset()
     """The task's large inputs, such as images, whose data it needs."""
     ends_with: str | None = None
     """For the first half of a block, the name of its last child."""
@@ -114,14 +114,14 @@ class ModelGraph:
         """The units whose outputs depend on a trained weight. No backward pass has to reach the others."""
         needing_grad: set[int] = set()
         for index, unit in enumerate(self.units):
-            producers = {key.unit for key in self.inputs(index, index + 1)}
+            producers = {key.unit for key in self.activations_needed(index, index + 1)}
             if index in self.forbidden_cuts:
                 producers.add(index - 1)
             if needing_grad & producers or any(self.weights[name].trained for name in unit.parameters):
                 needing_grad.add(index)
         return frozenset(needing_grad)
 
-    def inputs(self, first: int, end: int, ran: Collection[int] = ()) -> set[ActivationKey]:
+    def activations_needed(self, first: int, end: int, ran: Collection[int] = ()) -> set[ActivationKey]:
         """Return the activations that units `first` to `end - 1` may need from earlier units.
 
         LayerDrop may skip a unit, whose inputs are then needed in place of its outputs. `ran` holds the units that
@@ -138,7 +138,7 @@ class ModelGraph:
                     needed |= self.units[index].reads
         return {key for key in needed if key.unit < first}
 
-    def parameters(self, segments: Iterable[Segment]) -> set[str]:
+    def parameter_names(self, segments: Iterable[Segment]) -> set[str]:
         """Return the names of the parameters that `segments` use."""
         names: set[str] = set()
         for segment in segments:
@@ -146,20 +146,20 @@ class ModelGraph:
                 names |= unit.parameters
         return names
 
-    def inputs_read(self, segments: Iterable[Segment]) -> set[str]:
+    def large_inputs_read(self, segments: Iterable[Segment]) -> set[str]:
         """Return the names of the task's large inputs whose data `segments` need."""
         names: set[str] = set()
         for segment in segments:
             for unit in self.units[segment.first : segment.end]:
-                names |= unit.inputs
+                names |= unit.large_inputs
         return names
 
-    def frozen(self) -> "ModelGraph":
+    def with_frozen_weights(self) -> "ModelGraph":
         """Return a copy of the graph in which no weight is trained."""
         weights = {name: weight._replace(trained=False) for name, weight in self.weights.items()}
         return replace(self, weights=weights)
 
-    def segments(self, cuts: Sequence[int], placement: Sequence[int]) -> tuple[Segment, ...]:
+    def build_segments(self, cuts: Sequence[int], placement: Sequence[int]) -> tuple[Segment, ...]:
         """Return the segments that begin at unit 0 and at each of `cuts`. `placement` gives each one's stage."""
         bounds = list(pairwise([0, *cuts, len(self.units)]))
         segment_of_unit = []
@@ -168,17 +168,17 @@ class ModelGraph:
 
         segments = []
         for index, ((first, end), stage) in enumerate(zip(bounds, placement, strict=True)):
-            sources = {segment_of_unit[key.unit] for key in self.inputs(first, end)}
+            sources = {segment_of_unit[key.unit] for key in self.activations_needed(first, end)}
             if index > 0:
                 sources.add(index - 1)  # the previous segment always sends the output specs
             segments.append(Segment(first, end, self.units[first].name, stage, tuple(sorted(sources))))
         return tuple(segments)
 
-    def ties(self, segments: Sequence[Segment]) -> tuple[Tie, ...]:
+    def find_ties(self, segments: Sequence[Segment]) -> tuple[Tie, ...]:
         """Return the parameters that `segments` put on more than one stage, grouped by those stages."""
         stages_by_name: dict[str, set[int]] = defaultdict(set)
         for segment in segments:
-            for name in self.parameters([segment]):
+            for name in self.parameter_names([segment]):
                 stages_by_name[name].add(segment.stage)
 
         names_by_stages: dict[tuple[int, ...], list[str]] = defaultdict(list)
@@ -191,7 +191,7 @@ class ModelGraph:
         """Return the names of the trained parameters, grouped by the indices of the segments that use them."""
         users_by_name: dict[str, list[int]] = {name: [] for name, weight in self.weights.items() if weight.trained}
         for index, segment in enumerate(segments):
-            for name in self.parameters([segment]) & users_by_name.keys():
+            for name in self.parameter_names([segment]) & users_by_name.keys():
                 users_by_name[name].append(index)
 
         groups: dict[tuple[int, ...], list[str]] = {}

@@ -22,7 +22,7 @@ from raypipe.ops.randomness import derive_seed, seed_python
 from raypipe.partition.ghost import Ghost
 from raypipe.partition.graph import ActivationKey, ModelGraph
 from raypipe.partition.output_specs import TensorSpec, leaves, rebuild_output, run_and_describe
-from raypipe.partition.units import UnitCall, UnitDispatcher, diverted
+from raypipe.partition.units import UnitCall, UnitDispatcher, intercept_child
 
 
 @dataclass
@@ -57,7 +57,7 @@ class SegmentModel:
 
         self.keys_to_send: dict[int, list[ActivationKey]] = {}
         """The activations that later segments may need, by the unit that returns them."""
-        for key in sorted(graph.inputs(end, len(graph.units))):
+        for key in sorted(graph.activations_needed(end, len(graph.units))):
             self.keys_to_send.setdefault(key.unit, []).append(key)
 
         self.generators = [torch.default_generator]
@@ -192,7 +192,7 @@ class _SegmentPass:
         first_half = self.index - 1
         child_name = self.units[first_half].ends_with
         assert child_name is not None
-        with diverted(call.module, child_name, self._handle_end_of_first_half):
+        with intercept_child(call.module, child_name, self._handle_end_of_first_half):
             result = self._compute(self.index, call)
 
         if first_half == self.segment.end - 1:

@@ -26,7 +26,7 @@ from raypipe.partition.ghost import FACTORY_OPS, Ghost, find_control_inputs, fin
 from raypipe.partition.graph import ActivationKey, ModelGraph, Unit, WeightSpec
 from raypipe.partition.output_specs import TensorSpec, leaves, map_leaves, run_and_describe
 from raypipe.partition.shape_only import ShapeOnlyMode, count_flops, virtual_zeros
-from raypipe.partition.units import UnitCall, UnitDispatcher, diverted, find_weighted_children, may_be_halved
+from raypipe.partition.units import UnitCall, UnitDispatcher, find_weighted_children, intercept_child, may_be_halved
 
 
 def trace_model(
@@ -219,7 +219,7 @@ class _Tracer(TorchDispatchMode):
             if call.name in self._halved_blocks:
                 self._first_half_control = set()
                 for child_name in find_weighted_children(call.module):
-                    stack.enter_context(diverted(call.module, child_name, self._handle_child))
+                    stack.enter_context(intercept_child(call.module, child_name, self._handle_child))
             output = self._run_and_label_output(call)
         # The module's parameters belong to it even if they went unused. In a halved block, those go to the second half.
         self.units[-1].origins |= self._parameter_origins(call.module) - unit.origins
@@ -327,7 +327,7 @@ def _build_units(traced_units: list[_TracedUnit], weights: dict[str, WeightSpec]
             reads=frozenset(key for key in traced.origins if isinstance(key, ActivationKey) and key.unit < index),
             parameters=_parameter_names(traced.origins),
             flops=traced.flops,
-            inputs=frozenset(origin.name for origin in traced.origins if isinstance(origin, _InputOrigin)),
+            large_inputs=frozenset(origin.name for origin in traced.origins if isinstance(origin, _InputOrigin)),
             ends_with=traced.ends_with,
             begins_with=traced.begins_with,
         )

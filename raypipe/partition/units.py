@@ -22,7 +22,7 @@ from transformers.utils.output_capturing import _active_collector
 
 from raypipe.errors import ConfigError
 
-CROSS_MASK = "cross_attention_mask"
+CROSS_ATTENTION_MASK = "cross_attention_mask"
 """The name of an input that goes to the decoder alone. Without it, models use the encoder's mask in its place."""
 
 MIN_PARAMETERS_TO_HALVE = 1 << 20
@@ -78,7 +78,7 @@ class UnitDispatcher:
         """Call the model and return its output. Inputs whose keys are integers are passed by position."""
         args = [value for key, value in inputs.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in inputs.items() if isinstance(key, str)}
-        cross_mask = kwargs.pop(CROSS_MASK, None)
+        cross_mask = kwargs.pop(CROSS_ATTENTION_MASK, None)
         if cross_mask is None:
             return self.model(*args, **kwargs)
 
@@ -190,7 +190,7 @@ def find_weighted_children(block: nn.Module) -> Iterator[str]:
 
 
 @contextmanager
-def diverted(block: nn.Module, child_name: str, handler: UnitHandler) -> Iterator[None]:
+def intercept_child(block: nn.Module, child_name: str, handler: UnitHandler) -> Iterator[None]:
     """Give the next call of one child of `block` to `handler`. Later calls of that child run as usual."""
     child = block.get_submodule(child_name)
     forward = child.forward

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from raypipe.config import ResolvedConfig
-from raypipe.data.batching import BatchShape, MicroBatcher, sampled_steps
+from raypipe.data.batching import BatchShape, MicroBatcher, sample_steps
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import LinkSpeed
 from raypipe.planner.costs import NOMINAL_SPEEDS, CostModel
@@ -16,7 +16,7 @@ from raypipe.planner.layout import check_layout, uses_delayed_weights
 from raypipe.planner.search import PlanSearch
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.algorithms import ASYNC_SCHEDULE
-from raypipe.schedules.build import evaluation_program, training_program
+from raypipe.schedules.build import build_evaluation_program, build_training_program
 from raypipe.schedules.check import check_program
 from raypipe.schedules.plan import Plan
 
@@ -40,8 +40,8 @@ def choose_plan(job: Job, hardware: Hardware) -> Plan:
         costs = _add_device_timings(costs, hardware)
     plan = _search_plan(costs, _list_schedules(config), config.recompute, config.segments, refine=True)
 
-    check_program(training_program(plan))
-    check_program(evaluation_program(plan))
+    check_program(build_training_program(plan))
+    check_program(build_evaluation_program(plan))
     _, simulation = forecast_plan(plan, costs)
     return replace(plan, chart=draw_chart(simulation))
 
@@ -166,7 +166,7 @@ def _estimate_shapes(job: Job, microbatches_per_step: int) -> tuple[BatchShape, 
     batcher = MicroBatcher(job.config, examples, microbatches_per_step)
     full_step_size = min(job.config.batch, len(examples))
     shapes = []
-    for step in sampled_steps(len(examples), job.config.batch, _SAMPLED_STEPS):
+    for step in sample_steps(len(examples), job.config.batch, _SAMPLED_STEPS):
         if len(step) == full_step_size:
             shapes += [batcher.shape(microbatch) for microbatch in batcher.split_step(step)]
 
@@ -179,7 +179,7 @@ def _estimate_shapes(job: Job, microbatches_per_step: int) -> tuple[BatchShape, 
     )
 
     # The sampled steps may have missed the longest example.
-    longest_example = BatchShape(rows=1, length=examples.longest, targets=int(examples.target_counts.max()))
+    longest_example = BatchShape(rows=1, length=examples.max_length, targets=int(examples.target_counts.max()))
     largest = max([*shapes, longest_example], key=lambda shape: shape.rows * (shape.length + shape.targets))
     return _make_runnable(typical), _make_runnable(largest)
 

@@ -164,10 +164,10 @@ class CostModel:
         """Return the plan, as yet without a forecast, in which the segments in `recomputed` recompute."""
         graph = self.job.graph
         segments = []
-        for index, segment in enumerate(graph.segments(layout.cuts, layout.placement)):
+        for index, segment in enumerate(graph.build_segments(layout.cuts, layout.placement)):
             work = sum_pass_costs(self.unit_work[segment.first : segment.end])
             segments.append(replace(segment, work=work, recompute=index in recomputed))
-        return Plan(tuple(segments), schedule, self.agg, graph.ties(segments), self.replicas)
+        return Plan(tuple(segments), schedule, self.agg, graph.find_ties(segments), self.replicas)
 
 
 def sum_pass_costs(costs: Sequence[PassCosts]) -> PassCosts:

@@ -18,11 +18,11 @@ from raypipe.ops.randomness import isolated_rng
 from raypipe.partition.output_specs import leaves
 from raypipe.partition.segment import SegmentModel
 from raypipe.partition.units import UnitDispatcher
-from raypipe.preflight.dummy_weights import dummy_weight_pool, load_dummy_model
+from raypipe.preflight.dummy_weights import load_dummy_model, make_dummy_weight_pool
 from raypipe.preflight.split import is_small_enough_to_verify
 
 
-def pooled_units(job: Job) -> set[int]:
+def find_pooled_units(job: Job) -> set[int]:
     """Return the units of whose output the loss reads just one token in each row.
 
     They are found by running the whole model forward and back on dummy weights.
@@ -45,12 +45,12 @@ def pooled_units(job: Job) -> set[int]:
             hidden.register_hook(partial(check_gradient, unit))
 
     with isolated_rng(), torch.enable_grad(), suppress(Exception):  # not every model runs on dummy weights
-        dispatcher = UnitDispatcher(load_dummy_model(job, dummy_weight_pool(job), set(job.graph.weights)))
+        dispatcher = UnitDispatcher(load_dummy_model(job, make_dummy_weight_pool(job), set(job.graph.weights)))
         whole_model = SegmentModel(dispatcher, job.graph, 0, len(job.graph.units), CPU)
         whole_model.observe = watch_output
         batch = job.task.dummy_batch(PROBE_SHAPE, padded=False)
-        prediction = job.task.prediction(whole_model(batch.inputs, [], {}, 0).result)
-        objective = job.task.loss(prediction, batch.labels, 1.0).objective
+        prediction = job.task.select_prediction(whole_model(batch.inputs, [], {}, 0).result)
+        objective = job.task.compute_loss(prediction, batch.labels, 1.0).objective
         assert objective is not None
         objective.backward()
     return pooled

@@ -8,7 +8,7 @@ from raypipe.schedules.plan import Plan
 from raypipe.schedules.program import Op
 from raypipe.schedules.simulate import Simulation
 
-LEGEND = (
+CHART_LEGEND = (
     "F forward, B backward, W weight gradients, R sum over replicas, U update, . idle; case alternates by micro-batch"
 )
 _CHART_LETTERS = {Op.FORWARD: "F", Op.BACKWARD: "B", Op.WEIGHT_GRADS: "W", Op.WAIT_ALL_REDUCE: "R", Op.STEP: "U"}

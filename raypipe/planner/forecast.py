@@ -95,7 +95,7 @@ class _Forecaster:
         self.stage_weights: list[set[str]] = []
         for stage in range(plan.stages):
             segments = [segment for segment in plan.segments if segment.stage == stage]
-            self.stage_weights.append(costs.job.graph.parameters(segments))
+            self.stage_weights.append(costs.job.graph.parameter_names(segments))
         self._trained_parameters = [costs.count_trained(names) for names in self.stage_weights]
         self._segment_costs = [_compute_segment_cost(segment, costs) for segment in plan.segments]
         self._activation_bytes = _compute_activation_bytes(plan, costs)
@@ -148,11 +148,11 @@ class _Forecaster:
         return self.costs.link(stage, next_replica).seconds(sent_bytes)
 
     def _compute_transfer_seconds(self, key: MessageKey, sender: int, receiver: int) -> float:
-        if key.content is MessageKind.ACTIVATIONS:
+        if key.kind is MessageKind.ACTIVATIONS:
             size = self._activation_bytes.get((key.source, key.target), 0.0)
-        elif key.content is MessageKind.GRADIENTS:
+        elif key.kind is MessageKind.GRADIENTS:
             size = self._activation_bytes.get((key.target, key.source), 0.0)
-        elif key.content in (MessageKind.TIED_PART, MessageKind.TIED_SUM):
+        elif key.kind in (MessageKind.TIED_PART, MessageKind.TIED_SUM):
             size = FP32_BYTES * self._count_tied_parameters({sender, receiver})
         else:
             size = 0
@@ -219,7 +219,7 @@ def _compute_segment_cost(segment: Segment, costs: CostModel) -> _SegmentCost:
     )
 
     received_bytes = 0
-    for unit, position in graph.inputs(segment.first, segment.end):
+    for unit, position in graph.activations_needed(segment.first, segment.end):
         received_bytes += costs.largest_counts[unit].output_bytes_at(position)
     counts = costs.largest_counts[segment.first : segment.end]
     scale = costs.largest_scale
@@ -243,7 +243,7 @@ def _compute_activation_bytes(plan: Plan, costs: CostModel) -> dict[tuple[int, i
 
     sizes: dict[tuple[int, int], float] = {}
     for target, segment in enumerate(plan.segments):
-        for unit, position in costs.job.graph.inputs(segment.first, segment.end):
+        for unit, position in costs.job.graph.activations_needed(segment.first, segment.end):
             source = segment_of_unit[unit]
             size = costs.typical_counts[unit].output_bytes_at(position) * costs.typical_scale
             sizes[source, target] = sizes.get((source, target), 0.0) + size

@@ -13,7 +13,7 @@ from raypipe.engine.job import Job
 from raypipe.engine.memory import memory_in_use
 from raypipe.engine.pipeline import LinkSpeed, Pipeline
 from raypipe.errors import ConfigError
-from raypipe.io.cache import cached_json
+from raypipe.io.cache import load_or_measure
 from raypipe.planner.costs import NOMINAL_SPEEDS, DeviceTimings, UnitCounts
 from raypipe.planner.measure import measure_counts, measure_timings
 from raypipe.schedules.plan import PassCosts
@@ -94,7 +94,7 @@ class MeasuredHardware:
         if same_node not in self._links:
             transport = self.job.config.transport
             key = ("link", transport, same_node, self.devices[first].kind)
-            speed = cached_json(key, partial(self.pipeline.time_link, transport, first, second))
+            speed = load_or_measure(key, partial(self.pipeline.time_link, transport, first, second))
             self._links[same_node] = LinkSpeed._make(speed)
         return self._links[same_node]
 
@@ -107,7 +107,7 @@ class MeasuredHardware:
 
     def _measure(self, worker: int, key: Any, measure: Callable[[torch.device], Any]) -> Any:
         """Return `measure(device)` as JSON values. It runs on `worker`, unless it is cached for that type of device."""
-        return cached_json((key, self.devices[worker].kind), partial(self.pipeline.on_device, worker, measure))
+        return load_or_measure((key, self.devices[worker].kind), partial(self.pipeline.on_device, worker, measure))
 
 
 class DescribedHardware:
@@ -132,7 +132,7 @@ class DescribedHardware:
     def count_units(self, shape: BatchShape) -> list[UnitCounts]:
         """Count each unit's work and memory in this process."""
         key = ("described", self.job.config.device, _make_job_key(self.job), shape, torch.__version__)
-        units = cached_json(key, partial(measure_counts, self.job, shape, torch.device("cpu")))
+        units = load_or_measure(key, partial(measure_counts, self.job, shape, torch.device("cpu")))
         return [UnitCounts.from_json(fields) for fields in units]
 
     def time_units(self, shape: BatchShape) -> list[DeviceTimings]:

@@ -125,7 +125,7 @@ def _check_ties(config: Config, graph: ModelGraph, layout: Layout, stages: int) 
     if not separates_tied_units(layout, tied_groups):
         return
     separated_names: list[str] = []
-    for tie in graph.ties(graph.segments(layout.cuts, layout.placement)):
+    for tie in graph.find_ties(graph.build_segments(layout.cuts, layout.placement)):
         separated_names += tie.parameters
     name = next(name for name in separated_names if graph.weights[name].trained)
     raise ConfigError(

@@ -22,7 +22,7 @@ from raypipe.optim.optimizers import StageOptimizer
 from raypipe.partition.output_specs import leaves
 from raypipe.partition.shape_only import ShapeOnlyMode, count_flops
 from raypipe.planner.costs import DeviceTimings, OpCounts, UnitCounts
-from raypipe.planner.cpu_pooling import pooled_units
+from raypipe.planner.cpu_pooling import find_pooled_units
 from raypipe.planner.profiler import IsolatedUnit, UnitProfiler
 from raypipe.schedules.plan import PassCosts
 
@@ -156,7 +156,7 @@ class _GpuMemoryMode(TorchFunctionMode):
 
 def measure_timings(job: Job, shape: BatchShape, device: torch.device) -> DeviceTimings:
     """Time each unit on a micro-batch of this shape, and the optimizer, on `device`."""
-    pooled = pooled_units(job) if device.type == "cpu" else set()
+    pooled = find_pooled_units(job) if device.type == "cpu" else set()
     profiler = UnitProfiler(job, shape, device, partial(_time_unit, device=device), pooled_units=pooled)
     return DeviceTimings(units=profiler.run(), update_seconds=_time_update(job, device))
 

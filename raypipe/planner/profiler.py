@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Job
 from raypipe.engine.passes import autocast
-from raypipe.models.loading import as_ghost, load_skeleton, set_weights
+from raypipe.models.loading import load_skeleton, make_ghost_parameter, set_weights
 from raypipe.models.patches import patch_model
 from raypipe.ops.lazy_logits import LazyLogits
 from raypipe.ops.randomness import FixedLayerDrop, isolated_rng
 from raypipe.partition.graph import WeightSpec
 from raypipe.partition.output_specs import leaves, map_leaves
 from raypipe.partition.shape_only import virtual_zeros
-from raypipe.partition.units import UnitCall, diverted
+from raypipe.partition.units import UnitCall, intercept_child
 
 Measurement = TypeVar("Measurement")
 
@@ -119,7 +119,7 @@ class UnitProfiler(Generic[Measurement]):
             measurements.append(self.measure(IsolatedUnit(run_passes, unit_output)))
 
         if indices.stop < len(self.graph.units):  # the last unit keeps its weights, which lazy logits may still read
-            self._set_weights(names, lambda name, weight: as_ghost(weight, self.device))
+            self._set_weights(names, lambda name, weight: make_ghost_parameter(weight, self.device))
         return measurements, output
 
     def _run_passes(self, call: UnitCall, is_pooled: bool, split: bool) -> Iterator[None]:
@@ -130,7 +130,7 @@ class UnitProfiler(Generic[Measurement]):
             output = call.forward(*args, **kwargs)
             if isinstance(output, LazyLogits):  # the head's work is done inside the loss
                 scale = 1.0 if self.graph.units_needing_grad else None
-                output = self.job.task.loss((output, None), self.batch.labels, scale).objective
+                output = self.job.task.compute_loss((output, None), self.batch.labels, scale).objective
             yield
             with torch.autocast(self.device.type, enabled=False):
                 self._run_backward(output, is_pooled)
@@ -177,10 +177,10 @@ def _split_block_call(block: UnitCall, child_name: str, block_output: Any) -> li
         return output
 
     def run_second_half(child_output: Any, *args: Any, **kwargs: Any) -> Any:
-        with diverted(block.module, child_name, lambda call: child_output):
+        with intercept_child(block.module, child_name, lambda call: child_output):
             return block.forward(*args, **kwargs)
 
-    with diverted(block.module, child_name, record_child):
+    with intercept_child(block.module, child_name, record_child):
         block._replace(args=map_leaves(block.args, _copy_input)).run()
     first_half, first_output = child_calls[0]
     second_half = block._replace(forward=run_second_half, args=(first_output, *block.args))

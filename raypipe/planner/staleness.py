@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from raypipe.engine.job import Job
-from raypipe.optim.delay_compensation import GROUP_BYTES
+from raypipe.optim.delay_compensation import PREDICTION_CHUNK_BYTES
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.partition.graph import WeightSpec
 from raypipe.planner.costs import FP32_BYTES
@@ -139,7 +139,7 @@ class StalenessCosts:
             optimizer = self.job.config.optimizer
             state_ratio = OPTIMIZERS[optimizer.name].state_size(optimizer, largest.shape) / max(largest.numel, 1)
             total_bytes = FP32_BYTES * sum(weight.numel for weight in weights)
-            group_bytes = min(max(FP32_BYTES * largest.numel, GROUP_BYTES), total_bytes)
+            group_bytes = min(max(FP32_BYTES * largest.numel, PREDICTION_CHUNK_BYTES), total_bytes)
             scratch_bytes = round(group_bytes * (1 + state_ratio))
         if self._is_penalized(depth):
             scratch_bytes = max(scratch_bytes, 2 * FP32_BYTES * largest.numel)

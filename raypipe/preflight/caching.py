@@ -12,7 +12,7 @@ from raypipe.engine.job import Job
 from raypipe.engine.passes import SegmentRunner
 from raypipe.generation.segment_decoder import DecodeRequest, SegmentDecoder, has_plain_cache
 from raypipe.ops.randomness import isolated_rng
-from raypipe.preflight.dummy_weights import dummy_weight_pool, is_close, load_dummy_stages
+from raypipe.preflight.dummy_weights import is_close, load_dummy_stages, make_dummy_weight_pool
 from raypipe.schedules.plan import Plan
 from raypipe.transports.base import Message
 
@@ -22,7 +22,7 @@ _LOGITS_TOLERANCE = 2e-5
 def supports_segment_caches(job: Job, plan: Plan) -> bool:
     """Return whether a few steps of beam search give the same logits with a cache in each segment as with none."""
     with isolated_rng():
-        models, runners = load_dummy_stages(job, plan, dummy_weight_pool(job))
+        models, runners = load_dummy_stages(job, plan, make_dummy_weight_pool(job))
     for model in models:
         model.eval()
     if job.graph.forbidden_cuts or not has_plain_cache(models[0]):

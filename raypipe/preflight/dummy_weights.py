@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from raypipe.engine.job import Workload
 from raypipe.engine.passes import SegmentRunner
-from raypipe.models.loading import CPU, as_ghost, load_skeleton, set_weights
+from raypipe.models.loading import CPU, load_skeleton, make_ghost_parameter, set_weights
 from raypipe.models.patches import patch_model
 from raypipe.ops.randomness import derive_seed
 from raypipe.partition.graph import WeightSpec
@@ -24,7 +24,7 @@ _MAX_TRAINED_NUMEL = 1 << 16
 """Only weights up to this size get gradients, which is enough to show that gradients cross every cut."""
 
 
-def dummy_weight_pool(workload: Workload) -> Tensor:
+def make_dummy_weight_pool(workload: Workload) -> Tensor:
     """Draw the random numbers of which all dummy weights of the workload's model are views."""
     max_numel = max(spec.numel for spec in workload.graph.weights.values())
     period = torch.randn(min(_POOL_PERIOD, 2 * max_numel)) * _WEIGHT_STD
@@ -32,13 +32,13 @@ def dummy_weight_pool(workload: Workload) -> Tensor:
 
 
 def load_dummy_model(workload: Workload, pool: Tensor, held_names: set[str]) -> nn.Module:
-    """Return the workload's model on the CPU, with dummy values for the weights `held_names` and ghosts for the rest."""
+    """Return the model on the CPU, with dummy values for the weights `held_names` and ghosts for the rest."""
 
     def make_weight(name: str, spec: WeightSpec) -> Tensor:
         if spec.dtype in (torch.bfloat16, torch.float16):
             spec = spec._replace(dtype=torch.float32)
         if name not in held_names:
-            return as_ghost(spec, CPU)
+            return make_ghost_parameter(spec, CPU)
         start = derive_seed(name) % min(_POOL_PERIOD, len(pool) - spec.numel)
         values = pool[start : start + spec.numel].view(spec.shape).to(spec.dtype)
         if spec.numel > _MAX_TRAINED_NUMEL or not values.is_floating_point():
@@ -59,7 +59,7 @@ def load_dummy_stages(workload: Workload, plan: Plan, pool: Tensor) -> tuple[lis
     runners = {}
     for stage in range(plan.stages):
         segment_indices = plan.segments_on(stage)
-        held_names = workload.graph.parameters(plan.segments[index] for index in segment_indices)
+        held_names = workload.graph.parameter_names(plan.segments[index] for index in segment_indices)
         model = load_dummy_model(workload, pool, held_names)
         models.append(model)
         dispatcher, _ = patch_model(model, workload.graph, workload.task.lazy_logits)

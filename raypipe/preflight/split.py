@@ -16,7 +16,7 @@ from raypipe.ops.randomness import isolated_rng
 from raypipe.partition.output_specs import leaves
 from raypipe.partition.segment import SegmentModel
 from raypipe.partition.units import UnitDispatcher
-from raypipe.preflight.dummy_weights import dummy_weight_pool, load_dummy_model, load_dummy_stages
+from raypipe.preflight.dummy_weights import load_dummy_model, load_dummy_stages, make_dummy_weight_pool
 from raypipe.schedules.plan import Plan
 from raypipe.tasks.base import MicroBatch
 from raypipe.transports.base import Message
@@ -52,7 +52,7 @@ def verify_split(job: Job, plan: Plan) -> bool:
     job = replace(job, task=copy.copy(job.task))
     job.task.label_smoothing = 0.0  # or the model's own loss could not be compared
     with isolated_rng(), torch.enable_grad():
-        pool = dummy_weight_pool(job)
+        pool = make_dummy_weight_pool(job)
         try:
             expected = _run_unsplit(job, pool)
         except ConfigError:
@@ -99,8 +99,8 @@ def _run_unsplit(job: Job, pool: Tensor) -> _Results:
     results: _Results = {}
     _record_outputs(unsplit, results)
     micro_batch = job.task.dummy_batch(PROBE_SHAPE, padded=True)
-    prediction = job.task.prediction(unsplit(micro_batch.inputs, [], {}, _SEED).result)
-    loss = job.task.loss(prediction, micro_batch.labels, 1.0)
+    prediction = job.task.select_prediction(unsplit(micro_batch.inputs, [], {}, _SEED).result)
+    loss = job.task.compute_loss(prediction, micro_batch.labels, 1.0)
     if loss.objective is not None and loss.objective.requires_grad:
         loss.objective.backward()
 

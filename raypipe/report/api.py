@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 
 from raypipe.errors import ConfigError
-from raypipe.io.job_paths import output_location
+from raypipe.io.job_paths import locate_output
 from raypipe.io.storage import Location, LocationName
 from raypipe.messages import did_you_mean
 from raypipe.results.loading import locate_folders
@@ -51,7 +51,7 @@ def write_report(
 
     trial_set = TrialSet.load(input_folders, group_keys, _split_names(metrics), score)
     time_to_target = TimeToTarget.compute(trial_set, target, baseline)
-    out_folder = input_folders[0] / "report" if out is None else output_location(out)
+    out_folder = input_folders[0] / "report" if out is None else locate_output(out)
     if out_folder.is_file():
         raise ConfigError(f"{out_folder} is a file. Name a folder with --out.")
 

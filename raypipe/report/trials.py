@@ -13,15 +13,15 @@ from raypipe.errors import ConfigError
 from raypipe.io.storage import Location
 from raypipe.messages import did_you_mean
 from raypipe.results.loading import LoadedTrial, load_trials
-from raypipe.results.metric_names import headline
+from raypipe.results.metric_names import choose_primary_metric
 from raypipe.results.sweep_tables import (
-    STATUSES,
+    TRIAL_STATUSES,
     get_setting_types,
     make_evals_table,
     make_results_table,
     select_metric_columns,
 )
-from raypipe.results.tables import TableRow, metrics_of, read_table
+from raypipe.results.tables import TableRow, extract_metrics, read_table
 
 LAYOUT_KEYS = ("cuts", "placement", "schedule")
 """The settings that lay out the pipeline. The planner chooses them for each algorithm."""
@@ -68,7 +68,7 @@ class TrialSet:
         if score:
             _check_names("--score", [score], available, metric_fix)
         else:
-            score = headline(available, trials["data.preset"].iloc[0])
+            score = choose_primary_metric(available, trials["data.preset"].iloc[0])
         if not metrics:
             hidden = {"loss", *_find_duplicate_metrics(loaded)}
             metrics = [score, "total_time"] + [metric for metric in available if metric not in hidden]
@@ -144,7 +144,7 @@ class TrialSet:
             return None
         compared_status = self.trials["status"].iloc[0]
         reasons = []
-        for status in STATUSES:
+        for status in TRIAL_STATUSES:
             if left_out[status]:
                 reason = "with no step" if status == compared_status else status
                 reasons.append(f"{left_out[status]} {reason}")
@@ -183,7 +183,7 @@ def _find_duplicate_metrics(trials: list[LoadedTrial]) -> list[str]:
         return []
     duplicates = []
     for row in first_evals:
-        duplicates += [f"{row['set']}_{metric}" for metric in metrics_of(row)]
+        duplicates += [f"{row['set']}_{metric}" for metric in extract_metrics(row)]
     return duplicates
 
 

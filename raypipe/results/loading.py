@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from raypipe.errors import ConfigError
-from raypipe.io.job_paths import output_location
+from raypipe.io.job_paths import locate_output
 from raypipe.io.storage import Location, LocationName, is_location_name
 from raypipe.results.sweep_tables import (
     MAIN_SETTINGS,
@@ -12,7 +12,7 @@ from raypipe.results.sweep_tables import (
     SweepTables,
     make_evals_table,
     make_results_table,
-    trial_rows,
+    make_trial_rows,
 )
 from raypipe.results.tables import TableRow
 
@@ -64,7 +64,7 @@ def locate_folders(arguments: Iterable[LocationName | Iterable[LocationName]]) -
 
     folders = []
     for name in names:
-        location = output_location(name)
+        location = locate_output(name)
         folders.append(location.parent if location.name == RESULTS_FILE else location)
     return folders
 
@@ -95,7 +95,7 @@ def _find_trials(folder: Location, depth: int) -> Iterator[LoadedTrial]:
     if (folder / RESULTS_FILE).is_file():
         yield from _read_sweep(folder)
     elif (folder / "run.json").is_file():
-        rows = trial_rows(folder.name, folder, settings={})
+        rows = make_trial_rows(folder.name, folder, settings={})
         yield LoadedTrial(rows.result, rows.evals, folder)
     elif depth > 0:
         subfolders = [child for child in folder.iterdir() if child.is_dir()]
@@ -106,9 +106,9 @@ def _find_trials(folder: Location, depth: int) -> Iterator[LoadedTrial]:
 def _read_sweep(folder: Location) -> Iterator[LoadedTrial]:
     tables = SweepTables(folder)
     evals_by_trial: dict[str, list[TableRow]] = {}
-    for row in tables.evals():
+    for row in tables.read_evals():
         evals_by_trial.setdefault(row["trial"], []).append(row)
-    for result in tables.results():
+    for result in tables.read_results():
         if "trial" in result:  # A results.parquet without this column is some other program's.
             name = result["trial"]
             yield LoadedTrial(result, evals_by_trial.get(name, []), folder / name)

@@ -24,20 +24,20 @@ _HIGHER_IS_BETTER = {
     "top5": "Top-5 accuracy (%)",
 }
 _AXIS_LABELS = _HIGHER_IS_BETTER | _LOWER_IS_BETTER
-KNOWN = tuple(_AXIS_LABELS)
+KNOWN_METRICS = tuple(_AXIS_LABELS)
 _PRIMARY_METRICS = ("acc", "f1", "rouge1", "pearson", "ppl", "eval_loss", "loss")
 """The metrics that may rank trials by default, in order of preference."""
 
 
-def known_form(metric: str) -> str | None:
+def find_base_metric(metric: str) -> str | None:
     """Return the known metric that `metric` ends with, such as `acc` for `acc` or `test_acc`, or else None."""
-    matches = [known for known in KNOWN if metric == known or metric.endswith(f"_{known}")]
+    matches = [known for known in KNOWN_METRICS if metric == known or metric.endswith(f"_{known}")]
     return max(matches, key=len, default=None)
 
 
 def is_higher_better(metric: str) -> bool:
     """Return whether a higher value is better. That is assumed of a metric that is not known."""
-    return known_form(metric) not in _LOWER_IS_BETTER
+    return find_base_metric(metric) not in _LOWER_IS_BETTER
 
 
 def get_axis_label(metric: str) -> str:
@@ -45,7 +45,7 @@ def get_axis_label(metric: str) -> str:
     return _AXIS_LABELS.get(metric, metric)
 
 
-def headline(metrics: Iterable[str], preset: str | None = None) -> str:
+def choose_primary_metric(metrics: Iterable[str], preset: str | None = None) -> str:
     """Return the metric by which trials that have these `metrics` are ranked, unless the user names another."""
     available = set(metrics)
     if preset == "glue/cola" and "mcc" in available:

@@ -10,7 +10,7 @@ import yaml
 from raypipe.config import Config, Trait, json_settings, keys_with
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import write_json, write_text
-from raypipe.io.job_paths import without_job_folder
+from raypipe.io.job_paths import strip_job_folder
 from raypipe.io.log_files import LogFiles
 from raypipe.io.storage import Location, is_local, remove_tree
 from raypipe.results.output_folder import OutputFolder
@@ -71,7 +71,7 @@ class RunFolder(OutputFolder):
                 continue
             if value is None and key in keys_with(Trait.KEPT_ON_RESUME):
                 continue
-            if without_job_folder(value) != without_job_folder(stored[key]):
+            if strip_job_folder(value) != strip_job_folder(stored[key]):
                 old_text = json.dumps(stored[key]).strip('"')
                 new_text = json.dumps(value).strip('"')
                 raise ConfigError(

@@ -12,14 +12,14 @@ ACTIVITIES = ("forward", "backward", "update")
 """What a stage spends its time on when it is not idle."""
 
 
-class Span(NamedTuple):
+class TraceSpan(NamedTuple):
     """When one instruction ran."""
 
     op: str
     """The instruction's operation, such as "forward"."""
     segment: int | None
     """The segment that the instruction ran, if it concerns one."""
-    micro: int | None
+    micro_batch: int | None
     """The micro-batch that the instruction ran, if it concerns one."""
     start: float
     """The time at which it began, in seconds since 1970."""
@@ -34,7 +34,7 @@ class StageReport(NamedTuple):
     worker: int
     loss: float
     """The loss summed over the step's labels. It is zero on a stage that computes no loss."""
-    norm: float
+    grad_norm: float
     """The norm of the gradients that this stage counts towards the model's."""
     loss_scale: float
     """The factor by which the loss was scaled, which is 1 unless the precision is fp16."""
@@ -42,17 +42,17 @@ class StageReport(NamedTuple):
     """How far the weights moved between a forward pass and its backward pass, or None if that was not measured."""
     staleness: float
     """The staleness of the stage's stalest segment, in optimizer steps, averaged over the step's micro-batches."""
-    elapsed: float
+    elapsed_seconds: float
     """The seconds from the start of the stretch to the end of this step."""
     idle: float
     """The share of the step that was spent waiting."""
-    shares: dict[str, float]
+    activity_shares: dict[str, float]
     """The share of the step that was spent on each of the `ACTIVITIES`."""
     peak_memory: int
     """The most memory used so far, in bytes."""
-    spans: list[Span]
+    spans: list[TraceSpan]
     """The instructions that ran. The list is empty unless the step is traced."""
-    correct: int
+    correct_labels: int
     """The number of labels that were predicted correctly on this worker, if the task counts them."""
 
 
@@ -96,7 +96,7 @@ class ChromeTrace:
                         "name": str(span.op),
                         "pid": 0,
                         "tid": report.worker,
-                        "args": {"step": report.step, "segment": span.segment, "micro_batch": span.micro},
+                        "args": {"step": report.step, "segment": span.segment, "micro_batch": span.micro_batch},
                         "ts": round((span.start - first_start) * 1e6, 1),
                         "dur": round(span.seconds * 1e6, 1),
                     }

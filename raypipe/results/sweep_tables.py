@@ -24,8 +24,8 @@ from raypipe.results.tables import RunTables, TableRow, read_table, write_table
 RESULTS_FILE = "results.parquet"
 _EVALS_FILE = "evals.parquet"
 
-Status = Literal["done", "failed", "stopped", "skipped"]
-STATUSES: tuple[Status, ...] = ("done", "stopped", "failed", "skipped")
+TrialStatus = Literal["done", "failed", "stopped", "skipped"]
+TRIAL_STATUSES: tuple[TrialStatus, ...] = ("done", "stopped", "failed", "skipped")
 
 MAIN_SETTINGS = ("alg", "batch", "agg", "seed")
 """The settings that lead both tables, whether or not they are swept."""
@@ -61,15 +61,15 @@ class SweepTables:
 
     folder: Location
 
-    def results(self) -> list[TableRow]:
+    def read_results(self) -> list[TableRow]:
         """Return the row of each trial that has ended."""
         return self._read_rows(RESULTS_FILE)
 
-    def evals(self) -> list[TableRow]:
+    def read_evals(self) -> list[TableRow]:
         """Return the evaluations of all those trials."""
         return self._read_rows(_EVALS_FILE)
 
-    def record(self, trials: Sequence[TrialRows], swept: Iterable[str]) -> None:
+    def record_trials(self, trials: Sequence[TrialRows], swept: Iterable[str]) -> None:
         """Store these trials in place of their earlier rows. Evaluations get a column for each `swept` setting.
 
         All callers must be on one node, since the lock that orders them is in that node's cache.
@@ -77,9 +77,9 @@ class SweepTables:
         shared_columns = ("trial", *MAIN_SETTINGS, *swept)
         self.folder.mkdir(parents=True, exist_ok=True)
         with cache_lock("sweep tables", str(self.folder)):
-            results = {row["trial"]: row for row in self.results()}
+            results = {row["trial"]: row for row in self.read_results()}
             replaced_names = {result["trial"] for result, _ in trials}
-            evals = [row for row in self.evals() if row["trial"] not in replaced_names]
+            evals = [row for row in self.read_evals() if row["trial"] not in replaced_names]
             for result, trial_evals in trials:
                 results[result["trial"]] = result
                 evals += [row | {"trial": result["trial"]} for row in trial_evals]
@@ -105,8 +105,12 @@ def _join_settings(evals: list[TableRow], results: dict[str, TableRow], columns:
     return joined
 
 
-def trial_rows(
-    name: str, folder: Location, settings: Mapping[str, Any], status: Status | None = None, error: str | None = None
+def make_trial_rows(
+    name: str,
+    folder: Location,
+    settings: Mapping[str, Any],
+    status: TrialStatus | None = None,
+    error: str | None = None,
 ) -> TrialRows:
     """Return the rows of the trial whose run is in `folder`.
 
@@ -127,7 +131,7 @@ def trial_rows(
     return TrialRows(result, tables.evals)
 
 
-def _infer_status(record: dict[str, Any], tables: RunTables) -> Status:
+def _infer_status(record: dict[str, Any], tables: RunTables) -> TrialStatus:
     if record["finished"] == record["steps"]:
         return "done"
     if record["command"] == "eval" and tables.evals:
@@ -135,7 +139,7 @@ def _infer_status(record: dict[str, Any], tables: RunTables) -> Status:
     return "stopped"
 
 
-def differing(result: TableRow, settings: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
+def find_changed_settings(result: TableRow, settings: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
     """Return those of `keys` that are set in `settings` and have another value in a trial's row."""
     changed_keys = []
     for key in keys:

@@ -93,7 +93,7 @@ class RunTables:
         for name in names:
             write_table(self._to_arrow(name), self.folder / f"{name}.parquet")
 
-    def up_to(self, step: int) -> "RunTables":
+    def up_to_step(self, step: int) -> "RunTables":
         """Return a copy without the rows of the steps after `step`."""
 
         def drop_later(rows: list[TableRow]) -> list[TableRow]:
@@ -135,7 +135,7 @@ class RunTables:
                 break
         return metrics
 
-    def result(self) -> Result:
+    def to_result(self) -> Result:
         """Return the `Result` of the run as far as these tables go."""
         return Result(
             path=self.folder,
@@ -150,10 +150,10 @@ class RunTables:
             return {}
         last_step = self.evals[-1]["step"]
         rows = [row for row in self.evals if row["step"] == last_step]
-        metrics = metrics_of(rows[0])
+        metrics = extract_metrics(rows[0])
         if len(rows) > 1:
             for row in rows:
-                for name, value in metrics_of(row).items():
+                for name, value in extract_metrics(row).items():
                     metrics[f"{row['set']}_{name}"] = value
         return metrics
 
@@ -168,7 +168,7 @@ class RunTables:
         return pa.Table.from_pylist(rows, schema)
 
 
-def metrics_of(evaluation: TableRow) -> dict[str, float]:
+def extract_metrics(evaluation: TableRow) -> dict[str, float]:
     """Return the metrics in a row of the `evals` table, without those that are null."""
     return {name: value for name, value in evaluation.items() if name not in _EVAL_KEY_COLUMNS and value is not None}
 

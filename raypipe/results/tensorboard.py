@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
 from raypipe.io.log_files import LogFiles
-from raypipe.results.tables import TableRow, metrics_of
+from raypipe.results.tables import TableRow, extract_metrics
 
 _STEP_COLUMNS = ("loss", "acc", "lr", "grad_norm", "seconds")
 _STAGE_COLUMNS = ("grad_norm", "gap", "idle", "peak_memory")
@@ -50,7 +50,7 @@ class TensorBoardLogger:
 
     def add_evaluation(self, row: TableRow) -> None:
         """Log a row of the `evals` table, under the name of its evaluation set."""
-        scalars = {f"{row['set']}/{metric}": value for metric, value in metrics_of(row).items()}
+        scalars = {f"{row['set']}/{metric}": value for metric, value in extract_metrics(row).items()}
         self._write_scalars(row["step"], scalars)
 
     def close(self) -> None:

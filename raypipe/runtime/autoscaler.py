@@ -17,7 +17,7 @@ from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
 from raypipe.runtime.rpc import submit_on_node
 
-HEAD = "node:__internal_head__"
+HEAD_NODE_RESOURCE = "node:__internal_head__"
 """The resource that only the head node has."""
 
 _CONFIG_FLAG = "--autoscaling-config="
@@ -65,7 +65,7 @@ def read_limits(nodes: list[dict[str, Any]]) -> AutoscalerLimits | None:
 
     Return None if there is no such config, as under KubeRay, or if it can't be read.
     """
-    head = next((node for node in nodes if HEAD in node["Resources"]), None)
+    head = next((node for node in nodes if HEAD_NODE_RESOURCE in node["Resources"]), None)
     if head is None:
         return None
     with suppress(ray.exceptions.RayError, OSError, yaml.YAMLError, KeyError, TypeError):

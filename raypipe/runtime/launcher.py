@@ -13,11 +13,11 @@ from raypipe.ops.cpu import ALLOCATOR_ENVIRONMENT
 from raypipe.runtime.actor import ActorClient, StageActor
 from raypipe.runtime.cluster import Cluster, connect
 from raypipe.runtime.remote_pipeline import RemotePipeline, make_rendezvous_folder
-from raypipe.runtime.reservation import check_room, reserve_group, sort_bundles_by_node, wait_for_group
-from raypipe.runtime.resources import Resources, choose_devices, stage_resources
+from raypipe.runtime.reservation import check_capacity, reserve_group, sort_bundles_by_node, wait_for_group
+from raypipe.runtime.resources import Resources, choose_devices, choose_stage_resources
 from raypipe.runtime.rpc import SIDE_THREAD_COUNTS, StageClient
 
-Say = Callable[[str], None]
+Notify = Callable[[str], None]
 """Shows one line to the user, such as what the run is waiting for."""
 
 
@@ -27,7 +27,7 @@ class Launcher(Protocol):
     def choose_devices(self, config: Config) -> Devices:
         """Return the devices for `config`, choosing whatever it leaves open."""
 
-    def start(self, config: Config, devices: Devices, notify: Say) -> AbstractContextManager[Pipeline]:
+    def start(self, config: Config, devices: Devices, notify: Notify) -> AbstractContextManager[Pipeline]:
         """Return a context in which the stages' processes run. This is called again after a stage is lost."""
 
 
@@ -41,34 +41,36 @@ class ClusterLauncher:
     def choose_devices(self, config: Config) -> Devices:
         return choose_devices(config, self.cluster)
 
-    def start(self, config: Config, devices: Devices, notify: Say) -> AbstractContextManager[Pipeline]:
-        resources = stage_resources(devices, self.cluster)
+    def start(self, config: Config, devices: Devices, notify: Notify) -> AbstractContextManager[Pipeline]:
+        resources = choose_stage_resources(devices, self.cluster)
         if not self._has_checked_capacity:  # only at first: a node that is lost later is waited for
-            check_room(resources, devices.workers, self.cluster, notify)
+            check_capacity(resources, devices.workers, self.cluster, notify)
             self._has_checked_capacity = True
-        return actor_pipeline(config, devices, resources, notify)
+        return start_actor_pipeline(config, devices, resources, notify)
 
 
 @contextmanager
-def cluster_launcher() -> Iterator[ClusterLauncher]:
+def open_cluster_launcher() -> Iterator[ClusterLauncher]:
     """Connect to the Ray cluster, or start a private one, and yield a launcher for it."""
     with connect() as cluster:
         yield ClusterLauncher(cluster)
 
 
 @contextmanager
-def actor_pipeline(config: Config, devices: Devices, resources: Resources, notify: Say) -> Iterator[RemotePipeline]:
+def start_actor_pipeline(
+    config: Config, devices: Devices, resources: Resources, notify: Notify
+) -> Iterator[RemotePipeline]:
     """Reserve `resources` for each worker, start their actors, and yield the pipeline. All is released afterwards."""
     with (
         reserve_group(resources, devices.workers) as group,
-        actors_in(group, range(devices.workers), config, devices, notify) as pipeline,
+        start_actors_in_group(group, range(devices.workers), config, devices, notify) as pipeline,
     ):
         yield pipeline
 
 
 @contextmanager
-def actors_in(
-    group: Any, bundles: Sequence[int], config: Config, devices: Devices, notify: Say
+def start_actors_in_group(
+    group: Any, bundles: Sequence[int], config: Config, devices: Devices, notify: Notify
 ) -> Iterator[RemotePipeline]:
     """Start an actor in each of the given bundles of a placement group, yield their pipeline, and then kill them."""
     resources = group.bundle_specs[bundles[0]]

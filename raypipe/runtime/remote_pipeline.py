@@ -50,7 +50,7 @@ class RemotePipeline:
     def __init__(
         self, clients: list[StageClient], config: Config, devices: Devices, threads: int, rendezvous_folder: Path
     ) -> None:
-        self.calls = StageSupervisor(clients, config.freeze_timeout)
+        self.supervisor = StageSupervisor(clients, config.freeze_timeout)
         self._clients = clients
         self._all_workers = range(len(clients))
         self._rendezvous_folder = rendezvous_folder
@@ -58,22 +58,22 @@ class RemotePipeline:
         start_refs = {}
         for worker, client in enumerate(clients):
             start_refs[worker] = client.submit(CallThread.MAIN, "start", worker, devices.device, threads)
-        self.devices = _divide_shared_memory(self.calls.gather(start_refs))
+        self.devices = _divide_shared_memory(self.supervisor.gather(start_refs))
 
     def on_device(self, worker: int, function: Callable[[torch.device], T]) -> T:
-        return self.calls.call([worker], "on_device", function)[0]
+        return self.supervisor.call([worker], "on_device", function)[0]
 
     def time_link(self, transport: str, first: int, second: int) -> LinkSpeed:
         workers = [first, second]
         clients = [self._clients[first], self._clients[second]]
-        return self.calls.call(workers, "time_link", transport, workers, self._new_store_address(), clients)[0]
+        return self.supervisor.call(workers, "time_link", transport, workers, self._new_store_address(), clients)[0]
 
     def send_files(self, manifests: list[FileManifest], notify: Callable[[str], None]) -> None:
         one_worker_by_node = {device.node: worker for worker, device in enumerate(self.devices)}
         receivers = list(one_worker_by_node.values())
         for manifest in manifests:
             workers_by_missing_file = defaultdict(list)
-            missing_files = self.calls.call(receivers, "find_missing_files", manifest)
+            missing_files = self.supervisor.call(receivers, "find_missing_files", manifest)
             for worker, names in zip(receivers, missing_files, strict=True):
                 for name in names:
                     workers_by_missing_file[name].append(worker)
@@ -86,11 +86,11 @@ class RemotePipeline:
     def _send_file(self, manifest: FileManifest, name: str, workers: list[int]) -> None:
         with (manifest.folder / name).open("rb") as file:
             while chunk := file.read(_FILE_CHUNK_BYTES):
-                self.calls.call(workers, "receive_file_chunk", manifest, name, chunk)
-        self.calls.call(workers, "receive_file_chunk", manifest, name, None)
+                self.supervisor.call(workers, "receive_file_chunk", manifest, name, chunk)
+        self.supervisor.call(workers, "receive_file_chunk", manifest, name, None)
 
     def check_visible(self, file: Location) -> None:
-        problems = self.calls.call(self._all_workers, "find_read_problem", file, file.read_bytes())
+        problems = self.supervisor.call(self._all_workers, "find_read_problem", file, file.read_bytes())
         for worker, problem in enumerate(problems):
             if not problem:
                 continue
@@ -104,23 +104,23 @@ class RemotePipeline:
             )
 
     def load(self, job: Job, plan: Plan, out: Location) -> None:
-        self.calls.call(self._all_workers, "load", job, plan, out, self._new_store_address(), self._clients)
+        self.supervisor.call(self._all_workers, "load", job, plan, out, self._new_store_address(), self._clients)
 
     def unload(self) -> None:
         """Free the stages, and keep their processes for a later `load`."""
-        self.calls.call(self._all_workers, "unload")
+        self.supervisor.call(self._all_workers, "unload")
 
     def run_on_stages(self, function: Callable[[Stage], Any], on_progress: ProgressCallback | None = None) -> list[Any]:
         def report_progress() -> None:
             if on_progress is not None:
                 on_progress(self.query_stages(Stage.progress))
 
-        results = self.calls.call(self._all_workers, "run_on_stage", function, on_poll=report_progress)
+        results = self.supervisor.call(self._all_workers, "run_on_stage", function, on_poll=report_progress)
         report_progress()
         return results
 
     def query_stages(self, function: Callable[[Stage], Any]) -> list[Any]:
-        return self.calls.call(self._all_workers, "query_stage", function, thread=CallThread.CONTROL)
+        return self.supervisor.call(self._all_workers, "query_stage", function, thread=CallThread.CONTROL)
 
     def _new_store_address(self) -> StoreAddress:
         """Return the address of a fresh store, through which the workers find each other.
@@ -130,7 +130,7 @@ class RemotePipeline:
         driver_node = ray.get_runtime_context().get_node_id()
         if all(device.node == driver_node for device in self.devices):
             return self._rendezvous_folder / uuid.uuid4().hex
-        return self.calls.call([0], "start_tcp_store")[0]
+        return self.supervisor.call([0], "start_tcp_store")[0]
 
 
 def _divide_shared_memory(worker_devices: list[WorkerDevice]) -> list[DeviceInfo]:

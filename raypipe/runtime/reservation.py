@@ -14,7 +14,7 @@ from raypipe.runtime import autoscaler
 from raypipe.runtime.cluster import Cluster
 from raypipe.runtime.resources import Resources
 
-REMIND_SECONDS = 60.0
+MAX_REMINDER_SECONDS = 60.0
 """The longest time between two messages that say what a run is waiting for."""
 
 _FIRST_REMINDER_SECONDS = 3.0
@@ -38,11 +38,11 @@ def wait_for_group(group: Any, resources: Resources, stages: int, notify: Callab
     """Wait until the cluster provides a placement group, and tell the user why from time to time."""
     seconds = _FIRST_REMINDER_SECONDS
     while not group.wait(seconds):
-        notify(awaited(resources, stages))
-        seconds = min(_REMINDER_BACKOFF * seconds, REMIND_SECONDS)
+        notify(describe_wait(resources, stages))
+        seconds = min(_REMINDER_BACKOFF * seconds, MAX_REMINDER_SECONDS)
 
 
-def awaited(resources: Resources, stages: int) -> str:
+def describe_wait(resources: Resources, stages: int) -> str:
     """Return a message that says what a run is waiting for, what is free, and what the autoscaler is doing."""
     available = ray.available_resources()
     free = _format_resources({name: available.get(name, 0) for name in resources})
@@ -57,7 +57,7 @@ def sort_bundles_by_node(group: Any, bundles: Sequence[int]) -> list[int]:
     return sorted(bundles, key=lambda bundle: nodes.index(node_by_bundle[bundle]))
 
 
-def check_room(resources: Resources, stages: int, cluster: Cluster, notify: Callable[[str], None]) -> None:
+def check_capacity(resources: Resources, stages: int, cluster: Cluster, notify: Callable[[str], None]) -> None:
     """Refuse a request that the cluster could not meet even if it were idle and had all the nodes that it may."""
     stages_on_node = partial(_count_stages_on_node, resources)
     max_stages = sum(map(stages_on_node, cluster.cpus, cluster.gpus))

@@ -74,19 +74,19 @@ def _check_machine_size(config: Config, cluster: Cluster, device: DeviceType, st
         )
 
 
-def for_trial(config: Config, cluster: Cluster) -> tuple[Devices, Resources]:
+def choose_trial_resources(config: Config, cluster: Cluster) -> tuple[Devices, Resources]:
     """Return the devices of a sweep's trial, and what each of its stages reserves.
 
     Unless `cpus_per_stage` is set, a stage takes at most one core, so that trials run side by side.
     """
     devices = choose_devices(config, cluster)
     idle_cluster = replace(cluster, free_cpus=sum(cluster.cpus))
-    resources = stage_resources(devices, idle_cluster)
+    resources = choose_stage_resources(devices, idle_cluster)
     resources["CPU"] = devices.cpus_per_stage or min(1.0, resources["CPU"])
     return replace(devices, cpus_per_stage=resources["CPU"]), resources
 
 
-def stage_resources(devices: Devices, cluster: Cluster) -> Resources:
+def choose_stage_resources(devices: Devices, cluster: Cluster) -> Resources:
     """Return what each stage reserves."""
     if devices.device == "cpu":
         return {"CPU": devices.cpus_per_stage or _choose_cores_for_cpu_stage(devices.workers, cluster)}

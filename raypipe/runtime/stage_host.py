@@ -22,14 +22,14 @@ from raypipe.engine.memory import release_memory
 from raypipe.engine.pipeline import DeviceInfo, LinkSpeed, describe_device, run_blocking
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError
-from raypipe.generation.decoding import generation_links
+from raypipe.generation.decoding import find_generation_links
 from raypipe.io.atomic import atomic_write
 from raypipe.io.cache import FileManifest
 from raypipe.io.log_files import LogFiles
 from raypipe.io.storage import Location
 from raypipe.messages import first_line
 from raypipe.runtime.rpc import CallThread, StageClient
-from raypipe.schedules.build import evaluation_program, training_program
+from raypipe.schedules.build import build_evaluation_program, build_training_program
 from raypipe.schedules.plan import Plan
 from raypipe.transports import TRANSPORTS, object_refs
 from raypipe.transports.base import Inbox, Message, Rendezvous, Transport
@@ -155,7 +155,9 @@ class StageHost:
         replica, stage = divmod(self._worker, plan.stages)
 
         if plan.stages > 1:
-            links = training_program(plan).links | evaluation_program(plan).links | generation_links(plan)
+            links = (
+                build_training_program(plan).links | build_evaluation_program(plan).links | find_generation_links(plan)
+            )
             same_replica = clients[replica * plan.stages : (replica + 1) * plan.stages]
             rendezvous = self._make_rendezvous(f"replica {replica}", stage, same_replica, links, store_address)
             self._transport = backend.transport(rendezvous)

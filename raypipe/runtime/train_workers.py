@@ -16,8 +16,8 @@ from raypipe.config import Config, Devices
 from raypipe.config.schema import DeviceType
 from raypipe.engine.pipeline import Pipeline
 from raypipe.errors import ConfigError
-from raypipe.io.storage import Location, locate_in
-from raypipe.runtime.launcher import Say
+from raypipe.io.storage import Location, locate_on_filesystem
+from raypipe.runtime.launcher import Notify
 from raypipe.runtime.remote_pipeline import RemotePipeline, make_rendezvous_folder
 from raypipe.runtime.resources import Resources
 from raypipe.runtime.rpc import StageClient
@@ -41,7 +41,7 @@ class RayTrainLauncher:
     def storage(self) -> Location:
         """The folder of Ray Train's run."""
         storage = ray.train.get_context().get_storage()
-        return locate_in(storage.storage_filesystem, storage.experiment_fs_path)
+        return locate_on_filesystem(storage.storage_filesystem, storage.experiment_fs_path)
 
     @property
     def checkpoint(self) -> Location | None:
@@ -49,7 +49,7 @@ class RayTrainLauncher:
         latest = ray.train.get_checkpoint()
         if latest is None:
             return None
-        return locate_in(latest.filesystem, latest.path)
+        return locate_on_filesystem(latest.filesystem, latest.path)
 
     def choose_devices(self, config: Config) -> Devices:
         world_size = len(self._workers)
@@ -67,7 +67,7 @@ class RayTrainLauncher:
         return Devices.of(config.with_changes(gpus_per_stage=gpus_per_stage), config.device or default_device, stages)
 
     @contextmanager
-    def start(self, config: Config, devices: Devices, notify: Say) -> Iterator[Pipeline]:
+    def start(self, config: Config, devices: Devices, notify: Notify) -> Iterator[Pipeline]:
         threads = max(1, int(self._resources.get("CPU", 1)))
         clients: list[StageClient] = [RelayClient(self._relay, worker) for worker in self._workers]
         with make_rendezvous_folder() as rendezvous_folder:
@@ -86,7 +86,7 @@ class RayTrainLauncher:
         ray.get([self._relay.notify.remote(worker, None) for worker in self._workers])
 
 
-def work(run_driver: Callable[[RayTrainLauncher], None]) -> None:
+def serve_as_stage(run_driver: Callable[[RayTrainLauncher], None]) -> None:
     """Serve as a stage until `run_driver`, which runs in the worker of rank 0, returns. Call this in every worker.
 
     If `run_driver` raises, so does this function in that worker, and Ray Train ends the others.

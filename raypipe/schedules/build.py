@@ -23,13 +23,13 @@ EVALUATION_SLOTS = 64
 _TICKS_PER_MICROBATCH = 1 << 20
 
 
-def training_program(plan: Plan) -> Program:
+def build_training_program(plan: Plan) -> Program:
     """Return the program of one round of training."""
     timeline = build_training_timeline(plan)
     return Program(_add_transfers(timeline, plan.stages), slots=plan.agg)
 
 
-def evaluation_program(plan: Plan) -> Program:
+def build_evaluation_program(plan: Plan) -> Program:
     """Return the program of one round of forward passes, with no more micro-batches in flight than 1F1B has."""
     plan = replace(plan, agg=EVALUATION_SLOTS)
     timeline = _schedule_passes(plan, SCHEDULES["1f1b"], backward_op=Op.RELEASE, split_last_backward=False)

@@ -54,7 +54,7 @@ class MessageKind(StrEnum):
 class MessageKey(NamedTuple):
     """Identifies a message, which one instruction produces and exactly one other consumes."""
 
-    content: MessageKind
+    kind: MessageKind
     source: int
     """The producer: a segment if the message belongs to a micro-batch, and otherwise a stage."""
     target: int

@@ -10,10 +10,10 @@ from raypipe.console.display import Display, open_display
 from raypipe.console.log_capture import LogCapture
 from raypipe.errors import ConfigError, RunError
 from raypipe.imports import quick_imports
-from raypipe.io.job_paths import output_location
+from raypipe.io.job_paths import locate_output
 from raypipe.results.loading import load_results
 from raypipe.results.run_folder import new_folder_name
-from raypipe.results.sweep_tables import RESULTS_FILE, STATUSES, differing
+from raypipe.results.sweep_tables import RESULTS_FILE, TRIAL_STATUSES, find_changed_settings
 from raypipe.results.tables import TableRow
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.space import SearchSpace, read_search_space
@@ -37,15 +37,15 @@ def run_sweep(config: ConfigSource = None, overrides: Iterable[str] = (), *, qui
     check_any_can_run(trials)
     out = next(trial.config.out for trial in trials if trial.config is not None)
 
-    path = output_location(out or new_folder_name())
+    path = locate_output(out or new_folder_name())
     with SweepFolder(path) as folder, open_display(quiet, warns_once=True) as display:
         folder.check_settings(shared_settings(trials, space))
-        stored_rows = {hash_in_name(row["trial"]): row for row in folder.tables.results()}
+        stored_rows = {hash_in_name(row["trial"]): row for row in folder.tables.read_results()}
         pending = _find_pending_trials(trials, stored_rows, space, display)
 
         # A trial that was skipped before, and would be skipped again, is no reason to start Ray.
         if any(trial.skip_reason is None or trial.settings_hash not in stored_rows for trial in pending):
-            display.status("Loading torch and transformers")
+            display.start_phase("Loading torch and transformers")
             with quick_imports():
                 from raypipe.sweep.tuning import run_trials
             try:
@@ -71,7 +71,7 @@ def trainable(config: ConfigSource = None, overrides: Iterable[str] = ()) -> typ
         check_key(key)
     out = base.pop("out", None)
     if out is not None:
-        out = str(output_location(out))
+        out = str(locate_output(out))
 
     from raypipe.sweep.trainable import TrialTemplate, make_trainable
 
@@ -97,7 +97,7 @@ def _find_pending_trials(
         if row is None or row.get("status") not in final_statuses:
             pending.append(trial)
             continue
-        for key in differing(row, trial.settings, ("stages", "replicas", "cuts", "placement")):
+        for key in find_changed_settings(row, trial.settings, ("stages", "replicas", "cuts", "placement")):
             display.warn(f"Trials that have ended are kept, though they ran with another {key}.")
     return pending
 
@@ -110,8 +110,8 @@ def _summarize(folder: SweepFolder, display: Display) -> "pd.DataFrame":
     if counts["done"] == 0:
         first_error = next(iter(results["error"].dropna()), "")
         raise RunError(f"No trial got done; {folder.path / RESULTS_FILE} has the reasons. The first: {first_error}")
-    endings = [f"{counts[status]} {status}" for status in STATUSES if counts[status]]
-    display.conclude(
+    endings = [f"{counts[status]} {status}" for status in TRIAL_STATUSES if counts[status]]
+    display.show_summary(
         f"Trials: {', '.join(endings)}\n"
         f"Results: {folder.path / RESULTS_FILE}\n"
         f"For tables and plots: raypipe report {folder.path}"

@@ -28,7 +28,7 @@ class ResumableAsha(ASHAScheduler):
         )
         self._folder = tables.folder
         self._names = [trial.name for trial in trials]
-        for row in tables.results():
+        for row in tables.read_results():
             if row["status"] in ("done", "stopped"):
                 self._add_with_history(SimpleNamespace(trial_id=row["trial"]), row["trial"])
 
@@ -41,4 +41,4 @@ class ResumableAsha(ASHAScheduler):
         stored = RunTables.read(self._folder / name, names=("evals",))
         evaluated_steps = sorted({row["step"] for row in stored.evals} - {0})
         for count, step in enumerate(evaluated_steps, start=1):
-            self.on_trial_result(None, tune_trial, stored.up_to(step).metrics | {"evaluations": count})
+            self.on_trial_result(None, tune_trial, stored.up_to_step(step).metrics | {"evaluations": count})

@@ -10,12 +10,12 @@ from raypipe.config import Config, Trait, keys_with
 from raypipe.console.display import Display
 from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint
-from raypipe.io.job_paths import without_job_folder
+from raypipe.io.job_paths import strip_job_folder
 from raypipe.partition.graph import ModelGraph
 from raypipe.planner.layout import check_layout
 from raypipe.runtime.cluster import Cluster
-from raypipe.runtime.reservation import check_room
-from raypipe.runtime.resources import for_trial
+from raypipe.runtime.reservation import check_capacity
+from raypipe.runtime.resources import choose_trial_resources
 from raypipe.sweep.trials import Trial
 from raypipe.trainer.preparation import check_optimizer_and_transport, prepare
 
@@ -58,7 +58,7 @@ class TrialChecker:
         self._graphs[trial.name] = graph
 
         inputs = (config.model, config.data.train, config.data.eval, config.data.subset, config.task)
-        self.contents[fingerprint(without_job_folder(inputs))] = contents
+        self.contents[fingerprint(strip_job_folder(inputs))] = contents
         if config.stages is not None:
             check_layout(config, graph, config.stages)
 
@@ -69,9 +69,9 @@ class TrialChecker:
         return prepared.workload.graph, prepared.contents
 
     def _check_devices(self, cluster: Cluster, trial: Trial, config: Config) -> None:
-        devices, resources = for_trial(config, cluster)
+        devices, resources = choose_trial_resources(config, cluster)
         check_layout(config, self._graphs[trial.name], devices.stages)
-        check = partial(check_room, resources, devices.workers, cluster, self._display.say)
+        check = partial(check_capacity, resources, devices.workers, cluster, self._display.info)
         self._compute_once([resources, devices.workers], check)
         trial.config = config.with_changes(**asdict(devices))
 

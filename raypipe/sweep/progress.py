@@ -7,9 +7,9 @@ from typing import Any
 from ray import tune
 
 from raypipe.console.display import Display
-from raypipe.results.metric_names import headline
-from raypipe.results.sweep_tables import Status, trial_rows
-from raypipe.runtime.reservation import REMIND_SECONDS, awaited
+from raypipe.results.metric_names import choose_primary_metric
+from raypipe.results.sweep_tables import TrialStatus, make_trial_rows
+from raypipe.runtime.reservation import MAX_REMINDER_SECONDS, describe_wait
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.trainable import trial_placement_groups
 from raypipe.sweep.trials import Trial
@@ -44,7 +44,7 @@ class SweepProgress(tune.Callback):
         return tune.Callback, ()
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self._display.say(f"{self._listed_trial(trial).name}: started")
+        self._display.info(f"{self._listed_trial(trial).name}: started")
 
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
@@ -59,7 +59,7 @@ class SweepProgress(tune.Callback):
                 f"search.metric={self._stopping_metric} is not among this task's metrics, so no trial is stopped."
             )
         if not result["done"]:
-            self._display.say(f"{listed.name}: {self._describe_score(listed, result)}")
+            self._display.info(f"{listed.name}: {self._describe_score(listed, result)}")
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         listed = self._listed_trial(trial)
@@ -72,7 +72,7 @@ class SweepProgress(tune.Callback):
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         listed = self._listed_trial(trial)
         traceback = Path(trial.error_file).read_text()
-        recorded_errors = {row["trial"]: row["error"] for row in self._folder.tables.results()}
+        recorded_errors = {row["trial"]: row["error"] for row in self._folder.tables.read_results()}
         reason = recorded_errors.get(listed.name)
         if not reason or reason not in traceback:  # the trial wrote no row, or the row is of an earlier attempt
             reason = f"The process that drove this trial failed: {traceback.strip().splitlines()[-1]}"
@@ -92,22 +92,22 @@ class SweepProgress(tune.Callback):
         if stage_bundles:
             is_starting = "CREATED" in trial_placement_groups().values()
             if not is_starting:
-                self._display.say(awaited(stage_bundles[0], len(stage_bundles)))
-            self._next_reminder_time = now + REMIND_SECONDS
+                self._display.info(describe_wait(stage_bundles[0], len(stage_bundles)))
+            self._next_reminder_time = now + MAX_REMINDER_SECONDS
 
     def _listed_trial(self, tune_trial: Any) -> Trial:
         return self._trials[tune_trial.config["trial"]]
 
-    def _record(self, trial: Trial, status: Status, reason: str | None = None) -> None:
-        rows = trial_rows(trial.name, self._folder.path / trial.name, trial.settings, status, reason)
-        self._folder.tables.record([rows], self._swept_keys)
+    def _record(self, trial: Trial, status: TrialStatus, reason: str | None = None) -> None:
+        rows = make_trial_rows(trial.name, self._folder.path / trial.name, trial.settings, status, reason)
+        self._folder.tables.record_trials([rows], self._swept_keys)
 
     def _describe_score(self, trial: Trial, result: dict[str, Any]) -> str:
         metric = self._stopping_metric
         if metric is None or metric not in result:
-            metric = headline(result, trial.settings["data.preset"])
+            metric = choose_primary_metric(result, trial.settings["data.preset"])
         return f"{metric} {result[metric]:.5g} at step {result['step']}, after {result['total_time']:.1f} s of training"
 
     def _announce_end(self, trial: Trial, text: str) -> None:
         self._ended_count += 1
-        self._display.say(f"[{self._ended_count}/{len(self._trials)}] {trial.name}: {text}")
+        self._display.info(f"[{self._ended_count}/{len(self._trials)}] {trial.name}: {text}")

@@ -15,7 +15,7 @@ from raypipe.config.keys import check_key, flatten
 from raypipe.config.loading import ConfigSource, merge_settings, read_overrides, read_settings
 from raypipe.errors import ConfigError
 from raypipe.messages import did_you_mean
-from raypipe.results.metric_names import KNOWN, known_form
+from raypipe.results.metric_names import KNOWN_METRICS, find_base_metric
 
 _MAX_TRIALS = 100_000
 _TUNE_GRID_KEY = "grid_search"
@@ -218,10 +218,10 @@ def _read_search_config(settings: dict[str, Any]) -> SearchConfig:
 
     if search.reduction < 2:
         raise ConfigError("search.reduction=1 would stop no trial. Set it to 2 or more.")
-    if known_form(search.metric) is None:
+    if find_base_metric(search.metric) is None:
         raise ConfigError(
-            f"search.metric={search.metric} is not a metric.{did_you_mean(search.metric, KNOWN)} "
-            f"Choose from: {', '.join(KNOWN)}."
+            f"search.metric={search.metric} is not a metric.{did_you_mean(search.metric, KNOWN_METRICS)} "
+            f"Choose from: {', '.join(KNOWN_METRICS)}."
         )
     stopping_keys = search.model_fields_set & {"metric", "grace", "reduction"}
     if stopping_keys and "scheduler" not in settings:

@@ -23,12 +23,12 @@ from raypipe.errors import ConfigError, RunError
 from raypipe.imports import quick_imports
 from raypipe.io.atomic import write_json
 from raypipe.io.digests import fingerprint
-from raypipe.io.storage import Location, cache_folder, locate, locate_in
-from raypipe.results.sweep_tables import Status, SweepTables, trial_rows
-from raypipe.runtime.autoscaler import HEAD
+from raypipe.io.storage import Location, cache_folder, locate, locate_on_filesystem
+from raypipe.results.sweep_tables import SweepTables, TrialStatus, make_trial_rows
+from raypipe.runtime.autoscaler import HEAD_NODE_RESOURCE
 from raypipe.runtime.cluster import Cluster, connect
-from raypipe.runtime.reservation import check_room
-from raypipe.runtime.resources import for_trial
+from raypipe.runtime.reservation import check_capacity
+from raypipe.runtime.resources import choose_trial_resources
 from raypipe.sweep.space import to_python_value
 from raypipe.trainer.validation import validate_config
 
@@ -117,7 +117,7 @@ class PipelineTrainable(tune.Trainable):
         """Take on another trial, in the same process and with the same stage actors."""
         self._end_run("stopped")
         if self.template.out is None:
-            self._root = locate_in(self._storage.storage_filesystem, self._storage.experiment_fs_path)
+            self._root = locate_on_filesystem(self._storage.storage_filesystem, self._storage.experiment_fs_path)
         else:
             self._root = locate(self.template.out)
         self._parameters = dict(new_config)
@@ -193,7 +193,7 @@ class PipelineTrainable(tune.Trainable):
         if unshown:
             self._warnings.append(unshown)
 
-    def _end_run(self, status: Status | None) -> None:
+    def _end_run(self, status: TrialStatus | None) -> None:
         """Close the current run, if there is one, and record its `status`."""
         run = self._run
         if run is None:
@@ -213,12 +213,12 @@ class PipelineTrainable(tune.Trainable):
         else:
             self._record("failed", f"{type(error).__name__}: {error}")
 
-    def _record(self, status: Status, error: str | None = None) -> None:
+    def _record(self, status: TrialStatus, error: str | None = None) -> None:
         """Write this trial's row of results.parquet."""
         folder = self._root / self._name
         settings = self.template.settings(self._parameters) | {"out": str(folder)}
-        rows = trial_rows(self._name, folder, settings, status, error)
-        SweepTables(self._root).record([rows], self.template.swept_keys(self._parameters))
+        rows = make_trial_rows(self._name, folder, settings, status, error)
+        SweepTables(self._root).record_trials([rows], self.template.swept_keys(self._parameters))
 
 
 def make_trainable(template: TrialTemplate) -> type:
@@ -239,7 +239,7 @@ def trial_placement_groups() -> dict[str, str]:
 def _stage_bundles(config: Config) -> list[dict[str, float]]:
     """Return the resources of each stage of a trial. Raise `ConfigError` if the cluster can never hold them."""
     session = _current_session()
-    devices, resources = for_trial(config, _initial_cluster(session))
+    devices, resources = choose_trial_resources(config, _initial_cluster(session))
     _check_room_once(session, tuple(resources.items()), devices.workers)
     return [dict(resources) for _ in range(devices.workers)]
 
@@ -267,11 +267,11 @@ def _initial_cluster(session: _RaySession) -> Cluster:
 def _node_resource(session: _RaySession) -> str:
     """Return the name of a resource that only this node has."""
     resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == session.node_id)
-    if HEAD in resources:
-        return HEAD
+    if HEAD_NODE_RESOURCE in resources:
+        return HEAD_NODE_RESOURCE
     return str(next(name for name in resources if name.startswith("node:")))
 
 
 @cache
 def _check_room_once(session: _RaySession, resources: tuple[tuple[str, float], ...], stages: int) -> None:
-    check_room(dict(resources), stages, _initial_cluster(session), print)
+    check_capacity(dict(resources), stages, _initial_cluster(session), print)

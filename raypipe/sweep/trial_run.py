@@ -19,7 +19,7 @@ from raypipe.errors import RunError
 from raypipe.io.storage import Location
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import RunTables
-from raypipe.runtime.launcher import Say, actors_in
+from raypipe.runtime.launcher import Notify, start_actors_in_group
 from raypipe.runtime.remote_pipeline import RemotePipeline
 from raypipe.trainer.loop import SAVE_NOW
 from raypipe.trainer.trainer import Trainer
@@ -49,16 +49,16 @@ class TrialLauncher:
         return Devices.of(config.with_changes(cpus_per_stage=resources["CPU"]), device, stages)
 
     @contextmanager
-    def start(self, config: Config, devices: Devices, notify: Say) -> Iterator[Pipeline]:
+    def start(self, config: Config, devices: Devices, notify: Notify) -> Iterator[Pipeline]:
         """Yield the pipeline, with the actors of the trial before if they can serve."""
         try:
             # `deterministic` sets a variable of the actors' environment, which only new ones can get.
             if self._pipeline is None or self._is_deterministic != config.deterministic:
                 self.close()
-                actors = actors_in(self._group, self.stage_bundles, config, devices, notify)
+                actors = start_actors_in_group(self._group, self.stage_bundles, config, devices, notify)
                 self._pipeline = self._actors.enter_context(actors)
                 self._is_deterministic = config.deterministic
-            self._pipeline.calls.freeze_timeout = config.freeze_timeout
+            self._pipeline.supervisor.freeze_timeout = config.freeze_timeout
             yield self._pipeline
         except Exception:
             self.close()
@@ -80,7 +80,7 @@ class _LoggingDisplay(Display):
     def __init__(self, on_warning: Callable[[str], None]) -> None:
         self._on_warning = on_warning
 
-    def say(self, text: str) -> None:
+    def info(self, text: str) -> None:
         _logger.info("%s", text)
 
     def warn(self, text: str) -> None:

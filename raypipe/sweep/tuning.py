@@ -15,7 +15,7 @@ from ray.util.placement_group import PlacementGroup
 from raypipe.config import Config, json_settings
 from raypipe.console.display import Display
 from raypipe.io.storage import cache_folder
-from raypipe.results.sweep_tables import trial_rows
+from raypipe.results.sweep_tables import make_trial_rows
 from raypipe.runtime.cluster import connect
 from raypipe.sweep.early_stopping import ResumableAsha
 from raypipe.sweep.folder import SweepFolder
@@ -73,7 +73,7 @@ def run_trials(
         _start_sweep(space, trials, pending, folder, display)
         return
 
-    display.status("Starting Ray")
+    display.start_phase("Starting Ray")
     with connect() as cluster, TemporaryDirectory(dir=cache_folder("tune"), ignore_cleanup_errors=True) as scratch:
         checker.check_devices(cluster)
         check_any_can_run(trials)
@@ -94,9 +94,9 @@ def _start_sweep(
         display.warn(f"{trial.name} is skipped: {trial.skip_reason}")
     rows = []
     for trial in skipped:
-        rows.append(trial_rows(trial.name, folder.path / trial.name, trial.settings, "skipped", trial.skip_reason))
+        rows.append(make_trial_rows(trial.name, folder.path / trial.name, trial.settings, "skipped", trial.skip_reason))
     if rows:
-        folder.tables.record(rows, space.swept_keys)
+        folder.tables.record_trials(rows, space.swept_keys)
 
     counts = {
         "to run": len(pending) - len(skipped),
@@ -104,8 +104,8 @@ def _start_sweep(
         "skipped": len(skipped),
     }
     summary = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
-    display.say(f"Trials: {summary}. Writing to out={folder.path}")
-    display.status("Running the trials")
+    display.info(f"Trials: {summary}. Writing to out={folder.path}")
+    display.start_phase("Running the trials")
 
 
 def _make_tuner(space: SearchSpace, trials: list[Trial], folder: SweepFolder, scratch: str, display: Display) -> Any:

@@ -81,14 +81,14 @@ class HubTask(ABC):
     # Setting up, on the driver.
 
     @staticmethod
-    def processor(model: HubSource, config: Config) -> Any | None:
+    def load_processor(model: HubSource, config: Config) -> Any | None:
         """Load the model's tokenizer or image processor. Return None if it has none."""
-        return model.tokenizer()
+        return model.load_tokenizer()
 
     def inspect_model(self, skeleton: Any) -> None:  # noqa: B027
         """Record whatever only the built model can tell. `skeleton` is that model without its weights."""
 
-    def default_length(self, max_positions: int | None, is_running_text: bool) -> int | None:
+    def default_max_length(self, max_positions: int | None, is_running_text: bool) -> int | None:
         """Return the value of `data.max_length` to use if the user gives none."""
         return max_positions
 
@@ -100,7 +100,7 @@ class HubTask(ABC):
 
     def read_rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
         """Iterate over the rows of `source`. What the user should know of how they were read is added to `remarks`."""
-        return RowReader(self.config, self.row_formats).rows(source, remarks)
+        return RowReader(self.config, self.row_formats).read_rows(source, remarks)
 
     @abstractmethod
     def encode_row(self, row: Row, options: EncodeOptions) -> Iterable[Example]:
@@ -151,12 +151,12 @@ class HubTask(ABC):
         """Return None: by default the task's loss is not compared with the model's built-in one."""
         return None
 
-    def prediction(self, output: Any) -> Any:
+    def select_prediction(self, output: Any) -> Any:
         """Return the logits."""
         return output["logits"]
 
     @abstractmethod
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
         """Return a micro-batch's summed loss and, in training, the objective to call `backward` on."""
 
     # Evaluation.
@@ -165,10 +165,10 @@ class HubTask(ABC):
         """Return False: by default a task generates no text."""
         return False
 
-    def prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
+    def load_prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
         """Return no prompts. A task that generates overrides this."""
         return []
 
     @abstractmethod
-    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
         """Return an evaluation's metrics, apart from `eval_loss`, and its predictions."""

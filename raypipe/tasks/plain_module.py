@@ -60,7 +60,7 @@ class PlainModuleTask:
     classifies = False
 
     @staticmethod
-    def of(loss_function: Callable[[Any, Any], Tensor], first_row: Any) -> "PlainModuleTask":
+    def from_first_row(loss_function: Callable[[Any, Any], Tensor], first_row: Any) -> "PlainModuleTask":
         """Return the task for a loss function and for data whose rows look like `first_row`."""
         arrays = _read_pair(first_row, "data, row 1")
         _, target = first_row
@@ -76,7 +76,7 @@ class PlainModuleTask:
         """The names and NumPy dtypes of an example's arrays."""
         return {name: array.dtype for name, array in self.first_row.as_columns().items()}
 
-    def examples(self, rows: Iterable[Any], split_name: str) -> Iterator[Example]:
+    def encode_rows(self, rows: Iterable[Any], split_name: str) -> Iterator[Example]:
         """Yield one example for each of the user's rows. `split_name` says in errors where they came from."""
         expected = self.first_row.describe()
         for number, row in enumerate(rows, start=1):
@@ -104,11 +104,11 @@ class PlainModuleTask:
         """Return None, since a plain module has no built-in loss to compare with."""
         return None
 
-    def prediction(self, output: Any) -> Any:
+    def select_prediction(self, output: Any) -> Any:
         """Return the whole output, since the loss function may read any of it."""
         return output
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
         """Call the loss function, and turn its mean over the rows into a sum."""
         tensors = tuple(labels.values())
         if self.target_type is Mapping:
@@ -128,11 +128,11 @@ class PlainModuleTask:
         """Return False, since a plain module generates no text."""
         return False
 
-    def prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
+    def load_prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
         """Return no prompts."""
         return []
 
-    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
         """Return no metrics, so that an evaluation reports only `eval_loss`."""
         return Scores({}, {})
 

@@ -19,18 +19,18 @@ from raypipe.data import datasets
 from raypipe.data.cells import as_text
 from raypipe.data.examples import EXAMPLES_FORMAT, Example, ExampleTable, write_examples
 from raypipe.data.files import DataKind, find_files
-from raypipe.data.parallel import default_workers, parallel_map
+from raypipe.data.parallel import choose_process_count, parallel_map
 from raypipe.data.roles import Row
-from raypipe.data.sources import DataSource, FileSource, hub_id, is_saved_dataset
-from raypipe.data.text import file_text, token_blocks
+from raypipe.data.sources import DataSource, FileSource, is_saved_dataset, parse_hub_id
+from raypipe.data.text import read_text_chunks, tokenize_into_blocks
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import write_json
-from raypipe.io.cache import local_copy
+from raypipe.io.cache import fetch_local_copy
 from raypipe.io.digests import file_sha256, fingerprint
 from raypipe.io.locks import cache_lock
 from raypipe.io.storage import cache_folder
 from raypipe.messages import plural
-from raypipe.tasks.common.language_model import LanguageModel
+from raypipe.tasks.common.language_model import LanguageModelTask
 from raypipe.tasks.common.token_task import parse_token_ids
 from raypipe.tasks.hub_task import EncodeOptions, HubTask
 
@@ -48,14 +48,14 @@ def open_source(key: str, location: str, config: Config, objects: Mapping[str, A
     of a saved data set or of files.
     """
     if location in objects:
-        return datasets.from_object(key, objects[location])
-    on_hub = hub_id(location)
+        return datasets.wrap_object_source(key, objects[location])
+    on_hub = parse_hub_id(location)
     if on_hub:
         name, split = on_hub
-        return datasets.from_hub(key, name, config.data.subset, split)
-    path = local_copy(location)
+        return datasets.load_hub_source(key, name, config.data.subset, split)
+    path = fetch_local_copy(location)
     if is_saved_dataset(path):
-        return datasets.from_disk(key, path)
+        return datasets.load_saved_source(key, path)
     return FileSource(location, find_files(key, path))
 
 
@@ -75,7 +75,7 @@ class SplitPreparer:
     task: HubTask
     options: EncodeOptions
     display: Display
-    read: Counter[str] = field(default_factory=Counter)
+    source_counts: Counter[str] = field(default_factory=Counter)
     """How many rows ("row") or lines of text ("line") the source has, known once the split is prepared.
 
     They may give more or fewer examples than that.
@@ -83,11 +83,11 @@ class SplitPreparer:
     _remarks: list[str] = field(default_factory=list)
 
     @cached_property
-    def content(self) -> str:
+    def content_fingerprint(self) -> str:
         """A fingerprint of the data, including any files that its rows name. It is stored in run.json."""
-        return fingerprint(self.source.content, self.task.fingerprint_linked_files(self.source))
+        return fingerprint(self.source.content_fingerprint, self.task.fingerprint_linked_files(self.source))
 
-    def rows(self) -> ExampleTable:
+    def prepare(self) -> ExampleTable:
         """Return the split's examples, from the cache if they are there, and print a summary of them."""
         task_key = self.task.cache_key()
         is_cacheable = task_key is not None
@@ -98,7 +98,7 @@ class SplitPreparer:
             self.options.max_length,
             self.options.is_training,
             _fingerprint_tokenizer(self.options.tokenizer),
-            self.content,
+            self.content_fingerprint,
         )
         stem = cache_key if is_cacheable else uuid.uuid4().hex
         path = cache_folder("rows") / f"{stem}.arrow"
@@ -106,17 +106,17 @@ class SplitPreparer:
             if not path.exists() or not path.with_suffix(".json").exists():
                 path = self._write_to_cache(path, is_cacheable)
         source_counts, remarks = json.loads(path.with_suffix(".json").read_bytes())
-        self.read = Counter(source_counts)
+        self.source_counts = Counter(source_counts)
 
         examples = ExampleTable.open(path)
         self._check_has_labels(examples)
-        self.display.say(f"{self.key}: {self._summarize(examples)}")
+        self.display.info(f"{self.key}: {self._summarize(examples)}")
         self._show_remarks(remarks)
         return examples
 
     def _write_to_cache(self, path: Path, is_cacheable: bool) -> Path:
         """Write the examples, and beside them a JSON file of the counts and remarks. Return the examples' path."""
-        self.display.status(f"Preparing {self.key}")
+        self.display.start_phase(f"Preparing {self.key}")
         # Truncating changes a tokenizer's state, and the run's tokenizer is exported later, so work on a copy.
         self.options = self.options._replace(tokenizer=copy.deepcopy(self.options.tokenizer))
         examples = self._encode_running_text() if is_running_text(self.task, self.source) else self._encode_rows()
@@ -129,22 +129,22 @@ class SplitPreparer:
             # Only their content tells these examples from another task's, so the file is named after it.
             path = path.replace(path.with_stem(file_sha256(path)[:24]))
         distinct_remarks = list(dict.fromkeys(self._remarks))
-        write_json(path.with_suffix(".json"), [self.read, distinct_remarks])
+        write_json(path.with_suffix(".json"), [self.source_counts, distinct_remarks])
         return path
 
     @property
     def _num_workers(self) -> int:
-        return self.task.config.data.workers or default_workers(self.source.size)
+        return self.task.config.data.workers or choose_process_count(self.source.size_bytes)
 
     def _read_rows(self) -> Iterator[Row]:
         """Yield the source's rows and count them. Rows that come from the same place count as one."""
         for _, rows in groupby(self.task.read_rows(self.source, self._remarks), key=lambda row: row.where):
-            self.read["row"] += 1
+            self.source_counts["row"] += 1
             yield from rows
 
     def _encode_rows(self) -> Iterator[Example]:
         """Yield the examples of all rows in order, and add a remark if some rows gave none."""
-        encode_chunk = partial(_encode_chunk, self.task, self.options, self.source.prefix)
+        encode_chunk = partial(_encode_chunk, self.task, self.options, self.source.where_prefix)
         num_dropped = 0
         first_dropped = None
         for chunk in parallel_map(encode_chunk, _split_into_chunks(self._read_rows()), self._num_workers):
@@ -160,7 +160,7 @@ class SplitPreparer:
     def _encode_running_text(self) -> Iterator[Example]:
         """Tokenize the source as one text, and yield an example for each block of it."""
         task = self.task
-        assert isinstance(task, LanguageModel) and self.options.max_length
+        assert isinstance(task, LanguageModelTask) and self.options.max_length
         texts: Iterable[Iterable[str]]
         if self.source.kind is DataKind.TEXT:
             texts = map(self._read_text_file, self.source.paths)
@@ -168,8 +168,10 @@ class SplitPreparer:
             texts = [self._join_rows()]
         block_length = task.block_length(self.options.max_length)
         tokenizer = task.require_tokenizer(self.options.tokenizer)
-        for number, block in enumerate(token_blocks(texts, tokenizer, block_length, self._num_workers), start=1):
-            tokens = parse_token_ids(block, f"{self.source.name}, block {number}", "the text", task.model.vocabulary)
+        for number, block in enumerate(
+            tokenize_into_blocks(texts, tokenizer, block_length, self._num_workers), start=1
+        ):
+            tokens = parse_token_ids(block, f"{self.source.name}, block {number}", "the text", task.model.vocab_size)
             example = task.encode_block(tokens)
             if example is not None:
                 yield example
@@ -177,12 +179,12 @@ class SplitPreparer:
     def _read_text_file(self, path: Path) -> Iterator[str]:
         """Yield a file's text in pieces, and count its lines."""
         has_unfinished_line = False
-        for piece in file_text(path, self.task.config.data.encoding, self._remarks):
-            self.read["line"] += piece.count("\n")
+        for piece in read_text_chunks(path, self.task.config.data.encoding, self._remarks):
+            self.source_counts["line"] += piece.count("\n")
             has_unfinished_line = not piece.endswith("\n")
             yield piece
         if has_unfinished_line:
-            self.read["line"] += 1
+            self.source_counts["line"] += 1
 
     def _join_rows(self) -> Iterator[str]:
         """Yield each row's text with a newline at its end, for `data.join`."""
@@ -194,7 +196,7 @@ class SplitPreparer:
     def _show_progress(self, examples: Iterator[Example]) -> Iterator[Example]:
         for count, example in enumerate(examples, start=1):
             if count % _PROGRESS_EVERY_EXAMPLES == 0:
-                self.display.detail(f"{count:,} rows")
+                self.display.update_phase(f"{count:,} rows")
             yield example
 
     def _check_has_labels(self, examples: ExampleTable) -> None:
@@ -213,8 +215,8 @@ class SplitPreparer:
     def _summarize(self, examples: ExampleTable) -> str:
         """Return a line such as "2,048 rows, 90,112 tokens, 3 truncated"."""
         facts = [plural(len(examples), "row"), f"{int(examples.token_counts.sum()):,} tokens"]
-        if examples.truncated:
-            facts.append(f"{examples.truncated:,} truncated")
+        if examples.truncated_count:
+            facts.append(f"{examples.truncated_count:,} truncated")
         num_unlabelled = int((examples.label_counts == 0).sum())
         if num_unlabelled:
             facts.append(f"{num_unlabelled:,} with nothing to predict")
@@ -235,7 +237,7 @@ class SplitPreparer:
             if remark.startswith("Dropped"):
                 self.display.warn(f"{self.key}: {remark}")
             elif index < _MAX_REMARKS_SHOWN:
-                self.display.say(f"{self.key}: {remark}")
+                self.display.info(f"{self.key}: {remark}")
 
 
 class _EncodedChunk(NamedTuple):

@@ -14,7 +14,7 @@ from raypipe.config import Config
 from raypipe.data.batching import BatchShape
 from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
-from raypipe.data.records import ClassValue, Dialect
+from raypipe.data.records import ClassValue, ReadOptions
 from raypipe.data.roles import Row
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
@@ -69,13 +69,13 @@ class UserTaskWrapper(HubTask):
         if config.data.labels:
             self.model = self.model.with_labels(config.data.labels)
         elif config.num_labels:
-            self.model = self.model.with_settings(num_labels=config.num_labels)
+            self.model = self.model.with_model_config(num_labels=config.num_labels)
         self._template = self._find_template(inputs)
 
     def read_rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
         """Yield each record with all of its columns. A data set's class label is given as its number."""
-        options = Dialect.from_config(self.config.data, remarks)
-        for where, columns, _ in source.records(options):
+        options = ReadOptions.from_config(self.config.data, remarks)
+        for where, columns, _ in source.read_records(options):
             values = {}
             for name, value in columns.items():
                 values[name] = value.number if isinstance(value, ClassValue) else value
@@ -125,11 +125,11 @@ class UserTaskWrapper(HubTask):
             self._pad([labels] * shape.rows, are_labels=True),
         )
 
-    def prediction(self, output: Any) -> Any:
+    def select_prediction(self, output: Any) -> Any:
         """Return the whole output, since the user's loss may read any of it."""
         return output
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
         """Return the user's summed loss. In evaluation, also return the user's predictions."""
         total = self.user_task.loss(prediction, self._template.restore_labels(labels))
         if not isinstance(total, Tensor) or total.numel() != 1:
@@ -139,7 +139,7 @@ class UserTaskWrapper(HubTask):
             return LossOutput(total=total, objective=None, outputs=self.user_task.predict(prediction))
         return LossOutput(total=total.detach(), objective=total * weight)
 
-    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
         """Return the user's metrics and predictions, or nothing if the user's task does not predict."""
         if not results.outputs:
             return Scores({}, {})

@@ -13,7 +13,7 @@ from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage, StageProgress
 from raypipe.generation.decoding import PipelinedDecoder
-from raypipe.io.cache import cached_json
+from raypipe.io.cache import load_or_measure
 from raypipe.preflight.caching import supports_segment_caches
 from raypipe.results.predictions import write_predictions
 from raypipe.results.tables import RunTables
@@ -54,7 +54,7 @@ class Evaluator:
             for generated in self._run_with_progress("Generating", name, generate):
                 output.generated |= generated
 
-        task_metrics, prediction_files = task.score(examples, output, self.processor)
+        task_metrics, prediction_files = task.compute_scores(examples, output, self.processor)
         metrics = {"eval_loss": output.loss / int(examples.label_counts.sum()), **task_metrics}
         write_predictions(self.tables.folder, step, name, prediction_files)
         row = {"step": step, "epoch": epoch, "total_time": total_time, "set": name, **metrics}
@@ -63,26 +63,26 @@ class Evaluator:
         self.tensorboard.add_evaluation(row)
 
         title = "Evaluation" if name == UNNAMED_SET else f"Evaluation of {name}"
-        self.display.say(f"{title} at step {step}: {format_metrics(metrics)}")
+        self.display.info(f"{title} at step {step}: {format_metrics(metrics)}")
 
     def _run_with_progress(self, phase: str, name: str, function: Callable[[Stage], Any]) -> list[Any]:
         batcher = MicroBatcher(self.job.config, self.job.evals[name], self.plan.agg * self.plan.replicas)
         micro_batch_count = len(batcher.split_evaluation())
 
         def show_progress(progress: list[StageProgress]) -> None:
-            self.display.advance(phase, sum(stage.evaluated for stage in progress), micro_batch_count)
+            self.display.show_progress(phase, sum(stage.evaluated for stage in progress), micro_batch_count)
             if self.on_progress is not None:
                 self.on_progress()
 
         self.pipeline.run_on_stages(Stage.reset_progress)
-        self.display.advance(phase, 0, micro_batch_count)
+        self.display.show_progress(phase, 0, micro_batch_count)
         return self.pipeline.run_on_stages(function, show_progress)
 
     @cached_property
     def _can_use_kv_cache(self) -> bool:
         """Whether the model generates correctly when each segment keeps a key-value cache of its own."""
         key = ("caches", VERSION, self.job.model.identity, self.job.config.lora, self.plan.cuts, self.plan.placement)
-        is_supported = bool(cached_json(key, partial(supports_segment_caches, self.job, self.plan)))
+        is_supported = bool(load_or_measure(key, partial(supports_segment_caches, self.job, self.plan)))
         if not is_supported:
             self.display.warn(
                 "This model's cache can't be divided, so each new token repeats the work on all before it."
@@ -93,5 +93,5 @@ class Evaluator:
 def _generate_on_stage(stage: Stage, name: str, use_cache: bool) -> StageCoroutine:
     """Generate for the set `name`, after `Stage.evaluate`. The stage that chose the tokens returns them, by example."""
     examples = stage.job.evals[name]
-    groups = stage.loader.generation(examples)
+    groups = stage.loader.generation_groups(examples)
     return PipelinedDecoder(stage.job, stage.plan, stage.executor, examples, groups, use_cache).run()

@@ -73,7 +73,7 @@ class TrainingLoop:
             self.tables = RunTables(folder.path)
             first_new_step = 0
         else:
-            self.tables = RunTables.read(folder.path).up_to(self.step)
+            self.tables = RunTables.read(folder.path).up_to_step(self.step)
             first_new_step = self.step + 1
         self.tensorboard = TensorBoardLogger(folder.logs, "tensorboard", first_new_step)
         self.step_log = StepLog(job, plan, self.tables, display, self.tensorboard)
@@ -148,7 +148,9 @@ class TrainingLoop:
         self._early_stop_step = max(self.step + 1, *begun_steps)
         self.pipeline.query_stages(partial(Stage.continue_until, last_step=self._early_stop_step))
         if self.signals.caught:
-            self.display.say(f"Stopping after step {self._early_stop_step}, to save it. A second signal stops at once.")
+            self.display.info(
+                f"Stopping after step {self._early_stop_step}, to save it. A second signal stops at once."
+            )
 
     def _during_evaluation(self) -> None:
         self.checkpoints.poll()

@@ -33,11 +33,11 @@ def prepare_module(config: Config, objects: ModuleObjects, display: Display) -> 
     """Yield the prepared run. The stages read its weights and rows from files that last as long as this block."""
     check_optimizer_and_transport(config, display)
     _check_objects(objects)
-    task = PlainModuleTask.of(objects.loss, objects.data[0])
+    task = PlainModuleTask.from_first_row(objects.loss, objects.data[0])
 
     with TemporaryDirectory(dir=cache_folder("objects")) as scratch:
         folder = Path(scratch)
-        source = ModuleSource.of(objects.model, folder)
+        source = ModuleSource.from_module(objects.model, folder)
         skeleton, graph = trace_and_check_model(source, task, config)
         _check_loss(source, config, task)
 
@@ -78,7 +78,7 @@ def _check_loss(source: ModuleSource, config: Config, task: PlainModuleTask) -> 
     with isolated_rng(), torch.no_grad(), ShapeOnlyMode():
         output = UnitDispatcher(model).call_model(batch.inputs)
         try:
-            task.loss(output, batch.labels, None)
+            task.compute_loss(output, batch.labels, None)
         except ConfigError:
             raise
         except Exception as error:
@@ -91,7 +91,7 @@ def _check_loss(source: ModuleSource, config: Config, task: PlainModuleTask) -> 
 def _write_rows(task: PlainModuleTask, rows: Any, name: str, folder: Path) -> ExampleTable:
     path = folder / f"{name}.arrow"
     pairs = (rows[index] for index in range(len(rows)))
-    write_examples(path, task.columns, task.examples(pairs, name))
+    write_examples(path, task.columns, task.encode_rows(pairs, name))
     return ExampleTable.open(path)
 
 

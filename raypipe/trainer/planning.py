@@ -6,7 +6,7 @@ from raypipe.console.display import Display
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.errors import ConfigError
-from raypipe.io.cache import cached_json
+from raypipe.io.cache import load_or_measure
 from raypipe.messages import plural
 from raypipe.planner.choose import choose_plan
 from raypipe.planner.describe import describe_shortage
@@ -22,7 +22,7 @@ MAX_LISTED_SEGMENTS = 9
 
 def make_plan(job: Job, pipeline: Pipeline, display: Display) -> Plan:
     """Measure the devices of `pipeline`, and return a verified plan for them."""
-    display.status("Planning")
+    display.start_phase("Planning")
     plan = plan_for_hardware(job, MeasuredHardware(job, pipeline), display)
     _check_split(job, plan, display)
     return plan
@@ -42,16 +42,16 @@ def plan_for_hardware(job: Job, hardware: Hardware, display: Display) -> Plan:
 def _check_split(job: Job, plan: Plan, display: Display) -> None:
     """Raise `ConfigError` if, on dummy weights, the split model differs from the whole one."""
     if not is_small_enough_to_verify(job):
-        display.say("The model is too large to check on dummy weights, so only its dry run vouches for these cuts.")
+        display.info("The model is too large to check on dummy weights, so only its dry run vouches for these cuts.")
         return
-    display.status("Checking the split")
+    display.start_phase("Checking the split")
     config = job.config
     if config.task == CUSTOM_TASK:  # a user's own code may have changed since the last time
         verified = verify_split(job, plan)
     else:
         model = (job.model.identity, config.lora, config.freeze, bool(job.graph.units_needing_grad))
         key = ("verified split", VERSION, model, plan.cuts, plan.placement, config.task, config.data.pack)
-        verified = cached_json(key, lambda: verify_split(job, plan) or None)  # None is not cached
+        verified = load_or_measure(key, lambda: verify_split(job, plan) or None)  # None is not cached
     if not verified:
         display.warn("The model does not run on dummy weights, so only its dry run vouches for these cuts.")
 

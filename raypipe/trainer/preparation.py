@@ -15,7 +15,7 @@ from raypipe.data.files import DataKind
 from raypipe.data.sources import DataSource
 from raypipe.engine.job import PROBE_SHAPE, Workload
 from raypipe.errors import ConfigError, RaypipeError, unknown_name_error
-from raypipe.io.cache import cached_json, local_copy
+from raypipe.io.cache import fetch_local_copy, load_or_measure
 from raypipe.io.digests import fingerprint
 from raypipe.io.storage import cache_folder
 from raypipe.messages import first_few, first_line, plural
@@ -27,9 +27,9 @@ from raypipe.partition.graph import ModelGraph
 from raypipe.partition.tracing import trace_model
 from raypipe.partition.units import UnitDispatcher
 from raypipe.planner.layout import check_layout
-from raypipe.preflight.packing import why_not_packable
+from raypipe.preflight.packing import find_packing_obstacle
 from raypipe.tasks.base import PipelineTask
-from raypipe.tasks.common.language_model import LanguageModel
+from raypipe.tasks.common.language_model import LanguageModelTask
 from raypipe.tasks.hub_task import EncodeOptions, HubTask, TaskInputs
 from raypipe.tasks.registry import TASKS
 from raypipe.tasks.splits import SplitPreparer, is_running_text, open_source
@@ -111,9 +111,9 @@ def prepare(
     _warn_of_unused_settings(config, task_class, display)
 
     # The task may adapt the model to the data, as a classifier does with its head.
-    display.status(f"Reading {config.model}")
+    display.start_phase(f"Reading {config.model}")
     model = _find_model(config, objects, purpose)
-    processor = task_class.processor(model, config)
+    processor = task_class.load_processor(model, config)
     sources = _open_sources(config, task_class, objects, purpose)
     first_source = next(iter(sources.values()), None)
     inputs = TaskInputs(model, processor, first_source, will_train=purpose is not Purpose.EVALUATE_MODEL)
@@ -121,7 +121,7 @@ def prepare(
 
     skeleton, graph = trace_and_check_model(task.model, task, config)
     task.inspect_model(skeleton)
-    model = task.model.pinned()
+    model = task.model.pin_files()
     config = _fill_in_max_length(config, task, model.usable_positions(skeleton), first_source)
     task.config = config
 
@@ -134,7 +134,7 @@ def prepare(
     splits = {}
     for key, source in sources.items():
         splits[key] = SplitPreparer(key, source, task, _encode_options(config, key, processor), display)
-    examples = {key: split.rows() for key, split in splits.items()}
+    examples = {key: split.prepare() for key, split in splits.items()}
     eval_keys = _eval_keys_by_name(config)
     evals = {name: examples[key] for name, key in eval_keys.items()}
     train = examples.get(_TRAIN_KEY)
@@ -145,9 +145,9 @@ def prepare(
     if config.data.pack:
         _check_packing(workload, task, examples)
 
-    contents = {"data": fingerprint([split.content for split in splits.values()])}
+    contents = {"data": fingerprint([split.content_fingerprint for split in splits.values()])}
     if not model.weightless:
-        contents["model"] = model.content()
+        contents["model"] = model.weights_fingerprint()
     if objects.task is not None:
         contents["task"] = fingerprint(source_code(type(objects.task)))
     prepared = PreparedRun(
@@ -155,11 +155,11 @@ def prepare(
         skeleton,
         processor,
         contents,
-        eval_set_contents={name: splits[key].content for name, key in eval_keys.items()},
-        source_counts={key: split.read for key, split in splits.items()},
+        eval_set_contents={name: splits[key].content_fingerprint for name, key in eval_keys.items()},
+        source_counts={key: split.source_counts for key, split in splits.items()},
     )
     if splits and prepared.labels:
-        display.say(f"Classes: {first_few(prepared.labels, 10)}")
+        display.info(f"Classes: {first_few(prepared.labels, 10)}")
     return prepared
 
 
@@ -187,7 +187,7 @@ def trace_and_check_model(model: ModelSource, task: PipelineTask, config: Config
     trainable.check_trainable(weights, config)
     try:
         inputs = task.dummy_batch(PROBE_SHAPE, padded=True).inputs
-        graph = trace_model(UnitDispatcher(skeleton), weights, inputs, task.prediction, task.large_inputs)
+        graph = trace_model(UnitDispatcher(skeleton), weights, inputs, task.select_prediction, task.large_inputs)
     except RaypipeError:
         raise
     except Exception as error:
@@ -230,9 +230,9 @@ def _find_model(config: Config, objects: HubObjects, purpose: Purpose) -> HubSou
     if objects.task is None:
         classes = classes_by_task[config.task]
     else:
-        classes = transformers_internals.classes_of(objects.task.model_class)
-    model = find_model(local_copy(config.model), classes, config.task, classes_by_task)
-    return replace(model, weightless=purpose is Purpose.INSPECT and not model.weights_at_hand)
+        classes = transformers_internals.model_classes_by_config(objects.task.model_class)
+    model = find_model(fetch_local_copy(config.model), classes, config.task, classes_by_task)
+    return replace(model, weightless=purpose is Purpose.INSPECT and not model.has_local_weights)
 
 
 def _eval_keys_by_name(config: Config) -> dict[str, str]:
@@ -267,7 +267,7 @@ def _fill_in_max_length(config: Config, task: HubTask, positions: int | None, so
                 f"{key}={length} is more than the {positions} positions of this model. "
                 f"Set {key} to {positions} or less."
             )
-    max_length = config.data.max_length or task.default_length(positions, is_running_text(task, source))
+    max_length = config.data.max_length or task.default_max_length(positions, is_running_text(task, source))
     return config.with_changes(data=config.data.with_changes(max_length=max_length))
 
 
@@ -282,11 +282,11 @@ def _examples_to_plan_for(
 ) -> ExampleTable:
     """With no training data, return the longest evaluation set, or else one batch of empty, full-length examples."""
     if evals:
-        return max(evals.values(), key=lambda table: table.longest)
+        return max(evals.values(), key=lambda table: table.max_length)
     length = task.fixed_length or config.data.max_length or _ASSUMED_LENGTH
     targets = task.assumed_targets(length)
     if purpose is Purpose.INSPECT:
-        display.say(f"With no data to read, rows are taken to have {length} tokens and {plural(targets, 'label')}.")
+        display.info(f"With no data to read, rows are taken to have {length} tokens and {plural(targets, 'label')}.")
     path = cache_folder("rows") / f"{fingerprint(EXAMPLES_FORMAT, config.batch, length, targets)}.arrow"
     example = Example({}, length=length, targets=targets, tokens=length, labels=targets)
     write_examples(path, {}, [example] * config.batch)
@@ -295,7 +295,7 @@ def _examples_to_plan_for(
 
 def _check_packing(workload: Workload, task: HubTask, examples: dict[str, ExampleTable]) -> None:
     """Refuse `data.pack` for rows with inner padding, and for a model that can't keep packed examples apart."""
-    assert isinstance(task, LanguageModel)
+    assert isinstance(task, LanguageModelTask)
     for key, table in examples.items():
         if "attention_mask" in task.columns and table.table["attention_mask"].null_count < len(table):
             raise ConfigError(
@@ -303,6 +303,6 @@ def _check_packing(workload: Workload, task: HubTask, examples: dict[str, Exampl
                 "padding, or leave data.pack out."
             )
     cache_key = ("packable", VERSION, workload.model.identity, workload.config.task)
-    reason = cached_json(cache_key, partial(why_not_packable, workload, task))
+    reason = load_or_measure(cache_key, partial(find_packing_obstacle, workload, task))
     if reason:
         raise ConfigError(f"model={workload.model.name} can't use data.pack=true: {reason}. Leave data.pack out.")

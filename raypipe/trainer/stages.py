@@ -14,7 +14,7 @@ from raypipe.errors import ConfigError
 from raypipe.messages import first_few, plural
 from raypipe.planner.layout import check_layout
 from raypipe.results.run_folder import RunFolder
-from raypipe.runtime.launcher import Launcher, cluster_launcher
+from raypipe.runtime.launcher import Launcher, open_cluster_launcher
 from raypipe.schedules.plan import Plan
 
 
@@ -24,8 +24,8 @@ def open_launcher(launcher: Launcher | None, display: Display) -> Iterator[Launc
     if launcher is not None:
         yield launcher
         return
-    display.status("Starting Ray")
-    with cluster_launcher() as default_launcher:
+    display.start_phase("Starting Ray")
+    with open_cluster_launcher() as default_launcher:
         yield default_launcher
 
 
@@ -35,9 +35,9 @@ def start_stages(
 ) -> Iterator[tuple[Job, Pipeline]]:
     """Start a process for each stage, and send it the workload's files. Yield the job for them, and their pipeline."""
     check_layout(workload.config, workload.graph, devices.stages)  # before any wait for nodes
-    display.status(f"Starting {plural(devices.workers, 'stage')}")
-    with launcher.start(workload.config, devices, display.say) as pipeline:
-        pipeline.send_files(workload.manifests, display.say)
+    display.start_phase(f"Starting {plural(devices.workers, 'stage')}")
+    with launcher.start(workload.config, devices, display.info) as pipeline:
+        pipeline.send_files(workload.manifests, display.info)
         gpus_have_bf16 = all(device.has_bf16 for device in pipeline.devices)
         yield workload.to_job(resolve(workload.config, devices, gpus_have_bf16)), pipeline
 
@@ -48,7 +48,7 @@ def load_stages(
     """Have every stage load its weights. If the user's input is at fault, a folder that was just started is removed."""
     folder.lock.ensure_held()
     log_capture.write_to(folder.logs.local_path("logs/driver.log"))
-    display.status("Loading the weights")
+    display.start_phase("Loading the weights")
     try:
         pipeline.check_visible(folder.path / "run.json")
         pipeline.load(job, plan, folder.path)

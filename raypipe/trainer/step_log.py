@@ -8,7 +8,7 @@ from raypipe.console.display import Display
 from raypipe.engine.job import Job
 from raypipe.engine.stage import StageProgress
 from raypipe.errors import RunError, StageLostError
-from raypipe.optim.lr_schedules import learning_rate
+from raypipe.optim.lr_schedules import compute_lr
 from raypipe.results.stage_reports import ChromeTrace, StageReport
 from raypipe.results.tables import RunTables, TableRow
 from raypipe.results.tensorboard import TensorBoardLogger
@@ -71,7 +71,7 @@ class StepLog:
     def _record(self, step: int, reports: list[StageReport]) -> None:
         step_row = self._step_row(step, reports)
         stage_rows = [self._stage_row(report) for report in reports]
-        self._stretch_seconds = max(report.elapsed for report in reports)
+        self._stretch_seconds = max(report.elapsed_seconds for report in reports)
         self._tables.steps.append(step_row)
         self._tables.stages += stage_rows
         self._tensorboard.add_step(step_row, stage_rows)
@@ -86,11 +86,11 @@ class StepLog:
 
     def _step_row(self, step: int, reports: list[StageReport]) -> TableRow:
         job = self._job
-        examples = job.order.rows_of(step)
+        examples = job.order.get_step_indices(step)
         label_count = int(job.train.label_counts[examples].sum())
         first_replica = reports[: self._plan.stages]  # each replica has the sums over all of them
         loss = sum(report.loss for report in first_replica)
-        grad_norm = math.hypot(*(report.norm for report in first_replica))
+        grad_norm = math.hypot(*(report.grad_norm for report in first_replica))
         if not math.isfinite(loss):
             grad_norm = math.nan
 
@@ -98,15 +98,15 @@ class StepLog:
             "step": step,
             "epoch": job.order.epoch(step),
             "loss": loss / max(label_count, 1),
-            "lr": learning_rate(job.config.optimizer, step, job.steps),
+            "lr": compute_lr(job.config.optimizer, step, job.steps),
             "grad_norm": grad_norm,
             "tokens": int(job.train.token_counts[examples].sum()),
             "labels": label_count,
-            "seconds": max(report.elapsed for report in reports) - self._stretch_seconds,
+            "seconds": max(report.elapsed_seconds for report in reports) - self._stretch_seconds,
             "loss_scale": reports[0].loss_scale,
         }
         if job.task.classifies:
-            row["acc"] = 100 * sum(report.correct for report in reports) / max(label_count, 1)
+            row["acc"] = 100 * sum(report.correct_labels for report in reports) / max(label_count, 1)
         return row
 
     def _stage_row(self, report: StageReport) -> TableRow:
@@ -115,12 +115,12 @@ class StepLog:
             "step": report.step,
             "stage": stage,
             "replica": replica,
-            "grad_norm": report.norm,
+            "grad_norm": report.grad_norm,
             "gap": report.gap,
             "staleness": report.staleness,
             "idle": report.idle,
             "peak_memory": report.peak_memory,
-            **report.shares,
+            **report.activity_shares,
         }
 
     def _note_skipped(self, step: int) -> None:
@@ -148,4 +148,4 @@ class StepLog:
             if losses:
                 details.append(f"recent loss {sum(losses) / len(losses):.3f}")
             details.append(f"{tokens / seconds:,.0f} tokens/s")
-        self._display.advance("Training", done, self._job.steps, "  ".join(details), seconds_left)
+        self._display.show_progress("Training", done, self._job.steps, "  ".join(details), seconds_left)

@@ -94,7 +94,7 @@ class Trainer:
 
                             self._record_run(prepared, job, plan)
                             load_stages(pipeline, job, plan, self.folder, self.display, self.log_capture)
-                            self.display.say(f"Writing to out={self.folder.path}")
+                            self.display.info(f"Writing to out={self.folder.path}")
 
                             checkpoints = CheckpointManager(job.config.checkpoint, pipeline, self.folder, self.display)
                             if checkpoints.restore(self.start_from) == 0:
@@ -105,7 +105,7 @@ class Trainer:
                             )
                             yield from loop.run()  # train, evaluate and save
 
-                            self.display.status("Writing the model")
+                            self.display.start_phase("Writing the model")
                             exporter = Exporter(job, prepared.skeleton, prepared.processor, prepared.labels)
                             exporter.export_pipeline(pipeline, plan, self.folder)
                             self.folder.mark_finished()
@@ -113,8 +113,8 @@ class Trainer:
                     except StageLostError as error:
                         self._count_restart(error)
 
-        result = loop.tables.result()
-        self.display.conclude(format_training_summary(result))
+        result = loop.tables.to_result()
+        self.display.show_summary(format_training_summary(result))
         return result
 
     @contextmanager
@@ -134,8 +134,8 @@ class Trainer:
             self.folder.lock.ensure_held()  # through any wait for nodes
 
     def _report_finished_run(self) -> Result:
-        result = RunTables.read(self.folder.path).result()
-        self.display.conclude(f"This run had already finished.\n{format_training_summary(result)}")
+        result = RunTables.read(self.folder.path).to_result()
+        self.display.show_summary(f"This run had already finished.\n{format_training_summary(result)}")
         return result
 
     def _choose_devices(self, workload: Workload, launcher: Launcher) -> tuple[Workload, Devices]:
@@ -164,7 +164,7 @@ class Trainer:
 
     def _record_run(self, prepared: PreparedRun, job: Job, plan: Plan) -> None:
         """Show the plan, and write run.json, config.yaml and plan.json."""
-        self.display.say(describe_plan_briefly(job, plan))
+        self.display.info(describe_plan_briefly(job, plan))
         record = self.folder.record
         lr_schedule = job.config.optimizer.schedule
         if record is not None and record["steps"] < job.steps and lr_schedule != "constant":

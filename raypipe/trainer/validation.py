@@ -4,8 +4,8 @@ import os
 
 from raypipe.config import Config
 from raypipe.data.files import find_files
-from raypipe.data.presets import PRESETS, tasks_of
-from raypipe.data.sources import hub_id, is_saved_dataset
+from raypipe.data.presets import PRESETS, get_preset_tasks
+from raypipe.data.sources import is_saved_dataset, parse_hub_id
 from raypipe.errors import ConfigError, unknown_name_error
 from raypipe.io.storage import is_uri, locate
 from raypipe.optim.lr_schedules import LR_SCHEDULES
@@ -91,8 +91,10 @@ def _apply_preset(config: Config) -> Config:
         raise unknown_name_error("data.preset", name, PRESETS)
     preset = PRESETS[name]
     task = preset.task if config.task == "auto" else config.task
-    if task not in tasks_of(preset):
-        raise ConfigError(f"data.preset={name} is not for task={task}. Use task={' or '.join(tasks_of(preset))}.")
+    if task not in get_preset_tasks(preset):
+        raise ConfigError(
+            f"data.preset={name} is not for task={task}. Use task={' or '.join(get_preset_tasks(preset))}."
+        )
 
     explicit = config.data.explicit_settings()
     defaults = {"subset": preset.subset} | preset.settings
@@ -102,7 +104,7 @@ def _apply_preset(config: Config) -> Config:
 
 def _locate_data(key: str, location: str | None, objects: HubObjects) -> str | None:
     """Return the absolute form of a data setting, after checking that there is something to read."""
-    if location is None or location in objects.tables or hub_id(location):
+    if location is None or location in objects.tables or parse_hub_id(location):
         return location
     if is_uri(location):
         return _locate_uri(key, location)

@@ -14,8 +14,8 @@ from raypipe.config import load_config
 from raypipe.errors import ConfigError
 from raypipe.runtime.autoscaler import AutoscalerLimits, NodeType
 from raypipe.runtime.cluster import Cluster
-from raypipe.runtime.reservation import check_room
-from raypipe.runtime.resources import choose_devices, stage_resources
+from raypipe.runtime.reservation import check_capacity
+from raypipe.runtime.resources import choose_devices, choose_stage_resources
 from raypipe.trainer import validation
 from tests import reference
 from tests.cluster.nodes import Nodes
@@ -60,10 +60,10 @@ def test_gpus_that_have_yet_to_be_launched_count_up_to_the_limit_on_all_workers(
         choose_devices(load_config(settings), cluster)
     devices = choose_devices(load_config(settings | {"stages": 9}), cluster)
     assert (devices.device, devices.transport) == ("cuda", "nccl")
-    assert stage_resources(devices, cluster) == {"CPU": 1, "GPU": 1}
-    check_room({"CPU": 1, "GPU": 1}, 9, cluster, print)
+    assert choose_stage_resources(devices, cluster) == {"CPU": 1, "GPU": 1}
+    check_capacity({"CPU": 1, "GPU": 1}, 9, cluster, print)
     with pytest.raises(ConfigError, match=r"can never fit.*has room for 9"):
-        check_room({"CPU": 1, "GPU": 1}, 10, cluster, print)
+        check_capacity({"CPU": 1, "GPU": 1}, 10, cluster, print)
 
 
 def count_raylets(head):

@@ -11,7 +11,7 @@ import raypipe
 from raypipe.errors import RunError
 from raypipe.io import locks
 from raypipe.io.atomic import write_text
-from raypipe.io.cache import local_copy
+from raypipe.io.cache import fetch_local_copy
 from raypipe.io.storage import copy_file, copy_tree, list_files, locate
 from raypipe.results.run_folder import RunFolder
 from tests.cluster.nodes import s3_server
@@ -80,8 +80,8 @@ def test_a_uri_with_options_survives_printing_and_pickling(bucket):
 def test_a_download_is_repeated_when_the_object_has_changed(bucket):
     for text in ("first", "the second"):
         write_text(bucket / "changing/rows.txt", text)
-        assert Path(local_copy("s3://runs/changing/rows.txt")).read_text() == text
-        assert Path(local_copy("s3://runs/changing"), "rows.txt").read_text() == text
+        assert Path(fetch_local_copy("s3://runs/changing/rows.txt")).read_text() == text
+        assert Path(fetch_local_copy("s3://runs/changing"), "rows.txt").read_text() == text
 
 
 def test_a_live_lease_refuses_and_a_dead_one_does_not(bucket, monkeypatch):

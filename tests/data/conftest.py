@@ -21,7 +21,7 @@ def read(tmp_path_factory):
         config = load_config({"model": "-", "task": task, "data": data}, needs=None)
         reader = RowReader(config, TASKS[task].row_formats)
         rows = []
-        for _, values in reader.rows(FileSource(name, [folder / name]), []):
+        for _, values in reader.read_rows(FileSource(name, [folder / name]), []):
             rows.append(tuple(values[role] for role in ("text", "text_pair", "label") if role in values))
         return rows
 

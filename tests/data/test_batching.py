@@ -18,12 +18,12 @@ def test_every_epoch_has_every_row_once(rows, batch, shuffle, seed):
     order = RowOrder(rows, batch, shuffle, seed)
     for epoch in (1, 2):
         steps = [step for step in range(1, 2 * order.steps_per_epoch + 1) if order.epoch(step) == epoch]
-        seen = np.concatenate([order.rows_of(step) for step in steps]).tolist()
+        seen = np.concatenate([order.get_step_indices(step) for step in steps]).tolist()
         assert (sorted(seen) if shuffle else seen) == list(range(rows))
 
 
 def test_the_order_changes_with_the_seed_and_the_epoch():
-    orders = {tuple(RowOrder(50, 50, True, seed).rows_of(step)) for seed in (0, 1) for step in (1, 2)}
+    orders = {tuple(RowOrder(50, 50, True, seed).get_step_indices(step)) for seed in (0, 1) for step in (1, 2)}
     assert len(orders) == 4
 
 

@@ -10,7 +10,7 @@ from raypipe.config import load_config
 from raypipe.data.files import find_files
 from raypipe.data.reader import RowReader
 from raypipe.data.sources import FileSource
-from raypipe.data.text import file_text
+from raypipe.data.text import read_text_chunks
 from raypipe.tasks.registry import TASKS
 from raypipe.trainer.validation import validate_config
 
@@ -64,7 +64,7 @@ FILES = [
 def read_rows(file, preset, task=None, key="data.train"):
     config = validate_config(load_config({"model": "-", "task": task, "data.preset": preset}, needs=None))
     source = FileSource(file, find_files(key, str(DATA / file)))
-    return [values for _, values in RowReader(config, TASKS[config.task].row_formats).rows(source, [])]
+    return [values for _, values in RowReader(config, TASKS[config.task].row_formats).read_rows(source, [])]
 
 
 @pytest.mark.parametrize(("file", "preset", "count"), FILES)
@@ -93,7 +93,7 @@ def test_the_other_files_have_their_published_counts():
     images = [read_rows("cifar10/cifar10-slice.tar.gz", "cifar10", key=key) for key in ("data.train", "data.eval")]
     assert list(map(len, images)) == [3000, 500]
     for name, count in (("valid", 3760), ("test", 4358), ("train.head", 2106)):
-        assert "".join(file_text(DATA / f"wikitext-2/wiki.{name}.raw")).count("\n") == count
+        assert "".join(read_text_chunks(DATA / f"wikitext-2/wiki.{name}.raw")).count("\n") == count
 
 
 # The BERT paper (Devlin et al. 2019, Table 2) gives 86.2 and 92.2 for the first. The further digits, and the second

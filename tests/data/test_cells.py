@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from raypipe.data.cells import as_nested
+from raypipe.data.cells import parse_nested
 
 
 @pytest.mark.parametrize(
@@ -14,7 +14,7 @@ from raypipe.data.cells import as_nested
 )
 def test_a_list_in_a_cell_reads_back_as_python_or_numpy_printed_it(value):
     plain = json.loads(json.dumps(value, default=list))
-    assert as_nested(str(value)) == as_nested(str(np.array(value))) == plain
+    assert parse_nested(str(value)) == parse_nested(str(np.array(value))) == plain
 
 
 @pytest.mark.parametrize(

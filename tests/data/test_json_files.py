@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from raypipe import ConfigError
 from raypipe.data import json_files
 from raypipe.data.json_files import read_json
-from raypipe.data.records import MAX_ROW_CHARACTERS, Dialect
+from raypipe.data.records import MAX_ROW_CHARACTERS, ReadOptions
 
 ROWS = [{"text": "null"}, {"text": "007"}, {"text": "two\nlines \u2028 é"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -22,7 +22,7 @@ VALUES = st.recursive(
 
 
 def read_rows(path):
-    return [record.columns for record in read_json(path, Dialect())]
+    return [record.columns for record in read_json(path, ReadOptions())]
 
 
 @pytest.mark.parametrize("is_gzipped", [False, True])
@@ -66,7 +66,7 @@ def test_values_that_python_writes_beyond_the_standard_come_back(tmp_path):
 def test_a_row_names_its_line_where_that_differs_from_its_number(tmp_path):
     path = tmp_path / "a.json"
     path.write_text('[{"x": 1},\n\n{"x":\n2},\n{"x": 3}]')
-    places = [record.where for record in read_json(path, Dialect())]
+    places = [record.where for record in read_json(path, ReadOptions())]
     assert places == [f"{path}, row 1", f"{path}, row 2 (line 3)", f"{path}, row 3 (line 5)"]
 
 

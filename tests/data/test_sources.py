@@ -9,7 +9,7 @@ import pytest
 
 from raypipe import ConfigError
 from raypipe.console.display import Display
-from raypipe.data.records import Dialect
+from raypipe.data.records import ReadOptions
 from raypipe.data.sources import FileSource
 from tests import samples, zoo
 from tests.harness import job_of, prepared_of
@@ -28,7 +28,7 @@ def prepare_tables(settings):
 
 
 def read_rows(path):
-    return [record.columns for record in FileSource(str(path), [path]).records(Dialect())]
+    return [record.columns for record in FileSource(str(path), [path]).read_records(ReadOptions())]
 
 
 def test_parquet_gives_the_rows_that_were_saved(tmp_path):

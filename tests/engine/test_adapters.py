@@ -75,7 +75,7 @@ def test_frozen_weights_held_in_half_precision_act_as_their_rounded_values(setti
     held = {}
     run(
         settings | {"out": f"{settings['out']}-2"},
-        observed(lambda pipeline: held.update(pipeline.stages[0].parameters)),
+        observed(lambda pipeline: held.update(pipeline.stages[0].weights.parameters)),
     )
     frozen_matrices = [weight for weight in held.values() if weight.ndim == 2 and not weight.requires_grad]
     assert {weight.dtype for weight in frozen_matrices} == {torch.bfloat16}
@@ -109,9 +109,9 @@ def test_a_wholly_frozen_stage_neither_hangs_nor_stops_the_others(settings_for, 
     before = weights(settings["model"])
     stages = []
     result = run(settings, observed(lambda pipeline: stages.extend(pipeline.stages)))
-    frozen_stages = [stage for stage in stages if not stage.trained]
+    frozen_stages = [stage for stage in stages if not stage.weights.trained]
     assert len(frozen_stages) == 2
-    frozen_names = list(frozen_stages[0].parameters)
+    frozen_names = list(frozen_stages[0].weights.parameters)
 
     def freeze(model):
         for name in frozen_names:

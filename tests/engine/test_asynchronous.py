@@ -15,7 +15,7 @@ from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 from tests import reference, zoo
 from tests.harness import assert_same_weights, observed, run, weights
 from tests.replay import Replay
-from tests.unflushed import OPTIMIZERS, PARTS, assert_follows_replay, case
+from tests.unflushed import OPTIMIZERS, REPLAY_OPTIONS, assert_follows_replay, case
 
 
 def assert_same_result(first, second, tolerance):
@@ -37,7 +37,7 @@ def run_case(settings_for, *arguments, **changes):
 @pytest.mark.parametrize("alg", ["msnag", "aggmsnag_ws_ga"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_optimizer_follows_the_definition(settings_for, monkeypatch, optimizer, alg):
-    monkeypatch.setattr(delay_compensation, "GROUP_BYTES", 5000)
+    monkeypatch.setattr(delay_compensation, "PREDICTION_CHUNK_BYTES", 5000)
     settings, rows = case(settings_for, alg, "llama", stages=4, agg=2, optimizer=optimizer)
     assert_follows_replay(run(settings), settings, rows)
 
@@ -57,7 +57,7 @@ def test_adapters_follow_the_definition_and_frozen_ties_may_be_on_two_stages(set
     def adapt(model):
         return peft.PeftModel.from_pretrained(model, start, is_trainable=True)
 
-    expected = Replay(settings, rows, prepare=adapt, **PARTS[alg])
+    expected = Replay(settings, rows, prepare=adapt, **REPLAY_OPTIONS[alg])
     assert_same_weights(run(settings).path / "model", expected.model.merge_and_unload().state_dict())
 
 
@@ -72,7 +72,7 @@ def test_frozen_layers_and_an_evaluation_between_stretches_follow_the_definition
             model.get_submodule(name).requires_grad_(False)
         return model
 
-    expected = Replay(settings, rows, prepare=freeze, **PARTS[alg]).model
+    expected = Replay(settings, rows, prepare=freeze, **REPLAY_OPTIONS[alg]).model
     result = run(settings | {"checkpoint": {"every": 7}, "eval_every": 5})
     assert_same_weights(result.path / "model", expected.state_dict())
     assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected, rows[:3]), rel=1e-5)
@@ -95,12 +95,12 @@ def test_the_aliases_name_their_algorithms():
         "pipedream_ga": "stale_ws_ga",
     }
     assert all(ASYNC_ALGORITHMS[alias] == ASYNC_ALGORITHMS[name] for alias, name in aliases.items())
-    assert set(ASYNC_ALGORITHMS.values()) == {ASYNC_ALGORITHMS[name] for name in PARTS}
-    assert len(set(ASYNC_ALGORITHMS.values())) == len(PARTS)
+    assert set(ASYNC_ALGORITHMS.values()) == {ASYNC_ALGORITHMS[name] for name in REPLAY_OPTIONS}
+    assert len(set(ASYNC_ALGORITHMS.values())) == len(REPLAY_OPTIONS)
 
 
 @pytest.mark.sampled(3)
-@pytest.mark.parametrize("alg", [name for name in PARTS if name != "2bw"])
+@pytest.mark.parametrize("alg", [name for name in REPLAY_OPTIONS if name != "2bw"])
 def test_with_one_segment_or_drained_at_each_step_it_is_sync(settings_for, alg):
     rows = zoo.ragged_rows(31, shortest=8, longest=8)
     common = {"optimizer": OPTIMIZERS["momentum"] | {"clip": None}, "steps": 4}

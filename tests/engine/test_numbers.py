@@ -70,7 +70,7 @@ def test_tied_copies_stay_bit_identical_and_count_once_in_the_norm(settings_for,
 
             def step(*arguments, stage=stage, seen=seen, update=stage.optimizer.step):
                 update(*arguments)
-                seen.append(stage.parameters["transformer.wte.weight"].detach().clone())
+                seen.append(stage.weights.parameters["transformer.wte.weight"].detach().clone())
 
             stage.optimizer.step = step
 

@@ -55,7 +55,7 @@ def test_bf16_sums_gradients_and_keeps_weights_in_float32(settings_for):
 def test_an_fp16_overflow_on_one_stage_skips_the_step_on_every_stage(settings_for, rows, name, replicas):
     def overflow_once(pipeline):
         factors = iter([float("inf")])
-        weight = pipeline.stages[-2].parameters["model.layers.0.input_layernorm.weight"]
+        weight = pipeline.stages[-2].weights.parameters["model.layers.0.input_layernorm.weight"]
         weight.register_hook(lambda gradient: gradient * next(factors, 1))
 
     common = {"precision": "fp16", "optimizer": {"name": name, "lr": 0.01}, "replicas": replicas, **TWO_STAGES}

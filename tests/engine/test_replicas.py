@@ -26,7 +26,9 @@ def test_every_alg_with_replicas_gives_the_plain_loop(settings_for, rows, monkey
     assert_matches(result, expected)
     assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected.model, eval_rows), rel=1e-6)
     for stage in pipeline.stages:
-        torch.testing.assert_close(stage.parameters, pipeline.stages[stage.index].parameters, rtol=0, atol=0)
+        torch.testing.assert_close(
+            stage.weights.parameters, pipeline.stages[stage.index].weights.parameters, rtol=0, atol=0
+        )
     assert len(pd.read_parquet(result.path / "stages.parquet").groupby(["stage", "replica"])) == 2 * replicas
 
 
@@ -47,7 +49,7 @@ def test_the_first_bucket_leaves_before_the_last_gradient_is_computed(settings_f
 
         class CountingGroup:
             def all_reduce(self, tensor):
-                missing_grads.append(sum(weight.grad is None for weight in stage.trained.values()))
+                missing_grads.append(sum(weight.grad is None for weight in stage.weights.trained.values()))
                 return group.all_reduce(tensor)
 
         stage.replicas._group = CountingGroup()

@@ -11,7 +11,7 @@ GREEDY = {"max_new_tokens": 12}
 BEAMS = {"max_new_tokens": 12, "num_beams": 3, "length_penalty": 0.7, "no_repeat_ngram_size": 2, "min_new_tokens": 2}
 
 
-def lively(folder, task, model_type):
+def save_varied_model(folder, task, model_type):
     """Save a tiny model whose larger weights make its text vary with the prompt and in length. Return its path."""
     path = samples.save_model(folder / "model", task, model_type, tie_word_embeddings=False)
     model = reference.AUTO[task].from_pretrained(path, use_kernels=False)
@@ -56,7 +56,9 @@ def expected_tokens(settings):
     ],
 )
 def test_the_tokens_are_those_of_generate(tmp_path, monkeypatch, task, model_type, search, layout):
-    settings = samples.settings(tmp_path, lively(tmp_path, task, model_type), task, generate=search, agg=3, **layout)
+    settings = samples.settings(
+        tmp_path, save_varied_model(tmp_path, task, model_type), task, generate=search, agg=3, **layout
+    )
     if layout.get("cuts"):
         graph = job_of(settings | {"cuts": None}).graph
         settings["cuts"] = [graph.units[index].name for index in graph.cut_points]
@@ -88,7 +90,7 @@ def test_a_prompt_that_fills_the_positions_does_not_cut_the_others_short(tiny, t
 
 def test_a_model_with_no_plain_cache_generates_without_one(tmp_path, capsys):
     settings = samples.settings(
-        tmp_path, lively(tmp_path, "causal_lm", "mamba"), "causal_lm", generate={"max_new_tokens": 4}
+        tmp_path, save_varied_model(tmp_path, "causal_lm", "mamba"), "causal_lm", generate={"max_new_tokens": 4}
     )
     assert [line["tokens"] for line in predictions(evaluate(settings | {"eval_batch": 1}))] == expected_tokens(settings)
     assert "cache can't be divided" in capsys.readouterr().err

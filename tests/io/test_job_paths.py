@@ -3,7 +3,7 @@
 import pytest
 
 from raypipe import ConfigError
-from raypipe.io.job_paths import output_location
+from raypipe.io.job_paths import locate_output
 
 
 def test_results_are_moved_out_of_the_temporary_folder_or_refused(tmp_path, monkeypatch, capsys):
@@ -11,10 +11,10 @@ def test_results_are_moved_out_of_the_temporary_folder_or_refused(tmp_path, monk
     job_folder.mkdir(parents=True)
     monkeypatch.chdir(job_folder)
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert output_location(tmp_path / "kept") == tmp_path / "kept"
+    assert locate_output(tmp_path / "kept") == tmp_path / "kept"
     assert not capsys.readouterr().err
-    assert output_location("runs/a") == tmp_path / "raypipe-results/runs/a"
+    assert locate_output("runs/a") == tmp_path / "raypipe-results/runs/a"
     assert "takes its place" in capsys.readouterr().err
     for name in ("../a", "../../a"):
         with pytest.raises(ConfigError, match="Name an absolute folder or a URI"):
-            output_location(name)
+            locate_output(name)

@@ -10,7 +10,7 @@ import upath.registry
 
 from raypipe.io.atomic import atomic_write
 from raypipe.io.object_store import ObjectPath
-from raypipe.io.storage import copy_tree, is_local, list_files, locate, locate_in, remove_tree
+from raypipe.io.storage import copy_tree, is_local, list_files, locate, locate_on_filesystem, remove_tree
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_a_derived_path_keeps_its_scheme_and_its_query(filesystem, scheme, name)
 
 
 def test_a_remote_path_reads_and_lists_what_is_there_now(filesystem, tmp_path):
-    folder = locate_in(filesystem, "runs/one")
+    folder = locate_on_filesystem(filesystem, "runs/one")
     assert not is_local(folder)
     assert list_files(folder) == ["logs/driver.log"]
     (tmp_path / "runs/one/run.json").write_text("{}")
@@ -52,7 +52,7 @@ def test_a_remote_path_reads_and_lists_what_is_there_now(filesystem, tmp_path):
 
 
 def test_an_interrupted_write_leaves_no_object(filesystem):
-    path = locate_in(filesystem, "runs/one/run.json")
+    path = locate_on_filesystem(filesystem, "runs/one/run.json")
     with pytest.raises(KeyboardInterrupt), atomic_write(path) as scratch:
         scratch.write_text("{")
         raise KeyboardInterrupt
@@ -71,7 +71,7 @@ def test_a_store_that_does_not_answer_is_not_a_missing_file(method):
             retry_strategy=pyarrow.fs.AwsStandardS3RetryStrategy(max_attempts=1),
         )
         with pytest.raises(OSError) as caught:
-            getattr(locate_in(filesystem, "runs/one"), method)()
+            getattr(locate_on_filesystem(filesystem, "runs/one"), method)()
     assert not isinstance(caught.value, FileNotFoundError)
 
 

@@ -4,10 +4,10 @@ import pytest
 
 from raypipe import ConfigError
 from raypipe.partition import units
-from raypipe.planner.cpu_pooling import pooled_units
+from raypipe.planner.cpu_pooling import find_pooled_units
 from tests import reference, samples, zoo
 from tests.engine.test_adapters import LORA, assert_follows_peft
-from tests.generation.test_generation import BEAMS, expected_tokens, lively
+from tests.generation.test_generation import BEAMS, expected_tokens, save_varied_model
 from tests.harness import assert_matches, assert_same_weights, evaluate, job_of, predictions, run, weights
 from tests.unflushed import assert_follows_replay, case
 
@@ -59,7 +59,7 @@ def test_adapters_follow_peft(halved, settings_for, rows):
 
 @pytest.mark.parametrize(("task", "architecture"), [("seq2seq", "t5"), ("causal_lm", "gpt2"), ("causal_lm", "llama")])
 def test_generated_tokens_are_those_of_generate(halved, tmp_path, task, architecture):
-    settings = samples.settings(tmp_path, lively(tmp_path, task, architecture), task, generate=BEAMS, agg=3)
+    settings = samples.settings(tmp_path, save_varied_model(tmp_path, task, architecture), task, generate=BEAMS, agg=3)
     cuts = cut_names(settings)
     assert any(unit.begins_with for unit in job_of(settings).graph.units)
     lines = predictions(evaluate(settings | {"cuts": cuts}))
@@ -69,4 +69,4 @@ def test_generated_tokens_are_those_of_generate(halved, tmp_path, task, architec
 def test_the_planner_knows_that_a_classifier_reads_one_token_of_its_last_half(halved, tiny, tmp_path):
     job = job_of(samples.settings(tmp_path, tiny("classification", "bert"), "classification"))
     in_blocks = [index for index, unit in enumerate(job.graph.units) if ".layer." in unit.name]
-    assert pooled_units(job) & set(in_blocks) == set(in_blocks[-2:])
+    assert find_pooled_units(job) & set(in_blocks) == set(in_blocks[-2:])

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from raypipe.results.sweep_tables import SweepTables, TrialRows, trial_rows
+from raypipe.results.sweep_tables import SweepTables, TrialRows, make_trial_rows
 from raypipe.results.tables import RunTables
 
 STEP_SECONDS = {"gpipe": 1.0, "zero_bubble": 0.8, "stale": 0.5, "pipedream": 0.6, "msnag": 0.7}
@@ -24,9 +24,9 @@ def write_sweep(folder, algs=("gpipe", "stale"), batches=(16, 32), aggs=(2,), se
     for number, (alg, batch, agg, seed) in enumerate(product(algs, batches, aggs, seeds)):
         tables = write_run_tables(folder / f"trial-{number}", alg, batch, seed, steps, rng)
         swept = {"model": "m", "task": "classification", "alg": alg, "batch": batch, "agg": agg, "seed": seed}
-        rows = trial_rows(tables.folder.name, tables.folder, swept | dict(settings), "done")
+        rows = make_trial_rows(tables.folder.name, tables.folder, swept | dict(settings), "done")
         trials.append(TrialRows(rows.result | tables.metrics, tables.evals))
-    SweepTables(folder).record(trials, [])
+    SweepTables(folder).record_trials(trials, [])
     return folder
 
 

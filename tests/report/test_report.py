@@ -18,7 +18,7 @@ import raypipe
 from raypipe.cli import app
 from raypipe.report.formats import ReportTable, escape_unprintable, to_csv, to_latex, to_markdown, to_text
 from raypipe.report.plotting import get_style
-from raypipe.results.sweep_tables import make_results_table, trial_rows
+from raypipe.results.sweep_tables import make_results_table, make_trial_rows
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 from tests.harness import run
@@ -192,8 +192,8 @@ def test_any_name_is_one_cell_of_text_in_each_format(name):
 
 def test_a_columns_type_never_depends_on_the_rows(tmp_path):
     odd_settings = {"batch": "many", "memory": [1, 2], "lora": {"r": 4}, "optimizer.lr": 1, "data.eval": {"a": "b"}}
-    empty = make_results_table([trial_rows("a", tmp_path, {}, "skipped", "no").result])
-    odd = make_results_table([trial_rows("a", tmp_path, odd_settings, "skipped", "no").result])
+    empty = make_results_table([make_trial_rows("a", tmp_path, {}, "skipped", "no").result])
+    odd = make_results_table([make_trial_rows("a", tmp_path, odd_settings, "skipped", "no").result])
     full = pq.read_table(write_sweep(tmp_path / "sweep") / "results.parquet").drop_columns("acc")
     types = []
     for table in (empty, odd, full):

@@ -14,9 +14,9 @@ from raypipe.engine.pipeline import LocalPipeline
 from tests import reference, samples, zoo
 from tests.engine.test_adapters import LORA, assert_follows_peft
 from tests.engine.test_precision import assert_follows_autocast
-from tests.generation.test_generation import BEAMS, expected_tokens, lively
+from tests.generation.test_generation import BEAMS, expected_tokens, save_varied_model
 from tests.harness import assert_matches, assert_same_weights, evaluate, predictions, run, weights
-from tests.unflushed import PARTS, assert_follows_replay, case
+from tests.unflushed import REPLAY_OPTIONS, assert_follows_replay, case
 
 pytestmark = pytest.mark.gpu
 CUDA = {"device": "cuda", "precision": "fp32"}
@@ -52,7 +52,7 @@ def test_half_precision_follows_autocast(settings_for, precision):
     assert_follows_autocast(settings_for, "llama", precision, "cuda")
 
 
-@pytest.mark.parametrize("alg", PARTS)
+@pytest.mark.parametrize("alg", REPLAY_OPTIONS)
 def test_asynchronous_algorithms_follow_their_definitions(settings_for, alg):
     settings, rows = case(settings_for, alg, stages=3, optimizer="adamw", **CUDA)
     assert_follows_replay(run(settings), settings, rows)
@@ -70,7 +70,7 @@ def test_every_task_gives_the_result_of_a_cpu(tiny, tmp_path, monkeypatch, task)
 
 @pytest.mark.parametrize(("task", "model"), [("seq2seq", "t5"), ("causal_lm", "gpt2")])
 def test_generated_tokens_are_those_of_generate(tmp_path, task, model):
-    settings = samples.settings(tmp_path, lively(tmp_path, task, model), task, generate=BEAMS, **CUDA)
+    settings = samples.settings(tmp_path, save_varied_model(tmp_path, task, model), task, generate=BEAMS, **CUDA)
     result = evaluate(settings, LocalPipeline("cuda"))
     assert [line["tokens"] for line in predictions(result)] == expected_tokens(settings)
 
@@ -160,7 +160,7 @@ def test_nccl_on_one_card_whose_stages_pass_for_two_hosts(actors, settings_for, 
     pipeline = actors(2, "cuda", gpus=0.5)
     for worker in range(2):
         pipeline.on_device(worker, set_host_id)
-    if alg in PARTS:
+    if alg in REPLAY_OPTIONS:
         settings, rows = case(settings_for, alg, transport="nccl", **CUDA)
         assert_follows_replay(run(settings, pipeline), settings, rows)
     else:

@@ -11,7 +11,7 @@ from tests import reference
 from tests.harness import assert_same_weights
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_ray_trains_workers_are_stages_and_it_gets_their_metrics_and_checkpoints(cluster, settings_for, rows, tmp_path):
     settings = settings_for("gpt2", rows, rows, steps=4, eval_every=2, checkpoint={"every": 2}, out=None)
     result = TorchTrainer(

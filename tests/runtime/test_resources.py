@@ -1,7 +1,7 @@
 """How many cores each stage reserves."""
 
 from raypipe.runtime.cluster import Cluster
-from raypipe.runtime.resources import stage_resources
+from raypipe.runtime.resources import choose_stage_resources
 from tests.harness import devices_of
 from tests.runtime.helpers import config_without_model
 
@@ -11,7 +11,7 @@ def test_a_core_that_the_caller_holds_is_not_waited_for():
 
     def cores_per_stage(free_cpus):
         cluster = Cluster(cpus=(8,), gpus=(0,), free_cpus=free_cpus, memory=0, may_grow=True)
-        return stage_resources(devices, cluster)["CPU"]
+        return choose_stage_resources(devices, cluster)["CPU"]
 
     assert cores_per_stage(free_cpus=8) == 8 // 2
     assert cores_per_stage(free_cpus=7) == 7 // 2

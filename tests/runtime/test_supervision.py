@@ -44,7 +44,7 @@ def before_update(step, action):
 
 def wait_until_told_to_stop(stage):
     deadline = time.monotonic() + 120
-    while stage.gate._last > 1e9 and time.monotonic() < deadline:
+    while stage.gate._last_allowed_step > 1e9 and time.monotonic() < deadline:
         time.sleep(0.01)
 
 

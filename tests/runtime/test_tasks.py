@@ -8,7 +8,7 @@ import raypipe
 from raypipe import ConfigError
 from raypipe.cli import app
 from tests import samples, zoo
-from tests.generation.test_generation import BEAMS, GREEDY, expected_tokens, lively
+from tests.generation.test_generation import BEAMS, GREEDY, expected_tokens, save_varied_model
 from tests.harness import assert_same_weights, evaluate, job_of, predictions, run, weights
 from tests.tasks.test_user_task import Vowels
 
@@ -18,7 +18,7 @@ from tests.tasks.test_user_task import Vowels
 )
 def test_actors_generate_the_tokens_of_generate(actors, tmp_path, task, model, search, transport):
     settings = samples.settings(
-        tmp_path, lively(tmp_path, task, model), task, generate=search, transport=transport, segments=4
+        tmp_path, save_varied_model(tmp_path, task, model), task, generate=search, transport=transport, segments=4
     )
     assert [line["tokens"] for line in predictions(evaluate(settings, actors(2)))] == expected_tokens(settings)
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness import assert_same_weights, run, weights
 from tests.runtime.helpers import run_after_load
-from tests.unflushed import PARTS, assert_follows_replay, case
+from tests.unflushed import REPLAY_OPTIONS, assert_follows_replay, case
 
 
 @pytest.fixture(
@@ -21,7 +21,7 @@ def stages(request):
 @pytest.mark.sampled(6)
 @pytest.mark.parametrize("agg", [1, 3])
 @pytest.mark.parametrize("model", ["llama", "gpt2", "t5"])
-@pytest.mark.parametrize("alg", PARTS)
+@pytest.mark.parametrize("alg", REPLAY_OPTIONS)
 def test_actors_follow_the_definition(actors, settings_for, stages, alg, model, agg):
     settings, rows = case(settings_for, alg, model, stages, agg, optimizer="adamw" if stages == 3 else "momentum")
     assert_follows_replay(run(settings, actors(stages)), settings, rows)

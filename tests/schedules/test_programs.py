@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raypipe.schedules import SCHEDULES
-from raypipe.schedules.build import build_training_timeline, evaluation_program, training_program
+from raypipe.schedules.build import build_evaluation_program, build_training_program, build_training_timeline
 from raypipe.schedules.check import check_program
 from raypipe.schedules.plan import PassCosts, Plan, Segment, Tie
 from raypipe.schedules.program import Op, ProgramError
@@ -65,7 +65,7 @@ def keep_instructions(program, is_kept):
 @settings(max_examples=300)
 @given(plans())
 def test_a_training_program_runs_each_pass_once_and_never_deadlocks(plan):
-    program = training_program(plan)
+    program = build_training_program(plan)
     check_program(program)
     for stage, instructions in enumerate(program.stages):
         expected = Counter((segment, micro) for segment in plan.segments_on(stage) for micro in range(plan.agg))
@@ -91,7 +91,7 @@ def test_a_training_program_runs_each_pass_once_and_never_deadlocks(plan):
 
 @given(plans(), st.integers(0, 16))
 def test_a_short_batch_never_deadlocks(plan, last_micro):
-    for program in (training_program(plan), evaluation_program(plan)):
+    for program in (build_training_program(plan), build_evaluation_program(plan)):
         check_program(keep_instructions(program, lambda instruction: (instruction.micro or 0) <= last_micro))
 
 
@@ -118,7 +118,7 @@ def test_an_asynchronous_program_keeps_each_segments_order_and_never_deadlocks(p
         return instruction.step != 1 or (instruction.micro or 0) <= last_micro
 
     plan = replace(plan, schedule="async", agg=plan.agg % 5 + 1)
-    program = training_program(plan).unroll(steps)
+    program = build_training_program(plan).unroll(steps)
     check_program(program)
     check_program(keep_instructions(program, survives_short_second_step))
     for index, segment in enumerate(plan.segments):
@@ -130,7 +130,7 @@ def test_an_asynchronous_program_keeps_each_segments_order_and_never_deadlocks(p
 
 
 def test_the_checker_catches_a_deadlock_a_mix_up_and_a_lost_message():
-    program = training_program(make_chain_plan([0, 1], "gpipe", agg=2))
+    program = build_training_program(make_chain_plan([0, 1], "gpipe", agg=2))
     first, second = program.stages
     receives = [instruction for instruction in second if instruction.op is Op.RECEIVE]
     rest = [instruction for instruction in second if instruction.op is not Op.RECEIVE]

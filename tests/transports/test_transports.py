@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from raypipe.engine.pipeline import LocalPipeline, run_blocking
 from raypipe.engine.stage import Stage
-from raypipe.schedules.build import evaluation_program, training_program
+from raypipe.schedules.build import build_evaluation_program, build_training_program
 from raypipe.transports.base import Inbox, Message, MessageHeader, Rendezvous, as_byte_buffers
 from raypipe.transports.gloo import GlooTransport, new_gloo_group
 from raypipe.transports.local import local_transports
@@ -108,7 +108,7 @@ class ThreadedPipeline(LocalPipeline):
     """A thread for each stage, over the NCCL transport. Dropout is off, as the threads share a generator."""
 
     def load(self, job, plan, out):
-        links = training_program(plan).links | evaluation_program(plan).links
+        links = build_training_program(plan).links | build_evaluation_program(plan).links
         transports = connect_ranks(nccl_on_gloo, plan.stages, links)
         self.stages = [Stage(job, plan, index, CPU, transport) for index, transport in enumerate(transports)]
 

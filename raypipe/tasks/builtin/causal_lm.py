@@ -14,12 +14,12 @@ from raypipe.data.roles import Row, RowFormat
 from raypipe.tasks.base import CollateOptions, EvalOutput, Scores
 from raypipe.tasks.common.chat import EncodedDialogue, append_eos, encode_dialogue
 from raypipe.tasks.common.generation_scores import score_generations
-from raypipe.tasks.common.language_model import TEXT_ROLE, LanguageModel, packed_position_ids
+from raypipe.tasks.common.language_model import TEXT_ROLE, LanguageModelTask, packed_position_ids
 from raypipe.tasks.common.token_task import trim_sequence
 from raypipe.tasks.hub_task import Columns, EncodeOptions
 
 
-class CausalLMTask(LanguageModel):
+class CausalLMTask(LanguageModelTask):
     """Predicts each labelled token from the tokens before it.
 
     An example's labels are aligned with its inputs, as in transformers. They are shifted when it is collated.
@@ -27,13 +27,13 @@ class CausalLMTask(LanguageModel):
 
     model_classes = MODEL_FOR_CAUSAL_LM_MAPPING
     row_formats = (
-        RowFormat.of("input_ids", optional=["attention_mask", "labels"]),
-        RowFormat.of("messages|conversations|conversation", optional=["tools"]),
-        RowFormat.of("prompt|instruction|question", "completion|response|output|answer", optional=["input|context"]),
-        RowFormat.of(TEXT_ROLE),
+        RowFormat.parse("input_ids", optional=["attention_mask", "labels"]),
+        RowFormat.parse("messages|conversations|conversation", optional=["tools"]),
+        RowFormat.parse("prompt|instruction|question", "completion|response|output|answer", optional=["input|context"]),
+        RowFormat.parse(TEXT_ROLE),
     )
     columns = dict.fromkeys(("input_ids", "attention_mask", "labels"), np.int32)
-    task_settings = (*LanguageModel.task_settings, "generate")
+    task_settings = (*LanguageModelTask.task_settings, "generate")
     causal_input = "input_ids"
     peft_type = "CAUSAL_LM"
     reports_accuracy = False
@@ -104,7 +104,7 @@ class CausalLMTask(LanguageModel):
         """Generate only if the `generate` setting asks for it."""
         return bool(self.config.generate)
 
-    def prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
+    def load_prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
         """Return the tokens before each example's last answer."""
         prompts = []
         for index in indices:
@@ -112,9 +112,9 @@ class CausalLMTask(LanguageModel):
             prompts.append(prompt)
         return prompts
 
-    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
         """Return the perplexity and, if text was generated, how well it matches the last answers."""
-        scores = super().score(examples, results, tokenizer)
+        scores = super().compute_scores(examples, results, tokenizer)
         if not results.generated:
             return scores
         prompts = []

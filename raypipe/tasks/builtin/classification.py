@@ -10,7 +10,7 @@ from raypipe.data.examples import Array, ExampleTable
 from raypipe.data.presets import PRESETS
 from raypipe.data.records import ClassValue
 from raypipe.data.roles import Row
-from raypipe.metrics.answers import answer_scores
+from raypipe.metrics.answers import compute_answer_metrics
 from raypipe.metrics.labels import compute_class_metrics, compute_group_match
 from raypipe.ops.cross_entropy import LossOutput, LossWeight
 from raypipe.tasks.base import EvalOutput, Scores
@@ -35,17 +35,17 @@ class ClassificationTask(SequenceTask):
 
     def cache_key(self) -> Any:
         """Add the classes, since an example holds the index of its class."""
-        return [super().cache_key(), self.labels.names, self.labels.are_given]
+        return [super().cache_key(), self.labels.names, self.labels.are_user_given]
 
     def encode_label(self, row: Row) -> Array:
         """Return the index of the row's class."""
         return np.array([self.labels.index(row.values["label"], row.where)])
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
         """Return the summed cross-entropy and, in evaluation, each row's likeliest classes."""
         return compute_class_loss(prediction, labels, weight, self.label_smoothing)
 
-    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
         """Return accuracy, F1 and Matthews correlation over the examples whose label is not -100."""
         names = self.labels.names
         all_notes = examples.notes()
@@ -98,4 +98,4 @@ class ClassificationTask(SequenceTask):
                 best_notes[group] = note
         answers = [note["candidate"] for note in best_notes.values()]
         references = [note["references"] for note in best_notes.values()]
-        return answer_scores(answers, references)
+        return compute_answer_metrics(answers, references)

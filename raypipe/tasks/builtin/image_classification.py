@@ -18,7 +18,7 @@ from raypipe.data.batching import BatchShape
 from raypipe.data.cells import is_missing
 from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.files import DataKind
-from raypipe.data.images import ImageTransform, image_bytes, image_path
+from raypipe.data.images import ImageTransform, get_image_path, read_image_bytes
 from raypipe.data.roles import Row, RowFormat
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
@@ -42,7 +42,7 @@ class ImageClassificationTask(HubTask):
     """Trains a head with one output for each class. An example holds its image still encoded, as in a file."""
 
     model_classes = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-    row_formats = (RowFormat.of(_IMAGE_ROLE, LABEL_ROLE, by_elimination=True),)
+    row_formats = (RowFormat.parse(_IMAGE_ROLE, LABEL_ROLE, by_elimination=True),)
     columns = {"image": np.uint8, "labels": np.int32}  # noqa: RUF012
     data_kinds = (DataKind.IMAGES, DataKind.ROWS)
     task_settings = ("num_labels", "data.labels", "data.image_size", "data.augment", "label_smoothing")
@@ -66,20 +66,20 @@ class ImageClassificationTask(HubTask):
                 self.model = resized_model
 
     @staticmethod
-    def processor(model: HubSource, config: Config) -> Any:
+    def load_processor(model: HubSource, config: Config) -> Any:
         """Load the model's image processor, changed to give images of `data.image_size` if that is set."""
         processor = _load_image_processor(model)
         if config.data.image_size is None:
             return processor
         return _resize_image_processor(processor, config.data.image_size)
 
-    def default_length(self, max_positions: int | None, is_running_text: bool) -> int | None:
+    def default_max_length(self, max_positions: int | None, is_running_text: bool) -> int | None:
         """Return None, since images are never truncated."""
         return None
 
     def cache_key(self) -> Any:
         """Return the classes, and the length that is recorded for each example."""
-        return [self.labels.names, self.labels.are_given, self.fixed_length]
+        return [self.labels.names, self.labels.are_user_given, self.fixed_length]
 
     def fingerprint_linked_files(self, source: DataSource) -> Any:
         """Fingerprint the image files that a table names. Those in a folder of images are in its own fingerprint."""
@@ -87,7 +87,7 @@ class ImageClassificationTask(HubTask):
             return None
         digests = []
         for _, values in self.read_rows(source, []):
-            path = image_path(values["image"], values["folder"])
+            path = get_image_path(values["image"], values["folder"])
             if path:
                 digests.append(file_sha256(path) if path.is_file() else False)
         return fingerprint(digests)
@@ -97,7 +97,7 @@ class ImageClassificationTask(HubTask):
         where, values = row
         if is_missing(values["image"]) or is_missing(values["label"]):
             return
-        image = np.frombuffer(image_bytes(values["image"], values["folder"], where), np.uint8)
+        image = np.frombuffer(read_image_bytes(values["image"], values["folder"], where), np.uint8)
         label = self.labels.index(values["label"], where)
         yield Example(
             columns={"image": image, "labels": np.array([label])},
@@ -131,11 +131,11 @@ class ImageClassificationTask(HubTask):
         """Return the label of each row, if the model can compute a loss."""
         return batch.labels["targets"] if self._model_accepts("labels") else None
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
         """Return the summed cross-entropy and, in evaluation, each row's likeliest classes."""
         return compute_class_loss(prediction, labels, weight, self.label_smoothing)
 
-    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
         """Return the top-1 and top-5 accuracy over the examples whose label is not -100."""
         indices = np.flatnonzero(examples.label_counts).tolist()
         labels = _read_labels(examples, indices)
@@ -175,7 +175,7 @@ class ImageClassificationTask(HubTask):
         rng = None
         if options.epoch and self.config.data.augment:
             rng = self.example_rng(index, options)
-        return self.transform.pixels(examples.row(index, ["image"])["image"].tobytes(), rng)
+        return self.transform.compute_pixels(examples.row(index, ["image"])["image"].tobytes(), rng)
 
 
 def _read_labels(examples: ExampleTable, indices: Iterable[int]) -> Array:

@@ -19,7 +19,7 @@ from raypipe.errors import ConfigError
 from raypipe.tasks.base import CollateOptions, MicroBatch
 from raypipe.tasks.common.language_model import (
     TEXT_ROLE,
-    LanguageModel,
+    LanguageModelTask,
     find_special_affixes,
     packed_attention_mask,
     packed_position_ids,
@@ -33,11 +33,11 @@ _MASK_PROBABILITY = 0.8
 _RANDOM_TOKEN_PROBABILITY = 0.1
 
 
-class MaskedLMTask(LanguageModel):
+class MaskedLMTask(LanguageModelTask):
     """Masks text anew in each epoch. Rows that come with `labels` are taken to be masked already."""
 
     model_classes = MODEL_FOR_MASKED_LM_MAPPING
-    row_formats = (RowFormat.of("input_ids", optional=[*OPTIONAL_INPUTS, "labels"]), RowFormat.of(TEXT_ROLE))
+    row_formats = (RowFormat.parse("input_ids", optional=[*OPTIONAL_INPUTS, "labels"]), RowFormat.parse(TEXT_ROLE))
     columns = dict.fromkeys((*TOKEN_INPUTS, "labels"), np.int32)
 
     def __init__(self, config: Config, inputs: TaskInputs) -> None:
@@ -50,7 +50,7 @@ class MaskedLMTask(LanguageModel):
         tokenizer = inputs.processor
         self._mask_id = getattr(tokenizer, "mask_token_id", None)
         self._special_ids = np.array(getattr(tokenizer, "all_special_ids", ()), np.int64)
-        self._vocab_size = min(len(tokenizer or ()), self.model.vocabulary)
+        self._vocab_size = min(len(tokenizer or ()), self.model.vocab_size)
         self._prefix_ids, self._suffix_ids = find_special_affixes(tokenizer)
         self._first_position_id = 0
 
@@ -61,7 +61,7 @@ class MaskedLMTask(LanguageModel):
 
     def inspect_model(self, skeleton: Any) -> None:
         """Find the position id of the first token, which is not 0 in models such as RoBERTa."""
-        self._first_position_id = (self.model.positions or 0) - (self.model.usable_positions(skeleton) or 0)
+        self._first_position_id = (self.model.max_positions or 0) - (self.model.usable_positions(skeleton) or 0)
 
     def assumed_targets(self, length: int) -> int:
         """Return 15% of `length`, and at least 1."""

@@ -16,13 +16,13 @@ from torch import Tensor
 from transformers import MODEL_FOR_QUESTION_ANSWERING_MAPPING
 
 from raypipe.config import Config
-from raypipe.data.answers import QUESTION_FORMAT, answers_of, span_of, unique_ids
+from raypipe.data.answers import QUESTION_FORMAT, find_answer_span, make_ids_unique, parse_answers
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_number, as_text
 from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
-from raypipe.metrics.answers import answer_scores, compute_best_threshold_metrics
+from raypipe.metrics.answers import compute_answer_metrics, compute_best_threshold_metrics
 from raypipe.ops.cross_entropy import LossOutput, LossWeight
 from raypipe.tasks.base import EvalOutput, Scores
 from raypipe.tasks.common.token_task import OPTIONAL_INPUTS, TOKEN_INPUTS, TokenTask, require_offsets, trim_sequence
@@ -63,7 +63,7 @@ class QuestionAnsweringTask(TokenTask):
     """
 
     model_classes = MODEL_FOR_QUESTION_ANSWERING_MAPPING
-    row_formats = (RowFormat.of("input_ids", *_POSITION_ROLES, optional=OPTIONAL_INPUTS), QUESTION_FORMAT)
+    row_formats = (RowFormat.parse("input_ids", *_POSITION_ROLES, optional=OPTIONAL_INPUTS), QUESTION_FORMAT)
     columns = dict.fromkeys((*TOKEN_INPUTS, "labels"), np.int32)
     task_settings = ("doc_stride", "max_query_length", "n_best", "max_answer_length", "null_threshold")
     peft_type = "QUESTION_ANS"
@@ -72,9 +72,9 @@ class QuestionAnsweringTask(TokenTask):
         super().__init__(config, inputs)
         self.model = replace(self.model, has_task_head=True)
         if self.model.config.num_labels != 2:  # The head has a start logit and an end logit.
-            self.model = self.model.with_settings(num_labels=2)
+            self.model = self.model.with_model_config(num_labels=2)
 
-    def default_length(self, max_positions: int | None, is_running_text: bool) -> int | None:
+    def default_max_length(self, max_positions: int | None, is_running_text: bool) -> int | None:
         """Return 384, or the model's number of positions if that is smaller."""
         return min(max_positions or _DEFAULT_MAX_LENGTH, _DEFAULT_MAX_LENGTH)
 
@@ -101,11 +101,11 @@ class QuestionAnsweringTask(TokenTask):
         """Point every start and end at position 0."""
         return {"labels": np.zeros((shape.rows, 2), np.int64)}
 
-    def prediction(self, output: Any) -> Any:
+    def select_prediction(self, output: Any) -> Any:
         """Return the start logits and the end logits."""
         return output["start_logits"], output["end_logits"]
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
         """Return the mean of the start's and the end's cross-entropy, summed over the rows.
 
         Padding is masked out, or the loss would depend on how much of it there is. In evaluation, `outputs` holds the
@@ -117,7 +117,7 @@ class QuestionAnsweringTask(TokenTask):
             return LossOutput(total=total, objective=None, outputs=logits)
         return LossOutput(total=total.detach(), objective=total * weight)
 
-    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
         """Return SQuAD's metrics and prediction files. Tokenized rows have no text, so they get neither."""
         if not examples.has_notes:
             return Scores({}, {})
@@ -148,13 +148,13 @@ class QuestionAnsweringTask(TokenTask):
         """Yield an example for each window. Only the first one's note holds the question's texts."""
         tokenizer = self.require_tokenizer(options.tokenizer)
         require_offsets(tokenizer, row.where)
-        answers = answers_of(row)
+        answers = parse_answers(row)
         pair = self._tokenize_pair(question, context, tokenizer, row.where)
         if not len(pair.context_positions):
             return
         answer_tokens = None
         if answers:
-            answer_tokens = pair.find_tokens(span_of(answers[0], context, row.where))
+            answer_tokens = pair.find_tokens(find_answer_span(answers[0], context, row.where))
         question_note = {
             "id": as_text(row.values.get("id"), row.where, "id"),
             "question": question,
@@ -269,10 +269,10 @@ def _score_questions(config: Config, notes: list[Any], logits: Mapping[int, Arra
         predictions.append(best.text if is_answered else "")
         nbest_lists.append(_format_nbest(nbest))
 
-    metrics = answer_scores(predictions, references)
+    metrics = compute_answer_metrics(predictions, references)
     if may_abstain:
         metrics |= compute_best_threshold_metrics(best_texts, null_odds, references)
-    ids = unique_ids([notes[index]["id"] for index in first_windows])
+    ids = make_ids_unique([notes[index]["id"] for index in first_windows])
     files = {
         ".json": dict(zip(ids, predictions, strict=True)),
         ".nbest.json": dict(zip(ids, nbest_lists, strict=True)),

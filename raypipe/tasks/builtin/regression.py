@@ -27,7 +27,7 @@ class RegressionTask(SequenceTask):
 
     def __init__(self, config: Config, inputs: TaskInputs) -> None:
         super().__init__(config, inputs)
-        if not inputs.will_train and self.model.is_as_saved and self.model.config.num_labels != 1:
+        if not inputs.will_train and self.model.checkpoint_has_head and self.model.config.num_labels != 1:
             raise ConfigError(
                 f"model={config.model} has {self.model.config.num_labels} classes, and gives no number. "
                 "Use task=classification, or train it on this data first."
@@ -42,7 +42,7 @@ class RegressionTask(SequenceTask):
         """Return the `targets`, one for each row."""
         return {"targets": torch.from_numpy(arrays["labels"][:, 0])}
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
         """Return the summed squared error and, in evaluation, the predicted numbers."""
         predicted = prediction[:, 0].float()
         total = (predicted - labels["targets"]).square().sum()
@@ -50,7 +50,7 @@ class RegressionTask(SequenceTask):
             return LossOutput(total=total, objective=None, outputs=predicted)
         return LossOutput(total=total.detach(), objective=total * weight)
 
-    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
         """Return Pearson's and Spearman's correlations and the mean squared error."""
         labels = []
         predictions = []

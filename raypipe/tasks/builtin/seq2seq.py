@@ -22,9 +22,9 @@ class Seq2SeqTask(EncoderDecoderTask):
     """Trains an encoder-decoder on pairs of a source and a target, as for translation or summarization."""
 
     row_formats = (
-        RowFormat.of("input_ids", "labels", optional=["attention_mask", "decoder_input_ids"]),
-        RowFormat.of("source=instruction", "target|output|response", optional=["input|context"]),
-        RowFormat.of(
+        RowFormat.parse("input_ids", "labels", optional=["attention_mask", "decoder_input_ids"]),
+        RowFormat.parse("source=instruction", "target|output|response", optional=["input|context"]),
+        RowFormat.parse(
             "source|input|document|article|text|prompt|question|dialogue|src",
             "target|output|summary|highlights|completion|answer|tgt",
             by_elimination=True,
@@ -69,7 +69,7 @@ class Seq2SeqTask(EncoderDecoderTask):
             return examples.has_notes
         return bool(self.config.generate)
 
-    def prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
+    def load_prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
         """Return each example's source without its padding."""
         prompts = []
         for index in indices:
@@ -78,12 +78,12 @@ class Seq2SeqTask(EncoderDecoderTask):
             prompts.append(columns["input_ids"][attention_mask == 1])
         return prompts
 
-    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
         """Return the perplexity and, if text was generated, how well it matches the targets."""
-        scores = super().score(examples, results, tokenizer)
+        scores = super().compute_scores(examples, results, tokenizer)
         if not results.generated:
             return scores
-        prompts = self.prompts(examples, np.arange(len(examples)))
+        prompts = self.load_prompts(examples, np.arange(len(examples)))
         targets = [examples.row(index, ["labels"])["labels"] for index in range(len(examples))]
         generated = score_generations(self.config, examples, results, tokenizer, prompts=prompts, targets=targets)
         return Scores(scores.metrics | generated.metrics, generated.files)
@@ -134,7 +134,7 @@ class Seq2SeqTask(EncoderDecoderTask):
 
     def _clip_target_length(self, length: int) -> int:
         """Limit `length` to `data.max_target_length` and to the model's positions."""
-        return min(length, self.config.data.max_target_length or length, self.model.positions or length)
+        return min(length, self.config.data.max_target_length or length, self.model.max_positions or length)
 
 
 def _generation_note(row: Row, source: str, target: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jinja2 import TemplateError
 
-from raypipe.data.cells import as_nested, as_text
+from raypipe.data.cells import as_text, parse_nested
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.roles import Row
 from raypipe.errors import ConfigError
@@ -86,7 +86,7 @@ def _holds_messages(value: Any) -> bool:
     """Return whether a cell is a list, or the text of a list of messages."""
     if isinstance(value, list):
         return True
-    parsed = as_nested(value)
+    parsed = parse_nested(value)
     if not isinstance(parsed, list) or not parsed:
         return False
     return all(isinstance(item, dict) and "role" in item for item in parsed)
@@ -94,7 +94,7 @@ def _holds_messages(value: Any) -> bool:
 
 def _parse_messages(value: Any, where: str) -> list[ChatMessage]:
     """Return a cell's messages, whether they are written with `role` and `content` or with `from` and `value`."""
-    items = as_nested(value) or []
+    items = parse_nested(value) or []
     if not isinstance(items, list):
         raise _not_messages_error(items, where)
     messages = []
@@ -152,7 +152,7 @@ class _ChatTemplate:
             text = self.tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
-                tools=as_nested(self.tools) or None,
+                tools=parse_nested(self.tools) or None,
                 add_generation_prompt=add_generation_prompt,
             )
         except (TemplateError, TypeError, ValueError) as error:

@@ -10,7 +10,7 @@ from torch import Tensor
 from raypipe.config import Config
 from raypipe.data.examples import EXAMPLES_FORMAT
 from raypipe.data.files import DataKind
-from raypipe.data.labels import Labels, LabelSummary, default_label_names
+from raypipe.data.labels import ClassLabels, LabelSummary, default_label_names
 from raypipe.data.presets import PRESETS
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
@@ -43,22 +43,22 @@ def compute_class_loss(logits: Tensor, labels: dict[Any, Tensor], weight: LossWe
 
 def configure_head(model: HubSource, class_names: Iterable[str], problem_type: str) -> HubSource:
     """Return a copy of `model` whose head has one output for each class name."""
-    model = model.with_labels(class_names).with_settings(problem_type=problem_type)
+    model = model.with_labels(class_names).with_model_config(problem_type=problem_type)
     return replace(model, has_task_head=True)
 
 
-def choose_labels(task: HubTask, inputs: TaskInputs) -> Labels:
+def choose_labels(task: HubTask, inputs: TaskInputs) -> ClassLabels:
     """Return the classes, in the order of the model's outputs.
 
     They are `data.labels` if that is set. Otherwise they are the model's classes if the data's are among them, in
     whatever order, and else the data's.
     """
     config = task.config
-    model_labels = Labels(_saved_class_names(inputs.model))
+    model_labels = ClassLabels(_saved_class_names(inputs.model))
     if config.data.labels:
-        labels = Labels(tuple(config.data.labels), are_given=True)
+        labels = ClassLabels(tuple(config.data.labels), are_user_given=True)
     else:
-        labels = Labels(tuple(_infer_class_names(task, inputs, model_labels)))
+        labels = ClassLabels(tuple(_infer_class_names(task, inputs, model_labels)))
     _check_class_count(labels, model_labels, config, inputs)
     return labels
 
@@ -66,22 +66,22 @@ def choose_labels(task: HubTask, inputs: TaskInputs) -> Labels:
 def _saved_class_names(model: HubSource) -> tuple[str, ...]:
     """Return the classes of the head that the model was saved with, or none if it has no classification head."""
     id2label = model.config.id2label
-    if not model.is_as_saved or len(id2label) <= 1:
+    if not model.checkpoint_has_head or len(id2label) <= 1:
         return ()
     return tuple(str(id2label[index]) for index in sorted(id2label))
 
 
-def _infer_class_names(task: HubTask, inputs: TaskInputs, model_labels: Labels) -> Sequence[str]:
+def _infer_class_names(task: HubTask, inputs: TaskInputs, model_labels: ClassLabels) -> Sequence[str]:
     """Decide between the model's class names, numbered classes, and the data's class names."""
     config = task.config
     summary = _summarize_labels(task, inputs.source)
-    numbers = summary.numbers
+    numbers = summary.class_indices
 
     head_fits = bool(model_labels.names) and config.num_labels in (None, len(model_labels.names))
     # Images that are numbered 0 to 9 do not show the first ten classes of ImageNet.
     trains_on_numbered_images = DataKind.IMAGES in task.data_kinds and inputs.will_train and bool(numbers)
     numbers_refer_to_head = numbers is not None and not trains_on_numbered_images
-    if head_fits and (model_labels.covers(summary.order or summary.places) or numbers_refer_to_head):
+    if head_fits and (model_labels.covers(summary.listed_classes or summary.first_seen_at) or numbers_refer_to_head):
         return model_labels.names
 
     if numbers is not None:
@@ -89,32 +89,32 @@ def _infer_class_names(task: HubTask, inputs: TaskInputs, model_labels: Labels) 
             return default_label_names(config.num_labels)
         counts_from_zero = max(numbers, default=-1) < len(numbers)
         if summary.is_tokenized or counts_from_zero:
-            min_classes = 2 if inputs.model.is_as_saved else inputs.model.config.num_labels
+            min_classes = 2 if inputs.model.checkpoint_has_head else inputs.model.config.num_labels
             return default_label_names(max(min_classes, max(numbers, default=0) + 1))
 
-    names = summary.names()
+    names = summary.infer_class_names()
     if model_labels.names and not inputs.will_train:
         _check_order_is_known(names, summary, model_labels, config)
     return names
 
 
-def _check_order_is_known(names: list[str], summary: LabelSummary, model_labels: Labels, config: Config) -> None:
+def _check_order_is_known(names: list[str], summary: LabelSummary, model_labels: ClassLabels, config: Config) -> None:
     """Refuse to evaluate a trained head if it would be a guess which output stands for which of the data's classes."""
     if config.data.preset == "imagenet":
         return
-    if summary.order:
+    if summary.listed_classes:
         head_is_unnamed = model_labels.names == default_label_names(len(model_labels.names))
-        if head_is_unnamed or model_labels.lines_up_with(summary.order):
+        if head_is_unnamed or model_labels.lines_up_with(summary.listed_classes):
             return
     unknown_names = [name for name in names if not model_labels.covers([name])]
-    name = (unknown_names or summary.order or list(summary.places))[0]
+    name = (unknown_names or summary.listed_classes or list(summary.first_seen_at))[0]
     raise ConfigError(
-        f"{summary.places.get(name, 'data.eval')}: the label {name!r} is not one of the model's classes "
+        f"{summary.first_seen_at.get(name, 'data.eval')}: the label {name!r} is not one of the model's classes "
         f"({', '.join(model_labels.names):.200}). Set data.labels to the data's name for each of those, in order."
     )
 
 
-def _check_class_count(labels: Labels, model_labels: Labels, config: Config, inputs: TaskInputs) -> None:
+def _check_class_count(labels: ClassLabels, model_labels: ClassLabels, config: Config, inputs: TaskInputs) -> None:
     num_classes = len(labels.names)
     if num_classes < 2:
         fix = "Check the data"
@@ -134,12 +134,12 @@ def _summarize_labels(task: HubTask, source: DataSource | None) -> LabelSummary:
     """Return the classes that the preset lists, or else the labels in `source`. Reading those is cached."""
     preset = PRESETS.get(task.config.data.preset or "")
     if preset and preset.labels:
-        return LabelSummary(places={}, order=list(preset.labels))
+        return LabelSummary(first_seen_at={}, listed_classes=list(preset.labels))
     if source is None:
-        return LabelSummary(places={}, order=[])
-    cache_key = fingerprint(EXAMPLES_FORMAT, source.name, source.content, task.row_settings())
+        return LabelSummary(first_seen_at={}, listed_classes=[])
+    cache_key = fingerprint(EXAMPLES_FORMAT, source.name, source.content_fingerprint, task.row_settings())
     path = cache_folder("labels") / f"{cache_key}.json"
     if not path.exists():
-        write_json(path, LabelSummary.of(task.read_rows(source, [])))
+        write_json(path, LabelSummary.from_rows(task.read_rows(source, [])))
     places, order, is_tokenized = json.loads(path.read_bytes())
-    return LabelSummary(places=places, order=order, is_tokenized=is_tokenized)
+    return LabelSummary(first_seen_at=places, listed_classes=order, is_tokenized=is_tokenized)

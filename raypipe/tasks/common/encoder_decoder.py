@@ -18,9 +18,14 @@ from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
-from raypipe.partition.units import CROSS_MASK
+from raypipe.partition.units import CROSS_ATTENTION_MASK
 from raypipe.tasks.base import CollateOptions, MicroBatch
-from raypipe.tasks.common.language_model import TEXT_ROLE, LanguageModel, find_special_affixes, packed_attention_mask
+from raypipe.tasks.common.language_model import (
+    TEXT_ROLE,
+    LanguageModelTask,
+    find_special_affixes,
+    packed_attention_mask,
+)
 from raypipe.tasks.hub_task import Columns, EncodeOptions, TaskInputs
 
 _STARTS_WITH_LAST_LABEL = -1
@@ -28,7 +33,7 @@ _STARTS_WITH_LAST_LABEL = -1
 _MIN_CORRUPTIBLE_TOKENS = 2
 
 
-class EncoderDecoderTask(LanguageModel):
+class EncoderDecoderTask(LanguageModelTask):
     """A task in which the encoder reads a source and the decoder predicts a target."""
 
     model_classes = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
@@ -48,7 +53,7 @@ class EncoderDecoderTask(LanguageModel):
         """The size of the decoder's vocabulary, which some translation models keep apart from the encoder's."""
         config = self.model.config
         if getattr(config, "share_encoder_decoder_embeddings", True):
-            return self.model.vocabulary
+            return self.model.vocab_size
         return int(config.decoder_vocab_size)
 
     def inspect_model(self, skeleton: Any) -> None:
@@ -88,7 +93,7 @@ class EncoderDecoderTask(LanguageModel):
         return {
             "attention_mask": packed_attention_mask(sequence_ids, sequence_ids),
             "decoder_attention_mask": packed_attention_mask(decoder_sequence_ids, decoder_sequence_ids, causal=True),
-            CROSS_MASK: packed_attention_mask(decoder_sequence_ids, sequence_ids),
+            CROSS_ATTENTION_MASK: packed_attention_mask(decoder_sequence_ids, sequence_ids),
         }
 
     def dummy_labels(self, input_ids: Array, shape: BatchShape) -> Columns:
@@ -107,7 +112,7 @@ class CorruptionTask(EncoderDecoderTask):
     An example holds the clean tokens. They are corrupted when they are collated, differently in each epoch.
     """
 
-    row_formats = (RowFormat.of("input_ids"), RowFormat.of(TEXT_ROLE))
+    row_formats = (RowFormat.parse("input_ids"), RowFormat.parse(TEXT_ROLE))
     columns = {"input_ids": np.int32}  # noqa: RUF012
 
     def __init__(self, config: Config, inputs: TaskInputs) -> None:

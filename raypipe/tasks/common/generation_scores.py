@@ -9,7 +9,7 @@ from raypipe.data.examples import Array, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.preset_rows import UNANSWERABLE
 from raypipe.data.presets import PRESETS, Preset
-from raypipe.metrics.answers import answer_scores
+from raypipe.metrics.answers import compute_answer_metrics
 from raypipe.metrics.labels import NO_CLASS, compute_class_metrics, compute_group_match, compute_regression_metrics
 from raypipe.metrics.texts import compute_text_metrics
 from raypipe.tasks.base import EvalOutput, Scores
@@ -78,7 +78,7 @@ def _score_answers(predictions: list[str], notes: list[Any]) -> dict[str, float]
     for prediction, note in zip(predictions, notes, strict=True):
         answers.append("" if prediction == UNANSWERABLE else prediction)
         references.append([] if note["references"] == [UNANSWERABLE] else note["references"])
-    return answer_scores(answers, references)
+    return compute_answer_metrics(answers, references)
 
 
 def _score_class_names(predictions: list[str], notes: list[Any], class_names: Sequence[str]) -> dict[str, float]:

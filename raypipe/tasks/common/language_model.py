@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from raypipe.data.batching import BatchShape, pack_rows, packed_width
+from raypipe.data.batching import BatchShape, compute_packed_width, pack_rows
 from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.files import DataKind
 from raypipe.errors import ConfigError
@@ -26,7 +26,7 @@ _MAX_EXPONENT = 700
 """`math.exp` overflows a little above this."""
 
 
-class LanguageModel(TokenTask):
+class LanguageModelTask(TokenTask):
     """A task whose loss is the cross-entropy over the vocabulary at each labelled position.
 
     With `data.pack`, several sequences share one row of a micro-batch. A token's sequence id is then the index of its
@@ -43,7 +43,7 @@ class LanguageModel(TokenTask):
 
     # The loss and the metrics.
 
-    def prediction(self, output: Any) -> tuple[Tensor, Tensor | None]:
+    def select_prediction(self, output: Any) -> tuple[Tensor, Tensor | None]:
         """Return the logits, and the weighted router loss of a mixture of experts whose config asks for one."""
         text_config = self.model.config.get_text_config()
         if not getattr(text_config, "output_router_logits", False):
@@ -56,7 +56,7 @@ class LanguageModel(TokenTask):
             )
         return output["logits"], coefficient * output["aux_loss"]
 
-    def loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
         """Return the summed cross-entropy. A router loss is trained on, but is left out of the reported total."""
         logits, router_loss = prediction
         count_correct = self.reports_accuracy and weight is None
@@ -67,7 +67,7 @@ class LanguageModel(TokenTask):
         # The router loss is a mean, so it counts once for each label.
         return loss._replace(objective=loss.objective + router_loss * len(targets) * weight)
 
-    def score(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
         """Return the perplexity and, if the task reports it, the accuracy."""
         num_labels = int(examples.label_counts.sum())
         mean_loss = results.loss / num_labels
@@ -78,11 +78,11 @@ class LanguageModel(TokenTask):
 
     # Running text.
 
-    def default_length(self, max_positions: int | None, is_running_text: bool) -> int | None:
+    def default_max_length(self, max_positions: int | None, is_running_text: bool) -> int | None:
         """Return at most `default_block_length` for running text, and the model's limit for rows."""
         if is_running_text:
             return min(max_positions or self.default_block_length, self.default_block_length)
-        return super().default_length(max_positions, is_running_text)
+        return super().default_max_length(max_positions, is_running_text)
 
     def block_length(self, max_length: int) -> int:
         """Return how many tokens of running text make one example of at most `max_length` tokens."""
@@ -99,18 +99,18 @@ class LanguageModel(TokenTask):
         if not self.config.data.pack:
             return super().collate(examples, indices, options)
         groups = []
-        for members in pack_rows(examples.lengths[indices], packed_width(self.config, examples)):
+        for members in pack_rows(examples.lengths[indices], compute_packed_width(self.config, examples)):
             groups.append([self.load_sequence(examples, index, options) for index in indices[members]])
-        return self.pack(groups, options)
+        return self.collate_packed(groups, options)
 
     def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
         """Return a micro-batch of random tokens. With `data.pack`, it has the inputs of a packed one."""
         if not self.config.data.pack:
             return super().dummy_batch(shape, padded)
-        groups = [[sequence] for sequence in self.sample_sequences(shape, padded=False)]
-        return self.pack(groups, CollateOptions())
+        groups = [[sequence] for sequence in self.dummy_sequences(shape, padded=False)]
+        return self.collate_packed(groups, CollateOptions())
 
-    def pack(self, groups: Sequence[Sequence[Columns]], options: CollateOptions) -> MicroBatch:
+    def collate_packed(self, groups: Sequence[Sequence[Columns]], options: CollateOptions) -> MicroBatch:
         """Return a micro-batch in which the sequences of each group are joined into one row."""
         all_sequences = list(chain.from_iterable(groups))
         names = [name for name in column_names(all_sequences) if "mask" not in name]

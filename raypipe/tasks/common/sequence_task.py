@@ -36,10 +36,10 @@ _TEXT_PAIR_COLUMNS = (
 
 def sequence_row_formats(label_role: str) -> tuple[RowFormat, ...]:
     """Return the formats of a labelled row: token ids, a pair of texts, or a single text."""
-    formats = [RowFormat.of("input_ids", label_role, optional=OPTIONAL_INPUTS)]
+    formats = [RowFormat.parse("input_ids", label_role, optional=OPTIONAL_INPUTS)]
     for first, second in _TEXT_PAIR_COLUMNS:
-        formats.append(RowFormat.of(f"text={first}", f"text_pair={second}", label_role))
-    formats.append(RowFormat.of(_SINGLE_TEXT_ROLE, label_role, optional=["text_pair"], by_elimination=True))
+        formats.append(RowFormat.parse(f"text={first}", f"text_pair={second}", label_role))
+    formats.append(RowFormat.parse(_SINGLE_TEXT_ROLE, label_role, optional=["text_pair"], by_elimination=True))
     return tuple(formats)
 
 

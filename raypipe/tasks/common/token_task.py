@@ -10,7 +10,7 @@ from torch import Tensor
 
 from raypipe.config import Config
 from raypipe.data.batching import BatchShape
-from raypipe.data.cells import as_nested, is_missing
+from raypipe.data.cells import is_missing, parse_nested
 from raypipe.data.examples import Array, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.roles import Row
@@ -37,7 +37,7 @@ class TokenTask(HubTask):
     def pad_id(self) -> int:
         """The model's padding token, or 0 if it has no valid one."""
         pad_id = getattr(self.model.config.get_text_config(), "pad_token_id", None)
-        if isinstance(pad_id, int) and 0 <= pad_id < self.model.vocabulary:
+        if isinstance(pad_id, int) and 0 <= pad_id < self.model.vocab_size:
             return pad_id
         return 0
 
@@ -48,13 +48,13 @@ class TokenTask(HubTask):
             return {"use_cache": False}
         return {}
 
-    def default_length(self, max_positions: int | None, is_running_text: bool) -> int | None:
+    def default_max_length(self, max_positions: int | None, is_running_text: bool) -> int | None:
         """Return the model's number of positions, or else the tokenizer's limit."""
         return max_positions or self._tokenizer_max_length
 
     def cache_key(self) -> Any:
         """Return the values in the model's config that rows are checked against or completed with."""
-        key: list[Any] = [self.model.vocabulary, self.model.positions]
+        key: list[Any] = [self.model.vocab_size, self.model.max_positions]
         for name in ("type_vocab_size", "pad_token_id", "eos_token_id", "decoder_start_token_id", "model_type"):
             key.append(getattr(self.model.config, name, None))
         return key
@@ -76,7 +76,7 @@ class TokenTask(HubTask):
     def parse_token_columns(self, row: Row, with_labels: bool = False) -> Columns:
         """Check and return the row's columns that have one value per token, be they the user's or the tokenizer's."""
         where = row.where
-        vocab_size = self.model.vocabulary
+        vocab_size = self.model.vocab_size
         values = {name: value for name, value in row.values.items() if not is_missing(value)}
 
         columns = {"input_ids": parse_token_ids(values.get("input_ids"), where, "input_ids", vocab_size)}
@@ -104,14 +104,14 @@ class TokenTask(HubTask):
     def collate(self, examples: ExampleTable, indices: Array, options: CollateOptions) -> MicroBatch:
         """Load the examples at `indices`, and pad them to the same length."""
         sequences = [self.load_sequence(examples, index, options) for index in indices]
-        return self.assemble(sequences, options.labelled)
+        return self.collate_padded(sequences, options.labelled)
 
     def load_sequence(self, examples: ExampleTable, index: int, options: CollateOptions) -> Columns:
         """Return the model's inputs for one example, and `labels` with one entry for each vector of its logits."""
         names = [name for name in self.columns if options.labelled or name != "labels"]
         return examples.row(index, names)
 
-    def assemble(self, sequences: Sequence[Columns], labelled: bool) -> MicroBatch:
+    def collate_padded(self, sequences: Sequence[Columns], labelled: bool) -> MicroBatch:
         """Return a micro-batch with one sequence in each row, padded on the right to the longest."""
         with_masks = [{"attention_mask": np.ones(len(sequence["input_ids"]))} | sequence for sequence in sequences]
         return self.to_micro_batch(self.pad_columns(with_masks), labelled)
@@ -141,9 +141,9 @@ class TokenTask(HubTask):
 
     def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
         """Return a micro-batch of random tokens."""
-        return self.assemble(self.sample_sequences(shape, padded), labelled=True)
+        return self.collate_padded(self.dummy_sequences(shape, padded), labelled=True)
 
-    def sample_sequences(self, shape: BatchShape, padded: bool) -> list[Columns]:
+    def dummy_sequences(self, shape: BatchShape, padded: bool) -> list[Columns]:
         """Return `shape.rows` sequences of random tokens. With `padded`, the last token of the last is masked out."""
         input_ids = self.dummy_ids(shape.rows, shape.length)
         attention_mask = np.ones((shape.rows, shape.length), np.int64)
@@ -157,7 +157,7 @@ class TokenTask(HubTask):
 
     def dummy_ids(self, num_rows: int, length: int) -> Array:
         """Return random ids from the middle of the vocabulary, since many models treat those at its ends specially."""
-        vocab_size = self.model.vocabulary
+        vocab_size = self.model.vocab_size
         return np.random.default_rng(0).integers(vocab_size // 4, max(vocab_size // 2, 1), (num_rows, length))
 
     @abstractmethod
@@ -277,7 +277,7 @@ def parse_token_ids(value: Any, where: str, column: str, vocab_size: int, allow_
 
 
 def _parse_attention_mask(value: Any, where: str) -> Array:
-    value = as_nested(value)
+    value = parse_nested(value)
     if isinstance(value, list):
         value = [int(item) if isinstance(item, bool) else item for item in value]
     mask = _parse_integers(value, where, "attention_mask")
@@ -289,7 +289,7 @@ def _parse_attention_mask(value: Any, where: str) -> Array:
 def _parse_integers(value: Any, where: str, column: str) -> Array:
     if isinstance(value, np.ndarray):
         return value
-    value = as_nested(value)
+    value = parse_nested(value)
     # Tools that know only one kind of number write 5 as 5.0.
     if isinstance(value, list) and all(type(x) is int or (type(x) is float and x.is_integer()) for x in value):
         try:

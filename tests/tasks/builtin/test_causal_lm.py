@@ -22,7 +22,7 @@ def test_plain_text_trains_as_its_blocks_do(settings_for, saved, tmp_path):
 def test_a_row_longer_than_the_models_positions_is_truncated_and_counted(settings_for):
     rows = zoo.ragged_rows(2) + zoo.ragged_rows(1, shortest=400, longest=400)
     examples = job_of(settings_for("gpt2", rows)).train
-    assert examples.truncated == 1
+    assert examples.truncated_count == 1
     assert examples.lengths[2] == zoo.POSITIONS
 
 

@@ -62,7 +62,7 @@ def test_evaluation_resizes_crops_and_scales_as_the_models_processor_does(family
     image.save(buffer, "PNG")
     sizes = {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}, "do_center_crop": True}
     processor = getattr(transformers, f"{family}ImageProcessor")(**sizes)
-    actual = infer_image_transform(processor, SimpleNamespace(config=None)).pixels(buffer.getvalue(), None)
+    actual = infer_image_transform(processor, SimpleNamespace(config=None)).compute_pixels(buffer.getvalue(), None)
     np.testing.assert_allclose(actual, np.asarray(processor(image)["pixel_values"][0]), atol=1e-5)
 
 
@@ -71,7 +71,7 @@ def test_only_the_first_stage_decodes_images_and_only_the_last_reads_labels(sett
 
     def collect_first_micro_batches(pipeline):
         for stage in pipeline.stages:
-            batches.append(next(stage.loader.training(range(1, 2))).micro_batches[0])
+            batches.append(next(stage.loader.training_batches(range(1, 2))).micro_batches[0])
 
     run(settings | {"segments": 2, "steps": 1}, observed(collect_first_micro_batches))
     assert [isinstance(batch.inputs["pixel_values"], Ghost) for batch in batches] == [False, True]

@@ -61,7 +61,7 @@ def test_logits_that_point_at_the_labels_score_100(settings):
     logits = {}
     for index, start_and_end in enumerate(examples.take("labels", range(len(examples)))):
         logits[index] = 9 * np.eye(examples.lengths[index])[start_and_end]
-    metrics, files = job.task.score(examples, EvalOutput(outputs=logits), None)
+    metrics, files = job.task.compute_scores(examples, EvalOutput(outputs=logits), None)
     assert files[".json"] == {"q0": "word0", "q1": "word14 word15", "q2": "word29", "q3": ""}
     assert {metrics[name] for name in ("em", "f1", "has_answer_em", "no_answer_f1", "best_f1")} == {100}
 
