@@ -15,8 +15,8 @@ from raypipe.config.loading import ConfigSource
 from raypipe.console.display import Display, open_display
 from raypipe.console.log_capture import LogCapture
 from raypipe.errors import ConfigError
-from raypipe.imports import quick_imports
-from raypipe.io.job_paths import locate_output
+from raypipe.imports import gc_disabled
+from raypipe.io.ray_job_paths import locate_output
 from raypipe.io.storage import Location, LocationName, is_location_name, is_uri
 from raypipe.results.run_folder import RunFolder, new_folder_name
 from raypipe.results.tables import Result
@@ -59,7 +59,7 @@ def train(
     with RunFolder(locate_output(request.out or new_folder_name())) as folder:
         folder.check_settings(request)
         with _open_console(quiet) as (display, log_capture):
-            with quick_imports():
+            with gc_disabled():
                 from raypipe.trainer.trainer import Trainer
             log_capture.capture()
             try:
@@ -75,7 +75,7 @@ def train_loop(config: ConfigSource) -> None:
 
     Each worker is a stage. Metrics are reported at each evaluation and checkpoint, with the checkpoint as a run folder.
     """
-    with quick_imports():
+    with gc_disabled():
         from raypipe.commands.ray_train import run_train_worker
     run_train_worker(config)
 
@@ -108,7 +108,7 @@ def evaluate(
     with RunFolder(locate_output(request.out or new_folder_name()), "eval") as folder:
         folder.check_settings(request)
         with _open_console(quiet) as (display, log_capture):
-            with quick_imports():
+            with gc_disabled():
                 from raypipe.commands.evaluate import evaluate_model
             log_capture.capture()
             return evaluate_model(request.with_changes(out=str(folder.path)), objects, folder, display, log_capture)
@@ -127,7 +127,7 @@ def export(
     (chosen_step,) = stored_run.choose_steps(step, all_steps=False, display=Display())
 
     with _open_console(quiet) as (display, log_capture):
-        with quick_imports():
+        with gc_disabled():
             from raypipe.commands.export import export_step
         log_capture.capture()
         export_step(stored_run, chosen_step, path, display)
@@ -145,7 +145,7 @@ def describe_plan(config: ConfigSource = None, overrides: Iterable[str] = ()) ->
     """Return, as text, the plan that `train` would follow."""
     request = validate_config(load_config(config, overrides, needs=None))
     with _open_console(quiet=False) as (display, log_capture):
-        with quick_imports():
+        with gc_disabled():
             from raypipe.commands.plan import plan_and_describe
         log_capture.capture()
         return plan_and_describe(request, display)
@@ -157,7 +157,7 @@ def describe_data(config: ConfigSource = None, overrides: Iterable[str] = ()) ->
     if request.data.train is None and request.data.eval is None:
         raise ConfigError("There is no data to describe. Set data.train or data.eval.")
     with _open_console(quiet=False) as (display, log_capture):
-        with quick_imports():
+        with gc_disabled():
             from raypipe.commands.data import describe_splits
         log_capture.capture()
         return describe_splits(request, display)
@@ -172,7 +172,7 @@ def _evaluate_run(run: StoredRun, overrides: Iterable[str], step: int | None, al
         if not is_own_folder:
             folder.check_settings(config)
         with _open_console(quiet) as (display, log_capture):
-            with quick_imports():
+            with gc_disabled():
                 from raypipe.commands.evaluate import evaluate_checkpoints
             log_capture.capture()
             return evaluate_checkpoints(run, steps, config, folder, display, log_capture)

@@ -1,4 +1,4 @@
-"""Importing torch and transformers faster."""
+"""Turning off garbage collection while torch and transformers are imported, which makes that faster."""
 
 import gc
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def quick_imports() -> Iterator[None]:
+def gc_disabled() -> Iterator[None]:
     """Turn off garbage collection in this block. It takes a quarter of the time of those imports, and frees nothing."""
     was_enabled = gc.isenabled()
     gc.disable()

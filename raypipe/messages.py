@@ -1,6 +1,7 @@
 """Small pieces of the messages that users see."""
 
 import difflib
+import json
 from collections.abc import Iterable, Sequence
 
 _MAX_VALUE_CHARACTERS = 79
@@ -52,3 +53,8 @@ def first_line(error: BaseException) -> str:
     if not lines:
         return type(error).__name__
     return lines[0].rstrip(". ")
+
+
+def format_json_value(value: object) -> str:
+    """Return a value as JSON writes it, without the quotes around a text."""
+    return json.dumps(value).strip('"')

@@ -115,7 +115,7 @@ def assert_matches(result, reference):
     assert list(result.steps["step"]) == list(range(1, len(reference.losses) + 1))
     assert list(result.steps["loss"]) == pytest.approx(reference.losses, rel=TOLERANCE)
     assert list(result.steps["grad_norm"]) == pytest.approx(reference.norms, rel=1e-4)
-    assert list(result.steps["lr"]) == pytest.approx(reference.rates)
+    assert list(result.steps["lr"]) == pytest.approx(reference.lrs)
 
 
 def stage_processes(parent=None):

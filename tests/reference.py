@@ -36,7 +36,7 @@ class Reference:
     model: torch.nn.Module
     losses: list = field(default_factory=list)
     norms: list = field(default_factory=list)
-    rates: list = field(default_factory=list)
+    lrs: list = field(default_factory=list)
 
 
 def summed_loss(model, rows, task="causal_lm", router_loss=0.0):
@@ -144,7 +144,7 @@ def train(settings, rows, device="cpu", skip=(), prepare=None, autocast=None, pa
 
         result.losses.append(loss.item())
         result.norms.append(norm.item())
-        result.rates.append(lr)
+        result.lrs.append(lr)
         scheduler.optimizer.step()
         scheduler.step()
     return result

@@ -25,7 +25,7 @@ import transformers
 from raypipe import ConfigError
 from raypipe.partition import units
 from raypipe.planner.layout import check_layout
-from raypipe.preflight.split import verify_split
+from raypipe.preflight.cuts import verify_cuts
 from tests.harness import TOLERANCE
 from tests.splitting import MODEL_CLASSES, Case, distance, plan_of
 
@@ -97,7 +97,7 @@ def compare_with_unsplit(case):
     cuts = job.graph.cut_points
     plan = plan_of(job, cuts, [index % 3 for index in range(len(cuts) + 1)], "zero_bubble")
     check_layout(job.config, job.graph, stages=2)
-    verify_split(job, plan)
+    verify_cuts(job, plan)
     difference = distance(case.split(job, plan), case.gradients)
     if difference <= TOLERANCE:
         return Finding("exact", str(len(cuts)))

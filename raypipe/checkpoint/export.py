@@ -84,7 +84,7 @@ class Exporter:
     """The model without its weights, from which the configs are written."""
     processor: Any | None
     """The tokenizer or the image processor."""
-    labels: list[str] | None
+    class_names: list[str] | None
     """The names of the classes, if the task has any."""
 
     def export_pipeline(self, pipeline: Pipeline, plan: Plan, folder: RunFolder) -> None:
@@ -129,8 +129,8 @@ class Exporter:
             lora.write_adapter_config(
                 self.skeleton, local_folder, config.model, self.workload.task.peft_type, full_modules
             )
-            if self.labels:  # an adapter's own config has no place for them
-                write_json(local_folder / "labels.json", self.labels)
+            if self.class_names:  # an adapter's own config has no place for them
+                write_json(local_folder / "labels.json", self.class_names)
             self._write_processor(local_folder)
 
     def _write_processor(self, folder: Path) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from raypipe.checkpoint.shards import find_corrupt_shards, poll_shard, restore_stage, save_shard
+from raypipe.checkpoint.shards import find_corrupt_shards, poll_shard, restore_stage, start_shard_write
 from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config.schema import CheckpointConfig
 from raypipe.console.display import Display
@@ -33,7 +33,7 @@ class SourceCheckpoint(NamedTuple):
         """Copy the checkpoint, and the tables up to its step, into the run folder `target`."""
         tables = RunTables.read(self.folder).up_to_step(self.step)
         replace(tables, folder=target).write()
-        CheckpointStore(self.folder / "checkpoints").copy(self.step, CheckpointStore(target / "checkpoints"))
+        CheckpointStore.of_run(self.folder).copy(self.step, CheckpointStore.of_run(target))
 
 
 class CheckpointManager:
@@ -48,7 +48,7 @@ class CheckpointManager:
         self._pipeline = pipeline
         self._folder = folder
         self._display = display
-        self._store = CheckpointStore(folder.path / "checkpoints")
+        self._store = CheckpointStore.of_run(folder.path)
         self._is_writing = False
         self._last_save_time = time.monotonic()
         self.latest_step = 0
@@ -77,7 +77,7 @@ class CheckpointManager:
         self.wait()
         if step != 0 and step == self.latest_step:
             return
-        if not all(self._pipeline.query_stages(Stage.has_finite_weights)):
+        if not all(self._pipeline.run_on_control_threads(Stage.has_finite_weights)):
             raise RunError(
                 f"By step {step} some weights are not finite, so they were not saved. "
                 "Start in a new out with a lower optimizer.lr."
@@ -87,7 +87,9 @@ class CheckpointManager:
         with self._discarding_on_failure(step):
             tables.write()
             folder = self._store.begin(step)
-            self._pipeline.query_stages(partial(save_shard, folder=folder, in_background=in_background))
+            self._pipeline.run_on_control_threads(
+                partial(start_shard_write, folder=folder, in_background=in_background)
+            )
         self.latest_step = step
         self._is_writing = True
         self._last_save_time = time.monotonic()
@@ -100,7 +102,7 @@ class CheckpointManager:
         self._is_writing = False  # it stays so if anything below fails
         with self._discarding_on_failure(self.latest_step):
             files = []
-            for stage_files in self._pipeline.query_stages(poll_shard):
+            for stage_files in self._pipeline.run_on_control_threads(poll_shard):
                 if stage_files is None:
                     self._is_writing = True
                     return

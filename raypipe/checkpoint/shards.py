@@ -18,13 +18,13 @@ from raypipe.io.storage import Location
 from raypipe.io.tensor_files import TensorFile, WrittenFile
 
 
-def save_shard(stage: Stage, folder: Location, in_background: bool) -> None:
+def start_shard_write(stage: Stage, folder: Location, in_background: bool) -> None:
     """Start to write the stage's file. Once this returns, training may go on. Only the first replica writes."""
     if stage.replica != 0:
         return
     tensors = stage.weights.owned_buffers()
-    if stage.index == 0 and stage.loss_scale is not None:
-        tensors |= stage.loss_scale.state_dict()
+    if stage.index == 0 and stage.loss_scaler is not None:
+        tensors |= stage.loss_scaler.state_dict()
     optimizer_state = stage.updater.get_parameter_states()
     for name, parameter in stage.weights.owned_parameters().items():
         if name in stage.weights.trained:
@@ -53,8 +53,8 @@ def find_corrupt_shards(stage: Stage, store: CheckpointStore, step: int) -> list
 def restore_stage(stage: Stage, folder: Location) -> None:
     """Load the trained weights, the buffers and the optimizer state from a checkpoint, one tensor at a time."""
     tensors = stage.weights.trained | stage.weights.buffers()
-    if stage.loss_scale is not None:
-        tensors |= stage.loss_scale.state_dict()
+    if stage.loss_scaler is not None:
+        tensors |= stage.loss_scaler.state_dict()
 
     missing = set(tensors)
     for file in _open_shards(folder):

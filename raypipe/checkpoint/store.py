@@ -48,6 +48,11 @@ class CheckpointStore:
 
     root: Location
 
+    @staticmethod
+    def of_run(run_folder: Location) -> "CheckpointStore":
+        """Return the checkpoints of the run in `run_folder`."""
+        return CheckpointStore(run_folder / "checkpoints")
+
     def folder(self, step: int) -> Location:
         """Return the folder of the checkpoint of `step`."""
         return self.root / f"step-{step}"
@@ -111,7 +116,7 @@ class CheckpointStore:
     def check_format(self) -> None:
         """Raise `ConfigError` if a newer raypipe wrote any of the checkpoints."""
         for step in self._all_steps():
-            self._is_complete(step)
+            self._is_complete(step)  # which reads the format, and raises
 
     def _all_steps(self) -> list[int]:
         if not self.root.is_dir():
@@ -127,6 +132,7 @@ class CheckpointStore:
         return json.loads((self.folder(step) / _MANIFEST_FILE).read_bytes())
 
     def _is_complete(self, step: int) -> bool:
+        """Return whether every file has its listed size. Raise `ConfigError` for a checkpoint of a newer format."""
         folder = self.folder(step)
         try:
             manifest = self._read_manifest(step)

@@ -40,8 +40,8 @@ def describe_splits(config: Config, display: Display) -> str:
         if max_length:
             title += f" at {max_length}"
         lines = _length_table(examples) + _padding_table(config, examples, max_length, can_pack)
-        if prepared.labels:
-            lines += _class_table(examples, prepared.labels)
+        if prepared.class_names:
+            lines += _class_table(examples, prepared.class_names)
         descriptions.append("\n  ".join([title, *lines]))
     return "\n\n".join(descriptions)
 

@@ -35,7 +35,7 @@ def evaluate_model(
     """Score the pretrained `config.model`, and record the result in `folder` as step 0."""
     without_adapters = _forward_only(config).with_changes(lora=None, freeze=[])
     prepared = prepare(without_adapters, display, Purpose.EVALUATE_MODEL, objects)
-    folder.check_contents(prepared.contents, steps=0)
+    folder.check_fingerprints(prepared.fingerprints, steps=0)
     with _start_evaluator(prepared, config, folder, display, log_capture, launcher) as evaluator:
         warn_of_new_weights(evaluator.job, evaluator.pipeline, display, is_training=False)
         for name in evaluator.job.evals:
@@ -55,7 +55,7 @@ def evaluate_checkpoints(
     """Score the checkpoints of `steps`. `folder` is the run's own, or one that holds only evaluations."""
     prepared = prepare(_forward_only(config), display, Purpose.LOAD_CHECKPOINTS)
     step_rows = RunTables.read(run.path).steps
-    run.check_model(prepared.contents)
+    run.check_model(prepared.fingerprints)
     with _start_evaluator(prepared, config, folder, display, log_capture, launcher) as evaluator:
         for step in steps:
             evaluator.pipeline.run_on_stages(partial(load_stage_for_evaluation, folder=run.checkpoints.folder(step)))
@@ -98,7 +98,7 @@ def _start_evaluator(
             display.info(describe_plan_briefly(job, plan))
 
             if folder.record is None:
-                folder.start(request, plan, prepared.contents, steps=0)
+                folder.start(request, plan, prepared.fingerprints, steps=0)
             recorded_names = folder.register_eval_sets(prepared.eval_set_fingerprints(job.config))
             job = replace(job, evals={recorded_names[name]: examples for name, examples in job.evals.items()})
             load_stages(pipeline, job, plan, folder, display, log_capture)

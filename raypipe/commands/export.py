@@ -10,10 +10,10 @@ from raypipe.trainer.preparation import Purpose, prepare
 def export_step(run: StoredRun, step: int, destination: Location, display: Display) -> None:
     """Export the checkpoint of `step` to `destination`."""
     prepared = prepare(run.config_for_export(), display, Purpose.LOAD_CHECKPOINTS)
-    run.check_model(prepared.contents)
+    run.check_model(prepared.fingerprints)
     if is_local(destination):
         destination = destination.resolve()  # the folder is replaced by a rename, which would replace a link instead
     destination.parent.mkdir(parents=True, exist_ok=True)
-    exporter = Exporter(prepared.workload, prepared.skeleton, prepared.processor, prepared.labels)
+    exporter = Exporter(prepared.workload, prepared.skeleton, prepared.processor, prepared.class_names)
     exporter.export_checkpoint(run.checkpoints.folder(step), destination, display)
     display.show_summary(f"Step {step} is in {destination}")

@@ -13,6 +13,7 @@ from raypipe.planner.describe import CHART_LEGEND, format_bytes
 from raypipe.planner.hardware import DescribedHardware
 from raypipe.runtime.cluster import Cluster
 from raypipe.runtime.launcher import open_cluster_launcher
+from raypipe.runtime.resources import DEFAULT_CPU_STAGES
 from raypipe.schedules.plan import Plan, Segment
 from raypipe.trainer.planning import MAX_LISTED_SEGMENTS, describe_plan_briefly, make_plan, plan_for_hardware
 from raypipe.trainer.preparation import Purpose, prepare
@@ -53,15 +54,15 @@ def plan_for_described_devices(workload: Workload, display: Display) -> tuple[Jo
 def _has_devices_for(workload: Workload, cluster: Cluster) -> bool:
     """Return whether the nodes that are up could hold the run. Planning launches no node."""
     config = workload.config
-    if cluster.limits is not None and sum(cluster.cpus) == 0:
+    if cluster.limits is not None and sum(cluster.cpus_by_node) == 0:
         return False
 
-    gpus = sum(cluster.gpus)
+    gpus = sum(cluster.gpus_by_node)
     if config.device == "cuda" or (config.device is None and gpus > 0):
         stages = config.stages or gpus / config.replicas
         return 0 < stages * config.replicas * config.gpus_per_stage <= gpus
 
-    workers = (config.stages or 2) * config.replicas
+    workers = (config.stages or DEFAULT_CPU_STAGES) * config.replicas
     weight_bytes = 0
     for weight in workload.graph.weights.values():
         copies = 2 if weight.trained else 1  # with its gradient
@@ -73,7 +74,7 @@ def _has_devices_for(workload: Workload, cluster: Cluster) -> bool:
         requested_bytes = sum(config.memory) * config.replicas
     else:
         requested_bytes = (config.memory or 0) * workers
-    describes_other_machines = requested_bytes > cluster.memory and workers > sum(cluster.cpus)
+    describes_other_machines = requested_bytes > cluster.memory and workers > sum(cluster.cpus_by_node)
     return not describes_other_machines
 
 

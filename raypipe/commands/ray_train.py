@@ -12,9 +12,9 @@ from raypipe.config.loading import ConfigSource
 from raypipe.console.display import open_display
 from raypipe.console.log_capture import LogCapture
 from raypipe.errors import ConfigError
-from raypipe.io.job_paths import locate_output
+from raypipe.io.ray_job_paths import locate_output
 from raypipe.io.storage import Location, cache_folder, copy_file, copy_tree, is_uri
-from raypipe.results.run_folder import RunFolder
+from raypipe.results.run_folder import RECORD_FILE, RunFolder
 from raypipe.results.tables import RunTables
 from raypipe.runtime.train_workers import RayTrainLauncher, serve_as_stage
 from raypipe.trainer.loop import SAVE_NOW
@@ -58,7 +58,7 @@ def _latest_checkpoint(launcher: RayTrainLauncher) -> SourceCheckpoint | None:
     folder = launcher.checkpoint
     if folder is None:
         return None
-    steps = CheckpointStore(folder / "checkpoints").complete_steps()
+    steps = CheckpointStore.of_run(folder).complete_steps()
     if not steps:
         return None
     return SourceCheckpoint(folder, steps[-1])
@@ -70,13 +70,13 @@ def _report(
     """Report the metrics to Ray Train, and if the step is saved, a copy of the run folder with that one checkpoint."""
     step = len(tables.steps)
     metrics = tables.metrics | tables.position | {"out": str(run_folder)}
-    if not is_saved or step not in CheckpointStore(run_folder / "checkpoints").complete_steps():
+    if not is_saved or step not in CheckpointStore.of_run(run_folder).complete_steps():
         launcher.report(metrics, None)
         return
     with TemporaryDirectory(dir=cache_folder("uploads")) as scratch:
         copy = Path(scratch)
         SourceCheckpoint(run_folder, step).copy_to(copy)
-        for name in ("run.json", "config.yaml", "plan.json"):
+        for name in (RECORD_FILE, "config.yaml", "plan.json"):
             copy_file(run_folder / name, copy / name)
         for name in ("model", "adapter"):
             if with_model and (run_folder / name).is_dir():

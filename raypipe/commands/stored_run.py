@@ -1,5 +1,6 @@
 """A run folder as `raypipe eval RUN` and `raypipe export` see it: its checkpoints, and the config that loads them."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,9 @@ from raypipe.console.display import Display
 from raypipe.data.files import suggest_similar_file
 from raypipe.data.sources import parse_hub_id
 from raypipe.errors import ConfigError
-from raypipe.io.job_paths import locate_output
+from raypipe.io.ray_job_paths import locate_output
 from raypipe.io.storage import LocationName, is_local
-from raypipe.results.run_folder import RunFolder
+from raypipe.results.run_folder import RunFolder, is_run_folder
 from raypipe.trainer.python_objects import CUSTOM_TASK
 from raypipe.trainer.validation import validate_config
 
@@ -25,10 +26,10 @@ class StoredRun:
 
     def __init__(self, folder: LocationName) -> None:
         self.path = locate_output(folder)
-        if not (self.path / "run.json").is_file():
+        if not is_run_folder(self.path):
             raise self._not_a_run_error(str(folder))
         self.record: dict[str, Any] = RunFolder.read_record(self.path)
-        self.checkpoints = CheckpointStore(self.path / "checkpoints")
+        self.checkpoints = CheckpointStore.of_run(self.path)
         self._config = Config.model_validate(self.record["config"])
         if self._config.task == CUSTOM_TASK:
             raise ConfigError(
@@ -89,9 +90,9 @@ class StoredRun:
         """Return the run's config without any data."""
         return self._load(self._settings_without_training() | {"data.eval": None}, needs=None)
 
-    def check_model(self, contents: dict[str, str]) -> None:
+    def check_model(self, fingerprints: dict[str, str]) -> None:
         """Refuse a pretrained model that has changed, since a checkpoint leaves the frozen weights out."""
-        if contents["model"] != self.record["contents"]["model"]:
+        if fingerprints["model"] != self.record["contents"]["model"]:
             raise ConfigError(f"model={self._config.model} has changed since {self.path} was trained. Restore it.")
 
     def _settings_without_training(self) -> dict[str, Any]:
@@ -120,7 +121,7 @@ class StoredRun:
         # In an object store each look is a request, so only the two levels above a checkpoint are tried.
         parents = self.path.parents if is_local(self.path) else [self.path.parent, self.path.parent.parent]
         for parent in parents:
-            if (parent / "run.json").is_file():
+            if is_run_folder(parent):
                 fix = f"Name {parent}, with --step for a checkpoint"
                 break
         return ConfigError(f"{name} is not a run folder: it {problem} {fix}.")
@@ -140,4 +141,9 @@ def _set_name(location: str) -> str:
     if hub_name is not None:
         _, split = hub_name
         name = split or name
-    return "".join(character if character.isalpha() or character.isdecimal() else "_" for character in name)
+    return "".join(character if _fits_in_set_name(character) else "_" for character in name)
+
+
+def _fits_in_set_name(character: str) -> bool:
+    """The schema takes letters and digits of any script, but no other numerals, such as superscripts and fractions."""
+    return character.isalnum() and unicodedata.category(character) != "No"

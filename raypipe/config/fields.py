@@ -11,6 +11,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
@@ -36,12 +37,16 @@ class Trait(Enum):
     """It chooses the devices."""
     LAYOUT = auto()
     """It says how the model lies on the devices, so its stored value is dropped when those change."""
-    SHAPES_ROWS = auto()
+    CHANGES_EXAMPLES = auto()
     """It changes how rows become examples, so it is in the key of their cache."""
     TRAINING_ONLY = auto()
     """It has no effect on preparing the model and the data, so trials that differ in it share that work."""
     CHANGES_SCORES = auto()
     """It changes the result of an evaluation. `raypipe eval RUN` may set it, and records those scores apart."""
+    VERBATIM = auto()
+    """Its override is text, and is not parsed as YAML: `out=007` is the folder 007 and not the number 7."""
+    POOLED_IN_REPORTS = auto()
+    """Runs that differ in it may share a group of a report, with no warning."""
     EVAL_MAY_CHANGE = auto()
     """`raypipe eval RUN` may set it, and the scores stay the same. DEVICES and LAYOUT imply this."""
 
@@ -56,8 +61,16 @@ class Section(BaseModel):
         return {name: getattr(self, name) for name in self.model_fields_set}
 
     def with_changes(self, **changes: Any) -> Self:
-        """Return a validated copy with other values for some fields."""
-        return type(self).model_validate(self.explicit_settings() | changes)
+        """Return a validated copy with other values for some fields. Raise `ConfigError` if it is not valid."""
+        try:
+            return type(self).model_validate(self.explicit_settings() | changes)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            cause = problem.get("ctx", {}).get("error")
+            if isinstance(cause, ConfigError):
+                raise cause from None
+            key = problem["loc"][0]
+            raise ConfigError(f"{key}={problem['input']!a} is not valid: {problem['msg']}. Choose another.") from None
 
     def get(self, key: str) -> Any:
         """Return the value of a dotted key, such as "data.max_length"."""

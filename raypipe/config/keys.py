@@ -1,6 +1,5 @@
 """The settings as flat, dotted keys: the names used in overrides, messages, sweeps and tables."""
 
-import json
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,11 +7,13 @@ from typing import Any, NamedTuple
 from pydantic.fields import FieldInfo
 
 from raypipe.config.fields import Section, Trait
-from raypipe.config.schema import Config
+from raypipe.config.schema import OPTION_CLASSES, Config
 from raypipe.errors import ConfigError
-from raypipe.messages import did_you_mean, format_setting
+from raypipe.messages import did_you_mean, format_json_value, format_setting
 
-_MAPPING_KEYS = ("data.columns", "data.eval", "lora", "generate")
+OPTION_KEYS = tuple(options.key for options in OPTION_CLASSES)
+"""The settings that are either a switch or a mapping of options, such as `lora`."""
+_MAPPING_KEYS = ("data.columns", "data.eval", *OPTION_KEYS)
 """The settings whose value is a mapping, which a dotted key may reach into."""
 
 
@@ -123,6 +124,6 @@ def describe_key(key: str) -> KeyHelp:
     field = KEYS[key]
     default = ""
     if not field.is_required() and field.default is not None:
-        default = json.dumps(field.default).strip('"')
+        default = format_json_value(field.default)
     meaning = " ".join((field.description or "").split())
     return KeyHelp(key, default, meaning)

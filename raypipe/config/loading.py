@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from raypipe.config.fields import WrittenInt
-from raypipe.config.keys import KEYS, describe_key, flatten, is_within, nest
+from raypipe.config.fields import Trait, WrittenInt
+from raypipe.config.keys import KEYS, OPTION_KEYS, describe_key, flatten, is_within, keys_with, nest
 from raypipe.config.schema import Config
 from raypipe.errors import ConfigError
 from raypipe.io.text import open_text
@@ -27,8 +27,6 @@ _EXAMPLE_VALUES = {
     "data.train": "book.txt",
     "data.eval": "dev.csv",
 }
-# An override of one of these is not parsed as YAML, so `out=007` is the folder 007 and not the number 7.
-_TEXT_KEYS = {"model", "out", "data.train", "data.eval", "data.subset", "data.prefix", "data.delimiter"}
 
 
 def load_config(
@@ -108,7 +106,7 @@ def _explain(error: ValidationError, settings: Mapping[str, Any]) -> ConfigError
     path = [str(part) for part in problem["loc"]]
     key = path[0] if path[0] in KEYS else ".".join(path[:2])
     full_key = key
-    if key in ("lora", "generate"):
+    if key in OPTION_KEYS:
         # pydantic's path also holds the names of types, which begin with a capital.
         fields = [part for part in path[1:] if part.isidentifier() and not part[0].isupper()]
         full_key = ".".join([key, *fields[:1]])
@@ -143,7 +141,7 @@ def _read_override(override: str) -> dict[str, Any]:
     if text.startswith("{") and text.count("{") > text.count("}") and key != "data.prefix":
         raise ConfigError(f"{override} is cut short. Put quotes around a setting with spaces: '{key}={{a: b}}'.")
 
-    takes_text = key in _TEXT_KEYS or key.startswith(("data.eval.", "data.columns."))
+    takes_text = key in keys_with(Trait.VERBATIM) or key.startswith(("data.eval.", "data.columns."))
     names_several_sets = key == "data.eval" and text.startswith("{")
     if not takes_text or text == "null" or names_several_sets:
         return {key: _parse_yaml(text, override)}

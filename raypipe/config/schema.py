@@ -2,7 +2,8 @@
 
 To add a setting, add a field with a docstring, give it the traits that apply (see `Trait`), and run
 `python -m tests.config.page` to update docs/settings.md. Its default must do what earlier releases did, so that stored
-runs still resume. Checks that need the disk, or a table of names such as the optimizers, are in trainer/validation.py.
+runs still resume. Checks that need the disk are in trainer/validation.py, and those that need torch or the model
+in trainer/preparation.py.
 """
 
 from collections import Counter
@@ -47,33 +48,35 @@ Precision = Literal["fp32", "bf16", "fp16"]
 class DataConfig(Section):
     """The `data.*` settings: where the rows are, and how they become examples."""
 
-    train: Text | None = None
+    train: Annotated[Text | None, Trait.VERBATIM] = None
     """A file, a glob, a folder, an archive, a URI, or a hub id with an optional `:split`."""
-    eval: Text | Annotated[dict[EvalSetName, Text], Field(min_length=1)] | None = None
+    eval: Annotated[Text | Annotated[dict[EvalSetName, Text], Field(min_length=1)] | None, Trait.VERBATIM] = None
     """Like `data.train`, for evaluation; or several by name, each scored apart, as `data.eval.test=test.csv`."""
-    subset: Annotated[Text | None, Trait.CHANGES_SCORES] = None
+    subset: Annotated[Text | None, Trait.CHANGES_SCORES, Trait.VERBATIM] = None
     """The subset of a hub data set that has several. Default: the preset's."""
-    preset: Annotated[Text | None, Trait.SHAPES_ROWS] = None
+    preset: Annotated[Text | None, Trait.CHANGES_EXAMPLES] = None
     """A benchmark whose columns, labels and metrics are known, as `glue/mrpc` or `squad`."""
-    columns: Annotated[dict[str, Name], Trait.SHAPES_ROWS, Trait.CHANGES_SCORES] = {}
+    columns: Annotated[dict[str, Name], Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES] = {}
     """The column for a role, where it can't be inferred, as `data.columns.text=body`."""
-    header: Annotated[Annotated[list[Name], Field(min_length=1)] | None, Trait.SHAPES_ROWS, Trait.CHANGES_SCORES] = None
+    header: Annotated[
+        Annotated[list[Name], Field(min_length=1)] | None, Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES
+    ] = None
     """The names of the columns, for a CSV or TSV file that has no header."""
-    encoding: Annotated[Encoding | None, Auto, Trait.SHAPES_ROWS, Trait.CHANGES_SCORES] = None
+    encoding: Annotated[Encoding | None, Auto, Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES] = None
     """The encoding of text files, as `cp1251`. Default: UTF-8, UTF-16, UTF-32 or Windows-1252, as detected."""
-    delimiter: Annotated[Delimiter | None, Auto, Trait.SHAPES_ROWS, Trait.CHANGES_SCORES] = None
+    delimiter: Annotated[Delimiter | None, Auto, Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES, Trait.VERBATIM] = None
     """The character between the cells of a CSV or TSV file, as `;` or `tab`. Default: found from the header."""
     labels: ClassNameList | None = None
     """The classes, in order. Default: the model's if they fit the data, else the data's."""
-    prefix: Annotated[str | None, Trait.SHAPES_ROWS] = None
+    prefix: Annotated[str | None, Trait.CHANGES_EXAMPLES, Trait.VERBATIM] = None
     """For `seq2seq`: put before each source, as `"summarize: "`."""
     max_length: Annotated[AtLeastTwo | None, Auto, Trait.KEPT_ON_RESUME] = None
     """Tokens per row. Default: the model's positions; at most 384 for questions, and 512 or 1024 for blocks of text."""
     eval_max_length: Annotated[AtLeastTwo | None, Auto, Trait.CHANGES_SCORES] = None
     """Tokens per row in evaluation. Default: `data.max_length`."""
-    max_target_length: Annotated[Count | None, Auto, Trait.SHAPES_ROWS] = None
+    max_target_length: Annotated[Count | None, Auto, Trait.CHANGES_EXAMPLES] = None
     """For `seq2seq`: tokens per target. Default: the decoder's positions."""
-    join: Annotated[bool, Trait.SHAPES_ROWS] = False
+    join: Annotated[bool, Trait.CHANGES_EXAMPLES] = False
     """For the language models: join the rows' text and cut it into blocks, as plain text is."""
     pack: bool = False
     """Let several examples share a row, none attending to another. The loss stays the same."""
@@ -83,7 +86,9 @@ class DataConfig(Section):
     """Crop and flip training images at random."""
     shuffle: bool = True
     """False keeps the file's order."""
-    workers: Annotated[Annotated[Count, Field(le=256)] | None, Auto, Trait.OPERATIONAL, Trait.EVAL_MAY_CHANGE] = None
+    workers: Annotated[
+        Annotated[Count, Field(le=256)] | None, Auto, Trait.OPERATIONAL, Trait.EVAL_MAY_CHANGE, Trait.POOLED_IN_REPORTS
+    ] = None
     """Processes that prepare the rows. Default: one for under 16 MiB of data, else one per core, up to 8."""
 
     @property
@@ -146,7 +151,7 @@ class CheckpointConfig(Section):
     """Epochs between checkpoints, in the place of that default or beside `checkpoint.every`."""
     minutes: Annotated[Positive | None, Trait.OPERATIONAL] = 30
     """A synchronous run also saves when this long has passed since its last checkpoint; null for never."""
-    keep: Count | Literal["all"] = 2
+    keep: Annotated[Count | Literal["all"], Trait.POOLED_IN_REPORTS] = 2
     """How many of the newest to keep, or `all`."""
 
 
@@ -179,6 +184,10 @@ class GenerateConfig(Options):
     do_sample: Literal[False] = False
 
 
+OPTION_CLASSES: tuple[type[Options], ...] = (LoraConfig, GenerateConfig)
+"""The values of the settings that are either a switch or a mapping of options."""
+
+
 class HardwareConfig(Section):
     """The `hardware.*` settings, which describe simulated devices."""
 
@@ -191,7 +200,7 @@ class HardwareConfig(Section):
 class Config(Section):
     """The settings of a run as the user asked for them. Where one is None, raypipe chooses."""
 
-    model: Text
+    model: Annotated[Text, Trait.VERBATIM]
     """A hub id, a folder or a URI."""
     task: str
     """`causal_lm`, `masked_lm`, `span_corruption`, `denoising`, `classification`, `regression`, `question_answering`,
@@ -235,7 +244,7 @@ class Config(Section):
     """Passes over the data. The last, smaller batch of each is trained on."""
     steps: Annotated[NonNegativeInt | None, Trait.TRAINING_ONLY, Trait.RUN_LENGTH] = None
     """Optimizer steps; overrides `epochs`. With 0 the run only evaluates."""
-    seed: Annotated[NonNegativeInt, Trait.TRAINING_ONLY] = 0
+    seed: Annotated[NonNegativeInt, Trait.TRAINING_ONLY, Trait.POOLED_IN_REPORTS] = 0
     """Fixes the row order, dropout and any new weights."""
     deterministic: bool = False
     """On GPUs, use only kernels that repeat bit for bit. They are slower."""
@@ -277,16 +286,18 @@ class Config(Section):
     null_threshold: Annotated[Real, Trait.CHANGES_SCORES] = 0.0
     """For `question_answering`: by how much "no answer" must outscore the best span, where some questions have none."""
     checkpoint: Annotated[CheckpointConfig, Trait.TRAINING_ONLY] = CheckpointConfig()
-    trace: Annotated[NonNegativeInt, switch(100, 0), Trait.OPERATIONAL] = 0
+    trace: Annotated[NonNegativeInt, switch(100, 0), Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = 0
     """Write trace.json, a Chrome trace of this many steps; true for 100."""
     hardware: Annotated[HardwareConfig, Trait.OPERATIONAL] = HardwareConfig()
-    retries: Annotated[NonNegativeInt, Trait.OPERATIONAL] = 3
+    retries: Annotated[NonNegativeInt, Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = 3
     """Restarts from the last checkpoint after a stage dies, freezes, runs out of memory or loses its node."""
-    freeze_timeout: Annotated[Positive, Field(ge=1), Trait.OPERATIONAL] = 20
+    freeze_timeout: Annotated[Positive, Field(ge=1), Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = 20
     """Seconds for which a stage may neither answer nor compute, before it counts as frozen."""
-    step_timeout: Annotated[Positive | None, Trait.OPERATIONAL] = None
+    step_timeout: Annotated[Positive | None, Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = None
     """Seconds after which a step that has not ended counts as hung. Default: a step may take any time."""
-    out: Annotated[Text | None, Trait.OPERATIONAL, Trait.EVAL_MAY_CHANGE] = None
+    out: Annotated[Text | None, Trait.OPERATIONAL, Trait.EVAL_MAY_CHANGE, Trait.VERBATIM, Trait.POOLED_IN_REPORTS] = (
+        None
+    )
     """The run folder, or an `s3://` or `gs://` URI. Default: a new one under `runs/`."""
 
     @model_validator(mode="after")

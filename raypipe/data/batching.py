@@ -34,7 +34,7 @@ class BatchShape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RowOrder:
+class ExampleOrder:
     """The examples of every step of a run. Steps and epochs count from 1."""
 
     example_count: int

@@ -33,11 +33,11 @@ class Example(NamedTuple):
     """The task's arrays, such as `input_ids` and `labels`."""
     length: int
     """The width that it needs in a micro-batch."""
-    targets: int
+    target_count: int
     """The number of positions at which the model's head has work."""
-    tokens: int
+    token_count: int
     """The number of its input tokens, without padding."""
-    labels: int
+    label_count: int
     """What it adds to the count that divides the loss."""
     truncated: bool = False
     """Whether it was cut to the maximum length."""
@@ -83,12 +83,12 @@ def _get_stored_cells(example: Example, dtypes: Mapping[str, Any]) -> list[Any]:
     for name, dtype in dtypes.items():
         array = example.columns.get(name)
         cells.append(None if array is None else array.astype(dtype).ravel())
-    full_length, full_targets = example.untruncated or (example.length, example.targets)
+    full_length, full_targets = example.untruncated or (example.length, example.target_count)
     counts = (
         example.length,
-        example.targets,
-        example.tokens,
-        example.labels,
+        example.target_count,
+        example.token_count,
+        example.label_count,
         example.truncated,
         full_length,
         full_targets,
@@ -174,7 +174,7 @@ class ExampleTable:
         """Return `Example.note` of every example."""
         return [None if text is None else json.loads(text) for text in self.table[_NOTE_COLUMN].to_pylist()]
 
-    def row(self, index: int, columns: Iterable[str]) -> dict[str, Array]:
+    def read_example(self, index: int, columns: Iterable[str]) -> dict[str, Array]:
         """Return one example's arrays by column, leaving out the columns in which it has none."""
         arrays = {}
         for column in columns:

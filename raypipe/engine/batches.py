@@ -22,7 +22,7 @@ class Batch:
     number: int
     """The step, counted from 1. In an evaluation, the index of the round's first micro-batch."""
     micro_batches: list[MicroBatch]
-    row_indices: list[Array]
+    example_indices: list[Array]
     """The rows of each micro-batch."""
     seeds: list[int]
     """The seed of each micro-batch."""
@@ -32,6 +32,11 @@ class Batch:
     """The number of labels over all replicas. It is known from the data, so no stage has to ask another."""
     lr: float | None
     """The learning rate, or None in an evaluation."""
+
+    @property
+    def is_training(self) -> bool:
+        """Whether this is an optimizer step, and not a round of an evaluation."""
+        return self.lr is not None
 
     @property
     def loss_weight(self) -> float | None:
@@ -59,45 +64,47 @@ class BatchLoader:
         batcher = self._make_batcher(job.train)
 
         def load(step: int) -> Batch:
-            groups = batcher.split_step(job.order.get_step_indices(step))
+            index_lists = batcher.split_step(job.order.get_step_indices(step))
             lr = compute_lr(job.config.optimizer, step, job.steps)
-            return self._collate(job.train, groups, number=step, epoch=job.order.epoch(step), lr=lr)
+            return self._collate(job.train, index_lists, number=step, epoch=job.order.epoch(step), lr=lr)
 
         return _prefetch(load, steps)
 
     def evaluation_batches(self, examples: ExampleTable, micro_batches_per_round: int) -> Iterator[Batch]:
         """Yield a batch for each round of an evaluation on `examples`."""
-        groups = self._make_batcher(examples).split_evaluation()
+        index_lists = self._make_batcher(examples).split_evaluation()
         round_size = micro_batches_per_round * self.plan.replicas
 
         def load(start: int) -> Batch:
-            return self._collate(examples, groups[start : start + round_size], number=start, epoch=0, lr=None)
+            return self._collate(examples, index_lists[start : start + round_size], number=start, epoch=0, lr=None)
 
-        return _prefetch(load, range(0, len(groups), round_size))
+        return _prefetch(load, range(0, len(index_lists), round_size))
 
-    def generation_groups(self, examples: ExampleTable) -> list[Array]:
+    def generation_micro_batches(self, examples: ExampleTable) -> list[Array]:
         """Return the row indices of each micro-batch for which this replica generates."""
-        groups = self._make_batcher(examples).split_evaluation()
-        return groups[self.replica :: self.plan.replicas]
+        index_lists = self._make_batcher(examples).split_evaluation()
+        return index_lists[self.replica :: self.plan.replicas]
 
     def _make_batcher(self, examples: ExampleTable) -> MicroBatcher:
         return MicroBatcher(self.job.config, examples, self.plan.agg * self.plan.replicas)
 
-    def _collate(self, examples: ExampleTable, groups: list[Array], number: int, epoch: int, lr: float | None) -> Batch:
-        """Collate this replica's micro-batches. `groups` holds the row indices of those of all replicas."""
+    def _collate(
+        self, examples: ExampleTable, index_lists: list[Array], number: int, epoch: int, lr: float | None
+    ) -> Batch:
+        """Collate this replica's micro-batches. `index_lists` holds the row indices of those of all replicas."""
         options = self.collate_options._replace(epoch=epoch)
         micro_batches = []
         seeds = []
-        for micro in range(self.replica, len(groups), self.plan.replicas):
-            micro_batches.append(self.job.task.collate(examples, groups[micro], options))
+        for micro in range(self.replica, len(index_lists), self.plan.replicas):
+            micro_batches.append(self.job.task.collate(examples, index_lists[micro], options))
             seeds.append(derive_seed(self.job.config.seed, number, micro))
         return Batch(
             number=number,
             micro_batches=micro_batches,
-            row_indices=groups[self.replica :: self.plan.replicas],
+            example_indices=index_lists[self.replica :: self.plan.replicas],
             seeds=seeds,
-            total_micro_batches=len(groups),
-            label_count=sum(int(examples.label_counts[group].sum()) for group in groups),
+            total_micro_batches=len(index_lists),
+            label_count=sum(int(examples.label_counts[indices].sum()) for indices in index_lists),
             lr=lr,
         )
 

@@ -73,6 +73,8 @@ class ProgramExecutor:
         """Messages that this stage has started to receive."""
         self._correct: dict[int | None, Tensor] = {}
         """The number of correct predictions in each step. An evaluation counts under None."""
+        self._eval_loss = torch.zeros((), dtype=torch.float64, device=device)
+        """The summed loss of the current evaluation."""
         self._eval_outputs: list[tuple[Array, Tensor]] = []
         """The row indices and the model outputs of each evaluated micro-batch."""
 
@@ -98,10 +100,10 @@ class ProgramExecutor:
         """Return this stage's part of the evaluation that has just run. Only here does it wait for the device."""
         result = EvalOutput(float(self._eval_loss), int(self._correct.pop(None, 0)))
         while self._eval_outputs:
-            row_indices, outputs = self._eval_outputs.pop()
+            example_indices, outputs = self._eval_outputs.pop()
             if outputs.dtype is torch.bfloat16:  # numpy has no such type
                 outputs = outputs.float()
-            result.outputs.update(zip(row_indices.tolist(), outputs.numpy(), strict=True))
+            result.outputs.update(zip(example_indices.tolist(), outputs.numpy(), strict=True))
         return result
 
     def _execute(self, instruction: Instruction, batch: Batch) -> StageCoroutine:
@@ -123,8 +125,8 @@ class ProgramExecutor:
             # A synchronous update overwrites tied gradients, which may still be on their way to another stage.
             yield from self.outbox.finish()
 
-        defer_under = _pass_key(instruction) if instruction.split else None
-        with self.meter.measure(instruction, batch.lr is not None), self.grad_queue.deferring(defer_under):
+        defer_under = _pass_key(instruction) if instruction.defers_weight_grads else None
+        with self.meter.measure(instruction, batch.is_training), self.grad_queue.deferring(defer_under):
             outputs = self._handlers[instruction.op](instruction, batch, inputs)
         self._produced.update(zip(instruction.outputs, outputs, strict=True))
 
@@ -141,11 +143,11 @@ class ProgramExecutor:
         state = MicroBatchState(batch.micro_batches[micro], batch.seeds[micro], batch.loss_weight, received)
         self._in_flight[_pass_key(instruction)] = state
         runner = self.runners[instruction.segment]
-        if batch.lr is None:  # an evaluation
-            messages = runner.forward(state)
-        else:
+        if batch.is_training:
             with self.updater.forward_context(instruction, batch, state):
                 messages = runner.forward(state)
+        else:
+            messages = runner.forward(state)
         return [messages[key.target] for key in instruction.outputs]
 
     def _run_backward(self, instruction: Instruction, batch: Batch, gradients: list[Message]) -> list[Message]:
@@ -167,8 +169,8 @@ class ProgramExecutor:
         """Keep an evaluated micro-batch's loss and outputs. Empty messages tell earlier segments that it is done."""
         state = self._in_flight.pop(_pass_key(instruction))
         if state.outputs is not None:
-            row_indices = batch.row_indices[instruction.micro or 0]
-            self._eval_outputs.append((row_indices, state.outputs.to("cpu", non_blocking=True)))
+            example_indices = batch.example_indices[instruction.micro or 0]
+            self._eval_outputs.append((example_indices, state.outputs.to("cpu", non_blocking=True)))
         if state.loss is not None:
             self._eval_loss = self._eval_loss + state.loss
             self._count_correct(None, state)
@@ -192,8 +194,8 @@ class ProgramExecutor:
         """Return a message from another stage. On a CPU, compute queued weight gradients until it arrives."""
         transfer = self._incoming.pop(key)
         # No program can foresee every bubble. Only on a CPU does a waiting host mean an idle device.
-        while self.device.type == "cpu" and self.grad_queue.oldest_label and not transfer.done():
-            segment, _, micro = self.grad_queue.oldest_label
+        while self.device.type == "cpu" and self.grad_queue.oldest_tag and not transfer.done():
+            segment, _, micro = self.grad_queue.oldest_tag
             with self.meter.measure(Instruction(Op.WEIGHT_GRADS, self.stage, 0, micro, segment), enabled=True):
                 self.grad_queue.run_oldest()
         tensors, (received_key, metadata) = yield from wait_for(transfer)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from raypipe.config import Config, ResolvedConfig
-from raypipe.data.batching import BatchShape, RowOrder
+from raypipe.data.batching import BatchShape, ExampleOrder
 from raypipe.data.examples import ExampleTable
 from raypipe.io.cache import FileManifest
 from raypipe.models.loading import ModelSource
@@ -31,7 +31,7 @@ class Workload:
     """The examples of each evaluation set, by its name."""
 
     @property
-    def manifests(self) -> list[FileManifest]:
+    def files_to_send(self) -> list[FileManifest]:
         """The files that the node of every stage needs."""
         manifests = [table.manifest for table in (self.train, *self.evals.values())]
         if self.model.manifest is not None:
@@ -39,9 +39,9 @@ class Workload:
         return manifests
 
     @property
-    def order(self) -> RowOrder:
+    def order(self) -> ExampleOrder:
         """The order in which the training examples are used."""
-        return RowOrder(len(self.train), self.config.batch, self.config.data.shuffle, self.config.seed)
+        return ExampleOrder(len(self.train), self.config.batch, self.config.data.shuffle, self.config.seed)
 
     @property
     def steps(self) -> int:

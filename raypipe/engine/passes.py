@@ -83,7 +83,7 @@ class SegmentRunner:
         self.task = task
         self.device = device
         self.dtype = dtype
-        self.model = SegmentModel(dispatcher, graph, segment.first, segment.end, device)
+        self.segment_model = SegmentModel(dispatcher, graph, segment.first, segment.end, device)
         self.recompute = segment.recompute and not graph.units_needing_grad.isdisjoint(unit_indices)
         """Whether to save memory by repeating the forward pass. A segment that needs no gradient has none to save."""
         self._targets = {target: plan.segments[target] for target in plan.targets(index)}
@@ -100,7 +100,9 @@ class SegmentRunner:
         is_training = state.loss_weight is not None
         will_recompute = is_training and (self.recompute or state.force_recompute)
         if will_recompute:
-            if self.model.is_last:  # it sends nothing on, so its only forward pass can wait for the backward pass
+            if (
+                self.segment_model.is_last
+            ):  # it sends nothing on, so its only forward pass can wait for the backward pass
                 state.saved_buffers = []
                 return {}
             state.saved_buffers = self._clone_buffers()
@@ -144,19 +146,19 @@ class SegmentRunner:
         return messages
 
     def infer(
-        self, inputs: dict[str, Any], received: dict[int, Message], first_unit: int
+        self, inputs: dict[str, Any], received: dict[int, Message], entry_unit: int
     ) -> tuple[dict[int, Message], Any]:
-        """Run a forward pass with no loss and no gradients, on `inputs` that make the model begin at `first_unit`.
+        """Run a forward pass with no loss and no gradients, on `inputs` that make the model begin at `entry_unit`.
 
         Return the messages for later segments, and the model's output, which is None except in the last segment.
         """
-        if self.model.end <= first_unit:
+        if self.segment_model.end <= entry_unit:
             return {target: Message({}, []) for target in self._targets}, None
         activations: dict[ActivationKey, Tensor] = {}
         for message in received.values():
             activations.update(message.tensors)
         with torch.no_grad(), autocast(self.device, self.dtype):
-            output = self.model(inputs, self._earlier_specs(received), activations, 0, first_unit)
+            output = self.segment_model(inputs, self._earlier_specs(received), activations, 0, entry_unit)
         keys_to_send = {}
         for target, keys in self._keys_to_send.items():
             keys_to_send[target] = [key for key in keys if key in output.activations]
@@ -171,11 +173,11 @@ class SegmentRunner:
                 received[key] = tensor.requires_grad_(needs_grad)
         micro_batch = state.micro_batch.to(self.device)
         with torch.set_grad_enabled(with_grad), autocast(self.device, self.dtype):
-            output = self.model(micro_batch.inputs, self._earlier_specs(state.received), received, state.seed)
+            output = self.segment_model(micro_batch.inputs, self._earlier_specs(state.received), received, state.seed)
             state.specs = output.specs
             state.activations = output.activations
             state.computed_units = output.computed_units
-            if self.model.is_last:
+            if self.segment_model.is_last:
                 self._compute_loss(state, output.result, micro_batch.labels)
 
     def _compute_loss(self, state: MicroBatchState, model_output: Any, labels: dict[Any, Tensor]) -> None:

@@ -19,6 +19,8 @@ from raypipe.transports.local import local_transports
 from raypipe.transports.replica_groups import MessageReplicaGroup
 
 T = TypeVar("T")
+Notify = Callable[[str], None]
+"""Shows one line to the user, such as what the run is waiting for."""
 ProgressCallback = Callable[[list[StageProgress]], None]
 """Gets the progress of every worker, from time to time while they are busy."""
 
@@ -26,7 +28,7 @@ ProgressCallback = Callable[[list[StageProgress]], None]
 class DeviceInfo(NamedTuple):
     """The device of one worker."""
 
-    kind: str
+    description: str
     """A description that is the same for devices of the same speed."""
     node: str
     memory: int
@@ -57,7 +59,7 @@ class Pipeline(Protocol):
     def time_link(self, transport: str, first: int, second: int) -> LinkSpeed:
         """Measure the link between two workers. This works before `load`."""
 
-    def send_files(self, manifests: list[FileManifest], notify: Callable[[str], None]) -> None:
+    def send_files(self, manifests: list[FileManifest], notify: Notify) -> None:
         """Send files to each node that lacks them. Do this before any call that takes the job."""
 
     def check_visible(self, file: Location) -> None:
@@ -72,7 +74,7 @@ class Pipeline(Protocol):
         If it returns a generator, that is run to its end. `on_progress` is called meanwhile, and once afterwards.
         """
 
-    def query_stages(self, function: Callable[[Stage], Any]) -> list[Any]:
+    def run_on_control_threads(self, function: Callable[[Stage], Any]) -> list[Any]:
         """Call `function` in a second thread of every stage. This works during `run_on_stages`."""
 
 
@@ -91,7 +93,7 @@ class LocalPipeline:
     def time_link(self, transport: str, first: int, second: int) -> LinkSpeed:
         return LinkSpeed(latency=0.0, bytes_per_second=1e10)  # a copy in memory
 
-    def send_files(self, manifests: list[FileManifest], notify: Callable[[str], None]) -> None:
+    def send_files(self, manifests: list[FileManifest], notify: Notify) -> None:
         """Do nothing: the stages see the caller's files."""
 
     def check_visible(self, file: Location) -> None:
@@ -127,7 +129,7 @@ class LocalPipeline:
             on_progress([stage.progress() for stage in self.stages])
         return results
 
-    def query_stages(self, function: Callable[[Stage], Any]) -> list[Any]:
+    def run_on_control_threads(self, function: Callable[[Stage], Any]) -> list[Any]:
         return [function(stage) for stage in self.stages]
 
 

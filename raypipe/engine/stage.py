@@ -68,18 +68,18 @@ class Stage:
             runners[segment] = SegmentRunner(dispatcher, job.graph, job.task, plan, segment, device, job.dtype)
 
         self.optimizer = StageOptimizer(self.weights.trained, job.config.optimizer)
-        self.loss_scale = LossScaler(job.config.loss_scale, device) if job.dtype is torch.float16 else None
-        self.replicas = None
+        self.loss_scaler = LossScaler(job.config.loss_scale, device) if job.dtype is torch.float16 else None
+        self.reducer = None
         if replica_group is not None:
-            self.replicas = ReplicaReducer(replica_group, self.replica, self.weights.trained.values(), grad_queue)
+            self.reducer = ReplicaReducer(replica_group, self.replica, self.weights.trained.values(), grad_queue)
         self.updater: Updater
         if job.config.is_asynchronous:
             self.updater = AsynchronousUpdater(
-                job, plan, self.index, self.model, self.optimizer, grad_queue, self.replicas, device
+                job, plan, self.index, self.model, self.optimizer, grad_queue, self.reducer, device
             )
         else:
             tied_weights = TiedWeights(plan.ties, self.index, self.weights.parameters)
-            self.updater = SynchronousUpdater(self.optimizer, self.loss_scale, tied_weights, self.replicas, device)
+            self.updater = SynchronousUpdater(self.optimizer, self.loss_scaler, tied_weights, self.reducer, device)
 
         self.loader = BatchLoader(job, plan, self.replica, self._collate_options())
         self.meter = StepMeter(worker, device, job.config.trace)
@@ -101,9 +101,9 @@ class Stage:
     def evaluate(self, name: str) -> StageCoroutine:
         """Run the evaluation set `name` forward, and return this stage's part of the `EvalOutput`."""
         self.model.eval()
-        if self.replicas is not None:
-            yield from self.replicas.broadcast_buffers(self.weights.buffers().values())
-        batches = self.loader.evaluation_batches(self.job.evals[name], self._evaluation_program.slots)
+        if self.reducer is not None:
+            yield from self.reducer.broadcast_buffers(self.weights.buffers().values())
+        batches = self.loader.evaluation_batches(self.job.evals[name], self._evaluation_program.micro_batches_per_round)
         yield from self.executor.run(self._evaluation_program, batches)
         return self.executor.pop_eval_output()
 
@@ -115,11 +115,11 @@ class Stage:
         """Start the count of evaluated micro-batches from zero."""
         self.executor.evaluated_micro_batches = 0
 
-    def pause(self) -> int:
-        """Begin no further step until `continue_until` is called. Return the latest step that has begun."""
+    def hold_steps(self) -> int:
+        """Begin no further step until `release_steps` is called. Return the latest step that has begun."""
         return self.gate.hold()
 
-    def continue_until(self, last_step: float) -> None:
+    def release_steps(self, last_step: float) -> None:
         """Go on training, and end the stretch after `last_step` at the latest."""
         self.gate.release(last_step)
 

@@ -38,7 +38,7 @@ class StageWeights:
         """Return the parameters that this stage saves. A tied weight belongs to the first stage that holds it."""
         owned = dict(self.parameters)
         for tie in self._graph.find_ties(self._segments):
-            if self.stage in tie.stages[1:]:
+            if self.stage in tie.other_stages:
                 for name in tie.parameters:
                     del owned[name]
         return owned

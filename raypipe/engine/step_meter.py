@@ -100,7 +100,7 @@ class StepMeter:
     def end_step(self, number: int, stats: StepStats, correct: Tensor | None) -> None:
         """Record the end of a step, and start to copy its statistics to the host."""
         loss_scale = torch.ones_like(stats.loss) if stats.loss_scale is None else stats.loss_scale
-        gap = torch.ones_like(stats.loss) if stats.gap is None else stats.gap
+        gap = torch.zeros_like(stats.loss) if stats.gap is None else stats.gap
         correct = torch.zeros_like(stats.loss) if correct is None else correct.to(stats.loss.dtype)
         scalars = torch.stack([stats.loss, stats.grad_norm, loss_scale, gap, correct]).to("cpu", non_blocking=True)
         end = self._record_event()  # after the copy, so that the scalars have arrived once this event has passed

@@ -173,14 +173,14 @@ class TiedWeights:
         self.owned_elsewhere: set[str] = set()
         """The names of the weights here that another stage owns. The owner counts them in the norm, and saves them."""
         for tie in ties:
-            if stage in tie.stages[1:]:
+            if stage in tie.other_stages:
                 self.owned_elsewhere.update(tie.parameters)
 
     def get_grads(self, owner: int, holder: int) -> Message:
         """Return this stage's gradients of the weights that stage `owner` owns and stage `holder` has a copy of."""
         gradients = {}
         for tie in self._ties:
-            if tie.stages[0] != owner or holder not in tie.stages:
+            if tie.owner != owner or holder not in tie.stages:
                 continue
             for name in tie.parameters:
                 gradient = self._parameters[name].grad

@@ -45,7 +45,7 @@ class _SegmentLink(NamedTuple):
 class PipelinedDecoder:
     """Generates from the prompts of `examples`. Every stage of a replica runs one of these at the same time.
 
-    `groups` holds the row indices of each micro-batch. Without `with_cache`, every pass reads the whole sequence again.
+    `groups` holds the row indices of each micro-batch. Without `use_cache`, every pass reads the whole sequence again.
     """
 
     def __init__(
@@ -55,16 +55,16 @@ class PipelinedDecoder:
         executor: ProgramExecutor,
         examples: ExampleTable,
         groups: list[Array],
-        with_cache: bool,
+        use_cache: bool,
     ) -> None:
         self._job = job
         self._plan = plan
         self._executor = executor
         self._examples = examples
-        self._with_cache = with_cache
+        self._with_cache = use_cache
         self._stream_count = len(plan.segments)
         self._last_segment = len(plan.segments) - 1
-        self._model = next(iter(executor.runners.values())).model.dispatcher.model
+        self._model = next(iter(executor.runners.values())).segment_model.dispatcher.model
         self._max_target_length = job.config.data.max_target_length or int(examples.target_counts.max())
 
         self._micro_batches: list[Array] = []
@@ -171,9 +171,9 @@ class PipelinedDecoder:
             request = search.advance(logits)
             if request is not None:
                 return request
-            row_indices = self._micro_batches[index].tolist()
-            self._generated.update(zip(row_indices, search.new_tokens, strict=True))
-            if row_indices[-1] in self._last_rows:
+            example_indices = self._micro_batches[index].tolist()
+            self._generated.update(zip(example_indices, search.new_tokens, strict=True))
+            if example_indices[-1] in self._last_rows:
                 self._executor.evaluated_micro_batches += 1
 
         next_index = next(self._unstarted, None)
@@ -189,11 +189,11 @@ class PipelinedDecoder:
         """Return the pass that closed the stream of `pass_index`, or infinity while that stream is open."""
         return self._closing_passes.get(pass_index % self._stream_count, math.inf)
 
-    def _split_by_max_new_tokens(self, row_indices: Array) -> list[Array]:
+    def _split_by_max_new_tokens(self, example_indices: Array) -> list[Array]:
         """Split a micro-batch so that a prompt that leaves few positions free does not cut the other answers short."""
-        prompts = self._job.task.load_prompts(self._examples, row_indices)
+        prompts = self._job.task.load_prompts(self._examples, example_indices)
         limits = np.array([self._build_generation_config(len(prompt)).max_new_tokens for prompt in prompts])
-        return [row_indices[limits == limit] for limit in np.unique(limits)]
+        return [example_indices[limits == limit] for limit in np.unique(limits)]
 
     def _build_generation_config(self, prompt_length: int) -> Any:
         return build_generation_config(self._model, self._job.config, self._max_target_length, prompt_length)

@@ -31,9 +31,9 @@ class DecodeRequest(NamedTuple):
 class SegmentDecoder:
     """One micro-batch in one segment while it is being generated: its sequences so far, and its key-value cache."""
 
-    def __init__(self, runner: SegmentRunner, prompts: list[Array], with_cache: bool) -> None:
+    def __init__(self, runner: SegmentRunner, prompts: list[Array], use_cache: bool) -> None:
         self._runner = runner
-        model: Any = runner.model.dispatcher.model  # a model of transformers, which has no usable types
+        model: Any = runner.segment_model.dispatcher.model  # a model of transformers, which has no usable types
         self._model = model
         self._has_encoder = bool(self._model.config.is_encoder_decoder)
         self._forward_arguments = inspect.signature(self._model.forward).parameters
@@ -44,7 +44,7 @@ class SegmentDecoder:
         self._self_attention_cache: Any = None
         self._cache: Any = None
         """The cache that the model is given. With an encoder it also holds the keys and values of cross-attention."""
-        if with_cache:
+        if use_cache:
             self._self_attention_cache = _make_cache(self._model.config)
             self._cache = self._self_attention_cache
             if self._has_encoder:

@@ -16,7 +16,7 @@ COSTS_FORMAT = 4
 """Raise this when a cached measurement changes its layout or its meaning."""
 
 
-def load_or_measure(key: Any, measure: Callable[[], Any]) -> Any:
+def cached_json(key: Any, measure: Callable[[], Any]) -> Any:
     """Return the result that is cached under `key`, or call `measure` and cache its result.
 
     Either way the result has been through JSON, so tuples come back as lists. A result of None is measured again the

@@ -24,7 +24,7 @@ _SURROGATE_LEAD_BYTES = range(0xD8, 0xDC)
 
 _MARKED_ENCODINGS = ["utf_16", "utf_32"]  # charset_normalizer tries these only after a byte order mark
 _CYRILLIC = "cp1251"  # it is never read, but the code pages of other scripts look better in it than in Windows-1252
-_WESTERN_HEAD_START = 0.45  # in charset_normalizer's score of how garbled a reading is
+_WESTERN_HEAD_START = 0.35  # in charset_normalizer's score of how garbled a reading is
 
 # No text holds a NUL, so one search finds both binary data and the bytes that don't decode.
 _BAD_BYTES_TO_NUL = "raypipe.bad_bytes_to_nul"

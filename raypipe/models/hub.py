@@ -58,7 +58,7 @@ class HubSource:
         return self.model_class.__name__, self.config.to_json_string(use_diff=False), transformers.__version__
 
     @property
-    def checkpoint_has_head(self) -> bool:
+    def pretrained_has_head(self) -> bool:
         """Whether the checkpoint was saved from `model_class`, and so has that class's head."""
         return self.model_class.__name__ in (self.config.architectures or ())
 
@@ -155,7 +155,7 @@ class HubSource:
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
         """Return the model with the `wanted` parameters, and the names of the weights that were drawn from `seed`."""
-        model, missing = self._read_checkpoint(wanted)
+        model, missing = self._read_pretrained(wanted)
         for module in model.modules():
             # An old config can ask for gradient checkpointing. The `recompute` setting does that job here.
             if vars(module).get("gradient_checkpointing"):
@@ -169,7 +169,7 @@ class HubSource:
         initialize_weights(model, missing, partial(derive_seed, seed, "initialize"))
         return model, missing
 
-    def _read_checkpoint(self, wanted: Collection[str] | None) -> tuple[nn.Module, list[str]]:
+    def _read_pretrained(self, wanted: Collection[str] | None) -> tuple[nn.Module, list[str]]:
         try:
             return load_partially(
                 self.model_class,

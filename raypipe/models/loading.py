@@ -72,12 +72,12 @@ def load_stage_weights(
 
     `weights` describes all the model's parameters. Those that are not in `names` become ghosts.
     """
-    checkpoint_names = set()
+    pretrained_names = set()
     for name in names:
         for alias in weights[name].names:
             if not lora.is_adapter(alias):
-                checkpoint_names.add(lora.base_name(alias))
-    model, missing = _load_and_select_trainable(source, config, wanted=checkpoint_names)
+                pretrained_names.add(lora.base_name(alias))
+    model, missing = _load_and_select_trainable(source, config, wanted=pretrained_names)
 
     def make_parameter(name: str, weight: WeightSpec) -> Tensor:
         if name not in names:

@@ -1,4 +1,4 @@
-"""Everything that only a CPU needs to be fast. Callers test `tensor.is_cpu` first, so a GPU never comes here.
+"""The kernels and the reuse of memory that only a CPU needs. Callers test `tensor.is_cpu`, so no GPU comes here.
 
 - A large matrix product goes to the library that is fastest on this processor.
 - A product in half precision is computed in float32 if the processor has no instructions for it.

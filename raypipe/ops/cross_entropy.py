@@ -29,7 +29,7 @@ class LossOutput(NamedTuple):
     total: Tensor
     """The loss summed over the micro-batch's labels, detached."""
     objective: Tensor | None
-    """When training, the scalar whose backward pass completes the gradient of `scale * total`."""
+    """When training, the scalar whose backward pass completes the gradient of `loss_weight * total`."""
     correct: Tensor | None = None
     """How many labels the model predicted correctly, if the task counts that."""
     outputs: Tensor | None = None
@@ -40,9 +40,9 @@ def cross_entropy(
     logits: Tensor,
     positions: Tensor,
     targets: Tensor,
-    scale: LossWeight,
+    loss_weight: LossWeight,
     smoothing: float = 0.0,
-    count_hits: bool = False,
+    count_correct: bool = False,
 ) -> LossOutput:
     """Return the summed cross-entropy of `targets`.
 
@@ -50,13 +50,13 @@ def cross_entropy(
         logits: An ordinary tensor or `LazyLogits`, with the classes in the last dimension.
         positions: For each target, its index into the flattened leading dimensions of `logits`.
         targets: The correct class at each of `positions`.
-        scale: The weight of one label in the gradient, or None to evaluate.
+        loss_weight: The weight of one label in the gradient, or None to evaluate.
         smoothing: Label smoothing, which applies only when training.
-        count_hits: Whether to count the targets that have the highest logit.
+        count_correct: Whether to count the targets that have the highest logit.
     """
-    if scale is None:
+    if loss_weight is None:
         smoothing = 0.0
-    criterion = _Criterion(scale, smoothing, count_hits)
+    criterion = _Criterion(loss_weight, smoothing, count_correct)
 
     if isinstance(logits, LazyLogits) and logits.materialized is None:
         with torch.autocast(logits.device.type, enabled=False):
@@ -65,17 +65,17 @@ def cross_entropy(
         if isinstance(logits, LazyLogits):
             logits = logits.materialize()
         total = criterion.compute_loss(logits.flatten(0, -2).index_select(0, positions), targets)
-        objective = None if scale is None else total * scale
+        objective = None if loss_weight is None else total * loss_weight
     return LossOutput(total.detach(), objective, criterion.total_correct())
 
 
 class _Criterion:
     """The settings of one call of `cross_entropy`, and its running count of correct predictions."""
 
-    def __init__(self, scale: LossWeight, smoothing: float, counts_correct: bool) -> None:
-        self.scale = scale
+    def __init__(self, loss_weight: LossWeight, smoothing: float, count_correct: bool) -> None:
+        self.loss_weight = loss_weight
         self.smoothing = smoothing
-        self._counts_correct = counts_correct
+        self._counts_correct = count_correct
         self._correct_by_chunk: list[Tensor] = []
 
     def compute_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -140,7 +140,7 @@ def _compute_in_chunks(
                     bias_grads.append(grad.sum(0, dtype=torch.float32) * grad_scale)
             del projected, grad  # free this chunk before the next one is projected
 
-    if criterion.scale is None:
+    if criterion.loss_weight is None:
         return total, None
     # The gradient of sum(x * g) with respect to x is g, so this objective passes on the gradients found above.
     objective = (hidden * torch.cat(hidden_grads)).sum(dtype=torch.float32)
@@ -160,7 +160,7 @@ def _loss_in_place(logits: Tensor, targets: Tensor, criterion: _Criterion) -> _C
     loss = -log_probs.gather(1, target_index).sum()
     if smoothing:
         loss = (1 - smoothing) * loss - smoothing * log_probs.mean(1).sum()
-    if criterion.scale is None:
+    if criterion.loss_weight is None:
         return _ChunkLoss(loss)
 
     grad = log_probs.exp_()
@@ -169,17 +169,17 @@ def _loss_in_place(logits: Tensor, targets: Tensor, criterion: _Criterion) -> _C
         grad.sub_(smoothing / grad.shape[1])
     if log_probs is not logits:
         # In half precision, small gradients need their scale before they are rounded.
-        return _ChunkLoss(loss, torch.mul(grad, criterion.scale, out=logits))
+        return _ChunkLoss(loss, torch.mul(grad, criterion.loss_weight, out=logits))
     # The caller scales the small tensors instead, which saves a pass over the logits.
-    return _ChunkLoss(loss, logits, grad_scale=criterion.scale)
+    return _ChunkLoss(loss, logits, grad_scale=criterion.loss_weight)
 
 
 def _loss_with_autograd(logits: LazyLogits, projected: Tensor, targets: Tensor, criterion: _Criterion) -> _ChunkLoss:
     """Return the loss of a chunk that the model changes after the projection. Autograd finds its gradient."""
-    is_training = criterion.scale is not None
+    is_training = criterion.loss_weight is not None
     with torch.set_grad_enabled(is_training):
         chunk_logits = logits.apply_post_ops(projected.requires_grad_(is_training))
         loss = criterion.compute_loss(chunk_logits, targets)
-        if criterion.scale is None:
+        if criterion.loss_weight is None:
             return _ChunkLoss(loss)
-        return _ChunkLoss(loss.detach(), torch.autograd.grad(loss * criterion.scale, projected)[0])
+        return _ChunkLoss(loss.detach(), torch.autograd.grad(loss * criterion.loss_weight, projected)[0])

@@ -22,26 +22,26 @@ class WeightGradQueue:
     """The terms of weight gradients that have not been added yet.
 
     Each weight's terms are added in the order in which they arose, so the moment at which they are added changes no
-    bit. A waiting term has a label, which says what pass it came from.
+    bit. A waiting term has a tag, which says what pass it came from.
     """
 
     def __init__(self) -> None:
-        self._label: Hashable | None = None
+        self._tag: Hashable | None = None
         # The waiting terms of each weight, by `id(weight)`.
         self._by_weight: dict[int, deque[GradTerm]] = defaultdict(deque)
         # How many terms of each weight have been added since it last had none waiting.
         self._num_added: dict[int, int] = defaultdict(int)
-        # For each waiting term of a label: the id of its weight, and `_num_added` once the term is added.
-        self._by_label: dict[Hashable, deque[tuple[int, int]]] = {}
+        # For each waiting term of a tag: the id of its weight, and `_num_added` once the term is added.
+        self._by_tag: dict[Hashable, deque[tuple[int, int]]] = {}
 
     @contextmanager
-    def deferring(self, label: Hashable | None) -> Iterator[None]:
-        """Make the terms that arise in this block wait under `label`. With None, they are added at once."""
-        self._label = label
+    def deferring(self, tag: Hashable | None) -> Iterator[None]:
+        """Make the terms that arise in this block wait under `tag`. With None, they are added at once."""
+        self._tag = tag
         try:
             yield
         finally:
-            self._label = None
+            self._tag = None
 
     def keep_order(self, weight: Tensor) -> None:
         """Add the waiting terms of `weight` before autograd adds one itself, as when a model uses a weight directly."""
@@ -59,15 +59,15 @@ class WeightGradQueue:
         """Queue a term of the gradient of `weight`. Unless it may wait and the queue is deferring, it is added now."""
         weight_id = id(weight)
         self._by_weight[weight_id].append(term)
-        if self._label is None or not may_wait:
+        if self._tag is None or not may_wait:
             self._run_terms(weight_id)
         else:
             term_number = self._num_added[weight_id] + len(self._by_weight[weight_id])
-            self._by_label.setdefault(self._label, deque()).append((weight_id, term_number))
+            self._by_tag.setdefault(self._tag, deque()).append((weight_id, term_number))
 
-    def flush(self, label: Hashable) -> None:
-        """Add the terms that wait under `label`, and any earlier terms of the same weights."""
-        for weight_id, term_number in self._by_label.pop(label, ()):
+    def flush(self, tag: Hashable) -> None:
+        """Add the terms that wait under `tag`, and any earlier terms of the same weights."""
+        for weight_id, term_number in self._by_tag.pop(tag, ()):
             self._run_terms(weight_id, term_number)
 
     def flush_weights(self, weights: Iterable[Tensor]) -> None:
@@ -76,18 +76,18 @@ class WeightGradQueue:
             self._run_terms(id(weight))
 
     @property
-    def oldest_label(self) -> Any:
-        """The label that has waited longest, or None if nothing waits."""
-        return next(iter(self._by_label), None)
+    def oldest_tag(self) -> Any:
+        """The tag that has waited longest, or None if nothing waits."""
+        return next(iter(self._by_tag), None)
 
     def run_oldest(self) -> None:
         """Add the one term that has waited longest."""
-        label = self.oldest_label
-        terms = self._by_label[label]
+        tag = self.oldest_tag
+        terms = self._by_tag[tag]
         weight_id, term_number = terms.popleft()
         self._run_terms(weight_id, term_number)
         if not terms:
-            del self._by_label[label]
+            del self._by_tag[tag]
 
     def _run_terms(self, weight_id: int, up_to: float = math.inf) -> None:
         """Add a weight's waiting terms in order, as far as the term with the number `up_to`."""

@@ -48,7 +48,7 @@ class Unit:
 
     module: str
     """The name of the module. Both halves of a block have the block's name."""
-    call: int
+    call_index: int
     """How many times the model has called that module before."""
     reads: frozenset[ActivationKey]
     """The outputs of earlier units that it needs, directly or through the glue."""
@@ -56,7 +56,7 @@ class Unit:
     """The parameters that it needs, directly or through the glue."""
     flops: int
     """The floating-point operations of its forward pass in the dry run."""
-    optional: bool = False
+    droppable: bool = False
     """Whether LayerDrop may skip it. What would have read its output then gets its input."""
     large_inputs: frozenset[str] = frozenset()
     """The task's large inputs, such as images, whose data it needs."""
@@ -79,8 +79,8 @@ class Unit:
         name = self.module
         if child:
             name += f".{child}"
-        if self.call > 0:
-            name += f"#{self.call + 1}"
+        if self.call_index > 0:
+            name += f"#{self.call_index + 1}"
         return name
 
 
@@ -107,7 +107,7 @@ class ModelGraph:
     @cached_property
     def drops_layers(self) -> bool:
         """Whether LayerDrop may skip any unit."""
-        return any(unit.optional for unit in self.units)
+        return any(unit.droppable for unit in self.units)
 
     @cached_property
     def units_needing_grad(self) -> frozenset[int]:
@@ -133,7 +133,7 @@ class ModelGraph:
                 needed.add(key)
         if self.drops_layers:
             for index in reversed(range(end)):
-                may_be_skipped = self.units[index].optional and index not in ran
+                may_be_skipped = self.units[index].droppable and index not in ran
                 if may_be_skipped and any(key.unit == index for key in needed):
                     needed |= self.units[index].reads
         return {key for key in needed if key.unit < first}

@@ -72,7 +72,7 @@ class SegmentModel:
         specs: list[Any],
         received: dict[ActivationKey, Tensor],
         seed: int,
-        start: int = 0,
+        entry_unit: int = 0,
     ) -> SegmentOutput:
         """Run the segment's forward pass on one micro-batch.
 
@@ -81,9 +81,9 @@ class SegmentModel:
             specs: The output specs of all earlier units, from the previous segment.
             received: The activations that cross into this segment.
             seed: The micro-batch's seed.
-            start: The unit at which `inputs` make the model begin, as `encoder_outputs` makes it omit its encoder.
+            entry_unit: The unit at which `inputs` make the model begin, as `encoder_outputs` makes it omit its encoder.
         """
-        return _SegmentPass(self, specs, received, seed, start).run(inputs)
+        return _SegmentPass(self, specs, received, seed, entry_unit).run(inputs)
 
 
 class _SegmentEnded(BaseException):
@@ -94,14 +94,14 @@ class _SegmentPass:
     """One forward pass of a segment, which follows the model from unit to unit."""
 
     def __init__(
-        self, segment: SegmentModel, specs: list[Any], received: dict[ActivationKey, Tensor], seed: int, start: int
+        self, segment: SegmentModel, specs: list[Any], received: dict[ActivationKey, Tensor], seed: int, entry_unit: int
     ) -> None:
         self.segment = segment
         self.units = segment.graph.units
         self.received = received
         self.seed = seed
         self.output = SegmentOutput(list(specs))
-        self.index = start - 1
+        self.index = entry_unit - 1
         """The latest unit that the model has reached. In a halved block, this is the second half."""
 
     def run(self, inputs: dict[Any, Any]) -> SegmentOutput:
@@ -219,7 +219,7 @@ class _SegmentPass:
         """
         units = self.units
         index = self.index + 1
-        while index < len(units) and units[index].optional and units[index].module != module_name:
+        while index < len(units) and units[index].droppable and units[index].module != module_name:
             index += 1
         expected = units[index].module if index < len(units) else None
         if module_name != expected:

@@ -33,7 +33,7 @@ def trace_model(
     dispatcher: UnitDispatcher,
     weights: dict[str, WeightSpec],
     inputs: dict[Any, Any],
-    get_prediction: Callable[[Any], Any],
+    select_prediction: Callable[[Any], Any],
     large_inputs: Iterable[str] = (),
 ) -> ModelGraph:
     """Return the graph of a model.
@@ -44,10 +44,10 @@ def trace_model(
         dispatcher: The dispatcher of a model whose parameters are all ghosts.
         weights: The specs of those parameters.
         inputs: A small batch of arguments for the model.
-        get_prediction: Picks the part of the model's output that the task uses.
+        select_prediction: Picks the part of the model's output that the task uses.
         large_inputs: The names of the inputs for which each unit records whether it reads them.
     """
-    dry_run = partial(_dry_run, dispatcher, weights, inputs, get_prediction, large_inputs)
+    dry_run = partial(_dry_run, dispatcher, weights, inputs, select_prediction, large_inputs)
     keep_all_layers = FixedLayerDrop(keep=True)
 
     # Halve every large block, and then run again without the halves that turn out to be of no use.
@@ -86,9 +86,9 @@ def _mark_optional_units(graph: ModelGraph, always_run: set[str]) -> ModelGraph:
         parameters = unit.parameters
         for key in unit.reads:
             producer = units[key.unit]
-            if producer.optional:
+            if producer.droppable:
                 parameters |= producer.parameters & graph.glue_parameters
-        units.append(replace(unit, optional=unit.module not in always_run, parameters=parameters))
+        units.append(replace(unit, droppable=unit.module not in always_run, parameters=parameters))
     return replace(graph, units=tuple(units))
 
 
@@ -96,7 +96,7 @@ def _dry_run(
     dispatcher: UnitDispatcher,
     weights: dict[str, WeightSpec],
     inputs: dict[Any, Any],
-    get_prediction: Callable[[Any], Any],
+    select_prediction: Callable[[Any], Any],
     large_inputs: Iterable[str],
     layer_drop: FixedLayerDrop,
     halved_blocks: set[str],
@@ -117,7 +117,7 @@ def _dry_run(
             dispatcher.handled_by(tracer.handle_unit),
         ):
             rng_state = python_rng_state()
-            prediction = get_prediction(dispatcher.call_model(inputs))
+            prediction = select_prediction(dispatcher.call_model(inputs))
             uses_python_rng = python_rng_state() != rng_state
     except Exception as error:
         error.add_note(tracer.describe_position())
@@ -323,7 +323,7 @@ def _build_units(traced_units: list[_TracedUnit], weights: dict[str, WeightSpec]
     for index, traced in enumerate(traced_units):
         unit = Unit(
             module=traced.module,
-            call=num_calls[traced.module],
+            call_index=num_calls[traced.module],
             reads=frozenset(key for key in traced.origins if isinstance(key, ActivationKey) and key.unit < index),
             parameters=_parameter_names(traced.origins),
             flops=traced.flops,

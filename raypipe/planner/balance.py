@@ -26,12 +26,12 @@ class Load(NamedTuple):
     """The time that each stage spends on one micro-batch, the busiest stage first."""
 
 
-class _SharedWeights(NamedTuple):
+class _TiedWeightCost(NamedTuple):
     """Weights that several units use. A stage pays for them once, however many of those units it holds."""
 
     units: tuple[int, ...]
     resident_bytes: int
-    trained_parameters: int
+    trained_numel: int
 
 
 class Balancer:
@@ -49,7 +49,7 @@ class Balancer:
         self.tied_groups = find_tied_units(graph) if costs.job.config.is_asynchronous else []
         """The groups of units that must share a stage."""
 
-        private_weights, self._shared_weights = _separate_shared_weights(costs)
+        private_weights, self._shared_weights = _separate_tied_weights(costs)
         # Entry i of a running total is the sum over the units before unit i. The seconds have one for each stage.
         self._total_seconds = [self._accumulate_seconds(timings, private_weights) for timings in costs.timings]
         self._total_resident_bytes = _accumulate(map(costs.sum_resident_bytes, private_weights))
@@ -144,7 +144,7 @@ class Balancer:
         """Return the load of a layout, and the stage that is furthest over its memory, or else the busiest."""
         costs = self.costs
         seconds = [0.0] * costs.stages
-        held_bytes = list(map(float, costs.baseline))
+        held_bytes = list(map(float, costs.baseline_bytes))
         transient_bytes = [0.0] * costs.stages
 
         segment_count = len(layout.placement)
@@ -160,11 +160,11 @@ class Balancer:
             if self.recompute:
                 segment_transient += saved_bytes
             else:
-                microbatches_in_flight = min(costs.agg, segment_count - index)
-                segment_held += saved_bytes * microbatches_in_flight
+                micro_batches_in_flight = min(costs.agg, segment_count - index)
+                segment_held += saved_bytes * micro_batches_in_flight
             held_bytes[stage] += segment_held
             transient_bytes[stage] = max(transient_bytes[stage], segment_transient)
-        self._add_shared_weights(layout, seconds, held_bytes)
+        self._add_tied_weights(layout, seconds, held_bytes)
 
         excess_bytes = []
         for held, transient, memory in zip(held_bytes, transient_bytes, costs.memory, strict=True):
@@ -175,16 +175,16 @@ class Balancer:
         busiest_first = sorted([round(stage_seconds, 9) for stage_seconds in seconds], reverse=True)
         return Load(excess_norm, tuple(busiest_first)), worst_stage
 
-    def _add_shared_weights(self, layout: Layout, seconds: list[float], held_bytes: list[float]) -> None:
+    def _add_tied_weights(self, layout: Layout, seconds: list[float], held_bytes: list[float]) -> None:
         """Add to each stage's totals what it costs to hold, synchronize and update its copies of shared weights."""
         costs = self.costs
         for shared in self._shared_weights:
             stages = sorted({layout.stage_of(unit) for unit in shared.units})
             sync_seconds = 0.0
-            if len(stages) > 1 and shared.trained_parameters:  # the gradients go one way, and their sum comes back
-                sync_seconds = 2 * costs.link(stages[0], stages[1]).seconds(FP32_BYTES * shared.trained_parameters)
+            if len(stages) > 1 and shared.trained_numel:  # the gradients go one way, and their sum comes back
+                sync_seconds = 2 * costs.link_speed(stages[0], stages[1]).seconds(FP32_BYTES * shared.trained_numel)
             for stage in stages:
-                update_seconds = shared.trained_parameters * costs.timings[stage].update_seconds
+                update_seconds = shared.trained_numel * costs.timings[stage].update_seconds
                 seconds[stage] += (sync_seconds + update_seconds) / costs.agg
                 held_bytes[stage] += shared.resident_bytes
 
@@ -228,7 +228,7 @@ class Balancer:
         return cuts
 
 
-def _separate_shared_weights(costs: CostModel) -> tuple[list[list[str]], list[_SharedWeights]]:
+def _separate_tied_weights(costs: CostModel) -> tuple[list[list[str]], list[_TiedWeightCost]]:
     """Return the names of the weights that each unit alone uses, and the other weights grouped by their users."""
     units = costs.job.graph.units
     users: dict[str, list[int]] = {}
@@ -246,7 +246,9 @@ def _separate_shared_weights(costs: CostModel) -> tuple[list[list[str]], list[_S
 
     shared_weights = []
     for user_indices, names in names_by_users.items():
-        shared_weights.append(_SharedWeights(user_indices, costs.sum_resident_bytes(names), costs.count_trained(names)))
+        shared_weights.append(
+            _TiedWeightCost(user_indices, costs.sum_resident_bytes(names), costs.count_trained(names))
+        )
     return private_weights, shared_weights
 
 

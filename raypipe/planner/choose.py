@@ -145,8 +145,8 @@ def _count_costs(job: Job, hardware: Hardware, agg: int) -> CostModel:
         unit_work=nominal_timings.units,
         timings=[nominal_timings] * stages,
         memory=hardware.memory,
-        baseline=hardware.baseline,
-        link=lambda first, second: _NOMINAL_LINK,
+        baseline_bytes=hardware.baseline_bytes,
+        link_speed=lambda first, second: _NOMINAL_LINK,
     )
 
 
@@ -154,21 +154,21 @@ def _add_device_timings(costs: CostModel, hardware: Hardware) -> CostModel:
     """Return `costs` with the hardware's own timings and links in place of the nominal ones."""
     typical_shape, _ = _estimate_shapes(costs.job, costs.agg * costs.replicas)
     timings = hardware.time_units(hardware.limit_rows(typical_shape))
-    return replace(costs, timings=timings, link=hardware.link)
+    return replace(costs, timings=timings, link_speed=hardware.link_speed)
 
 
-def _estimate_shapes(job: Job, microbatches_per_step: int) -> tuple[BatchShape, BatchShape]:
+def _estimate_shapes(job: Job, micro_batches_per_step: int) -> tuple[BatchShape, BatchShape]:
     """Return the shapes of a typical micro-batch and of the largest one.
 
     The seed plays no part, so runs that differ only in their seed share a plan.
     """
     examples = job.train
-    batcher = MicroBatcher(job.config, examples, microbatches_per_step)
+    batcher = MicroBatcher(job.config, examples, micro_batches_per_step)
     full_step_size = min(job.config.batch, len(examples))
     shapes = []
     for step in sample_steps(len(examples), job.config.batch, _SAMPLED_STEPS):
         if len(step) == full_step_size:
-            shapes += [batcher.shape(microbatch) for microbatch in batcher.split_step(step)]
+            shapes += [batcher.shape(micro_batch) for micro_batch in batcher.split_step(step)]
 
     rows, lengths, targets = np.array(shapes, np.int64).T
     mean_rows = max(1, round(rows.mean()))

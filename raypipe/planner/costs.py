@@ -119,9 +119,9 @@ class CostModel:
     """The timings on each stage's device."""
     memory: list[int]
     """The bytes that each stage may use."""
-    baseline: list[int]
+    baseline_bytes: list[int]
     """The bytes that each stage uses before any weight is loaded."""
-    link: Callable[[int, int], LinkSpeed]
+    link_speed: Callable[[int, int], LinkSpeed]
     """Returns the speed of the link between two workers."""
 
     @property

@@ -18,8 +18,8 @@ from raypipe.ops.randomness import isolated_rng
 from raypipe.partition.output_specs import leaves
 from raypipe.partition.segment import SegmentModel
 from raypipe.partition.units import UnitDispatcher
+from raypipe.preflight.cuts import is_small_enough_to_verify
 from raypipe.preflight.dummy_weights import load_dummy_model, make_dummy_weight_pool
-from raypipe.preflight.split import is_small_enough_to_verify
 
 
 def find_pooled_units(job: Job) -> set[int]:
@@ -49,7 +49,7 @@ def find_pooled_units(job: Job) -> set[int]:
         whole_model = SegmentModel(dispatcher, job.graph, 0, len(job.graph.units), CPU)
         whole_model.observe = watch_output
         batch = job.task.dummy_batch(PROBE_SHAPE, padded=False)
-        prediction = job.task.select_prediction(whole_model(batch.inputs, [], {}, 0).result)
+        prediction = job.task.select_prediction(whole_model(batch.inputs, specs=[], received={}, seed=0).result)
         objective = job.task.compute_loss(prediction, batch.labels, 1.0).objective
         assert objective is not None
         objective.backward()

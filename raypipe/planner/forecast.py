@@ -58,17 +58,17 @@ class _SegmentCost(NamedTuple):
                 return 0.0
             return self.seconds.forward
         if instruction.op is Op.BACKWARD:
-            seconds = self.seconds.inputs
-            if not instruction.split:
-                seconds += self.seconds.weights
+            seconds = self.seconds.input_grads
+            if not instruction.defers_weight_grads:
+                seconds += self.seconds.weight_grads
             if self.recompute:
                 seconds += self.seconds.forward
             return seconds
-        return self.seconds.weights
+        return self.seconds.weight_grads
 
     def compute_memory(self, instruction: Instruction) -> tuple[float, float]:
         """Return the bytes that one of the segment's passes adds at its peak, and those it has added when it ends."""
-        if instruction.split:
+        if instruction.defers_weight_grads:
             saved_bytes = self.split_saved_bytes
             deferred_bytes = self.deferred_bytes
         else:
@@ -96,7 +96,7 @@ class _Forecaster:
         for stage in range(plan.stages):
             segments = [segment for segment in plan.segments if segment.stage == stage]
             self.stage_weights.append(costs.job.graph.parameter_names(segments))
-        self._trained_parameters = [costs.count_trained(names) for names in self.stage_weights]
+        self._trained_numel = [costs.count_trained(names) for names in self.stage_weights]
         self._segment_costs = [_compute_segment_cost(segment, costs) for segment in plan.segments]
         self._activation_bytes = _compute_activation_bytes(plan, costs)
         self._one_round = [timed.instruction for timed in build_training_timeline(plan)]
@@ -108,7 +108,7 @@ class _Forecaster:
 
     def compute_fixed_bytes(self, stage: int) -> int:
         """Return the memory that a stage holds throughout a step."""
-        return self.costs.baseline[stage] + self.costs.sum_resident_bytes(self.stage_weights[stage])
+        return self.costs.baseline_bytes[stage] + self.costs.sum_resident_bytes(self.stage_weights[stage])
 
     def _simulate(self, instructions: list[Instruction]) -> Simulation:
         return simulate(
@@ -131,21 +131,21 @@ class _Forecaster:
         if instruction.op is Op.WAIT_ALL_REDUCE:
             # The all-reduce overlaps with the stage's last weight gradients, which are those of its first segment.
             first_segment = self.plan.segments_on(stage)[0]
-            overlap_seconds = self._segment_costs[first_segment].seconds.weights
-            return max(0.0, self._compute_all_reduce_seconds(stage, self._trained_parameters[stage]) - overlap_seconds)
+            overlap_seconds = self._segment_costs[first_segment].seconds.weight_grads
+            return max(0.0, self._compute_all_reduce_seconds(stage, self._trained_numel[stage]) - overlap_seconds)
         if instruction.op is Op.SUM_TIED_GRADS:
             # Adding another stage's gradients is taken to cost half as much as updating their weights.
             added_parameters = sum(self._count_tied_parameters({stage, key.source}) for key in instruction.inputs)
             return added_parameters * update_seconds / 2
         if instruction.op is Op.STEP:
-            return self._trained_parameters[stage] * update_seconds
+            return self._trained_numel[stage] * update_seconds
         return 0.0
 
     def _compute_all_reduce_seconds(self, stage: int, parameters: int) -> float:
         """Return the time of a ring all-reduce, in which each replica sends nearly all of its gradients twice."""
         sent_bytes = 2 * FP32_BYTES * parameters * (1 - 1 / self.plan.replicas)
         next_replica = stage + self.plan.stages
-        return self.costs.link(stage, next_replica).seconds(sent_bytes)
+        return self.costs.link_speed(stage, next_replica).seconds(sent_bytes)
 
     def _compute_transfer_seconds(self, key: MessageKey, sender: int, receiver: int) -> float:
         if key.kind is MessageKind.ACTIVATIONS:
@@ -156,7 +156,7 @@ class _Forecaster:
             size = FP32_BYTES * self._count_tied_parameters({sender, receiver})
         else:
             size = 0
-        return self.costs.link(sender, receiver).seconds(size)
+        return self.costs.link_speed(sender, receiver).seconds(size)
 
     def _compute_memory(self, instruction: Instruction) -> tuple[float, float]:
         if instruction.micro is not None:
@@ -170,7 +170,7 @@ class _Forecaster:
             scratch_parameters = max(trained_sizes, default=0) * scratch_copies + self._count_tied_parameters({stage})
             return FP32_BYTES * scratch_parameters, 0
         if instruction.op is Op.START_ALL_REDUCE:
-            return min(BUCKET_BYTES, FP32_BYTES * self._trained_parameters[stage]), 0
+            return min(BUCKET_BYTES, FP32_BYTES * self._trained_numel[stage]), 0
         return 0, 0
 
     def _count_tied_parameters(self, stages: set[int]) -> int:
@@ -202,7 +202,7 @@ class _AsyncForecaster(_Forecaster):
     def _compute_seconds(self, instruction: Instruction) -> float:
         stage = instruction.stage
         if instruction.op is Op.WAIT_ALL_REDUCE:
-            return self._compute_all_reduce_seconds(stage, self._staleness.owned_parameters[instruction.segment or 0])
+            return self._compute_all_reduce_seconds(stage, self._staleness.owned_numel[instruction.segment or 0])
         seconds = self._staleness.count_parameter_updates(instruction) * self.costs.timings[stage].update_seconds
         if instruction.micro is not None:
             seconds += self._get_segment_cost(instruction).compute_seconds(instruction)
@@ -214,8 +214,8 @@ def _compute_segment_cost(segment: Segment, costs: CostModel) -> _SegmentCost:
     measured = sum_pass_costs(costs.timings[segment.stage].units[segment.first : segment.end])
     seconds = PassCosts(
         forward=measured.forward * costs.typical_scale + PASS_OVERHEAD_SECONDS + SKIPPED_UNIT_SECONDS * segment.first,
-        inputs=measured.inputs * costs.typical_scale,
-        weights=measured.weights * costs.typical_scale,
+        input_grads=measured.input_grads * costs.typical_scale,
+        weight_grads=measured.weight_grads * costs.typical_scale,
     )
 
     received_bytes = 0

@@ -13,7 +13,7 @@ from raypipe.engine.job import Job
 from raypipe.engine.memory import memory_in_use
 from raypipe.engine.pipeline import LinkSpeed, Pipeline
 from raypipe.errors import ConfigError
-from raypipe.io.cache import load_or_measure
+from raypipe.io.cache import cached_json
 from raypipe.planner.costs import NOMINAL_SPEEDS, DeviceTimings, UnitCounts
 from raypipe.planner.measure import measure_counts, measure_timings
 from raypipe.schedules.plan import PassCosts
@@ -32,7 +32,7 @@ class Hardware(Protocol):
 
     memory: list[int]
     """The bytes that each stage may use."""
-    baseline: list[int]
+    baseline_bytes: list[int]
     """The bytes that each stage uses before any weight is loaded."""
 
     def limit_rows(self, shape: BatchShape) -> BatchShape:
@@ -44,7 +44,7 @@ class Hardware(Protocol):
     def time_units(self, shape: BatchShape) -> list[DeviceTimings]:
         """Return the timings of a micro-batch of this shape on each stage's device."""
 
-    def link(self, first: int, second: int) -> LinkSpeed:
+    def link_speed(self, first: int, second: int) -> LinkSpeed:
         """Return the speed of the link between two workers."""
 
 
@@ -61,9 +61,11 @@ class MeasuredHardware:
         self._links: dict[bool, LinkSpeed] = {}  # by whether both ends are on one node
 
         self.memory = _expand_per_stage("memory", config.memory, config) or self._find_device_memory()
-        self.baseline = []
+        self.baseline_bytes = []
         for workers in self._workers_by_stage:
-            self.baseline.append(self._measure(workers[0], ("baseline", _TRAINING_OVERHEAD_BYTES), _measure_baseline))
+            self.baseline_bytes.append(
+                self._measure(workers[0], ("baseline", _TRAINING_OVERHEAD_BYTES), _measure_baseline)
+            )
 
     def limit_rows(self, shape: BatchShape) -> BatchShape:
         """Return `shape` with few enough rows to measure on the device."""
@@ -88,13 +90,13 @@ class MeasuredHardware:
             timings_by_stage.append(max(replica_timings, key=lambda timings: sum(map(sum, timings.units))))
         return timings_by_stage
 
-    def link(self, first: int, second: int) -> LinkSpeed:
+    def link_speed(self, first: int, second: int) -> LinkSpeed:
         """Return the speed between two workers. One measurement serves within a node, and one between nodes."""
         same_node = self.devices[first].node == self.devices[second].node
         if same_node not in self._links:
             transport = self.job.config.transport
-            key = ("link", transport, same_node, self.devices[first].kind)
-            speed = load_or_measure(key, partial(self.pipeline.time_link, transport, first, second))
+            key = ("link", transport, same_node, self.devices[first].description)
+            speed = cached_json(key, partial(self.pipeline.time_link, transport, first, second))
             self._links[same_node] = LinkSpeed._make(speed)
         return self._links[same_node]
 
@@ -107,7 +109,7 @@ class MeasuredHardware:
 
     def _measure(self, worker: int, key: Any, measure: Callable[[torch.device], Any]) -> Any:
         """Return `measure(device)` as JSON values. It runs on `worker`, unless it is cached for that type of device."""
-        return load_or_measure((key, self.devices[worker].kind), partial(self.pipeline.on_device, worker, measure))
+        return cached_json((key, self.devices[worker].description), partial(self.pipeline.on_device, worker, measure))
 
 
 class DescribedHardware:
@@ -123,7 +125,7 @@ class DescribedHardware:
         stage_tflops = _expand_per_stage("hardware.tflops", config.hardware.tflops, config) or default_tflops
         self.speeds = [nominal._replace(flops_per_second=tflops * 1e12) for tflops in stage_tflops]
         self.memory = _expand_per_stage("memory", config.memory, config) or [_UNLIMITED_BYTES] * stages
-        self.baseline = [0] * stages
+        self.baseline_bytes = [0] * stages
 
     def limit_rows(self, shape: BatchShape) -> BatchShape:
         """Return `shape` as it is, since counting holds no large tensor."""
@@ -132,7 +134,7 @@ class DescribedHardware:
     def count_units(self, shape: BatchShape) -> list[UnitCounts]:
         """Count each unit's work and memory in this process."""
         key = ("described", self.job.config.device, _make_job_key(self.job), shape, torch.__version__)
-        units = load_or_measure(key, partial(measure_counts, self.job, shape, torch.device("cpu")))
+        units = cached_json(key, partial(measure_counts, self.job, shape, torch.device("cpu")))
         return [UnitCounts.from_json(fields) for fields in units]
 
     def time_units(self, shape: BatchShape) -> list[DeviceTimings]:
@@ -140,7 +142,7 @@ class DescribedHardware:
         counts = self.count_units(shape)
         return [speed.estimate_timings(counts) for speed in self.speeds]
 
-    def link(self, first: int, second: int) -> LinkSpeed:
+    def link_speed(self, first: int, second: int) -> LinkSpeed:
         """Return the speed in `hardware.link`, which holds between any two workers."""
         bytes_per_second = self.job.config.hardware.link or _DEFAULT_LINK_BYTES_PER_SECOND
         return LinkSpeed(_DESCRIBED_LATENCY_SECONDS, bytes_per_second)

@@ -174,8 +174,8 @@ def _time_unit(unit: IsolatedUnit, device: torch.device) -> PassCosts:
 
 def _time_update(job: Job, device: torch.device) -> float:
     """Return the seconds that the gradient norm and the optimizer step take for each trained parameter."""
-    trained_parameters = sum(weight.numel for weight in job.graph.weights.values() if weight.trained)
-    rows = max(trained_parameters // _UPDATE_COLUMNS, _MIN_UPDATE_ROWS)
+    trained_numel = sum(weight.numel for weight in job.graph.weights.values() if weight.trained)
+    rows = max(trained_numel // _UPDATE_COLUMNS, _MIN_UPDATE_ROWS)
     rows = min(rows, _MAX_UPDATE_ROWS[device.type])
     weight = nn.Parameter(torch.ones(rows, _UPDATE_COLUMNS, device=device))
     optimizer = StageOptimizer({"weight": weight}, job.config.optimizer)

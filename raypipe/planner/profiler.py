@@ -62,7 +62,7 @@ class UnitProfiler(Generic[Measurement]):
         self.shape_only = shape_only
         self.pooled_units = pooled_units
         self.model, _ = load_skeleton(job.model, job.config, device)
-        self.dispatcher, self.gradient_queue = patch_model(self.model, job.graph, job.task.lazy_logits)
+        self.dispatcher, self.grad_queue = patch_model(self.model, job.graph, job.task.lazy_logits)
         self.batch = job.task.dummy_batch(shape, padded=job.train.is_ragged).to(device)
         self._measurements: list[Measurement] = []
         self._measured_calls: dict[Hashable, tuple[list[Measurement], Any]] = {}  # with the output, by signature
@@ -125,18 +125,18 @@ class UnitProfiler(Generic[Measurement]):
     def _run_passes(self, call: UnitCall, is_pooled: bool, split: bool) -> Iterator[None]:
         """Run one unit as `IsolatedUnit.run_passes` describes."""
         args, kwargs = map_leaves((call.args, call.kwargs), _copy_input)
-        with self.gradient_queue.deferring(_DEFERRED_LABEL if split else None):
+        with self.grad_queue.deferring(_DEFERRED_LABEL if split else None):
             yield
             output = call.forward(*args, **kwargs)
             if isinstance(output, LazyLogits):  # the head's work is done inside the loss
-                scale = 1.0 if self.graph.units_needing_grad else None
-                output = self.job.task.compute_loss((output, None), self.batch.labels, scale).objective
+                loss_weight = 1.0 if self.graph.units_needing_grad else None
+                output = self.job.task.compute_loss((output, None), self.batch.labels, loss_weight).objective
             yield
             with torch.autocast(self.device.type, enabled=False):
                 self._run_backward(output, is_pooled)
                 del output, args, kwargs  # what stays allocated is what the weight gradients need
                 yield
-                self.gradient_queue.flush(_DEFERRED_LABEL)
+                self.grad_queue.flush(_DEFERRED_LABEL)
         yield
 
     def _run_backward(self, output: Any, is_pooled: bool) -> None:

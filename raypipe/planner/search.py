@@ -16,6 +16,8 @@ from raypipe.schedules.plan import Plan
 
 # The search is bounded by a count of simulated passes, and not by a clock, so that its result repeats.
 _PASS_BUDGET = 400_000
+_PASSES_PER_SLOT = 3  # forward, backward and weight gradients
+_SIMULATED_FILLS = 3  # an asynchronous plan is simulated for enough steps to fill the pipeline this often
 _PASSES_PER_FORECAST = 200  # the fixed cost of a forecast, on top of the passes that it simulates
 
 _MIN_REFINED = 3  # this many of the best candidates are always refined
@@ -178,9 +180,9 @@ class PlanSearch:
     def _has_ample_memory(self, segment_count: int) -> bool:
         """Return whether the weights and all activations in flight would take less than half of the memory."""
         costs = self.costs
-        microbatch_bytes = sum(unit.saved_bytes for unit in costs.largest_counts) * costs.largest_scale
-        activation_bytes = microbatch_bytes * min(costs.agg, segment_count)
-        free_bytes = (min(costs.memory) - max(costs.baseline)) * costs.stages
+        micro_batch_bytes = sum(unit.saved_bytes for unit in costs.largest_counts) * costs.largest_scale
+        activation_bytes = micro_batch_bytes * min(costs.agg, segment_count)
+        free_bytes = (min(costs.memory) - max(costs.baseline_bytes)) * costs.stages
         return sum(costs.resident_bytes.values()) + activation_bytes < free_bytes / 2
 
     # Step 2: simulating them.
@@ -230,9 +232,9 @@ class PlanSearch:
         """Simulate one plan, and charge its passes to the budget."""
         segment_count = len(layout.placement)
         slots = self.costs.agg
-        if schedule == ASYNC_SCHEDULE:  # it is simulated for enough steps to fill the pipeline three times
-            slots = 3 * (segment_count + 2 * self.costs.agg)
-        self._passes_left -= 3 * slots * segment_count + _PASSES_PER_FORECAST
+        if schedule == ASYNC_SCHEDULE:
+            slots = _SIMULATED_FILLS * (segment_count + 2 * self.costs.agg)
+        self._passes_left -= _PASSES_PER_SLOT * slots * segment_count + _PASSES_PER_FORECAST
         plan, _ = forecast_plan(self.costs.make_plan(schedule, layout, recomputed), self.costs)
         return plan
 

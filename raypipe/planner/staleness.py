@@ -30,15 +30,15 @@ class StalenessCosts:
         self.algorithm = ASYNC_ALGORITHMS[job.config.alg]
         self._keeps_forward_weights = self.algorithm.keeps_forward_weights(job.config.log_gap)
         self._param_groups = job.graph.param_groups(plan.segments)
-        self.owned_parameters = [0] * len(plan.segments)
+        self.owned_numel = [0] * len(plan.segments)
         """The number of trained parameters that each segment updates. A tied weight belongs to its first user."""
         for users, names in self._param_groups.items():
-            self.owned_parameters[users[0]] += sum(job.graph.weights[name].numel for name in names)
+            self.owned_numel[users[0]] += sum(job.graph.weights[name].numel for name in names)
 
     def repeats_forward(self, instruction: Instruction) -> bool:
         """Return whether this micro-batch's forward pass is repeated on newer weights before its backward pass."""
         segment = instruction.segment or 0
-        if self.algorithm.stash or not self.owned_parameters[segment]:
+        if self.algorithm.stash or not self.owned_numel[segment]:
             return False
         agg = self.plan.agg
         return self.algorithm.staleness(instruction.slot(agg), self.plan.depth(segment), agg) > 0
@@ -55,7 +55,7 @@ class StalenessCosts:
             optimizer_steps = self._estimate_gap_work(instruction.slot(self.plan.agg), depth)
         else:
             optimizer_steps = 0.0
-        return optimizer_steps * self.owned_parameters[segment]
+        return optimizer_steps * self.owned_numel[segment]
 
     def compute_extra_bytes(self, stage: int) -> int:
         """Return the memory that a stage needs beyond one set of weights, their gradients and the optimizer state."""
@@ -120,14 +120,14 @@ class StalenessCosts:
         copies = self.algorithm.max_weight_copies(depth, agg, kept=self._keeps_forward_weights or is_tied)
         if is_penalized:
             copies += 1  # the penalty's running mean
-        separates_microbatches = is_penalized or (is_tied and self.algorithm.predictor is Predictor.AGGREGATE)
-        if separates_microbatches and agg > 1:
+        separates_micro_batches = is_penalized or (is_tied and self.algorithm.predictor is Predictor.AGGREGATE)
+        if separates_micro_batches and agg > 1:
             copies += 1  # a micro-batch's gradient is held apart from the step's sum
         if is_tied:
             # The last user's backward pass runs about half as many slots ahead of the first user's as the two are
             # segments apart. Its gradients wait for that long: one for each micro-batch, or one for each step.
             slots_ahead = (users[-1] - users[0] + 1) // 2
-            copies += slots_ahead if separates_microbatches else math.ceil(slots_ahead / agg)
+            copies += slots_ahead if separates_micro_batches else math.ceil(slots_ahead / agg)
         return copies
 
     def _compute_scratch_bytes(self, weights: list[WeightSpec], depth: int) -> int:

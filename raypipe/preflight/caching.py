@@ -37,18 +37,18 @@ def supports_segment_caches(job: Job, plan: Plan) -> bool:
         DecodeRequest(new_micro_batch=None, tokens=token_ids[1:5, None], parent_beams=np.array([1, 0, 3, 3])),
     ]
     try:
-        cached_logits = _decode(runners, prompts, requests, with_cache=True)
-        uncached_logits = _decode(runners, prompts, requests, with_cache=False)
+        cached_logits = _decode(runners, prompts, requests, use_cache=True)
+        uncached_logits = _decode(runners, prompts, requests, use_cache=False)
         return is_close(cached_logits, uncached_logits, _LOGITS_TOLERANCE)
     except Exception:  # each architecture fails in its own way, and all can generate without a cache
         return False
 
 
 def _decode(
-    runners: dict[int, SegmentRunner], prompts: list[Array], requests: list[DecodeRequest], with_cache: bool
+    runners: dict[int, SegmentRunner], prompts: list[Array], requests: list[DecodeRequest], use_cache: bool
 ) -> Tensor:
     """Take each request through all segments in turn, and return the logits of all of them."""
-    decoders = [SegmentDecoder(runners[index], prompts, with_cache) for index in sorted(runners)]
+    decoders = [SegmentDecoder(runners[index], prompts, use_cache) for index in sorted(runners)]
     all_logits = []
     for request in requests:
         received: dict[int, dict[int, Message]] = defaultdict(dict)

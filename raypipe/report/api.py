@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 
 from raypipe.errors import ConfigError
-from raypipe.io.job_paths import locate_output
+from raypipe.io.ray_job_paths import locate_output
 from raypipe.io.storage import Location, LocationName
 from raypipe.messages import did_you_mean
 from raypipe.results.loading import locate_folders

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from raypipe.config import Trait, keys_with
 from raypipe.messages import first_few
 from raypipe.report.formats import ReportTable
 from raypipe.report.trials import (
@@ -18,17 +19,6 @@ from raypipe.report.trials import (
 from raypipe.results.sweep_tables import get_setting_types
 
 STATISTICS = ("count", "mean", "std", "min", "25%", "50%", "median", "75%", "max")
-_HARMLESS_KEYS = {
-    "seed",
-    "out",
-    "retries",
-    "freeze_timeout",
-    "step_timeout",
-    "trace",
-    "data.workers",
-    "checkpoint.keep",
-}
-"""The settings that may differ within a group without a warning."""
 _PLANNER_KEYS = {*LAYOUT_KEYS, "recompute"}
 _MAX_LISTED_VALUES = 12
 
@@ -80,7 +70,7 @@ def make_trials_table(trial_set: TrialSet) -> ReportTable:
     return ReportTable(name="trials", title="Trials", note="", frame=frame)
 
 
-def warn_if_groups_are_mixed(trial_set: TrialSet) -> str | None:
+def mixed_groups_warning(trial_set: TrialSet) -> str | None:
     """Return a warning if the spread within a group comes from more than the seed."""
     mixed = _find_differences(trial_set.trials, trial_set.group_keys)
     if mixed.empty:
@@ -94,7 +84,7 @@ def warn_if_groups_are_mixed(trial_set: TrialSet) -> str | None:
     )
 
 
-def warn_if_comparison_is_unfair(trial_set: TrialSet) -> str | None:
+def unfair_comparison_warning(trial_set: TrialSet) -> str | None:
     """Return a warning if the algorithms that are compared differ in more than the planner's choices."""
     trials = trial_set.trials
     if trials["alg"].nunique() < 2:
@@ -113,7 +103,7 @@ def _find_differences(trials: pd.DataFrame, group_keys: list[str]) -> pd.DataFra
 
     Only the groups and the settings that have a difference are in it. With no `group_keys`, all trials are one group.
     """
-    ignored = {*_HARMLESS_KEYS, *group_keys}
+    ignored = {*set(keys_with(Trait.POOLED_IN_REPORTS)), *group_keys}
     keys = [key for key in get_setting_types() if key in trials and key not in ignored]
     varied_keys = select_varied_columns(trials, keys)
     if not varied_keys:

@@ -77,7 +77,7 @@ class TimeToTarget:
         lines.append(self._describe_best_trial())
         return [line for line in lines if line is not None]
 
-    def warn_if_target_is_too_easy(self) -> str | None:
+    def easy_target_warning(self) -> str | None:
         """Return a warning if every trial meets the target at once, so that it tells no groups apart."""
         if self.target is None or len(self.groups) < 2:
             return None

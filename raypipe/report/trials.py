@@ -131,13 +131,13 @@ class TrialSet:
             return pd.DataFrame()
         return pa.concat_tables(tables, promote_options="default").to_pandas()
 
-    def warn_if_unfinished(self) -> str | None:
+    def unfinished_warning(self) -> str | None:
         """Return a warning if the compared trials are unfinished ones."""
         if (self.trials["status"] == "done").any():
             return None
         return "No trial is done, so this reports those that are unfinished."
 
-    def warn_if_trials_left_out(self) -> str | None:
+    def left_out_warning(self) -> str | None:
         """Return a warning that counts the trials that are not compared, if there are any."""
         left_out = Counter(self.all_trials["status"]) - Counter(self.trials["status"])
         if not left_out:

@@ -53,11 +53,11 @@ class Report:
         self._summary = summary.make_summary_table(trial_set, statistics)
         self._speed = time_to_target.make_table()
         possible_warnings = [
-            trial_set.warn_if_unfinished(),
-            trial_set.warn_if_trials_left_out(),
-            summary.warn_if_groups_are_mixed(trial_set),
-            summary.warn_if_comparison_is_unfair(trial_set),
-            time_to_target.warn_if_target_is_too_easy(),
+            trial_set.unfinished_warning(),
+            trial_set.left_out_warning(),
+            summary.mixed_groups_warning(trial_set),
+            summary.unfair_comparison_warning(trial_set),
+            time_to_target.easy_target_warning(),
         ]
         self.warnings = [escape_unprintable(warning) for warning in possible_warnings if warning]
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from raypipe.errors import ConfigError
-from raypipe.io.job_paths import locate_output
+from raypipe.io.ray_job_paths import locate_output
 from raypipe.io.storage import Location, LocationName, is_location_name
+from raypipe.results.run_folder import is_run_folder
 from raypipe.results.sweep_tables import (
     MAIN_SETTINGS,
     RESULTS_FILE,
@@ -94,7 +95,7 @@ def _find_trials(folder: Location, depth: int) -> Iterator[LoadedTrial]:
     """Yield the trials of the sweep or the run in `folder`, or else of those up to `depth` levels below it."""
     if (folder / RESULTS_FILE).is_file():
         yield from _read_sweep(folder)
-    elif (folder / "run.json").is_file():
+    elif is_run_folder(folder):
         rows = make_trial_rows(folder.name, folder, settings={})
         yield LoadedTrial(rows.result, rows.evals, folder)
     elif depth > 0:

@@ -1,6 +1,5 @@
 """A run's folder, and whether a config continues the run that it holds."""
 
-import json
 import os
 import time
 import uuid
@@ -10,18 +9,25 @@ import yaml
 from raypipe.config import Config, Trait, json_settings, keys_with
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import write_json, write_text
-from raypipe.io.job_paths import strip_job_folder
 from raypipe.io.log_files import LogFiles
+from raypipe.io.ray_job_paths import strip_ray_job_folder
 from raypipe.io.storage import Location, is_local, remove_tree
+from raypipe.messages import format_json_value
 from raypipe.results.output_folder import OutputFolder
 from raypipe.schedules.plan import Plan
 
 RUN_FORMAT = 1
+RECORD_FILE = "run.json"
 
 
 def new_folder_name() -> str:
     """Return the default value of `out`: a new folder under runs/."""
     return os.path.join("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
+
+
+def is_run_folder(path: Location) -> bool:
+    """Return whether `path` holds the record of a run."""
+    return (path / RECORD_FILE).is_file()
 
 
 class RunFolder(OutputFolder):
@@ -71,19 +77,19 @@ class RunFolder(OutputFolder):
                 continue
             if value is None and key in keys_with(Trait.KEPT_ON_RESUME):
                 continue
-            if strip_job_folder(value) != strip_job_folder(stored[key]):
-                old_text = json.dumps(stored[key]).strip('"')
-                new_text = json.dumps(value).strip('"')
+            if strip_ray_job_folder(value) != strip_ray_job_folder(stored[key]):
+                old_text = format_json_value(stored[key])
+                new_text = format_json_value(value)
                 raise ConfigError(
                     f"out={self.path} holds another run: its {key} is {old_text}, not {new_text}. "
                     "Set that back to resume it, or choose another out."
                 )
 
-    def check_contents(self, contents: dict[str, str], steps: int) -> None:
+    def check_fingerprints(self, fingerprints: dict[str, str], steps: int) -> None:
         """Raise `ConfigError` if the model or the data differ from the stored run's, or if that run is longer."""
         if self.record is None:
             return
-        for name, content in contents.items():
+        for name, content in fingerprints.items():
             if self.record["contents"].get(name) != content:
                 raise ConfigError(
                     f"out={self.path} holds another run: the {name} has changed since. Choose another out."
@@ -99,7 +105,7 @@ class RunFolder(OutputFolder):
         return self.record is not None and self.record["finished"] == steps and self.model.is_dir()
 
     def start(
-        self, config: Config, plan: Plan, contents: dict[str, str], steps: int, labels: list[str] | None = None
+        self, config: Config, plan: Plan, fingerprints: dict[str, str], steps: int, class_names: list[str] | None = None
     ) -> None:
         """Claim the folder, and write run.json, config.yaml and plan.json."""
         self._is_new_run = self.record is None
@@ -109,8 +115,8 @@ class RunFolder(OutputFolder):
             "steps": steps,
             "finished": None,
             "config": settings,
-            "contents": contents,
-            "labels": labels,
+            "contents": fingerprints,
+            "labels": class_names,
             "sets": {} if self.record is None else self.record["sets"],
         }
         self.claim(record)
@@ -141,7 +147,7 @@ class RunFolder(OutputFolder):
         if not self._is_new_run:
             return
         remove_tree(self.path / "logs")
-        for name in ("config.yaml", "plan.json", "run.json"):
+        for name in ("config.yaml", "plan.json", RECORD_FILE):
             (self.path / name).unlink()
         self.record = None
         if not self._existed_before:

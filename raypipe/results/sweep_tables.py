@@ -13,12 +13,12 @@ from typing import Any, Literal, NamedTuple
 import pyarrow as pa
 from pydantic import TypeAdapter
 
-from raypipe.config import Config, LoraConfig, flatten
+from raypipe.config import Config, json_settings
 from raypipe.config.keys import KEYS, default_settings
-from raypipe.config.schema import GenerateConfig
+from raypipe.config.schema import OPTION_CLASSES
 from raypipe.io.locks import cache_lock
 from raypipe.io.storage import Location
-from raypipe.results.run_folder import RunFolder
+from raypipe.results.run_folder import RunFolder, is_run_folder
 from raypipe.results.tables import RunTables, TableRow, read_table, write_table
 
 RESULTS_FILE = "results.parquet"
@@ -42,8 +42,6 @@ _BOOKKEEPING_TYPES = {
 }
 """The columns that are neither settings nor metrics."""
 _ARROW_TYPES_BY_JSON_TYPE = {"integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
-_SECTIONS_WITH_OPTIONS = (LoraConfig, GenerateConfig)
-"""Settings that are either a flag or a mapping of options. Each option gets a column too, such as `lora.r`."""
 
 
 class TrialRows(NamedTuple):
@@ -117,10 +115,10 @@ def make_trial_rows(
     If the run has started, the settings that it recorded replace `settings`, and its record gives a missing `status`.
     """
     tables = RunTables(folder)
-    if status != "skipped" and (folder / "run.json").is_file():
+    if status != "skipped" and is_run_folder(folder):
         record = RunFolder.read_record(folder)
         tables = RunTables.read(folder, names=("steps", "evals"))
-        settings = flatten(Config.model_validate(record["config"]).model_dump(mode="json"))
+        settings = json_settings(Config.model_validate(record["config"]))
         if status is None:
             status = _infer_status(record, tables)
 
@@ -177,7 +175,7 @@ def select_metric_columns(columns: Iterable[str]) -> list[str]:
 def get_setting_types() -> dict[str, pa.DataType]:
     """Return the Arrow type of each setting's column, by dotted key."""
     fields = dict(KEYS)
-    for section in _SECTIONS_WITH_OPTIONS:
+    for section in OPTION_CLASSES:
         for name, field in section.model_fields.items():
             fields[f"{section.key}.{name}"] = field
     return {key: _choose_arrow_type(field.annotation) for key, field in fields.items()}
@@ -195,7 +193,7 @@ def _choose_arrow_type(annotation: Any) -> pa.DataType:
 def _settings_to_cells(settings: Mapping[str, Any]) -> TableRow:
     """Return a cell for every setting, with the defaults for those that `settings` lacks."""
     values = {**default_settings(), **settings}
-    for section in _SECTIONS_WITH_OPTIONS:
+    for section in OPTION_CLASSES:
         options = values[section.key]
         if isinstance(options, dict):
             for name, value in options.items():

@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from raypipe.imports import quick_imports
+from raypipe.imports import gc_disabled
 from raypipe.runtime.rpc import CallThread, StageFailure, StageProcess
 
 _ACTOR_METHODS = ("ping", "start", "call_pickled")
@@ -51,7 +51,7 @@ class StageActor:
 
     def start(self, worker: int, device_type: str, threads: int) -> Any:
         """Import torch and create the `StageHost`. Return its `WorkerDevice`."""
-        with quick_imports():
+        with gc_disabled():
             from raypipe.runtime.stage_host import StageHost
 
         self._host = StageHost(worker, device_type, threads)

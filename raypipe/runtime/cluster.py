@@ -21,9 +21,9 @@ _QUIET_INIT_OPTIONS = {"log_to_driver": False, "configure_logging": False}
 class Cluster:
     """The resources of a Ray cluster at the moment of connecting."""
 
-    cpus: tuple[float, ...]
+    cpus_by_node: tuple[float, ...]
     """The cores of each node."""
-    gpus: tuple[float, ...]
+    gpus_by_node: tuple[float, ...]
     """The GPUs of each node."""
     free_cpus: float
     """The cores, on all nodes together, that nobody has reserved."""
@@ -57,8 +57,8 @@ def _inspect_cluster(is_private: bool) -> Cluster:
         return tuple(node["Resources"].get(resource, 0.0) for node in nodes)
 
     return Cluster(
-        cpus=amounts_by_node("CPU"),
-        gpus=amounts_by_node("GPU"),
+        cpus_by_node=amounts_by_node("CPU"),
+        gpus_by_node=amounts_by_node("GPU"),
         free_cpus=ray.available_resources().get("CPU", 0.0),
         memory=sum(amounts_by_node("memory")) + sum(amounts_by_node("object_store_memory")),
         may_grow=not is_private,

@@ -1,7 +1,7 @@
 """A private Ray for one run: it listens on loopback only, calls nothing outside, and leaves no process behind.
 
-Ray is patched in four places, for none of which it has an option: its node's address, its dashboard's process, its
-dashboard agent's servers, and the process group of what it starts.
+Ray is patched in five places, for none of which it has an option: its node's address, its dashboard's process, its
+dashboard agent's servers, its autoscaler, and the process group of what it starts.
 
 This file relies on private names of Ray. pyproject.toml bounds the version for it.
 """
@@ -88,6 +88,8 @@ def _stay_on_loopback() -> Iterator[None]:
         # Unless it takes its dependencies for missing, the dashboard agent accepts jobs on a fixed port, which belongs
         # to any other Ray on this machine. It can also send events and metrics elsewhere.
         patch.object(utils, "get_dashboard_dependency_error", ImportError),
+        # The autoscaler, which has no node to launch here, serves its metrics on another fixed port.
+        patch.object(Node, "start_monitor", lambda *args, **kwargs: None),
     ):
         os.environ.pop("GLOO_SOCKET_IFNAME", None)  # gloo then takes the node's address, which is loopback
         yield

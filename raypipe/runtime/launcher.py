@@ -1,6 +1,6 @@
 """Starting an actor for each stage, and ending them all."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raypipe.config import Config, Devices
-from raypipe.engine.pipeline import Pipeline
+from raypipe.engine.pipeline import Notify, Pipeline
 from raypipe.ops.cpu import ALLOCATOR_ENVIRONMENT
 from raypipe.runtime.actor import ActorClient, StageActor
 from raypipe.runtime.cluster import Cluster, connect
@@ -16,9 +16,6 @@ from raypipe.runtime.remote_pipeline import RemotePipeline, make_rendezvous_fold
 from raypipe.runtime.reservation import check_capacity, reserve_group, sort_bundles_by_node, wait_for_group
 from raypipe.runtime.resources import Resources, choose_devices, choose_stage_resources
 from raypipe.runtime.rpc import SIDE_THREAD_COUNTS, StageClient
-
-Notify = Callable[[str], None]
-"""Shows one line to the user, such as what the run is waiting for."""
 
 
 class Launcher(Protocol):

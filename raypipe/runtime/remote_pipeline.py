@@ -13,7 +13,7 @@ import torch
 
 from raypipe.config import Config, Devices
 from raypipe.engine.job import Job
-from raypipe.engine.pipeline import DeviceInfo, LinkSpeed, ProgressCallback
+from raypipe.engine.pipeline import DeviceInfo, LinkSpeed, Notify, ProgressCallback
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError
 from raypipe.io.cache import FileManifest
@@ -68,7 +68,7 @@ class RemotePipeline:
         clients = [self._clients[first], self._clients[second]]
         return self.supervisor.call(workers, "time_link", transport, workers, self._new_store_address(), clients)[0]
 
-    def send_files(self, manifests: list[FileManifest], notify: Callable[[str], None]) -> None:
+    def send_files(self, manifests: list[FileManifest], notify: Notify) -> None:
         one_worker_by_node = {device.node: worker for worker, device in enumerate(self.devices)}
         receivers = list(one_worker_by_node.values())
         for manifest in manifests:
@@ -113,14 +113,14 @@ class RemotePipeline:
     def run_on_stages(self, function: Callable[[Stage], Any], on_progress: ProgressCallback | None = None) -> list[Any]:
         def report_progress() -> None:
             if on_progress is not None:
-                on_progress(self.query_stages(Stage.progress))
+                on_progress(self.run_on_control_threads(Stage.progress))
 
         results = self.supervisor.call(self._all_workers, "run_on_stage", function, on_poll=report_progress)
         report_progress()
         return results
 
-    def query_stages(self, function: Callable[[Stage], Any]) -> list[Any]:
-        return self.supervisor.call(self._all_workers, "query_stage", function, thread=CallThread.CONTROL)
+    def run_on_control_threads(self, function: Callable[[Stage], Any]) -> list[Any]:
+        return self.supervisor.call(self._all_workers, "run_on_control_thread", function, thread=CallThread.CONTROL)
 
     def _new_store_address(self) -> StoreAddress:
         """Return the address of a fresh store, through which the workers find each other.

@@ -25,29 +25,29 @@ _ROUNDING_TOLERANCE = 1e-6
 
 
 @contextmanager
-def reserve_group(resources: Resources, stages: int) -> Iterator[Any]:
+def reserve_group(resources: Resources, workers: int) -> Iterator[Any]:
     """Request a placement group with a bundle for each stage, yield it without waiting, and remove it afterwards."""
-    group = ray.util.placement_group([resources] * stages, strategy="PACK")
+    group = ray.util.placement_group([resources] * workers, strategy="PACK")
     try:
         yield group
     finally:
         ray.util.remove_placement_group(group)
 
 
-def wait_for_group(group: Any, resources: Resources, stages: int, notify: Callable[[str], None]) -> None:
+def wait_for_group(group: Any, resources: Resources, workers: int, notify: Callable[[str], None]) -> None:
     """Wait until the cluster provides a placement group, and tell the user why from time to time."""
     seconds = _FIRST_REMINDER_SECONDS
     while not group.wait(seconds):
-        notify(describe_wait(resources, stages))
+        notify(describe_wait(resources, workers))
         seconds = min(_REMINDER_BACKOFF * seconds, MAX_REMINDER_SECONDS)
 
 
-def describe_wait(resources: Resources, stages: int) -> str:
+def describe_wait(resources: Resources, workers: int) -> str:
     """Return a message that says what a run is waiting for, what is free, and what the autoscaler is doing."""
     available = ray.available_resources()
     free = _format_resources({name: available.get(name, 0) for name in resources})
     advice = autoscaler.describe_activity() or "To ask for less, lower stages or cpus_per_stage."
-    return f"Waiting for the cluster to provide {_format_request(resources, stages)}; {free} are free. {advice}"
+    return f"Waiting for the cluster to provide {_format_request(resources, workers)}; {free} are free. {advice}"
 
 
 def sort_bundles_by_node(group: Any, bundles: Sequence[int]) -> list[int]:
@@ -57,26 +57,26 @@ def sort_bundles_by_node(group: Any, bundles: Sequence[int]) -> list[int]:
     return sorted(bundles, key=lambda bundle: nodes.index(node_by_bundle[bundle]))
 
 
-def check_capacity(resources: Resources, stages: int, cluster: Cluster, notify: Callable[[str], None]) -> None:
+def check_capacity(resources: Resources, workers: int, cluster: Cluster, notify: Callable[[str], None]) -> None:
     """Refuse a request that the cluster could not meet even if it were idle and had all the nodes that it may."""
     stages_on_node = partial(_count_stages_on_node, resources)
-    max_stages = sum(map(stages_on_node, cluster.cpus, cluster.gpus))
-    if max_stages >= stages:
+    capacity = sum(map(stages_on_node, cluster.cpus_by_node, cluster.gpus_by_node))
+    if capacity >= workers:
         return
 
     if cluster.limits is not None:
-        max_stages = cluster.limits.max_stages(stages_on_node)
-        if max_stages >= stages:
+        capacity = cluster.limits.max_stages(stages_on_node)
+        if capacity >= workers:
             return
         reason = f"With all the nodes that its autoscaler may launch ({cluster.limits}), the cluster"
         fix = "raise max_workers"
     else:
-        if cluster.may_grow and not _is_reported_infeasible(resources, stages, notify):
+        if cluster.may_grow and not _is_reported_infeasible(resources, workers, notify):
             return
         reason = "The cluster can launch no node that would help, and"
         fix = "add nodes"
     raise ConfigError(
-        f"This run can never fit: it needs {_format_request(resources, stages)}. {reason} has room for {max_stages}. "
+        f"This run can never fit: it needs {_format_request(resources, workers)}. {reason} has room for {capacity}. "
         f"Lower stages, replicas or what each stage takes (cpus_per_stage, gpus_per_stage), or {fix}."
     )
 
@@ -87,12 +87,12 @@ def _count_stages_on_node(resources: Resources, node_cpus: float, node_gpus: flo
     return min(int(node_resources[name] / amount + _ROUNDING_TOLERANCE) for name, amount in resources.items())
 
 
-def _is_reported_infeasible(resources: Resources, stages: int, notify: Callable[[str], None]) -> bool:
+def _is_reported_infeasible(resources: Resources, workers: int, notify: Callable[[str], None]) -> bool:
     """Make the request for a while, and return whether the autoscaler says that it can never be met."""
-    request = _format_request(resources, stages)
+    request = _format_request(resources, workers)
     notify(f"Waiting for the cluster to provide {request}, which is more than its nodes have.")
     start = time.monotonic()
-    with reserve_group(resources, stages) as group:
+    with reserve_group(resources, workers) as group:
         while not group.wait(1):
             waited_seconds = time.monotonic() - start
             if waited_seconds >= _MAX_FEASIBILITY_WAIT_SECONDS:
@@ -102,8 +102,8 @@ def _is_reported_infeasible(resources: Resources, stages: int, notify: Callable[
     return False
 
 
-def _format_request(resources: Resources, stages: int) -> str:
-    return f"{_format_resources(resources)} for each of {plural(stages, 'stage')}"
+def _format_request(resources: Resources, workers: int) -> str:
+    return f"{_format_resources(resources)} for each of {plural(workers, 'stage')}"
 
 
 def _format_resources(resources: Resources) -> str:

@@ -14,7 +14,7 @@ from raypipe.runtime.cluster import Cluster
 Resources = dict[str, float]
 """What one stage reserves, in Ray's terms: an amount of "CPU", and perhaps of "GPU"."""
 
-_DEFAULT_CPU_STAGES = 2
+DEFAULT_CPU_STAGES = 2
 _MAX_CORE_HALVINGS = 9
 
 
@@ -24,9 +24,9 @@ def choose_devices(config: Config, cluster: Cluster) -> Devices:
     if config.stages:
         stages = config.stages
     elif device == "cuda":
-        stages = max(1, int(sum(cluster.gpus)) // config.replicas)
+        stages = max(1, int(sum(cluster.gpus_by_node)) // config.replicas)
     else:
-        stages = _DEFAULT_CPU_STAGES
+        stages = DEFAULT_CPU_STAGES
     if not cluster.may_grow:
         _check_machine_size(config, cluster, device, stages)
     return Devices.of(config, device, stages)
@@ -34,7 +34,7 @@ def choose_devices(config: Config, cluster: Cluster) -> Devices:
 
 def _choose_device_type(config: Config, cluster: Cluster) -> DeviceType:
     """Return "cuda" or "cpu". Refuse a run on GPUs if there are none, unless it can wait for a known number."""
-    has_gpus = sum(cluster.gpus) >= 1
+    has_gpus = sum(cluster.gpus_by_node) >= 1
     can_launch_gpus = any(node_type.gpus for node_type in _get_launchable_nodes(cluster))
     default_device: DeviceType = "cuda" if has_gpus or can_launch_gpus else "cpu"
     device = config.device or default_device
@@ -59,7 +59,7 @@ def _check_machine_size(config: Config, cluster: Cluster, device: DeviceType, st
     if config.replicas > 1:
         request += f" replicas={config.replicas}"
 
-    gpus = int(sum(cluster.gpus))
+    gpus = int(sum(cluster.gpus_by_node))
     if device == "cuda" and workers > gpus * int(1 / config.gpus_per_stage):
         workers_per_gpu = math.ceil(workers / gpus)
         share = int(100 / workers_per_gpu) / 100
@@ -67,10 +67,10 @@ def _check_machine_size(config: Config, cluster: Cluster, device: DeviceType, st
             f"{request} with gpus_per_stage={config.gpus_per_stage:g} needs more than the {plural(gpus, 'GPU')} "
             f"here. Lower stages, or share them with gpus_per_stage={share:g}."
         )
-    if config.cpus_per_stage and workers * config.cpus_per_stage > sum(cluster.cpus):
+    if config.cpus_per_stage and workers * config.cpus_per_stage > sum(cluster.cpus_by_node):
         raise ConfigError(
             f"{request} with cpus_per_stage={config.cpus_per_stage:g} needs more than the "
-            f"{sum(cluster.cpus):g} cores here. Lower cpus_per_stage, or leave it out."
+            f"{sum(cluster.cpus_by_node):g} cores here. Lower cpus_per_stage, or leave it out."
         )
 
 
@@ -80,7 +80,7 @@ def choose_trial_resources(config: Config, cluster: Cluster) -> tuple[Devices, R
     Unless `cpus_per_stage` is set, a stage takes at most one core, so that trials run side by side.
     """
     devices = choose_devices(config, cluster)
-    idle_cluster = replace(cluster, free_cpus=sum(cluster.cpus))
+    idle_cluster = replace(cluster, free_cpus=sum(cluster.cpus_by_node))
     resources = choose_stage_resources(devices, idle_cluster)
     resources["CPU"] = devices.cpus_per_stage or min(1.0, resources["CPU"])
     return replace(devices, cpus_per_stage=resources["CPU"]), resources
@@ -99,13 +99,13 @@ def choose_stage_resources(devices: Devices, cluster: Cluster) -> Resources:
 def _choose_cores_for_cpu_stage(workers: int, cluster: Cluster) -> float:
     """Return an equal share of the cluster's cores, or of the largest launchable node's if it has none yet."""
     launchable_nodes = _get_launchable_nodes(cluster)
-    total_cpus = sum(cluster.cpus)
+    total_cpus = sum(cluster.cpus_by_node)
     if launchable_nodes and total_cpus == 0:
         largest_node_cpus = max(node_type.cpus for node_type in launchable_nodes)
         return max(1.0, largest_node_cpus // workers)
 
     # Cores that are taken may be the caller's own, and never come free. But if most are taken, it pays to wait.
-    node_cpus = sorted(cluster.cpus)
+    node_cpus = sorted(cluster.cpus_by_node)
     taken_cpus = total_cpus - cluster.free_cpus
     if taken_cpus <= cluster.free_cpus:
         node_cpus[-1] -= min(taken_cpus, node_cpus[-1])
@@ -114,7 +114,7 @@ def _choose_cores_for_cpu_stage(workers: int, cluster: Cluster) -> float:
 
 def _choose_cores_for_gpu_stage(workers: int, cluster: Cluster) -> float:
     """Return one core, or less if the nodes with GPUs, present or launchable, have too few."""
-    node_cpus = [cpus for cpus, gpus in zip(cluster.cpus, cluster.gpus, strict=True) if gpus]
+    node_cpus = [cpus for cpus, gpus in zip(cluster.cpus_by_node, cluster.gpus_by_node, strict=True) if gpus]
     for node_type in _get_launchable_nodes(cluster):
         if node_type.gpus:
             node_cpus += [node_type.cpus] * node_type.max_nodes

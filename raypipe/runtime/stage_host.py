@@ -228,7 +228,7 @@ class StageHost:
         finally:
             self._log_files.upload()
 
-    def query_stage(self, function: Callable[[Stage], Any]) -> Any:
+    def run_on_control_thread(self, function: Callable[[Stage], Any]) -> Any:
         """Return `function(stage)`. This runs in a side thread, perhaps during `run_on_stage`."""
         assert self._stage is not None
         if self._device.type != "cuda":

@@ -14,10 +14,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypipe.config import Config, Devices
 from raypipe.config.schema import DeviceType
-from raypipe.engine.pipeline import Pipeline
+from raypipe.engine.pipeline import Notify, Pipeline
 from raypipe.errors import ConfigError
 from raypipe.io.storage import Location, locate_on_filesystem
-from raypipe.runtime.launcher import Notify
 from raypipe.runtime.remote_pipeline import RemotePipeline, make_rendezvous_folder
 from raypipe.runtime.resources import Resources
 from raypipe.runtime.rpc import StageClient

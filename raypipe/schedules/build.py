@@ -18,22 +18,22 @@ from raypipe.schedules.program import Instruction, MessageKey, MessageKind, Op, 
 from raypipe.schedules.synchronous import SCHEDULES, PassOrder, Schedule
 
 # The pipeline drains after this many micro-batches of evaluation, which costs about (stages - 1) / 64 of its time.
-EVALUATION_SLOTS = 64
+EVALUATION_MICRO_BATCHES = 64
 # Timelines are measured in whole ticks, which add up exactly, so that equal passes end at equal times.
-_TICKS_PER_MICROBATCH = 1 << 20
+_TICKS_PER_MICRO_BATCH = 1 << 20
 
 
 def build_training_program(plan: Plan) -> Program:
     """Return the program of one round of training."""
     timeline = build_training_timeline(plan)
-    return Program(_add_transfers(timeline, plan.stages), slots=plan.agg)
+    return Program(_add_transfers(timeline, plan.stages), micro_batches_per_round=plan.agg)
 
 
 def build_evaluation_program(plan: Plan) -> Program:
     """Return the program of one round of forward passes, with no more micro-batches in flight than 1F1B has."""
-    plan = replace(plan, agg=EVALUATION_SLOTS)
+    plan = replace(plan, agg=EVALUATION_MICRO_BATCHES)
     timeline = _schedule_passes(plan, SCHEDULES["1f1b"], backward_op=Op.RELEASE, split_last_backward=False)
-    return Program(_add_transfers(timeline, plan.stages), slots=plan.agg)
+    return Program(_add_transfers(timeline, plan.stages), micro_batches_per_round=plan.agg)
 
 
 def build_training_timeline(plan: Plan) -> list[TimedInstruction]:
@@ -60,7 +60,7 @@ def _schedule_passes(
     constraints: list[tuple[int, int]] = []
     for segment in range(len(plan.segments)):
         orders = schedule.orders(plan, segment)
-        split_micros = _find_split_microbatches(orders)
+        split_micros = _find_split_micro_batches(orders)
         if split_last_backward:
             split_micros.add(plan.agg - 1)
 
@@ -73,7 +73,7 @@ def _schedule_passes(
                 actual_op = backward_op if op is Op.BACKWARD else op
                 instructions.append(_make_pass(plan, segment, targets, actual_op, micro, micro in split_micros))
 
-        for order in orders + orders_by_op + _order_by_microbatch(plan.agg, split_micros):
+        for order in orders + orders_by_op + _order_by_micro_batch(plan.agg, split_micros):
             for before, after in pairwise(order):
                 constraints.append((index_of[before], index_of[after]))
 
@@ -86,7 +86,7 @@ def _schedule_passes(
     )
 
 
-def _find_split_microbatches(orders: list[PassOrder]) -> set[int]:
+def _find_split_micro_batches(orders: list[PassOrder]) -> set[int]:
     """Return the micro-batches for which a schedule's orders name a WEIGHT_GRADS pass."""
     split_micros = set()
     for order in orders:
@@ -105,7 +105,7 @@ def _order_by_op(agg: int, split_micros: set[int]) -> list[PassOrder]:
     ]
 
 
-def _order_by_microbatch(agg: int, split_micros: set[int]) -> list[PassOrder]:
+def _order_by_micro_batch(agg: int, split_micros: set[int]) -> list[PassOrder]:
     """Return the orders by which each micro-batch goes forward, then back, and then gets its weight gradients."""
     orders = []
     for micro in range(agg):
@@ -154,13 +154,15 @@ def _make_pass(plan: Plan, segment: int, targets: list[int], op: Op, micro: int,
         receivers = list(plan.segments[segment].sources)
     inputs = tuple([MessageKey(kind, sender, segment, micro=micro) for sender in senders])
     outputs = tuple([MessageKey(kind, segment, receiver, micro=micro) for receiver in receivers])
-    return Instruction(op, stage, micro=micro, segment=segment, inputs=inputs, outputs=outputs, split=split)
+    return Instruction(
+        op, stage, micro=micro, segment=segment, inputs=inputs, outputs=outputs, defers_weight_grads=split
+    )
 
 
 def _make_tick_counter(plan: Plan) -> Callable[[Instruction], float]:
     """Return a function that gives an instruction's duration in ticks, from the counted work of its segment."""
     total_work = sum(sum(segment.work) for segment in plan.segments)
-    work_per_tick = total_work / _TICKS_PER_MICROBATCH or 1.0
+    work_per_tick = total_work / _TICKS_PER_MICRO_BATCH or 1.0
     segment_ticks = []
     for segment in plan.segments:
         segment_ticks.append(PassCosts._make(round(work / work_per_tick) + 1 for work in segment.work))
@@ -171,12 +173,12 @@ def _make_tick_counter(plan: Plan) -> Callable[[Instruction], float]:
         if instruction.op is Op.FORWARD:
             return ticks.forward
         if instruction.op is Op.WEIGHT_GRADS:
-            return ticks.weights
+            return ticks.weight_grads
         if instruction.op is not Op.BACKWARD:
             return 1
-        total = ticks.inputs
-        if not instruction.split:
-            total += ticks.weights
+        total = ticks.input_grads
+        if not instruction.defers_weight_grads:
+            total += ticks.weight_grads
         if plan.segments[index].recompute:
             total += ticks.forward
         return total

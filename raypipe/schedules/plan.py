@@ -13,9 +13,9 @@ class PassCosts(NamedTuple):
     """The cost of a forward pass, and of the two halves of its backward pass."""
 
     forward: float = 1.0
-    inputs: float = 1.0
+    input_grads: float = 1.0
     """The half of the backward pass that computes the gradients of the inputs."""
-    weights: float = 1.0
+    weight_grads: float = 1.0
     """The half of the backward pass that computes the gradients of the weights."""
 
 
@@ -41,10 +41,20 @@ class Segment:
 
 @dataclass(frozen=True)
 class Tie:
-    """Tied parameters of which several stages hold a copy. The first of the stages sums their gradients."""
+    """Tied parameters of which several stages hold a copy."""
 
     stages: tuple[int, ...]
     parameters: tuple[str, ...]
+
+    @property
+    def owner(self) -> int:
+        """The stage that sums the gradients, counts them in the norm, and saves the weights."""
+        return self.stages[0]
+
+    @property
+    def other_stages(self) -> tuple[int, ...]:
+        """The stages that hold a copy without owning it."""
+        return self.stages[1:]
 
 
 @dataclass(frozen=True)

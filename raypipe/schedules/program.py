@@ -81,7 +81,7 @@ class Instruction(NamedTuple):
     """The other stage of a SEND or a RECEIVE."""
     inputs: tuple[MessageKey, ...] = ()
     outputs: tuple[MessageKey, ...] = ()
-    split: bool = False
+    defers_weight_grads: bool = False
     """Whether this micro-batch's backward pass leaves its weight gradients to a WEIGHT_GRADS instruction."""
 
     def slot(self, agg: int) -> int:
@@ -118,7 +118,7 @@ class Program:
 
     stages: tuple[tuple[Instruction, ...], ...]
     """The instructions of each stage, in order."""
-    slots: int
+    micro_batches_per_round: int
     """The number of micro-batches in a step."""
 
     @property
@@ -138,7 +138,7 @@ class Program:
     def unroll(self, steps: int) -> "Program":
         """Return a program that runs a stretch of `steps` steps in a single round."""
         stages = tuple(tuple(repeat_round(instructions, steps)) for instructions in self.stages)
-        return Program(stages, self.slots)
+        return Program(stages, self.micro_batches_per_round)
 
 
 def repeat_round(instructions: Sequence[Instruction], steps: int) -> list[Instruction]:

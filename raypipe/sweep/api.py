@@ -9,8 +9,8 @@ from raypipe.config.loading import ConfigSource, merge_settings, read_overrides,
 from raypipe.console.display import Display, open_display
 from raypipe.console.log_capture import LogCapture
 from raypipe.errors import ConfigError, RunError
-from raypipe.imports import quick_imports
-from raypipe.io.job_paths import locate_output
+from raypipe.imports import gc_disabled
+from raypipe.io.ray_job_paths import locate_output
 from raypipe.results.loading import load_results
 from raypipe.results.run_folder import new_folder_name
 from raypipe.results.sweep_tables import RESULTS_FILE, TRIAL_STATUSES, find_changed_settings
@@ -46,7 +46,7 @@ def run_sweep(config: ConfigSource = None, overrides: Iterable[str] = (), *, qui
         # A trial that was skipped before, and would be skipped again, is no reason to start Ray.
         if any(trial.skip_reason is None or trial.settings_hash not in stored_rows for trial in pending):
             display.start_phase("Loading torch and transformers")
-            with quick_imports():
+            with gc_disabled():
                 from raypipe.sweep.tuning import run_trials
             try:
                 with LogCapture() as log_capture:
@@ -80,7 +80,7 @@ def trainable(config: ConfigSource = None, overrides: Iterable[str] = ()) -> typ
 
 def _refuse_objects(settings: ConfigSource) -> None:
     _, objects = extract_objects(settings)
-    if objects.tables or objects.task:
+    if objects.datasets or objects.task:
         raise ConfigError("A sweep takes no Python objects as data or task. Write the rows to a file, and name that.")
 
 

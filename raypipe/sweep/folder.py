@@ -1,10 +1,10 @@
 """A sweep's folder, and whether a sweep file continues the sweep that it holds."""
 
-import json
 from typing import Any
 
 from raypipe.errors import ConfigError
 from raypipe.io.storage import Location
+from raypipe.messages import format_json_value
 from raypipe.results.output_folder import OutputFolder
 from raypipe.results.sweep_tables import SweepTables
 
@@ -20,7 +20,7 @@ class SweepFolder(OutputFolder):
     def __init__(self, path: Location) -> None:
         super().__init__(path)
         self.tables = SweepTables(path)
-        self._contents: dict[str, dict[str, str]] = {}
+        self._fingerprints: dict[str, dict[str, str]] = {}
 
     def check_settings(self, shared: dict[str, Any]) -> None:
         """Refuse a change to a setting that is not swept. A sweep may gain or lose swept keys and values."""
@@ -29,29 +29,29 @@ class SweepFolder(OutputFolder):
         stored = self.record["shared"]
         for key in sorted(shared.keys() & stored.keys()):
             if shared[key] != stored[key]:
-                old_text = json.dumps(stored[key]).strip('"')
-                new_text = json.dumps(shared[key]).strip('"')
+                old_text = format_json_value(stored[key])
+                new_text = format_json_value(shared[key])
                 raise ConfigError(
                     f"out={self.path} holds another sweep: its {key} is {old_text}, not {new_text}. Set that back to "
                     f"resume it, sweep over {key} to add trials to it, or choose another out."
                 )
 
-    def check_contents(self, contents: dict[str, dict[str, str]]) -> None:
-        """Refuse a model or data that have changed. `contents` is `TrialChecker.contents`."""
+    def check_fingerprints(self, fingerprints: dict[str, dict[str, str]]) -> None:
+        """Refuse a model or data that have changed. `fingerprints` is `TrialChecker.fingerprints`."""
         stored = self.record["contents"] if self.record else {}
-        for inputs in contents.keys() & stored.keys():
-            for name, fingerprint in contents[inputs].items():
+        for inputs in fingerprints.keys() & stored.keys():
+            for name, fingerprint in fingerprints[inputs].items():
                 if stored[inputs].get(name) != fingerprint:
                     raise ConfigError(
                         f"out={self.path} holds another sweep: the {name} has changed since. Choose another out."
                     )
-        self._contents = stored | contents
+        self._fingerprints = stored | fingerprints
 
     def start(self, shared: dict[str, Any]) -> None:
         """Claim the folder, and record the settings that all its trials, old and new, still share."""
         if self.record is not None:
             shared = {key: value for key, value in self.record["shared"].items() if key in shared}
-        record = {"shared": shared, "contents": self._contents}
+        record = {"shared": shared, "contents": self._fingerprints}
         if {"format": SWEEP_FORMAT, **record} != self.record:
             self.claim(record)
         self.lock.ensure_held()

@@ -10,7 +10,7 @@ from raypipe.config import Config, Trait, keys_with
 from raypipe.console.display import Display
 from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint
-from raypipe.io.job_paths import strip_job_folder
+from raypipe.io.ray_job_paths import strip_ray_job_folder
 from raypipe.partition.graph import ModelGraph
 from raypipe.planner.layout import check_layout
 from raypipe.runtime.cluster import Cluster
@@ -30,7 +30,7 @@ class TrialChecker:
         self._display = display
         self._results: dict[str, Any] = {}
         self._graphs: dict[str, ModelGraph] = {}
-        self.contents: dict[str, dict[str, str]] = {}
+        self.fingerprints: dict[str, dict[str, str]] = {}
         """The fingerprints of the model and the data, by a hash of the settings that name them."""
 
     def check_models_and_data(self) -> None:
@@ -54,11 +54,11 @@ class TrialChecker:
         check_optimizer_and_transport(config, self._display)
         irrelevant = keys_with(Trait.TRAINING_ONLY, Trait.OPERATIONAL)
         relevant_settings = {key: value for key, value in trial.settings.items() if key not in irrelevant}
-        graph, contents = self._compute_once(relevant_settings, partial(self._prepare, config))
+        graph, fingerprints = self._compute_once(relevant_settings, partial(self._prepare, config))
         self._graphs[trial.name] = graph
 
         inputs = (config.model, config.data.train, config.data.eval, config.data.subset, config.task)
-        self.contents[fingerprint(strip_job_folder(inputs))] = contents
+        self.fingerprints[fingerprint(strip_ray_job_folder(inputs))] = fingerprints
         if config.stages is not None:
             check_layout(config, graph, config.stages)
 
@@ -66,7 +66,7 @@ class TrialChecker:
         """Prepare the run without its layout, since trials with other layouts share the result."""
         config = config.with_changes(alg="sync", stages=1, cuts=None, placement=None, segments=None, recompute=None)
         prepared = prepare(config, self._display)
-        return prepared.workload.graph, prepared.contents
+        return prepared.workload.graph, prepared.fingerprints
 
     def _check_devices(self, cluster: Cluster, trial: Trial, config: Config) -> None:
         devices, resources = choose_trial_resources(config, cluster)

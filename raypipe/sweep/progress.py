@@ -13,6 +13,7 @@ from raypipe.runtime.reservation import MAX_REMINDER_SECONDS, describe_wait
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.trainable import trial_placement_groups
 from raypipe.sweep.trials import Trial
+from raypipe.trainer.trainer import RESTART_NOTICE
 
 _FIRST_REMINDER_SECONDS = 15.0
 
@@ -51,7 +52,7 @@ class SweepProgress(tune.Callback):
     ) -> None:
         listed = self._listed_trial(trial)
         for warning in result["warnings"].splitlines():
-            if "Restarting" in warning:  # other warnings are alike for all trials, and are shown once
+            if RESTART_NOTICE in warning:  # other warnings are alike for all trials, and are shown once
                 warning = f"{listed.name}: {warning}"
             self._display.warn(warning)
         if self._stopping_metric is not None and self._stopping_metric not in result:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from pydantic import ValidationError
 
 from raypipe.config.fields import Count, NonNegativeInt, Options
-from raypipe.config.keys import check_key, flatten
+from raypipe.config.keys import OPTION_KEYS, check_key, flatten
 from raypipe.config.loading import ConfigSource, merge_settings, read_overrides, read_settings
 from raypipe.errors import ConfigError
 from raypipe.messages import did_you_mean
@@ -130,7 +130,7 @@ def _split_sections(settings: Mapping[str, Any]) -> _Sections:
 
     sweep = {}
     for key, value in flatten(sections["sweep"]).items():
-        is_mapping_setting = key in ("lora", "generate") and isinstance(value, Mapping)
+        is_mapping_setting = key in OPTION_KEYS and isinstance(value, Mapping)
         if is_mapping_setting and _TUNE_GRID_KEY not in value and "choice" not in value:
             for name, inner_value in value.items():  # as in `lora: {r: [4, 8]}`
                 sweep[f"{key}.{name}"] = inner_value

@@ -20,7 +20,7 @@ from ray import tune
 from raypipe.config import Config, flatten, load_config
 from raypipe.config.loading import merge_settings
 from raypipe.errors import ConfigError, RunError
-from raypipe.imports import quick_imports
+from raypipe.imports import gc_disabled
 from raypipe.io.atomic import write_json
 from raypipe.io.digests import fingerprint
 from raypipe.io.storage import Location, cache_folder, locate, locate_on_filesystem
@@ -177,7 +177,7 @@ class PipelineTrainable(tune.Trainable):
 
     def _start_run(self) -> "TrialRun":
         config = self.template.config(self._parameters)
-        with quick_imports():
+        with gc_disabled():
             from raypipe.checkpoint.manager import SourceCheckpoint
             from raypipe.sweep.trial_run import TrialLauncher, TrialRun
         if self._launcher is None:
@@ -273,5 +273,5 @@ def _node_resource(session: _RaySession) -> str:
 
 
 @cache
-def _check_room_once(session: _RaySession, resources: tuple[tuple[str, float], ...], stages: int) -> None:
-    check_capacity(dict(resources), stages, _initial_cluster(session), print)
+def _check_room_once(session: _RaySession, resources: tuple[tuple[str, float], ...], workers: int) -> None:
+    check_capacity(dict(resources), workers, _initial_cluster(session), print)

@@ -14,12 +14,12 @@ from raypipe.config import Config, Devices
 from raypipe.config.schema import DeviceType
 from raypipe.console.display import Display
 from raypipe.console.log_capture import LogCapture
-from raypipe.engine.pipeline import Pipeline
+from raypipe.engine.pipeline import Notify, Pipeline
 from raypipe.errors import RunError
 from raypipe.io.storage import Location
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import RunTables
-from raypipe.runtime.launcher import Notify, start_actors_in_group
+from raypipe.runtime.launcher import start_actors_in_group
 from raypipe.runtime.remote_pipeline import RemotePipeline
 from raypipe.trainer.loop import SAVE_NOW
 from raypipe.trainer.trainer import Trainer
@@ -139,7 +139,7 @@ class TrialRun:
         if self._is_done:
             return
         self._run.send(SAVE_NOW)
-        store = CheckpointStore(self._out / "checkpoints")
+        store = CheckpointStore.of_run(self._out)
         if self._step in store.complete_steps():
             store.pin(self._step)
 

@@ -10,7 +10,7 @@ from raypipe.config.keys import default_settings
 from raypipe.config.loading import merge_settings
 from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint
-from raypipe.io.job_paths import strip_job_folder
+from raypipe.io.ray_job_paths import strip_ray_job_folder
 from raypipe.sweep.space import SearchSpace
 from raypipe.trainer.validation import validate_config, validate_settings
 
@@ -72,7 +72,7 @@ def shared_settings(trials: list[Trial], space: SearchSpace) -> dict[str, Any]:
     shared = {}
     for key, value in first.items():
         if key not in may_differ and all(other[key] == value for other in others):
-            shared[key] = strip_job_folder(value)
+            shared[key] = strip_ray_job_folder(value)
     return shared
 
 
@@ -92,7 +92,7 @@ def _hash_settings(settings: dict[str, Any], space: SearchSpace) -> str:
     for key, value in settings.items():
         is_operational = key in keys_with(Trait.OPERATIONAL) and key not in space.swept_keys
         if not is_operational and value != default_settings().get(key):
-            defining[key] = strip_job_folder(value)
+            defining[key] = strip_ray_job_folder(value)
     return fingerprint(defining)[:8]
 
 

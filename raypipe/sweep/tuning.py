@@ -67,7 +67,7 @@ def run_trials(
     """Check the `pending` ones of `trials`, record those that can't run, and run the others."""
     checker = TrialChecker(pending, display)
     checker.check_models_and_data()
-    folder.check_contents(checker.contents)
+    folder.check_fingerprints(checker.fingerprints)
     check_any_can_run(trials)
     if all(trial.skip_reason is not None for trial in pending):
         _start_sweep(space, trials, pending, folder, display)

@@ -106,10 +106,10 @@ class PipelineTask(Protocol):
     def select_prediction(self, output: Any) -> Any:
         """Return the part of the model's output that `compute_loss` reads."""
 
-    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], loss_weight: LossWeight) -> LossOutput:
         """Return a micro-batch's summed loss and, in training, the objective to call `backward` on.
 
-        `weight` is what each label counts for in the step's loss. It is None in evaluation.
+        `loss_weight` is what each label counts for in the step's loss. It is None in evaluation.
         """
 
     def generates(self, examples: ExampleTable) -> bool:
@@ -118,5 +118,5 @@ class PipelineTask(Protocol):
     def load_prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
         """Return the token ids to generate from, for each of the examples at `indices`."""
 
-    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
         """Return an evaluation's metrics, apart from `eval_loss`, and its predictions. This runs on the driver."""

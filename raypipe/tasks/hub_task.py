@@ -117,7 +117,7 @@ class HubTask(ABC):
 
     def row_settings(self) -> dict[str, Any]:
         """Return the task's name and the settings that change the rows of a file, for use in cache keys."""
-        settings = {key: self.config.get(key) for key in keys_with(Trait.SHAPES_ROWS)}
+        settings = {key: self.config.get(key) for key in keys_with(Trait.CHANGES_EXAMPLES)}
         settings["task"] = self.config.task
         return settings
 
@@ -156,7 +156,7 @@ class HubTask(ABC):
         return output["logits"]
 
     @abstractmethod
-    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], loss_weight: LossWeight) -> LossOutput:
         """Return a micro-batch's summed loss and, in training, the objective to call `backward` on."""
 
     # Evaluation.
@@ -170,5 +170,5 @@ class HubTask(ABC):
         return []
 
     @abstractmethod
-    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
         """Return an evaluation's metrics, apart from `eval_loss`, and its predictions."""

@@ -87,7 +87,7 @@ class PlainModuleTask:
                     f"{where} is {pair.describe()}, but the first row of data is {expected}. "
                     "Give all rows the same shapes and types."
                 )
-            yield Example(columns=pair.as_columns(), length=1, targets=1, tokens=1, labels=1)
+            yield Example(columns=pair.as_columns(), length=1, target_count=1, token_count=1, label_count=1)
 
     def collate(self, examples: ExampleTable, indices: Array, options: CollateOptions) -> MicroBatch:
         """Stack the examples at `indices` along a new first dimension."""
@@ -108,7 +108,7 @@ class PlainModuleTask:
         """Return the whole output, since the loss function may read any of it."""
         return output
 
-    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], loss_weight: LossWeight) -> LossOutput:
         """Call the loss function, and turn its mean over the rows into a sum."""
         tensors = tuple(labels.values())
         if self.target_type is Mapping:
@@ -120,9 +120,9 @@ class PlainModuleTask:
         if not isinstance(mean, Tensor) or mean.numel() != 1:
             raise ConfigError("The loss function should return one number as a tensor: the mean over the rows.")
         total = mean.reshape(()).double() * len(tensors[0])
-        if weight is None:
+        if loss_weight is None:
             return LossOutput(total=total.detach(), objective=None)
-        return LossOutput(total=total.detach(), objective=total * weight)
+        return LossOutput(total=total.detach(), objective=total * loss_weight)
 
     def generates(self, examples: ExampleTable) -> bool:
         """Return False, since a plain module generates no text."""
@@ -132,7 +132,7 @@ class PlainModuleTask:
         """Return no prompts."""
         return []
 
-    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
         """Return no metrics, so that an evaluation reports only `eval_loss`."""
         return Scores({}, {})
 

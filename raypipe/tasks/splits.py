@@ -39,6 +39,8 @@ _MAX_CHUNK_ROWS = 256
 _MAX_CHUNK_CHARACTERS = 1 << 20
 _PROGRESS_EVERY_EXAMPLES = 500
 _MAX_REMARKS_SHOWN = 5
+_DROPPED = "Dropped"
+"""A remark that begins with this word reports lost data, and is shown as a warning."""
 
 
 def open_source(key: str, location: str, config: Config, objects: Mapping[str, Any]) -> DataSource:
@@ -154,7 +156,7 @@ class SplitPreparer:
             yield from chunk.examples
         if num_dropped:
             self._remarks.append(
-                f"Dropped {plural(num_dropped, 'row')} with no input or no label, first {first_dropped}."
+                f"{_DROPPED} {plural(num_dropped, 'row')} with no input or no label, first {first_dropped}."
             )
 
     def _encode_running_text(self) -> Iterator[Example]:
@@ -234,7 +236,7 @@ class SplitPreparer:
     def _show_remarks(self, remarks: list[str]) -> None:
         """Show the first few remarks, and warn of all that report dropped data."""
         for index, remark in enumerate(remarks):
-            if remark.startswith("Dropped"):
+            if remark.startswith(_DROPPED):
                 self.display.warn(f"{self.key}: {remark}")
             elif index < _MAX_REMARKS_SHOWN:
                 self.display.info(f"{self.key}: {remark}")

@@ -99,9 +99,9 @@ class UserTaskWrapper(HubTask):
         yield Example(
             columns={"inputs": _serialize(encoded.inputs), "labels": _serialize(encoded.labels)},
             length=length,
-            targets=1,
-            tokens=length,
-            labels=int(self.user_task.count(encoded.restore_labels(encoded.labels))),
+            target_count=1,
+            token_count=length,
+            label_count=int(self.user_task.count(encoded.restore_labels(encoded.labels))),
         )
 
     def cache_key(self) -> Any:
@@ -129,24 +129,24 @@ class UserTaskWrapper(HubTask):
         """Return the whole output, since the user's loss may read any of it."""
         return output
 
-    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], loss_weight: LossWeight) -> LossOutput:
         """Return the user's summed loss. In evaluation, also return the user's predictions."""
         total = self.user_task.loss(prediction, self._template.restore_labels(labels))
         if not isinstance(total, Tensor) or total.numel() != 1:
             raise ConfigError(f"{self._class_name}.loss should return one number as a tensor: the sum.")
         total = total.reshape(()).float()
-        if weight is None:
+        if loss_weight is None:
             return LossOutput(total=total, objective=None, outputs=self.user_task.predict(prediction))
-        return LossOutput(total=total.detach(), objective=total * weight)
+        return LossOutput(total=total.detach(), objective=total * loss_weight)
 
-    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
         """Return the user's metrics and predictions, or nothing if the user's task does not predict."""
-        if not results.outputs:
+        if not eval_output.outputs:
             return Scores({}, {})
         predictions = []
         labels = []
         for index in range(len(examples)):
-            predictions.append(results.outputs[index])
+            predictions.append(eval_output.outputs[index])
             labels.append(self._template.restore_labels(_deserialize(examples, index, "labels")))
         metrics = self.user_task.metrics(predictions, labels)
         lines = [{"prediction": prediction.tolist()} for prediction in predictions]
@@ -238,4 +238,4 @@ def _serialize(arrays: Columns) -> Array:
 
 
 def _deserialize(examples: ExampleTable, index: int, column: str) -> Columns:
-    return safetensors.numpy.load(examples.row(index, [column])[column].tobytes())
+    return safetensors.numpy.load(examples.read_example(index, [column])[column].tobytes())

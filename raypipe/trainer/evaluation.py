@@ -13,7 +13,7 @@ from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage, StageProgress
 from raypipe.generation.decoding import PipelinedDecoder
-from raypipe.io.cache import load_or_measure
+from raypipe.io.cache import cached_json
 from raypipe.preflight.caching import supports_segment_caches
 from raypipe.results.predictions import write_predictions
 from raypipe.results.tables import RunTables
@@ -82,7 +82,7 @@ class Evaluator:
     def _can_use_kv_cache(self) -> bool:
         """Whether the model generates correctly when each segment keeps a key-value cache of its own."""
         key = ("caches", VERSION, self.job.model.identity, self.job.config.lora, self.plan.cuts, self.plan.placement)
-        is_supported = bool(load_or_measure(key, partial(supports_segment_caches, self.job, self.plan)))
+        is_supported = bool(cached_json(key, partial(supports_segment_caches, self.job, self.plan)))
         if not is_supported:
             self.display.warn(
                 "This model's cache can't be divided, so each new token repeats the work on all before it."
@@ -93,5 +93,5 @@ class Evaluator:
 def _generate_on_stage(stage: Stage, name: str, use_cache: bool) -> StageCoroutine:
     """Generate for the set `name`, after `Stage.evaluate`. The stage that chose the tokens returns them, by example."""
     examples = stage.job.evals[name]
-    groups = stage.loader.generation_groups(examples)
-    return PipelinedDecoder(stage.job, stage.plan, stage.executor, examples, groups, use_cache).run()
+    micro_batches = stage.loader.generation_micro_batches(examples)
+    return PipelinedDecoder(stage.job, stage.plan, stage.executor, examples, micro_batches, use_cache).run()

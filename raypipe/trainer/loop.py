@@ -1,9 +1,12 @@
 """The training loop: stretches of steps, with an evaluation or a checkpoint between them."""
 
 import math
-from collections.abc import Generator
-from contextlib import closing, suppress
+import signal
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from raypipe.checkpoint.manager import CheckpointManager
@@ -11,13 +14,12 @@ from raypipe.console.display import Display
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage, StageProgress
-from raypipe.errors import RaypipeError, StageLostError
+from raypipe.errors import RaypipeError, StageLostError, Terminated
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import RunTables
 from raypipe.results.tensorboard import TensorBoardLogger
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.evaluation import Evaluator
-from raypipe.trainer.signals import DeferredSignals
 from raypipe.trainer.step_log import StepLog
 
 _DEFAULT_CHECKPOINT_STEPS = 500
@@ -34,7 +36,7 @@ class Pause(NamedTuple):
 
 
 T = TypeVar("T")
-Pauses = Generator[Pause, bool | None, T]
+PausableRun = Generator[Pause, bool | None, T]
 """A run that yields at each pause. Closing the generator stops the run."""
 SAVE_NOW = True
 """Send this to a paused run to have its step saved. It yields the same pause again once the checkpoint is complete."""
@@ -81,7 +83,7 @@ class TrainingLoop:
             job, plan, pipeline, processor, self.tables, display, self.tensorboard, self._during_evaluation
         )
 
-    def run(self) -> Pauses[None]:
+    def run(self) -> PausableRun[None]:
         """Train to the last step. Whatever ends the loop, the tables are written first."""
         with closing(self.tensorboard):
             try:
@@ -94,7 +96,7 @@ class TrainingLoop:
                 raise
             self._write_tables()
 
-    def _train(self) -> Pauses[None]:
+    def _train(self) -> PausableRun[None]:
         with self.signals.deferred():
             is_evaluated = self._evaluate_if_due()
         should_pause = is_evaluated and self.step > 0
@@ -111,7 +113,7 @@ class TrainingLoop:
             should_pause = is_evaluated or not ended_early
         self.checkpoints.wait()
 
-    def _pause(self, is_evaluated: bool) -> Pauses[None]:
+    def _pause(self, is_evaluated: bool) -> PausableRun[None]:
         while True:
             request = yield Pause(self.tables, is_evaluated, is_saved=self.step == self.checkpoints.latest_step)
             if request != SAVE_NOW:
@@ -129,7 +131,7 @@ class TrainingLoop:
         if self._early_stop_step is None:
             self.step = last_step
             return False
-        self.pipeline.query_stages(partial(Stage.continue_until, last_step=math.inf))
+        self.pipeline.run_on_control_threads(partial(Stage.release_steps, last_step=math.inf))
         self.step = self._early_stop_step
         return True
 
@@ -143,10 +145,10 @@ class TrainingLoop:
             self._end_stretch_early()
 
     def _end_stretch_early(self) -> None:
-        """Pause every stage, and then let all of them finish the latest step that any has begun."""
-        begun_steps = self.pipeline.query_stages(Stage.pause)
+        """Hold every stage before its next step, then let all finish the latest step that any has begun."""
+        begun_steps = self.pipeline.run_on_control_threads(Stage.hold_steps)
         self._early_stop_step = max(self.step + 1, *begun_steps)
-        self.pipeline.query_stages(partial(Stage.continue_until, last_step=self._early_stop_step))
+        self.pipeline.run_on_control_threads(partial(Stage.release_steps, last_step=self._early_stop_step))
         if self.signals.caught:
             self.display.info(
                 f"Stopping after step {self._early_stop_step}, to save it. A second signal stops at once."
@@ -182,7 +184,7 @@ class TrainingLoop:
         if not is_last_step and self.step_log.last_step_was_skipped:
             # These weights may be the cause, and must not push good checkpoints out. If they are not even finite,
             # `save` ends the run with that message.
-            are_finite = all(self.pipeline.query_stages(Stage.has_finite_weights))
+            are_finite = all(self.pipeline.run_on_control_threads(Stage.has_finite_weights))
             if are_finite:
                 return
         self.checkpoints.save(self.step, self.tables, in_background=not is_last_step and not self.signals.caught)
@@ -222,3 +224,35 @@ class TrainingLoop:
         if config.every_epochs is not None:
             periods.append(config.every_epochs * steps_per_epoch)
         return periods or [steps_per_epoch, _DEFAULT_CHECKPOINT_STEPS]
+
+
+class DeferredSignals:
+    """Notes the first Ctrl-C or SIGTERM, so that the run can stop at a safe moment. A second one is raised at once."""
+
+    def __init__(self) -> None:
+        self.caught: KeyboardInterrupt | None = None
+        """The interrupt to raise as soon as the run is saved."""
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Handle the signals within this block, and raise the one that was caught at its end."""
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():  # only that thread may set handlers
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    previous_handler = signal.getsignal(number)
+                    if previous_handler not in (None, signal.SIG_IGN):
+                        signal.signal(number, self._handle)
+                        stack.callback(signal.signal, number, previous_handler)
+            try:
+                yield
+            except Exception as error:
+                if self.caught is None:
+                    raise
+                self.caught.add_note(f"It could not save first. {error}")  # the signal may have reached the stages too
+        if self.caught is not None:
+            raise self.caught
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.caught is not None:
+            raise self.caught
+        self.caught = KeyboardInterrupt() if number == signal.SIGINT else Terminated()

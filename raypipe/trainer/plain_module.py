@@ -46,12 +46,12 @@ def prepare_module(config: Config, objects: ModuleObjects, display: Display) -> 
         if objects.eval_data is not None:
             evals[UNNAMED_SET] = _write_rows(task, objects.eval_data, "eval_data", folder)
 
-        contents = {
+        fingerprints = {
             "data": fingerprint([file_sha256(table.path) for table in (train, *evals.values())]),
             "model": fingerprint(source.identity, _frozen_weight_sums(objects.model)),
             "loss function": fingerprint(_describe_function(objects.loss)),
         }
-        yield PreparedRun(Workload(config, source, graph, task, train, evals), skeleton, None, contents)
+        yield PreparedRun(Workload(config, source, graph, task, train, evals), skeleton, None, fingerprints)
 
 
 def _check_objects(objects: ModuleObjects) -> None:

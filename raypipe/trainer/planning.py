@@ -6,12 +6,12 @@ from raypipe.console.display import Display
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.errors import ConfigError
-from raypipe.io.cache import load_or_measure
+from raypipe.io.cache import cached_json
 from raypipe.messages import plural
 from raypipe.planner.choose import choose_plan
 from raypipe.planner.describe import describe_shortage
 from raypipe.planner.hardware import Hardware, MeasuredHardware
-from raypipe.preflight.split import is_small_enough_to_verify, verify_split
+from raypipe.preflight.cuts import is_small_enough_to_verify, verify_cuts
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.python_objects import CUSTOM_TASK
 from raypipe.version import VERSION
@@ -24,7 +24,7 @@ def make_plan(job: Job, pipeline: Pipeline, display: Display) -> Plan:
     """Measure the devices of `pipeline`, and return a verified plan for them."""
     display.start_phase("Planning")
     plan = plan_for_hardware(job, MeasuredHardware(job, pipeline), display)
-    _check_split(job, plan, display)
+    _check_cuts(job, plan, display)
     return plan
 
 
@@ -39,7 +39,7 @@ def plan_for_hardware(job: Job, hardware: Hardware, display: Display) -> Plan:
     return plan
 
 
-def _check_split(job: Job, plan: Plan, display: Display) -> None:
+def _check_cuts(job: Job, plan: Plan, display: Display) -> None:
     """Raise `ConfigError` if, on dummy weights, the split model differs from the whole one."""
     if not is_small_enough_to_verify(job):
         display.info("The model is too large to check on dummy weights, so only its dry run vouches for these cuts.")
@@ -47,11 +47,11 @@ def _check_split(job: Job, plan: Plan, display: Display) -> None:
     display.start_phase("Checking the split")
     config = job.config
     if config.task == CUSTOM_TASK:  # a user's own code may have changed since the last time
-        verified = verify_split(job, plan)
+        verified = verify_cuts(job, plan)
     else:
         model = (job.model.identity, config.lora, config.freeze, bool(job.graph.units_needing_grad))
         key = ("verified split", VERSION, model, plan.cuts, plan.placement, config.task, config.data.pack)
-        verified = load_or_measure(key, lambda: verify_split(job, plan) or None)  # None is not cached
+        verified = cached_json(key, lambda: verify_cuts(job, plan) or None)  # None is not cached
     if not verified:
         display.warn("The model does not run on dummy weights, so only its dry run vouches for these cuts.")
 

@@ -15,7 +15,7 @@ from raypipe.data.files import DataKind
 from raypipe.data.sources import DataSource
 from raypipe.engine.job import PROBE_SHAPE, Workload
 from raypipe.errors import ConfigError, RaypipeError, unknown_name_error
-from raypipe.io.cache import fetch_local_copy, load_or_measure
+from raypipe.io.cache import cached_json, fetch_local_copy
 from raypipe.io.digests import fingerprint
 from raypipe.io.storage import cache_folder
 from raypipe.messages import first_few, first_line, plural
@@ -78,15 +78,15 @@ class PreparedRun:
     """The model without its weights."""
     processor: Any | None
     """The tokenizer or the image processor."""
-    contents: dict[str, str]
+    fingerprints: dict[str, str]
     """Fingerprints of what the settings only name, such as the model's weights and the data."""
-    eval_set_contents: dict[str, str] = field(default_factory=dict)
+    eval_data_fingerprints: dict[str, str] = field(default_factory=dict)
     """The fingerprint of each evaluation set's data, by its name."""
     source_counts: dict[str, Mapping[str, int]] = field(default_factory=dict)
     """For each data setting, the number of rows or lines in its source."""
 
     @property
-    def labels(self) -> list[str] | None:
+    def class_names(self) -> list[str] | None:
         """The names of the classes in the order of the model's outputs, if the task has classes."""
         if not self.workload.task.classifies:
             return None
@@ -99,7 +99,7 @@ class PreparedRun:
         for key in keys_with(Trait.CHANGES_SCORES):
             if key not in _FORMAT_1_SCORE_KEYS and settings[key] != KEYS[key].default:
                 values.append({key: settings[key]})
-        return {name: fingerprint(content, values) for name, content in self.eval_set_contents.items()}
+        return {name: fingerprint(content, values) for name, content in self.eval_data_fingerprints.items()}
 
 
 def prepare(
@@ -145,21 +145,21 @@ def prepare(
     if config.data.pack:
         _check_packing(workload, task, examples)
 
-    contents = {"data": fingerprint([split.content_fingerprint for split in splits.values()])}
+    fingerprints = {"data": fingerprint([split.content_fingerprint for split in splits.values()])}
     if not model.weightless:
-        contents["model"] = model.weights_fingerprint()
+        fingerprints["model"] = model.weights_fingerprint()
     if objects.task is not None:
-        contents["task"] = fingerprint(source_code(type(objects.task)))
+        fingerprints["task"] = fingerprint(source_code(type(objects.task)))
     prepared = PreparedRun(
         workload,
         skeleton,
         processor,
-        contents,
-        eval_set_contents={name: splits[key].content_fingerprint for name, key in eval_keys.items()},
+        fingerprints,
+        eval_data_fingerprints={name: splits[key].content_fingerprint for name, key in eval_keys.items()},
         source_counts={key: split.source_counts for key, split in splits.items()},
     )
-    if splits and prepared.labels:
-        display.info(f"Classes: {first_few(prepared.labels, 10)}")
+    if splits and prepared.class_names:
+        display.info(f"Classes: {first_few(prepared.class_names, 10)}")
     return prepared
 
 
@@ -248,9 +248,9 @@ def _open_sources(
     """Return each data source by the setting that names it, with the training data first."""
     sources = {}
     if config.data.train is not None and purpose in (Purpose.TRAIN, Purpose.INSPECT):
-        sources[_TRAIN_KEY] = open_source(_TRAIN_KEY, config.data.train, config, objects.tables)
+        sources[_TRAIN_KEY] = open_source(_TRAIN_KEY, config.data.train, config, objects.datasets)
     for name, key in _eval_keys_by_name(config).items():
-        sources[key] = open_source(key, config.data.evaluation_sets[name], config, objects.tables)
+        sources[key] = open_source(key, config.data.evaluation_sets[name], config, objects.datasets)
 
     for key, source in sources.items():
         if source.kind is DataKind.IMAGES and source.kind not in task_class.data_kinds:
@@ -288,7 +288,7 @@ def _examples_to_plan_for(
     if purpose is Purpose.INSPECT:
         display.info(f"With no data to read, rows are taken to have {length} tokens and {plural(targets, 'label')}.")
     path = cache_folder("rows") / f"{fingerprint(EXAMPLES_FORMAT, config.batch, length, targets)}.arrow"
-    example = Example({}, length=length, targets=targets, tokens=length, labels=targets)
+    example = Example({}, length=length, target_count=targets, token_count=length, label_count=targets)
     write_examples(path, {}, [example] * config.batch)
     return ExampleTable.open(path)
 
@@ -303,6 +303,6 @@ def _check_packing(workload: Workload, task: HubTask, examples: dict[str, Exampl
                 "padding, or leave data.pack out."
             )
     cache_key = ("packable", VERSION, workload.model.identity, workload.config.task)
-    reason = load_or_measure(cache_key, partial(find_packing_obstacle, workload, task))
+    reason = cached_json(cache_key, partial(find_packing_obstacle, workload, task))
     if reason:
         raise ConfigError(f"model={workload.model.name} can't use data.pack=true: {reason}. Leave data.pack out.")

@@ -40,7 +40,7 @@ class ModuleObjects(NamedTuple):
 class HubObjects(NamedTuple):
     """The objects that may go with a Hugging Face model: data sets, and a task of the user's own."""
 
-    tables: Mapping[str, Any] = MappingProxyType({})
+    datasets: Mapping[str, Any] = MappingProxyType({})
     """Each data set, by its placeholder."""
     task: Task | None = None
 

@@ -13,7 +13,7 @@ from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError
 from raypipe.messages import first_few, plural
 from raypipe.planner.layout import check_layout
-from raypipe.results.run_folder import RunFolder
+from raypipe.results.run_folder import RECORD_FILE, RunFolder
 from raypipe.runtime.launcher import Launcher, open_cluster_launcher
 from raypipe.schedules.plan import Plan
 
@@ -37,7 +37,7 @@ def start_stages(
     check_layout(workload.config, workload.graph, devices.stages)  # before any wait for nodes
     display.start_phase(f"Starting {plural(devices.workers, 'stage')}")
     with launcher.start(workload.config, devices, display.info) as pipeline:
-        pipeline.send_files(workload.manifests, display.info)
+        pipeline.send_files(workload.files_to_send, display.info)
         gpus_have_bf16 = all(device.has_bf16 for device in pipeline.devices)
         yield workload.to_job(resolve(workload.config, devices, gpus_have_bf16)), pipeline
 
@@ -50,7 +50,7 @@ def load_stages(
     log_capture.write_to(folder.logs.local_path("logs/driver.log"))
     display.start_phase("Loading the weights")
     try:
-        pipeline.check_visible(folder.path / "run.json")
+        pipeline.check_visible(folder.path / RECORD_FILE)
         pipeline.load(job, plan, folder.path)
     except ConfigError:
         folder.abandon_if_new()

@@ -38,7 +38,8 @@ class StepLog:
         self._last_step_time = time.monotonic()
         self._skipped_steps: list[int] = []
         """The steps that were skipped since the last good one."""
-        self._max_skipped = min(_MAX_SKIPPED_STEPS, max(2, job.steps // 2 + 1), job.steps)  # fewer in a short run
+        over_half_of_run = max(2, job.steps // 2 + 1)
+        self._max_skipped = min(_MAX_SKIPPED_STEPS, over_half_of_run, job.steps)
 
     @property
     def last_step_was_skipped(self) -> bool:

@@ -18,12 +18,15 @@ from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import Result, RunTables
 from raypipe.runtime.launcher import Launcher
 from raypipe.schedules.plan import Plan
-from raypipe.trainer.loop import Pauses, TrainingLoop
+from raypipe.trainer.loop import PausableRun, TrainingLoop
 from raypipe.trainer.plain_module import prepare_module
 from raypipe.trainer.planning import describe_plan_briefly, make_plan
 from raypipe.trainer.preparation import PreparedRun, prepare
 from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects, ModuleObjects
 from raypipe.trainer.stages import load_stages, open_launcher, start_stages, warn_of_new_weights
+
+RESTART_NOTICE = "Restarting from the last checkpoint"
+"""These words are in the warning of every restart."""
 
 
 class Trainer:
@@ -59,7 +62,7 @@ class Trainer:
         self.objects = objects
         self.launcher = launcher
         self.start_from = start_from
-        self._store = CheckpointStore(folder.path / "checkpoints")
+        self._store = CheckpointStore.of_run(folder.path)
         self._restarts = 0
         self._saved_steps_at_last_oom: list[int] | None = None
 
@@ -75,8 +78,8 @@ class Trainer:
             load_exported(self.objects.model, self.folder.model)
         return result
 
-    def run(self) -> Pauses[Result]:
-        """Prepare, plan, train and export, and start again from the last checkpoint whenever a stage is lost.
+    def run(self) -> PausableRun[Result]:
+        """Take the run from preparation to export.
 
         This is a generator that pauses between stretches of steps, where Ray Tune and Ray Train report their metrics.
         """
@@ -86,36 +89,38 @@ class Trainer:
                 return self._report_finished_run()
 
             with open_launcher(self.launcher, self.display) as launcher:
-                while True:
+                result = None
+                while result is None:
                     try:
-                        workload, devices = self._choose_devices(prepared.workload, launcher)
-                        with start_stages(launcher, workload, devices, self.display) as (job, pipeline):
-                            plan = make_plan(job, pipeline, self.display)
-
-                            self._record_run(prepared, job, plan)
-                            load_stages(pipeline, job, plan, self.folder, self.display, self.log_capture)
-                            self.display.info(f"Writing to out={self.folder.path}")
-
-                            checkpoints = CheckpointManager(job.config.checkpoint, pipeline, self.folder, self.display)
-                            if checkpoints.restore(self.start_from) == 0:
-                                warn_of_new_weights(job, pipeline, self.display, is_training=True)
-
-                            loop = TrainingLoop(
-                                job, plan, pipeline, checkpoints, prepared.processor, self.folder, self.display
-                            )
-                            yield from loop.run()  # train, evaluate and save
-
-                            self.display.start_phase("Writing the model")
-                            exporter = Exporter(job, prepared.skeleton, prepared.processor, prepared.labels)
-                            exporter.export_pipeline(pipeline, plan, self.folder)
-                            self.folder.mark_finished()
-                        break
+                        result = yield from self._plan_train_and_export(prepared, launcher)
                     except StageLostError as error:
-                        self._count_restart(error)
+                        self._count_restart(error)  # and go on from the last checkpoint, on new stages
 
-        result = loop.tables.to_result()
         self.display.show_summary(format_training_summary(result))
         return result
+
+    def _plan_train_and_export(self, prepared: PreparedRun, launcher: Launcher) -> PausableRun[Result]:
+        """Run one attempt, from starting the stages to the exported model."""
+        workload, devices = self._choose_devices(prepared.workload, launcher)
+        with start_stages(launcher, workload, devices, self.display) as (job, pipeline):
+            plan = make_plan(job, pipeline, self.display)
+            self._record_run(prepared, job, plan)
+
+            load_stages(pipeline, job, plan, self.folder, self.display, self.log_capture)
+            self.display.info(f"Writing to out={self.folder.path}")
+            checkpoints = CheckpointManager(job.config.checkpoint, pipeline, self.folder, self.display)
+            restored_step = checkpoints.restore(self.start_from)
+            if restored_step == 0:
+                warn_of_new_weights(job, pipeline, self.display, is_training=True)
+
+            loop = TrainingLoop(job, plan, pipeline, checkpoints, prepared.processor, self.folder, self.display)
+            yield from loop.run()  # train, evaluate and save
+
+            self.display.start_phase("Writing the model")
+            exporter = Exporter(job, prepared.skeleton, prepared.processor, prepared.class_names)
+            exporter.export_pipeline(pipeline, plan, self.folder)
+            self.folder.mark_finished()
+        return loop.tables.to_result()
 
     @contextmanager
     def _prepare(self) -> Iterator[PreparedRun]:
@@ -128,7 +133,7 @@ class Trainer:
     def _check_folder(self, prepared: PreparedRun) -> None:
         """Refuse the run, before anything is written, if the folder holds another one."""
         self.folder.check_settings(prepared.workload.config)
-        self.folder.check_contents(prepared.contents, prepared.workload.steps)
+        self.folder.check_fingerprints(prepared.fingerprints, prepared.workload.steps)
         self._store.check_format()
         if self.folder.record is not None and not self.folder.is_finished(prepared.workload.steps):
             self.folder.lock.ensure_held()  # through any wait for nodes
@@ -148,12 +153,9 @@ class Trainer:
         config = workload.config.with_changes(agg=stored.agg, device=stored.device, precision=stored.precision)
         devices = launcher.choose_devices(config)
 
-        same_devices = (devices.stages, devices.replicas, config.memory) == (
-            stored.stages,
-            stored.replicas,
-            stored.memory,
-        )
-        if same_devices and config.cuts is None and config.segments == stored.segments:
+        same_devices = devices.stages == stored.stages and devices.replicas == stored.replicas
+        same_limits = config.memory == stored.memory and config.segments == stored.segments
+        if same_devices and same_limits and config.cuts is None:
             config = config.with_changes(
                 cuts=stored.cuts,
                 placement=stored.placement,
@@ -172,7 +174,7 @@ class Trainer:
                 f"The run grows from {record['steps']} to {job.steps} steps, so its learning rate jumps to the "
                 f"longer {lr_schedule} schedule."
             )
-        self.folder.start(job.config.with_plan(plan), plan, prepared.contents, job.steps, prepared.labels)
+        self.folder.start(job.config.with_plan(plan), plan, prepared.fingerprints, job.steps, prepared.class_names)
         self.folder.register_eval_sets(prepared.eval_set_fingerprints(job.config))
 
     def _count_restart(self, error: StageLostError) -> None:
@@ -185,13 +187,14 @@ class Trainer:
             self._saved_steps_at_last_oom = saved_steps
 
         if failed_here_before or self._restarts == self.config.retries:
-            reason = f"It has had its {self._restarts} retries"
             if failed_here_before:
                 reason = "That has happened twice in a row"
+            else:
+                reason = f"It has had its {self._restarts} retries"
             fix = f"Resume out={self.folder.path}"
             if out_of_memory:
                 fix += " with recompute=true or more stages, or start in a new out with a higher agg"
             raise RunError(f"{error} {reason}. {fix}.") from None
 
         self._restarts += 1
-        self.display.warn(f"{error} Restarting from the last checkpoint ({self._restarts} of {self.config.retries}).")
+        self.display.warn(f"{error} {RESTART_NOTICE} ({self._restarts} of {self.config.retries}).")

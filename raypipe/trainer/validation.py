@@ -9,6 +9,7 @@ from raypipe.data.sources import is_saved_dataset, parse_hub_id
 from raypipe.errors import ConfigError, unknown_name_error
 from raypipe.io.storage import is_uri, locate
 from raypipe.optim.lr_schedules import LR_SCHEDULES
+from raypipe.results.run_folder import RECORD_FILE
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS, ASYNC_SCHEDULE
 from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects
@@ -104,7 +105,7 @@ def _apply_preset(config: Config) -> Config:
 
 def _locate_data(key: str, location: str | None, objects: HubObjects) -> str | None:
     """Return the absolute form of a data setting, after checking that there is something to read."""
-    if location is None or location in objects.tables or parse_hub_id(location):
+    if location is None or location in objects.datasets or parse_hub_id(location):
         return location
     if is_uri(location):
         return _locate_uri(key, location)
@@ -129,7 +130,7 @@ def _locate_model(model: str) -> str:
     if is_uri(model):
         return _locate_uri("model", model)
     path = str(locate(model))
-    if os.path.isfile(os.path.join(path, "run.json")):
+    if os.path.isfile(os.path.join(path, RECORD_FILE)):
         raise ConfigError(f"model={model} is a run folder. Its model is {os.path.join(model, 'model')}.")
     if os.path.isdir(path):
         return path

@@ -54,7 +54,7 @@ def test_gpus_that_have_yet_to_be_launched_count_up_to_the_limit_on_all_workers(
     # The best three nodes have 4 + 4 + 1 = 9 GPUs.
     node_types = (NodeType("one", cpus=4, gpus=1, max_nodes=9), NodeType("four", cpus=48, gpus=4, max_nodes=2))
     limits = AutoscalerLimits(head_cpus=0, head_gpus=0, node_types=node_types, max_worker_nodes=3)
-    cluster = Cluster(cpus=(0,), gpus=(0,), free_cpus=0, memory=0, may_grow=True, limits=limits)
+    cluster = Cluster(cpus_by_node=(0,), gpus_by_node=(0,), free_cpus=0, memory=0, may_grow=True, limits=limits)
     settings = {"model": "-", "task": "-", "data.train": "-"}
     with pytest.raises(ConfigError, match="Set stages to the number of GPUs"):
         choose_devices(load_config(settings), cluster)

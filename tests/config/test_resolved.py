@@ -1,7 +1,6 @@
 """The request, the config that it resolves to, and the traits of the settings."""
 
 import pytest
-from pydantic import ValidationError
 
 import raypipe
 from raypipe.config import Devices, Trait, keys_with, load_config
@@ -31,9 +30,9 @@ def test_resolving_decides_what_the_request_left_open(settings, device, has_bf16
 
 def test_a_changed_config_is_validated_again():
     config = load_config(BASE)
-    with pytest.raises(ValidationError, match="agg=9 is more than batch=8"):
+    with pytest.raises(raypipe.ConfigError, match="agg=9 is more than batch=8"):
         config.with_changes(agg=9)
-    with pytest.raises(ValidationError, match="stages"):
+    with pytest.raises(raypipe.ConfigError, match="stages=None is not valid"):
         resolve(config, Devices.of(config, "cpu", 2)).with_changes(stages=None)
 
 

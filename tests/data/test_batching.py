@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe.config import Config
-from raypipe.data.batching import MicroBatcher, RowOrder, group_by_length
+from raypipe.data.batching import ExampleOrder, MicroBatcher, group_by_length
 
 LENGTHS = st.lists(st.integers(1, 300), min_size=1, max_size=9).map(np.array)
 
 
 @given(st.integers(1, 60), st.integers(1, 12), st.booleans(), st.integers(0, 5))
 def test_every_epoch_has_every_row_once(rows, batch, shuffle, seed):
-    order = RowOrder(rows, batch, shuffle, seed)
+    order = ExampleOrder(rows, batch, shuffle, seed)
     for epoch in (1, 2):
         steps = [step for step in range(1, 2 * order.steps_per_epoch + 1) if order.epoch(step) == epoch]
         seen = np.concatenate([order.get_step_indices(step) for step in steps]).tolist()
@@ -23,7 +23,7 @@ def test_every_epoch_has_every_row_once(rows, batch, shuffle, seed):
 
 
 def test_the_order_changes_with_the_seed_and_the_epoch():
-    orders = {tuple(RowOrder(50, 50, True, seed).get_step_indices(step)) for seed in (0, 1) for step in (1, 2)}
+    orders = {tuple(ExampleOrder(50, 50, True, seed).get_step_indices(step)) for seed in (0, 1) for step in (1, 2)}
     assert len(orders) == 4
 
 

@@ -83,7 +83,7 @@ def test_rows_that_are_dropped_or_truncated_are_reported_from_the_cache_too(sett
     (tmp_path / "a.csv").write_text("Export\nSentence,Class\nshort,good\n,bad\nfar too long a text,bad\nunsure,\n")
 
     class RecordingDisplay(list, Display):
-        say = warn = status = list.append
+        info = warn = start_phase = list.append
 
     for is_cached in (False, True):
         display = RecordingDisplay()

@@ -13,9 +13,9 @@ from raypipe.engine.pipeline import LocalPipeline
 from raypipe.optim import delay_compensation
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 from tests import reference, zoo
+from tests.async_cases import OPTIMIZERS, REPLAY_OPTIONS, assert_follows_replay, case
 from tests.harness import assert_same_weights, observed, run, weights
 from tests.replay import Replay
-from tests.unflushed import OPTIMIZERS, REPLAY_OPTIONS, assert_follows_replay, case
 
 
 def assert_same_result(first, second, tolerance):

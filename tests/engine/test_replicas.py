@@ -45,14 +45,14 @@ def test_the_first_bucket_leaves_before_the_last_gradient_is_computed(settings_f
 
     def watch(pipeline):
         stage = pipeline.stages[0]
-        group = stage.replicas._group
+        group = stage.reducer._group
 
         class CountingGroup:
             def all_reduce(self, tensor):
                 missing_grads.append(sum(weight.grad is None for weight in stage.weights.trained.values()))
                 return group.all_reduce(tensor)
 
-        stage.replicas._group = CountingGroup()
+        stage.reducer._group = CountingGroup()
 
     run(settings_for("llama", rows, alg="ddp", agg=1, steps=1), observed(watch))
     assert missing_grads[0] > 20

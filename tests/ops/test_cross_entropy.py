@@ -35,7 +35,7 @@ def test_chunks_give_the_loss_of_all_the_logits(monkeypatch, post_op, chunk_elem
 
     logits = POST_OPS[post_op](LazyLogits.create(hidden, weight, bias, WeightGradQueue()))
     assert isinstance(logits, LazyLogits) == (post_op != "not elementwise")
-    loss = cross_entropy(logits, positions, targets, 0.25, smoothing, count_hits=True)
+    loss = cross_entropy(logits, positions, targets, 0.25, smoothing, count_correct=True)
     assert loss.correct == num_correct
     loss.objective.backward()
     torch.testing.assert_close(loss.total, expected_loss.detach())

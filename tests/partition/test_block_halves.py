@@ -6,10 +6,10 @@ from raypipe import ConfigError
 from raypipe.partition import units
 from raypipe.planner.cpu_pooling import find_pooled_units
 from tests import reference, samples, zoo
+from tests.async_cases import assert_follows_replay, case
 from tests.engine.test_adapters import LORA, assert_follows_peft
 from tests.generation.test_generation import BEAMS, expected_tokens, save_varied_model
 from tests.harness import assert_matches, assert_same_weights, evaluate, job_of, predictions, run, weights
-from tests.unflushed import assert_follows_replay, case
 
 CUTS_INSIDE_BLOCKS = {"cuts": ["transformer.h.0.ln_2", "transformer.h.2.ln_2"], "placement": [0, 1, 0]}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from raypipe.partition import units
-from raypipe.preflight.split import verify_split
+from raypipe.preflight.cuts import verify_cuts
 from tests.harness import TOLERANCE
 from tests.splitting import Case, distance, plan_of
 
@@ -49,4 +49,4 @@ def test_every_single_cut_and_a_mixed_pipe_plan_give_the_unsplit_gradients(tmp_p
     agg = 1 if architecture == "resnet" else 3  # BatchNorm mixes the rows of a micro-batch
     mixed = plan_of(job, cuts, placement, "zero_bubble", agg)
     assert distance(case.split(job, mixed), case.gradients) <= TOLERANCE
-    assert verify_split(job, mixed)
+    assert verify_cuts(job, mixed)

@@ -8,9 +8,9 @@ import yaml
 
 from raypipe import ConfigError
 from tests import zoo
+from tests.async_cases import assert_follows_replay, case
 from tests.harness import run
 from tests.planner.test_choose import plan_measured, plan_with_timings
-from tests.unflushed import assert_follows_replay, case
 
 
 @pytest.mark.sampled(3)

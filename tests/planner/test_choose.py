@@ -32,7 +32,7 @@ def plan_with_timings(settings, seconds_by_name, bytes_per_second=1e12):
         unit_costs.append(PassCosts(seconds, seconds, seconds))
     devices = hardware.MeasuredHardware(job, LocalPipeline())
     devices.time_units = lambda shape: [DeviceTimings(unit_costs, update_seconds=0.0)] * job.config.stages
-    devices.link = lambda first, second: LinkSpeed(0.0, bytes_per_second)
+    devices.link_speed = lambda first, second: LinkSpeed(0.0, bytes_per_second)
     return choose_plan(job, devices)
 
 

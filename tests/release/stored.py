@@ -98,7 +98,7 @@ def assert_ended_as_if_undisturbed(release, run, steps):
     assert list(table["step"]) == list(range(1, steps + 1))
     assert list(table["loss"]) == pytest.approx(expected.losses, rel=TOLERANCE)
     assert list(table["grad_norm"]) == pytest.approx(expected.norms, rel=1e-4)
-    assert list(table["lr"]) == pytest.approx(expected.rates)
+    assert list(table["lr"]) == pytest.approx(expected.lrs)
     assert list(evals["step"]) == list(range(4, steps + 1, 4))
     assert evals["eval_loss"].iloc[-1] == pytest.approx(eval_loss_of(release, expected), rel=TOLERANCE)
     assert_same_weights(run / "model", expected.model.state_dict())

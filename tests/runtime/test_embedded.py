@@ -5,6 +5,7 @@ import os
 import psutil
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
 from ray._private.ray_constants import DEFAULT_DASHBOARD_AGENT_LISTEN_PORT
+from ray.autoscaler._private.constants import AUTOSCALER_METRIC_PORT
 
 from tests.harness import start_actors
 from tests.runtime.helpers import config_without_model
@@ -30,7 +31,7 @@ def test_the_private_ray_listens_on_loopback_alone_and_has_no_dashboard(cluster)
     assert not [command for command in commands if "dashboard/dashboard.py" in command]
     assert listeners
     assert not {(name, address) for name, address in listeners if address not in LOOPBACK_ADDRESSES}
-    assert DEFAULT_DASHBOARD_AGENT_LISTEN_PORT not in ports
+    assert not ports & {DEFAULT_DASHBOARD_AGENT_LISTEN_PORT, AUTOSCALER_METRIC_PORT}
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
 
 

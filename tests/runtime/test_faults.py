@@ -71,8 +71,8 @@ def test_a_killed_stage_restarts_from_the_last_checkpoint_and_loses_nothing(clus
 
 
 def test_a_run_waits_for_a_busy_cluster_and_says_what_for(cluster, settings_for, rows, capsys):
-    wait_until(lambda: ray.available_resources().get("CPU") == sum(cluster.cpus))
-    occupant = ray.util.placement_group([{"CPU": sum(cluster.cpus)}])
+    wait_until(lambda: ray.available_resources().get("CPU") == sum(cluster.cpus_by_node))
+    occupant = ray.util.placement_group([{"CPU": sum(cluster.cpus_by_node)}])
     assert occupant.wait(60)
     settings = settings_for("llama", rows, device="cpu", stages=1, cpus_per_stage=1)
     with ThreadPoolExecutor(1) as executor:

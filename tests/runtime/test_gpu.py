@@ -12,11 +12,11 @@ import torch
 import raypipe
 from raypipe.engine.pipeline import LocalPipeline
 from tests import reference, samples, zoo
+from tests.async_cases import REPLAY_OPTIONS, assert_follows_replay, case
 from tests.engine.test_adapters import LORA, assert_follows_peft
 from tests.engine.test_precision import assert_follows_autocast
 from tests.generation.test_generation import BEAMS, expected_tokens, save_varied_model
 from tests.harness import assert_matches, assert_same_weights, evaluate, predictions, run, weights
-from tests.unflushed import REPLAY_OPTIONS, assert_follows_replay, case
 
 pytestmark = pytest.mark.gpu
 CUDA = {"device": "cuda", "precision": "fp32"}

@@ -19,14 +19,16 @@ from tests.harness import assert_same_weights, run, stage_processes, wait_until,
 
 
 def assert_all_is_freed(cluster):
-    wait_until(lambda: not stage_processes() and ray.available_resources().get("CPU") == sum(cluster.cpus))
+    wait_until(lambda: not stage_processes() and ray.available_resources().get("CPU") == sum(cluster.cpus_by_node))
 
 
 def test_more_trials_than_devices_queue_and_each_is_the_run_of_its_config(
     cluster, settings_for, rows, tmp_path, capsys
 ):
     grid = {"alg": ["gpipe", "stale"], "agg": [2, 16], "seed": [0, 1]}
-    settings = settings_for("gpt2-dropout", rows, rows, sweep=grid, device="cpu", cpus_per_stage=sum(cluster.cpus) / 2)
+    settings = settings_for(
+        "gpt2-dropout", rows, rows, sweep=grid, device="cpu", cpus_per_stage=sum(cluster.cpus_by_node) / 2
+    )
     raypipe.run_sweep(settings)
     out = Path(settings["out"])
     stderr = capsys.readouterr().err

@@ -71,7 +71,9 @@ def test_a_training_program_runs_each_pass_once_and_never_deadlocks(plan):
         expected = Counter((segment, micro) for segment in plan.segments_on(stage) for micro in range(plan.agg))
         assert count_passes(instructions, Op.FORWARD) == expected
         assert count_passes(instructions, Op.BACKWARD) == expected
-        split = count_passes([instruction for instruction in instructions if instruction.split], Op.BACKWARD)
+        split = count_passes(
+            [instruction for instruction in instructions if instruction.defers_weight_grads], Op.BACKWARD
+        )
         assert count_passes(instructions, Op.WEIGHT_GRADS) == split
 
         position = {}
@@ -168,14 +170,14 @@ def test_the_checker_catches_a_deadlock_a_mix_up_and_a_lost_message():
 )
 def test_the_simulator_gives_the_published_idle_time(schedule, placement, idle, in_flight):
     def seconds(instruction):
-        if instruction.op is Op.BACKWARD and not instruction.split:
+        if instruction.op is Op.BACKWARD and not instruction.defers_weight_grads:
             return 2
         return {Op.FORWARD: 1, Op.BACKWARD: 1, Op.WEIGHT_GRADS: 1}.get(instruction.op, 0)
 
     def memory(instruction):
         if instruction.op is Op.FORWARD:
             return 1, 1
-        if instruction.op is Op.WEIGHT_GRADS or (instruction.op is Op.BACKWARD and not instruction.split):
+        if instruction.op is Op.WEIGHT_GRADS or (instruction.op is Op.BACKWARD and not instruction.defers_weight_grads):
             return -1, -1
         return 0, 0
 

@@ -11,5 +11,5 @@ def test_plain_text_is_read_in_the_given_encoding(tiny, tmp_path):
     settings = {"model": tiny("causal_lm"), "task": "causal_lm", "data.train": path}
     for encoding in ("cp1252", "cp1251"):
         examples = job_of(settings | {"data.encoding": encoding}).train
-        input_ids = examples.row(0, ["input_ids"])["input_ids"]
+        input_ids = examples.read_example(0, ["input_ids"])["input_ids"]
         assert samples.tokenizer("gpt2").decode(input_ids) == content.decode(encoding)

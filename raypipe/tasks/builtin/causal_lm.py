@@ -67,9 +67,9 @@ class CausalLMTask(LanguageModelTask):
         yield Example(
             columns=sequence.columns,
             length=sequence.length,
-            targets=num_targets,
-            tokens=sequence.num_real_tokens,
-            labels=num_targets,
+            target_count=num_targets,
+            token_count=sequence.num_real_tokens,
+            label_count=num_targets,
             truncated=sequence.was_truncated,
             untruncated=(sequence.full_length, _count_targets(columns)),
             note=note,
@@ -81,7 +81,11 @@ class CausalLMTask(LanguageModelTask):
         if length == 1:
             return None
         return Example(
-            columns={"input_ids": tokens}, length=length, targets=length - 1, tokens=length, labels=length - 1
+            columns={"input_ids": tokens},
+            length=length,
+            target_count=length - 1,
+            token_count=length,
+            label_count=length - 1,
         )
 
     def load_sequence(self, examples: ExampleTable, index: int, options: CollateOptions) -> Columns:
@@ -112,10 +116,10 @@ class CausalLMTask(LanguageModelTask):
             prompts.append(prompt)
         return prompts
 
-    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
         """Return the perplexity and, if text was generated, how well it matches the last answers."""
-        scores = super().compute_scores(examples, results, tokenizer)
-        if not results.generated:
+        scores = super().compute_scores(examples, eval_output, tokenizer)
+        if not eval_output.generated:
             return scores
         prompts = []
         answers = []
@@ -123,7 +127,7 @@ class CausalLMTask(LanguageModelTask):
             prompt, answer = self._split_at_last_answer(examples, index)
             prompts.append(prompt)
             answers.append(answer)
-        generated = score_generations(self.config, examples, results, tokenizer, prompts=prompts, targets=answers)
+        generated = score_generations(self.config, examples, eval_output, tokenizer, prompts=prompts, targets=answers)
         return Scores(scores.metrics | generated.metrics, generated.files)
 
     def _tokenize_text(self, row: Row, options: EncodeOptions) -> list[int]:
@@ -136,7 +140,7 @@ class CausalLMTask(LanguageModelTask):
 
     def _split_at_last_answer(self, examples: ExampleTable, index: int) -> tuple[Array, Array]:
         """Return the ids of an example's prompt and of its last answer. A fully labelled example is all prompt."""
-        columns = examples.row(index, self.columns)
+        columns = examples.read_example(index, self.columns)
         is_real = columns.get("attention_mask", np.ones(len(columns["input_ids"]))) == 1
         ids = columns["input_ids"][is_real]
         is_labelled = _aligned_labels(columns)[is_real] != IGNORE_INDEX

@@ -41,11 +41,11 @@ class ClassificationTask(SequenceTask):
         """Return the index of the row's class."""
         return np.array([self.labels.index(row.values["label"], row.where)])
 
-    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], loss_weight: LossWeight) -> LossOutput:
         """Return the summed cross-entropy and, in evaluation, each row's likeliest classes."""
-        return compute_class_loss(prediction, labels, weight, self.label_smoothing)
+        return compute_class_loss(prediction, labels, loss_weight, self.label_smoothing)
 
-    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
         """Return accuracy, F1 and Matthews correlation over the examples whose label is not -100."""
         names = self.labels.names
         all_notes = examples.notes()
@@ -56,13 +56,13 @@ class ClassificationTask(SequenceTask):
         lines = []
         for index in np.flatnonzero(examples.label_counts).tolist():
             note = all_notes[index] or {}
-            top_classes, probabilities = results.outputs[index]
-            label = int(examples.row(index, ["labels"])["labels"][0])
+            top_classes, probabilities = eval_output.outputs[index]
+            label = int(examples.read_example(index, ["labels"])["labels"][0])
             prediction = int(top_classes[0])
             line = {key: note[key] for key in ("where", "text", "text_pair") if key in note}
             line |= {"label": names[label], "prediction": names[prediction], "probability": float(probabilities[0])}
             notes.append(note)
-            outputs.append(results.outputs[index])
+            outputs.append(eval_output.outputs[index])
             labels.append(label)
             predictions.append(prediction)
             lines.append(line)

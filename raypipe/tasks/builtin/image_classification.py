@@ -102,9 +102,9 @@ class ImageClassificationTask(HubTask):
         yield Example(
             columns={"image": image, "labels": np.array([label])},
             length=self.fixed_length,
-            targets=1,
-            tokens=self.fixed_length,
-            labels=1 if label >= 0 else 0,
+            target_count=1,
+            token_count=self.fixed_length,
+            label_count=1 if label >= 0 else 0,
             note=None if options.is_training else {},
         )
 
@@ -131,15 +131,15 @@ class ImageClassificationTask(HubTask):
         """Return the label of each row, if the model can compute a loss."""
         return batch.labels["targets"] if self._model_accepts("labels") else None
 
-    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], loss_weight: LossWeight) -> LossOutput:
         """Return the summed cross-entropy and, in evaluation, each row's likeliest classes."""
-        return compute_class_loss(prediction, labels, weight, self.label_smoothing)
+        return compute_class_loss(prediction, labels, loss_weight, self.label_smoothing)
 
-    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
         """Return the top-1 and top-5 accuracy over the examples whose label is not -100."""
         indices = np.flatnonzero(examples.label_counts).tolist()
         labels = _read_labels(examples, indices)
-        outputs = np.stack([results.outputs[index] for index in indices])
+        outputs = np.stack([eval_output.outputs[index] for index in indices])
         is_correct = outputs[:, 0] == labels[:, None]
         metrics = {"acc": 100 * float(is_correct[:, 0].mean()), "top5": 100 * float(is_correct.any(1).mean())}
 
@@ -175,11 +175,11 @@ class ImageClassificationTask(HubTask):
         rng = None
         if options.epoch and self.config.data.augment:
             rng = self.example_rng(index, options)
-        return self.transform.compute_pixels(examples.row(index, ["image"])["image"].tobytes(), rng)
+        return self.transform.compute_pixels(examples.read_example(index, ["image"])["image"].tobytes(), rng)
 
 
 def _read_labels(examples: ExampleTable, indices: Iterable[int]) -> Array:
-    return np.array([examples.row(index, ["labels"])["labels"][0] for index in indices], np.int64)
+    return np.array([examples.read_example(index, ["labels"])["labels"][0] for index in indices], np.int64)
 
 
 def _native_image_size(model: HubSource) -> int:

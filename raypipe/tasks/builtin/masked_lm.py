@@ -77,7 +77,7 @@ class MaskedLMTask(LanguageModelTask):
             return
         columns, full_length = self.tokenize(row.where, options.tokenizer, options.max_length, text)
         example = self._build_example(columns, row.where, options.max_length)
-        yield example._replace(truncated=full_length > example.length, untruncated=(full_length, example.targets))
+        yield example._replace(truncated=full_length > example.length, untruncated=(full_length, example.target_count))
 
     def block_length(self, max_length: int) -> int:
         """Leave room for the special tokens around each block."""
@@ -90,7 +90,7 @@ class MaskedLMTask(LanguageModelTask):
 
     def load_sequence(self, examples: ExampleTable, index: int, options: CollateOptions) -> Columns:
         """Return one example, masked for this epoch unless it has labels already."""
-        columns = examples.row(index, self.columns)
+        columns = examples.read_example(index, self.columns)
         if "labels" in columns:
             return columns
         rng = self.example_rng(index, options)
@@ -128,9 +128,9 @@ class MaskedLMTask(LanguageModelTask):
         return Example(
             columns=sequence.columns,
             length=sequence.length,
-            targets=num_labels,
-            tokens=sequence.num_real_tokens,
-            labels=num_labels,
+            target_count=num_labels,
+            token_count=sequence.num_real_tokens,
+            label_count=num_labels,
             truncated=sequence.was_truncated,
             untruncated=(sequence.full_length, num_labels),
         )

@@ -105,7 +105,7 @@ class QuestionAnsweringTask(TokenTask):
         """Return the start logits and the end logits."""
         return output["start_logits"], output["end_logits"]
 
-    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], loss_weight: LossWeight) -> LossOutput:
         """Return the mean of the start's and the end's cross-entropy, summed over the rows.
 
         Padding is masked out, or the loss would depend on how much of it there is. In evaluation, `outputs` holds the
@@ -113,15 +113,15 @@ class QuestionAnsweringTask(TokenTask):
         """
         logits = torch.stack(prediction, dim=1).float().masked_fill(~labels["is_real"][:, None], -torch.inf)
         total = F.cross_entropy(logits.flatten(0, 1), labels["targets"].flatten(), reduction="sum") / 2
-        if weight is None:
+        if loss_weight is None:
             return LossOutput(total=total, objective=None, outputs=logits)
-        return LossOutput(total=total.detach(), objective=total * weight)
+        return LossOutput(total=total.detach(), objective=total * loss_weight)
 
-    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
         """Return SQuAD's metrics and prediction files. Tokenized rows have no text, so they get neither."""
         if not examples.has_notes:
             return Scores({}, {})
-        return _score_questions(self.config, examples.notes(), results.outputs)
+        return _score_questions(self.config, examples.notes(), eval_output.outputs)
 
     def _encode_tokenized_row(self, row: Row, max_length: int | None) -> Example:
         sequence = trim_sequence(self.parse_token_columns(row), max_length)
@@ -137,9 +137,9 @@ class QuestionAnsweringTask(TokenTask):
         return Example(
             columns=sequence.columns | {"labels": np.array(labels)},
             length=sequence.length,
-            targets=1,
-            tokens=sequence.num_real_tokens,
-            labels=1,
+            target_count=1,
+            token_count=sequence.num_real_tokens,
+            label_count=1,
             truncated=sequence.was_truncated,
             untruncated=(sequence.full_length, 1),
         )
@@ -189,9 +189,9 @@ class QuestionAnsweringTask(TokenTask):
             yield Example(
                 columns=columns,
                 length=len(positions),
-                targets=1,
-                tokens=len(positions),
-                labels=1,
+                target_count=1,
+                token_count=len(positions),
+                label_count=1,
                 truncated=number == 0 and len(cut_positions) > 0,
                 untruncated=(full_length, 1),
                 note=None if options.is_training else note,

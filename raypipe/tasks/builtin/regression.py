@@ -27,7 +27,7 @@ class RegressionTask(SequenceTask):
 
     def __init__(self, config: Config, inputs: TaskInputs) -> None:
         super().__init__(config, inputs)
-        if not inputs.will_train and self.model.checkpoint_has_head and self.model.config.num_labels != 1:
+        if not inputs.will_train and self.model.pretrained_has_head and self.model.config.num_labels != 1:
             raise ConfigError(
                 f"model={config.model} has {self.model.config.num_labels} classes, and gives no number. "
                 "Use task=classification, or train it on this data first."
@@ -42,22 +42,22 @@ class RegressionTask(SequenceTask):
         """Return the `targets`, one for each row."""
         return {"targets": torch.from_numpy(arrays["labels"][:, 0])}
 
-    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], loss_weight: LossWeight) -> LossOutput:
         """Return the summed squared error and, in evaluation, the predicted numbers."""
         predicted = prediction[:, 0].float()
         total = (predicted - labels["targets"]).square().sum()
-        if weight is None:
+        if loss_weight is None:
             return LossOutput(total=total, objective=None, outputs=predicted)
-        return LossOutput(total=total.detach(), objective=total * weight)
+        return LossOutput(total=total.detach(), objective=total * loss_weight)
 
-    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
         """Return Pearson's and Spearman's correlations and the mean squared error."""
         labels = []
         predictions = []
         lines = []
         for index, note in enumerate(examples.notes()):
-            label = float(examples.row(index, ["labels"])["labels"][0])
-            prediction = float(results.outputs[index])
+            label = float(examples.read_example(index, ["labels"])["labels"][0])
+            prediction = float(eval_output.outputs[index])
             labels.append(label)
             predictions.append(prediction)
             # The label was stored as float32, so only 7 of its digits are the user's.

@@ -73,19 +73,19 @@ class Seq2SeqTask(EncoderDecoderTask):
         """Return each example's source without its padding."""
         prompts = []
         for index in indices:
-            columns = examples.row(index, ("input_ids", "attention_mask"))
+            columns = examples.read_example(index, ("input_ids", "attention_mask"))
             attention_mask = columns.get("attention_mask", np.ones_like(columns["input_ids"]))
             prompts.append(columns["input_ids"][attention_mask == 1])
         return prompts
 
-    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
         """Return the perplexity and, if text was generated, how well it matches the targets."""
-        scores = super().compute_scores(examples, results, tokenizer)
-        if not results.generated:
+        scores = super().compute_scores(examples, eval_output, tokenizer)
+        if not eval_output.generated:
             return scores
         prompts = self.load_prompts(examples, np.arange(len(examples)))
-        targets = [examples.row(index, ["labels"])["labels"] for index in range(len(examples))]
-        generated = score_generations(self.config, examples, results, tokenizer, prompts=prompts, targets=targets)
+        targets = [examples.read_example(index, ["labels"])["labels"] for index in range(len(examples))]
+        generated = score_generations(self.config, examples, eval_output, tokenizer, prompts=prompts, targets=targets)
         return Scores(scores.metrics | generated.metrics, generated.files)
 
     def _tokenize_target(self, target: str, tokenizer: Any) -> tuple[list[int], int]:
@@ -107,9 +107,9 @@ class Seq2SeqTask(EncoderDecoderTask):
         return Example(
             columns=source.columns | target_columns,
             length=source.length,
-            targets=target_length,
-            tokens=source.num_real_tokens + num_labels,
-            labels=num_labels,
+            target_count=target_length,
+            token_count=source.num_real_tokens + num_labels,
+            label_count=num_labels,
             truncated=source.was_truncated or len(labels) > target_length,
             untruncated=(source.full_length, len(labels)),
         )

@@ -26,13 +26,15 @@ LABEL_ROLE = "label|labels|class|category|sentiment|target|gold_label|fine_label
 _TOP_K = 5
 
 
-def compute_class_loss(logits: Tensor, labels: dict[Any, Tensor], weight: LossWeight, smoothing: float) -> LossOutput:
+def compute_class_loss(
+    logits: Tensor, labels: dict[Any, Tensor], loss_weight: LossWeight, smoothing: float
+) -> LossOutput:
     """Return the summed cross-entropy over the classes.
 
     In evaluation, `outputs` has the shape (rows, 2, k): each row's k likeliest classes, then their probabilities.
     """
-    loss = cross_entropy(logits, labels["positions"], labels["targets"], weight, smoothing, count_hits=True)
-    if weight is not None:
+    loss = cross_entropy(logits, labels["positions"], labels["targets"], loss_weight, smoothing, count_correct=True)
+    if loss_weight is not None:
         return loss
     top_classes = logits.argsort(dim=1, descending=True, stable=True)[:, :_TOP_K]
     outputs = logits.new_empty(len(top_classes), 2, top_classes.shape[1]).float()
@@ -66,7 +68,7 @@ def choose_labels(task: HubTask, inputs: TaskInputs) -> ClassLabels:
 def _saved_class_names(model: HubSource) -> tuple[str, ...]:
     """Return the classes of the head that the model was saved with, or none if it has no classification head."""
     id2label = model.config.id2label
-    if not model.checkpoint_has_head or len(id2label) <= 1:
+    if not model.pretrained_has_head or len(id2label) <= 1:
         return ()
     return tuple(str(id2label[index]) for index in sorted(id2label))
 
@@ -89,7 +91,7 @@ def _infer_class_names(task: HubTask, inputs: TaskInputs, model_labels: ClassLab
             return default_label_names(config.num_labels)
         counts_from_zero = max(numbers, default=-1) < len(numbers)
         if summary.is_tokenized or counts_from_zero:
-            min_classes = 2 if inputs.model.checkpoint_has_head else inputs.model.config.num_labels
+            min_classes = 2 if inputs.model.pretrained_has_head else inputs.model.config.num_labels
             return default_label_names(max(min_classes, max(numbers, default=0) + 1))
 
     names = summary.infer_class_names()
@@ -141,5 +143,5 @@ def _summarize_labels(task: HubTask, source: DataSource | None) -> LabelSummary:
     path = cache_folder("labels") / f"{cache_key}.json"
     if not path.exists():
         write_json(path, LabelSummary.from_rows(task.read_rows(source, [])))
-    places, order, is_tokenized = json.loads(path.read_bytes())
-    return LabelSummary(first_seen_at=places, listed_classes=order, is_tokenized=is_tokenized)
+    first_seen_at, listed_classes, is_tokenized = json.loads(path.read_bytes())
+    return LabelSummary(first_seen_at, listed_classes, is_tokenized)

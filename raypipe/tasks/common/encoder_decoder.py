@@ -163,14 +163,14 @@ class CorruptionTask(EncoderDecoderTask):
         return Example(
             columns={"input_ids": tokens},
             length=source_length,
-            targets=target_length,
-            tokens=source_length + target_length,
-            labels=target_length,
+            target_count=target_length,
+            token_count=source_length + target_length,
+            label_count=target_length,
         )
 
     def load_sequence(self, examples: ExampleTable, index: int, options: CollateOptions) -> Columns:
         """Corrupt one example for this epoch, and return the source, the decoder's inputs and the labels."""
-        tokens = examples.row(index, self.columns)["input_ids"]
+        tokens = examples.read_example(index, self.columns)["input_ids"]
         source, target = self.corrupt(tokens, self.example_rng(index, options))
         source = self._add_special_tokens(source)
         target = self._add_special_tokens(target)

@@ -21,13 +21,13 @@ _NOT_A_NUMBER = -1.0
 def score_generations(
     config: Config,
     examples: ExampleTable,
-    results: EvalOutput,
+    eval_output: EvalOutput,
     tokenizer: Any,
     *,
     prompts: Sequence[Array],
     targets: Sequence[Array],
 ) -> Scores:
-    """Return the metrics of `results.generated`, and a line of predictions for each example.
+    """Return the metrics of `eval_output.generated`, and a line of predictions for each example.
 
     An example's input and reference texts come from its note. One that has no note, such as a row that the user
     tokenized, gets them by decoding its token ids in `prompts` and `targets`.
@@ -38,7 +38,7 @@ def score_generations(
     for index, note in enumerate(examples.notes()):
         if not note:
             note = {"input": _decode(prompts[index], tokenizer), "references": [_decode(targets[index], tokenizer)]}
-        generated = results.generated[index]
+        generated = eval_output.generated[index]
         prediction = _decode(generated, tokenizer)
         line = {key: note[key] for key in ("where", "input") if key in note}
         line |= {"target": note["references"][0], "prediction": prediction, "tokens": generated.tolist()}

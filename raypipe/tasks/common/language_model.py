@@ -56,24 +56,24 @@ class LanguageModelTask(TokenTask):
             )
         return output["logits"], coefficient * output["aux_loss"]
 
-    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], weight: LossWeight) -> LossOutput:
+    def compute_loss(self, prediction: Any, labels: dict[Any, Tensor], loss_weight: LossWeight) -> LossOutput:
         """Return the summed cross-entropy. A router loss is trained on, but is left out of the reported total."""
         logits, router_loss = prediction
-        count_correct = self.reports_accuracy and weight is None
+        count_correct = self.reports_accuracy and loss_weight is None
         targets = labels["targets"]
-        loss = cross_entropy(logits, labels["positions"], targets, weight, self.label_smoothing, count_correct)
+        loss = cross_entropy(logits, labels["positions"], targets, loss_weight, self.label_smoothing, count_correct)
         if loss.objective is None or router_loss is None:
             return loss
         # The router loss is a mean, so it counts once for each label.
-        return loss._replace(objective=loss.objective + router_loss * len(targets) * weight)
+        return loss._replace(objective=loss.objective + router_loss * len(targets) * loss_weight)
 
-    def compute_scores(self, examples: ExampleTable, results: EvalOutput, tokenizer: Any) -> Scores:
+    def compute_scores(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
         """Return the perplexity and, if the task reports it, the accuracy."""
         num_labels = int(examples.label_counts.sum())
-        mean_loss = results.loss / num_labels
+        mean_loss = eval_output.loss / num_labels
         metrics = {"ppl": math.inf if mean_loss > _MAX_EXPONENT else math.exp(mean_loss)}
         if self.reports_accuracy:
-            metrics["acc"] = 100 * results.correct / num_labels
+            metrics["acc"] = 100 * eval_output.correct / num_labels
         return Scores(metrics, {})
 
     # Running text.

@@ -86,9 +86,9 @@ class SequenceTask(TokenTask):
         yield Example(
             columns=sequence.columns | {"labels": label},
             length=sequence.length,
-            targets=1,
-            tokens=sequence.num_real_tokens,
-            labels=0 if is_ignored else 1,
+            target_count=1,
+            token_count=sequence.num_real_tokens,
+            label_count=0 if is_ignored else 1,
             truncated=full_length > sequence.length,
             untruncated=(full_length, 1),
             note=None if options.is_training else _scoring_note(row, texts),

@@ -109,7 +109,7 @@ class TokenTask(HubTask):
     def load_sequence(self, examples: ExampleTable, index: int, options: CollateOptions) -> Columns:
         """Return the model's inputs for one example, and `labels` with one entry for each vector of its logits."""
         names = [name for name in self.columns if options.labelled or name != "labels"]
-        return examples.row(index, names)
+        return examples.read_example(index, names)
 
     def collate_padded(self, sequences: Sequence[Columns], labelled: bool) -> MicroBatch:
         """Return a micro-batch with one sequence in each row, padded on the right to the longest."""

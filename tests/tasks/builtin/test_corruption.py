@@ -55,7 +55,7 @@ def test_masking_chooses_15_percent_and_masks_swaps_and_keeps_80_10_10(job_for):
     job = job_for("masked_lm")
     outcomes = Counter()
     for index, sequence in enumerate(corrupt_all(job)[:-1]):  # The last block is shorter.
-        original = job.train.row(index, ["input_ids"])["input_ids"]
+        original = job.train.read_example(index, ["input_ids"])["input_ids"]
         is_chosen = sequence["labels"] != -100
         assert (original[0], original[-1]) == (START, END)
         assert not is_chosen[0] and not is_chosen[-1]

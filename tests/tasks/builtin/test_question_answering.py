@@ -43,7 +43,7 @@ def settings(tiny, tmp_path):
 
 def test_windows_are_the_tokenizers_own_and_their_labels_mark_the_answer(settings):
     table = job_of(settings).train
-    examples = [table.row(index, ["input_ids", "labels"]) for index in range(len(table))]
+    examples = [table.read_example(index, ["input_ids", "labels"]) for index in range(len(table))]
     windows = tokenize_into_windows().input_ids
     assert len(windows) > 3
     assert [example["input_ids"].tolist() for example in examples] == windows * 4

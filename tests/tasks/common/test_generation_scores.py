@@ -17,7 +17,7 @@ def test_generated_text_that_is_no_class_name_counts_as_wrong(tmp_path):
     results = EvalOutput()
     for index, target in enumerate(targets):
         note = {"input": "", "references": [target]}
-        examples.append(Example(columns={}, length=1, targets=1, tokens=1, labels=1, note=note))
+        examples.append(Example(columns={}, length=1, target_count=1, token_count=1, label_count=1, note=note))
         results.generated[index] = np.array(tokenizer(predictions[index]).input_ids)
     write_examples(tmp_path / "examples", {}, examples)
     table = ExampleTable.open(tmp_path / "examples")

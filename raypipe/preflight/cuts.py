@@ -38,13 +38,13 @@ The keys are phrases for an error message, such as "the output of lm_head".
 
 
 def is_small_enough_to_verify(job: Job) -> bool:
-    """Return whether `verify_split` can run the job's model on the driver's CPU in reasonable time and memory."""
+    """Return whether `verify_cuts` can run the job's model on the driver's CPU in reasonable time and memory."""
     parameters = sum(spec.numel for spec in job.graph.weights.values())
     flops = sum(unit.flops for unit in job.graph.units)
     return parameters <= _MAX_PARAMETERS and flops <= _MAX_FLOPS
 
 
-def verify_split(job: Job, plan: Plan) -> bool:
+def verify_cuts(job: Job, plan: Plan) -> bool:
     """Raise a `ConfigError` if the cuts change the model's results, or if the model does not suit the task.
 
     Return False if nothing could be verified, because the unsplit model gives no finite loss on dummy weights.
@@ -99,7 +99,7 @@ def _run_unsplit(job: Job, pool: Tensor) -> _Results:
     results: _Results = {}
     _record_outputs(unsplit, results)
     micro_batch = job.task.dummy_batch(PROBE_SHAPE, padded=True)
-    prediction = job.task.select_prediction(unsplit(micro_batch.inputs, [], {}, _SEED).result)
+    prediction = job.task.select_prediction(unsplit(micro_batch.inputs, specs=[], received={}, seed=_SEED).result)
     loss = job.task.compute_loss(prediction, micro_batch.labels, 1.0)
     if loss.objective is not None and loss.objective.requires_grad:
         loss.objective.backward()
@@ -122,7 +122,7 @@ def _check_model_loss(job: Job, unsplit: SegmentModel, micro_batch: MicroBatch, 
     if labels is None or task_loss is None:
         return
     with torch.no_grad():
-        model_loss = unsplit(micro_batch.inputs | {"labels": labels}, [], {}, _SEED).result["loss"]
+        model_loss = unsplit(micro_batch.inputs | {"labels": labels}, specs=[], received={}, seed=_SEED).result["loss"]
     label_count = len(micro_batch.labels["targets"])
     if abs(model_loss * label_count / task_loss - 1) > _RELATIVE_TOLERANCE:
         model_class = type(unsplit.dispatcher.model).__name__
@@ -161,7 +161,7 @@ def _run_split(job: Job, plan: Plan, pool: Tensor) -> _Results:
     models, runners = load_dummy_stages(job, plan, pool)
     results: _Results = {}
     for runner in runners.values():
-        _record_outputs(runner.model, results)
+        _record_outputs(runner.segment_model, results)
 
     states = []
     for _ in plan.segments:

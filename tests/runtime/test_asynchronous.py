@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
+from tests.async_cases import REPLAY_OPTIONS, assert_follows_replay, case
 from tests.harness import assert_same_weights, run, weights
 from tests.runtime.helpers import run_after_load
-from tests.unflushed import REPLAY_OPTIONS, assert_follows_replay, case
 
 
 @pytest.fixture(

@@ -3,7 +3,7 @@
 import pytest
 
 from raypipe import ConfigError
-from raypipe.io.job_paths import locate_output
+from raypipe.io.ray_job_paths import locate_output
 
 
 def test_results_are_moved_out_of_the_temporary_folder_or_refused(tmp_path, monkeypatch, capsys):

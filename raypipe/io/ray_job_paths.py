@@ -37,7 +37,7 @@ def locate_output(name: LocationName) -> Location:
     return substitute
 
 
-def strip_job_folder(value: Any) -> Any:
+def strip_ray_job_folder(value: Any) -> Any:
     """Return a setting's value with "." for the job's temporary folder, so that it is the same at each submission."""
     if "working_dir_files" not in str(value):
         return value
