@@ -13,6 +13,7 @@ CASES = [
 ]
 
 
+@pytest.mark.extended
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("alg", "faults"), CASES)
 def test_a_run_ends_as_an_undisturbed_one_does_whatever_dies_and_whenever(tmp_path, alg, faults):

@@ -28,6 +28,7 @@ def bucket(_weed, tmp_path_factory):
         yield locate("s3://runs")
 
 
+@pytest.mark.extended
 def test_a_run_in_a_bucket_resumes_and_is_read_as_one_in_a_folder(bucket, settings_for, rows, tmp_path, capsys):
     common = {
         "optimizer": {"name": "adamw", "lr": 0.01},

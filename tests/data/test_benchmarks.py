@@ -86,7 +86,8 @@ def test_glue_files_with_a_header_give_the_same_texts_with_no_preset(name):
 
 
 def test_the_other_files_have_their_published_counts():
-    """MultiRC's questions and WikiText-2's validation and test lines are as published. The rest are excerpts."""
+    """MultiRC's 953 questions are in Wang et al. 2019 (SuperGLUE), Table 1. WikiText-2's lines are the rows of the
+    Hub's `wikitext-2-raw-v1`. The rest are excerpts, whose sizes are in the data's README."""
     assert len(read_rows("superglue/ReCoRD/train.jsonl", "superglue/record", "seq2seq")) == 64
     assert len({row["group"] for row in read_rows("superglue/ReCoRD/train.jsonl", "superglue/record")}) == 64
     assert len({row["group"] for row in read_rows("superglue/MultiRC/val.jsonl", "superglue/multirc")}) == 953
@@ -97,7 +98,8 @@ def test_the_other_files_have_their_published_counts():
 
 
 # The BERT paper (Devlin et al. 2019, Table 2) gives 86.2 and 92.2 for the first. The further digits, and the second
-# pair, come from a separate implementation of SQuAD's metric.
+# pair, which is for an excerpt and so has no published score, come from an implementation of SQuAD's metric other than
+# raypipe's. They are given with the data, in its README.
 @pytest.mark.parametrize(
     ("answers", "questions", "scores"),
     [("v1.1-bert-ensemble", "dev-v1.1", (86.206, 92.196)), ("v2.0-bert-single", "dev-v2.0.normans", (74.519, 77.580))],

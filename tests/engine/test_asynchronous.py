@@ -33,7 +33,7 @@ def run_case(settings_for, *arguments, **changes):
     return run(settings)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("alg", ["msnag", "aggmsnag_ws_ga"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_optimizer_follows_the_definition(settings_for, monkeypatch, optimizer, alg):

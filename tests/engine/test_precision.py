@@ -38,6 +38,7 @@ def assert_follows_autocast(settings_for, model, precision, device):
     assert list(result.steps["loss"]) == pytest.approx(half.losses, rel=1e-5)
 
 
+@pytest.mark.extended
 def test_bf16_sums_gradients_and_keeps_weights_in_float32(settings_for):
     row = zoo.ragged_rows(1, shortest=12)
     optimizer = {"lr": 1e-3, "clip": None}  # most such steps are below the spacing of bf16 numbers

@@ -27,6 +27,7 @@ def test_a_finished_sweep_is_known_to_be_finished_and_is_left_alone(release, tmp
     assert snapshot(folder) == files
 
 
+@pytest.mark.extended
 def test_a_killed_sweep_keeps_what_is_done_and_resumes_its_other_trials(release, tmp_path):
     folder, settings = stored.restore(release, "sweeps/unfinished", tmp_path)
     record = json.loads((folder / "sweep.json").read_text())

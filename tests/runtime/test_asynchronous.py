@@ -18,6 +18,7 @@ def stages(request):
     return request.param
 
 
+@pytest.mark.extended
 @pytest.mark.sampled(6)
 @pytest.mark.parametrize("agg", [1, 3])
 @pytest.mark.parametrize("model", ["llama", "gpt2", "t5"])
@@ -27,6 +28,7 @@ def test_actors_follow_the_definition(actors, settings_for, stages, alg, model, 
     assert_follows_replay(run(settings, actors(stages)), settings, rows)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("alg", "transport"), [("stale", "gloo"), ("aggmsnag_ws_ga", "ray")])
 def test_random_delays_change_no_bit(actors, settings_for, monkeypatch, stages, alg, transport):
     pipeline = actors(stages)

@@ -70,6 +70,7 @@ def test_a_killed_stage_restarts_from_the_last_checkpoint_and_loses_nothing(clus
     assert ray.is_initialized(), "raypipe shut down a Ray that was not its own"
 
 
+@pytest.mark.extended
 def test_a_run_waits_for_a_busy_cluster_and_says_what_for(cluster, settings_for, rows, capsys):
     wait_until(lambda: ray.available_resources().get("CPU") == sum(cluster.cpus_by_node))
     occupant = ray.util.placement_group([{"CPU": sum(cluster.cpus_by_node)}])

@@ -77,6 +77,7 @@ def test_a_signal_saves_the_step_under_way(actors, settings_for, rows, monkeypat
     assert_same_weights(run(settings, actors(2)).path / "model", weights(undisturbed.path / "model"), tolerance=0)
 
 
+@pytest.mark.extended
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("alg", ["1f1b", "stale"])
 def test_only_a_synchronous_run_saves_on_a_timer_and_that_changes_no_bit(actors, settings_for, rows, monkeypatch, alg):
@@ -89,6 +90,7 @@ def test_only_a_synchronous_run_saves_on_a_timer_and_that_changes_no_bit(actors,
     assert_same_weights(result.path / "model", weights(undisturbed.path / "model"), tolerance=0)
 
 
+@pytest.mark.extended
 def test_a_slow_stage_is_not_taken_for_a_frozen_one_and_a_frozen_one_is_ended(cluster):
     def compute_holding_the_gil(_):
         start = time.monotonic()
@@ -113,6 +115,7 @@ def test_a_slow_stage_is_not_taken_for_a_frozen_one_and_a_frozen_one_is_ended(cl
         assert psutil.pid_exists(pids[0])
 
 
+@pytest.mark.extended
 def test_a_stage_that_runs_out_of_memory_or_hangs_restarts_but_not_if_it_would_again(
     cluster, settings_for, rows, monkeypatch, capsys
 ):

@@ -54,6 +54,7 @@ def test_more_trials_than_devices_queue_and_each_is_the_run_of_its_config(
         raypipe.run_sweep(settings, ["sweep.seed=[2]"])
 
 
+@pytest.mark.extended
 def test_an_interrupted_sweep_frees_a_cluster_that_is_not_its_own(cluster, settings_for, rows):
     settings = settings_for(
         "gpt2", rows, sweep={"seed": [0, 1]}, device="cpu", stages=1, steps=10**6, search={"parallel": 1}
@@ -71,6 +72,7 @@ def test_an_interrupted_sweep_frees_a_cluster_that_is_not_its_own(cluster, setti
     assert_all_is_freed(cluster)
 
 
+@pytest.mark.extended
 def test_a_failed_trial_is_a_row_a_poor_one_is_stopped_and_a_late_metric_gets_its_column(
     cluster, tiny, tmp_path, capsys
 ):

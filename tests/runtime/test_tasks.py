@@ -35,6 +35,7 @@ def test_actors_give_the_result_of_one_thread(actors, tiny, tmp_path, task):
     assert predictions(result)[0]["prediction"] == predictions(expected)[0]["prediction"]
 
 
+@pytest.mark.extended
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("suffix", ["txt", "csv"])
 def test_workers_prepare_the_same_rows_after_torch_and_ray_have_started(cluster, tiny, tmp_path, monkeypatch, suffix):
@@ -52,12 +53,14 @@ def test_workers_prepare_the_same_rows_after_torch_and_ray_have_started(cluster,
     assert tables[0] == tables[1]
 
 
+@pytest.mark.extended
 def test_a_workers_refusal_reaches_the_user(tiny):
     rows = [{"input_ids": [5, 6]}] * 600 + [{"input_ids": [5, 999]}]
     with pytest.raises(ConfigError, match=r"^data\.train, row 601: input_ids holds 999"):
         job_of({"model": tiny("causal_lm"), "task": "causal_lm", "data": {"train": rows, "workers": 2}})
 
 
+@pytest.mark.extended
 def test_the_commands_score_and_export_what_python_trained(cluster, tiny, tmp_path):
     settings = samples.settings(tmp_path, tiny("classification"), "classification", stages=1, cpus_per_stage=0.25)
     trained = raypipe.train(settings | {"data.train": None}, data=samples.records("classification", 31), quiet=True)

@@ -159,7 +159,8 @@ def test_the_checker_catches_a_deadlock_a_mix_up_and_a_lost_message():
         ("gpipe", [0, 1, 2, 3], 3 / 11, 8),
         # The same bubble with S in flight: Narayanan et al. 2021.
         ("1f1b", [0, 1, 2, 3], 3 / 11, 4),
-        # (S - 1) / (2M + S - 1) for two segments a stage: Narayanan et al. 2021. The 15 is this schedule's own peak.
+        # (S - 1) / (2M + S - 1) for two segments a stage: Narayanan et al. 2021. A segment may have
+        # 2 * depth + 1 in flight, so stage 0 holds all 8 micro-batches of segment 0, and 7 of segment 4.
         ("interleaved", [0, 1, 2, 3] * 2, 3 / 19, 15),
         # ZB-H1 has a bubble of (S - 1)(F + B - W) = 3 beside 3M = 24 of work, with S in flight: Qi et al. 2024.
         ("zero_bubble", [0, 1, 2, 3], 1 / 9, 4),
