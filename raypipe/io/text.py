@@ -44,7 +44,7 @@ def open_text(path: Path, encoding: str | None = None, remarks: list[str] | None
     """Open a text file for reading, with every line ending as "\\n".
 
     The encoding is detected unless it is given. The whole file is checked first, so a file that does not decode is
-    refused here, with the line at fault. Windows-1252 can only be a guess, so `remarks` is told when it is made.
+    refused here, with the line at fault. `remarks` is told when the encoding may well be the wrong one.
     """
     try:
         codec = codecs.lookup(encoding or _detect_encoding(path)).name
@@ -58,8 +58,14 @@ def open_text(path: Path, encoding: str | None = None, remarks: list[str] | None
             f"{path}, line {bad_line}: this is not {codec.upper()} text. The file is binary, damaged or in another "
             "encoding. Save it as UTF-8; or, for a data file, set data.encoding to its encoding, such as cp1251."
         )
-    if encoding is None and codec == "cp1252" and remarks is not None:
-        remarks.append(f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, set data.encoding.")
+    if remarks is not None and not codec.startswith("utf"):
+        if encoding is None:
+            remarks.append(f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, set data.encoding.")
+        elif _find_bad_line(path, "utf-8") is None and _holds_utf8(path):
+            remarks.append(
+                f"{path} looks like UTF-8, but is read with data.encoding={encoding}, which may garble it. Save all "
+                "the data in one encoding, or set data.encoding=utf-8."
+            )
     with open_bytes(path) as file, io.TextIOWrapper(file, reading_codec) as text:
         yield text
 

@@ -97,6 +97,14 @@ def test_the_user_is_told_when_the_encoding_is_a_guess(tmp_path, saved, named, c
         assert ["read as Windows-1252" in remark for remark in remarks] == [True] * count
 
 
+@pytest.mark.parametrize(("text", "saved", "count"), [("да", "utf-8", 1), ("да", "cp1251", 0), ("yes", "utf-8", 0)])
+def test_the_user_is_told_when_utf8_is_read_in_the_encoding_of_other_files(tmp_path, text, saved, count):
+    (tmp_path / "a.txt").write_text(text, encoding=saved)
+    remarks = []
+    with open_text(tmp_path / "a.txt", "cp1251", remarks):
+        assert ["looks like UTF-8" in remark for remark in remarks] == [True] * count
+
+
 def test_a_named_encoding_is_checked_too(read):
     assert read(TEXT.encode("utf-8-sig"), "utf8") == TEXT
     with pytest.raises(ConfigError, match="line 2: this is not ASCII"):
