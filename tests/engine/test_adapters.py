@@ -36,7 +36,7 @@ def assert_follows_peft(settings, rows, prepare=lambda model: None):
     return result, expected.model
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize("alg", ALGS)
 def test_every_alg_gives_the_loop_of_peft_and_merges_as_peft_does(settings_for, rows, alg, replicas):
@@ -44,7 +44,7 @@ def test_every_alg_gives_the_loop_of_peft_and_merges_as_peft_does(settings_for, 
     assert_same_weights(result.path / "model", model.merge_and_unload().state_dict())
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("task", "model_type"),
     [
@@ -81,6 +81,7 @@ def test_frozen_weights_held_in_half_precision_act_as_their_rounded_values(setti
     assert {weight.dtype for weight in frozen_matrices} == {torch.bfloat16}
 
 
+@pytest.mark.extended
 def test_an_unmerged_model_loads_with_its_adapter_and_a_checkpoint_holds_only_that(settings_for, rows):
     settings = settings_for("llama", rows, rows, lora=LORA | {"merge": False, "dropout": 0.3})
     unbroken = run(settings | {"out": f"{settings['out']}-unbroken"})

@@ -42,12 +42,14 @@ def test_every_optimizer_follows_the_definition(settings_for, monkeypatch, optim
     assert_follows_replay(run(settings), settings, rows)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("alg", ["stale", "stale_ws", "aggmsnag_ws_ga", "2bw"])
 def test_replicas_follow_the_definition(settings_for, alg):
     settings, rows = case(settings_for, alg, agg=2, replicas=2)
     assert_follows_replay(run(settings), settings, rows)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("alg", ["stale", "aggmsnag_ws_ga"])
 def test_adapters_follow_the_definition_and_frozen_ties_may_be_on_two_stages(settings_for, alg):
     cuts = {"cuts": ["transformer.h.0", "transformer.h.2"], "placement": [0, 1, 2]}
@@ -61,6 +63,7 @@ def test_adapters_follow_the_definition_and_frozen_ties_may_be_on_two_stages(set
     assert_same_weights(run(settings).path / "model", expected.model.merge_and_unload().state_dict())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("alg", ["stale", "aggmsnag_ga"])
 def test_frozen_layers_and_an_evaluation_between_stretches_follow_the_definition(settings_for, tmp_path, alg):
     frozen = ["transformer.h.0", "transformer.h.1"]
@@ -78,6 +81,7 @@ def test_frozen_layers_and_an_evaluation_between_stretches_follow_the_definition
     assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected, rows[:3]), rel=1e-5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("alg", ["stale", "msnag_ws"])
 def test_bf16_stays_nearer_to_its_own_algorithm_than_to_sync(settings_for, alg):
     bf16 = run_case(settings_for, alg, "llama", stages=4, agg=1, precision="bf16")
@@ -99,7 +103,7 @@ def test_the_aliases_name_their_algorithms():
     assert len(set(ASYNC_ALGORITHMS.values())) == len(REPLAY_OPTIONS)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("alg", [name for name in REPLAY_OPTIONS if name != "2bw"])
 def test_with_one_segment_or_drained_at_each_step_it_is_sync(settings_for, alg):
     rows = zoo.ragged_rows(31, shortest=8, longest=8)
@@ -110,6 +114,7 @@ def test_with_one_segment_or_drained_at_each_step_it_is_sync(settings_for, alg):
         assert_same_result(run(settings_for("gpt2-dropout", rows, alg=alg, **layout, **common)), sync, 1e-6)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("alg", ["stale_ws", "aggmsnag_ws_ga", "2bw", "stale"])
 def test_recomputation_changes_no_bit(settings_for, saved, alg):
     results = []
@@ -119,6 +124,7 @@ def test_recomputation_changes_no_bit(settings_for, saved, alg):
     assert_same_result(*results, tolerance=0)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("optimizer", ["momentum", "adamw", "nadamw", "adafactor"])
 def test_prediction_leaves_the_weights_the_state_and_the_gradients_alone(settings_for, monkeypatch, optimizer):
     moved = []
@@ -152,6 +158,7 @@ def test_a_stash_matters_under_prediction(settings_for):
     assert max_weight_difference(recomputed, stashed) > 1e-4
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("optimizer", ["adam", "adafactor"])
 def test_a_prediction_is_never_further_off_than_a_few_steps(settings_for, optimizer):
     """Neither does a partial gradient blow Adam up, nor does Adafactor's learning rate compound."""
@@ -238,6 +245,7 @@ def test_each_stage_logs_its_staleness_and_gap(settings_for, alg, changes):
         assert list((table["gap"] ** 2).sum(axis=1) ** 0.5) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("alg", "optimizer"), [("aggmsnag_ws_ga", "nadamw"), ("stale_ga", "sgd"), ("2bw", "adamw")])
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(settings_for, alg, optimizer):
     def fail_after_the_checkpoint(pipeline):

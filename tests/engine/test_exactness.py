@@ -66,6 +66,7 @@ def test_other_architectures_train_and_export_with_no_code_of_their_own(settings
     assert_matches(run(settings), reference.train(settings, rows))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("model", ["gpt2-dropout", "llama-dropout"])
 def test_with_dropout_the_cuts_and_the_schedule_change_nothing(settings_for, rows, model):
     unsplit = run(settings_for(model, rows, stages=1))

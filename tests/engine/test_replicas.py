@@ -12,7 +12,7 @@ from tests.harness import assert_matches, assert_same_weights, observed, run, we
 ALGS = ["sync", "seq", "gpipe", "1f1b", "interleaved", "zero_bubble", "ddp"]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("replicas", [2, 3])
 @pytest.mark.parametrize("alg", ALGS)
 def test_every_alg_with_replicas_gives_the_plain_loop(settings_for, rows, monkeypatch, alg, replicas):

@@ -40,7 +40,7 @@ def expected_tokens(settings):
     return new_tokens
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("task", "model_type", "search", "layout"),
     [

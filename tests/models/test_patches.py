@@ -44,7 +44,7 @@ def test_the_listed_order_gives_lazy_logits_and_the_gradients_of_plain_autograd(
     expected_loss.backward()
 
     model, logits = run_patched(job)
-    loss = cross_entropy(logits, torch.arange(len(TARGETS)), TARGETS, scale=1 / len(TARGETS))
+    loss = cross_entropy(logits, torch.arange(len(TARGETS)), TARGETS, loss_weight=1 / len(TARGETS))
     loss.objective.backward()
     assert isinstance(logits, LazyLogits)
     assert logits.materialized is None

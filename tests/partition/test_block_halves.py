@@ -57,6 +57,7 @@ def test_adapters_follow_peft(halved, settings_for, rows):
     assert list(split.steps["loss"]) == pytest.approx(list(result.steps["loss"]), rel=1e-5)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("task", "architecture"), [("seq2seq", "t5"), ("causal_lm", "gpt2"), ("causal_lm", "llama")])
 def test_generated_tokens_are_those_of_generate(halved, tmp_path, task, architecture):
     settings = samples.settings(tmp_path, save_varied_model(tmp_path, task, architecture), task, generate=BEAMS, agg=3)

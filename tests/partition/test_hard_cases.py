@@ -19,6 +19,7 @@ def is_layer(name):
     return name.rpartition(".")[0].endswith("layers")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("recompute", [False, True])
 def test_layerdrop_drops_the_same_layers_on_every_stage(settings_for, tmp_path, recompute):
     Case.build(

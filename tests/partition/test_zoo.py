@@ -34,7 +34,7 @@ def list_cases():
     return cases
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(("task", "architecture"), list_cases())
 def test_every_single_cut_and_a_mixed_pipe_plan_give_the_unsplit_gradients(tmp_path, monkeypatch, task, architecture):
     monkeypatch.setattr(units, "MIN_PARAMETERS_TO_HALVE", 0)

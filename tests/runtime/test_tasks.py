@@ -13,6 +13,7 @@ from tests.harness import assert_same_weights, evaluate, job_of, predictions, ru
 from tests.tasks.test_user_task import Vowels
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("task", "model", "search", "transport"), [("seq2seq", "t5", BEAMS, "gloo"), ("causal_lm", "gpt2", GREEDY, "ray")]
 )

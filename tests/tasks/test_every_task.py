@@ -173,7 +173,7 @@ def test_label_smoothing_changes_training_and_not_the_evaluation_loss(tiny, tmp_
     assert result.metrics["eval_loss"] == pytest.approx(loss, rel=1e-5)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("task", "model_type"),
     [

@@ -27,6 +27,7 @@ def save_model(tmp_path_factory):
     return save
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("task", "model_type"), TASKS_AND_MODELS)
 def test_training_and_evaluation_give_the_plain_loop(settings_for, save_model, task, model_type):
     rows = zoo.task_rows(task, 31)
