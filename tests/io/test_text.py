@@ -50,9 +50,19 @@ def test_the_first_accent_may_be_megabytes_in(read, encoding):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
 @pytest.mark.parametrize("text", ["😀", "漢", "é", "a 😀", "→≈{}±§¤\x1b[0m", "Привет 你好 مرحبا café "])
 @pytest.mark.parametrize("offset", range(4))
-def test_symbols_and_mixed_scripts_are_read_wherever_the_sample_ends(read, encoding, text, offset):
+def test_symbols_and_mixed_scripts_are_read_wherever_a_block_ends(read, encoding, text, offset):
     text = "x" * offset + "\n" + text * 20_000
     assert read(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_with_no_byte_order_mark_is_read_in_any_script(read, encoding):
+    text = "text\n" + f"{RUSSIAN}\n" * 100
+    assert read(text.encode(encoding)) == text
+
+    with pytest.raises(ConfigError, match=r"line 1: this is not UTF-8.*data\.encoding"):
+        read(RUSSIAN.encode(encoding))
+    assert read(RUSSIAN.encode(encoding), encoding) == RUSSIAN
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, bytes])
