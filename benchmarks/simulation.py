@@ -59,7 +59,7 @@ def main() -> None:
 
     for name in args.models:
         settings = LARGE_MODELS[name] | {"model": MODEL_CONFIGS / name}
-        config = validate_config(load_config(settings, args.overrides, needs=None))
+        config = validate_config(load_config(settings, args.overrides, required_data=None))
         workload = prepare(config, Display(), Purpose.INSPECT).workload
         print_header(f"Simulated: {name}", "Tokens a second", "Segments", "Of which recompute", "`agg`", "Max GiB")
         for alg in args.algs:

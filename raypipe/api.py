@@ -51,7 +51,7 @@ def train(
     objects: ModuleObjects | HubObjects
     if model is not None or loss is not None:
         objects = ModuleObjects(model, loss, data, eval_data)
-        request = validate_settings(load_config(config, overrides, given=objects.placeholders()))
+        request = validate_settings(load_config(config, overrides, placeholders=objects.placeholders()))
     else:
         settings, objects = extract_objects(config, {"data.train": data, "data.eval": eval_data, "task": task})
         request = validate_config(load_config(settings, overrides), objects)
@@ -103,7 +103,7 @@ def evaluate(
 
     source: Any = config  # a location that is no run folder is a YAML file
     settings, objects = extract_objects(source, {"data.eval": eval_data, "task": task})
-    request = load_config(settings, overrides, needs="data.eval")
+    request = load_config(settings, overrides, required_data="data.eval")
     request = validate_config(request.with_changes(data=request.data.with_changes(train=None)), objects)
     with RunFolder(locate_output(request.out or new_folder_name()), "eval") as folder:
         folder.check_settings(request)
@@ -143,7 +143,7 @@ def score(predictions: str | os.PathLike[str], data: str | os.PathLike[str]) -> 
 
 def describe_plan(config: ConfigSource = None, overrides: Iterable[str] = ()) -> str:
     """Return, as text, the plan that `train` would follow."""
-    request = validate_config(load_config(config, overrides, needs=None))
+    request = validate_config(load_config(config, overrides, required_data=None))
     with _open_console(quiet=False) as (display, log_capture):
         with gc_disabled():
             from raypipe.commands.plan import plan_and_describe
@@ -153,7 +153,7 @@ def describe_plan(config: ConfigSource = None, overrides: Iterable[str] = ()) ->
 
 def describe_data(config: ConfigSource = None, overrides: Iterable[str] = ()) -> str:
     """Return, as text, each split's lengths, truncation and padding."""
-    request = validate_config(load_config(config, overrides, needs=None))
+    request = validate_config(load_config(config, overrides, required_data=None))
     if request.data.train is None and request.data.eval is None:
         raise ConfigError("There is no data to describe. Set data.train or data.eval.")
     with _open_console(quiet=False) as (display, log_capture):

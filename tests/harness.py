@@ -15,7 +15,7 @@ from raypipe.config import Devices, load_config
 from raypipe.config.resolved import resolve
 from raypipe.console.display import Display
 from raypipe.console.log_capture import LogCapture
-from raypipe.engine.pipeline import LocalPipeline
+from raypipe.engine.local_pipeline import LocalPipeline
 from raypipe.io.storage import locate
 from raypipe.results.run_folder import RunFolder
 from raypipe.runtime.launcher import start_actor_pipeline
@@ -50,10 +50,10 @@ def start_actors(config, resources=None):
     return start_actor_pipeline(config, devices_of(config), resources or {"CPU": 0.25}, print)
 
 
-def config_of(settings, needs="data.train"):
+def config_of(settings, required_data="data.train"):
     """The validated config, and the Python objects among the settings."""
     settings, objects = extract_objects(settings)
-    return validate_config(load_config(settings, needs=needs), objects), objects
+    return validate_config(load_config(settings, required_data=required_data), objects), objects
 
 
 def prepared_of(settings, display=None):
@@ -78,7 +78,7 @@ def run_with_restarts(settings, start):
 
 def run_module(settings, model, loss, data, eval_data=None):
     objects = ModuleObjects(model, loss, data, eval_data)
-    config = validate_settings(load_config(LOCAL | settings, given=objects.placeholders()))
+    config = validate_settings(load_config(LOCAL | settings, placeholders=objects.placeholders()))
     return _train(config, objects, launcher_of())
 
 
@@ -142,7 +142,7 @@ def snapshot(folder):
 
 def evaluate(settings, pipeline=None):
     """As `raypipe.evaluate` does with a config, with all stages in this thread unless `pipeline` is given."""
-    config, objects = config_of(LOCAL | settings, needs="data.eval")
+    config, objects = config_of(LOCAL | settings, required_data="data.eval")
     with RunFolder(locate(config.out), "eval") as folder, LogCapture() as log_capture:
         log_capture.capture()
         return evaluate_model(config, objects, folder, Display(), log_capture, launcher_of(pipeline))

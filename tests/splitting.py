@@ -13,7 +13,7 @@ from raypipe.config import load_config
 from raypipe.config.resolved import resolve
 from raypipe.data.examples import ExampleTable, write_examples
 from raypipe.engine.job import Job
-from raypipe.engine.pipeline import LocalPipeline
+from raypipe.engine.local_pipeline import LocalPipeline
 from raypipe.models.hub import find_model
 from raypipe.schedules.plan import Plan
 from raypipe.tasks.plain_module import PlainModuleTask
@@ -88,7 +88,7 @@ class Case:
         if self.task not in _PLAIN_MODULE_TASKS:
             return job_of(settings | {"data.train": zoo.write_rows(self.folder / "rows.jsonl", self.rows)})
 
-        config = load_config(settings, needs=None)
+        config = load_config(settings, required_data=None)
         source = find_model(config.model, MODEL_CLASSES[self.task], self.task)
         task = PlainModuleTask.from_first_row(_mean_loss, self.rows[0])
         examples_path = self.folder / "rows.arrow"

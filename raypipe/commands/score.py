@@ -21,7 +21,7 @@ _MISSING_ANSWER = "\0"
 def score_answers(predictions_file: Path, data: str, display: Display) -> dict[str, float]:
     """Return exact match and F1 of the answers in `predictions_file`, against the questions in `data`."""
     predictions = _read_predictions(predictions_file)
-    config = load_config({"model": "-", "task": "question_answering"}, needs=None)
+    config = load_config({"model": "-", "task": "question_answering"}, required_data=None)
     source = FileSource(data, find_files("data.eval", data))
     rows = list(RowReader(config, [QUESTION_FORMAT]).read_rows(source, []))
     question_ids = make_ids_unique([as_text(row.values.get("id"), row.where, "id") for row in rows])

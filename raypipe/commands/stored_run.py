@@ -78,7 +78,7 @@ class StoredRun:
         changes_data = any(is_within(key, "data.eval") for key in changes)
         if changes_data:
             settings["data.eval"] = None
-        config = self._load(settings | changes, needs="data.eval")
+        config = self._load(settings | changes, required_data="data.eval")
 
         location = config.data.eval
         if changes_data and isinstance(location, str) and location != self._config.data.eval:
@@ -88,7 +88,7 @@ class StoredRun:
 
     def config_for_export(self) -> Config:
         """Return the run's config without any data."""
-        return self._load(self._settings_without_training() | {"data.eval": None}, needs=None)
+        return self._load(self._settings_without_training() | {"data.eval": None}, required_data=None)
 
     def check_model(self, fingerprints: dict[str, str]) -> None:
         """Refuse a pretrained model that has changed, since a checkpoint leaves the frozen weights out."""
@@ -99,9 +99,9 @@ class StoredRun:
         unset = {"data.train": None, "out": None, "eval_every": None, "eval_at_start": False}
         return json_settings(self._config) | unset
 
-    def _load(self, settings: dict[str, Any], needs: str | None) -> Config:
+    def _load(self, settings: dict[str, Any], required_data: str | None) -> Config:
         """Validate `settings`. With no training data to take the classes from, they are those that the run recorded."""
-        config = validate_config(load_config(settings, needs=needs))
+        config = validate_config(load_config(settings, required_data=required_data))
         labels = None if self.record["labels"] is None else StoredLabels(self.record["labels"])
         return config.with_changes(data=config.data.with_changes(labels=labels))
 

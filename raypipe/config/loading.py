@@ -33,16 +33,16 @@ def load_config(
     source: ConfigSource = None,
     overrides: Iterable[str] = (),
     *,
-    given: Mapping[str, Any] | None = None,
-    needs: str | None = "data.train",
+    placeholders: Mapping[str, Any] | None = None,
+    required_data: str | None = "data.train",
 ) -> Config:
     """Read `source`, apply the overrides in order, and validate the result. Keys may be nested or dotted.
 
-    `given` holds the settings that stand for Python objects, which the user must leave out. `needs` names the data
-    setting that the command requires.
+    `placeholders` holds the settings that stand for Python objects, which the user must leave out. `required_data`
+    names the data setting that the command can't do without.
     """
     settings = merge_settings(read_settings(source), read_overrides(overrides))
-    for key, value in (given or {}).items():
+    for key, value in (placeholders or {}).items():
         if settings.setdefault(key, value) != value:
             raise ConfigError(f"{key} is set in the config, but it is also given as an argument. Leave {key} out.")
     if settings.get("task") is None and settings.get("data.preset"):
@@ -51,8 +51,8 @@ def load_config(
 
     _require(settings, "model")
     _require(settings, "task")
-    if needs is not None:
-        _require(settings, needs)
+    if required_data is not None:
+        _require(settings, required_data)
     try:
         return Config.model_validate(nested)
     except ValidationError as error:

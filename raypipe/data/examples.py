@@ -23,7 +23,7 @@ _MAX_EXAMPLES_PER_BATCH = 1024
 _MAX_VALUES_PER_BATCH = 1 << 22
 # Our columns start with "#", to keep them apart from a task's.
 _COUNT_COLUMNS = ("#length", "#targets", "#tokens", "#labels", "#truncated", "#whole length", "#whole targets")
-_NOTE_COLUMN = "#note"
+_METADATA_COLUMN = "#note"
 
 
 class Example(NamedTuple):
@@ -42,8 +42,8 @@ class Example(NamedTuple):
     truncated: bool = False
     """Whether it was cut to the maximum length."""
     untruncated: tuple[int, int] | None = None
-    """Its `length` and `targets` before truncation. None means that they are the same."""
-    note: Any = None
+    """Its `length` and `target_count` before truncation. None means that they are the same."""
+    metadata: Any = None
     """JSON data that the driver needs to score this example's prediction."""
 
 
@@ -54,7 +54,7 @@ def write_examples(path: Path, dtypes: Mapping[str, Any], examples: Iterable[Exa
     """
     fields = [(name, pa.large_list(pa.from_numpy_dtype(dtype))) for name, dtype in dtypes.items()]
     fields += [(name, pa.int32()) for name in _COUNT_COLUMNS]
-    fields.append((_NOTE_COLUMN, pa.large_string()))
+    fields.append((_METADATA_COLUMN, pa.large_string()))
     schema = pa.schema(fields)
 
     remaining = iter(examples)
@@ -78,7 +78,7 @@ def _take_batch(examples: Iterator[Example]) -> list[Example]:
 
 
 def _get_stored_cells(example: Example, dtypes: Mapping[str, Any]) -> list[Any]:
-    """Return an example's cells in the order of the file's columns: the task's, the counts, and the note."""
+    """Return an example's cells in the order of the file's columns: the task's, the counts, and the metadata."""
     cells: list[Any] = []
     for name, dtype in dtypes.items():
         array = example.columns.get(name)
@@ -94,7 +94,7 @@ def _get_stored_cells(example: Example, dtypes: Mapping[str, Any]) -> list[Any]:
         full_targets,
     )
     cells.extend(map(int, counts))
-    cells.append(None if example.note is None else json.dumps(example.note))
+    cells.append(None if example.metadata is None else json.dumps(example.metadata))
     return cells
 
 
@@ -111,11 +111,11 @@ class ExampleTable:
     lengths: Array
     """`Example.length` of every example."""
     target_counts: Array
-    """`Example.targets` of every example."""
+    """`Example.target_count` of every example."""
     token_counts: Array
-    """`Example.tokens` of every example."""
+    """`Example.token_count` of every example."""
     label_counts: Array
-    """`Example.labels` of every example."""
+    """`Example.label_count` of every example."""
     truncated_count: int
     """The number of examples that were truncated."""
 
@@ -166,13 +166,13 @@ class ExampleTable:
         return self.table["#whole length"].to_numpy(), self.table["#whole targets"].to_numpy()
 
     @property
-    def has_notes(self) -> bool:
-        """Whether any example has a note."""
-        return bool(self.table[_NOTE_COLUMN].null_count < len(self))
+    def has_metadata(self) -> bool:
+        """Whether any example has metadata."""
+        return bool(self.table[_METADATA_COLUMN].null_count < len(self))
 
-    def notes(self) -> list[Any]:
-        """Return `Example.note` of every example."""
-        return [None if text is None else json.loads(text) for text in self.table[_NOTE_COLUMN].to_pylist()]
+    def read_metadata(self) -> list[Any]:
+        """Return `Example.metadata` of every example."""
+        return [None if text is None else json.loads(text) for text in self.table[_METADATA_COLUMN].to_pylist()]
 
     def read_example(self, index: int, columns: Iterable[str]) -> dict[str, Array]:
         """Return one example's arrays by column, leaving out the columns in which it has none."""

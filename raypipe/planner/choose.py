@@ -6,8 +6,8 @@ import numpy as np
 
 from raypipe.config import ResolvedConfig
 from raypipe.data.batching import BatchShape, MicroBatcher, sample_steps
+from raypipe.engine.devices import LinkSpeed
 from raypipe.engine.job import Job
-from raypipe.engine.pipeline import LinkSpeed
 from raypipe.planner.costs import NOMINAL_SPEEDS, CostModel
 from raypipe.planner.describe import draw_chart
 from raypipe.planner.forecast import compute_excess_bytes, forecast_plan

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from raypipe.engine.devices import LinkSpeed
 from raypipe.engine.job import Job
-from raypipe.engine.pipeline import LinkSpeed
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.planner.layout import Layout
 from raypipe.schedules.plan import PassCosts, Plan

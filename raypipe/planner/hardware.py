@@ -9,9 +9,10 @@ import torch
 
 from raypipe.config import ResolvedConfig
 from raypipe.data.batching import BatchShape
+from raypipe.engine.devices import LinkSpeed
 from raypipe.engine.job import Job
 from raypipe.engine.memory import memory_in_use
-from raypipe.engine.pipeline import LinkSpeed, Pipeline
+from raypipe.engine.pipeline import Pipeline
 from raypipe.errors import ConfigError
 from raypipe.io.cache import cached_json
 from raypipe.planner.costs import NOMINAL_SPEEDS, DeviceTimings, UnitCounts

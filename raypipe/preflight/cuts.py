@@ -29,6 +29,7 @@ _GRADIENT_FLOOR = 0.01
 _LEAK_TOLERANCE = 1e-5
 _SEED = 1
 _LOSS = "the loss"
+_GRADIENT_OF = "the gradient of "
 
 _Results = dict[str, Tensor]
 """What a run computed, in the order of computing it: each unit's output, the loss, and then the gradients.
@@ -72,11 +73,12 @@ def verify_cuts(job: Job, plan: Plan) -> bool:
 
 def _find_first_difference(actual: _Results, expected: _Results) -> str | None:
     """Return the key of the first finite result that is off by more than rounding, or None."""
-    max_grad_norm = max((tensor.norm() for key, tensor in expected.items() if "gradient" in key), default=0)
+    grad_norms = {key: tensor.norm() for key, tensor in expected.items() if key.startswith(_GRADIENT_OF)}
+    max_grad_norm = max(grad_norms.values(), default=0)
     for key, expected_tensor in expected.items():
         distance = (actual.get(key, torch.zeros(())) - expected_tensor).norm()
         magnitude = expected_tensor.norm()
-        if "gradient" in key:
+        if key in grad_norms:
             magnitude = magnitude + _GRADIENT_FLOOR * max_grad_norm
         is_within_tolerance = distance <= _RELATIVE_TOLERANCE * magnitude  # never, if the distance is NaN
         if expected_tensor.isfinite().all() and not is_within_tolerance:
@@ -204,4 +206,4 @@ def _record_gradients(job: Job, models: list[nn.Module], results: _Results) -> N
                 if gradient is not None:
                     gradients.append(gradient)
             if gradients:
-                results[f"the gradient of {name}"] = torch.stack(gradients).sum(0)
+                results[_GRADIENT_OF + name] = torch.stack(gradients).sum(0)

@@ -12,8 +12,9 @@ import ray
 import torch
 
 from raypipe.config import Config, Devices
+from raypipe.engine.devices import DeviceInfo, LinkSpeed
 from raypipe.engine.job import Job
-from raypipe.engine.pipeline import DeviceInfo, LinkSpeed, Notify, ProgressCallback
+from raypipe.engine.pipeline import Notify, ProgressCallback
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError
 from raypipe.io.cache import FileManifest

@@ -17,9 +17,10 @@ import ray
 import torch
 import torch.distributed as dist
 
+from raypipe.engine.devices import DeviceInfo, LinkSpeed, describe_device
 from raypipe.engine.job import Job
 from raypipe.engine.memory import release_memory
-from raypipe.engine.pipeline import DeviceInfo, LinkSpeed, describe_device, run_blocking
+from raypipe.engine.pipeline import run_blocking
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError
 from raypipe.generation.decoding import find_generation_links

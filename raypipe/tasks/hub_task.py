@@ -44,7 +44,7 @@ class EncodeOptions(NamedTuple):
     max_length: int | None
     """The length in tokens beyond which an example is truncated."""
     is_training: bool
-    """Whether this is the training split. Its examples are never scored, so they carry no note."""
+    """Whether this is the training split. Its examples are never scored, so they carry no metadata."""
 
 
 class HubTask(ABC):

@@ -266,15 +266,15 @@ def _split_into_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 def _encode_chunk(task: HubTask, options: EncodeOptions, source_prefix: str, rows: list[Row]) -> _EncodedChunk:
-    """Encode `rows`, and add to each example's note where its row is, relative to `source_prefix`."""
+    """Encode `rows`, and add to each example's metadata where its row is, relative to `source_prefix`."""
     chunk = _EncodedChunk(examples=[], dropped=[])
     for row in rows:
         examples = list(task.encode_row(row, options))
         if not examples:
             chunk.dropped.append(row.where)
         for example in examples:
-            if example.note is not None:
-                example.note["where"] = row.where.removeprefix(source_prefix)
+            if example.metadata is not None:
+                example.metadata["where"] = row.where.removeprefix(source_prefix)
         chunk.examples.extend(examples)
     return chunk
 

@@ -18,7 +18,7 @@ def read(tmp_path_factory):
 
     def save_and_read(content, name="a.csv", task="classification", saved_as="utf-8", **data):
         (folder / name).write_bytes(content.encode(saved_as))
-        config = load_config({"model": "-", "task": task, "data": data}, needs=None)
+        config = load_config({"model": "-", "task": task, "data": data}, required_data=None)
         reader = RowReader(config, TASKS[task].row_formats)
         rows = []
         for _, values in reader.read_rows(FileSource(name, [folder / name]), []):

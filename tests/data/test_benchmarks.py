@@ -62,7 +62,7 @@ FILES = [
 
 
 def read_rows(file, preset, task=None, key="data.train"):
-    config = validate_config(load_config({"model": "-", "task": task, "data.preset": preset}, needs=None))
+    config = validate_config(load_config({"model": "-", "task": task, "data.preset": preset}, required_data=None))
     source = FileSource(file, find_files(key, str(DATA / file)))
     return [values for _, values in RowReader(config, TASKS[config.task].row_formats).read_rows(source, [])]
 

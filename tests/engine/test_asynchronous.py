@@ -9,7 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from raypipe.engine import asynchronous
-from raypipe.engine.pipeline import LocalPipeline
+from raypipe.engine.local_pipeline import LocalPipeline
 from raypipe.optim import delay_compensation
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 from tests import reference, zoo

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from raypipe.engine import replicas as replicas_module
-from raypipe.engine.pipeline import LocalPipeline
+from raypipe.engine.local_pipeline import LocalPipeline
 from tests import reference, zoo
 from tests.harness import assert_matches, assert_same_weights, observed, run, weights
 

@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from raypipe.engine.pipeline import LocalPipeline
+from raypipe.engine.local_pipeline import LocalPipeline
 from raypipe.partition.ghost import Ghost
 from tests import reference, zoo
 from tests.harness import assert_matches, assert_same_weights, run, weights

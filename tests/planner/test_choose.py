@@ -5,7 +5,8 @@ import json
 import pytest
 
 from raypipe import ConfigError
-from raypipe.engine.pipeline import LinkSpeed, LocalPipeline
+from raypipe.engine.devices import LinkSpeed
+from raypipe.engine.local_pipeline import LocalPipeline
 from raypipe.planner import hardware
 from raypipe.planner.choose import choose_plan
 from raypipe.planner.costs import DeviceTimings

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import raypipe
-from raypipe.engine.pipeline import LocalPipeline
+from raypipe.engine.local_pipeline import LocalPipeline
 from tests import reference, samples, zoo
 from tests.async_cases import REPLAY_OPTIONS, assert_follows_replay, case
 from tests.engine.test_adapters import LORA, assert_follows_peft

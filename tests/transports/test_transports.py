@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from raypipe.engine.pipeline import LocalPipeline, run_blocking
+from raypipe.engine.local_pipeline import LocalPipeline
+from raypipe.engine.pipeline import run_blocking
 from raypipe.engine.stage import Stage
 from raypipe.schedules.build import build_evaluation_program, build_training_program
 from raypipe.transports.base import Inbox, Message, MessageHeader, Rendezvous, as_byte_buffers

@@ -50,7 +50,7 @@ class CausalLMTask(LanguageModelTask):
 
     def encode_row(self, row: Row, options: EncodeOptions) -> Iterator[Example]:
         """Yield the example for a row of text, of token ids, of messages, or of a prompt and a completion."""
-        note = None
+        metadata = None
         if "text" in row.values:
             row = Row(row.where, {"input_ids": self._tokenize_text(row, options)})
         elif "input_ids" not in row.values:
@@ -59,7 +59,7 @@ class CausalLMTask(LanguageModelTask):
                 return
             row = Row(row.where, dialogue.columns)
             if not options.is_training:
-                note = _generation_note(dialogue, options.max_length)
+                metadata = _generation_metadata(dialogue, options.max_length)
 
         columns = self.parse_token_columns(row, with_labels=True)
         sequence = trim_sequence(columns, options.max_length)
@@ -72,7 +72,7 @@ class CausalLMTask(LanguageModelTask):
             label_count=num_targets,
             truncated=sequence.was_truncated,
             untruncated=(sequence.full_length, _count_targets(columns)),
-            note=note,
+            metadata=metadata,
         )
 
     def encode_block(self, tokens: Array) -> Example | None:
@@ -166,10 +166,10 @@ def _find_last_answer(is_labelled: Array) -> int:
     return int(max(answer_starts, default=len(is_labelled)))
 
 
-def _generation_note(dialogue: EncodedDialogue, max_length: int | None) -> dict[str, Any] | None:
+def _generation_metadata(dialogue: EncodedDialogue, max_length: int | None) -> dict[str, Any] | None:
     """Return the texts against which a generated answer is scored.
 
-    If truncation removes the last answer, there is no note: an earlier answer is generated, and its tokens serve as
+    If truncation removes the last answer, there is no metadata: an earlier answer is generated, and its tokens serve as
     the reference.
     """
     answer_start = _find_last_answer(dialogue.columns["labels"] != IGNORE_INDEX)

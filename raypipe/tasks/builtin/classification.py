@@ -48,30 +48,30 @@ class ClassificationTask(SequenceTask):
     def compute_scores(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
         """Return accuracy, F1 and Matthews correlation over the examples whose label is not -100."""
         names = self.labels.names
-        all_notes = examples.notes()
-        notes = []
+        all_metadata = examples.read_metadata()
+        metadata_list = []
         outputs = []
         labels = []
         predictions = []
         lines = []
         for index in np.flatnonzero(examples.label_counts).tolist():
-            note = all_notes[index] or {}
+            metadata = all_metadata[index] or {}
             top_classes, probabilities = eval_output.outputs[index]
             label = int(examples.read_example(index, ["labels"])["labels"][0])
             prediction = int(top_classes[0])
-            line = {key: note[key] for key in ("where", "text", "text_pair") if key in note}
+            line = {key: metadata[key] for key in ("where", "text", "text_pair") if key in metadata}
             line |= {"label": names[label], "prediction": names[prediction], "probability": float(probabilities[0])}
-            notes.append(note)
+            metadata_list.append(metadata)
             outputs.append(eval_output.outputs[index])
             labels.append(label)
             predictions.append(prediction)
             lines.append(line)
 
         metrics = compute_class_metrics(predictions, labels, len(names), self._positive_class)
-        if "candidate" in notes[0]:
-            metrics |= self._score_best_candidates(notes, outputs)
-        elif "group" in notes[0]:
-            metrics["em"] = compute_group_match(predictions, labels, [note["group"] for note in notes])
+        if "candidate" in metadata_list[0]:
+            metrics |= self._score_best_candidates(metadata_list, outputs)
+        elif "group" in metadata_list[0]:
+            metrics["em"] = compute_group_match(predictions, labels, [metadata["group"] for metadata in metadata_list])
         return Scores(metrics, {".jsonl": lines})
 
     @property
@@ -82,20 +82,20 @@ class ClassificationTask(SequenceTask):
             return 1
         return self.labels.index(ClassValue(1, preset.labels), "data.preset")
 
-    def _score_best_candidates(self, notes: list[Any], outputs: list[Array]) -> dict[str, float]:
+    def _score_best_candidates(self, metadata_list: list[Any], outputs: list[Array]) -> dict[str, float]:
         """Score a benchmark such as ReCoRD, where each example proposes one answer to its group's question.
 
         The group's answer is the candidate with the highest probability of the positive class.
         """
         best_probabilities: dict[str, float] = {}
-        best_notes = {}
-        for note, (top_classes, probabilities) in zip(notes, outputs, strict=True):
-            group = note["group"]
+        best_metadata = {}
+        for metadata, (top_classes, probabilities) in zip(metadata_list, outputs, strict=True):
+            group = metadata["group"]
             probability = float(probabilities[top_classes == self._positive_class].sum())
             # Unlike `>`, this also holds for NaN, so that every group gets an answer.
             if not probability <= best_probabilities.get(group, -1.0):
                 best_probabilities[group] = probability
-                best_notes[group] = note
-        answers = [note["candidate"] for note in best_notes.values()]
-        references = [note["references"] for note in best_notes.values()]
+                best_metadata[group] = metadata
+        answers = [metadata["candidate"] for metadata in best_metadata.values()]
+        references = [metadata["references"] for metadata in best_metadata.values()]
         return compute_answer_metrics(answers, references)

@@ -105,7 +105,7 @@ class ImageClassificationTask(HubTask):
             target_count=1,
             token_count=self.fixed_length,
             label_count=1 if label >= 0 else 0,
-            note=None if options.is_training else {},
+            metadata=None if options.is_training else {},
         )
 
     def collate(self, examples: ExampleTable, indices: Array, options: CollateOptions) -> MicroBatch:
@@ -144,11 +144,11 @@ class ImageClassificationTask(HubTask):
         metrics = {"acc": 100 * float(is_correct[:, 0].mean()), "top5": 100 * float(is_correct.any(1).mean())}
 
         names = self.labels.names
-        notes = examples.notes()
+        metadata_list = examples.read_metadata()
         lines = []
         for index, label, (top_classes, probabilities) in zip(indices, labels, outputs, strict=True):
             top_names = [names[int(top_class)] for top_class in top_classes]
-            line = dict(notes[index] or {})
+            line = dict(metadata_list[index] or {})
             line["label"] = names[label]
             line["prediction"] = top_names[0]
             line["probability"] = float(probabilities[0])

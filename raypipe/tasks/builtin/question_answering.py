@@ -119,9 +119,9 @@ class QuestionAnsweringTask(TokenTask):
 
     def compute_scores(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
         """Return SQuAD's metrics and prediction files. Tokenized rows have no text, so they get neither."""
-        if not examples.has_notes:
+        if not examples.has_metadata:
             return Scores({}, {})
-        return _score_questions(self.config, examples.notes(), eval_output.outputs)
+        return _score_questions(self.config, examples.read_metadata(), eval_output.outputs)
 
     def _encode_tokenized_row(self, row: Row, max_length: int | None) -> Example:
         sequence = trim_sequence(self.parse_token_columns(row), max_length)
@@ -145,7 +145,7 @@ class QuestionAnsweringTask(TokenTask):
         )
 
     def _encode_windows(self, row: Row, question: str, context: str, options: EncodeOptions) -> Iterator[Example]:
-        """Yield an example for each window. Only the first one's note holds the question's texts."""
+        """Yield an example for each window. Only the first one's metadata holds the question's texts."""
         tokenizer = self.require_tokenizer(options.tokenizer)
         require_offsets(tokenizer, row.where)
         answers = parse_answers(row)
@@ -155,7 +155,7 @@ class QuestionAnsweringTask(TokenTask):
         answer_tokens = None
         if answers:
             answer_tokens = pair.find_tokens(find_answer_span(answers[0], context, row.where))
-        question_note = {
+        question_metadata = {
             "id": as_text(row.values.get("id"), row.where, "id"),
             "question": question,
             "context": context,
@@ -179,13 +179,13 @@ class QuestionAnsweringTask(TokenTask):
             else:
                 columns["labels"] = np.array([null_position, null_position])
 
-            note: dict[str, Any] = {
+            metadata: dict[str, Any] = {
                 "null": null_position,
                 "first": int(np.searchsorted(positions, window[0])),
                 "offsets": pair.offsets[window].tolist(),
             }
             if number == 0:
-                note |= question_note
+                metadata |= question_metadata
             yield Example(
                 columns=columns,
                 length=len(positions),
@@ -194,7 +194,7 @@ class QuestionAnsweringTask(TokenTask):
                 label_count=1,
                 truncated=number == 0 and len(cut_positions) > 0,
                 untruncated=(full_length, 1),
-                note=None if options.is_training else note,
+                metadata=None if options.is_training else metadata,
             )
 
     def _tokenize_pair(self, question: str, context: str, tokenizer: Any, where: str) -> _TokenizedQuestion:
@@ -238,22 +238,22 @@ class _AnswerSpan(NamedTuple):
         return self.start_logit + self.end_logit
 
 
-def _score_questions(config: Config, notes: list[Any], logits: Mapping[int, Array]) -> Scores:
+def _score_questions(config: Config, metadata_list: list[Any], logits: Mapping[int, Array]) -> Scores:
     """Choose each question's answer from the logits of its windows, and score the answers."""
-    first_windows = [index for index, note in enumerate(notes) if "question" in note]
-    references = [notes[index]["answers"] for index in first_windows]
+    first_windows = [index for index, metadata in enumerate(metadata_list) if "question" in metadata]
+    references = [metadata_list[index]["answers"] for index in first_windows]
     may_abstain = config.data.preset == "squad_v2" or not all(references)
 
     best_texts = []
     null_odds = []
     predictions = []
     nbest_lists = []
-    for first, end in pairwise([*first_windows, len(notes)]):
+    for first, end in pairwise([*first_windows, len(metadata_list)]):
         spans = []
         null_spans = []
         for index in range(first, end):
-            spans += _find_best_spans(config, notes[first]["context"], notes[index], logits[index])
-            start_logit, end_logit = logits[index][:, notes[index]["null"]].tolist()
+            spans += _find_best_spans(config, metadata_list[first]["context"], metadata_list[index], logits[index])
+            start_logit, end_logit = logits[index][:, metadata_list[index]["null"]].tolist()
             null_spans.append(_AnswerSpan("", start_logit, end_logit))
         nbest = _rank_spans(spans)[: config.n_best] or [_AnswerSpan("", start_logit=-1e9, end_logit=0.0)]
         best = nbest[0]
@@ -272,7 +272,7 @@ def _score_questions(config: Config, notes: list[Any], logits: Mapping[int, Arra
     metrics = compute_answer_metrics(predictions, references)
     if may_abstain:
         metrics |= compute_best_threshold_metrics(best_texts, null_odds, references)
-    ids = make_ids_unique([notes[index]["id"] for index in first_windows])
+    ids = make_ids_unique([metadata_list[index]["id"] for index in first_windows])
     files = {
         ".json": dict(zip(ids, predictions, strict=True)),
         ".nbest.json": dict(zip(ids, nbest_lists, strict=True)),
@@ -281,13 +281,13 @@ def _score_questions(config: Config, notes: list[Any], logits: Mapping[int, Arra
     return Scores(metrics, files)
 
 
-def _find_best_spans(config: Config, context: str, note: Any, logits: Array) -> list[_AnswerSpan]:
+def _find_best_spans(config: Config, context: str, metadata: Any, logits: Array) -> list[_AnswerSpan]:
     """Return the spans of one window that join one of the `n_best` starts to one of the `n_best` ends.
 
-    The note gives the position of the window's `first` context token, and the `offsets` of its context tokens.
+    The metadata gives the position of the window's `first` context token, and the `offsets` of its context tokens.
     """
-    offsets = note["offsets"]
-    context_logits = logits[:, note["first"] : note["first"] + len(offsets)]
+    offsets = metadata["offsets"]
+    context_logits = logits[:, metadata["first"] : metadata["first"] + len(offsets)]
     starts, ends = np.argsort(-context_logits, axis=1, kind="stable")[:, : config.n_best]
     lengths = ends[None, :] - starts[:, None] + 1
     start_ranks, end_ranks = np.nonzero((lengths > 0) & (lengths <= config.max_answer_length))

@@ -55,11 +55,11 @@ class RegressionTask(SequenceTask):
         labels = []
         predictions = []
         lines = []
-        for index, note in enumerate(examples.notes()):
+        for index, metadata in enumerate(examples.read_metadata()):
             label = float(examples.read_example(index, ["labels"])["labels"][0])
             prediction = float(eval_output.outputs[index])
             labels.append(label)
             predictions.append(prediction)
             # The label was stored as float32, so only 7 of its digits are the user's.
-            lines.append((note or {}) | {"label": float(f"{label:.7g}"), "prediction": prediction})
+            lines.append((metadata or {}) | {"label": float(f"{label:.7g}"), "prediction": prediction})
         return Scores(compute_regression_metrics(predictions, labels), {".jsonl": lines})

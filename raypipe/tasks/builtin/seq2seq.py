@@ -60,13 +60,13 @@ class Seq2SeqTask(EncoderDecoderTask):
         yield example._replace(
             truncated=full_source_length > example.length or full_target_length > len(labels),
             untruncated=(full_source_length, full_target_length),
-            note=None if options.is_training else _generation_note(row, source, target),
+            metadata=None if options.is_training else _generation_metadata(row, source, target),
         )
 
     def generates(self, examples: ExampleTable) -> bool:
         """Follow the `generate` setting. By default, generate if the rows were given as text."""
         if self.config.generate is None:
-            return examples.has_notes
+            return examples.has_metadata
         return bool(self.config.generate)
 
     def load_prompts(self, examples: ExampleTable, indices: Array) -> list[Array]:
@@ -137,10 +137,10 @@ class Seq2SeqTask(EncoderDecoderTask):
         return min(length, self.config.data.max_target_length or length, self.model.max_positions or length)
 
 
-def _generation_note(row: Row, source: str, target: str) -> dict[str, Any]:
+def _generation_metadata(row: Row, source: str, target: str) -> dict[str, Any]:
     """Return what generated text is scored against. A preset may add further references, a group or a number."""
-    note = {"input": source, "references": [target.strip()]}
+    metadata = {"input": source, "references": [target.strip()]}
     for key in ("references", "group", "label"):
         if key in row.values:
-            note[key] = row.values[key]
-    return note
+            metadata[key] = row.values[key]
+    return metadata

@@ -29,24 +29,24 @@ def score_generations(
 ) -> Scores:
     """Return the metrics of `eval_output.generated`, and a line of predictions for each example.
 
-    An example's input and reference texts come from its note. One that has no note, such as a row that the user
+    An example's input and reference texts come from its metadata. One that has no metadata, such as a row that the user
     tokenized, gets them by decoding its token ids in `prompts` and `targets`.
     """
-    notes = []
+    metadata_list = []
     predictions = []
     lines = []
-    for index, note in enumerate(examples.notes()):
-        if not note:
-            note = {"input": _decode(prompts[index], tokenizer), "references": [_decode(targets[index], tokenizer)]}
+    for index, metadata in enumerate(examples.read_metadata()):
+        if not metadata:
+            metadata = {"input": _decode(prompts[index], tokenizer), "references": [_decode(targets[index], tokenizer)]}
         generated = eval_output.generated[index]
         prediction = _decode(generated, tokenizer)
-        line = {key: note[key] for key in ("where", "input") if key in note}
-        line |= {"target": note["references"][0], "prediction": prediction, "tokens": generated.tolist()}
-        notes.append(note)
+        line = {key: metadata[key] for key in ("where", "input") if key in metadata}
+        line |= {"target": metadata["references"][0], "prediction": prediction, "tokens": generated.tolist()}
+        metadata_list.append(metadata)
         predictions.append(prediction)
         lines.append(line)
     preset = PRESETS.get(config.data.preset or "", Preset(config.task))
-    return Scores(_compute_metrics(preset, predictions, notes), {".jsonl": lines})
+    return Scores(_compute_metrics(preset, predictions, metadata_list), {".jsonl": lines})
 
 
 def _decode(tokens: Array, tokenizer: Any) -> str:
@@ -57,40 +57,44 @@ def _decode(tokens: Array, tokenizer: Any) -> str:
     return tokenizer.decode(ids, skip_special_tokens=True).strip()
 
 
-def _compute_metrics(preset: Preset, predictions: list[str], notes: list[Any]) -> dict[str, float]:
+def _compute_metrics(preset: Preset, predictions: list[str], metadata_list: list[Any]) -> dict[str, float]:
     """Use the metrics of the benchmark that a preset has cast as text, and otherwise ROUGE and BLEU."""
     if preset.task == "question_answering" or preset.subset == "record":
-        return _score_answers(predictions, notes)
+        return _score_answers(predictions, metadata_list)
     if preset.task == "regression":
-        return compute_regression_metrics(list(map(_parse_number, predictions)), [note["label"] for note in notes])
+        return compute_regression_metrics(
+            list(map(_parse_number, predictions)), [metadata["label"] for metadata in metadata_list]
+        )
     if preset.task == "classification":
-        return _score_class_names(predictions, notes, preset.labels)
-    references = [note["references"][0] for note in notes]
+        return _score_class_names(predictions, metadata_list, preset.labels)
+    references = [metadata["references"][0] for metadata in metadata_list]
     if not any(references):
         return {}
     return compute_text_metrics(predictions, references)
 
 
-def _score_answers(predictions: list[str], notes: list[Any]) -> dict[str, float]:
+def _score_answers(predictions: list[str], metadata_list: list[Any]) -> dict[str, float]:
     """Compute SQuAD's metrics, with the word for "unanswerable" standing for no answer."""
     answers = []
     references = []
-    for prediction, note in zip(predictions, notes, strict=True):
+    for prediction, metadata in zip(predictions, metadata_list, strict=True):
         answers.append("" if prediction == UNANSWERABLE else prediction)
-        references.append([] if note["references"] == [UNANSWERABLE] else note["references"])
+        references.append([] if metadata["references"] == [UNANSWERABLE] else metadata["references"])
     return compute_answer_metrics(answers, references)
 
 
-def _score_class_names(predictions: list[str], notes: list[Any], class_names: Sequence[str]) -> dict[str, float]:
+def _score_class_names(
+    predictions: list[str], metadata_list: list[Any], class_names: Sequence[str]
+) -> dict[str, float]:
     """Compute classification metrics. A prediction that is no class name counts as wrong."""
     predicted = []
     labels = []
-    for prediction, note in zip(predictions, notes, strict=True):
+    for prediction, metadata in zip(predictions, metadata_list, strict=True):
         predicted.append(class_names.index(prediction) if prediction in class_names else NO_CLASS)
-        labels.append(class_names.index(note["references"][0]))
+        labels.append(class_names.index(metadata["references"][0]))
     metrics = compute_class_metrics(predicted, labels, len(class_names))
-    if "group" in notes[0]:
-        metrics["em"] = compute_group_match(predicted, labels, [note["group"] for note in notes])
+    if "group" in metadata_list[0]:
+        metrics["em"] = compute_group_match(predicted, labels, [metadata["group"] for metadata in metadata_list])
     return metrics
 
 

@@ -91,7 +91,7 @@ class SequenceTask(TokenTask):
             label_count=0 if is_ignored else 1,
             truncated=full_length > sequence.length,
             untruncated=(full_length, 1),
-            note=None if options.is_training else _scoring_note(row, texts),
+            metadata=None if options.is_training else _scoring_metadata(row, texts),
         )
 
     def dummy_ids(self, num_rows: int, length: int) -> Array:
@@ -132,10 +132,10 @@ class SequenceTask(TokenTask):
         trimmed_ids[-1] = self._eos_id
 
 
-def _scoring_note(row: Row, texts: dict[str, str]) -> dict[str, Any]:
+def _scoring_metadata(row: Row, texts: dict[str, str]) -> dict[str, Any]:
     """Return the texts for the predictions file, and what a preset adds for scoring rows in groups."""
-    note: dict[str, Any] = dict(texts)
+    metadata: dict[str, Any] = dict(texts)
     for key in ("group", "candidate", "references"):
         if key in row.values:
-            note[key] = row.values[key]
-    return note
+            metadata[key] = row.values[key]
+    return metadata

@@ -16,12 +16,12 @@ def test_generated_text_that_is_no_class_name_counts_as_wrong(tmp_path):
     examples = []
     results = EvalOutput()
     for index, target in enumerate(targets):
-        note = {"input": "", "references": [target]}
-        examples.append(Example(columns={}, length=1, target_count=1, token_count=1, label_count=1, note=note))
+        metadata = {"input": "", "references": [target]}
+        examples.append(Example(columns={}, length=1, target_count=1, token_count=1, label_count=1, metadata=metadata))
         results.generated[index] = np.array(tokenizer(predictions[index]).input_ids)
     write_examples(tmp_path / "examples", {}, examples)
     table = ExampleTable.open(tmp_path / "examples")
-    config = load_config({"model": "-", "task": "seq2seq", "data.preset": "glue/mrpc"}, needs=None)
+    config = load_config({"model": "-", "task": "seq2seq", "data.preset": "glue/mrpc"}, required_data=None)
 
     scores = score_generations(config, table, results, tokenizer, prompts=[], targets=[])
     assert scores.metrics == {"acc": 50, "f1": 50, "mcc": 0}  # Each cell of the confusion matrix holds one row.
