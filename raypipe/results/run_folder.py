@@ -19,6 +19,9 @@ from raypipe.schedules.plan import Plan
 RUN_FORMAT = 1
 RECORD_FILE = "run.json"
 
+_GUESSED_ENCODINGS = ("cp1252", "utf-16-le", "utf-16-be")
+"""A run stored without `data.encoding` may have read a file in one of these that is now refused until it is named."""
+
 
 def new_folder_name() -> str:
     """Return the default value of `out`: a new folder under runs/."""
@@ -72,6 +75,8 @@ class RunFolder(OutputFolder):
 
         assert self.stored_config is not None
         stored = json_settings(self.stored_config)
+        if "encoding" not in self.record["config"]["data"] and config.data.encoding in _GUESSED_ENCODINGS:
+            stored["data.encoding"] = config.data.encoding
         for key, value in json_settings(config).items():
             if key in keys_with(Trait.OPERATIONAL, Trait.RUN_LENGTH):
                 continue

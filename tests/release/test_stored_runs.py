@@ -24,6 +24,16 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint_and_ends_as_if_undisturb
     assert (after["contents"], after["sets"]) == (before["contents"], before["sets"]), "a fingerprint has changed"
 
 
+def test_a_run_from_before_encodings_could_be_named_may_name_one_that_was_guessed(release, tmp_path):
+    folder, settings = stored.restore(release, "runs/unfinished-sync", tmp_path)
+    with pytest.raises(raypipe.ConfigError, match=r"another run: its data\.encoding"):
+        run(settings | {"data.encoding": "cp1251"})
+    run(settings | {"data.encoding": "cp1252"})
+    stored.assert_ended_as_if_undisturbed(release, folder, settings["steps"])
+    with pytest.raises(raypipe.ConfigError, match=r"another run: its data\.encoding"):
+        run(settings)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_finished_run_is_left_alone_unless_it_is_made_longer(release, kind, tmp_path):
     folder, settings = stored.restore(release, f"runs/finished-{kind}", tmp_path)
