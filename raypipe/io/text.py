@@ -69,7 +69,7 @@ def open_text(path: Path, encoding: str | None = None, remarks: list[str] | None
 
 
 def _get_unicode_encoding(path: Path) -> str:
-    """Return the one of UTF-8, UTF-16 and UTF-32 that a file's first bytes show. This works for any text."""
+    """Return the one of UTF-8, UTF-16 and UTF-32 that a file's first bytes show. It need not be JSON."""
     with open_bytes(path) as file:
         return json.detect_encoding(file.read(4))
 
@@ -79,10 +79,11 @@ def _is_windows_1252(path: Path) -> bool:
     if _holds_utf8(path):
         return False  # it is UTF-8 with a bad byte, and Windows-1252 would garble its every accent
     sample = b""
-    with open_bytes(path) as file:
-        while len(sample) < _SAMPLE_BYTES and (excerpt := file.read(_EXCERPT_BYTES)):
-            if not excerpt.isascii():
-                sample += excerpt
+    for excerpt in _read_blocks(path, _EXCERPT_BYTES):
+        if not excerpt.isascii():
+            sample += excerpt
+        if len(sample) >= _SAMPLE_BYTES:
+            break
     return bool(sample and charset_normalizer.from_bytes(sample, cp_isolation=["cp1252"], threshold=_MAX_GARBLED))
 
 
@@ -91,9 +92,9 @@ def _holds_utf8(path: Path) -> bool:
     return any(not block.decode("utf-8", "ignore").isascii() for block in _read_blocks(path))
 
 
-def _read_blocks(path: Path) -> Iterator[bytes]:
+def _read_blocks(path: Path, size: int = _BLOCK_BYTES) -> Iterator[bytes]:
     with open_bytes(path) as file:
-        while block := file.read(_BLOCK_BYTES):
+        while block := file.read(size):
             yield block
 
 
