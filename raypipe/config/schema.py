@@ -32,6 +32,7 @@ from raypipe.config.fields import (
     Section,
     StoredLabels,
     Text,
+    TokenList,
     Trait,
     switch,
 )
@@ -70,6 +71,12 @@ class DataConfig(Section):
     """The classes, in order. Default: the model's if they fit the data, else the data's."""
     prefix: Annotated[str | None, Trait.CHANGES_EXAMPLES, Trait.VERBATIM] = None
     """For `seq2seq`: put before each source, as `"summarize: "`."""
+    chat_template: Annotated[Text | None, Trait.VERBATIM] = None
+    """For `causal_lm`: a Jinja file, or a model whose chat template to take. Default: the model's own."""
+    as_chat: Annotated[bool | None, Auto, Trait.CHANGES_EXAMPLES] = None
+    """Whether a prompt and its completion become a chat. Default: rows with an `instruction`, given a template."""
+    add_tokens: TokenList = []
+    """Tokens to add to the vocabulary, as `["<|note|>"]`. Their embeddings are trained, with `lora` too."""
     max_length: Annotated[AtLeastTwo | None, Auto, Trait.KEPT_ON_RESUME] = None
     """Tokens per row. Default: the model's positions; at most 384 for questions, and 512 or 1024 for blocks of text."""
     eval_max_length: Annotated[AtLeastTwo | None, Auto, Trait.CHANGES_SCORES] = None
@@ -125,7 +132,9 @@ class OptimizerConfig(Section):
     eps: Positive = 1e-8
     """For `adam`, `adamw` and `nadamw`."""
     weight_decay: NonNegative = 0.0
-    """Applied to every parameter."""
+    """Applied to every parameter, unless `optimizer.no_decay` is set."""
+    no_decay: bool = False
+    """Spare biases and the weights of norms from weight decay, as the `Trainer` of transformers does."""
     clip: Positive | None = 1.0
     """The largest gradient norm, over all stages; null for none. An asynchronous `alg` clips by segment."""
     schedule: str = "linear"
@@ -165,6 +174,8 @@ class LoraConfig(Options):
     targets: Literal["all-linear"] | Annotated[ModuleNames, Field(min_length=1)] = "all-linear"
     train: ModuleNames = []
     merge: bool = True
+    rslora: bool = False
+    dora: bool = False
 
 
 class GenerateConfig(Options):
@@ -261,6 +272,8 @@ class Config(Section):
     """Modules or parameters that are not trained, by name or glob: `[transformer.wte, transformer.h.0]`."""
     frozen_precision: Precision = "fp32"
     """The type in which the frozen weights of linear and embedding layers are held."""
+    export_precision: Annotated[Precision | None, Auto, Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = None
+    """The type of the exported model's weights. Default: `fp32`."""
     memory: Annotated[Bytes | Annotated[list[Bytes], Field(min_length=1)] | None, Trait.OPERATIONAL, Trait.LAYOUT] = (
         None
     )

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from raypipe.errors import ConfigError
 from raypipe.io.cache import FileManifest
-from raypipe.io.digests import fingerprint, sampled_digest
 from raypipe.messages import first_line
 from raypipe.models.position_interpolation import can_interpolate, interpolate_into, is_position_embedding
 from raypipe.models.transformers_internals import initialize_weights, load_partially, to_checkpoint_layout
@@ -130,12 +129,6 @@ class HubSource:
         if os.path.isdir(self.name):
             return any(Path(self.name, file).exists() for file in _WEIGHT_FILES)
         return any(isinstance(try_to_load_from_cache(self.name, file), str) for file in _WEIGHT_FILES)
-
-    def weights_fingerprint(self) -> str:
-        """Return a fingerprint of the weights, which must have been downloaded. run.json stores it."""
-        folder = Path(self.location)
-        files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-        return fingerprint([sampled_digest(path) for path in files])
 
     def pin_files(self) -> "HubSource":
         """Return a copy of this source whose stages read this machine's files, and don't ask the hub again.

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -15,12 +15,12 @@ from raypipe.data.files import DataKind
 from raypipe.data.sources import DataSource
 from raypipe.engine.job import PROBE_SHAPE, Workload
 from raypipe.errors import ConfigError, RaypipeError, unknown_name_error
-from raypipe.io.cache import cached_json, fetch_local_copy
+from raypipe.io.cache import cached_json
 from raypipe.io.digests import fingerprint
 from raypipe.io.storage import cache_folder
 from raypipe.messages import first_few, first_line, plural
-from raypipe.models import trainable, transformers_internals
-from raypipe.models.hub import HubSource, find_model
+from raypipe.models import trainable
+from raypipe.models.fingerprints import fingerprint_model
 from raypipe.models.loading import ModelSource, load_skeleton
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.partition.graph import ModelGraph
@@ -34,6 +34,7 @@ from raypipe.tasks.hub_task import EncodeOptions, HubTask, TaskInputs
 from raypipe.tasks.registry import TASKS
 from raypipe.tasks.splits import SplitPreparer, is_running_text, open_source
 from raypipe.tasks.user_task_wrapper import UserTaskWrapper
+from raypipe.trainer.opened_model import open_model
 from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects
 from raypipe.transports import TRANSPORTS
 from raypipe.version import VERSION
@@ -112,8 +113,7 @@ def prepare(
 
     # The task may adapt the model to the data, as a classifier does with its head.
     display.start_phase(f"Reading {config.model}")
-    model = _find_model(config, objects, purpose)
-    processor = task_class.load_processor(model, config)
+    config, model, processor = open_model(config, task_class, objects, needs_weights=purpose is not Purpose.INSPECT)
     sources = _open_sources(config, task_class, objects, purpose)
     first_source = next(iter(sources.values()), None)
     inputs = TaskInputs(model, processor, first_source, will_train=purpose is not Purpose.EVALUATE_MODEL)
@@ -146,8 +146,7 @@ def prepare(
         _check_packing(workload, task, examples)
 
     fingerprints = {"data": fingerprint([split.content_fingerprint for split in splits.values()])}
-    if not model.weightless:
-        fingerprints["model"] = model.weights_fingerprint()
+    fingerprints |= fingerprint_model(model)
     if objects.task is not None:
         fingerprints["task"] = fingerprint(source_code(type(objects.task)))
     prepared = PreparedRun(
@@ -223,16 +222,6 @@ def _warn_of_unused_settings(config: Config, task_class: type[HubTask], display:
     for key in sorted(unused):
         if config.get(key) not in (KEYS[key].default, False):
             display.warn(f"{key} has no effect on task={config.task}.")
-
-
-def _find_model(config: Config, objects: HubObjects, purpose: Purpose) -> HubSource:
-    classes_by_task = {name: task_class.model_classes for name, task_class in TASKS.items()}
-    if objects.task is None:
-        classes = classes_by_task[config.task]
-    else:
-        classes = transformers_internals.model_classes_by_config(objects.task.model_class)
-    model = find_model(fetch_local_copy(config.model), classes, config.task, classes_by_task)
-    return replace(model, weightless=purpose is Purpose.INSPECT and not model.has_local_weights)
 
 
 def _eval_keys_by_name(config: Config) -> dict[str, str]:
