@@ -2,24 +2,20 @@
 
 import argparse
 import os
-import statistics
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-import numpy as np
 import torch
 
+from benchmarks.comparison import WARMUP_STEPS, compare, describe_hardware
 from benchmarks.contenders import time_peer, time_raypipe
 from benchmarks.peer_search import find_best_pipelining, find_best_unsplit
 from benchmarks.peers import Peer, UnsplitPeer, have_different_lengths
-from benchmarks.rounds import format_mebibytes, format_spread, print_header, print_row, run_in_rounds
 from benchmarks.workloads import NUM_DEVICES, RECIPES, BenchmarkWorkload, Corpus, Timing
 from raypipe.ops.cpu import ALLOCATOR_ENVIRONMENT
-
-WARMUP_STEPS = 2
 
 
 def main() -> None:
@@ -31,14 +27,11 @@ def main() -> None:
         recipe = recipe._replace(batch=args.batch or recipe.batch, precision=args.precision or recipe.precision)
         with tempfile.TemporaryDirectory() as folder:
             workload = recipe.make_workload(corpus, WARMUP_STEPS + args.steps, args.device, Path(folder, "rows.jsonl"))
-            contenders = _choose_contenders(workload)
-            measurements = {label: partial(_run_and_print, label, run) for label, run in contenders.items()}
-            timings = run_in_rounds(measurements, args.rounds)
-        print(
-            f"\n{name}: {recipe.model}, {recipe.batch} rows of {args.data or 'the Python manual'}, "
-            f"{recipe.precision}, {_describe_hardware(args.device)}, torch {torch.__version__}"
-        )
-        _print_comparison(timings)
+            title = (
+                f"{name}: {recipe.model}, {recipe.batch} rows of {args.data or 'the Python manual'}, "
+                f"{recipe.precision}, {describe_hardware(args.device)}, torch {torch.__version__}"
+            )
+            compare(_choose_contenders(workload), args.rounds, title)
 
 
 def _parse_args() -> argparse.Namespace:
@@ -90,41 +83,6 @@ def _time_raypipe_without_onednn(workload: BenchmarkWorkload) -> Timing:
     """Time raypipe on torch's default matrix library. It gets a separate cache, since the planner's timings differ."""
     with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, RAYPIPE_ONEDNN="0", RAYPIPE_CACHE=cache):
         return time_raypipe(workload)
-
-
-def _run_and_print(label: str, run: Callable[[], Timing]) -> Timing:
-    timing = run()
-    line = f"Run: {_mean_step_seconds(timing):.3f} s  {label}"
-    if timing.forecast_seconds:
-        line += f", forecast {timing.forecast_seconds:.3f} s"
-    print(line, flush=True)
-    return timing
-
-
-def _mean_step_seconds(timing: Timing) -> float:
-    return statistics.mean(timing.seconds[WARMUP_STEPS:])
-
-
-def _describe_hardware(device: str) -> str:
-    if device == "cuda":
-        return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    return f"{len(os.sched_getaffinity(0))} cores"
-
-
-def _print_comparison(timings: dict[str, list[Timing]]) -> None:
-    """Print a row for each contender. A speed-up compares its run with the first contender's run of the same round."""
-    baseline = next(iter(timings))
-    baseline_seconds = [_mean_step_seconds(run) for run in timings[baseline]]
-    print_header("Contender", "Seconds a step", f"Speed-up of {baseline}", "Peak MiB, by device", "Mean loss")
-    for label, runs in timings.items():
-        seconds = [_mean_step_seconds(run) for run in runs]
-        speedup = ""
-        if label != baseline:
-            speedup = format_spread([theirs / ours for theirs, ours in zip(seconds, baseline_seconds, strict=True)])
-        peak_bytes = np.max([run.peak_bytes for run in runs], axis=0)
-        mean_loss = np.mean([run.losses for run in runs])
-        print_row(label, format_spread(seconds), speedup, format_mebibytes(peak_bytes), f"{mean_loss:.2f}")
-    print()
 
 
 if __name__ == "__main__":

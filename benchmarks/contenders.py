@@ -14,8 +14,8 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 import raypipe
-from benchmarks.peers import Peer, TrainStep, load_model
-from benchmarks.workloads import LEARNING_RATE, MAX_GRAD_NORM, NUM_DEVICES, BenchmarkWorkload, Timing
+from benchmarks.peers import Peer, load_model
+from benchmarks.workloads import LEARNING_RATE, MAX_GRAD_NORM, NUM_DEVICES, BenchmarkWorkload, Timing, TrainStep
 from raypipe.engine.memory import peak_memory, release_memory
 
 _PEER_ENVIRONMENT = {
@@ -41,6 +41,9 @@ def time_raypipe(workload: BenchmarkWorkload, **overrides: Any) -> Timing:
             "optimizer": {"name": "adamw", "lr": LEARNING_RATE, "clip": MAX_GRAD_NORM, "schedule": "constant"},
             "out": out,
         }
+        if workload.lora_rank:
+            config["lora"] = {"r": workload.lora_rank, "alpha": 2 * workload.lora_rank, "merge": False}
+            config["frozen_precision"] = workload.precision
         result = raypipe.train(config | overrides, quiet=True)
         stages = pd.read_parquet(result.path / "stages.parquet")
         plan = json.loads((result.path / "plan.json").read_bytes())
@@ -49,6 +52,7 @@ def time_raypipe(workload: BenchmarkWorkload, **overrides: Any) -> Timing:
         losses=list(result.steps["loss"]),
         peak_bytes=list(stages.groupby("stage")["peak_memory"].max()),
         forecast_seconds=plan["step_seconds"],
+        forecast_bytes=[stage["memory"] for stage in plan["forecast"]],
     )
 
 

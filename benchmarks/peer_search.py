@@ -11,10 +11,10 @@ import torch
 
 from benchmarks.contenders import time_peers
 from benchmarks.manual_split import ManualSegment, split_into_layers
-from benchmarks.peers import PLACEMENTS, PipeliningPeer, UnsplitPeer, collate, load_model
+from benchmarks.peers import PLACEMENTS, Peer, PipeliningPeer, UnsplitPeer, collate, load_model
 from benchmarks.workloads import NUM_DEVICES, BenchmarkWorkload
 
-PeerT = TypeVar("PeerT", PipeliningPeer, UnsplitPeer)
+PeerT = TypeVar("PeerT", bound=Peer)
 
 _CUTS_PER_SCHEDULE = 2
 _NUM_FINALISTS = 3
@@ -28,20 +28,20 @@ def find_best_unsplit(workload: BenchmarkWorkload, processes: int) -> UnsplitPee
     for micro_batches in (1, 2, 4):
         if workload.batch % (micro_batches * processes) == 0:
             candidates.append(UnsplitPeer(processes, micro_batches))
-    return _rank_by_speed(candidates, workload, steps=3)[0]
+    return rank_by_speed(candidates, workload, steps=3)[0]
 
 
 def find_best_pipelining(workload: BenchmarkWorkload) -> PipeliningPeer:
     """Return the fastest pipelining peer: try schedules and cuts, then numbers of micro-batches for the best few."""
     layouts = list_layouts(measure_layer_seconds(workload))
-    finalists = _rank_by_speed(layouts, workload, steps=2)[:_NUM_FINALISTS]
+    finalists = rank_by_speed(layouts, workload, steps=2)[:_NUM_FINALISTS]
     candidates = []
     for finalist in finalists:
         for micro_batches in (2, 4, 8):
             too_few = finalist.schedule == "DualPipeV" and micro_batches < 2 * NUM_DEVICES
             if workload.batch % micro_batches == 0 and not too_few:
                 candidates.append(replace(finalist, micro_batches=micro_batches))
-    return _rank_by_speed(candidates, workload, steps=3)[0]
+    return rank_by_speed(candidates, workload, steps=3)[0]
 
 
 def list_layouts(layer_seconds: Sequence[float]) -> list[PipeliningPeer]:
@@ -82,7 +82,7 @@ def measure_layer_seconds(workload: BenchmarkWorkload) -> list[float]:
     return layer_seconds
 
 
-def _rank_by_speed(peers: Sequence[PeerT], workload: BenchmarkWorkload, steps: int) -> list[PeerT]:
+def rank_by_speed(peers: Sequence[PeerT], workload: BenchmarkWorkload, steps: int) -> list[PeerT]:
     """Run each peer for `steps` steps, and return them from fastest to slowest. The first step doesn't count."""
     step_seconds = {}
     timings = time_peers(peers, replace(workload, steps=steps))

@@ -14,11 +14,17 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.pipelining.schedules import get_schedule_class
 
+from benchmarks.lora_peers import LoraPeer
 from benchmarks.manual_split import Inputs, ManualSegment, split_into_layers
-from benchmarks.workloads import IGNORE_INDEX, LEARNING_RATE, MAX_GRAD_NORM, NUM_DEVICES, BenchmarkWorkload, Example
-
-TrainStep = Callable[[list[Example]], Tensor]
-"""A function that trains on a batch, and returns this process's share of the batch's mean loss."""
+from benchmarks.workloads import (
+    IGNORE_INDEX,
+    LEARNING_RATE,
+    MAX_GRAD_NORM,
+    NUM_DEVICES,
+    BenchmarkWorkload,
+    Example,
+    TrainStep,
+)
 
 _CONTIGUOUS = (0, 1)
 _V_SHAPED = (0, 1, 1, 0)
@@ -207,14 +213,15 @@ class UnsplitPeer:
         return micro_batches
 
 
-Peer = PipeliningPeer | UnsplitPeer
+Peer = PipeliningPeer | UnsplitPeer | LoraPeer
 
 
 def load_model(workload: BenchmarkWorkload) -> Any:
-    """Return the workload's model, in float32 and in training mode."""
+    """Return the workload's model in training mode, in float32 unless its weights will be frozen."""
     torch.manual_seed(0)  # all processes must draw the same new head
     auto_class = getattr(transformers, _AUTO_CLASSES[workload.task])
-    return auto_class.from_pretrained(workload.model, dtype=torch.float32, use_kernels=False).train()
+    dtype = torch.bfloat16 if workload.lora_rank and workload.precision == "bf16" else torch.float32
+    return auto_class.from_pretrained(workload.model, dtype=dtype, use_kernels=False).train()
 
 
 def collate(examples: list[Example], pad_like: list[Example], task: str, device: torch.device) -> tuple[Inputs, Tensor]:

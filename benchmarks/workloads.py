@@ -1,7 +1,7 @@
 """The work that every contender does: a model, and tokenized examples in a fixed order."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
@@ -9,6 +9,7 @@ from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 from transformers import AutoTokenizer
 
 LEARNING_RATE = 5e-5
@@ -22,6 +23,8 @@ _MAX_TEXT_CHARACTERS = 2**20
 _MASKED_FRACTION = 0.15
 
 Example = dict[str, Any]
+TrainStep = Callable[[list[Example]], Tensor]
+"""A function that trains on a batch, and returns this process's share of the batch's mean loss."""
 
 
 class Timing(NamedTuple):
@@ -35,6 +38,8 @@ class Timing(NamedTuple):
     """The peak memory of each process that trains."""
     forecast_seconds: float = 0.0
     """The duration of a step that raypipe's planner expected, or 0 for a peer."""
+    forecast_bytes: Sequence[int] = ()
+    """The peak memory of each stage that raypipe's planner expected."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class BenchmarkWorkload:
     steps: int
     device: str = "cpu"
     precision: str = "fp32"
+    lora_rank: int | None = None
+    """The rank of the adapters, under which the model's own weights are frozen and held in `precision`."""
 
     def read_examples(self) -> list[Example]:
         """Return the examples of all steps."""

@@ -257,6 +257,8 @@ def _select_gpu(worker: int) -> torch.device:
         index = visible_ids.index(assigned_ids[0])
     device = torch.device("cuda", index)
     torch.cuda.set_device(device)
+    # From Hopper on, torch prefers cuDNN's attention, which builds a plan for each new length of a micro-batch.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 

@@ -1,13 +1,15 @@
 """The benchmark is fair only if every contender does the same training."""
 
 import random
+from dataclasses import replace
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
 
-from benchmarks import contenders, peer_search, peers, workloads
+from benchmarks import contenders, large_model, lora_peers, peer_search, peers, workloads
 from tests import reference, zoo
 
 SIZES = {"vocab_size": 50, "num_hidden_layers": 3, "num_attention_heads": 2, "hidden_size": 16}
@@ -97,3 +99,29 @@ def test_every_peer_has_the_losses_of_the_plain_loop(tmp_path, case):
     for group in (two_process_peers, one_process_peers):
         for peer, timing in zip(group, contenders.time_peers(group, workload), strict=True):
             assert timing.losses == pytest.approx(expected.losses, rel=1e-6), peer
+
+
+@pytest.mark.slow
+def test_the_lora_peers_have_the_losses_of_peft_in_a_plain_loop(tmp_path):
+    config = transformers.Qwen2Config(intermediate_size=32, num_key_value_heads=1, initializer_range=0.5, **SIZES)
+    workload = replace(large_model.make_workload(tmp_path, config, steps=3, device="cpu"), precision="fp32")
+    adapters = peft.LoraConfig(r=workload.lora_rank, lora_alpha=2 * workload.lora_rank, target_modules="all-linear")
+    model = peft.get_peft_model(peers.load_model(workload), adapters)
+    optimizer = torch.optim.AdamW(model.parameters(), workloads.LEARNING_RATE, weight_decay=0)
+    examples = workload.read_examples()
+    expected = []
+    for start in range(0, len(examples), workload.batch):
+        rows = examples[start : start + workload.batch]
+        input_ids, labels = (
+            torch.nn.utils.rnn.pad_sequence([torch.tensor(row[name]) for row in rows], True, padding)
+            for name, padding in [("input_ids", 0), ("labels", -100)]
+        )
+        loss = model(input_ids=input_ids, labels=labels).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), workloads.MAX_GRAD_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+
+    for peer in (lora_peers.LoraPeer(processes=1, rows=4), lora_peers.LoraPeer(processes=2, rows=2, sharded=True)):
+        assert contenders.time_peer(peer, workload).losses == pytest.approx(expected, rel=1e-6), peer

@@ -1,0 +1,84 @@
+"""Time LoRA on a model of the shape of Qwen2.5-7B, with random weights, beside peft in one process and under FSDP2."""
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, Qwen2Config
+
+from benchmarks.comparison import WARMUP_STEPS, compare, describe_hardware
+from benchmarks.contenders import time_peer, time_raypipe
+from benchmarks.lora_peers import LoraPeer
+from benchmarks.peer_search import rank_by_speed
+from benchmarks.workloads import IGNORE_INDEX, BenchmarkWorkload, Timing, write_jsonl
+
+QWEN_7B = {
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+}
+SHORTEST_ROW = 200
+LONGEST_ROW = 1024
+PROMPT_SHARE = 0.4
+BATCH = 16
+LORA_RANK = 16
+SMALL_CARD = "22.5GiB"
+"""The memory that a card of 24 GB offers."""
+
+
+def main() -> None:
+    """Print a table that compares the contenders on this machine's GPUs."""
+    parser = argparse.ArgumentParser("python -m benchmarks.large_model", description=__doc__)
+    parser.add_argument("--steps", type=int, default=6, help=f"timed in each run, after {WARMUP_STEPS} to warm up")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4], help="the peers' micro-batch sizes to try")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU.")
+    with tempfile.TemporaryDirectory() as folder:
+        workload = make_workload(Path(folder), Qwen2Config(**QWEN_7B), WARMUP_STEPS + args.steps, "cuda")
+        title = f"Qwen2.5-7B's shape, LoRA, {BATCH} rows, {describe_hardware('cuda')}, torch {torch.__version__}"
+        compare(_choose_contenders(workload, args.rows), args.rounds, title)
+
+
+def make_workload(folder: Path, config: Qwen2Config, steps: int, device: str) -> BenchmarkWorkload:
+    """Write a model with random bf16 weights, and rows of random tokens whose first part has no labels."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="4GB")
+    torch.cuda.empty_cache()
+
+    rng = np.random.default_rng(0)
+    examples = []
+    for length in rng.integers(SHORTEST_ROW, LONGEST_ROW + 1, steps * BATCH):
+        input_ids = rng.integers(config.vocab_size, size=length)
+        labels = np.where(np.arange(length) < PROMPT_SHARE * length, IGNORE_INDEX, input_ids)
+        examples.append({"input_ids": input_ids.tolist(), "labels": labels.tolist()})
+    write_jsonl(folder / "rows.jsonl", examples)
+    return BenchmarkWorkload(str(folder), "causal_lm", folder / "rows.jsonl", BATCH, steps, device, "bf16", LORA_RANK)
+
+
+def _choose_contenders(workload: BenchmarkWorkload, row_counts: list[int]) -> dict[str, Callable[[], Timing]]:
+    """Find each peer's best micro-batch size, and return the function that times each contender."""
+    num_gpus = torch.cuda.device_count()
+    contenders: dict[str, Callable[[], Timing]] = {"raypipe": partial(time_raypipe, workload, stages=num_gpus)}
+    candidate_groups = [[LoraPeer(num_gpus, rows, sharded=True) for rows in row_counts]]
+    if num_gpus == 1:
+        label = f"raypipe, two stages of {SMALL_CARD} that share the GPU"
+        contenders[label] = partial(time_raypipe, workload, stages=2, gpus_per_stage=0.5, memory=SMALL_CARD)
+        candidate_groups.append([LoraPeer(1, rows) for rows in row_counts])
+    for candidates in candidate_groups:
+        best = rank_by_speed(candidates, workload, steps=4)[0]
+        contenders[str(best)] = partial(time_peer, best, workload)
+    return contenders
+
+
+if __name__ == "__main__":
+    main()
