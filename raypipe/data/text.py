@@ -52,6 +52,12 @@ def tokenize_into_blocks(
         yield leftover
 
 
+def count_tokens(text: str, tokenizer: Any) -> int:
+    """Return the number of tokens in `text`, without special ones around it, in little memory."""
+    chunks = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
+    return sum(len(_tokenize_pieces(tokenizer, [piece])) for piece in _cut_into_pieces(chunks))
+
+
 def _batch_pieces(texts: Iterable[Iterable[str]]) -> Iterator[list[_TextPiece]]:
     """Yield the pieces of all texts, in lists for one call of the tokenizer."""
     pieces = chain.from_iterable(map(_cut_into_pieces, texts))

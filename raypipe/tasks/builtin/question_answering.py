@@ -20,6 +20,7 @@ from raypipe.data.answers import QUESTION_FORMAT, find_answer_span, make_ids_uni
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_number, as_text
 from raypipe.data.examples import Array, Example, ExampleTable
+from raypipe.data.long_texts import shorten_text
 from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 from raypipe.metrics.answers import compute_answer_metrics, compute_best_threshold_metrics
@@ -149,7 +150,10 @@ class QuestionAnsweringTask(TokenTask):
         tokenizer = self.require_tokenizer(options.tokenizer)
         require_offsets(tokenizer, row.where)
         answers = parse_answers(row)
-        pair = self._tokenize_pair(question, context, tokenizer, row.where)
+        max_length = options.max_length or _DEFAULT_MAX_LENGTH
+        max_question_length = self.config.max_query_length or min(_DEFAULT_MAX_QUESTION_TOKENS, max_length // 3)
+        question_start, omitted_tokens = shorten_text(question.strip(), tokenizer, max_question_length)
+        pair = self._tokenize_pair(question_start, context, tokenizer, row.where)
         if not len(pair.context_positions):
             return
         answer_tokens = None
@@ -164,8 +168,6 @@ class QuestionAnsweringTask(TokenTask):
 
         # Every window repeats the special tokens and the start of the question.
         full_length = len(pair.offsets)
-        max_length = options.max_length or _DEFAULT_MAX_LENGTH
-        max_question_length = self.config.max_query_length or min(_DEFAULT_MAX_QUESTION_TOKENS, max_length // 3)
         cut_positions = pair.question_positions[max_question_length:]
         shared_positions = np.setdiff1d(np.arange(full_length), np.concatenate([pair.context_positions, cut_positions]))
         windows = self._split_into_windows(pair.context_positions, max_length - len(shared_positions), max_length)
@@ -193,12 +195,12 @@ class QuestionAnsweringTask(TokenTask):
                 token_count=len(positions),
                 label_count=1,
                 truncated=number == 0 and len(cut_positions) > 0,
-                untruncated=(full_length, 1),
+                untruncated=(full_length + omitted_tokens, 1),
                 metadata=None if options.is_training else metadata,
             )
 
     def _tokenize_pair(self, question: str, context: str, tokenizer: Any, where: str) -> _TokenizedQuestion:
-        encoded = tokenizer(question.strip(), context, return_offsets_mapping=True, verbose=False)
+        encoded = tokenizer(question, context, return_offsets_mapping=True, verbose=False)
         arrays = {name: np.array(encoded[name]) for name in TOKEN_INPUTS if name in encoded}
         columns = self.parse_token_columns(Row(where, arrays))
         columns.pop("attention_mask", None)

@@ -9,6 +9,7 @@ from raypipe.data.cells import as_text, is_missing
 from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.files import DataKind
 from raypipe.data.labels import IGNORE_INDEX
+from raypipe.data.long_texts import shorten_text
 from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 from raypipe.tasks.base import EvalOutput, Scores
@@ -90,8 +91,10 @@ class Seq2SeqTask(EncoderDecoderTask):
 
     def _tokenize_target(self, target: str, tokenizer: Any) -> tuple[list[int], int]:
         """Return the target's ids, truncated by the tokenizer, and their number before truncation."""
+        limit = self.config.data.max_target_length or self.model.max_positions
+        target, omitted_tokens = shorten_text(target, tokenizer, limit, tokenizer.truncation_side)
         ids = tokenizer(text_target=target, verbose=False)["input_ids"]
-        full_length = len(ids)
+        full_length = len(ids) + omitted_tokens
         max_length = self._clip_target_length(full_length)
         if full_length > max_length:
             ids = tokenizer(text_target=target, truncation=True, max_length=max_length)["input_ids"]

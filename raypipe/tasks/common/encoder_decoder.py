@@ -15,6 +15,7 @@ from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text
 from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
+from raypipe.data.long_texts import shorten_text
 from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
@@ -139,20 +140,32 @@ class CorruptionTask(EncoderDecoderTask):
 
     def encode_row(self, row: Row, options: EncodeOptions) -> Iterator[Example]:
         """Yield the row's tokens without special ones, truncated to one block."""
+        limit = self.block_length(options.max_length) if options.max_length else None
         if "text" in row.values:
-            text = as_text(row.values["text"], row.where, "text")
-            ids = self.require_tokenizer(options.tokenizer)(text, add_special_tokens=False, verbose=False)["input_ids"]
-            row = Row(row.where, {"input_ids": ids if text.strip() else []})
-        tokens = self.parse_token_columns(row)["input_ids"]
-        tokens = tokens[~np.isin(tokens, [*self.prefix_ids, *self.suffix_ids, self.pad_id])]
+            tokens, full_length = self._tokenize_text(row, self.require_tokenizer(options.tokenizer), limit)
+        else:
+            tokens = self._parse_ordinary_tokens(row)
+            full_length = len(tokens)
 
-        kept_tokens = tokens
-        if options.max_length:
-            kept_tokens = tokens[: self.block_length(options.max_length)]
+        kept_tokens = tokens[:limit]
         example = self.encode_block(kept_tokens)
         if example is not None:
-            was_truncated = len(kept_tokens) < len(tokens)
-            yield example._replace(truncated=was_truncated, untruncated=self._lengths_with_special_tokens(len(tokens)))
+            was_truncated = len(kept_tokens) < full_length
+            yield example._replace(truncated=was_truncated, untruncated=self._lengths_with_special_tokens(full_length))
+
+    def _tokenize_text(self, row: Row, tokenizer: Any, limit: int | None) -> tuple[Array, int]:
+        """Return the ordinary tokens of the row's text, at least up to `limit`, and their number in the whole text."""
+        text, omitted_tokens = shorten_text(as_text(row.values["text"], row.where, "text"), tokenizer, limit)
+        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        is_blank = not text.strip() and not omitted_tokens
+        tokens = self._parse_ordinary_tokens(Row(row.where, {"input_ids": [] if is_blank else ids}))
+        if limit and omitted_tokens and len(tokens) < limit:  # the start is nearly all special tokens
+            return self._tokenize_text(row, tokenizer, None)
+        return tokens, len(tokens) + omitted_tokens
+
+    def _parse_ordinary_tokens(self, row: Row) -> Array:
+        tokens = self.parse_token_columns(row)["input_ids"]
+        return tokens[~np.isin(tokens, [*self.prefix_ids, *self.suffix_ids, self.pad_id])]
 
     def encode_block(self, tokens: Array) -> Example | None:
         """Return an example of the clean tokens, with the lengths that it will have once corrupted."""

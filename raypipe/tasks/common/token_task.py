@@ -13,6 +13,7 @@ from raypipe.data.batching import BatchShape
 from raypipe.data.cells import is_missing, parse_nested
 from raypipe.data.examples import Array, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
+from raypipe.data.long_texts import shorten_texts
 from raypipe.data.roles import Row
 from raypipe.errors import ConfigError
 from raypipe.tasks.base import CollateOptions, MicroBatch
@@ -66,10 +67,12 @@ class TokenTask(HubTask):
 
         The tokenizer does the truncating, so that the special tokens stay.
         """
-        encoded = self.require_tokenizer(tokenizer)(*texts, return_attention_mask=False, verbose=False)
-        full_length = len(encoded["input_ids"])
+        shortened = shorten_texts(texts, self.require_tokenizer(tokenizer), max_length)
+        parts = [part.text for part in shortened]
+        encoded = tokenizer(*parts, return_attention_mask=False, verbose=False)
+        full_length = len(encoded["input_ids"]) + sum(part.omitted_tokens for part in shortened)
         if max_length and full_length > max_length:
-            encoded = tokenizer(*texts, return_attention_mask=False, truncation=True, max_length=max_length)
+            encoded = tokenizer(*parts, return_attention_mask=False, truncation=True, max_length=max_length)
         arrays = {name: np.array(values, np.int64) for name, values in encoded.items()}
         return self.parse_token_columns(Row(where, arrays)), full_length
 
