@@ -34,6 +34,8 @@ class TaskInputs(NamedTuple):
     """The training data, or else the first evaluation set. It is None when planning without data."""
     will_train: bool
     """Whether the model is to be trained. If not, its head has to fit the data as it is."""
+    other_sources: Sequence[DataSource] = ()
+    """The training sources after the first."""
 
 
 class EncodeOptions(NamedTuple):
