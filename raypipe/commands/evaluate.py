@@ -13,6 +13,7 @@ from raypipe.config import Config
 from raypipe.console.display import Display
 from raypipe.console.log_capture import LogCapture
 from raypipe.console.summaries import format_evaluation_summary
+from raypipe.errors import ConfigError
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import Result, RunTables
 from raypipe.results.tensorboard import TensorBoardLogger
@@ -56,6 +57,11 @@ def evaluate_checkpoints(
     prepared = prepare(_forward_only(config), display, Purpose.LOAD_CHECKPOINTS)
     step_rows = RunTables.read(run.path).steps
     run.check_model(prepared.fingerprints)
+    if config.data.eval_split and prepared.fingerprints["data"] != run.record["contents"]["data"]:
+        raise ConfigError(
+            f"data.train has changed since {run.path} was trained, so the rows that it held out can't be found. "
+            "Restore the data, or set data.eval to other rows."
+        )
     with _start_evaluator(prepared, config, folder, display, log_capture, launcher) as evaluator:
         for step in steps:
             evaluator.pipeline.run_on_stages(partial(load_stage_for_evaluation, folder=run.checkpoints.folder(step)))

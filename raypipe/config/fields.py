@@ -20,6 +20,9 @@ from pydantic import (
 from raypipe.errors import ConfigError
 from raypipe.messages import did_you_mean
 
+MAX_WEIGHT = 10_000
+"""The most passes over a training source in one epoch."""
+
 
 class Trait(Enum):
     """A property of a setting, given in its `Annotated` type. `keys_with` lists the settings that have one.
@@ -168,6 +171,28 @@ def _to_name(value: Any) -> Any:
     return value
 
 
+def _check_sources(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Validate one source, a list of them, or a mapping from each to its weight, with a message for each mistake."""
+    if not isinstance(value, list | tuple | dict):
+        return validate(value)
+    if not value:
+        raise ValueError("it should name at least one source")
+    for location in value:
+        if not isinstance(location, str | os.PathLike) or not location:
+            raise ValueError(f"{location!r:.40} is not the name of a source. Write [a.jsonl, b.csv] or {{a.jsonl: 2}}")
+    if not isinstance(value, dict):
+        return validate(value)
+    for location, weight in value.items():
+        try:
+            validate({location: weight})
+        except ValidationError:
+            raise ValueError(
+                f"the weight of {location} should be a number above 0 and up to {MAX_WEIGHT:,}, after a colon and a "
+                "space, as in {a.jsonl: 2, b.csv: 0.5}"
+            ) from None
+    return validate(value)
+
+
 def _keep_stored_labels(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     if isinstance(value, StoredLabels):
         return value
@@ -203,6 +228,9 @@ Count = Annotated[NonNegativeInt, Field(ge=1)]
 AtLeastTwo = Annotated[NonNegativeInt, Field(ge=2)]
 Bytes = Annotated[ByteSize, Field(gt=0), BeforeValidator(_refuse_boolean)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_to_text)]
+Sources = Annotated[
+    Text | list[Text] | dict[Text, Annotated[Positive, Field(le=MAX_WEIGHT)]], WrapValidator(_check_sources)
+]
 ModuleNames = Annotated[list[Text], BeforeValidator(_wrap_in_list)]
 Cuts = Annotated[list[str], BeforeValidator(_wrap_text_in_list)]
 TokenList = Annotated[list[Text], BeforeValidator(_wrap_text_in_list)]

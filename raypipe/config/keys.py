@@ -110,6 +110,8 @@ def check_key(key: str) -> None:
 
 
 def _suggest_key(key: str) -> str:
+    if key.startswith("data.train."):
+        return " Give the sources and their weights together, as in 'data.train={a.jsonl: 2, b.csv: 0.5}'."
     if key in ("data.test", "data.dev", "data.val", "data.valid", "data.validation"):
         return " Did you mean data.eval?"
     name = key.rpartition(".")[2].strip().lower().replace("-", "_")

@@ -1,5 +1,6 @@
 """Reading a config from a YAML file or a dict, and from `key=value` overrides."""
 
+import glob
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -51,6 +52,8 @@ def load_config(
 
     _require(settings, "model")
     _require(settings, "task")
+    if required_data == "data.eval" and settings.get("data.eval_split") is not None:
+        required_data = "data.train"
     if required_data is not None:
         _require(settings, required_data)
     try:
@@ -140,14 +143,24 @@ def _read_override(override: str) -> dict[str, Any]:
         raise ConfigError(f"{override} is not a setting. Write settings as key=value with no spaces, as in batch=8.")
     if text.startswith("{") and text.count("{") > text.count("}") and key != "data.prefix":
         raise ConfigError(f"{override} is cut short. Put quotes around a setting with spaces: '{key}={{a: b}}'.")
+    if key == "data.train" and text.startswith("[") and text.endswith(","):
+        raise ConfigError(f"{override} is cut short. Write the list with no spaces, or put quotes around the setting.")
 
     takes_text = key in keys_with(Trait.VERBATIM) or key.startswith(("data.eval.", "data.columns."))
     names_several_sets = key == "data.eval" and text.startswith("{")
-    if not takes_text or text == "null" or names_several_sets:
+    names_several_sources = key == "data.train" and _is_list_or_mapping(text)
+    if not takes_text or text == "null" or names_several_sets or names_several_sources:
         return {key: _parse_yaml(text, override)}
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         return {key: text[1:-1]}
     return {key: text}
+
+
+def _is_list_or_mapping(text: str) -> bool:
+    """Tell `[a.csv,b.csv]` from a file, a folder or a glob that has brackets at both ends too."""
+    if text[:1] + text[-1:] not in ("[]", "{}") or os.path.exists(text):
+        return False
+    return "," in text or not any(map(os.path.isfile, glob.iglob(text, recursive=True)))
 
 
 def _parse_yaml(text: str, origin: str) -> Any:

@@ -30,6 +30,7 @@ from raypipe.config.fields import (
     Positive,
     Real,
     Section,
+    Sources,
     StoredLabels,
     Text,
     TokenList,
@@ -49,10 +50,15 @@ Precision = Literal["fp32", "bf16", "fp16"]
 class DataConfig(Section):
     """The `data.*` settings: where the rows are, and how they become examples."""
 
-    train: Annotated[Text | None, Trait.VERBATIM] = None
-    """A file, a glob, a folder, an archive, a URI, or a hub id with an optional `:split`."""
+    train: Annotated[Sources | None, Trait.VERBATIM] = None
+    """A file, a glob, a folder, an archive, a URI, or a hub id with an optional `:split`.
+
+    Or several: `[a.jsonl, b.csv]`, or `{a.jsonl: 2, b.csv: 0.5}` with the passes over each in an epoch.
+    """
     eval: Annotated[Text | Annotated[dict[EvalSetName, Text], Field(min_length=1)] | None, Trait.VERBATIM] = None
-    """Like `data.train`, for evaluation; or several by name, each scored apart, as `data.eval.test=test.csv`."""
+    """One such source, for evaluation; or several by name, each scored apart, as `data.eval.test=test.csv`."""
+    eval_split: Annotated[Positive, Field(lt=1)] | None = None
+    """In the place of `data.eval`: the share of the rows of `data.train` to hold out, by `seed`, as 0.05."""
     subset: Annotated[Text | None, Trait.CHANGES_SCORES, Trait.VERBATIM] = None
     """The subset of a hub data set that has several. Default: the preset's."""
     preset: Annotated[Text | None, Trait.CHANGES_EXAMPLES] = None
@@ -99,14 +105,34 @@ class DataConfig(Section):
     """Processes that prepare the rows. Default: one for under 16 MiB of data, else one per core, up to 8."""
 
     @property
+    def train_weights(self) -> dict[str, float]:
+        """The passes over each training source in an epoch, by its location."""
+        if isinstance(self.train, dict):
+            return dict(self.train)
+        locations = [self.train] if isinstance(self.train, str) else self.train
+        return dict.fromkeys(locations or (), 1.0)
+
+    @property
+    def has_evaluation(self) -> bool:
+        """Whether there is anything to evaluate on."""
+        return self.eval is not None or self.eval_split is not None
+
+    @property
     def evaluation_sets(self) -> dict[str, str]:
-        """The location of each evaluation set, by its name."""
+        """The location of each set that `data.eval` names, by its name."""
         if isinstance(self.eval, str):
             return {UNNAMED_SET: self.eval}
         return dict(self.eval or {})
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
+        if self.eval_split is not None and self.eval is not None:
+            raise ConfigError(
+                "data.eval and data.eval_split are both set, and each gives the rows to evaluate on. "
+                "Leave one out, or set it to null."
+            )
+        if self.eval_split is not None and self.train is None:
+            raise ConfigError("data.eval_split holds rows out of data.train, which is not set. Set data.train.")
         for key, names in (("labels", self.labels), ("header", self.header)):
             if names is None or isinstance(names, StoredLabels):
                 continue
@@ -256,7 +282,7 @@ class Config(Section):
     steps: Annotated[NonNegativeInt | None, Trait.TRAINING_ONLY, Trait.RUN_LENGTH] = None
     """Optimizer steps; overrides `epochs`. With 0 the run only evaluates."""
     seed: Annotated[NonNegativeInt, Trait.TRAINING_ONLY, Trait.POOLED_IN_REPORTS] = 0
-    """Fixes the row order, dropout and any new weights."""
+    """Fixes the row order, the held-out rows, dropout and any new weights."""
     deterministic: bool = False
     """On GPUs, use only kernels that repeat bit for bit. They are slower."""
     optimizer: Annotated[OptimizerConfig, Trait.TRAINING_ONLY] = OptimizerConfig()
@@ -322,9 +348,9 @@ class Config(Section):
             )
         if self.steps is None and self.epochs is None:
             raise ConfigError("Neither steps nor epochs is set. Set one of them.")
-        if self.data.eval is None and (self.eval_every or self.eval_at_start):
+        if not self.data.has_evaluation and (self.eval_every or self.eval_at_start):
             key = "eval_every" if self.eval_every else "eval_at_start"
-            raise ConfigError(f"{key} is set, but there is nothing to evaluate on. Set data.eval.")
+            raise ConfigError(f"{key} is set, but there is nothing to evaluate on. Set data.eval or data.eval_split.")
         return self
 
     @property

@@ -6,7 +6,7 @@ same answer. Examples are named by their indices in the `ExampleTable`.
 
 import heapq
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -33,6 +33,20 @@ class BatchShape(NamedTuple):
         return self.rows * self.length
 
 
+class SourceShare(NamedTuple):
+    """How much an epoch takes from one training source."""
+
+    size: int
+    """The number of examples that the source has."""
+    per_epoch: int
+    """The number that an epoch takes. If that is more than `size`, examples repeat."""
+
+    @staticmethod
+    def of(size: int, weight: float) -> "SourceShare":
+        """Return the share for `weight` passes over a source. It has at least one example."""
+        return SourceShare(size, max(1, round(size * weight)))
+
+
 @dataclass(frozen=True)
 class ExampleOrder:
     """The examples of every step of a run. Steps and epochs count from 1."""
@@ -43,11 +57,18 @@ class ExampleOrder:
     """The number of examples in a step. The last step of an epoch may have fewer."""
     shuffle: bool
     seed: int
+    shares: tuple[SourceShare, ...] = ()
+    """The sources, whose examples follow one another in the training set. By default each example is taken once."""
+
+    @property
+    def epoch_size(self) -> int:
+        """The number of examples in an epoch."""
+        return sum(share.per_epoch for share in self.shares) or self.example_count
 
     @property
     def steps_per_epoch(self) -> int:
-        """The number of steps that it takes to see every example once."""
-        return math.ceil(self.example_count / self.batch)
+        """The number of steps in an epoch."""
+        return math.ceil(self.epoch_size / self.batch)
 
     def epoch(self, step: int) -> int:
         """Return the epoch to which a step belongs."""
@@ -56,14 +77,34 @@ class ExampleOrder:
     def get_step_indices(self, step: int) -> Array:
         """Return the indices of a step's examples."""
         start = (step - 1) % self.steps_per_epoch * self.batch
-        if not self.shuffle:
-            return np.arange(start, min(start + self.batch, self.example_count))
-        return _shuffle_epoch(self.example_count, self.seed, self.epoch(step))[start : start + self.batch]
+        return _list_epoch(self, self.epoch(step))[start : start + self.batch]
+
+    def sample_steps(self, max_steps: int) -> list[Array]:
+        """Return the indices of the examples of a few typical steps, which don't depend on the run's seed."""
+        epoch = _list_epoch(replace(self, shuffle=False, seed=0), 1)
+        return [epoch[positions] for positions in sample_steps(len(epoch), self.batch, max_steps)]
 
 
 @lru_cache(maxsize=2)
-def _shuffle_epoch(example_count: int, seed: int, epoch: int) -> Array:
-    return np.random.default_rng([seed, epoch]).permutation(example_count)
+def _list_epoch(order: ExampleOrder, epoch: int) -> Array:
+    """Return the indices of an epoch's examples, in order.
+
+    For a part of a pass, the epochs take turns along one seeded order of the source, so they get through all of it.
+    """
+    pieces = []
+    first = 0
+    for number, share in enumerate(order.shares or [SourceShare.of(order.example_count, 1)]):
+        passes, remainder = divmod(share.per_epoch, share.size)
+        pieces.append(first + np.tile(np.arange(share.size), passes))
+        if remainder:
+            turns = np.random.default_rng([order.seed, 0, 0, number + 1]).permutation(share.size)
+            positions = ((epoch - 1) * remainder + np.arange(remainder)) % share.size
+            pieces.append(first + np.sort(turns[positions]))
+        first += share.size
+    indices = np.concatenate(pieces)
+    if not order.shuffle:
+        return indices
+    return indices[np.random.default_rng([order.seed, epoch]).permutation(len(indices))]
 
 
 def sample_steps(example_count: int, batch: int, max_steps: int) -> list[Array]:

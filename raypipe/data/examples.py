@@ -1,10 +1,10 @@
 """Tokenized examples, cached as an Arrow file that every stage maps into memory."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,12 +100,13 @@ def _get_stored_cells(example: Example, dtypes: Mapping[str, Any]) -> list[Any]:
 
 @dataclass(frozen=True)
 class ExampleTable:
-    """An open file of examples. Only the columns that are asked for are ever read from the disk.
+    """An open file of examples, or several as one. Only the columns that are asked for are ever read from the disk.
 
     It is pickled as a `FileManifest`, so a stage maps the file itself and the examples don't travel in the pickle.
     """
 
-    path: Path
+    paths: tuple[Path, ...]
+    """The files, which are in one folder."""
     table: Any
     """The memory-mapped `pyarrow.Table`."""
     lengths: Array
@@ -120,11 +121,11 @@ class ExampleTable:
     """The number of examples that were truncated."""
 
     @staticmethod
-    def open(path: Path) -> "ExampleTable":
-        """Map a file that `write_examples` wrote into memory."""
-        table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+    def open(*paths: Path) -> "ExampleTable":
+        """Map files that `write_examples` wrote into memory, one after another."""
+        table = pa.concat_tables(pa.ipc.open_file(pa.memory_map(str(path))).read_all() for path in paths)
         return ExampleTable(
-            path=path,
+            paths=paths,
             table=table,
             lengths=table["#length"].to_numpy(),
             target_counts=table["#targets"].to_numpy(),
@@ -134,21 +135,34 @@ class ExampleTable:
         )
 
     @staticmethod
-    def from_manifest(manifest: FileManifest) -> "ExampleTable":
-        """Open this machine's copy of the one file that `manifest` lists."""
-        file_name = manifest.digests[0][0]
-        return ExampleTable.open(manifest.local_folder / file_name)
+    def concatenate(tables: Sequence["ExampleTable"]) -> "ExampleTable":
+        """Return the examples of all `tables` in order. No file is copied."""
+        if len(tables) == 1:
+            return tables[0]
+        return ExampleTable.open(*chain.from_iterable(table.paths for table in tables))
+
+    @staticmethod
+    def from_manifest(manifest: FileManifest, names: Sequence[str]) -> "ExampleTable":
+        """Open this machine's copy of the files that `manifest` lists, in the order of `names`."""
+        folder = manifest.local_folder
+        return ExampleTable.open(*(folder / name for name in names))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ExampleTable.from_manifest, (self.manifest,)
+        return ExampleTable.from_manifest, (self.manifest, [path.name for path in self.paths])
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     @property
+    def path(self) -> Path:
+        """The file of a table that has only one."""
+        (path,) = self.paths
+        return path
+
+    @property
     def manifest(self) -> FileManifest:
-        """The name and digest of the file, by which another machine finds or fetches it."""
-        return FileManifest.from_files(self.path.parent, [self.path.name])
+        """The names and digests of the files, by which another machine finds or fetches them."""
+        return FileManifest.from_files(self.paths[0].parent, {path.name for path in self.paths})
 
     @cached_property
     def max_length(self) -> int:

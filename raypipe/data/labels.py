@@ -55,6 +55,25 @@ class LabelSummary(NamedTuple):
                 )
         return LabelSummary(first_places, list(listed_classes), is_tokenized)
 
+    @staticmethod
+    def merge(summaries: Sequence["LabelSummary"]) -> "LabelSummary":
+        """Return the labels of several sources together. The classes that a data set lists come first, in its order."""
+        if len(summaries) == 1:
+            return summaries[0]
+        first_places: dict[str, str] = {}
+        listed: list[str] = []
+        for summary in summaries:
+            known = ClassLabels(tuple(listed))
+            listed += [name for name in summary.listed_classes if not known.covers([name])]
+            for name, where in summary.first_seen_at.items():
+                first_places.setdefault(name, where)
+        _check_labelled_alike(summaries)
+
+        if listed:
+            known = ClassLabels(tuple(listed))
+            listed += sorted((name for name in first_places if not known.covers([name])), key=_label_sort_key)
+        return LabelSummary(first_places, listed, any(summary.is_tokenized for summary in summaries))
+
     @property
     def class_indices(self) -> list[int] | None:
         """The labels as integers, if every one of them can be the index of a class; otherwise None."""
@@ -150,6 +169,19 @@ class ClassLabels:
     @cached_property
     def _has_numeric_names(self) -> bool:
         return any(map(_INTEGER.fullmatch, self.names))
+
+
+def _check_labelled_alike(summaries: Sequence[LabelSummary]) -> None:
+    """Refuse sources of which one numbers its classes and another names them: which is which would be a guess."""
+    numbered = [summary for summary in summaries if summary.class_indices]
+    for summary in summaries:
+        names = summary.listed_classes or list(summary.first_seen_at)
+        if numbered and names and not any(map(_INTEGER.fullmatch, names)):
+            number, where = next(iter(numbered[0].first_seen_at.items()))
+            raise ConfigError(
+                f"{where} has the label {number}, but another source names its classes ({first_few(names, 5)}). "
+                "List the names in data.labels, in the order of the numbers."
+            )
 
 
 def default_label_names(count: int) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from raypipe.config import Config, ResolvedConfig
-from raypipe.data.batching import BatchShape, ExampleOrder
+from raypipe.data.batching import BatchShape, ExampleOrder, SourceShare
 from raypipe.data.examples import ExampleTable
 from raypipe.io.cache import FileManifest
 from raypipe.models.loading import ModelSource
@@ -29,6 +29,8 @@ class Workload:
     """The training examples. When only evaluating, the examples whose shapes the plan is made for."""
     evals: dict[str, ExampleTable]
     """The examples of each evaluation set, by its name."""
+    shares: tuple[SourceShare, ...] = ()
+    """What an epoch takes from each of the sources that make up `train`. By default, each example once."""
 
     @property
     def files_to_send(self) -> list[FileManifest]:
@@ -41,7 +43,8 @@ class Workload:
     @property
     def order(self) -> ExampleOrder:
         """The order in which the training examples are used."""
-        return ExampleOrder(len(self.train), self.config.batch, self.config.data.shuffle, self.config.seed)
+        config = self.config
+        return ExampleOrder(len(self.train), config.batch, config.data.shuffle, config.seed, self.shares)
 
     @property
     def steps(self) -> int:
@@ -52,7 +55,7 @@ class Workload:
 
     def to_job(self, config: ResolvedConfig) -> "Job":
         """Return this workload on the devices that `config` names."""
-        return Job(config, self.model, self.graph, self.task, self.train, self.evals)
+        return Job(config, self.model, self.graph, self.task, self.train, self.evals, self.shares)
 
 
 @dataclass(frozen=True)

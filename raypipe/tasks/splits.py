@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import groupby
+from itertools import compress, groupby, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +17,9 @@ from raypipe.config import Config
 from raypipe.console.display import Display
 from raypipe.data import datasets
 from raypipe.data.cells import as_text
-from raypipe.data.examples import EXAMPLES_FORMAT, Example, ExampleTable, write_examples
+from raypipe.data.examples import EXAMPLES_FORMAT, Array, Example, ExampleTable, write_examples
 from raypipe.data.files import DataKind, find_files
+from raypipe.data.held_out import fingerprint_selection, select_lines
 from raypipe.data.parallel import choose_process_count, parallel_map
 from raypipe.data.roles import Row
 from raypipe.data.sources import DataSource, FileSource, is_saved_dataset, parse_hub_id
@@ -77,6 +78,10 @@ class SplitPreparer:
     task: HubTask
     options: EncodeOptions
     display: Display
+    selection: Array | None = None
+    """Whether each row of the source, or each line of plain text, belongs to the split. By default all do."""
+    label: str = ""
+    """What an example's `where` begins with, in a set that has several sources."""
     source_counts: Counter[str] = field(default_factory=Counter)
     """How many rows ("row") or lines of text ("line") the source has, known once the split is prepared.
 
@@ -87,7 +92,13 @@ class SplitPreparer:
     @cached_property
     def content_fingerprint(self) -> str:
         """A fingerprint of the data, including any files that its rows name. It is stored in run.json."""
-        return fingerprint(self.source.content_fingerprint, self.task.fingerprint_linked_files(self.source))
+        parts = [self.source.content_fingerprint, self.task.fingerprint_linked_files(self.source)]
+        if self.selection is not None:
+            parts += [fingerprint_selection(self.selection), self.label]
+        return fingerprint(*parts)
+
+    def _iterate_selection(self) -> Iterator[bool]:
+        return repeat(True) if self.selection is None else iter(self.selection)
 
     def prepare(self) -> ExampleTable:
         """Return the split's examples, from the cache if they are there, and print a summary of them."""
@@ -140,13 +151,14 @@ class SplitPreparer:
 
     def _read_rows(self) -> Iterator[Row]:
         """Yield the source's rows and count them. Rows that come from the same place count as one."""
-        for _, rows in groupby(self.task.read_rows(self.source, self._remarks), key=lambda row: row.where):
+        groups = groupby(self.task.read_rows(self.source, self._remarks), key=lambda row: row.where)
+        for _, rows in compress(groups, self._iterate_selection()):
             self.source_counts["row"] += 1
             yield from rows
 
     def _encode_rows(self) -> Iterator[Example]:
         """Yield the examples of all rows in order, and add a remark if some rows gave none."""
-        encode_chunk = partial(_encode_chunk, self.task, self.options, self.source.where_prefix)
+        encode_chunk = partial(_encode_chunk, self.task, self.options, self.source.where_prefix, self.label)
         num_dropped = 0
         first_dropped = None
         for chunk in parallel_map(encode_chunk, _split_into_chunks(self._read_rows()), self._num_workers):
@@ -165,7 +177,7 @@ class SplitPreparer:
         assert isinstance(task, LanguageModelTask) and self.options.max_length
         texts: Iterable[Iterable[str]]
         if self.source.kind is DataKind.TEXT:
-            texts = map(self._read_text_file, self.source.paths)
+            texts = map(partial(self._read_text_file, self._iterate_selection()), self.source.paths)
         else:
             texts = [self._join_rows()]
         block_length = task.block_length(self.options.max_length)
@@ -178,10 +190,11 @@ class SplitPreparer:
             if example is not None:
                 yield example
 
-    def _read_text_file(self, path: Path) -> Iterator[str]:
+    def _read_text_file(self, is_selected: Iterator[bool], path: Path) -> Iterator[str]:
         """Yield a file's text in pieces, and count its lines."""
         has_unfinished_line = False
-        for piece in read_text_chunks(path, self.task.config.data.encoding, self._remarks):
+        pieces = read_text_chunks(path, self.task.config.data.encoding, self._remarks)
+        for piece in pieces if self.selection is None else select_lines(pieces, is_selected):
             self.source_counts["line"] += piece.count("\n")
             has_unfinished_line = not piece.endswith("\n")
             yield piece
@@ -203,6 +216,11 @@ class SplitPreparer:
 
     def _check_has_labels(self, examples: ExampleTable) -> None:
         setting = f"{self.key}: {self.source.name}"
+        if self.selection is not None and not examples.label_counts.any():
+            raise ConfigError(
+                f"{setting} has nothing to predict in this side's {self.selection.sum():,} of its "
+                f"{len(self.selection):,} rows or lines. Check the data, or change data.eval_split or seed."
+            )
         if not examples.token_counts.any():
             raise ConfigError(
                 f"{setting} is empty, or has no row with both an input and a label. "
@@ -265,8 +283,10 @@ def _split_into_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     yield chunk
 
 
-def _encode_chunk(task: HubTask, options: EncodeOptions, source_prefix: str, rows: list[Row]) -> _EncodedChunk:
-    """Encode `rows`, and add to each example's metadata where its row is, relative to `source_prefix`."""
+def _encode_chunk(
+    task: HubTask, options: EncodeOptions, source_prefix: str, label: str, rows: list[Row]
+) -> _EncodedChunk:
+    """Encode `rows`, and add to each example's metadata where its row is, with `label` for `source_prefix`."""
     chunk = _EncodedChunk(examples=[], dropped=[])
     for row in rows:
         examples = list(task.encode_row(row, options))
@@ -274,7 +294,7 @@ def _encode_chunk(task: HubTask, options: EncodeOptions, source_prefix: str, row
             chunk.dropped.append(row.where)
         for example in examples:
             if example.metadata is not None:
-                example.metadata["where"] = row.where.removeprefix(source_prefix)
+                example.metadata["where"] = label + row.where.removeprefix(source_prefix)
         chunk.examples.extend(examples)
     return chunk
 

@@ -30,16 +30,16 @@ from raypipe.planner.layout import check_layout
 from raypipe.preflight.packing import find_packing_obstacle
 from raypipe.tasks.base import PipelineTask
 from raypipe.tasks.common.language_model import LanguageModelTask
-from raypipe.tasks.hub_task import EncodeOptions, HubTask, TaskInputs
+from raypipe.tasks.hub_task import HubTask, TaskInputs
 from raypipe.tasks.registry import TASKS
-from raypipe.tasks.splits import SplitPreparer, is_running_text, open_source
+from raypipe.tasks.splits import is_running_text
 from raypipe.tasks.user_task_wrapper import UserTaskWrapper
 from raypipe.trainer.opened_model import open_model
 from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects
+from raypipe.trainer.run_data import TRAIN_KEY, RunSources, open_sources, prepare_data
 from raypipe.transports import TRANSPORTS
 from raypipe.version import VERSION
 
-_TRAIN_KEY = "data.train"
 _ASSUMED_LENGTH = 512
 """The tokens in a row, when planning with no data and no limit."""
 _FORMAT_1_SCORE_KEYS = (
@@ -114,38 +114,35 @@ def prepare(
     # The task may adapt the model to the data, as a classifier does with its head.
     display.start_phase(f"Reading {config.model}")
     config, model, processor = open_model(config, task_class, objects, needs_weights=purpose is not Purpose.INSPECT)
-    sources = _open_sources(config, task_class, objects, purpose)
-    first_source = next(iter(sources.values()), None)
-    inputs = TaskInputs(model, processor, first_source, will_train=purpose is not Purpose.EVALUATE_MODEL)
+    trains = purpose in (Purpose.TRAIN, Purpose.INSPECT)
+    sources = open_sources(config, task_class, objects.datasets, trains)
+    first_source = next(iter(sources.leading), None)
+    will_train = purpose is not Purpose.EVALUATE_MODEL
+    inputs = TaskInputs(model, processor, first_source, will_train, other_sources=sources.leading[1:])
     task = task_class(config, inputs) if objects.task is None else UserTaskWrapper(config, inputs, objects.task)
 
     skeleton, graph = trace_and_check_model(task.model, task, config)
     task.inspect_model(skeleton)
     model = task.model.pin_files()
-    config = _fill_in_max_length(config, task, model.usable_positions(skeleton), first_source)
+    config = _fill_in_max_length(config, task, model.usable_positions(skeleton), sources.leading)
     task.config = config
 
-    is_text = first_source is not None and first_source.kind is DataKind.TEXT
-    if purpose is Purpose.INSPECT and processor is None and is_text:  # a config.json alone is enough to plan
-        no_data = config.data.with_changes(train=None, eval=None)
+    has_text = any(source.kind is DataKind.TEXT for source in sources.leading)
+    if purpose is Purpose.INSPECT and processor is None and has_text:  # a config.json alone is enough to plan
+        no_data = config.data.with_changes(train=None, eval=None, eval_split=None)
         config = config.with_changes(data=no_data, eval_every=None, eval_at_start=False)
-        sources = {}
+        sources = RunSources([], {})
 
-    splits = {}
-    for key, source in sources.items():
-        splits[key] = SplitPreparer(key, source, task, _encode_options(config, key, processor), display)
-    examples = {key: split.prepare() for key, split in splits.items()}
-    eval_keys = _eval_keys_by_name(config)
-    evals = {name: examples[key] for name, key in eval_keys.items()}
-    train = examples.get(_TRAIN_KEY)
+    data = prepare_data(sources, task, processor, display, trains)
+    train = data.examples.get(TRAIN_KEY)
     if train is None:
-        train = _examples_to_plan_for(config, task, evals, display, purpose)
+        train = _examples_to_plan_for(config, task, data.evals, display, purpose)
 
-    workload = Workload(config, model, graph, task, train, evals)
+    workload = Workload(config, model, graph, task, train, data.evals, data.shares)
     if config.data.pack:
-        _check_packing(workload, task, examples)
+        _check_packing(workload, task, data.examples)
 
-    fingerprints = {"data": fingerprint([split.content_fingerprint for split in splits.values()])}
+    fingerprints = {"data": data.fingerprint}
     fingerprints |= fingerprint_model(model)
     if objects.task is not None:
         fingerprints["task"] = fingerprint(source_code(type(objects.task)))
@@ -154,10 +151,10 @@ def prepare(
         skeleton,
         processor,
         fingerprints,
-        eval_data_fingerprints={name: splits[key].content_fingerprint for name, key in eval_keys.items()},
-        source_counts={key: split.source_counts for key, split in splits.items()},
+        eval_data_fingerprints=data.eval_fingerprints,
+        source_counts=data.source_counts,
     )
-    if splits and prepared.class_names:
+    if data.examples and prepared.class_names:
         display.info(f"Classes: {first_few(prepared.class_names, 10)}")
     return prepared
 
@@ -224,30 +221,7 @@ def _warn_of_unused_settings(config: Config, task_class: type[HubTask], display:
             display.warn(f"{key} has no effect on task={config.task}.")
 
 
-def _eval_keys_by_name(config: Config) -> dict[str, str]:
-    """Return, for each evaluation set, the setting that names it."""
-    if isinstance(config.data.eval, str):
-        return dict.fromkeys(config.data.evaluation_sets, "data.eval")
-    return {name: f"data.eval.{name}" for name in config.data.evaluation_sets}
-
-
-def _open_sources(
-    config: Config, task_class: type[HubTask], objects: HubObjects, purpose: Purpose
-) -> dict[str, DataSource]:
-    """Return each data source by the setting that names it, with the training data first."""
-    sources = {}
-    if config.data.train is not None and purpose in (Purpose.TRAIN, Purpose.INSPECT):
-        sources[_TRAIN_KEY] = open_source(_TRAIN_KEY, config.data.train, config, objects.datasets)
-    for name, key in _eval_keys_by_name(config).items():
-        sources[key] = open_source(key, config.data.evaluation_sets[name], config, objects.datasets)
-
-    for key, source in sources.items():
-        if source.kind is DataKind.IMAGES and source.kind not in task_class.data_kinds:
-            raise ConfigError(f"{key}: {source.name} holds images. Use task=image_classification, or name other data.")
-    return sources
-
-
-def _fill_in_max_length(config: Config, task: HubTask, positions: int | None, source: DataSource | None) -> Config:
+def _fill_in_max_length(config: Config, task: HubTask, positions: int | None, sources: list[DataSource]) -> Config:
     """Check the length settings against the model's `positions`, and give `data.max_length` the task's default."""
     for key in ("data.max_length", "data.eval_max_length", "data.max_target_length"):
         length = config.get(key)
@@ -256,14 +230,9 @@ def _fill_in_max_length(config: Config, task: HubTask, positions: int | None, so
                 f"{key}={length} is more than the {positions} positions of this model. "
                 f"Set {key} to {positions} or less."
             )
-    max_length = config.data.max_length or task.default_max_length(positions, is_running_text(task, source))
+    has_blocks = any(is_running_text(task, source) for source in sources) if sources else is_running_text(task, None)
+    max_length = config.data.max_length or task.default_max_length(positions, has_blocks)
     return config.with_changes(data=config.data.with_changes(max_length=max_length))
-
-
-def _encode_options(config: Config, key: str, processor: Any | None) -> EncodeOptions:
-    if key == _TRAIN_KEY:
-        return EncodeOptions(processor, config.data.max_length, is_training=True)
-    return EncodeOptions(processor, config.data.eval_max_length or config.data.max_length, is_training=False)
 
 
 def _examples_to_plan_for(

@@ -12,6 +12,8 @@ from raypipe.tasks.user_task import Task
 
 CUSTOM_TASK = "custom"
 """The value of the `task` setting when the task or the model is a Python object."""
+MODULE_DATA = "<data>"
+"""The value of `data.train` when the model is a plain module."""
 
 
 class ModuleObjects(NamedTuple):
@@ -32,7 +34,7 @@ class ModuleObjects(NamedTuple):
         return {
             "model": f"<{type(self.model).__name__}>",
             "task": CUSTOM_TASK,
-            "data.train": "<data>",
+            "data.train": MODULE_DATA,
             "data.eval": None if self.eval_data is None else "<eval_data>",
         }
 
@@ -74,6 +76,10 @@ def extract_objects(
     for key, value in list(settings.items()):
         if key == "data.eval" and type(value) is dict:
             settings[key] = {name: replace_data_set(f"{key}.{name}", rows) for name, rows in value.items()}
+        elif key == "data.train" and _is_list_of_sources(value):
+            settings[key] = [replace_data_set(f"{key}[{index}]", source) for index, source in enumerate(value)]
+        elif key == "data.train" and _is_mapping_of_weights(value):
+            continue
         elif key == "data.train" or is_within(key, "data.eval"):
             settings[key] = replace_data_set(key, value)
 
@@ -86,6 +92,21 @@ def extract_objects(
         raise ConfigError(f"{type(task).__name__} has no model_class. Set it to an Auto class of transformers.")
     settings["task"] = CUSTOM_TASK
     return settings, HubObjects(tables, task)
+
+
+def _is_list_of_sources(value: Any) -> bool:
+    """Tell a list of names and data sets from a list of rows, by its first item."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    first = value[0]
+    is_list_of_rows = isinstance(first, list) and bool(first) and isinstance(first[0], Mapping)
+    is_table = hasattr(first, "column_names") or hasattr(first, "columns")
+    return isinstance(first, str | os.PathLike) or is_list_of_rows or is_table
+
+
+def _is_mapping_of_weights(value: Any) -> bool:
+    """Tell weights by source, even mistaken ones, from a table by columns or from data sets by split."""
+    return isinstance(value, Mapping) and all(isinstance(item, int | float | str | None) for item in value.values())
 
 
 def _is_data_set(value: Any) -> bool:

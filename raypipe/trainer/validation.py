@@ -1,8 +1,9 @@
 """The checks of a config that go beyond its schema, and that need neither torch nor a model. They take an instant."""
 
 import os
+import re
 
-from raypipe.config import Config
+from raypipe.config import Config, DataConfig
 from raypipe.data.files import find_files
 from raypipe.data.presets import PRESETS, get_preset_tasks
 from raypipe.data.sources import is_saved_dataset, parse_hub_id
@@ -12,7 +13,7 @@ from raypipe.optim.lr_schedules import LR_SCHEDULES
 from raypipe.results.run_folder import RECORD_FILE
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS, ASYNC_SCHEDULE
-from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects
+from raypipe.trainer.python_objects import MODULE_DATA, NO_OBJECTS, HubObjects
 
 PACKING_TASKS = ("causal_lm", "masked_lm", "span_corruption", "denoising", "seq2seq")
 TASK_NAMES = (*PACKING_TASKS, "classification", "regression", "question_answering", "image_classification")
@@ -29,7 +30,7 @@ def validate_config(config: Config, objects: HubObjects = NO_OBJECTS) -> Config:
         _check_task(config.task)
     config = validate_settings(config)
 
-    train = _locate_data("data.train", config.data.train, objects)
+    train = _locate_training_data(config.data, objects)
     evaluation: str | dict[str, str | None] | None
     if isinstance(config.data.eval, dict):
         evaluation = {}
@@ -48,6 +49,8 @@ def validate_settings(config: Config) -> Config:
         raise ConfigError(
             f"task={config.task} has one output for each row, so its examples can't share one. Leave data.pack out."
         )
+    if config.data.eval_split is not None and config.data.train == MODULE_DATA:
+        raise ConfigError("data.eval_split is for Hugging Face models. Divide the rows yourself, and pass eval_data.")
     if config.replicas > config.batch:
         raise ConfigError(
             f"replicas={config.replicas} is more than batch={config.batch}, so some would have no rows. Raise batch."
@@ -103,15 +106,30 @@ def _apply_preset(config: Config) -> Config:
     return config.with_changes(task=task, data=config.data.with_changes(**changes))
 
 
+def _locate_training_data(data: DataConfig, objects: HubObjects) -> str | list[str] | dict[str, float] | None:
+    """Return `data.train` in the form that it has, with each source located."""
+    if data.train is None or isinstance(data.train, str):
+        return _locate_data("data.train", data.train, objects)
+    weights = {}
+    for location in data.train:
+        located = str(_locate_data("data.train", location, objects))
+        if located in weights:
+            raise ConfigError(f"data.train names {located} twice. Name it once, with a weight: {{{location}: 2}}.")
+        weights[located] = data.train_weights[location]
+    return weights if isinstance(data.train, dict) else list(weights)
+
+
 def _locate_data(key: str, location: str | None, objects: HubObjects) -> str | None:
     """Return the absolute form of a data setting, after checking that there is something to read."""
     if location is None or location in objects.datasets or parse_hub_id(location):
         return location
     if is_uri(location):
         return _locate_uri(key, location)
-    if location == f"<{key}>":
+    if re.fullmatch(rf"<{re.escape(key)}(\[\d+\])?>", location):
         raise ConfigError(f"{key} was an object in Python, which a config does not hold. Name a file.")
     if location.startswith("[") and "," in location and not os.path.exists(location):
+        if key == "data.train":
+            raise ConfigError(f"data.train is the text {location}, and not a list. Remove the quotes around it.")
         raise ConfigError(f"{key} takes no list. Name a folder, or a glob such as 'part-*.csv'.")
     if not is_saved_dataset(os.path.expanduser(location)):
         find_files(key, os.path.expanduser(location))

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe.config import Config
-from raypipe.data.batching import ExampleOrder, MicroBatcher, group_by_length
+from raypipe.data.batching import ExampleOrder, MicroBatcher, SourceShare, group_by_length
 
 LENGTHS = st.lists(st.integers(1, 300), min_size=1, max_size=9).map(np.array)
 
@@ -20,6 +20,30 @@ def test_every_epoch_has_every_row_once(rows, batch, shuffle, seed):
         steps = [step for step in range(1, 2 * order.steps_per_epoch + 1) if order.epoch(step) == epoch]
         seen = np.concatenate([order.get_step_indices(step) for step in steps]).tolist()
         assert (sorted(seen) if shuffle else seen) == list(range(rows))
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 30), st.floats(0.05, 3)), min_size=1, max_size=4),
+    st.integers(1, 12),
+    st.booleans(),
+    st.integers(0, 5),
+)
+def test_a_source_is_passed_over_as_often_as_its_weight_says_and_no_row_is_favoured(sources, batch, shuffle, seed):
+    shares = tuple(SourceShare.of(size, weight) for size, weight in sources)
+    sizes = [size for size, _ in sources]
+    order = ExampleOrder(sum(sizes), batch, shuffle, seed, shares)
+    totals = np.zeros(sum(sizes), int)
+    for epoch in range(1, 9):
+        steps = range((epoch - 1) * order.steps_per_epoch + 1, epoch * order.steps_per_epoch + 1)
+        totals += np.bincount(np.concatenate([order.get_step_indices(step) for step in steps]), minlength=len(totals))
+        for counts, (size, weight) in zip(np.split(totals, np.cumsum(sizes)[:-1]), sources, strict=True):
+            assert counts.sum() == epoch * max(1, round(size * weight))
+            assert counts.max() - counts.min() <= 1
+
+
+def test_the_share_of_a_source_changes_with_the_seed():
+    shares = (SourceShare.of(50, 0.2),)
+    assert len({tuple(ExampleOrder(50, 10, False, seed, shares).get_step_indices(1)) for seed in range(3)}) == 3
 
 
 def test_the_order_changes_with_the_seed_and_the_epoch():

@@ -76,7 +76,7 @@ def _saved_class_names(model: HubSource) -> tuple[str, ...]:
 def _infer_class_names(task: HubTask, inputs: TaskInputs, model_labels: ClassLabels) -> Sequence[str]:
     """Decide between the model's class names, numbered classes, and the data's class names."""
     config = task.config
-    summary = _summarize_labels(task, inputs.source)
+    summary = _summarize_labels(task, inputs)
     numbers = summary.class_indices
 
     head_fits = bool(model_labels.names) and config.num_labels in (None, len(model_labels.names))
@@ -132,13 +132,18 @@ def _check_class_count(labels: ClassLabels, model_labels: ClassLabels, config: C
         )
 
 
-def _summarize_labels(task: HubTask, source: DataSource | None) -> LabelSummary:
-    """Return the classes that the preset lists, or else the labels in `source`. Reading those is cached."""
+def _summarize_labels(task: HubTask, inputs: TaskInputs) -> LabelSummary:
+    """Return the classes that the preset lists, or else the labels in all sources."""
     preset = PRESETS.get(task.config.data.preset or "")
     if preset and preset.labels:
         return LabelSummary(first_seen_at={}, listed_classes=list(preset.labels))
-    if source is None:
+    if inputs.source is None:
         return LabelSummary(first_seen_at={}, listed_classes=[])
+    return LabelSummary.merge([_read_labels(task, source) for source in (inputs.source, *inputs.other_sources)])
+
+
+def _read_labels(task: HubTask, source: DataSource) -> LabelSummary:
+    """Return the labels in one source. They are cached."""
     cache_key = fingerprint(EXAMPLES_FORMAT, source.name, source.content_fingerprint, task.row_settings())
     path = cache_folder("labels") / f"{cache_key}.json"
     if not path.exists():
