@@ -104,7 +104,9 @@ def evaluate(
     source: Any = config  # a location that is no run folder is a YAML file
     settings, objects = extract_objects(source, {"data.eval": eval_data, "task": task})
     request = load_config(settings, overrides, required_data="data.eval")
-    request = validate_config(request.with_changes(data=request.data.with_changes(train=None)), objects)
+    if request.data.eval_split is None:
+        request = request.with_changes(data=request.data.with_changes(train=None))
+    request = validate_config(request, objects)
     with RunFolder(locate_output(request.out or new_folder_name()), "eval") as folder:
         folder.check_settings(request)
         with _open_console(quiet) as (display, log_capture):

@@ -78,6 +78,8 @@ class StoredRun:
         changes_data = any(is_within(key, "data.eval") for key in changes)
         if changes_data:
             settings["data.eval"] = None
+        elif self._config.data.eval_split:
+            settings |= {"data.train": self._config.data.train, "data.eval_split": self._config.data.eval_split}
         config = self._load(settings | changes, required_data="data.eval")
 
         location = config.data.eval
@@ -96,7 +98,7 @@ class StoredRun:
             raise ConfigError(f"model={self._config.model} has changed since {self.path} was trained. Restore it.")
 
     def _settings_without_training(self) -> dict[str, Any]:
-        unset = {"data.train": None, "out": None, "eval_every": None, "eval_at_start": False}
+        unset = {"data.train": None, "data.eval_split": None, "out": None, "eval_every": None, "eval_at_start": False}
         return json_settings(self._config) | unset
 
     def _load(self, settings: dict[str, Any], required_data: str | None) -> Config:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from raypipe.config import ResolvedConfig
-from raypipe.data.batching import BatchShape, MicroBatcher, sample_steps
+from raypipe.data.batching import BatchShape, MicroBatcher
 from raypipe.engine.devices import LinkSpeed
 from raypipe.engine.job import Job
 from raypipe.planner.costs import NOMINAL_SPEEDS, CostModel
@@ -164,9 +164,9 @@ def _estimate_shapes(job: Job, micro_batches_per_step: int) -> tuple[BatchShape,
     """
     examples = job.train
     batcher = MicroBatcher(job.config, examples, micro_batches_per_step)
-    full_step_size = min(job.config.batch, len(examples))
+    full_step_size = min(job.config.batch, job.order.epoch_size)
     shapes = []
-    for step in sample_steps(len(examples), job.config.batch, _SAMPLED_STEPS):
+    for step in job.order.sample_steps(_SAMPLED_STEPS):
         if len(step) == full_step_size:
             shapes += [batcher.shape(micro_batch) for micro_batch in batcher.split_step(step)]
 

@@ -54,10 +54,14 @@ class TrialChecker:
         check_optimizer_and_transport(config, self._display)
         irrelevant = keys_with(Trait.TRAINING_ONLY, Trait.OPERATIONAL)
         relevant_settings = {key: value for key, value in trial.settings.items() if key not in irrelevant}
+        if config.data.eval_split:  # the seed then chooses the rows
+            relevant_settings["seed"] = config.seed
         graph, fingerprints = self._compute_once(relevant_settings, partial(self._prepare, config))
         self._graphs[trial.name] = graph
 
-        inputs = (config.model, config.data.train, config.data.eval, config.data.subset, config.task)
+        inputs: list[Any] = [config.model, config.data.train, config.data.eval, config.data.subset, config.task]
+        if config.data.eval_split:
+            inputs += [config.data.eval_split, config.seed]
         self.fingerprints[fingerprint(strip_ray_job_folder(inputs))] = fingerprints
         if config.stages is not None:
             check_layout(config, graph, config.stages)

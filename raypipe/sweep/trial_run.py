@@ -100,7 +100,7 @@ class TrialRun:
         on_warning: Callable[[str], None],
     ) -> None:
         self._out = out
-        self._has_eval_data = config.data.eval is not None
+        self._has_eval_data = config.data.has_evaluation
         self._step = 0
         self._is_done = False
         with ExitStack() as stack:

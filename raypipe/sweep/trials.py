@@ -51,7 +51,7 @@ def list_trials(space: SearchSpace) -> list[Trial]:
         try:
             config = _validate(load_config(settings), located_inputs)
             settings = json_settings(config)
-            if space.search.scheduler and config.data.eval is None:
+            if space.search.scheduler and not config.data.has_evaluation:
                 raise ConfigError("search.scheduler=asha stops trials by their evaluations. Set data.eval.")
         except ConfigError as error:
             skip_reason = str(error)
