@@ -196,7 +196,9 @@ class PipelinedDecoder:
         return [example_indices[limits == limit] for limit in np.unique(limits)]
 
     def _build_generation_config(self, prompt_length: int) -> Any:
-        return build_generation_config(self._model, self._job.config, self._max_target_length, prompt_length)
+        settings = build_generation_config(self._model, self._job.config, self._max_target_length, prompt_length)
+        vars(settings).update(self._job.task.generation_settings)
+        return settings
 
     def _get_prompts(self, micro_batch_index: int) -> list[Array]:
         return self._job.task.load_prompts(self._examples, self._micro_batches[micro_batch_index])

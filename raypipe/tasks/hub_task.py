@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -74,6 +75,7 @@ class HubTask(ABC):
     peft_type: str | None = None
     large_inputs: tuple[str, ...] = ()
     classifies = False
+    generation_settings: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, config: Config, inputs: TaskInputs) -> None:
         self.config = config
