@@ -1,18 +1,25 @@
 """Images, which are cached as the bytes of their files and turned into pixels for each micro-batch."""
 
 import io
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageStat
 
 from raypipe.data.examples import Array
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
 
 _MIN_TRAINING_RESIZE_RATIO = 8 / 7  # as when 224 pixels are cropped from 256
+_MAX_ASPECT_RATIO = 16
+"""A longer image is cropped before it is resized. That may change a pixel's last bit, so others are not."""
+_FILTER_REACH = 4  # in pixels; the widest filter, Lanczos, reads 3 on each side
+_WHITE_16_BIT = 65535
+_OVERSHOOT = 0.1  # resampling leaves values a little outside their range
+_NEARLY_WHITE = 224
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,18 @@ class ImageTransform:
         height = image.height * shorter_side // min(image.size)
         spare = np.array([width, height]) - self.size
         left, top = spare // 2 if rng is None else rng.integers(spare + 1)
-        return image.resize((width, height), self.resample).crop((left, top, left + self.size, top + self.size))
+        if max(width, height) <= _MAX_ASPECT_RATIO * shorter_side:
+            return image.resize((width, height), self.resample).crop((left, top, left + self.size, top + self.size))
+
+        # PIL holds a box as float32, which is too coarse far from the origin. So first cut out its surroundings.
+        scale = np.tile([image.width / width, image.height / height], 2)
+        box = np.array([left, top, left + self.size, top + self.size]) * scale
+        margin = math.ceil(_FILTER_REACH * max(1, *scale))
+        start = np.maximum(box[:2].astype(int) - margin, 0)
+        end = np.minimum(box[2:].astype(int) + margin + 1, image.size)
+        surroundings = image.crop((*start, *end))
+        box = np.minimum(box - np.tile(start, 2), np.tile(surroundings.size, 2))
+        return surroundings.resize((self.size, self.size), self.resample, tuple(box))
 
 
 def get_image_path(cell: Any, folder: Path | None) -> Path | None:
@@ -86,7 +104,7 @@ def _get_embedded_bytes(cell: Any) -> bytes:
     """Return the image file for a cell that holds the image itself."""
     if isinstance(cell, Image.Image):
         buffer = io.BytesIO()
-        cell.save(buffer, "TIFF" if cell.mode == "CMYK" else "PNG")
+        cell.save(buffer, "TIFF" if cell.mode in ("CMYK", "I", "F") else "PNG")
         return buffer.getvalue()
     content = cell.get("bytes") if isinstance(cell, dict) else cell
     if not isinstance(content, bytes):
@@ -95,7 +113,37 @@ def _get_embedded_bytes(cell: Any) -> bytes:
 
 
 def _decode_image(content: bytes) -> Image.Image:
-    image = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
-    if image.mode.startswith("I;16"):  # PIL's own conversion would clip 16-bit values to white
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    """Return the image upright and opaque, with 8 bits a channel."""
+    opened = Image.open(io.BytesIO(content))
+    image = ImageOps.exif_transpose(opened)
+    if image.mode.startswith("I") or image.mode == "F":
+        # PIL scales a PGM file's values to 16 bits, and gives them the mode of 32-bit integers.
+        return _reduce_to_8_bits(
+            image, is_16_bit=image.mode.startswith("I;16") or (image.mode, opened.format) == ("I", "PPM")
+        )
+    if image.has_transparency_data:
+        return _put_on_background(image)
     return image
+
+
+def _reduce_to_8_bits(image: Image.Image, is_16_bit: bool) -> Image.Image:
+    """Scale the values, which PIL's own conversion would clip. Where the file does not say, they show what white is."""
+    values = np.asarray(image)
+    if not is_16_bit:
+        lowest, highest = float(values.min()), float(values.max())
+        whites = (1, 255, _WHITE_16_BIT) if image.mode == "F" else (255, _WHITE_16_BIT)
+        white = next((white for white in whites if highest <= white * (1 + _OVERSHOOT)), None)
+        if white is None or not lowest >= -_OVERSHOOT * highest:
+            raise ValueError(f"its values go from {lowest:g} to {highest:g}, and not from 0 to 1, 255 or 65535")
+        values = np.rint(values.clip(0, white) * (_WHITE_16_BIT / white)).astype(np.uint16)
+    return Image.fromarray((values >> 8).astype(np.uint8))
+
+
+def _put_on_background(image: Image.Image) -> Image.Image:
+    """Fill what is transparent with white, or with black if the drawing itself is nearly white."""
+    drawing = image.convert("RGBA")
+    alpha = drawing.getchannel("A")
+    if alpha.getextrema() == (255, 255):
+        return drawing
+    is_light = alpha.getbbox() and ImageStat.Stat(drawing.convert("L"), alpha).mean[0] > _NEARLY_WHITE
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black" if is_light else "white"), drawing)
