@@ -31,7 +31,7 @@ class ClassificationTask(SequenceTask):
     def __init__(self, config: Config, inputs: TaskInputs) -> None:
         super().__init__(config, inputs)
         self.labels = choose_labels(self, inputs)
-        self.set_model(configure_head(self.model, self.labels.names, "single_label_classification"))
+        self.set_model(configure_head(self.model, self.labels.names, "single_label_classification"), inputs.processor)
 
     def cache_key(self) -> Any:
         """Add the classes, since an example holds the index of its class."""

@@ -32,7 +32,7 @@ class RegressionTask(SequenceTask):
                 f"model={config.model} has {self.model.config.num_labels} classes, and gives no number. "
                 "Use task=classification, or train it on this data first."
             )
-        self.set_model(configure_head(self.model, ["LABEL_0"], "regression"))
+        self.set_model(configure_head(self.model, ["LABEL_0"], "regression"), inputs.processor)
 
     def encode_label(self, row: Row) -> Array:
         """Return the row's number, which the reader has parsed already."""

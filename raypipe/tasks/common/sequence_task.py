@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text, is_missing
@@ -49,13 +49,26 @@ class SequenceTask(TokenTask):
     model_classes = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     peft_type = "SEQ_CLS"
 
-    def set_model(self, model: HubSource) -> None:
+    def set_model(self, model: HubSource, tokenizer: Any | None) -> None:
         """Switch to `model`, which has the task's head. Its config is changed in place, so it must not be shared."""
         self.model = model
         text_config = model.config.get_text_config()
-        if getattr(text_config, "pad_token_id", None) is None:
+        if getattr(text_config, "pad_token_id", None) != self.pad_id:  # it has none, or one such as -1
             # A decoder finds the last token of each row by looking for the padding.
             text_config.pad_token_id = self._eos_id or 0
+        is_decoder = not model.config.is_encoder_decoder and type(model.config) not in MODEL_FOR_MASKED_LM_MAPPING
+        if is_decoder and tokenizer is not None:
+            self._pad_alike(text_config, tokenizer)
+
+    def _pad_alike(self, text_config: Any, tokenizer: Any) -> None:
+        """Make the tokenizer pad as training does, so that the exported model's scores don't depend on the batch."""
+        if text_config.pad_token_id in tokenizer.all_special_ids:
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(text_config.pad_token_id)
+        elif tokenizer.pad_token_id is not None and tokenizer.pad_token_id < self.model.vocab_size:
+            # To pad with an ordinary token would change how the tokenizer splits the words that hold it.
+            text_config.pad_token_id = tokenizer.pad_token_id
+        if tokenizer.padding_side != "right":
+            tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
 
     @abstractmethod
     def encode_label(self, row: Row) -> Array:
