@@ -77,6 +77,10 @@ class DataConfig(Section):
     """The classes, in order. Default: the model's if they fit the data, else the data's."""
     prefix: Annotated[str | None, Trait.CHANGES_EXAMPLES, Trait.VERBATIM] = None
     """For `seq2seq`: put before each source, as `"summarize: "`."""
+    source_lang: Annotated[Text | None, Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES, Trait.VERBATIM] = None
+    """For NLLB, mBART and M2M100: the sources' language, as `eng_Latn`. Default: the one saved with the tokenizer."""
+    target_lang: Annotated[Text | None, Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES, Trait.VERBATIM] = None
+    """Like `data.source_lang`, for the targets of `seq2seq`. Generation is forced to this language."""
     chat_template: Annotated[Text | None, Trait.VERBATIM] = None
     """For `causal_lm`: a Jinja file, or a model whose chat template to take. Default: the model's own."""
     as_chat: Annotated[bool | None, Auto, Trait.CHANGES_EXAMPLES] = None

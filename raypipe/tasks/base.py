@@ -1,5 +1,6 @@
 """The interface through which the engine and the planner use a task, and the values that cross it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -90,6 +91,10 @@ class PipelineTask(Protocol):
     """The label smoothing of the training loss. Evaluation uses none."""
     classifies: bool
     """Whether each example has one class. If so, `compute_loss` counts correct predictions in training too."""
+
+    @property
+    def generation_settings(self) -> Mapping[str, Any]:
+        """The attributes of the model's `GenerationConfig` that the task replaces."""
 
     def collate(self, examples: ExampleTable, indices: Array, options: CollateOptions) -> MicroBatch:
         """Return the examples at `indices` as one micro-batch on the CPU."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -58,6 +59,7 @@ class PlainModuleTask:
     large_inputs: tuple[str, ...] = ()
     label_smoothing = 0.0
     classifies = False
+    generation_settings: ClassVar[Mapping[str, Any]] = MappingProxyType({})
 
     @staticmethod
     def from_first_row(loss_function: Callable[[Any, Any], Tensor], first_row: Any) -> "PlainModuleTask":

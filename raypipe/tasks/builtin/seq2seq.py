@@ -5,18 +5,27 @@ from typing import Any
 
 import numpy as np
 
+from raypipe.config import Config
 from raypipe.data.cells import as_text, is_missing
 from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.files import DataKind
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.long_texts import shorten_text
 from raypipe.data.roles import Row, RowFormat
+from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
 from raypipe.tasks.base import EvalOutput, Scores
 from raypipe.tasks.common.encoder_decoder import EncoderDecoderTask
 from raypipe.tasks.common.generation_scores import score_generations
+from raypipe.tasks.common.languages import (
+    LANGUAGE_KEYS,
+    describe_missing_languages,
+    force_target_language,
+    has_language_codes,
+    set_language,
+)
 from raypipe.tasks.common.token_task import length_through_last, parse_token_ids, trim_sequence
-from raypipe.tasks.hub_task import Columns, EncodeOptions
+from raypipe.tasks.hub_task import Columns, EncodeOptions, TaskInputs
 
 
 class Seq2SeqTask(EncoderDecoderTask):
@@ -33,8 +42,39 @@ class Seq2SeqTask(EncoderDecoderTask):
     )
     columns = dict.fromkeys(("input_ids", "attention_mask", "decoder_input_ids", "labels"), np.int32)
     data_kinds = (DataKind.ROWS,)
-    task_settings = ("data.pack", "data.prefix", "data.max_target_length", "label_smoothing", "generate")
+    task_settings = (
+        "data.pack",
+        "data.prefix",
+        "data.source_lang",
+        "data.target_lang",
+        "data.max_target_length",
+        "label_smoothing",
+        "generate",
+    )
     reports_accuracy = False
+
+    def __init__(self, config: Config, inputs: TaskInputs) -> None:
+        super().__init__(config, inputs)
+        tokenizer = inputs.processor
+        self._languages = {key: set_language(tokenizer, config, key) for key in LANGUAGE_KEYS}
+        if self._languages["data.target_lang"]:
+            self.generation_settings = force_target_language(tokenizer, config)
+
+    def inspect_model(self, skeleton: Any) -> None:
+        """Also force the target language in the generation config that is exported."""
+        super().inspect_model(skeleton)
+        vars(skeleton.generation_config).update(self.generation_settings)
+
+    def read_rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
+        """Also remark on a language that the tokenizer supplied."""
+        for key, language in self._languages.items():
+            if language != self.config.get(key):
+                remarks.append(f"{key} is taken to be {language}, with which the tokenizer was saved.")
+        return super().read_rows(source, remarks)
+
+    def cache_key(self) -> Any:
+        """Add the languages, since a tokenizer with none chosen looks like one that was saved with its default."""
+        return [super().cache_key(), self._languages]
 
     def assumed_targets(self, length: int) -> int:
         """Return `data.max_target_length`, or else assume a target as long as the source."""
@@ -53,6 +93,9 @@ class Seq2SeqTask(EncoderDecoderTask):
         if not source.strip() or not target.strip():
             return
         source = (self.config.data.prefix or "") + source
+        missing_keys = [key for key, language in self._languages.items() if language is None]
+        if missing_keys and has_language_codes(options.tokenizer):
+            raise ConfigError(describe_missing_languages(options.tokenizer, self.config, missing_keys))
 
         columns, full_source_length = self.tokenize(row.where, options.tokenizer, options.max_length, source)
         labels, full_target_length = self._tokenize_target(target, options.tokenizer)

@@ -27,6 +27,7 @@ from raypipe.tasks.common.language_model import (
     find_special_affixes,
     packed_attention_mask,
 )
+from raypipe.tasks.common.languages import set_language
 from raypipe.tasks.hub_task import Columns, EncodeOptions, TaskInputs
 
 _STARTS_WITH_LAST_LABEL = -1
@@ -115,9 +116,11 @@ class CorruptionTask(EncoderDecoderTask):
 
     row_formats = (RowFormat.parse("input_ids"), RowFormat.parse(TEXT_ROLE))
     columns = {"input_ids": np.int32}  # noqa: RUF012
+    task_settings = (*EncoderDecoderTask.task_settings, "data.source_lang")
 
     def __init__(self, config: Config, inputs: TaskInputs) -> None:
         super().__init__(config, inputs)
+        set_language(inputs.processor, config, "data.source_lang")
         self.prefix_ids, self.suffix_ids = find_special_affixes(self.require_tokenizer(inputs.processor))
 
     @abstractmethod
