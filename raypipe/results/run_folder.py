@@ -77,6 +77,8 @@ class RunFolder(OutputFolder):
         stored = json_settings(self.stored_config)
         if "encoding" not in self.record["config"]["data"] and config.data.encoding in _GUESSED_ENCODINGS:
             stored["data.encoding"] = config.data.encoding
+        if "target_lang" not in self.record["config"]["data"]:  # it began before its languages had to be named
+            stored |= {key: config.get(key) for key in ("data.source_lang", "data.target_lang")}
         for key, value in json_settings(config).items():
             if key in keys_with(Trait.OPERATIONAL, Trait.RUN_LENGTH):
                 continue
