@@ -3,18 +3,13 @@
 import glob
 import os
 import re
-import shutil
-import tarfile
-import tempfile
-import zipfile
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 
+from raypipe.data.archives import ARCHIVE_SUFFIXES, unpack_into_cache
 from raypipe.errors import ConfigError
-from raypipe.io.atomic import PARTIAL_SUFFIX
-from raypipe.io.digests import file_sha256
-from raypipe.io.storage import cache_folder
-from raypipe.messages import did_you_mean, first_line
+from raypipe.messages import did_you_mean
 
 
 class DataKind(StrEnum):
@@ -32,7 +27,6 @@ EVALUATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "validation_ma
 _ROW_SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet", *DELIMITER_BY_SUFFIX}
 _IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
 _COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
-_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
 _REFUSED_SUFFIXES = {".arrow", ".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".pt", ".npy", ".pkl", ".heic"}
 _NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?|thumbs\.db|desktop\.ini|~\$.*")
 _SPLIT_NAME = r"(train(?:ing)?|(?:validation|valid|val|dev|eval)(?:_(?:mis)?matched)?|test)(?![a-z])"
@@ -47,8 +41,9 @@ def find_files(setting: str, pattern: str) -> list[Path]:
     `setting` is the key that gave `pattern`, such as "data.train". It chooses among the splits of a folder. An archive
     is unpacked into the cache, and the paths are those of the unpacked files.
     """
-    if os.path.isfile(pattern) and pattern.lower().endswith(_ARCHIVE_SUFFIXES):
-        files = _list_folder(setting, _unpack_into_cache(setting, Path(pattern)))
+    if os.path.isfile(pattern) and pattern.lower().endswith(ARCHIVE_SUFFIXES):
+        folder = unpack_into_cache(setting, Path(pattern), check=partial(_check_folder, setting, pattern))
+        files = _list_folder(setting, folder)
     elif os.path.isdir(pattern):
         files = _list_folder(setting, Path(pattern))
     else:
@@ -83,6 +78,10 @@ def suggest_similar_file(pattern: str) -> str:
         return did_you_mean(name, os.listdir(folder or "."), cutoff=0.8)  # a shared suffix alone scores 0.6
     except OSError:
         return ""
+
+
+def _check_folder(setting: str, pattern: str, folder: Path) -> None:
+    _check_files(setting, pattern, _list_folder(setting, folder))
 
 
 def _check_files(setting: str, pattern: str, files: list[Path]) -> None:
@@ -167,25 +166,3 @@ def _get_names_to_search(files: list[Path]) -> list[str]:
     if any(_SPLIT_AT_START_OF_NAME.search("/".join(image.parts[:-2]).lower()) for image in images):
         return ["/".join(file.parts[:-1]).lower() for file in files]
     return [""] * len(files)
-
-
-def _unpack_into_cache(setting: str, archive: Path) -> Path:
-    """Return the folder of the cache that holds an archive's files, unpacking it there the first time."""
-    folder = cache_folder("archives") / file_sha256(archive)[:24]
-    if folder.is_dir():
-        return folder
-    scratch = tempfile.mkdtemp(PARTIAL_SUFFIX, dir=folder.parent)
-    try:
-        if archive.suffix.lower() == ".zip":
-            shutil.unpack_archive(archive, scratch, "zip")
-        else:
-            shutil.unpack_archive(archive, scratch, "tar", filter="data")
-        os.rename(scratch, folder)
-    except (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile) as error:
-        if not folder.is_dir():  # if it is there, another run has just unpacked it
-            raise ConfigError(
-                f"{setting}: {archive} can't be unpacked: {first_line(error)}. Unpack it, and name the folder."
-            ) from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    return folder

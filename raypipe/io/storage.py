@@ -4,6 +4,7 @@
 know which it holds. The functions here add what `shutil` offers for local paths only.
 """
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ import pyarrow as pa
 import pyarrow.fs
 
 from raypipe.errors import ConfigError
+from raypipe.io.cache_users import join_cache
 from raypipe.io.object_store import SCHEMES, ObjectPath
 from raypipe.messages import first_line
 
@@ -120,14 +122,25 @@ def remove_tree(folder: Location) -> None:
         folder.filesystem.delete_dir(folder.path)
 
 
+def is_disk_full(error: OSError) -> bool:
+    """Return whether a write failed for lack of space, or of quota."""
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def cache_root() -> Path:
+    """Return the folder of raypipe's cache on this node, which may not exist yet."""
+    default_root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raypipe"
+    return Path(os.environ.get("RAYPIPE_CACHE") or default_root).absolute()
+
+
 def cache_folder(name: str) -> Path:
     """Return a subfolder of raypipe's cache on this node, and create it if needed. Deleting it loses only time."""
-    default_root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raypipe"
-    folder = Path(os.environ.get("RAYPIPE_CACHE") or default_root).absolute() / name
+    folder = cache_root() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(
             f"The cache folder {folder} can't be created: {error.strerror}. Set RAYPIPE_CACHE to a writable folder."
         ) from None
+    join_cache(folder.parent)
     return folder
