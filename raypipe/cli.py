@@ -12,6 +12,7 @@ import typer
 
 import raypipe
 from raypipe.api import describe_data, describe_plan
+from raypipe.commands.cache import clear_and_describe, describe_cache
 from raypipe.config.keys import KEYS, describe_key
 from raypipe.errors import RaypipeError, Terminated
 
@@ -147,6 +148,14 @@ def report(
         out=out,
     )
     as_command(write_report)
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Remove all that no running process may need.")] = False,
+) -> None:
+    """Show what this machine's cache holds, and its size."""
+    print(as_command(clear_and_describe if clear else describe_cache))
 
 
 def _run_with_config(function: Callable[[str | None, list[str]], Any], arguments: list[str]) -> Any:
