@@ -26,7 +26,7 @@ from raypipe.data.sources import DataSource, FileSource, is_saved_dataset, parse
 from raypipe.data.text import read_text_chunks, tokenize_into_blocks
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import write_json
-from raypipe.io.cache import fetch_local_copy
+from raypipe.io.cache import fetch_local_copy, is_intact, record_checksums
 from raypipe.io.digests import file_sha256, fingerprint
 from raypipe.io.locks import cache_lock
 from raypipe.io.storage import cache_folder
@@ -116,7 +116,7 @@ class SplitPreparer:
         stem = cache_key if is_cacheable else uuid.uuid4().hex
         path = cache_folder("rows") / f"{stem}.arrow"
         with cache_lock(cache_key):  # When several trials start together, only one of them does the work.
-            if not path.exists() or not path.with_suffix(".json").exists():
+            if not is_intact(path, path.with_suffix(".json")):
                 path = self._write_to_cache(path, is_cacheable)
         source_counts, remarks = json.loads(path.with_suffix(".json").read_bytes())
         self.source_counts = Counter(source_counts)
@@ -143,6 +143,7 @@ class SplitPreparer:
             path = path.replace(path.with_stem(file_sha256(path)[:24]))
         distinct_remarks = list(dict.fromkeys(self._remarks))
         write_json(path.with_suffix(".json"), [self.source_counts, distinct_remarks])
+        record_checksums(path, path.with_suffix(".json"))
         return path
 
     @property

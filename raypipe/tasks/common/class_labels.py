@@ -15,6 +15,7 @@ from raypipe.data.presets import PRESETS
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import write_json
+from raypipe.io.cache import is_intact, record_checksums
 from raypipe.io.digests import fingerprint
 from raypipe.io.storage import cache_folder
 from raypipe.models.hub import HubSource
@@ -146,7 +147,8 @@ def _read_labels(task: HubTask, source: DataSource) -> LabelSummary:
     """Return the labels in one source. They are cached."""
     cache_key = fingerprint(EXAMPLES_FORMAT, source.name, source.content_fingerprint, task.row_settings())
     path = cache_folder("labels") / f"{cache_key}.json"
-    if not path.exists():
+    if not is_intact(path):
         write_json(path, LabelSummary.from_rows(task.read_rows(source, [])))
+        record_checksums(path)
     first_seen_at, listed_classes, is_tokenized = json.loads(path.read_bytes())
     return LabelSummary(first_seen_at, listed_classes, is_tokenized)
