@@ -16,9 +16,13 @@ from raypipe.data.sources import parse_hub_id
 from raypipe.errors import ConfigError
 from raypipe.io.ray_job_paths import locate_output
 from raypipe.io.storage import LocationName, is_local
-from raypipe.results.run_folder import RunFolder, is_run_folder
+from raypipe.results.changes import describe_change
+from raypipe.results.output_folder import DAMAGE_KEY
+from raypipe.results.run_folder import RunFolder, config_of_record, is_run_folder
 from raypipe.trainer.python_objects import CUSTOM_TASK
 from raypipe.trainer.validation import validate_config
+
+_TASKS_WITH_CLASSES = ("classification", "image_classification")
 
 
 class StoredRun:
@@ -30,17 +34,24 @@ class StoredRun:
             raise self._not_a_run_error(str(folder))
         self.record: dict[str, Any] = RunFolder.read_record(self.path)
         self.checkpoints = CheckpointStore.of_run(self.path)
-        self._config = Config.model_validate(self.record["config"])
+        self._config = config_of_record(self.record)
         if self._config.task == CUSTOM_TASK:
             raise ConfigError(
                 f"{folder} was trained on a task or a model from Python, which its folder does not hold. Its final "
                 f"weights are in {self.path / 'model'}; name that as model in raypipe.evaluate."
+            )
+        if self._config.task in _TASKS_WITH_CLASSES and self.record["labels"] is None and not self.record["contents"]:
+            raise ConfigError(
+                f"The names of the classes were lost when {self.path / 'run.json'} was damaged. "
+                f"`raypipe train {self.path / 'config.yaml'}` finds them in the training data and repairs that file."
             )
 
     def choose_steps(self, step: int | None, all_steps: bool, display: Display) -> list[int]:
         """Return the checkpoints to use: that of `step`, all of them, or by default the latest that is sound."""
         if step is not None and all_steps:
             raise ConfigError("--all and --step exclude each other. Give one of them.")
+        if DAMAGE_KEY in self.record:
+            display.warn(self.record[DAMAGE_KEY])
         if step is not None:
             self._check_step(step)
             return [step]
@@ -94,8 +105,10 @@ class StoredRun:
 
     def check_model(self, fingerprints: dict[str, str]) -> None:
         """Refuse a pretrained model that has changed, since a checkpoint leaves the frozen weights out."""
-        if fingerprints["model"] != self.record["contents"]["model"]:
-            raise ConfigError(f"model={self._config.model} has changed since {self.path} was trained. Restore it.")
+        all_but_data = {name: value for name, value in fingerprints.items() if name != "data"}
+        change = describe_change(self.record["contents"], all_but_data)
+        if change is not None:
+            raise ConfigError(f"{self.path} was trained on model={self._config.model}, and {change}. Restore it.")
 
     def _settings_without_training(self) -> dict[str, Any]:
         unset = {"data.train": None, "data.eval_split": None, "out": None, "eval_every": None, "eval_at_start": False}

@@ -11,9 +11,11 @@ from raypipe.results.tables import Result
 def format_training_summary(result: Result) -> str:
     """Return the lines that end a training run: its speed, its metrics, and where its files are."""
     seconds = result.metrics["total_time"]
-    headline = f"Trained {plural(len(result.steps), 'step')} in {format_duration(seconds)}"
-    if seconds:
-        headline += f" ({result.steps['tokens'].sum() / seconds:,.0f} tokens/s)"
+    steps = max([0, *result.steps["step"], *result.evals["step"]])  # steps.parquet may have lost rows
+    headline = f"Trained {plural(steps, 'step')} in {format_duration(seconds)}"
+    listed_seconds = result.steps["seconds"].sum()
+    if listed_seconds:
+        headline += f" ({result.steps['tokens'].sum() / listed_seconds:,.0f} tokens/s)"
     lines = [f"{headline}: {format_metrics(result.metrics)}", f"Model:   {result.path / 'model'}"]
     if (result.path / "adapter").is_dir():
         lines.append(f"Adapter: {result.path / 'adapter'}")

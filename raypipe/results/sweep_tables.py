@@ -13,12 +13,12 @@ from typing import Any, Literal, NamedTuple
 import pyarrow as pa
 from pydantic import TypeAdapter
 
-from raypipe.config import Config, json_settings
+from raypipe.config import json_settings
 from raypipe.config.keys import KEYS, default_settings
 from raypipe.config.schema import OPTION_CLASSES
 from raypipe.io.locks import cache_lock
 from raypipe.io.storage import Location
-from raypipe.results.run_folder import RunFolder, is_run_folder
+from raypipe.results.run_folder import RunFolder, config_of_record, is_run_folder
 from raypipe.results.tables import RunTables, TableRow, read_table, write_table
 
 RESULTS_FILE = "results.parquet"
@@ -118,11 +118,11 @@ def make_trial_rows(
     if status != "skipped" and is_run_folder(folder):
         record = RunFolder.read_record(folder)
         tables = RunTables.read(folder, names=("steps", "evals"))
-        settings = json_settings(Config.model_validate(record["config"]))
+        settings = json_settings(config_of_record(record))
         if status is None:
             status = _infer_status(record, tables)
 
-    result: TableRow = {"trial": name, "status": status, "error": error, "steps_done": len(tables.steps)}
+    result: TableRow = {"trial": name, "status": status, "error": error, "steps_done": tables.position["step"]}
     if status in ("done", "stopped"):
         result.update(tables.metrics)
     result.update(_settings_to_cells(settings))

@@ -1,7 +1,7 @@
 """A run's Parquet tables (steps, stages and evals), and the `Result` that is built from them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import atomic_write
 from raypipe.io.storage import Location
-from raypipe.messages import first_line
+from raypipe.messages import first_line, plural
 from raypipe.results.stage_reports import ACTIVITIES
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ _COLUMNS = {
     "evals": (*_EVAL_KEY_COLUMNS, "eval_loss"),
 }
 """The columns that each table always has. Tasks add their metrics after these."""
+STEP_SECONDS_COLUMN = "step_seconds"
+"""The column of the stages' table that repeats `seconds`, so that the time outlasts the loss of either table."""
 _TABLE_NAMES = tuple(_COLUMNS)
 _COLUMN_TYPES = {
     "step": pa.int64(),
@@ -79,14 +81,21 @@ class RunTables:
     """A row for each evaluation and set, in the order of their steps."""
 
     @staticmethod
-    def read(folder: Location, names: Iterable[str] = _TABLE_NAMES) -> "RunTables":
-        """Read the tables with these names from `folder`. The others, and any that has no file, are empty."""
+    def read(folder: Location, names: Collection[str] = _TABLE_NAMES) -> "RunTables":
+        """Read the tables with these names from `folder`. The others, and any that has no file, are empty.
+
+        If steps are missing from their table, that of the stages is read as well, for their times.
+        """
         rows_by_name = {}
         for name in names:
             path = folder / f"{name}.parquet"
             if path.exists():
                 rows_by_name[name] = read_table(path).to_pylist()
-        return RunTables(folder, **rows_by_name)
+        tables = RunTables(folder, **rows_by_name)
+        lacks_steps = not tables.steps or len(tables.steps) < tables.steps[-1]["step"]
+        if lacks_steps and "steps" in names and "stages" not in names:
+            tables.stages = RunTables.read(folder, ["stages"]).stages
+        return tables
 
     def write(self, names: Iterable[str] = _TABLE_NAMES) -> None:
         """Write the tables with these names to the run folder."""
@@ -115,14 +124,34 @@ class RunTables:
 
     @property
     def total_time(self) -> float:
-        """The seconds spent in training steps so far."""
-        return math.fsum(row["seconds"] for row in self.steps)
+        """The seconds spent in training steps so far.
+
+        It goes on from the latest evaluation's, so that it never runs backwards, whichever rows have been lost.
+        """
+        known_time, known_step = max(((row["total_time"], row["step"]) for row in self.evals), default=(0.0, 0))
+        seconds_by_step = {row["step"]: row.get(STEP_SECONDS_COLUMN) or 0.0 for row in self.stages}
+        seconds_by_step |= {row["step"]: row["seconds"] for row in self.steps}
+        return float(known_time) + math.fsum(seconds for step, seconds in seconds_by_step.items() if step > known_step)
 
     @property
     def position(self) -> dict[str, int]:
         """The `step` and the `epoch` that the run has reached."""
-        epoch = self.steps[-1]["epoch"] if self.steps else 0
-        return {"step": len(self.steps), "epoch": epoch}
+        step = max((rows[-1]["step"] for rows in (self.steps, self.stages) if rows), default=0)
+        epoch = max((rows[-1]["epoch"] for rows in (self.steps, self.evals) if rows), default=0)
+        return {"step": step, "epoch": epoch}
+
+    def describe_gap(self, last_step: int) -> str | None:
+        """Return a warning if any step up to `last_step` has no row in steps.parquet."""
+        missing = set(range(1, last_step + 1)) - {row["step"] for row in self.steps}
+        if not missing:
+            return None
+        text = f"{self.folder / 'steps.parquet'} has lost {plural(len(missing), 'row')}"
+        text += f", from step {min(missing)} to step {max(missing)}."
+        untimed = missing - {row["step"] for row in self.stages if row.get(STEP_SECONDS_COLUMN) is not None}
+        last_evaluated = max((row["step"] for row in self.evals), default=0)
+        if max(untimed, default=0) > last_evaluated:
+            return f"{text} total_time leaves out those after step {max(last_evaluated, min(untimed) - 1)}."
+        return f"{text} total_time goes on from what the other tables hold."
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -185,7 +214,9 @@ def read_table(path: Location) -> pa.Table:
     try:
         table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
-        raise ConfigError(f"{path} is damaged: {first_line(error)}. Restore it, or move it away.") from None
+        raise ConfigError(
+            f"{path} is damaged: {first_line(error)}. Restore it, or move it away to go on without its rows."
+        ) from None
     metadata = table.schema.metadata or {}
     version = metadata.get(_FORMAT_KEY, b"0")
     if not version.isdigit() or int(version) > TABLES_FORMAT:

@@ -10,7 +10,7 @@ from raypipe.engine.stage import StageProgress
 from raypipe.errors import RunError, StageLostError
 from raypipe.optim.lr_schedules import compute_lr
 from raypipe.results.stage_reports import ChromeTrace, StageReport
-from raypipe.results.tables import RunTables, TableRow
+from raypipe.results.tables import STEP_SECONDS_COLUMN, RunTables, TableRow
 from raypipe.results.tensorboard import TensorBoardLogger
 from raypipe.schedules.plan import Plan
 
@@ -67,11 +67,12 @@ class StepLog:
 
         timeout = self._job.config.step_timeout
         if timeout is not None and time.monotonic() - self._last_step_time > timeout:
-            raise StageLostError(f"Step {len(self._tables.steps) + 1} has not ended within step_timeout={timeout:g} s.")
+            step = self._tables.position["step"] + 1
+            raise StageLostError(f"Step {step} has not ended within step_timeout={timeout:g} s.")
 
     def _record(self, step: int, reports: list[StageReport]) -> None:
         step_row = self._step_row(step, reports)
-        stage_rows = [self._stage_row(report) for report in reports]
+        stage_rows = [self._stage_row(report) | {STEP_SECONDS_COLUMN: step_row["seconds"]} for report in reports]
         self._stretch_seconds = max(report.elapsed_seconds for report in reports)
         self._tables.steps.append(step_row)
         self._tables.stages += stage_rows
@@ -137,7 +138,7 @@ class StepLog:
             self._display.warn(f"Step {step} was skipped{where}: its loss or gradient is NaN or infinite.")
 
     def _show_progress(self) -> None:
-        done = len(self._tables.steps)
+        done = self._tables.position["step"]
         recent = self._tables.steps[-_RECENT_STEPS:]
         details = []
         seconds_left = None

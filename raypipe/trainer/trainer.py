@@ -12,13 +12,15 @@ from raypipe.console.display import Display
 from raypipe.console.log_capture import LogCapture
 from raypipe.console.summaries import format_training_summary
 from raypipe.engine.job import Job, Workload
-from raypipe.errors import RunError, StageLostError, StageMemoryError
+from raypipe.errors import RunError, StageLostError, StageMemoryError, Terminated
+from raypipe.io.storage import is_disk_full
 from raypipe.models.plain_module import load_exported
+from raypipe.results.output_folder import DAMAGE_KEY
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import Result, RunTables
 from raypipe.runtime.launcher import Launcher
 from raypipe.schedules.plan import Plan
-from raypipe.trainer.loop import PausableRun, TrainingLoop
+from raypipe.trainer.loop import DeferredSignals, PausableRun, TrainingLoop
 from raypipe.trainer.plain_module import prepare_module
 from raypipe.trainer.planning import describe_plan_briefly, make_plan
 from raypipe.trainer.preparation import PreparedRun, prepare
@@ -55,7 +57,7 @@ class Trainer:
         launcher: Launcher | None = None,
         start_from: SourceCheckpoint | None = None,
     ) -> None:
-        self.config = config.with_changes(out=str(folder.path))
+        self.config = folder.keep_stored_choices(config).with_changes(out=str(folder.path))
         self.folder = folder
         self.display = display
         self.log_capture = log_capture
@@ -63,6 +65,8 @@ class Trainer:
         self.launcher = launcher
         self.start_from = start_from
         self._store = CheckpointStore.of_run(folder.path)
+        self._signals = DeferredSignals()
+        self._is_training = False
         self._restarts = 0
         self._saved_steps_at_last_oom: list[int] | None = None
 
@@ -83,10 +87,11 @@ class Trainer:
 
         This is a generator that pauses between stretches of steps, where Ray Tune and Ray Train report their metrics.
         """
-        with self._prepare() as prepared:  # trace the model and tokenize the data
+        with self._explaining_full_disk(), self._prepare() as prepared:  # trace the model and tokenize the data
             self._check_folder(prepared)
-            if self.folder.is_finished(prepared.workload.steps):
+            if self.folder.is_finished(prepared.workload.config, prepared.workload.steps):
                 return self._report_finished_run()
+            self._announce_resume(prepared)
 
             with open_launcher(self.launcher, self.display) as launcher:
                 result = None
@@ -98,6 +103,11 @@ class Trainer:
 
         self.display.show_summary(format_training_summary(result))
         return result
+
+    def request_stop(self) -> bool:
+        """From another thread, have the run save and raise `Terminated`. Return whether it may have steps to save."""
+        self._signals.caught = self._signals.caught or Terminated()
+        return self._is_training
 
     def _plan_train_and_export(self, prepared: PreparedRun, launcher: Launcher) -> PausableRun[Result]:
         """Run one attempt, from starting the stages to the exported model."""
@@ -113,8 +123,15 @@ class Trainer:
             if restored_step == 0:
                 warn_of_new_weights(job, pipeline, self.display, is_training=True)
 
-            loop = TrainingLoop(job, plan, pipeline, checkpoints, prepared.processor, self.folder, self.display)
-            yield from loop.run()  # train, evaluate and save
+            loop = TrainingLoop(
+                job, plan, pipeline, checkpoints, prepared.processor, self.folder, self.display, self._signals
+            )
+            self._warn_of_gap(loop.tables, restored_step)
+            self._is_training = True
+            try:
+                yield from loop.run()  # train, evaluate and save
+            finally:
+                self._is_training = False
 
             self.display.start_phase("Writing the model")
             exporter = Exporter(job, prepared.skeleton, prepared.processor, prepared.class_names)
@@ -130,16 +147,63 @@ class Trainer:
         else:
             yield prepare(self.config, self.display, objects=self.objects)
 
+    @contextmanager
+    def _explaining_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            raise RunError(
+                f"{error.filename or 'A file'} can't be written: {error.strerror}. Any checkpoint is intact. "
+                f"Make room on the disk of the run or of the cache, and resume with out={self.folder.path}."
+            ) from None
+
     def _check_folder(self, prepared: PreparedRun) -> None:
         """Refuse the run, before anything is written, if the folder holds another one."""
         self.folder.check_settings(prepared.workload.config)
-        self.folder.check_fingerprints(prepared.fingerprints, prepared.workload.steps)
+        self.folder.check_fingerprints(prepared.fingerprints)
+        self.folder.check_length(prepared.workload.config, prepared.workload.steps)
         self._store.check_format()
-        if self.folder.record is not None and not self.folder.is_finished(prepared.workload.steps):
-            self.folder.lock.ensure_held()  # through any wait for nodes
+        if self.folder.record is not None and DAMAGE_KEY in self.folder.record:
+            self.display.warn(self.folder.record[DAMAGE_KEY])
+
+    def _announce_resume(self, prepared: PreparedRun) -> None:
+        """If the folder holds a run, keep hold of it, and say how the rest of that run differs from its start."""
+        record = self.folder.record
+        if record is None:
+            return
+        if self._store.complete_steps():
+            RunTables.read(self.folder.path)  # which refuses a damaged table before any stage starts
+        self.folder.lock.ensure_held()  # through any wait for nodes
+
+        old_steps, new_steps = record["steps"], prepared.workload.steps
+        lr_schedule = self.config.optimizer.schedule
+        if self.folder.has_first_format and prepared.corrections:
+            self.display.warn(
+                "An earlier raypipe began this run, and labelled its data wrongly. The corrected labels apply from "
+                f"here on: {'; '.join(prepared.corrections)}. To train on them from the start, choose another out."
+            )
+        if 0 < old_steps < new_steps and lr_schedule != "constant":
+            self.display.warn(
+                f"The run grows from {old_steps} to {new_steps} steps, so its learning rate jumps to the "
+                f"longer {lr_schedule} schedule."
+            )
+        elif new_steps < old_steps or (self.folder.has_first_format and 0 < old_steps < new_steps):
+            self.display.warn(f"The run now has {new_steps} steps, in the place of {old_steps}.")
+
+    def _warn_of_gap(self, tables: RunTables, last_step: int) -> None:
+        gap = tables.describe_gap(last_step)
+        if gap is not None:
+            self.display.warn(gap)
 
     def _report_finished_run(self) -> Result:
-        result = RunTables.read(self.folder.path).to_result()
+        assert self.folder.record is not None
+        tables = RunTables.read(self.folder.path)
+        self._warn_of_gap(tables, self.folder.record["steps"])
+        if DAMAGE_KEY in self.folder.record:
+            self.folder.write_record(self.folder.record)
+        result = tables.to_result()
         self.display.show_summary(f"This run had already finished.\n{format_training_summary(result)}")
         return result
 
@@ -167,13 +231,6 @@ class Trainer:
     def _record_run(self, prepared: PreparedRun, job: Job, plan: Plan) -> None:
         """Show the plan, and write run.json, config.yaml and plan.json."""
         self.display.info(describe_plan_briefly(job, plan))
-        record = self.folder.record
-        lr_schedule = job.config.optimizer.schedule
-        if record is not None and record["steps"] < job.steps and lr_schedule != "constant":
-            self.display.warn(
-                f"The run grows from {record['steps']} to {job.steps} steps, so its learning rate jumps to the "
-                f"longer {lr_schedule} schedule."
-            )
         self.folder.start(job.config.with_plan(plan), plan, prepared.fingerprints, job.steps, prepared.class_names)
         self.folder.register_eval_sets(prepared.eval_set_fingerprints(job.config))
 

@@ -24,7 +24,7 @@ def of_folder(folder, workspace):
     """A digest of each file under `folder`. Wherever a file names `workspace`, a placeholder is put."""
     digests = {}
     for path in sorted(folder.rglob("*")):
-        if path.is_file():
+        if path.is_file() and not path.name.endswith(".backup.json"):
             name = path.relative_to(folder).as_posix()
             name = re.sub(r"tensorboard/checkpoints-[^/]+", "tensorboard/checkpoints-DATE", name)
             if "tfevents" in path.name:
@@ -44,7 +44,9 @@ def of_file(path, workspace):
     content = path.read_bytes().replace(bytes(workspace), b"WORKSPACE")
     if path.name == "config.yaml":
         return yaml.safe_load(content)
-    if path.name in ("run.json", "config.json", "generation_config.json", "model.safetensors.index.json"):
+    if path.name == "run.json":
+        return masked(json.loads(content), {"format"})
+    if path.name in ("config.json", "generation_config.json", "model.safetensors.index.json"):
         return json.loads(content)
     if path.name == "plan.json":
         return masked(json.loads(content), MEASURED_PLAN_KEYS)
@@ -77,6 +79,7 @@ def of_tensor_file(path):
 
 def of_table(table):
     """The type and the values of each column. JSON keeps every bit of a finite float."""
+    table = table.select([name for name in table.column_names if name != "step_seconds"])  # a copy of `seconds`
     digest = {"order": table.column_names, "format": (table.schema.metadata or {}).get(b"raypipe.format", b"").decode()}
     for field in table.schema:
         digest[field.name] = {"type": str(field.type)}

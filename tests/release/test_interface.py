@@ -21,6 +21,9 @@ def losses(released, current, place):
                 yield f"{place}: {name} is gone"
             elif isinstance(released, dict):
                 yield from losses(released[name], current[name], f"{place} > {name}")
+    elif place.endswith(".json > format"):  # a later version is fine, since the stored runs show that the old ones open
+        if current < released:
+            yield f"{place} was {released}, and has gone back to {current}"
     elif released != current:
         yield f"{place} was {released}, and is now {current}"
 
