@@ -144,7 +144,7 @@ class HubSource:
             folder = Path(config_path).parent
         paths = [*_find_weight_files(folder), *folder.glob("*config.json"), *folder.glob("*.index.json")]
         file_names = [path.name for path in paths if path.is_file()]
-        return replace(self, manifest=FileManifest.from_files(folder, file_names))
+        return replace(self, manifest=FileManifest.from_files(folder, file_names).with_file_times())
 
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
         """Return the model with the `wanted` parameters, and the names of the weights that were drawn from `seed`."""

@@ -85,6 +85,8 @@ class PreparedRun:
     """The fingerprint of each evaluation set's data, by its name."""
     source_counts: dict[str, Mapping[str, int]] = field(default_factory=dict)
     """For each data setting, the number of rows or lines in its source."""
+    corrections: list[str] = field(default_factory=list)
+    """How the labels differ from those of a run of format 1, in phrases such as "12 tool calls are now learnt"."""
 
     @property
     def class_names(self) -> list[str] | None:
@@ -143,7 +145,8 @@ def prepare(
         _check_packing(workload, task, data.examples)
 
     fingerprints = {"data": data.fingerprint}
-    fingerprints |= fingerprint_model(model)
+    if purpose is not Purpose.INSPECT:
+        fingerprints |= fingerprint_model(model, processor, config.data.chat_template, display.info)
     if objects.task is not None:
         fingerprints["task"] = fingerprint(source_code(type(objects.task)))
     prepared = PreparedRun(
