@@ -1,6 +1,5 @@
 """`raypipe eval`: scoring a model as it is, or the checkpoints of a run, without training."""
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -34,9 +33,10 @@ def evaluate_model(
     launcher: Launcher | None = None,
 ) -> Result:
     """Score the pretrained `config.model`, and record the result in `folder` as step 0."""
+    config = folder.keep_stored_choices(config)
     without_adapters = _forward_only(config).with_changes(lora=None, freeze=[])
     prepared = prepare(without_adapters, display, Purpose.EVALUATE_MODEL, objects)
-    folder.check_fingerprints(prepared.fingerprints, steps=0)
+    folder.check_fingerprints(prepared.fingerprints)
     with _start_evaluator(prepared, config, folder, display, log_capture, launcher) as evaluator:
         warn_of_new_weights(evaluator.job, evaluator.pipeline, display, is_training=False)
         for name in evaluator.job.evals:
@@ -55,7 +55,7 @@ def evaluate_checkpoints(
 ) -> Result:
     """Score the checkpoints of `steps`. `folder` is the run's own, or one that holds only evaluations."""
     prepared = prepare(_forward_only(config), display, Purpose.LOAD_CHECKPOINTS)
-    step_rows = RunTables.read(run.path).steps
+    run_tables = RunTables.read(run.path)
     run.check_model(prepared.fingerprints)
     if config.data.eval_split and prepared.fingerprints["data"] != run.record["contents"]["data"]:
         raise ConfigError(
@@ -65,10 +65,9 @@ def evaluate_checkpoints(
     with _start_evaluator(prepared, config, folder, display, log_capture, launcher) as evaluator:
         for step in steps:
             evaluator.pipeline.run_on_stages(partial(load_stage_for_evaluation, folder=run.checkpoints.folder(step)))
-            epoch = max((row["epoch"] for row in step_rows[:step]), default=0)
-            total_time = math.fsum(row["seconds"] for row in step_rows[:step])
+            tables = run_tables.up_to_step(step)
             for name in evaluator.job.evals:
-                evaluator.evaluate(name, step, epoch, total_time)
+                evaluator.evaluate(name, step, tables.position["epoch"], tables.total_time)
     return _summarize(evaluator, steps)
 
 
@@ -122,6 +121,6 @@ def _summarize(evaluator: Evaluator, steps: list[int]) -> Result:
     """Show and return the evaluations just made, without any others that the folder holds."""
     tables = evaluator.tables
     rows = [row for row in tables.evals if row["step"] in steps and row["set"] in evaluator.job.evals]
-    result = replace(tables, steps=tables.steps[: steps[-1]], evals=rows).to_result()
+    result = replace(tables.up_to_step(steps[-1]), evals=rows).to_result()
     evaluator.display.show_summary(format_evaluation_summary(result))
     return result

@@ -68,7 +68,7 @@ def _report(
     launcher: RayTrainLauncher, run_folder: Location, tables: RunTables, is_saved: bool, with_model: bool = False
 ) -> None:
     """Report the metrics to Ray Train, and if the step is saved, a copy of the run folder with that one checkpoint."""
-    step = len(tables.steps)
+    step = tables.position["step"]
     metrics = tables.metrics | tables.position | {"out": str(run_folder)}
     if not is_saved or step not in CheckpointStore.of_run(run_folder).complete_steps():
         launcher.report(metrics, None)

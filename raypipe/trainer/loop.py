@@ -58,13 +58,14 @@ class TrainingLoop:
         processor: Any | None,
         folder: RunFolder,
         display: Display,
+        signals: "DeferredSignals",
     ) -> None:
         self.job = job
         self.pipeline = pipeline
         self.checkpoints = checkpoints
         self.folder = folder
         self.display = display
-        self.signals = DeferredSignals()
+        self.signals = signals
 
         self.step = checkpoints.latest_step
         """The last step that every stage has finished."""
@@ -206,7 +207,7 @@ class TrainingLoop:
         return self.step == self.job.steps or any(self.step % period == 0 for period in self._checkpoint_periods())
 
     def _is_evaluation_due(self) -> bool:
-        if self.step == self.job.steps:
+        if self.step >= self.job.steps:  # with corrected labels, a resumed run may be past its new end
             return True
         if self.step == 0:
             return self.job.config.eval_at_start

@@ -13,7 +13,7 @@ from raypipe.io import locks
 from raypipe.io.atomic import write_text
 from raypipe.io.cache import fetch_local_copy
 from raypipe.io.storage import copy_file, copy_tree, list_files, locate
-from raypipe.results.run_folder import RunFolder
+from raypipe.sweep.folder import SweepFolder
 from tests.cluster.nodes import s3_server
 from tests.harness import assert_same_weights, evaluate_run, run, weights
 
@@ -87,17 +87,18 @@ def test_a_download_is_repeated_when_the_object_has_changed(bucket):
 
 def test_a_live_lease_refuses_and_a_dead_one_does_not(bucket, monkeypatch):
     monkeypatch.setattr(locks, "_HEARTBEAT_SECONDS", 0.5)
-    with RunFolder(bucket / "leased") as first:
-        first.claim({})
-        with pytest.raises(raypipe.ConfigError, match="still going"), RunFolder(bucket / "leased"):
+    record = {"shared": {}, "contents": {}}
+    with SweepFolder(bucket / "leased") as first:
+        first.claim(record)
+        with pytest.raises(raypipe.ConfigError, match="still going"), SweepFolder(bucket / "leased"):
             pass
         first.lock._released.set()  # It stops renewing, as a killed or suspended process would.
         first.lock._heartbeat.join()
-        with RunFolder(bucket / "leased") as second:
-            second.claim({})
+        with SweepFolder(bucket / "leased") as second:
+            second.claim(record)
             with pytest.raises(RunError, match="taken over"):
-                first.write_record({})
-    assert list_files(bucket / "leased") == ["run.json"]
+                first.write_record(record)
+    assert list_files(bucket / "leased") == ["sweep.backup.json", "sweep.json"]
 
 
 @pytest.mark.parametrize(
