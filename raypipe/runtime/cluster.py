@@ -6,10 +6,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from types import FrameType
 
 import ray
 
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, Terminated
 from raypipe.messages import first_line
 from raypipe.runtime.autoscaler import AutoscalerLimits, read_limits
 from raypipe.runtime.embedded import embedded_ray
@@ -47,6 +48,7 @@ def connect() -> Iterator[Cluster]:
                     stack.enter_context(embedded_ray(**_QUIET_INIT_OPTIONS))
                 else:
                     stack.enter_context(_join_cluster(address))
+        stack.enter_context(_keep_sigterm_apart())
         yield _inspect_cluster(is_private)
 
 
@@ -75,6 +77,33 @@ def _preserve_sigterm_handler() -> Iterator[None]:
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _keep_sigterm_apart() -> Iterator[None]:
+    """Have `Terminated` leave the block as itself. Raised while Ray waits, it comes out as a plain Ctrl-C."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    raised: list[Terminated] = []
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        try:
+            handler(number, frame)
+        except Terminated as interrupt:
+            raised.append(interrupt)
+            raise
+
+    signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    except KeyboardInterrupt:
+        if raised:
+            raise raised[0] from None
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager

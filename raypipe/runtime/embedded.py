@@ -1,7 +1,7 @@
 """A private Ray for one run: it listens on loopback only, calls nothing outside, and leaves no process behind.
 
-Ray is patched in five places, for none of which it has an option: its node's address, its dashboard's process, its
-dashboard agent's servers, its autoscaler, and the process group of what it starts.
+Ray is patched in six places, for none of which it has an option: its node's address, its dashboard's process, its
+dashboard agent's servers, its autoscaler, the process group of what it starts, and its handler of SIGTERM.
 
 This file relies on private names of Ray. pyproject.toml bounds the version for it.
 """
@@ -11,7 +11,7 @@ import secrets
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from subprocess import PIPE, Popen
 from typing import Any
@@ -46,7 +46,10 @@ def embedded_ray(**init_options: Any) -> Iterator[None]:
     with _use_new_token(), _stay_on_loopback(), _separate_process_group():
         earlier_children = set(psutil.Process().children())
         try:
-            with _hold_ctrl_c() as interrupts:  # Ray's retries would swallow a KeyboardInterrupt
+            with (
+                _hold_signals(signal.SIGINT, signal.SIGTERM) as interrupts,  # Ray's retries would swallow an interrupt
+                patch.object(utils, "set_sigterm_handler", lambda handler: None),
+            ):
                 ray.init(
                     address="local",
                     num_gpus=torch.cuda.device_count(),
@@ -55,10 +58,10 @@ def embedded_ray(**init_options: Any) -> Iterator[None]:
                     **init_options,
                 )
             if interrupts:
-                signal.raise_signal(signal.SIGINT)
+                signal.raise_signal(interrupts[0])
             yield
         finally:
-            with _hold_ctrl_c():  # a second Ctrl-C must not cut the clean-up short
+            with _hold_signals(signal.SIGINT):  # a second Ctrl-C must not cut the clean-up short
                 _shut_down(earlier_children)
 
 
@@ -129,14 +132,12 @@ def _shut_down(earlier_children: set[psutil.Process]) -> None:
 
 
 @contextmanager
-def _hold_ctrl_c() -> Iterator[list[int]]:
-    """Yield a list to which each Ctrl-C is added, in the place of interrupting the block."""
+def _hold_signals(*numbers: int) -> Iterator[list[int]]:
+    """Yield a list to which each of these signals is added, in the place of interrupting the block."""
     interrupts: list[int] = []
-    if threading.current_thread() is not threading.main_thread():  # only the main thread gets signals
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # only the main thread gets signals
+            for number in numbers:
+                previous_handler = signal.signal(number, lambda caught, frame: interrupts.append(caught))
+                stack.callback(signal.signal, number, previous_handler)
         yield interrupts
-        return
-    previous_handler = signal.signal(signal.SIGINT, lambda number, frame: interrupts.append(number))
-    try:
-        yield interrupts
-    finally:
-        signal.signal(signal.SIGINT, previous_handler)

@@ -12,6 +12,7 @@ from raypipe.errors import ConfigError, RunError
 from raypipe.imports import gc_disabled
 from raypipe.io.ray_job_paths import locate_output
 from raypipe.results.loading import load_results
+from raypipe.results.output_folder import DAMAGE_KEY
 from raypipe.results.run_folder import new_folder_name
 from raypipe.results.sweep_tables import RESULTS_FILE, TRIAL_STATUSES, find_changed_settings
 from raypipe.results.tables import TableRow
@@ -39,6 +40,10 @@ def run_sweep(config: ConfigSource = None, overrides: Iterable[str] = (), *, qui
 
     path = locate_output(out or new_folder_name())
     with SweepFolder(path) as folder, open_display(quiet, warns_once=True) as display:
+        if folder.record is not None and DAMAGE_KEY in folder.record:
+            display.warn(folder.record[DAMAGE_KEY])
+        if folder.implied_settings:
+            trials = list_trials(space, folder.implied_settings)
         folder.check_settings(shared_settings(trials, space))
         stored_rows = {hash_in_name(row["trial"]): row for row in folder.tables.read_results()}
         pending = _find_pending_trials(trials, stored_rows, space, display)

@@ -62,6 +62,8 @@ class TrialChecker:
         inputs: list[Any] = [config.model, config.data.train, config.data.eval, config.data.subset, config.task]
         if config.data.eval_split:
             inputs += [config.data.eval_split, config.seed]
+        if config.data.chat_template is not None:  # and only then, so that the keys of format 1 stay
+            inputs.append(config.data.chat_template)
         self.fingerprints[fingerprint(strip_ray_job_folder(inputs))] = fingerprints
         if config.stages is not None:
             check_layout(config, graph, config.stages)

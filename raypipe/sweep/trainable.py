@@ -7,6 +7,7 @@ and outlives the loss of a stage's node. This file uses one private name of Tune
 import json
 import os
 import sys
+import threading
 from collections.abc import Mapping
 from contextlib import chdir
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from ray import tune
 
 from raypipe.config import Config, flatten, load_config
 from raypipe.config.loading import merge_settings
-from raypipe.errors import ConfigError, RunError
+from raypipe.errors import ConfigError, RunError, Terminated
 from raypipe.imports import gc_disabled
 from raypipe.io.atomic import write_json
 from raypipe.io.digests import fingerprint
@@ -30,6 +31,7 @@ from raypipe.runtime.cluster import Cluster, connect
 from raypipe.runtime.reservation import check_capacity
 from raypipe.runtime.resources import choose_trial_resources
 from raypipe.sweep.space import to_python_value
+from raypipe.sweep.stop_request import StopRequest
 from raypipe.trainer.validation import validate_config
 
 if TYPE_CHECKING:
@@ -64,6 +66,8 @@ class TrialTemplate:
     """The folder above the trials' run folders. None stands for the folder of Tune's experiment."""
     working_directory: str = field(default_factory=os.getcwd)
     environment: Mapping[str, str] = field(default_factory=_inherited_environment)
+    stop_request: StopRequest | None = None
+    """How the sweep tells its trials to save and stop, if it is raypipe's own."""
     records_stops: ClassVar[bool] = True
     """Whether a trial that is ended from outside writes its own row."""
 
@@ -112,6 +116,8 @@ class PipelineTrainable(tune.Trainable):
         self._run: TrialRun | None = None
         self._warnings: list[str] = []
         self.reset_config(config)
+        if self.template.stop_request is not None:
+            threading.Thread(target=self._stop_on_request, args=[self.template.stop_request], daemon=True).start()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Take on another trial, in the same process and with the same stage actors."""
@@ -130,7 +136,11 @@ class PipelineTrainable(tune.Trainable):
         try:
             if self._run is None:
                 self._run = self._start_run()
+                self._halt_if_requested([])  # if the request came when there was no run to pass it to
             result = self._run.advance()
+        except Terminated as stop:
+            self._halt_if_requested(getattr(stop, "__notes__", []))
+            raise
         except Exception as error:
             self._record_error(error)
             self._end_run(None)
@@ -174,6 +184,20 @@ class PipelineTrainable(tune.Trainable):
     def _owner_id(self) -> str:
         """Identifies this trial with its current parameters."""
         return fingerprint(self.trial_id, self._parameters)
+
+    def _stop_on_request(self, request: StopRequest) -> None:
+        """Wait for the request, and pass it to the run. A trial that has no steps to save answers at once."""
+        request.wait()
+        run = self._run
+        if run is None or not run.trainer.request_stop():
+            request.answer(self._name, [])
+
+    def _halt_if_requested(self, notes: list[str]) -> None:
+        """If the sweep is stopping, answer it, and wait to be ended. On any reply Tune would start the next trial."""
+        request = self.template.stop_request
+        if request is not None and request.is_made:
+            request.answer(self._name, notes)
+            threading.Event().wait()
 
     def _start_run(self) -> "TrialRun":
         config = self.template.config(self._parameters)

@@ -60,7 +60,7 @@ class TrialLauncher:
                 self._is_deterministic = config.deterministic
             self._pipeline.supervisor.freeze_timeout = config.freeze_timeout
             yield self._pipeline
-        except Exception:
+        except (Exception, KeyboardInterrupt):  # the stages may be in the middle of a call
             self.close()
             raise
         finally:
@@ -108,8 +108,8 @@ class TrialRun:
             log_capture = stack.enter_context(LogCapture())
             log_capture.capture()
             display = _LoggingDisplay(on_warning)
-            trainer = Trainer(config, folder, display, log_capture, launcher=launcher, start_from=start_from)
-            self._run = stack.enter_context(closing(trainer.run()))
+            self.trainer = Trainer(config, folder, display, log_capture, launcher=launcher, start_from=start_from)
+            self._run = stack.enter_context(closing(self.trainer.run()))
             self._resources = stack.pop_all()
 
     def advance(self) -> dict[str, Any]:
@@ -121,7 +121,7 @@ class TrialRun:
         else:
             self._is_done = True
             tables = RunTables.read(self._out, names=("steps", "evals"))
-        self._step = len(tables.steps)
+        self._step = tables.position["step"]
 
         evaluated_steps = {row["step"] for row in tables.evals} - {0}
         return {

@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from raypipe.config import Config, Trait, json_settings, keys_with, load_config
 from raypipe.config.keys import default_settings
 from raypipe.config.loading import merge_settings
+from raypipe.config.schema import OPTION_CLASSES
 from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint
 from raypipe.io.ray_job_paths import strip_ray_job_folder
@@ -15,6 +17,23 @@ from raypipe.sweep.space import SearchSpace
 from raypipe.trainer.validation import validate_config, validate_settings
 
 _MAX_NAME_CHARACTERS = 60
+_FORMAT_1_OPTIONS = {
+    "lora": ("r", "alpha", "dropout", "targets", "train", "merge"),
+    "generate": (
+        "max_new_tokens",
+        "min_new_tokens",
+        "max_length",
+        "min_length",
+        "num_beams",
+        "length_penalty",
+        "early_stopping",
+        "no_repeat_ngram_size",
+        "repetition_penalty",
+        "forced_bos_token_id",
+        "do_sample",
+    ),
+}
+"""The names of stored trials hash these options even at their defaults, so this table never changes."""
 
 
 @dataclass
@@ -40,12 +59,19 @@ def hash_in_name(trial_name: str) -> str:
     return trial_name.rpartition("-")[2]
 
 
-def list_trials(space: SearchSpace) -> list[Trial]:
-    """Return every trial of `space`. Combinations that come to the same settings give one trial."""
+def list_trials(space: SearchSpace, implied: Mapping[str, Any] | None = None) -> list[Trial]:
+    """Return every trial of `space`. Combinations that come to the same settings give one trial.
+
+    `implied` takes the place of some defaults, as `SweepFolder.implied_settings` describes.
+    """
+    implied = implied or {}
     trials: dict[str, Trial] = {}
     located_inputs: dict[str, Config] = {}
     for combination in space.combinations():
         settings = merge_settings(space.base, combination)
+        for key, value in implied.items():
+            if settings.get(key) in (None, "auto"):
+                settings[key] = value
         config = None
         skip_reason = None
         try:
@@ -55,7 +81,7 @@ def list_trials(space: SearchSpace) -> list[Trial]:
                 raise ConfigError("search.scheduler=asha stops trials by their evaluations. Set data.eval.")
         except ConfigError as error:
             skip_reason = str(error)
-        settings_hash = _hash_settings(settings, space)
+        settings_hash = _hash_settings(settings, space, {**default_settings(), **implied})
         if settings_hash not in trials:
             trials[settings_hash] = Trial(f"{_describe(combination)}-{settings_hash}", settings, config, skip_reason)
     return list(trials.values())
@@ -72,7 +98,7 @@ def shared_settings(trials: list[Trial], space: SearchSpace) -> dict[str, Any]:
     shared = {}
     for key, value in first.items():
         if key not in may_differ and all(other[key] == value for other in others):
-            shared[key] = strip_ray_job_folder(value)
+            shared[key] = _to_stored_form(key, value)
     return shared
 
 
@@ -86,14 +112,26 @@ def check_any_can_run(trials: list[Trial]) -> None:
     raise ConfigError(f"None of the trials is possible. The first: {reasons[0]}")
 
 
-def _hash_settings(settings: dict[str, Any], space: SearchSpace) -> str:
+def _hash_settings(settings: dict[str, Any], space: SearchSpace, defaults: Mapping[str, Any]) -> str:
     """Hash the settings that define a run. Defaults are left out, so a setting added later renames no trial."""
     defining = {}
     for key, value in settings.items():
         is_operational = key in keys_with(Trait.OPERATIONAL) and key not in space.swept_keys
-        if not is_operational and value != default_settings().get(key):
-            defining[key] = strip_ray_job_folder(value)
+        if not is_operational and value != defaults.get(key):
+            defining[key] = _to_stored_form(key, value)
     return fingerprint(defining)[:8]
+
+
+def _to_stored_form(key: str, value: Any) -> Any:
+    """Return a value as it is hashed and compared: without the options that came later and have their defaults."""
+    for options in OPTION_CLASSES:
+        if options.key == key and isinstance(value, dict):
+            defaults = options().model_dump(mode="json")
+            value = dict(value)
+            for name in defaults.keys() - _FORMAT_1_OPTIONS.get(key, ()):
+                if name in value and value[name] == defaults[name]:
+                    del value[name]
+    return strip_ray_job_folder(value)
 
 
 def _validate(config: Config, located_inputs: dict[str, Config]) -> Config:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
@@ -22,8 +23,10 @@ from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.preflight import TrialChecker
 from raypipe.sweep.progress import SweepProgress
 from raypipe.sweep.space import SearchSpace
+from raypipe.sweep.stop_request import StopRequest
 from raypipe.sweep.trainable import TrialTemplate, make_trainable, trial_placement_groups
 from raypipe.sweep.trials import Trial, check_any_can_run, shared_settings
+from raypipe.trainer.loop import DeferredSignals
 
 # raypipe writes its own logs and progress, and handles Ctrl-C itself.
 _TUNE_ENVIRONMENT = {
@@ -61,6 +64,43 @@ class _ListedTrials(TrialTemplate):
         return text  # `SweepProgress` shows it
 
 
+class _SaveOnSignal(tune.Callback):
+    """After Ctrl-C or SIGTERM, asks the trials to save, and raises the interrupt once all that run have answered."""
+
+    def __init__(self, trials: list[Trial], request: StopRequest, display: Display) -> None:
+        self._trials = trials
+        self.request = request
+        self._display = display
+        self._signals = DeferredSignals()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tune.Callback, ()  # as for `SweepProgress`
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Leave the first signal within this block to `on_step_end`. A second one is raised at once."""
+        with self._signals.deferred():
+            try:
+                yield
+            except KeyboardInterrupt:
+                if self._signals.caught is None:  # Otherwise that is raised: Ray would hide which signal it was.
+                    raise
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        if self._signals.caught is None:
+            return
+        if not self.request.is_made:
+            self._display.info("Stopping once the running trials have saved. A second signal stops at once.")
+            self.request.make()
+        running = {self._trials[trial.config["trial"]].name for trial in trials if trial.status == "RUNNING"}
+        notes_by_trial = self.request.read_answers()
+        if running <= notes_by_trial.keys():
+            for name, notes in notes_by_trial.items():
+                for note in notes:
+                    self._display.warn(f"{name}: {note}")
+            raise self._signals.caught
+
+
 def run_trials(
     space: SearchSpace, trials: list[Trial], pending: list[Trial], folder: SweepFolder, display: Display
 ) -> None:
@@ -80,8 +120,9 @@ def run_trials(
         _start_sweep(space, trials, pending, folder, display)
         runnable = [trial for trial in pending if trial.skip_reason is None]
         if runnable:
-            with patch.dict(os.environ, _TUNE_ENVIRONMENT), _ending_trials_on_interrupt():
-                _make_tuner(space, runnable, folder, scratch, display).fit()
+            stopper = _SaveOnSignal(runnable, StopRequest(Path(scratch)), display)
+            with patch.dict(os.environ, _TUNE_ENVIRONMENT), _ending_trials_on_interrupt(), stopper.catching_signals():
+                _make_tuner(space, runnable, folder, scratch, display, stopper).fit()
 
 
 def _start_sweep(
@@ -108,20 +149,25 @@ def _start_sweep(
     display.start_phase("Running the trials")
 
 
-def _make_tuner(space: SearchSpace, trials: list[Trial], folder: SweepFolder, scratch: str, display: Display) -> Any:
+def _make_tuner(
+    space: SearchSpace, trials: list[Trial], folder: SweepFolder, scratch: str, display: Display, stopper: _SaveOnSignal
+) -> Any:
     scheduler = None
     stopping_metric = None
     if space.search.scheduler:
         scheduler = ResumableAsha(space.search, folder.tables, trials)
         stopping_metric = space.search.metric
     progress = SweepProgress(trials, space.swept_keys, folder, stopping_metric, display)
+    template = _ListedTrials(
+        base={}, out=str(folder.path), stop_request=stopper.request, trials=trials, keys=space.swept_keys
+    )
     return tune.Tuner(
-        make_trainable(_ListedTrials(base={}, out=str(folder.path), trials=trials, keys=space.swept_keys)),
+        make_trainable(template),
         param_space={"trial": tune.grid_search(list(range(len(trials))))},
         tune_config=tune.TuneConfig(
             scheduler=scheduler, max_concurrent_trials=space.search.parallel, reuse_actors=True
         ),
-        run_config=tune.RunConfig(storage_path=scratch, verbose=0, callbacks=[progress]),
+        run_config=tune.RunConfig(storage_path=scratch, verbose=0, callbacks=[progress, stopper]),
     )
 
 

@@ -1,4 +1,9 @@
-"""`raypipe sweep` on a Ray of its own, killed and run again."""
+"""`raypipe sweep` on a Ray of its own, signalled or killed, and run again."""
+
+import json
+import os
+import signal
+from pathlib import Path
 
 import pandas as pd
 import psutil
@@ -6,6 +11,33 @@ import pytest
 
 from tests.commands import finish, start, write_config
 from tests.harness import assert_same_weights, run, snapshot, wait_until, weights
+
+
+@pytest.mark.extended
+def test_sigterm_ends_a_sweep_with_143_once_its_trials_have_saved(settings_for, rows, tmp_path):
+    never = 10**6
+    common = {"stages": 1, "steps": never, "checkpoint": {"every": never}, "device": "cpu", "cpus_per_stage": 0.25}
+    grid = {"seed": [0, 1], "alg": ["1f1b", "stale"]}
+    settings = settings_for("gpt2-dropout", rows, sweep=grid, search={"parallel": 3}, **common)
+    out = Path(settings["out"])
+    process = start("sweep", write_config(tmp_path / "sweep.yaml", settings))
+
+    def trials_with_steps():
+        return [events.parents[1] for events in out.glob("*/tensorboard/*") if events.stat().st_size > 2000]
+
+    wait_until(lambda: process.poll() is not None or len(trials_with_steps()) == 3)
+    family = psutil.Process(process.pid).children(recursive=True)
+    os.killpg(process.pid, signal.SIGTERM)
+    output = finish(process, 143)
+    assert "Traceback" not in output and f"with out={out}, resumes the sweep" in output
+    assert output.count("started") == 3 and not (out / "results.parquet").exists()
+    wait_until(lambda: not [child for child in family if child.is_running() and child.status() != "zombie"], 30)
+
+    assert {"1f1b" in trial.name for trial in trials_with_steps()} == {True, False}
+    for trial in trials_with_steps():
+        saved = [json.loads(path.read_text())["step"] for path in trial.glob("checkpoints/*/manifest.json")]
+        last_step = pd.read_parquet(trial / "steps.parquet")["step"].max()
+        assert saved == ([last_step] if "1f1b" in trial.name else [])  # an asynchronous run saves at fixed steps only
 
 
 @pytest.mark.slow
