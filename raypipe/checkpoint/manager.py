@@ -149,4 +149,4 @@ class CheckpointManager:
             raise RunError(
                 f"Step {step} could not be saved: {first_line(error)}. Any earlier checkpoint is intact. "
                 f"Put that right, and resume with out={self._folder.path}."
-            ) from error
+            ) from None

@@ -5,11 +5,23 @@ import logging
 import shutil
 import sys
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 _LOGGERS = ("raypipe", "ray", "ray.tune", "transformers", "huggingface_hub", "py.warnings")
+
+
+class _LogHandler(logging.StreamHandler[Any]):
+    """Drops a message that can't be written, as on a full disk. `logging` would print a traceback for each."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            super().flush()
 
 
 class LogCapture(ExitStack):
@@ -18,7 +30,7 @@ class LogCapture(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._buffer = io.StringIO()
-        self._handler: logging.StreamHandler[Any] = logging.StreamHandler(self._buffer)
+        self._handler = _LogHandler(self._buffer)
         self._handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
 
     def capture(self) -> None:
@@ -37,11 +49,19 @@ class LogCapture(ExitStack):
     def write_to(self, path: Path) -> None:
         """Append what has been captured to `path`, and send all later messages there."""
         if self._handler.stream is self._buffer:
-            file = self.enter_context(path.open("a", encoding="utf-8"))
+            file = path.open("a", encoding="utf-8")
+            self.callback(_close_quietly, file)
             self.callback(self._handler.setStream, self._buffer)
             self._buffer.seek(0)
-            shutil.copyfileobj(self._buffer, file)
+            with suppress(OSError):
+                shutil.copyfileobj(self._buffer, file)
             self._handler.setStream(file)
+
+
+def _close_quietly(file: io.TextIOBase) -> None:
+    """Close a log. Its failure to write the last lines must not take the place of the error that ends the run."""
+    with suppress(OSError):
+        file.close()
 
 
 def _log_warning(

@@ -6,9 +6,11 @@ that needs it is in `StageHost`, which `start` imports.
 
 import os
 import pickle
+import sys
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TextIO
 
 import ray
 
@@ -16,6 +18,25 @@ from raypipe.imports import gc_disabled
 from raypipe.runtime.rpc import CallThread, StageFailure, StageProcess
 
 _ACTOR_METHODS = ("ping", "start", "call_pickled")
+
+
+class _LossyStream:
+    """A standard stream that drops what it can't write. It leads to the stage's log, whose disk may be full."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class StageActor:
@@ -51,6 +72,8 @@ class StageActor:
 
     def start(self, worker: int, device_type: str, threads: int) -> Any:
         """Import torch and create the `StageHost`. Return its `WorkerDevice`."""
+        sys.stdout = _LossyStream(sys.stdout)
+        sys.stderr = _LossyStream(sys.stderr)
         with gc_disabled():
             from raypipe.runtime.stage_host import StageHost
 
