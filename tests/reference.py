@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -105,6 +106,14 @@ def evaluation_loss(model, rows, task="causal_lm"):
     return sum(total.item() for total in totals) / sum(counts)
 
 
+def load(folder, task="causal_lm"):
+    """Return a saved model in float32. One that has a processor's files is loaded whole, with its towers."""
+    model_class = AUTO[task]
+    if task == "causal_lm" and Path(folder, "processor_config.json").exists():
+        model_class = transformers.AutoModelForMultimodalLM
+    return model_class.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
+
+
 def train(settings, rows, device="cpu", skip=(), prepare=None, autocast=None, parts=1, loss_scale=1, router_loss=0.0):
     """Follow raypipe's `settings` over the tokenized `rows` in order, and return a `Reference`.
 
@@ -112,7 +121,7 @@ def train(settings, rows, device="cpu", skip=(), prepare=None, autocast=None, pa
     `autocast` is a dtype to compute in, and `parts` is the number of forward passes that a batch is split into.
     """
     task = settings.get("task", "causal_lm")
-    model = AUTO[task].from_pretrained(settings["model"], use_kernels=False).to(device).train()
+    model = load(settings["model"], task).to(device).train()
     if prepare:
         model = prepare(model) or model
     optimizer = _build_optimizer(model, settings["optimizer"])
@@ -123,7 +132,8 @@ def train(settings, rows, device="cpu", skip=(), prepare=None, autocast=None, pa
     result = Reference(model)
     for step in range(settings["steps"]):
         lr = scheduler.get_last_lr()[0]
-        optimizer.param_groups[0]["lr"] = lr
+        for group in optimizer.param_groups:
+            group["lr"] = lr
         total = 0
         count = 0
         for micro_batch in _split(batches[step % len(batches)], rows_per_pass):
@@ -156,7 +166,22 @@ def _split(rows, size):
 
 def _build_optimizer(model, settings):
     options = {key: settings[key] for key in ("lr", "momentum", "nesterov", "betas", "eps") if key in settings}
-    return OPTIMIZERS[settings["name"]](model.parameters(), weight_decay=settings.get("weight_decay", 0), **options)
+    groups = parameter_groups(dict(model.named_parameters()), weight_decays(model, settings))
+    return OPTIMIZERS[settings["name"]](groups, **options)
+
+
+def weight_decays(model, settings):
+    """Return each parameter's weight decay, by name. With `no_decay`, the Trainer of transformers decides."""
+    decays = dict.fromkeys(dict(model.named_parameters(remove_duplicate=False)), settings.get("weight_decay", 0))
+    if settings.get("no_decay"):
+        decayed = transformers.Trainer.get_decay_parameter_names(None, model)
+        decays |= dict.fromkeys(decays.keys() - decayed, 0)
+    return decays
+
+
+def parameter_groups(weights, decays):
+    """Return an optimizer's groups for `weights`, one for each weight."""
+    return [{"params": [weight], "weight_decay": decays[name]} for name, weight in weights.items()]
 
 
 def _build_scheduler(settings, num_steps):

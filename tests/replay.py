@@ -34,7 +34,8 @@ class ReplayedSegment:
         for name, weight in self.weights.items():
             weight.grad = gradients[name].clone() if name in gradients else torch.zeros_like(weight)
         torch.nn.utils.clip_grad_norm_(self.weights.values(), self.max_norm)
-        self.optimizer.param_groups[0]["lr"] = lr
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
         self.optimizer.step()
 
 
@@ -56,13 +57,13 @@ class Replay:
         self.optimizer_settings = settings["optimizer"]
         self.beta2 = self.optimizer_settings.get("betas", (0.9, 0.999))[1]
         self.eps = self.optimizer_settings.get("eps", 1e-8)
-        self.weight_decay = self.optimizer_settings.get("weight_decay", 0)
 
         model = reference.AUTO[self.task].from_pretrained(settings["model"], use_kernels=False)
         if prepare:
             model = prepare(model)
         self.model = model.to(settings.get("device", "cpu")).train()
         self.modules = {name.removeprefix(PEFT_PREFIX): module for name, module in self.model.named_modules()}
+        self.weight_decays = reference.weight_decays(self.model, self.optimizer_settings)
         self.segment_of = self._find_segments_of_parameters()
         self.first_name_of = self._find_first_names()
         self.segments = self._build_segments()
@@ -107,13 +108,14 @@ class Replay:
             weights_by_segment[self.segment_of[name]][name] = self.model.get_parameter(name)
         total_numel = sum(count_elements(weights) for weights in weights_by_segment.values())
 
-        options = {"weight_decay": 0} | self.optimizer_settings
-        for key in ("name", "clip", "schedule", "warmup"):
+        options = dict(self.optimizer_settings)
+        for key in ("name", "clip", "schedule", "warmup", "weight_decay", "no_decay"):
             options.pop(key, None)
         segments = {}
         for index, weights in weights_by_segment.items():
             max_norm = (self.optimizer_settings["clip"] or math.inf) * (count_elements(weights) / total_numel) ** 0.5
-            optimizer = reference.OPTIMIZERS[self.optimizer_settings["name"]](weights.values(), **options)
+            groups = reference.parameter_groups(weights, self.weight_decays)
+            optimizer = reference.OPTIMIZERS[self.optimizer_settings["name"]](groups, **options)
             segments[index] = ReplayedSegment(weights, optimizer, max_norm)
         return segments
 
@@ -253,7 +255,7 @@ class Replay:
             typical_step = (mean_square / (1 - self.beta2**step)).sqrt() + self.eps
             return gradient / (1 + gap / typical_step)
         typical_step = self.optimizer_settings["lr"] * ((mean_square / (1 - 0.999 ** (step + 1))).sqrt() + 1e-8)
-        decay = self.weight_decay * weight / micro_batch_count  # which the optimizer adds again
+        decay = self.weight_decays[name] * weight / micro_batch_count  # which the optimizer adds again
         return (gradient + decay) / (1 + gap / typical_step) - decay
 
     def _step_optimizers(self, step, gradients):
@@ -267,7 +269,7 @@ class Replay:
                 elif self.optimizer_settings.get("momentum"):
                     sample = segment.optimizer.state[weight]["momentum_buffer"]
                 else:
-                    sample = weight.grad + self.weight_decay * old_weight
+                    sample = weight.grad + self.weight_decays[name] * old_weight
                 segment.mean_squares[name] = self.beta2 * segment.mean_squares[name] + (1 - self.beta2) * sample**2
 
 

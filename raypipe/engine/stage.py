@@ -18,6 +18,7 @@ from raypipe.engine.updater import Updater
 from raypipe.io.tensor_files import WrittenFile
 from raypipe.models.patches import patch_model
 from raypipe.optim.optimizers import LossScaler, StageOptimizer
+from raypipe.optim.weight_decay import find_biases_and_norms
 from raypipe.results.stage_reports import StageReport
 from raypipe.schedules.build import build_evaluation_program, build_training_program
 from raypipe.schedules.plan import Plan
@@ -67,7 +68,8 @@ class Stage:
         for segment in plan.segments_on(self.index):
             runners[segment] = SegmentRunner(dispatcher, job.graph, job.task, plan, segment, device, job.dtype)
 
-        self.optimizer = StageOptimizer(self.weights.trained, job.config.optimizer)
+        no_decay = find_biases_and_norms(self.model) if job.config.optimizer.no_decay else ()
+        self.optimizer = StageOptimizer(self.weights.trained, job.config.optimizer, no_decay)
         self.loss_scaler = LossScaler(job.config.loss_scale, device) if job.dtype is torch.float16 else None
         self.reducer = None
         if replica_group is not None:

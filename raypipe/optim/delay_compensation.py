@@ -115,7 +115,7 @@ class GapPenalty:
             divisor = 1 if clip_divisor is None else clip_divisor
             for name, gradient in gradients.items():
                 clipped = (gradient / divisor).nan_to_num_(0, 0, 0)
-                self._add_sample(name, clipped.add_(old_weights[name], alpha=self._config.weight_decay))
+                self._add_sample(name, clipped.add_(old_weights[name], alpha=self._optimizer.weight_decay_of(name)))
         yield
         for name in gradients:
             if not self._is_sgd:
@@ -138,9 +138,10 @@ class GapPenalty:
     ) -> None:
         typical_step = self._compute_typical_step(name)
         penalty = (current_weight - forward_weight).abs_().div_(typical_step).add_(1)
-        if self._is_sgd and self._config.weight_decay:
+        weight_decay = self._optimizer.weight_decay_of(name)
+        if self._is_sgd and weight_decay:
             # SGD's decay is penalized too. The optimizer adds it whole, so here it is put in and taken out again.
-            decay = step_fraction * self._config.weight_decay
+            decay = step_fraction * weight_decay
             gradient.add_(current_weight, alpha=decay).div_(penalty).sub_(current_weight, alpha=decay)
         else:
             gradient.div_(penalty)

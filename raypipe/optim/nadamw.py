@@ -29,7 +29,10 @@ class NAdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         """Update the parameters that have a gradient, which is overwritten."""
-        (group,) = self.param_groups
+        for group in self.param_groups:
+            self._step_group(group)
+
+    def _step_group(self, group: dict[str, Any]) -> None:
         # A skipped step is one of size zero, with a gradient of zero.
         is_skipped = self.found_inf.bool()
         step_mask = 1 - self.found_inf.double()

@@ -5,7 +5,7 @@ skipped by a flag on the device, as `torch.amp.GradScaler` does with a fused opt
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,12 +27,29 @@ _LOSS_SCALE_GROWTH_STEPS = 2000
 class StageOptimizer:
     """Updates one stage's trained parameters, and gives access to their state by parameter name."""
 
-    def __init__(self, parameters: dict[str, Tensor], config: OptimizerConfig) -> None:
+    def __init__(self, parameters: dict[str, Tensor], config: OptimizerConfig, no_decay: Collection[str] = ()) -> None:
+        """`no_decay` names the parameters that get no weight decay."""
         self.parameters = parameters
         self.config = config
+        self._no_decay = no_decay
         # torch refuses an empty list, which is what a wholly frozen stage has.
         tensors = list(parameters.values()) or [torch.zeros(0)]
         self._optimizer: Any = OPTIMIZERS[config.name].build(tensors, config)
+        if no_decay and parameters:
+            self._group_by_weight_decay()
+
+    def _group_by_weight_decay(self) -> None:
+        """Replace the optimizer's one parameter group by one for each value of the weight decay."""
+        tensors_by_decay: dict[float, list[Tensor]] = {}
+        for name, parameter in self.parameters.items():
+            tensors_by_decay.setdefault(self.weight_decay_of(name), []).append(parameter)
+        options = self._optimizer.param_groups.pop()
+        for weight_decay, tensors in tensors_by_decay.items():
+            self._optimizer.add_param_group(options | {"params": tensors, "weight_decay": weight_decay})
+
+    def weight_decay_of(self, name: str) -> float:
+        """Return the weight decay of the parameter `name`."""
+        return 0.0 if name in self._no_decay else self.config.weight_decay
 
     def step(self, lr: float, grad_norm: Tensor, loss_scale: Tensor | None = None, model_fraction: float = 1.0) -> None:
         """Clip the gradients and update the parameters that have one. If `grad_norm` is not finite, change nothing.
@@ -45,7 +62,8 @@ class StageOptimizer:
             divisor = loss_scale
         elif loss_scale is not None:
             divisor = divisor * loss_scale
-        self._optimizer.param_groups[0]["lr"] = lr
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
         # These are the two attributes through which torch's GradScaler drives a fused optimizer.
         self._optimizer.found_inf = (~grad_norm.float().isfinite()).float()
         self._optimizer.grad_scale = divisor
@@ -78,7 +96,7 @@ class StageOptimizer:
     def clone(self, names: list[str]) -> "StageOptimizer":
         """Return an independent optimizer over copies of the parameters `names` and of their state."""
         parameters = {name: self.parameters[name].detach().clone() for name in names}
-        optimizer = StageOptimizer(parameters, self.config)
+        optimizer = StageOptimizer(parameters, self.config, self._no_decay)
         for name in names:
             optimizer.load_state(name, self.get_state(name))
         return optimizer
