@@ -1,6 +1,7 @@
 """Writing the trained model as a Hugging Face folder, and its LoRA adapter as a peft folder.
 
-Each stage writes its own file of the model, so no process ever holds all the weights.
+Each stage writes its own file of the model, so no process ever holds all the weights. The driver adds a file
+for any towers.
 """
 
 import gc
@@ -10,8 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from raypipe.checkpoint.exported_tensors import adapter_tensors, find_trained_tokens, model_tensors, tower_tensors
 from raypipe.checkpoint.shards import load_weights
 from raypipe.console.display import Display
 from raypipe.engine.job import Workload
@@ -22,8 +25,10 @@ from raypipe.io.atomic import atomic_folder, write_json
 from raypipe.io.storage import Location
 from raypipe.io.tensor_files import write_tensors
 from raypipe.models import lora
+from raypipe.models.hub import HubSource, write_generation_config
 from raypipe.models.loading import CPU, ModelSource
-from raypipe.models.trainable import modules_to_save
+from raypipe.models.saved_adapter import LABELS_FILE, WEIGHTS_FILE
+from raypipe.models.trainable import DTYPES, modules_to_save
 from raypipe.results.run_folder import RunFolder
 from raypipe.schedules.plan import Plan, Segment
 
@@ -110,49 +115,66 @@ class Exporter:
 
     def _write_model(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
         source = self.workload.model
+        precision = self.workload.config.export_precision
+        dtype = None if precision is None else DTYPES[precision]
+        file_count = stages.count + 1 if source.towers else stages.count
         with atomic_folder(folder) as (shared_folder, local_folder):
-            files = stages.map(partial(_write_model_file, source=source, folder=shared_folder, stages=stages.count))
-            if stages.count > 1:
+            write = partial(_write_stage_file, source=source, dtype=dtype, folder=shared_folder, file_count=file_count)
+            files = stages.map(write)
+            if isinstance(source, HubSource) and source.towers:
+                tensors = tower_tensors(source, self.skeleton, dtype)
+                files.append(_write_model_file(tensors, local_folder, stages.count, file_count))
+            if file_count > 1:
                 _write_index(local_folder, files)
-            source.write_configs(self.skeleton, local_folder)
+            source.write_configs(self.skeleton, local_folder, dtype or torch.float32)
             self._write_processor(local_folder)
 
     def _write_adapter(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
         """An adapter is one small file, so the driver puts it together."""
         config = self.workload.config
-        full_modules = modules_to_save(self.skeleton, config, self.workload.model.find_head_modules(self.skeleton))
+        source = self.workload.model
+        base_model = config.model if source.adapter is None else source.adapter.base_model
+        full_modules = modules_to_save(self.skeleton, config, source.find_head_modules(self.skeleton), source.towers)
+        trained_tokens = find_trained_tokens(self.skeleton)
+        gather = partial(adapter_tensors, source=source, full_modules=full_modules, token_layers=set(trained_tokens))
         tensors: dict[str, Tensor] = {}
-        for stage_tensors in stages.map(partial(_adapter_tensors, full_modules=full_modules)):
+        for stage_tensors in stages.map(gather):
             tensors |= stage_tensors
         with atomic_folder(folder) as (_, local_folder):
-            write_tensors(tensors, local_folder / "adapter_model.safetensors")
+            write_tensors(tensors, local_folder / WEIGHTS_FILE)
             lora.write_adapter_config(
-                self.skeleton, local_folder, config.model, self.workload.task.peft_type, full_modules
+                self.skeleton, local_folder, base_model, self.workload.task.peft_type, full_modules, trained_tokens
             )
+            if isinstance(source, HubSource):
+                write_generation_config(self.skeleton, local_folder)
             if self.class_names:  # an adapter's own config has no place for them
-                write_json(local_folder / "labels.json", self.class_names)
+                write_json(local_folder / LABELS_FILE, self.class_names)
             self._write_processor(local_folder)
 
     def _write_processor(self, folder: Path) -> None:
         if self.processor is not None:
             self.processor.save_pretrained(folder)
+        if isinstance(self.workload.model, HubSource):
+            self.workload.model.write_processor_files(self.processor, folder)
 
 
 class _ModelFile(NamedTuple):
-    """One stage's file of the exported model."""
+    """One file of the exported model's weights."""
 
     name: str
     tensor_bytes: dict[str, int]
 
 
-def _write_model_file(weights: StageWeights, source: ModelSource, folder: Location, stages: int) -> _ModelFile:
-    """Write one stage's weights as `save_pretrained` would, with any adapters merged into them."""
+def _write_stage_file(
+    weights: StageWeights, source: ModelSource, dtype: torch.dtype | None, folder: Location, file_count: int
+) -> _ModelFile:
+    return _write_model_file(model_tensors(weights, source, dtype), folder, weights.stage, file_count)
+
+
+def _write_model_file(tensors: dict[str, Tensor], folder: Location, index: int, file_count: int) -> _ModelFile:
     name = _SINGLE_FILE
-    if stages > 1:
-        name = f"model-{weights.stage + 1:05d}-of-{stages:05d}.safetensors"
-    tensors = lora.merge_adapters(weights.model, weights.state_dict())
-    if tensors:
-        tensors = source.to_export_format(weights.model, tensors)
+    if file_count > 1:
+        name = f"model-{index + 1:05d}-of-{file_count:05d}.safetensors"
     if tensors:  # a stage that holds only a copy of a tied weight has nothing to write
         write_tensors(tensors, folder / name)
     return _ModelFile(name, {key: tensor.nbytes for key, tensor in tensors.items()})
@@ -167,13 +189,3 @@ def _write_index(folder: Path, files: list[_ModelFile]) -> None:
             total_size += size
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     write_json(folder / f"{_SINGLE_FILE}.index.json", index)
-
-
-def _adapter_tensors(weights: StageWeights, full_modules: list[str]) -> dict[str, Tensor]:
-    """Return one stage's part of the adapter file: its adapters, and the modules that are trained in full."""
-    prefixes = tuple(f"{module}." for module in full_modules)
-    tensors = {}
-    for name, tensor in weights.state_dict().items():
-        if lora.is_adapter(name) or name.startswith(prefixes):
-            tensors[lora.adapter_file_key(name)] = tensor.detach().cpu()
-    return tensors

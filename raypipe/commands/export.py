@@ -7,9 +7,14 @@ from raypipe.io.storage import Location, is_local
 from raypipe.trainer.preparation import Purpose, prepare
 
 
-def export_step(run: StoredRun, step: int, destination: Location, display: Display) -> None:
-    """Export the checkpoint of `step` to `destination`."""
-    prepared = prepare(run.config_for_export(), display, Purpose.LOAD_CHECKPOINTS)
+def export_step(
+    run: StoredRun, step: int, destination: Location, display: Display, precision: str | None = None
+) -> None:
+    """Export the checkpoint of `step` to `destination`. A `precision` replaces the run's `export_precision`."""
+    config = run.config_for_export()
+    if precision is not None:
+        config = config.with_changes(export_precision=precision)
+    prepared = prepare(config, display, Purpose.LOAD_CHECKPOINTS)
     run.check_model(prepared.fingerprints)
     if is_local(destination):
         destination = destination.resolve()  # the folder is replaced by a rename, which would replace a link instead

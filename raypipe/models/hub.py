@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,14 @@ from torch import Tensor, nn
 from raypipe.errors import ConfigError
 from raypipe.io.cache import FileManifest
 from raypipe.messages import first_line
+from raypipe.models.checkpoint_files import find_file, find_half_precision, find_weight_files
 from raypipe.models.position_interpolation import can_interpolate, interpolate_into, is_position_embedding
+from raypipe.models.processor_files import find_chat_template, read_processor_files, write_processor_files
+from raypipe.models.saved_adapter import SavedAdapter
+from raypipe.models.towers import find_towers, find_wrapper_class
 from raypipe.models.transformers_internals import initialize_weights, load_partially, to_checkpoint_layout
-from raypipe.ops.randomness import derive_seed
+from raypipe.models.vocabulary import VocabularyGrowth, set_vocab_size
+from raypipe.ops.randomness import derive_seed, isolated_rng
 
 # A checkpoint has one of these files: its weights, or the index of their shards.
 _WEIGHT_FILES = (
@@ -27,8 +32,6 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-# The files that hold the weights match the first of these that matches anything.
-_WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")
 _MAX_POSITIONS_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
 
@@ -50,11 +53,25 @@ class HubSource:
     """Whether what lies outside the base model is made for the task, and so may differ in size from the checkpoint."""
     before_resizing: "HubSource | None" = None
     """The model as it is saved, if this one takes images of another size."""
+    towers: tuple[str, ...] = ()
+    """The parts for images or sound of a model that is trained on text. They are never loaded."""
+    processor_files: Mapping[str, str] = field(default_factory=dict)
+    """The text of the processor's files, if the model has towers."""
+    growth: VocabularyGrowth | None = None
+    """How the vocabulary has grown, if it has. `config` has the new size."""
+    trained_tokens: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The tokens whose rows are trained even in a frozen layer, by the name of that layer."""
+    adapter: SavedAdapter | None = None
+    """The adapter to start from. The other fields then describe its base."""
+    generation_config: Any | None = None
+    """What the model generates with, in the place of the checkpoint's own generation config."""
 
     @property
     def identity(self) -> Any:
         """Plain data that changes whenever the model's structure does."""
-        return self.model_class.__name__, self.config.to_json_string(use_diff=False), transformers.__version__
+        adapter_settings = None if self.adapter is None else self.adapter.settings
+        changes = (self.towers, self.trained_tokens, adapter_settings)
+        return self.model_class.__name__, self.config.to_json_string(use_diff=False), changes, transformers.__version__
 
     @property
     def pretrained_has_head(self) -> bool:
@@ -104,6 +121,21 @@ class HubSource:
         label2id = {name: index for index, name in id2label.items()}
         return self.with_model_config(id2label=id2label, label2id=label2id)
 
+    def with_generation_config_of(self, skeleton: Any) -> "HubSource":
+        """Return a copy of this source whose stages generate as `skeleton` does, whose stop tokens a task may set."""
+        return replace(self, generation_config=getattr(skeleton, "generation_config", None))
+
+    def build_on_meta(self, config: Any = None) -> Any:
+        """Return the model on the meta device, from its own config or from `config`. No file is read."""
+        try:
+            with isolated_rng(), torch.device("meta"):
+                return self.model_class(copy.deepcopy(config or self.config))
+        except Exception as error:
+            raise ConfigError(
+                f"model={self.name} can't be built: {first_line(error)}. Check its config.json, and that the "
+                "libraries it needs are installed."
+            ) from error
+
     def for_image_size(self, size: int) -> "HubSource | None":
         """Return a copy of this source that interpolates its position embeddings to fit images of this size.
 
@@ -142,7 +174,7 @@ class HubSource:
             if not isinstance(config_path, str):
                 return self
             folder = Path(config_path).parent
-        paths = [*_find_weight_files(folder), *folder.glob("*config.json"), *folder.glob("*.index.json")]
+        paths = [*find_weight_files(folder), *folder.glob("*config.json"), *folder.glob("*.index.json")]
         file_names = [path.name for path in paths if path.is_file()]
         return replace(self, manifest=FileManifest.from_files(folder, file_names).with_file_times())
 
@@ -160,15 +192,29 @@ class HubSource:
         interpolated = self._interpolate_position_embeddings(model, missing, seed)
         missing = [name for name in missing if name not in interpolated]
         initialize_weights(model, missing, partial(derive_seed, seed, "initialize"))
+
+        if self.growth is not None:
+            self.growth.apply(model)
+        if self.adapter is not None:
+            self.adapter.load_base_weights(model, self.growth)
+            missing = sorted(set(missing).difference(self.adapter.whole_weights))
+        if self.generation_config is not None:
+            model.generation_config = copy.deepcopy(self.generation_config)
         return model, missing
 
     def _read_pretrained(self, wanted: Collection[str] | None) -> tuple[nn.Module, list[str]]:
+        config = copy.deepcopy(self.config)
+        if self.growth is not None:
+            set_vocab_size(config, self.growth.saved_size)
+        # A stage casts each weight as it moves it to its device. A skeleton's types are those of training.
+        keeps_saved_dtype = wanted is not None and self.manifest is not None and not self.weightless
         try:
             return load_partially(
                 self.model_class,
                 None if self.weightless else self.location,
                 wanted,
-                config=copy.deepcopy(self.config),
+                matrix_dtype=find_half_precision(Path(self.location)) if keeps_saved_dtype else None,
+                config=config,
                 dtype=torch.float32,
                 ignore_mismatched_sizes=self.has_task_head,
                 # Kernels from the hub would be code fetched at run time, with numbers of its own.
@@ -211,28 +257,60 @@ class HubSource:
         """Return `tensors` as `save_pretrained` would write them."""
         return to_checkpoint_layout(model, tensors)
 
-    def write_configs(self, skeleton: Any, folder: Path) -> None:
-        """Write config.json to `folder`, and generation_config.json if the model can generate."""
+    def write_configs(self, skeleton: Any, folder: Path, dtype: torch.dtype) -> None:
+        """Write config.json for weights of `dtype` to `folder`, and generation_config.json if the model generates."""
         config = copy.deepcopy(skeleton.config)
         config.architectures = [type(skeleton).__name__]
+        _set_dtype(config, dtype)
         config.save_pretrained(folder)
-        if skeleton.can_generate():
-            # `save_pretrained` would refuse settings that transformers merely warned of when it loaded them.
-            skeleton.generation_config.to_json_file(folder / "generation_config.json")
+        write_generation_config(skeleton, folder)
+
+    def write_processor_files(self, tokenizer: Any | None, folder: Path) -> None:
+        """Write the processor's files. If the run gave `tokenizer` another chat template, the processor takes it."""
+        if not self.processor_files:
+            return
+        saved_tokenizer = self._load_tokenizer_from(self.name)
+        is_unchanged = getattr(tokenizer, "chat_template", None) == getattr(saved_tokenizer, "chat_template", None)
+        write_processor_files(self.processor_files, folder, keep_template=is_unchanged)
 
     def load_tokenizer(self) -> Any | None:
-        """Load the model's tokenizer, or return None if it comes without one."""
+        """Load the tokenizer of the adapter or else of the model, or return None if they come without one."""
+        if self.adapter is not None and find_file(self.adapter.name, "tokenizer_config.json"):
+            return self._load_tokenizer_from(self.adapter.name)
+        return self._load_tokenizer_from(self.name)
+
+    def _load_tokenizer_from(self, name: str) -> Any | None:
+        # An adapter's folder has no config.json, from which transformers would tell the tokenizer's class.
+        options = {} if name == self.name else {"config": self.config}
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
         except Exception:  # each class of tokenizer fails in its own way when its files are absent
             return None
         # Without their files, some classes load with nothing but their special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             return None
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = find_chat_template(self.processor_files)
         return tokenizer
 
 
-def find_model(name: str, classes: Any, task: str, others: Mapping[str, Any] | None = None) -> HubSource:
+def write_generation_config(skeleton: Any, folder: Path) -> None:
+    """Write generation_config.json to `folder`, if the model can generate."""
+    if skeleton.can_generate():
+        # `save_pretrained` would refuse settings that transformers merely warned of when it loaded them.
+        skeleton.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _set_dtype(config: Any, dtype: torch.dtype) -> None:
+    config.dtype = dtype
+    for key in config.sub_configs:
+        if isinstance(getattr(config, key, None), transformers.PreTrainedConfig):
+            _set_dtype(getattr(config, key), dtype)
+
+
+def find_model(
+    name: str, classes: Any, task: str, others: Mapping[str, Any] | None = None, allow_towers: bool = False
+) -> HubSource:
     """Read a model's config and return its source, or raise `ConfigError` if it can't be trained on this task.
 
     Args:
@@ -240,9 +318,11 @@ def find_model(name: str, classes: Any, task: str, others: Mapping[str, Any] | N
         classes: The mapping of transformers from a config's type to the model class for the task.
         task: The name of the task, for messages.
         others: The same mappings for other tasks, by name, so that an error can suggest them.
+        allow_towers: Whether the task also takes a language model that is wrapped with towers.
     """
     config = _load_model_config(name)
-    if type(config) not in classes:
+    wrapper_class = find_wrapper_class(config) if allow_towers else None
+    if type(config) not in classes and wrapper_class is None:
         suitable_tasks = [other for other, mapping in (others or {}).items() if type(config) in mapping]
         fix = "Choose another model"
         if suitable_tasks:
@@ -253,6 +333,9 @@ def find_model(name: str, classes: Any, task: str, others: Mapping[str, Any] | N
     if getattr(config, "quantization_config", None):
         raise ConfigError(f"model={name} is quantized, so its weights can't be trained. Name the unquantized model.")
 
+    if wrapper_class is not None:
+        source = HubSource(name, config, wrapper_class, processor_files=read_processor_files(name))
+        return replace(source, towers=find_towers(source.build_on_meta()))
     model_class = classes[type(config)]
     if isinstance(model_class, tuple):
         model_class = model_class[0]
@@ -274,11 +357,3 @@ def _load_model_config(name: str) -> Any:
             f"model={name} is not a folder, and was not found on the Hugging Face hub or in its cache. Check the "
             "spelling and the network; for a private or gated model, run `hf auth login`."
         ) from None
-
-
-def _find_weight_files(folder: Path) -> list[Path]:
-    for pattern in _WEIGHT_PATTERNS:
-        paths = list(folder.glob(pattern))
-        if paths:
-            return paths
-    return []

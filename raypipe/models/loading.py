@@ -1,6 +1,6 @@
 """Loading a model with only some of its weights. Every other parameter is a ghost."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from raypipe.config import Config
 from raypipe.io.cache import FileManifest
-from raypipe.models import lora
+from raypipe.models import lora, token_rows
+from raypipe.models.saved_adapter import SavedAdapter
+from raypipe.models.towers import set_towers_aside
 from raypipe.models.trainable import select_trainable, weight_specs
 from raypipe.ops.randomness import derive_seed, isolated_rng
 from raypipe.partition.ghost import Ghost
@@ -36,6 +38,18 @@ class ModelSource(Protocol):
     def manifest(self) -> FileManifest | None:
         """The files that the stages read, if those are known."""
 
+    @property
+    def towers(self) -> tuple[str, ...]:
+        """The parts of the model that the task never runs. They have no `WeightSpec`, and no stage loads them."""
+
+    @property
+    def trained_tokens(self) -> Mapping[str, Sequence[int]]:
+        """The tokens whose rows are trained even in a frozen layer, by the name of that layer."""
+
+    @property
+    def adapter(self) -> SavedAdapter | None:
+        """The adapter that training starts from, if any."""
+
     def load(self, wanted: Collection[str] | None, seed: int) -> tuple[nn.Module, list[str]]:
         """Return the model, and the names of the weights that the checkpoint lacks, which are drawn from `seed`.
 
@@ -49,8 +63,8 @@ class ModelSource(Protocol):
     def to_export_format(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return `tensors` as they go into the exported files. Tied weights are given under all their names."""
 
-    def write_configs(self, skeleton: nn.Module, folder: Path) -> None:
-        """Write everything but the weights to the exported `folder`."""
+    def write_configs(self, skeleton: nn.Module, folder: Path, dtype: torch.dtype) -> None:
+        """Write everything but the weights, which are of `dtype`, to the exported `folder`."""
 
 
 def load_skeleton(
@@ -58,8 +72,11 @@ def load_skeleton(
 ) -> tuple[nn.Module, dict[str, WeightSpec]]:
     """Return the model with only ghosts for parameters, tied as its checkpoint ties it, and the specs of those."""
     model, _ = _load_and_select_trainable(source, config, wanted=None)
-    weights = weight_specs(model, config)
+    weights = weight_specs(model, config, source.towers)
+    set_towers_aside(model, source.towers, device)
     set_weights(model, weights, lambda name, _: make_ghost_parameter(model.get_parameter(name), device))
+    if source.adapter is not None:
+        source.adapter.load_lora_weights(model, source.towers)
     model.train()
     _copy_buffers_to(model, device)
     return model, weights
@@ -75,7 +92,7 @@ def load_stage_weights(
     pretrained_names = set()
     for name in names:
         for alias in weights[name].names:
-            if not lora.is_adapter(alias):
+            if not lora.is_adapter(alias) and not token_rows.is_token_rows(alias):
                 pretrained_names.add(lora.base_name(alias))
     model, missing = _load_and_select_trainable(source, config, wanted=pretrained_names)
 
@@ -84,12 +101,15 @@ def load_stage_weights(
             return make_ghost_parameter(weight, device)
         if lora.is_adapter(name):
             return nn.Parameter(torch.zeros(weight.shape), requires_grad=weight.trained)
-        # This copies even on the CPU, where the loaded tensor is a memory map of the checkpoint file.
+        # This copies even on the CPU, where the loaded tensor is a memory map of the checkpoint's file.
         values = model.get_parameter(name).detach().to(device, weight.dtype, copy=True)
         return nn.Parameter(values, requires_grad=weight.trained)
 
+    set_towers_aside(model, source.towers, device)
     set_weights(model, weights, make_parameter)
     _initialize_adapters(model, names, config.seed, device)
+    if source.adapter is not None:
+        source.adapter.load_lora_weights(model, source.towers)
     model.train()
     _copy_buffers_to(model, device)
     base_names = {lora.base_name(name) for name in names}
@@ -115,7 +135,9 @@ def _load_and_select_trainable(
 ) -> tuple[nn.Module, list[str]]:
     with isolated_rng():
         model, missing = source.load(wanted, config.seed)
-        select_trainable(model, config, source.find_head_modules(model))
+        adapter_settings = None if source.adapter is None else source.adapter.settings
+        select_trainable(model, config, source.find_head_modules(model), source.towers, adapter_settings)
+        token_rows.add_token_rows(model, source.trained_tokens)
     return model, missing
 
 

@@ -1,6 +1,8 @@
 """LoRA adapters, through peft. They go into the model's own modules, so its units keep their names."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,43 +12,50 @@ from torch import Tensor, nn
 from raypipe.config import LoraConfig
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
+from raypipe.models.towers import is_in_tower
 from raypipe.ops.layers import is_linear
+
+TOKEN_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
+"""In an adapter's file, this follows the name of a layer whose tokens' rows are trained."""
 
 _ADAPTER_NAME = "default"
 _ADAPTER_FILE_PREFIX = "base_model.model."
+_FUSED_EXPERTS = "gate_up_proj"
+_FUSED_PAIRS = (("gate_proj", "up_proj"), ("w1", "w3"))
+"""The checkpoints' names for the two projections that transformers holds as one `_FUSED_EXPERTS` tensor."""
 
 
-def add_adapters(model: Any, settings: LoraConfig, modules_to_save: list[str]) -> None:
-    """Add adapters on the meta device, and freeze everything else but `modules_to_save`, which get no adapters."""
+def add_adapters(
+    model: Any,
+    settings: LoraConfig,
+    modules_to_save: Sequence[str],
+    towers: Sequence[str],
+    saved_settings: Mapping[str, Any] | None = None,
+) -> None:
+    """Add adapters on the meta device, and freeze everything else but `modules_to_save`.
+
+    Those modules and the `towers` get no adapters. `saved_settings` are those of an adapter that is trained on.
+    """
     import peft  # slow to import, and most runs do without it
 
-    excluded_pattern = None
-    if modules_to_save:
-        alternatives = "|".join(map(re.escape, modules_to_save))
-        excluded_pattern = rf"({alternatives})(\..*)?"
-    peft_config = peft.LoraConfig(
-        r=settings.r,
-        lora_alpha=settings.alpha,
-        lora_dropout=settings.dropout,
-        target_modules=settings.targets,
-        exclude_modules=excluded_pattern,
-    )
-
-    linear_names = {name.rpartition(".")[2] for name, module in model.named_modules() if is_linear(module)}
+    peft_config = _build_peft_config(settings, [*modules_to_save, *towers], saved_settings)
+    linear_names = set()
+    for name, module in model.named_modules():
+        if is_linear(module) and not is_in_tower(name, towers):
+            linear_names.add(name.rpartition(".")[2])
     possible_targets = ", ".join(sorted(linear_names))
-    if settings.targets != "all-linear":
-        for target in settings.targets:
-            if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
-                raise ConfigError(
-                    f"lora.targets: the model has no layer {target}. Its linear layers are: {possible_targets}."
-                )
+
     try:
         peft.inject_adapter_in_model(peft_config, model, _ADAPTER_NAME, low_cpu_mem_usage=True)
     except (ValueError, TypeError) as error:
+        if saved_settings is None:
+            _check_targets_exist(model, settings, towers, possible_targets)
         raise ConfigError(
             f"lora can't be added to this model: {first_line(error):.200}. "
             f"Set lora.targets to some of: {possible_targets}."
         ) from None
+    if saved_settings is None:
+        _check_targets_exist(model, settings, towers, possible_targets)
 
     for name, parameter in model.named_parameters():
         if is_adapter(name):
@@ -55,9 +64,99 @@ def add_adapters(model: Any, settings: LoraConfig, modules_to_save: list[str]) -
         model.get_submodule(name).requires_grad_(True)
 
 
+def _build_peft_config(settings: LoraConfig, excluded: list[str], saved_settings: Mapping[str, Any] | None) -> Any:
+    import peft
+
+    patterns = []
+    if excluded:
+        patterns.append(rf"({'|'.join(map(re.escape, excluded))})(\..*)?")
+    if saved_settings is None:
+        return peft.LoraConfig(
+            r=settings.r,
+            lora_alpha=settings.alpha,
+            lora_dropout=settings.dropout,
+            target_modules=settings.targets,
+            exclude_modules="|".join(patterns) or None,
+            use_rslora=settings.rslora,
+            use_dora=settings.dora,
+        )
+
+    saved_excluded = saved_settings.get("exclude_modules") or []
+    if isinstance(saved_excluded, str):
+        patterns = [saved_excluded, *(pattern for pattern in patterns if pattern not in saved_excluded)]
+    else:
+        patterns += [rf"(.*\.)?{re.escape(name)}" for name in saved_excluded]
+    changes = {
+        "exclude_modules": "|".join(patterns) or None,
+        "lora_dropout": settings.dropout,
+        "inference_mode": False,
+        "init_lora_weights": True,
+        # raypipe trains these without the wrappers of peft.
+        "modules_to_save": None,
+        "trainable_token_indices": None,
+        "ensure_weight_tying": False,
+    }
+    return peft.LoraConfig.from_peft_type(**(dict(saved_settings) | changes))
+
+
+def _check_targets_exist(model: Any, settings: LoraConfig, towers: Sequence[str], possible_targets: str) -> None:
+    """Refuse a target that names no layer. peft is content as long as any other does."""
+    if settings.targets == "all-linear":
+        return
+    names = [name for name, _ in model.named_modules()]
+    for name, layer in model.named_modules():
+        attribute = getattr(layer, "parameter_name", None)  # peft adapts the experts' tensors under their old names
+        if attribute == _FUSED_EXPERTS:
+            names += [f"{name}.{half}" for pair in _FUSED_PAIRS for half in pair]
+        elif attribute is not None:
+            names += [f"{name}.{attribute}", f"{name}.w2"]
+    for target in settings.targets:
+        if not any(f".{name}".endswith(f".{target}") and not is_in_tower(name, towers) for name in names):
+            raise ConfigError(
+                f"lora.targets: the model has no layer {target}. Its linear layers are: {possible_targets}."
+            )
+
+
+def find_fused_partners(model: nn.Module, targets: Sequence[str]) -> dict[str, str]:
+    """Return, for each of `targets` that is half of the experts' fused tensor, the other half if that is no target."""
+    if not any(name.endswith(f".{_FUSED_EXPERTS}") for name, _ in model.named_parameters()):
+        return {}
+    partners = {}
+    for pair in _FUSED_PAIRS:
+        for half, other_half in (pair, pair[::-1]):
+            if half in targets and other_half not in targets:
+                partners[half] = other_half
+    return partners
+
+
+def may_be_fused(targets: Sequence[str]) -> bool:
+    """Return whether `targets` has only one of two projections that a mixture of experts would fuse."""
+    return any((first in targets) != (second in targets) for first, second in _FUSED_PAIRS)
+
+
 def initialize_adapter(layer: Any) -> None:
-    """Draw the adapter of one layer as peft does by default."""
+    """Draw the adapter of one layer as peft does by default. With DoRA, the magnitudes are those of its weight."""
     layer.reset_lora_parameters(_ADAPTER_NAME, True)
+    magnitude = _find_magnitude(layer)
+    if magnitude is not None:
+        norms = _output_norms(layer, layer.get_base_layer().weight.detach().float())
+        magnitude.detach().copy_(norms.view_as(magnitude))
+
+
+def _find_magnitude(layer: Any) -> Tensor | None:
+    """Return the DoRA parameter of an adapted layer, which has the length of each output's weights, or None."""
+    if not layer.use_dora.get(_ADAPTER_NAME):
+        return None
+    magnitude: Tensor = layer.lora_magnitude_vector[_ADAPTER_NAME].weight
+    return magnitude
+
+
+def _output_norms(layer: Any, weight: Tensor) -> Tensor:
+    """Return the length of each output's weights, in a shape that broadcasts over `weight`."""
+    is_transposed = isinstance(layer.get_base_layer(), nn.Embedding) or getattr(layer, "fan_in_fan_out", False)
+    input_dims = [0] if is_transposed else list(range(1, weight.ndim))
+    norms: Tensor = torch.linalg.vector_norm(weight, dim=input_dims, keepdim=True)
+    return norms
 
 
 def is_adapter(name: str) -> bool:
@@ -72,28 +171,61 @@ def base_name(name: str) -> str:
 
 def adapter_file_key(name: str) -> str:
     """Return the key under which peft's adapter file holds a trained weight."""
-    return _ADAPTER_FILE_PREFIX + re.sub(rf"(\.lora_\w+)\.{_ADAPTER_NAME}", r"\1", name)
+    key = re.sub(rf"(\.lora_\w+)\.{_ADAPTER_NAME}", r"\1", name)
+    return _ADAPTER_FILE_PREFIX + key.replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")
+
+
+def token_rows_file_key(layer: str) -> str:
+    """Return the key under which peft's adapter file holds the trained rows of a layer."""
+    return _ADAPTER_FILE_PREFIX + layer + TOKEN_ROWS_SUFFIX
+
+
+def name_in_base_model(key: str) -> str:
+    """Return a key of peft's adapter file without its prefix, and without the wrappers that peft adds."""
+    return base_name(key.removeprefix(_ADAPTER_FILE_PREFIX).replace(".token_adapter.", "."))
 
 
 @torch.no_grad()
-def merge_adapters(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return a stage's `tensors` on the CPU, under their original names, with each adapter added to its weight."""
-    merged = {}
-    for name, tensor in tensors.items():
-        if not is_adapter(name):
-            merged[base_name(name)] = tensor.detach().cpu()
-
+def merge_adapters(model: nn.Module, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yield a stage's `tensors` on the CPU, under their original names, with each adapter merged into its weight."""
+    layers_by_weight = defaultdict(list)
     layer: Any
     for layer_name, layer in model.named_modules():
         if hasattr(layer, "lora_A") and any(name.startswith(f"{layer_name}.lora_") for name in tensors):
             attribute = getattr(layer, "parameter_name", "weight")
-            weight_name = base_name(f"{layer_name}.{attribute}")
-            merged[weight_name] = merged[weight_name].float() + layer.get_delta_weight(_ADAPTER_NAME).cpu()
-    return merged
+            layers_by_weight[base_name(f"{layer_name}.{attribute}")].append(layer)
+            if layer.lora_bias.get(_ADAPTER_NAME):
+                layers_by_weight[base_name(f"{layer_name}.bias")].append(layer)
+
+    for name, tensor in tensors.items():
+        if is_adapter(name):
+            continue
+        merged = tensor.detach().cpu()
+        for layer in layers_by_weight[base_name(name)]:
+            merged = _merge_bias(layer, merged) if name.endswith(".bias") else _merge_weight(layer, merged)
+        yield base_name(name), merged
+
+
+def _merge_weight(layer: Any, weight: Tensor) -> Tensor:
+    merged: Tensor = weight.float() + layer.get_delta_weight(_ADAPTER_NAME).cpu()
+    magnitude = _find_magnitude(layer)
+    if magnitude is None:
+        return merged
+    norms = _output_norms(layer, merged)
+    return merged.mul_(magnitude.cpu().view_as(norms) / norms)
+
+
+def _merge_bias(layer: Any, bias: Tensor) -> Tensor:
+    return bias.add(layer.lora_B[_ADAPTER_NAME].bias.cpu(), alpha=layer.scaling[_ADAPTER_NAME])
 
 
 def write_adapter_config(
-    model: Any, folder: Path, base_model: str, task_type: str | None, modules_to_save: list[str]
+    model: Any,
+    folder: Path,
+    base_model: str,
+    task_type: str | None,
+    modules_to_save: list[str],
+    trained_tokens: dict[str, list[int]],
 ) -> None:
     """Write the adapter_config.json with which peft loads the adapters of `model` onto `base_model`."""
     import peft
@@ -103,6 +235,7 @@ def write_adapter_config(
         base_model_name_or_path=base_model,
         task_type=task_type,
         modules_to_save=modules_to_save or None,
+        trainable_token_indices=trained_tokens or None,
         inference_mode=True,
     )
     peft.LoraConfig(**fields).save_pretrained(str(folder))

@@ -2,8 +2,9 @@
 
 While the model is loaded (loading.py):
 
-1. LoRA adapters are added, and weights are frozen.
-2. Each parameter that this stage does not hold becomes a ghost.
+1. The vocabulary grows, if tokens were added.
+2. LoRA adapters are added, and weights are frozen. A frozen layer gains a parameter for the rows of added tokens.
+3. Each parameter that this stage does not hold becomes a ghost, as do the towers for images and sound.
 
 Then `patch_model` applies `PATCHES`, each of which overrides the `forward` of some modules for good.
 
@@ -22,6 +23,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.activations import NewGELUActivation
 
+from raypipe.models import token_rows
 from raypipe.ops.layers import embedding_forward, is_linear, linear_forward
 from raypipe.ops.lazy_logits import lazy_head_forward
 from raypipe.ops.weight_grads import WeightGradQueue
@@ -50,6 +52,11 @@ class PatchContext:
     """The dispatcher, once `dispatch_units` has made it."""
 
 
+def look_up_trained_rows(model: nn.Module, context: PatchContext) -> None:
+    """Make each frozen embedding take the added tokens from its trained rows."""
+    token_rows.use_rows_in_embeddings(model)
+
+
 def accumulate_grads_in_place(model: nn.Module, context: PatchContext) -> None:
     """Make every plain linear and embedding layer add its weight gradient to `.grad` through the gradient queue."""
     for module in model.modules():
@@ -74,6 +81,11 @@ def make_logits_lazy(model: Any, context: PatchContext) -> None:
         set_forward(head, partial(lazy_head_forward, context.grad_queue, head))
 
 
+def project_on_trained_rows(model: nn.Module, context: PatchContext) -> None:
+    """Make a frozen vocabulary projection take the added tokens' logits from its trained rows."""
+    token_rows.use_rows_in_heads(model)
+
+
 def fuse_gelu(model: nn.Module, context: PatchContext) -> None:
     """Compute GPT-2's GELU with torch's one kernel for the same formula, in place of eight."""
     for module in model.modules():
@@ -87,15 +99,19 @@ def dispatch_units(model: nn.Module, context: PatchContext) -> None:
 
 
 PATCHES: tuple[Callable[[nn.Module, PatchContext], None], ...] = (
+    look_up_trained_rows,
     accumulate_grads_in_place,
     make_logits_lazy,
+    project_on_trained_rows,
     fuse_gelu,
     dispatch_units,
 )
 """The patches, in the order in which they are applied. Where two override the same module, the later one runs first.
 
+- `look_up_trained_rows` is first, so that both of its lookups pass through `accumulate_grads_in_place`.
 - `make_logits_lazy` follows `accumulate_grads_in_place`, because the vocabulary projection is a linear layer too. In
   the other order it would compute all its logits at once.
+- `project_on_trained_rows` follows both, since neither calls the `forward` that it replaces.
 - `fuse_gelu` touches no module that another patch does.
 - `dispatch_units` is last, because the other patches don't always call the `forward` that they replace. A unit that
   is a linear layer would otherwise run without its segment ever seeing the call.

@@ -1,8 +1,8 @@
 """A user's own `torch.nn.Module` as a `ModelSource`."""
 
 import copy
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,9 @@ class ModuleSource:
     """The pickled module, with its parameters on the meta device."""
     manifest: FileManifest
     """The file that holds the weights."""
+    towers: tuple[str, ...] = ()
+    trained_tokens: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    adapter: None = None
 
     @staticmethod
     def from_module(module: nn.Module, folder: Path) -> "ModuleSource":
@@ -72,7 +75,7 @@ class ModuleSource:
         """Return `tensors` unchanged: the exported files hold the module's `state_dict`."""
         return tensors
 
-    def write_configs(self, skeleton: nn.Module, folder: Path) -> None:
+    def write_configs(self, skeleton: nn.Module, folder: Path, dtype: torch.dtype) -> None:
         """Write nothing, since the weights are all that is exported."""
 
 

@@ -46,7 +46,7 @@ def interpolate_into(target: Tensor, source: Tensor) -> None:
     num_extra = _count_extra_tokens(source, target) or 0
     old_side = math.isqrt(source.shape[1] - num_extra)
     new_side = math.isqrt(target.shape[1] - num_extra)
-    grid = source[:, num_extra:].unflatten(1, (old_side, old_side)).permute(0, 3, 1, 2)
+    grid = source[:, num_extra:].float().unflatten(1, (old_side, old_side)).permute(0, 3, 1, 2)
     resized = F.interpolate(grid, (new_side, new_side), mode="bicubic", align_corners=False)
     target.copy_(torch.cat([source[:, :num_extra], resized.flatten(2).transpose(1, 2)], dim=1))
 

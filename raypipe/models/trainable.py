@@ -1,6 +1,8 @@
 """Which of a model's weights are trained, and in what precision each is held."""
 
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ from raypipe.config import Config
 from raypipe.errors import ConfigError
 from raypipe.messages import did_you_mean
 from raypipe.models import lora
+from raypipe.models.towers import is_in_tower
 from raypipe.ops.layers import is_linear
 from raypipe.partition.graph import WeightSpec
 
@@ -18,32 +21,39 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MAX_MODULES_LISTED = 10
 
 
-def select_trainable(model: nn.Module, config: Config, heads: list[str]) -> None:
+def select_trainable(
+    model: nn.Module,
+    config: Config,
+    heads: list[str],
+    towers: Sequence[str],
+    adapter_settings: Mapping[str, Any] | None,
+) -> None:
     """Apply the `lora` and `freeze` settings to `model`.
 
     `heads` names the task's own modules. They may be newly drawn, so they are trained in full even with LoRA.
+    `adapter_settings` are those of a saved adapter that is trained on.
     """
     if config.lora is not None:
-        lora.add_adapters(model, config.lora, modules_to_save(model, config, heads))
+        lora.add_adapters(model, config.lora, modules_to_save(model, config, heads, towers), towers, adapter_settings)
 
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for pattern in config.freeze:
         names = [name for name in parameters if _is_within(lora.base_name(name), pattern)]
         if not names:
-            raise _unknown_module_error("freeze", pattern, model)
+            raise _unknown_module_error("freeze", pattern, _find_modules_with_parameters(model))
         for name in names:
             parameters[name].requires_grad_(False)
 
 
-def modules_to_save(model: nn.Module, config: Config, heads: list[str]) -> list[str]:
+def modules_to_save(model: nn.Module, config: Config, heads: list[str], towers: Sequence[str]) -> list[str]:
     """Return the names of the modules that are trained in full beside the adapters: `heads` and `lora.train`."""
     assert config.lora is not None
-    candidates = _find_modules_with_parameters(model)
+    candidates = [name for name in _find_modules_with_parameters(model) if not is_in_tower(name, towers)]
     selected = set(heads)
     for pattern in config.lora.train:
         matches = [name for name in candidates if fnmatchcase(name, pattern) or name.endswith(f".{pattern}")]
         if not matches:
-            raise _unknown_module_error("lora.train", pattern, model)
+            raise _unknown_module_error("lora.train", pattern, candidates)
         selected.update(matches)
 
     # An adapter file must hold every use of a tied weight, since peft loads these modules as separate copies.
@@ -59,8 +69,8 @@ def modules_to_save(model: nn.Module, config: Config, heads: list[str]) -> list[
     return sorted(outermost)
 
 
-def weight_specs(model: nn.Module, config: Config) -> dict[str, WeightSpec]:
-    """Return the spec of each parameter of `model`. A tied parameter appears once, under its first name.
+def weight_specs(model: nn.Module, config: Config, towers: Sequence[str]) -> dict[str, WeightSpec]:
+    """Return the spec of each parameter outside the `towers`. A tied parameter appears once, under its first name.
 
     A frozen weight is held in `frozen_precision` if every layer that has it casts it before use.
     """
@@ -70,6 +80,8 @@ def weight_specs(model: nn.Module, config: Config) -> dict[str, WeightSpec]:
 
     weights = {}
     for names in names_by_id.values():
+        if all(is_in_tower(name, towers) for name in names):
+            continue
         parameter = model.get_parameter(names[0])
         dtype = parameter.dtype
         is_frozen_fp32 = dtype is torch.float32 and not parameter.requires_grad
@@ -114,8 +126,8 @@ def _find_modules_with_parameters(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if next(module.parameters(), None) is not None]
 
 
-def _unknown_module_error(setting: str, pattern: str, model: nn.Module) -> ConfigError:
-    names = [name for name in _find_modules_with_parameters(model) if name]
+def _unknown_module_error(setting: str, pattern: str, modules: list[str]) -> ConfigError:
+    names = [name for name in modules if name]
     outer_names = [name for name in names if name.count(".") < 2]
     return ConfigError(
         f"{setting}: the model has no module {pattern}.{did_you_mean(pattern, names)} "

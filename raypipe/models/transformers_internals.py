@@ -3,21 +3,33 @@
 partition/units.py uses one more such name.
 """
 
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, initialization
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
 
 def load_partially(
-    model_class: Any, location: str | None, wanted: Collection[str] | None, **options: Any
+    model_class: Any,
+    location: str | None,
+    wanted: Collection[str] | None,
+    matrix_dtype: torch.dtype | None,
+    **options: Any,
 ) -> tuple[nn.Module, list[str]]:
     """Call `from_pretrained`, reading only the buffers and the `wanted` parameters. The rest stay on the meta device.
 
-    transformers loads the keys of `state_dict()`, so hiding keys there keeps all its renaming and conversion.
+    transformers loads the keys of `state_dict()`, so hiding keys there keeps all its renaming and conversion. It
+    gives each tensor the type that it has there. With the checkpoint's own type as `matrix_dtype`, the matrices
+    therefore stay memory maps of its files.
 
     Returns the model, and the keys that the checkpoint lacks or holds in another shape. With no `location`, nothing
     is read.
@@ -30,6 +42,9 @@ def load_partially(
             hidden -= _find_tied_weights_to_read(self.all_tied_weights_keys, wanted)
         self._keys_to_ignore_on_load_unexpected = {".*"}  # or every hidden key is logged as unexpected
         tensors = model_class.state_dict(self, *args, **kwargs)
+        for name, parameter in self.named_parameters(remove_duplicate=False):
+            if matrix_dtype and parameter.is_meta and parameter.ndim > 1 and parameter.dtype is torch.float32:
+                tensors[name] = parameter.detach().to(matrix_dtype)
         return {key: tensor for key, tensor in tensors.items() if key not in hidden}
 
     # transformers looks a model's features up by its class name and module.
@@ -81,6 +96,22 @@ def _find_enclosing_model(model: nn.Module, module_name: str) -> Any:
 def model_classes_by_config(model_class: Any) -> Any:
     """Return a mapping from a config's type to a model class, for an Auto class or for one model's own class."""
     return getattr(model_class, "_model_mapping", None) or {model_class.config_class: model_class}
+
+
+def name_in_model(model: Any, key: str, names: dict[str, Any]) -> str:
+    """Return the name under which a loaded `model`, whose tensors have `names`, holds a key of its checkpoint."""
+    renamings = [entry for entry in model._weight_conversions if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in model._weight_conversions if isinstance(entry, WeightConverter)]
+    name, _ = rename_source_key(key, renamings, converters, model.base_model_prefix, names)
+    if name not in names and key in names:
+        return key
+    return str(name)
+
+
+def must_stay_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:
+    """Return whether `from_pretrained` keeps the weight `name` in float32 when it loads the model in `dtype`."""
+    patterns = model._get_dtype_plan(dtype) if isinstance(model, PreTrainedModel) else ()
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
 
 
 def to_checkpoint_layout(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

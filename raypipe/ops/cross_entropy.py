@@ -112,15 +112,23 @@ def _compute_in_chunks(
     num_logits = len(positions) * len(weight)
     num_chunks = max(1, math.ceil(num_logits / CHUNK_ELEMENTS[hidden.device.type]))
 
+    replaced = logits.replaced
+    if replaced is not None:
+        replaced = replaced._replace(values=replaced.values.flatten(0, -2).index_select(0, positions))
+
     total = hidden.new_zeros((), dtype=torch.float32)
     hidden_grads = []
     bias_grads = []
+    replaced_grads = []
     with torch.no_grad():
         cast_weight = weight.to(hidden.dtype)
         cast_bias = None if bias is None else bias.to(hidden.dtype)
         hidden_chunks = hidden.detach().tensor_split(num_chunks)
-        for hidden_chunk, target_chunk in zip(hidden_chunks, targets.tensor_split(num_chunks), strict=True):
+        target_chunks = targets.tensor_split(num_chunks)
+        for index, (hidden_chunk, target_chunk) in enumerate(zip(hidden_chunks, target_chunks, strict=True)):
             projected = matmul(hidden_chunk, cast_weight.T, cast_bias)
+            if replaced is not None:
+                projected.index_copy_(1, replaced.ids, replaced.values.tensor_split(num_chunks)[index])
             if logits.post_ops:
                 loss, grad, grad_scale = _loss_with_autograd(logits, projected, target_chunk, criterion)
             else:
@@ -128,6 +136,9 @@ def _compute_in_chunks(
             total += loss
 
             if grad is not None:
+                if replaced is not None:
+                    replaced_grads.append(grad.index_select(1, replaced.ids) * grad_scale)
+                    grad.index_fill_(1, replaced.ids, 0)
                 hidden_grads.append(matmul(grad, cast_weight).mul_(grad_scale))
                 if weight.requires_grad:
                     # If several chunks waited in the queue, all the logits would be held after all.
@@ -146,6 +157,8 @@ def _compute_in_chunks(
     objective = (hidden * torch.cat(hidden_grads)).sum(dtype=torch.float32)
     if bias is not None:
         objective = objective + (bias * torch.stack(bias_grads).sum(0)).sum()
+    if replaced is not None:
+        objective = objective + (replaced.values * torch.cat(replaced_grads)).sum(dtype=torch.float32)
     return total, objective
 
 

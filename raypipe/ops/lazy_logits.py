@@ -1,7 +1,7 @@
 """Logits that are not computed until they are needed, so that the loss can take them a chunk at a time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,14 @@ _METADATA_GETTERS: set[Any] = {Tensor.size, Tensor.dim, Tensor.is_contiguous, Te
 _METADATA_GETTERS |= {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "_version")}
 
 
+class ReplacedLogits(NamedTuple):
+    """The output of the vocabulary projection for a few tokens, whose trained rows stand in for frozen ones."""
+
+    ids: Tensor
+    values: Tensor
+    """One value for each position and each of `ids`."""
+
+
 class LazyLogits(Tensor):
     """A tensor that stands for `post_ops(hidden @ weight.T + bias)` without computing it.
 
@@ -37,6 +45,8 @@ class LazyLogits(Tensor):
     bias: Tensor | None
     grad_queue: WeightGradQueue
     """The queue to which the loss gives the gradient of `weight`."""
+    replaced: ReplacedLogits | None
+    """What replaces some of the projection's output, before `post_ops`."""
     post_ops: PostOps
     materialized: Tensor | None
     """All the logits, once something has needed them."""
@@ -57,6 +67,7 @@ class LazyLogits(Tensor):
         logits.weight = weight
         logits.bias = bias
         logits.grad_queue = grad_queue
+        logits.replaced = None
         logits.post_ops = post_ops
         logits.materialized = None
         return logits
@@ -70,17 +81,21 @@ class LazyLogits(Tensor):
     def materialize(self) -> Tensor:
         """Return all the logits as an ordinary tensor. They are computed only once."""
         if self.materialized is None:
-            self.materialized = self._compute(self.hidden)
+            self.materialized = self._compute(...)
         return self.materialized
 
     def at_last_position(self) -> Tensor:
         """Return the logits at the last position of each sequence, without computing the others."""
         if self.materialized is not None:
             return self.materialized[:, -1]
-        return self._compute(self.hidden[:, -1])
+        return self._compute((slice(None), -1))
 
-    def _compute(self, hidden: Tensor) -> Tensor:
-        return self.apply_post_ops(F.linear(hidden, self.weight.to(hidden.dtype), self.bias))
+    def _compute(self, positions: Any) -> Tensor:
+        """Return the logits at `positions`, which is an index into the leading dimensions."""
+        projected = F.linear(self.hidden[positions], self.weight.to(self.hidden.dtype), self.bias)
+        if self.replaced is not None:
+            projected = projected.index_copy(-1, self.replaced.ids, self.replaced.values[positions].to(projected.dtype))
+        return self.apply_post_ops(projected)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -124,7 +139,9 @@ class LazyLogits(Tensor):
         dtype = post_op(self.hidden.new_empty(0, len(self.weight), dtype=self.dtype)).dtype
         if func.__name__ in _CONVERSIONS and dtype is self.dtype:
             return self
-        return self.create(self.hidden, self.weight, self.bias, self.grad_queue, (*self.post_ops, post_op), dtype)
+        result = self.create(self.hidden, self.weight, self.bias, self.grad_queue, (*self.post_ops, post_op), dtype)
+        result.replaced = self.replaced
+        return result
 
 
 def lazy_head_forward(grad_queue: WeightGradQueue, head: nn.Linear, input: Tensor) -> Tensor:

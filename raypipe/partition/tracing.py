@@ -331,6 +331,12 @@ def _build_units(traced_units: list[_TracedUnit], weights: dict[str, WeightSpec]
             ends_with=traced.ends_with,
             begins_with=traced.begins_with,
         )
+        set_aside = unit.parameters - weights.keys()
+        if set_aside:
+            raise ConfigError(
+                f"The model uses {min(set_aside)} on text too, though it lies outside its language model. Save the "
+                "language model by itself, and name that."
+            )
         units.append(unit)
         unused_weights -= unit.parameters
         if traced.ends_with is None:  # the two halves of a block are one call

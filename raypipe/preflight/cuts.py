@@ -11,6 +11,7 @@ from raypipe.engine.job import PROBE_SHAPE, Job
 from raypipe.engine.passes import MicroBatchState
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
+from raypipe.models import token_rows
 from raypipe.models.loading import CPU
 from raypipe.ops.randomness import isolated_rng
 from raypipe.partition.output_specs import leaves
@@ -96,6 +97,8 @@ def _bad_cuts_error(job: Job, reason: str) -> ConfigError:
 def _run_unsplit(job: Job, pool: Tensor) -> _Results:
     """Run the whole model forward and backward, and check on the way that it suits the task."""
     model = load_dummy_model(job, pool, set(job.graph.weights))
+    token_rows.use_rows_in_embeddings(model)
+    token_rows.use_rows_in_heads(model)
     # It runs as one segment of all its units, so that dropout draws from the same seeds as in the split run.
     unsplit = SegmentModel(UnitDispatcher(model), job.graph, 0, len(job.graph.units), CPU)
     results: _Results = {}

@@ -1,0 +1,60 @@
+"""The files of a pretrained model: finding one in a folder or on the hub, and reading weights without a model."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors import safe_open
+from torch import Tensor
+
+# The files that hold the weights match the first of these that matches anything.
+_WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")
+_HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+
+
+def find_file(model: str, file_name: str) -> Path | None:
+    """Return the local path of one file of a folder or a hub id, or None if there is none. It may be downloaded."""
+    if os.path.isdir(model):
+        path = Path(model, file_name)
+        return path if path.is_file() else None
+    try:
+        return Path(hf_hub_download(model, file_name))
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno is not None:  # such as a full disk
+            raise
+        return None  # the hub has a class of error for each way in which a file can be absent
+
+
+def find_weight_files(folder: Path) -> list[Path]:
+    """Return the files in `folder` that hold a model's weights."""
+    for pattern in _WEIGHT_PATTERNS:
+        paths = sorted(folder.glob(pattern))
+        if paths:
+            return paths
+    return []
+
+
+def read_tensors(path: Path, is_wanted: Callable[[str], bool] = lambda key: True) -> dict[str, Tensor]:
+    """Return the tensors of a safetensors or PyTorch file whose keys are wanted. Nothing in the file is run."""
+    if path.suffix != ".safetensors":
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        return {key: tensor for key, tensor in tensors.items() if is_wanted(key)}
+    with safe_open(path, framework="pt") as file:
+        return {key: file.get_tensor(key) for key in filter(is_wanted, file.keys())}
+
+
+def find_half_precision(folder: Path) -> torch.dtype | None:
+    """Return the 16-bit type in which all the matrices of the checkpoint in `folder` are stored, if there is one."""
+    dtype_names = set()
+    for path in find_weight_files(folder):
+        if path.suffix != ".safetensors":
+            return None
+        with safe_open(path, framework="pt") as file:
+            for header in map(file.get_slice, file.keys()):
+                if len(header.get_shape()) > 1 and "F" in header.get_dtype():
+                    dtype_names.add(header.get_dtype())
+    if len(dtype_names) != 1:
+        return None
+    return _HALF_DTYPES.get(dtype_names.pop())
