@@ -115,7 +115,7 @@ def prepare(
 
     # The task may adapt the model to the data, as a classifier does with its head.
     display.start_phase(f"Reading {config.model}")
-    config, model, processor = open_model(config, task_class, objects, needs_weights=purpose is not Purpose.INSPECT)
+    config, model, processor = open_model(config, task_class, objects, purpose is not Purpose.INSPECT, display.warn)
     trains = purpose in (Purpose.TRAIN, Purpose.INSPECT)
     sources = open_sources(config, task_class, objects.datasets, trains)
     first_source = next(iter(sources.leading), None)
@@ -125,7 +125,7 @@ def prepare(
 
     skeleton, graph = trace_and_check_model(task.model, task, config)
     task.inspect_model(skeleton)
-    model = task.model.pin_files()
+    model = task.model.pin_files().with_generation_config_of(skeleton)
     config = _fill_in_max_length(config, task, model.usable_positions(skeleton), sources.leading)
     task.config = config
 
