@@ -38,6 +38,8 @@ class Workload:
         manifests = [table.manifest for table in (self.train, *self.evals.values())]
         if self.model.manifest is not None:
             manifests.insert(0, self.model.manifest)
+        if self.model.adapter is not None:
+            manifests.append(self.model.adapter.manifest)
         return manifests
 
     @property

@@ -46,6 +46,10 @@ def fingerprint_model(
         digests = threads.map(partial(_digest_weights, notify), weight_files or sorted(folder.glob("*.safetensors")))
         fingerprints["model/weights"] = fingerprint(list(digests))
     fingerprints["model/config.json"] = _fingerprint_files(model.location, ["config.json"])
+    if model.adapter is not None:
+        fingerprints["model/adapter"] = _fingerprint_files(
+            str(model.adapter.manifest.folder), [name for name, _ in model.adapter.manifest.digests]
+        )
 
     if processor is None or hasattr(processor, "get_vocab"):
         # Only the files that loading it asks for: the hub's cache may gain others at any time.
