@@ -117,9 +117,17 @@ def evaluate(
 
 
 def export(
-    run: LocationName, destination: str | os.PathLike[str], *, step: int | None = None, quiet: bool = False
+    run: LocationName,
+    destination: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    export_precision: str | None = None,
+    quiet: bool = False,
 ) -> Location:
-    """Write a run's latest checkpoint, or that of `step`, as a Hugging Face folder. It must be new or empty."""
+    """Write a run's latest checkpoint, or that of `step`, as a Hugging Face folder. It must be new or empty.
+
+    `export_precision` replaces the run's own setting of that name.
+    """
     stored_run = StoredRun(run)
     path = locate_output(destination)
     exists = path.exists() or os.path.lexists(str(path))
@@ -132,7 +140,7 @@ def export(
         with gc_disabled():
             from raypipe.commands.export import export_step
         log_capture.capture()
-        export_step(stored_run, chosen_step, path, display)
+        export_step(stored_run, chosen_step, path, display, export_precision)
     return path
 
 

@@ -94,9 +94,19 @@ def evaluate(
 
 
 @app.command()
-def export(run_folder: str, destination: str, step: Step = None) -> None:
+def export(
+    run_folder: str,
+    destination: str,
+    setting: Annotated[
+        str | None, typer.Argument(metavar="[export_precision=TYPE]", help="fp32, bf16 or fp16.")
+    ] = None,
+    step: Step = None,
+) -> None:
     """Write a run's checkpoint as a Hugging Face folder. Needs no GPU."""
-    as_command(partial(raypipe.export, run_folder, destination, step=step))
+    if setting is not None and not setting.startswith("export_precision="):
+        raise typer.BadParameter(f"{setting} can't be set for an export. Only export_precision can.")
+    precision = None if setting is None else setting.partition("=")[2]
+    as_command(partial(raypipe.export, run_folder, destination, step=step, export_precision=precision))
 
 
 @app.command(epilog=_SETTINGS_HELP, context_settings=_ACCEPT_UNKNOWN_FLAGS)
