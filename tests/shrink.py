@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from copy import deepcopy
 
 import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig
@@ -47,19 +48,23 @@ _KEPT_KEYS_BY_ATTEMPT = [
 ]
 
 
-def tiny_models(model_class, model_type, **changes):
-    """Yield several attempts at a small model. The caller has to find out which of them runs."""
+def tiny_models(model_class, model_type, start=None, **changes):
+    """Yield several attempts at a small model. The caller has to find out which of them runs.
+
+    `start` holds settings for the config before it is shrunk, and `changes` those for afterwards.
+    """
     config_class = CONFIG_MAPPING[model_type]
     for kept_keys in _KEPT_KEYS_BY_ATTEMPT:
         with suppress(Exception):
-            config = config_class(**_shrink_settings(config_class(), kept_keys) | changes)
+            config = config_class(**_shrink_settings(config_class(**deepcopy(start or {})), kept_keys) | changes)
             with torch.device("meta"):
                 num_parameters = model_class._from_config(config).num_parameters()
             if num_parameters <= _MAX_PARAMETERS:
-                yield _build_with_noise(model_class, config)
+                yield build_with_noise(model_class, config)
 
 
-def _build_with_noise(model_class, config):
+def build_with_noise(model_class, config):
+    """Return the model of `config`, with the same random weights each time."""
     torch.manual_seed(0)
     model = model_class._from_config(config, dtype=torch.float32)
     with torch.no_grad():  # fresh biases and norms are all zeros and ones, which would hide a mix-up

@@ -18,11 +18,12 @@ from raypipe.models.hub import find_model
 from raypipe.schedules.plan import Plan
 from raypipe.tasks.plain_module import PlainModuleTask
 from raypipe.trainer.preparation import trace_and_check_model
-from tests import reference, shrink, zoo
+from tests import reference, shrink, wrapped, zoo
 from tests.harness import devices_of, job_of
 
 MODEL_CLASSES = {
     "causal_lm": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    "wrapped": wrapped.MODEL_CLASSES,
     "masked_lm": transformers.MODEL_FOR_MASKED_LM_MAPPING,
     "seq2seq": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     "classification": transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
@@ -51,9 +52,13 @@ class Case:
         model_class = MODEL_CLASSES[task][transformers.CONFIG_MAPPING[model_type]]
         if isinstance(model_class, tuple):
             model_class = model_class[0]
-        for model in shrink.tiny_models(model_class, model_type, **changes):
+        tiny_models = shrink.tiny_models
+        save = model_class.save_pretrained
+        if task == "wrapped":  # a family of its own, which trains as a causal language model
+            task, tiny_models, save = "causal_lm", wrapped.tiny_models, wrapped.save_like_hub
+        for model in tiny_models(model_class, model_type, **changes):
             try:
-                case = Case._from_model(task, model, folder)
+                case = Case._from_model(task, model, folder, save)
             except Exception:
                 continue
             if case.gradients and all(gradient.isfinite().all() for gradient in case.gradients.values()):
@@ -61,10 +66,10 @@ class Case:
         return None
 
     @staticmethod
-    def _from_model(task, model, folder):
+    def _from_model(task, model, folder, save):
         rows = _make_rows(task, model.config)
         _unsplit_gradients(task, model, rows, training=True)
-        model.save_pretrained(folder / "model")
+        save(model, folder / "model")
 
         load = partial(type(model).from_pretrained, folder / "model", dtype=torch.float32, use_kernels=False)
         gradients = _unsplit_gradients(task, load(), rows, training=True)
@@ -74,8 +79,8 @@ class Case:
             gradients = _unsplit_gradients(task, load(), rows, training=False)
         return Case(task, folder, rows, gradients, training)
 
-    def job(self):
-        """Return a job that takes one step of SGD on the case's rows."""
+    def settings(self):
+        """Return the settings of one step of SGD on the case's rows."""
         settings = {
             "model": str(self.folder / "model"),
             "task": self.task,
@@ -86,7 +91,14 @@ class Case:
             "data.shuffle": False,
         }
         if self.task not in _PLAIN_MODULE_TASKS:
-            return job_of(settings | {"data.train": zoo.write_rows(self.folder / "rows.jsonl", self.rows)})
+            settings["data.train"] = zoo.write_rows(self.folder / "rows.jsonl", self.rows)
+        return settings
+
+    def job(self):
+        """Return the job that has those settings."""
+        settings = self.settings()
+        if self.task not in _PLAIN_MODULE_TASKS:
+            return job_of(settings)
 
         config = load_config(settings, required_data=None)
         source = find_model(config.model, MODEL_CLASSES[self.task], self.task)

@@ -1,6 +1,6 @@
 """Split every architecture that the installed transformers can build small: `python -m tests.survey [MODEL_TYPE ...]`.
 
-Without arguments it rewrites docs/architectures.md.
+Without arguments it rewrites docs/architectures.md. A key of `TASKS`, such as `wrapped`, names a whole family.
 """
 
 import logging
@@ -26,10 +26,17 @@ from raypipe import ConfigError
 from raypipe.partition import units
 from raypipe.planner.layout import check_layout
 from raypipe.preflight.cuts import verify_cuts
-from tests.harness import TOLERANCE
+from tests import wrapped
+from tests.harness import TOLERANCE, run
 from tests.splitting import MODEL_CLASSES, Case, distance, plan_of
 
-TASKS = {"causal_lm": "Causal", "masked_lm": "Masked", "seq2seq": "Encoder-decoder", "image": "Image classification"}
+TASKS = {
+    "causal_lm": "Causal",
+    "wrapped": "Wrapped",
+    "masked_lm": "Masked",
+    "seq2seq": "Encoder-decoder",
+    "image": "Image classification",
+}
 OUTCOMES = ("exact", "refused", "failed", "wrong")
 PAGE = Path(__file__).parents[1] / "docs/architectures.md"
 TIMEOUT_SECONDS = 300
@@ -43,6 +50,10 @@ It shrinks each architecture's default config and draws random weights. The mode
 at once, inside its blocks too, the pieces go round three stages, and one step's gradients are compared with those of
 the unsplit model. Both run in training mode, unless the unsplit model then disagrees with itself when the rows are
 reversed, as it does with randomness that no config key turns off or with ill-conditioned BatchNorm.
+
+A **wrapped** checkpoint holds a language model beside towers for images or sound, and is
+[trained on text](models.md#models-with-a-vision-or-audio-tower). It is saved in bfloat16, under the hub's key names. To count as
+exact, its export must also have the same keys, keep the towers' values, and load with no key missing.
 
 - **Exact**: no gradient differs by more than 1e-5, or by 1e-5 of the largest gradient where that is above 1.
 - **Refused**: raypipe stops before training and says why.
@@ -82,7 +93,10 @@ def examine(task, model_type, sender):
             return
         sender.send(Finding("failed", "it crashed or took too long"))
         try:
-            sender.send(compare_with_unsplit(case))
+            finding = compare_with_unsplit(case)
+            if task == "wrapped" and finding.outcome == "exact":
+                finding = find_export_fault(case) or finding
+            sender.send(finding)
         except Exception as error:
             if os.environ.get("SURVEY_TRACEBACKS"):
                 traceback.print_exc()
@@ -102,6 +116,23 @@ def compare_with_unsplit(case):
     if difference <= TOLERANCE:
         return Finding("exact", str(len(cuts)))
     return Finding("wrong", f"off by {difference:.1e}")
+
+
+def find_export_fault(case):
+    """Export the untrained model. Return a finding unless it holds the checkpoint's tensors, and loads whole."""
+    export = run(case.settings() | {"steps": 0, "stages": 2, "out": str(case.folder / "run")}).path / "model"
+    saved = wrapped.tensors_on_disk(case.folder / "model")
+    exported = wrapped.tensors_on_disk(export)
+    if saved.keys() != exported.keys():
+        return Finding("wrong", f"its export differs in the key {min(saved.keys() ^ exported.keys())}")
+    for key, tensor in saved.items():
+        if not torch.equal(tensor.float(), exported[key].float()):
+            return Finding("wrong", f"its export has other values for {key}")
+    model_class = MODEL_CLASSES["wrapped"][type(transformers.AutoConfig.from_pretrained(export))]
+    _, report = model_class.from_pretrained(export, output_loading_info=True, use_kernels=False)
+    if report["missing_keys"]:
+        return Finding("wrong", f"its export lacks {min(report['missing_keys'])}")
+    return None
 
 
 def survey(cases):
@@ -180,6 +211,14 @@ def format_row(cells):
     return f"| {' | '.join(map(str, cells))} |"
 
 
+def list_cases():
+    """Yield each family with each of its model types. A wrapped checkpoint is not among the causal ones as well."""
+    for task in TASKS:
+        for model_type in MODEL_CLASSES[task]._model_mapping:
+            if task not in ("causal_lm", "wrapped") or wrapped.is_wrapped(model_type) == (task == "wrapped"):
+                yield task, model_type
+
+
 def main(model_types):
     """Survey these model types, or all. Return whether any failed or was wrong."""
     logging.disable(logging.ERROR)
@@ -192,10 +231,9 @@ def main(model_types):
         Case.build("causal_lm", "llama", Path(folder)).job()
 
     cases = []
-    for task in TASKS:
-        for model_type in MODEL_CLASSES[task]._model_mapping:
-            if not model_types or model_type in model_types:
-                cases.append((task, model_type))
+    for task, model_type in list_cases():
+        if not model_types or model_type in model_types or task in model_types:
+            cases.append((task, model_type))
     findings = survey(cases)
     if not model_types:
         PAGE.write_text(format_page(findings))
