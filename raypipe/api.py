@@ -161,8 +161,10 @@ def describe_plan(config: ConfigSource = None, overrides: Iterable[str] = ()) ->
         return plan_and_describe(request, display)
 
 
-def describe_data(config: ConfigSource = None, overrides: Iterable[str] = ()) -> str:
-    """Return, as text, each split's lengths, truncation and padding."""
+def describe_data(
+    config: ConfigSource = None, overrides: Iterable[str] = (), *, show: int = 0, colour: bool = False
+) -> str:
+    """Return, as text, each split's lengths, truncation and padding, and its first `show` examples."""
     request = validate_config(load_config(config, overrides, required_data=None))
     if request.data.train is None and request.data.eval is None:
         raise ConfigError("There is no data to describe. Set data.train or data.eval.")
@@ -170,7 +172,7 @@ def describe_data(config: ConfigSource = None, overrides: Iterable[str] = ()) ->
         with gc_disabled():
             from raypipe.commands.data import describe_splits
         log_capture.capture()
-        return describe_splits(request, display)
+        return describe_splits(request, display, show, colour)
 
 
 def _evaluate_run(run: StoredRun, overrides: Iterable[str], step: int | None, all_steps: bool, quiet: bool) -> Result:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
 import raypipe
 from raypipe.api import describe_data, describe_plan
@@ -110,9 +111,16 @@ def export(
 
 
 @app.command(epilog=_SETTINGS_HELP, context_settings=_ACCEPT_UNKNOWN_FLAGS)
-def data(arguments: Arguments = None) -> None:
+def data(
+    arguments: Arguments = None,
+    show: Annotated[
+        int, typer.Option("--show", metavar="N", min=0, help="Print N examples, with the learnt tokens marked.")
+    ] = 0,
+) -> None:
     """Show each split's lengths, how many examples are truncated, and padding against packing."""
-    print(_run_with_config(describe_data, arguments or []))
+    console = Console()
+    colour = console.is_terminal and not console.no_color
+    print(_run_with_config(partial(describe_data, show=show, colour=colour), arguments or []))
 
 
 @app.command()

@@ -1,14 +1,16 @@
-"""`raypipe data`: how long the examples are, how many are truncated, and what padding costs."""
+"""`raypipe data`: how long the examples are, how many are truncated, what padding costs, and what is learnt."""
 
 import numpy as np
 import pyarrow.compute as pc
 
 from raypipe.config import Config
 from raypipe.console.display import Display
+from raypipe.console.marked_text import CLOSING_MARK, OPENING_MARK, format_spans
 from raypipe.console.summaries import align_columns
 from raypipe.data.batching import MicroBatcher, sample_steps
 from raypipe.data.examples import ExampleTable
 from raypipe.messages import plural
+from raypipe.tasks.hub_task import HubTask
 from raypipe.trainer.preparation import Purpose, prepare
 
 _PERCENTILES = (50, 75, 90, 99, 100)
@@ -17,8 +19,8 @@ _ASSUMED_AGG = 4
 _CLASSES_AT_EACH_END = 8
 
 
-def describe_splits(config: Config, display: Display) -> str:
-    """Prepare the training and evaluation data, and return a description of each split."""
+def describe_splits(config: Config, display: Display, show: int = 0, colour: bool = False) -> str:
+    """Prepare the training and evaluation data, and describe each split, with its first `show` examples."""
     prepared = prepare(_with_packing(config, False), display, Purpose.INSPECT)
     workload = prepared.workload
     config = workload.config
@@ -43,6 +45,11 @@ def describe_splits(config: Config, display: Display) -> str:
         if prepared.class_names:
             lines += _class_table(examples, prepared.class_names)
         descriptions.append("\n  ".join([title, *lines]))
+        for index in range(min(show, len(examples))):
+            assert isinstance(workload.task, HubTask)
+            spans = workload.task.show_example(examples, index, prepared.processor)
+            title = f"{key}, example {index + 1}, with what is learnt between {OPENING_MARK} and {CLOSING_MARK}:"
+            descriptions.append(f"{title}\n{format_spans(spans, colour)}")
     return "\n\n".join(descriptions)
 
 

@@ -16,7 +16,7 @@ from raypipe.io.cache import FileManifest
 
 Array = NDArray[Any]
 
-EXAMPLES_FORMAT = 4
+EXAMPLES_FORMAT = 6
 """The version of the cached files. It is part of their keys, so raise it when the same data gives other examples."""
 
 _MAX_EXAMPLES_PER_BATCH = 1024

@@ -9,7 +9,11 @@ from typing import Any, NamedTuple
 
 from raypipe.data.records import Record, normalize_column_name
 from raypipe.errors import ConfigError
+from raypipe.messages import first_few
 
+IGNORED = "Ignored"
+"""The first word of the remark that names the columns which play no role."""
+_MAX_IGNORED_NAMED = 100
 _ID_COLUMNS = {"id", "idx", "index", "uid", "uuid", "no", "#", "unnamed: 0", "__index_level_0__"}
 
 _ColumnByRole = dict[str, str]
@@ -34,6 +38,8 @@ class RowFormat:
     """The same, for the roles that a row may lack."""
     by_elimination: bool = False
     """Whether the last open role may go to the last column that is left, whatever its name."""
+    is_suggested: bool = True
+    """Whether a message about missing columns may ask for those of this format."""
 
     @staticmethod
     def parse(*required: str, optional: Iterable[str] = (), by_elimination: bool = False) -> "RowFormat":
@@ -83,13 +89,14 @@ class ColumnMatcher:
         return known
 
     def make_rows(self, records: Iterable[Record], remarks: list[str]) -> Iterator[Row]:
-        """Yield a row for each record, and add to `remarks` which columns were inferred.
+        """Yield a row for each record, and add to `remarks` which columns were inferred, and which ignored.
 
         The records of a JSON file may differ in their columns, so each new set of columns is matched anew. Only the
         first record is matched by elimination, and that guess then holds for all.
         """
         matches: dict[tuple[str, ...], _ColumnByRole] = {}
         fixed_columns = dict(self.user_columns)
+        ignored: dict[str, None] = {}
         for record in records:
             header = tuple(record.columns)
             if header not in matches:
@@ -98,10 +105,16 @@ class ColumnMatcher:
                 if is_first:
                     fixed_columns |= self._get_guesses(matches[header])
                     remarks += _describe_inferred_columns(matches[header])
+                ignored |= dict.fromkeys(column for column in header if column not in matches[header].values())
             values = {role: record.columns[column] for role, column in matches[header].items()}
             if "image" in values:
                 values["folder"] = record.folder
+            if "prompt" in values:
+                values["prompt_column"] = matches[header]["prompt"]
             yield Row(record.where, values)
+        if ignored:
+            names = first_few([repr(name[:40]) for name in ignored], _MAX_IGNORED_NAMED)
+            remarks.append(f"{IGNORED} the column{'s' * (len(ignored) > 1)} {names}.")
 
     def _match(self, record: Record, fixed_columns: Mapping[str, str], may_eliminate: bool) -> _ColumnByRole:
         """Return the column for each role of the first format that the record fits."""
@@ -134,7 +147,7 @@ class ColumnMatcher:
 
     def _missing_roles_error(self, record: Record) -> ConfigError:
         """Return an error that says what the record lacks for the format that it comes closest to."""
-        formats = list(filter(_is_named_by_its_roles, self._get_usable_formats(self.user_columns)))
+        formats = list(filter(_may_be_suggested, self._get_usable_formats(self.user_columns)))
         if not formats:
             return ConfigError(
                 f"data.columns names {' and '.join(self.user_columns)}, which task={self.task} does not take "
@@ -189,9 +202,9 @@ def _match_by_elimination(
     return None
 
 
-def _is_named_by_its_roles(row_format: RowFormat) -> bool:
-    """Return whether each required role's column may have the role's own name."""
-    return all(role in names for role, names in row_format.required_roles.items())
+def _may_be_suggested(row_format: RowFormat) -> bool:
+    """Return whether the format is suggested, and each required role's column may have the role's own name."""
+    return row_format.is_suggested and all(role in names for role, names in row_format.required_roles.items())
 
 
 def _describe_inferred_columns(match: _ColumnByRole) -> list[str]:

@@ -9,9 +9,11 @@ import numpy as np
 from torch import Tensor
 
 from raypipe.config import Config, Trait, keys_with
+from raypipe.console.marked_text import TextSpan
 from raypipe.data.batching import BatchShape
 from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.files import DataKind
+from raypipe.data.notes import NoteCounts
 from raypipe.data.reader import RowReader
 from raypipe.data.roles import Row, RowFormat
 from raypipe.data.sources import DataSource
@@ -48,6 +50,8 @@ class EncodeOptions(NamedTuple):
     """The length in tokens beyond which an example is truncated."""
     is_training: bool
     """Whether this is the training split. Its examples are never scored, so they carry no metadata."""
+    notes: NoteCounts
+    """Where to count what the user should know of the rows."""
 
 
 class HubTask(ABC):
@@ -89,7 +93,7 @@ class HubTask(ABC):
         """Load the model's tokenizer or image processor. Return None if it has none."""
         return model.load_tokenizer()
 
-    def inspect_model(self, skeleton: Any) -> None:  # noqa: B027
+    def inspect_model(self, skeleton: Any, processor: Any | None) -> None:  # noqa: B027
         """Record whatever only the built model can tell. `skeleton` is that model without its weights."""
 
     def default_max_length(self, max_positions: int | None, is_running_text: bool) -> int | None:
@@ -135,6 +139,10 @@ class HubTask(ABC):
     def fingerprint_linked_files(self, source: DataSource) -> Any:
         """Return a fingerprint of the files that the rows name by path, or None if they name none."""
         return None
+
+    def show_example(self, examples: ExampleTable, index: int, tokenizer: Any | None) -> list[TextSpan]:
+        """Return an example as text, as it is in the first epoch. By default a task can't, and returns no spans."""
+        return []
 
     # From examples to a loss, on the stages.
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import compress, groupby, repeat
+from itertools import compress, groupby, repeat, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,8 +20,9 @@ from raypipe.data.cells import as_text
 from raypipe.data.examples import EXAMPLES_FORMAT, Array, Example, ExampleTable, write_examples
 from raypipe.data.files import DataKind, find_files
 from raypipe.data.held_out import fingerprint_selection, select_lines
+from raypipe.data.notes import CountedNote, Note, NoteCounts
 from raypipe.data.parallel import choose_process_count, parallel_map
-from raypipe.data.roles import Row
+from raypipe.data.roles import IGNORED, Row
 from raypipe.data.sources import DataSource, FileSource, is_saved_dataset, parse_hub_id
 from raypipe.data.text import read_text_chunks, tokenize_into_blocks
 from raypipe.errors import ConfigError
@@ -42,6 +43,7 @@ _PROGRESS_EVERY_EXAMPLES = 500
 _MAX_REMARKS_SHOWN = 5
 _DROPPED = "Dropped"
 """A remark that begins with this word reports lost data, and is shown as a warning."""
+_EMPTY_ROW = Note("Dropped {count} with no input or no label, first {where}.", "row", is_warning=True)
 
 
 def open_source(key: str, location: str, config: Config, objects: Mapping[str, Any]) -> DataSource:
@@ -87,7 +89,10 @@ class SplitPreparer:
 
     They may give more or fewer examples than that.
     """
+    notes: list[CountedNote] = field(default_factory=list)
+    """What happened to the rows, known once the split is prepared."""
     _remarks: list[str] = field(default_factory=list)
+    _note_counts: NoteCounts = field(default_factory=NoteCounts)
 
     @cached_property
     def content_fingerprint(self) -> str:
@@ -118,17 +123,22 @@ class SplitPreparer:
         with cache_lock(cache_key):  # When several trials start together, only one of them does the work.
             if not is_intact(path, path.with_suffix(".json")):
                 path = self._write_to_cache(path, is_cacheable)
-        source_counts, remarks = json.loads(path.with_suffix(".json").read_bytes())
+        source_counts, remarks, notes = json.loads(path.with_suffix(".json").read_bytes())
         self.source_counts = Counter(source_counts)
+        self.notes = list(starmap(CountedNote, notes))
 
         examples = ExampleTable.open(path)
-        self._check_has_labels(examples)
-        self.display.info(f"{self.key}: {self._summarize(examples)}")
+        if examples.label_counts.any():
+            self.display.info(f"{self.key}: {self._summarize(examples)}")
         self._show_remarks(remarks)
+        for note in self.notes:
+            show = self.display.warn if note.is_warning else self.display.info
+            show(f"{self.key}: {note.text}")
+        self._check_has_labels(examples)
         return examples
 
     def _write_to_cache(self, path: Path, is_cacheable: bool) -> Path:
-        """Write the examples, and beside them a JSON file of the counts and remarks. Return the examples' path."""
+        """Write the examples, and beside them a JSON file of what was counted. Return the examples' path."""
         self.display.start_phase(f"Preparing {self.key}")
         # Truncating changes a tokenizer's state, and the run's tokenizer is exported later, so work on a copy.
         self.options = self.options._replace(tokenizer=copy.deepcopy(self.options.tokenizer))
@@ -142,7 +152,7 @@ class SplitPreparer:
             # Only their content tells these examples from another task's, so the file is named after it.
             path = path.replace(path.with_stem(file_sha256(path)[:24]))
         distinct_remarks = list(dict.fromkeys(self._remarks))
-        write_json(path.with_suffix(".json"), [self.source_counts, distinct_remarks])
+        write_json(path.with_suffix(".json"), [self.source_counts, distinct_remarks, self._note_counts.describe()])
         record_checksums(path, path.with_suffix(".json"))
         return path
 
@@ -158,19 +168,11 @@ class SplitPreparer:
             yield from rows
 
     def _encode_rows(self) -> Iterator[Example]:
-        """Yield the examples of all rows in order, and add a remark if some rows gave none."""
+        """Yield the examples of all rows in order, and count what happens to them."""
         encode_chunk = partial(_encode_chunk, self.task, self.options, self.source.where_prefix, self.label)
-        num_dropped = 0
-        first_dropped = None
         for chunk in parallel_map(encode_chunk, _split_into_chunks(self._read_rows()), self._num_workers):
-            if chunk.dropped and first_dropped is None:
-                first_dropped = chunk.dropped[0]
-            num_dropped += len(chunk.dropped)
+            self._note_counts.extend(chunk.notes)
             yield from chunk.examples
-        if num_dropped:
-            self._remarks.append(
-                f"{_DROPPED} {plural(num_dropped, 'row')} with no input or no label, first {first_dropped}."
-            )
 
     def _encode_running_text(self) -> Iterator[Example]:
         """Tokenize the source as one text, and yield an example for each block of it."""
@@ -253,11 +255,11 @@ class SplitPreparer:
         return ", ".join(facts)
 
     def _show_remarks(self, remarks: list[str]) -> None:
-        """Show the first few remarks, and warn of all that report dropped data."""
+        """Show the first few remarks and the ignored columns, and warn of all that report dropped data."""
         for index, remark in enumerate(remarks):
             if remark.startswith(_DROPPED):
                 self.display.warn(f"{self.key}: {remark}")
-            elif index < _MAX_REMARKS_SHOWN:
+            elif index < _MAX_REMARKS_SHOWN or remark.startswith(IGNORED):
                 self.display.info(f"{self.key}: {remark}")
 
 
@@ -265,8 +267,7 @@ class _EncodedChunk(NamedTuple):
     """What a worker process makes of one chunk of rows."""
 
     examples: list[Example]
-    dropped: list[str]
-    """The locations of the rows that gave no example."""
+    notes: NoteCounts
 
 
 def _split_into_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -288,11 +289,12 @@ def _encode_chunk(
     task: HubTask, options: EncodeOptions, source_prefix: str, label: str, rows: list[Row]
 ) -> _EncodedChunk:
     """Encode `rows`, and add to each example's metadata where its row is, with `label` for `source_prefix`."""
-    chunk = _EncodedChunk(examples=[], dropped=[])
+    chunk = _EncodedChunk(examples=[], notes=NoteCounts())
+    options = options._replace(notes=chunk.notes)
     for row in rows:
         examples = list(task.encode_row(row, options))
         if not examples:
-            chunk.dropped.append(row.where)
+            chunk.notes.drop(_EMPTY_ROW, row.where)
         for example in examples:
             if example.metadata is not None:
                 example.metadata["where"] = label + row.where.removeprefix(source_prefix)

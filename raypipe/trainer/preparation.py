@@ -1,6 +1,7 @@
 """From a config to a workload: the model's graph from its dry run, and the data as tokenized, cached examples."""
 
 import inspect
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -10,6 +11,7 @@ from typing import Any
 from raypipe.config import Config, OptimizerConfig, Trait, json_settings, keys_with
 from raypipe.config.keys import KEYS
 from raypipe.console.display import Display
+from raypipe.console.marked_text import CLOSING_MARK, OPENING_MARK, format_spans, shorten_spans
 from raypipe.data.examples import EXAMPLES_FORMAT, Example, ExampleTable, write_examples
 from raypipe.data.files import DataKind
 from raypipe.data.sources import DataSource
@@ -40,6 +42,8 @@ from raypipe.trainer.run_data import TRAIN_KEY, RunSources, open_sources, prepar
 from raypipe.transports import TRANSPORTS
 from raypipe.version import VERSION
 
+_log = logging.getLogger(__name__)
+_log.setLevel(logging.INFO)
 _ASSUMED_LENGTH = 512
 """The tokens in a row, when planning with no data and no limit."""
 _FORMAT_1_SCORE_KEYS = (
@@ -86,7 +90,7 @@ class PreparedRun:
     source_counts: dict[str, Mapping[str, int]] = field(default_factory=dict)
     """For each data setting, the number of rows or lines in its source."""
     corrections: list[str] = field(default_factory=list)
-    """How the labels differ from those of a run of format 1, in phrases such as "12 tool calls are now learnt"."""
+    """How the labels differ from those of a run of format 1, in short phrases."""
 
     @property
     def class_names(self) -> list[str] | None:
@@ -124,7 +128,7 @@ def prepare(
     task = task_class(config, inputs) if objects.task is None else UserTaskWrapper(config, inputs, objects.task)
 
     skeleton, graph = trace_and_check_model(task.model, task, config)
-    task.inspect_model(skeleton)
+    task.inspect_model(skeleton, processor)
     model = task.model.pin_files().with_generation_config_of(skeleton)
     config = _fill_in_max_length(config, task, model.usable_positions(skeleton), sources.leading)
     task.config = config
@@ -156,10 +160,22 @@ def prepare(
         fingerprints,
         eval_data_fingerprints=data.eval_fingerprints,
         source_counts=data.source_counts,
+        corrections=data.corrections,
     )
     if data.examples and prepared.class_names:
         display.info(f"Classes: {first_few(prepared.class_names, 10)}")
+    if purpose is Purpose.TRAIN:
+        _log_one_example(task, train, processor, display)
     return prepared
+
+
+def _log_one_example(task: HubTask, examples: ExampleTable, processor: Any | None, display: Display) -> None:
+    """Show the first example that has labels, shortened, and write all of it to the run's log."""
+    spans = task.show_example(examples, int((examples.label_counts > 0).argmax()), processor)
+    if spans:
+        title = f"{TRAIN_KEY}: an example, with what is learnt between {OPENING_MARK} and {CLOSING_MARK}:"
+        display.info(f"{title}\n{format_spans(shorten_spans(spans))}")
+        _log.info("%s\n%s", title, format_spans(spans))
 
 
 def check_optimizer_and_transport(config: Config, display: Display) -> None:

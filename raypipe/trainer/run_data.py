@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 from raypipe.config import UNNAMED_SET, Config
@@ -13,6 +13,7 @@ from raypipe.data.datasets import DatasetSource
 from raypipe.data.examples import EXAMPLES_FORMAT, Array, ExampleTable
 from raypipe.data.files import DataKind
 from raypipe.data.held_out import choose_held_out, count_lines
+from raypipe.data.notes import NoteCounts
 from raypipe.data.sources import DataSource
 from raypipe.data.text import read_text_chunks
 from raypipe.errors import ConfigError
@@ -56,6 +57,8 @@ class RunData:
     """A fingerprint of all the data, and of which rows are held out."""
     eval_fingerprints: dict[str, str]
     """The fingerprint of each evaluation set's data, by its name."""
+    corrections: list[str]
+    """How the examples differ from those that the first release made of the same rows."""
 
 
 def open_sources(config: Config, task_class: type[HubTask], objects: Mapping[str, Any], trains: bool) -> RunSources:
@@ -111,7 +114,13 @@ def prepare_data(sources: RunSources, task: HubTask, processor: Any | None, disp
         evals[name] = examples[key]
         first, *others = [part.content_fingerprint for part in splits[key]]
         eval_fingerprints[name] = fingerprint(first, others) if others else first
-    return RunData(examples, source_counts, shares, evals, fingerprint(content_fingerprints), eval_fingerprints)
+    corrections = []
+    for part in chain.from_iterable(splits.values()):
+        corrections += [
+            f"{part.key}: {note.text.partition('. ')[0].rstrip('.')}" for note in part.notes if note.is_correction
+        ]
+    data_fingerprint = fingerprint(content_fingerprints)
+    return RunData(examples, source_counts, shares, evals, data_fingerprint, eval_fingerprints, corrections)
 
 
 def _eval_key(config: Config, name: str) -> str:
@@ -126,8 +135,9 @@ def _list_splits(
 ) -> dict[str, list[SplitPreparer]]:
     """Return, for each data setting, a preparer for each of its sources. The training data comes first."""
     config = task.config
-    train_options = EncodeOptions(processor, config.data.max_length, is_training=True)
-    eval_options = EncodeOptions(processor, config.data.eval_max_length or config.data.max_length, is_training=False)
+    train_options = EncodeOptions(processor, config.data.max_length, is_training=True, notes=NoteCounts())
+    eval_length = config.data.eval_max_length or config.data.max_length
+    eval_options = train_options._replace(max_length=eval_length, is_training=False)
 
     splits: dict[str, list[SplitPreparer]] = {}
     for index, source in enumerate(sources.train):

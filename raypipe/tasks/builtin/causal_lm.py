@@ -1,22 +1,38 @@
 """`task=causal_lm`: next-token prediction on running text, rows of text, the answers of chats, or tokenized rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
+from raypipe.config import Config
+from raypipe.console.marked_text import TextSpan
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text
 from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
+from raypipe.data.notes import Note
 from raypipe.data.roles import Row, RowFormat
+from raypipe.errors import ConfigError
+from raypipe.models.hub import HubSource
 from raypipe.tasks.base import CollateOptions, EvalOutput, Scores
-from raypipe.tasks.common.chat import EncodedDialogue, append_eos, encode_dialogue
+from raypipe.tasks.chat.encoding import ChatEncoder, EncodedDialogue
+from raypipe.tasks.chat.layouts import CHOSEN_FORMATS, DIALOGUE_FORMATS, PlainCompletion, is_marked_bad, read_dialogue
+from raypipe.tasks.chat.plain_text import PlainTextEncoder
+from raypipe.tasks.chat.template_files import set_chat_template
+from raypipe.tasks.common.decoding import decode_spans
 from raypipe.tasks.common.generation_scores import score_generations
 from raypipe.tasks.common.language_model import TEXT_ROLE, LanguageModelTask, packed_position_ids
-from raypipe.tasks.common.token_task import trim_sequence
+from raypipe.tasks.common.token_task import require_offsets, trim_sequence
 from raypipe.tasks.hub_task import Columns, EncodeOptions
+
+_CUT_ANSWER = Note(
+    "The maximum length cuts off some of the answers of {count}, first {where}, so their stop tokens are not learnt. "
+    "Raise data.max_length to keep them.",
+    "row",
+    is_warning=True,
+)
 
 
 class CausalLMTask(LanguageModelTask):
@@ -28,16 +44,59 @@ class CausalLMTask(LanguageModelTask):
     model_classes = MODEL_FOR_CAUSAL_LM_MAPPING
     row_formats = (
         RowFormat.parse("input_ids", optional=["attention_mask", "labels"]),
-        RowFormat.parse("messages|conversations|conversation", optional=["tools"]),
-        RowFormat.parse("prompt|instruction|question", "completion|response|output|answer", optional=["input|context"]),
+        *DIALOGUE_FORMATS,
         RowFormat.parse(TEXT_ROLE),
+        *CHOSEN_FORMATS,
     )
     columns = dict.fromkeys(("input_ids", "attention_mask", "labels"), np.int32)
-    task_settings = (*LanguageModelTask.task_settings, "generate")
+    task_settings = (*LanguageModelTask.task_settings, "generate", "data.chat_template", "data.as_chat")
     causal_input = "input_ids"
     peft_type = "CAUSAL_LM"
     reports_accuracy = False
     default_block_length = 1024
+
+    _plain_encoder: PlainTextEncoder
+    _chat_encoder: ChatEncoder | None = None
+    """None if the tokenizer has no chat template."""
+    _untrained_stops: Sequence[str] = ()
+    """The template's stop tokens that the model did not stop at, and whose embeddings this run does not train."""
+
+    @staticmethod
+    def load_processor(model: HubSource, config: Config) -> Any | None:
+        """Load the model's tokenizer, with the template of `data.chat_template`."""
+        tokenizer = model.load_tokenizer()
+        if config.data.chat_template is not None:
+            if tokenizer is None:
+                raise ConfigError(
+                    f"data.chat_template is set, but model={model.name} has no tokenizer that loads. Save its "
+                    "tokenizer beside it."
+                )
+            set_chat_template(tokenizer, config.data.chat_template)
+        return tokenizer
+
+    def inspect_model(self, skeleton: Any, processor: Any | None) -> None:
+        """Find out how the template ends an answer, and make the model's generation stop there."""
+        if processor is None:
+            return
+        generation_config = getattr(skeleton, "generation_config", None)
+        known = getattr(generation_config, "eos_token_id", None)
+        model_stop_ids = [known] if isinstance(known, int) else list(known or ())
+        if not processor.chat_template:
+            self._plain_encoder = PlainTextEncoder.probe(processor, ())
+            return
+        self._chat_encoder = ChatEncoder.probe(processor, model_stop_ids)
+        stops = self._chat_encoder.stops
+        self._plain_encoder = PlainTextEncoder.probe(processor, stops.ids)
+
+        added = {token: stops.ids[token] for token in stops.written if stops.ids[token] not in model_stop_ids}
+        if added and generation_config is not None:
+            generation_config.eos_token_id = [*added.values(), *model_stop_ids]
+        if self.config.lora and not self.config.lora.train:
+            self._untrained_stops = sorted(added.keys() - {*self.config.data.add_tokens, processor.eos_token})
+
+    def cache_key(self) -> Any:
+        """Return the model's limits, and what is known of its stop tokens."""
+        return [super().cache_key(), self._chat_encoder and self._chat_encoder.stops.ids, self._untrained_stops]
 
     @property
     def model_kwargs(self) -> dict[str, Any]:
@@ -51,19 +110,26 @@ class CausalLMTask(LanguageModelTask):
     def encode_row(self, row: Row, options: EncodeOptions) -> Iterator[Example]:
         """Yield the example for a row of text, of token ids, of messages, or of a prompt and a completion."""
         metadata = None
+        dialogue = None
+        omitted_tokens = omitted_labels = 0
         if "text" in row.values:
-            row = Row(row.where, {"input_ids": self._tokenize_text(row, options)})
+            input_ids, omitted_tokens = self._encode_text(row, options)
+            omitted_labels = omitted_tokens
+            row = Row(row.where, {"input_ids": input_ids})
         elif "input_ids" not in row.values:
-            dialogue = encode_dialogue(row, self.require_tokenizer(options.tokenizer))
+            dialogue = self._encode_dialogue(row, options)
             if dialogue is None:
                 return
-            row = Row(row.where, dialogue.columns)
+            omitted_tokens, omitted_labels = dialogue.omitted
+            row = Row(row.where, {"input_ids": dialogue.input_ids, "labels": dialogue.labels})
             if not options.is_training:
                 metadata = _generation_metadata(dialogue, options.max_length)
 
         columns = self.parse_token_columns(row, with_labels=True)
         sequence = trim_sequence(columns, options.max_length)
         num_targets = _count_targets(sequence.columns)
+        all_targets = _count_targets(columns) + omitted_labels
+        options.notes.add(_CUT_ANSWER, row.where, dialogue is not None and num_targets < all_targets)
         yield Example(
             columns=sequence.columns,
             length=sequence.length,
@@ -71,9 +137,15 @@ class CausalLMTask(LanguageModelTask):
             token_count=sequence.num_real_tokens,
             label_count=num_targets,
             truncated=sequence.was_truncated,
-            untruncated=(sequence.full_length, _count_targets(columns)),
+            untruncated=(sequence.full_length + omitted_tokens, all_targets),
             metadata=metadata,
         )
+
+    def show_example(self, examples: ExampleTable, index: int, tokenizer: Any | None) -> list[TextSpan]:
+        """Return the text, with the tokens that are predicted marked."""
+        columns = examples.read_example(index, self.columns)
+        labels = np.append(IGNORE_INDEX, _aligned_labels(columns)[1:])  # nothing predicts the first token
+        return decode_spans(columns["input_ids"], labels, tokenizer)
 
     def encode_block(self, tokens: Array) -> Example | None:
         """Return an example in which every token but the first is predicted."""
@@ -130,13 +202,35 @@ class CausalLMTask(LanguageModelTask):
         generated = score_generations(self.config, examples, eval_output, tokenizer, prompts=prompts, targets=answers)
         return Scores(scores.metrics | generated.metrics, generated.files)
 
-    def _tokenize_text(self, row: Row, options: EncodeOptions) -> list[int]:
-        """Return the ids of the row's text with an end token, or no ids if the text is blank."""
+    def _encode_text(self, row: Row, options: EncodeOptions) -> tuple[list[int], int]:
+        """Return the ids of the row's text, or none if it is blank, and how many a very long one has beyond those."""
         text = as_text(row.values["text"], row.where, "text")
         tokenizer = self.require_tokenizer(options.tokenizer)
         if not text.strip():
-            return []
-        return append_eos(tokenizer(text, verbose=False)["input_ids"], tokenizer)
+            return [], 0
+        return self._plain_encoder.encode_text(text, tokenizer, options.max_length, row.where, options.notes)
+
+    def _encode_dialogue(self, row: Row, options: EncodeOptions) -> EncodedDialogue | None:
+        """Tokenize a chat, or a prompt with its completion. Return None if the row has no answer to learn."""
+        tokenizer = self.require_tokenizer(options.tokenizer)
+        if is_marked_bad(row, options.notes):
+            return None
+        as_chat = self.config.data.as_chat
+        if as_chat is None:
+            as_chat = self._chat_encoder is not None and row.values.get("prompt_column") == "instruction"
+        dialogue = read_dialogue(row, as_chat, options.notes)
+        context = (tokenizer, options.max_length, row.where, options.notes)
+        if isinstance(dialogue, PlainCompletion):
+            return self._plain_encoder.encode_completion(dialogue, *context)
+        if self._chat_encoder is None:
+            raise ConfigError(
+                f"{row.where} is a chat, but this model's tokenizer has no chat template. Set data.chat_template to a "
+                "Jinja file or to a model that has one, or use a model that is made for chat."
+            )
+        require_offsets(tokenizer, row.where)
+        for token in self._untrained_stops:
+            options.notes.add(_untrained_stop_note(token), row.where)
+        return self._chat_encoder.encode(dialogue, *context)
 
     def _split_at_last_answer(self, examples: ExampleTable, index: int) -> tuple[Array, Array]:
         """Return the ids of an example's prompt and of its last answer. A fully labelled example is all prompt."""
@@ -146,6 +240,15 @@ class CausalLMTask(LanguageModelTask):
         is_labelled = _aligned_labels(columns)[is_real] != IGNORE_INDEX
         start = _find_last_answer(is_labelled)
         return ids[:start], ids[start:][is_labelled[start:]]
+
+
+def _untrained_stop_note(token: str) -> Note:
+    return Note(
+        f"The answers of {{count}} end in {token}, at which this model has not learnt to stop, and LoRA leaves that "
+        f"token's embedding as it is. To train it, set 'data.add_tokens=[\"{token}\"]'.",
+        "chat",
+        is_warning=True,
+    )
 
 
 def _aligned_labels(columns: Columns) -> Array:
@@ -172,7 +275,7 @@ def _generation_metadata(dialogue: EncodedDialogue, max_length: int | None) -> d
     If truncation removes the last answer, there is no metadata: an earlier answer is generated, and its tokens serve as
     the reference.
     """
-    answer_start = _find_last_answer(dialogue.columns["labels"] != IGNORE_INDEX)
+    answer_start = _find_last_answer(dialogue.labels != IGNORE_INDEX)
     if max_length and answer_start >= max_length:
         return None
     return {"input": dialogue.prompt, "references": [dialogue.answer.strip()]}

@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from raypipe.config import Config
+from raypipe.console.marked_text import TextSpan
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import is_missing
 from raypipe.data.examples import Array, Example, ExampleTable
@@ -107,6 +108,12 @@ class ImageClassificationTask(HubTask):
             label_count=1 if label >= 0 else 0,
             metadata=None if options.is_training else {},
         )
+
+    def show_example(self, examples: ExampleTable, index: int, tokenizer: Any | None) -> list[TextSpan]:
+        """Return the size of the image's file, and its class."""
+        columns = examples.read_example(index, self.columns)
+        name = self.model.config.id2label[columns["labels"][0]]
+        return [TextSpan(f"An image of {len(columns['image']):,} bytes\n"), TextSpan(name, is_learnt=True)]
 
     def collate(self, examples: ExampleTable, indices: Array, options: CollateOptions) -> MicroBatch:
         """Decode and stack the images at `indices`. A stage that does not read them gets a ghost."""

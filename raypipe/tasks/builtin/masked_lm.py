@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from raypipe.config import Config
+from raypipe.console.marked_text import TextSpan
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text
 from raypipe.data.examples import Array, Example, ExampleTable
@@ -17,6 +18,7 @@ from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 from raypipe.tasks.base import CollateOptions, MicroBatch
+from raypipe.tasks.common.decoding import decode_spans
 from raypipe.tasks.common.language_model import (
     TEXT_ROLE,
     LanguageModelTask,
@@ -59,7 +61,7 @@ class MaskedLMTask(LanguageModelTask):
         """An encoder has no key-value cache to turn off."""
         return {}
 
-    def inspect_model(self, skeleton: Any) -> None:
+    def inspect_model(self, skeleton: Any, processor: Any | None) -> None:
         """Find the position id of the first token, which is not 0 in models such as RoBERTa."""
         self._first_position_id = (self.model.max_positions or 0) - (self.model.usable_positions(skeleton) or 0)
 
@@ -104,6 +106,11 @@ class MaskedLMTask(LanguageModelTask):
         unless_masked = np.where(draws < _MASK_PROBABILITY + _RANDOM_TOKEN_PROBABILITY, random_ids, input_ids[chosen])
         input_ids[chosen] = np.where(draws < _MASK_PROBABILITY, self._mask_id or 0, unless_masked)
         return columns | {"input_ids": input_ids, "labels": labels}
+
+    def show_example(self, examples: ExampleTable, index: int, tokenizer: Any | None) -> list[TextSpan]:
+        """Return the text, with the tokens that are to be predicted marked."""
+        columns = self.load_sequence(examples, index, CollateOptions(epoch=1))
+        return decode_spans(columns["input_ids"], columns["labels"], tokenizer)
 
     def packing_inputs(self, sequence_ids: Array, decoder_sequence_ids: Array) -> dict[str, Array]:
         """Return a mask that keeps the sequences apart, and positions that restart with each."""

@@ -16,16 +16,19 @@ from torch import Tensor
 from transformers import MODEL_FOR_QUESTION_ANSWERING_MAPPING
 
 from raypipe.config import Config
+from raypipe.console.marked_text import TextSpan
 from raypipe.data.answers import QUESTION_FORMAT, find_answer_span, make_ids_unique, parse_answers
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_number, as_text
 from raypipe.data.examples import Array, Example, ExampleTable
+from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.long_texts import shorten_text
 from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 from raypipe.metrics.answers import compute_answer_metrics, compute_best_threshold_metrics
 from raypipe.ops.cross_entropy import LossOutput, LossWeight
 from raypipe.tasks.base import EvalOutput, Scores
+from raypipe.tasks.common.decoding import decode_spans
 from raypipe.tasks.common.token_task import OPTIONAL_INPUTS, TOKEN_INPUTS, TokenTask, require_offsets, trim_sequence
 from raypipe.tasks.hub_task import Columns, EncodeOptions, TaskInputs
 
@@ -92,6 +95,14 @@ class QuestionAnsweringTask(TokenTask):
         context = as_text(row.values["context"], row.where, "context")
         if question.strip() and context.strip():
             yield from self._encode_windows(row, question, context, options)
+
+    def show_example(self, examples: ExampleTable, index: int, tokenizer: Any | None) -> list[TextSpan]:
+        """Return one window, with the tokens from the answer's start to its end marked."""
+        columns = examples.read_example(index, self.columns)
+        input_ids, (start, end) = columns["input_ids"], columns["labels"]
+        labels = np.full_like(input_ids, IGNORE_INDEX)
+        labels[start : end + 1] = input_ids[start : end + 1]
+        return decode_spans(input_ids, labels, tokenizer)
 
     def label_tensors(self, arrays: dict[str, Array]) -> dict[Any, Tensor]:
         """Return each row's start and end as `targets`, and which tokens are not padding as `is_real`."""

@@ -60,9 +60,9 @@ class Seq2SeqTask(EncoderDecoderTask):
         if self._languages["data.target_lang"]:
             self.generation_settings = force_target_language(tokenizer, config)
 
-    def inspect_model(self, skeleton: Any) -> None:
+    def inspect_model(self, skeleton: Any, processor: Any | None) -> None:
         """Also force the target language in the generation config that is exported."""
-        super().inspect_model(skeleton)
+        super().inspect_model(skeleton, processor)
         vars(skeleton.generation_config).update(self.generation_settings)
 
     def read_rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:

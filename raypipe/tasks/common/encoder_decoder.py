@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 
 from raypipe.config import Config
+from raypipe.console.marked_text import TextSpan
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text
 from raypipe.data.examples import Array, Example, ExampleTable
@@ -21,6 +22,7 @@ from raypipe.errors import ConfigError
 from raypipe.messages import first_line
 from raypipe.partition.units import CROSS_ATTENTION_MASK
 from raypipe.tasks.base import CollateOptions, MicroBatch
+from raypipe.tasks.common.decoding import decode_spans
 from raypipe.tasks.common.language_model import (
     TEXT_ROLE,
     LanguageModelTask,
@@ -58,7 +60,7 @@ class EncoderDecoderTask(LanguageModelTask):
             return self.model.vocab_size
         return int(config.decoder_vocab_size)
 
-    def inspect_model(self, skeleton: Any) -> None:
+    def inspect_model(self, skeleton: Any, processor: Any | None) -> None:
         """Find the decoder's first token. Failing is no error yet, since rows may bring their `decoder_input_ids`."""
         try:
             self._decoder_start = self._find_decoder_start(skeleton)
@@ -89,6 +91,12 @@ class EncoderDecoderTask(LanguageModelTask):
         if start == _STARTS_WITH_LAST_LABEL:
             start = ids[-1]
         return np.append(start, ids[:-1])
+
+    def show_example(self, examples: ExampleTable, index: int, tokenizer: Any | None) -> list[TextSpan]:
+        """Return the source, and on a new line the target."""
+        columns = self.load_sequence(examples, index, CollateOptions(epoch=1))
+        target = decode_spans(columns["labels"].clip(0), columns["labels"], tokenizer)
+        return [*decode_spans(columns["input_ids"], None, tokenizer), TextSpan("\n"), *target]
 
     def packing_inputs(self, sequence_ids: Array, decoder_sequence_ids: Array) -> dict[str, Array]:
         """Return masks for the three kinds of attention. That suffices for relative positions, such as T5's."""

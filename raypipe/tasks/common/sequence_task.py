@@ -8,14 +8,16 @@ import numpy as np
 from torch import Tensor
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
+from raypipe.console.marked_text import TextSpan
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text, is_missing
-from raypipe.data.examples import Array, Example
+from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 from raypipe.models.hub import HubSource
 from raypipe.tasks.base import MicroBatch
+from raypipe.tasks.common.decoding import decode_spans
 from raypipe.tasks.common.token_task import OPTIONAL_INPUTS, TokenTask, trim_sequence
 from raypipe.tasks.hub_task import Columns, EncodeOptions
 
@@ -113,6 +115,13 @@ class SequenceTask(TokenTask):
         if self._needs_eos:
             ids[:, -2] = self._eos_id
         return ids
+
+    def show_example(self, examples: ExampleTable, index: int, tokenizer: Any | None) -> list[TextSpan]:
+        """Return the text, and on a new line its label."""
+        columns = examples.read_example(index, self.columns)
+        (label,) = columns["labels"]
+        name = self.model.config.id2label.get(label, "") if self.classifies else f"{label:g}"
+        return [*decode_spans(columns["input_ids"], None, tokenizer), TextSpan("\n"), TextSpan(name, is_learnt=True)]
 
     def dummy_labels(self, input_ids: Array, shape: BatchShape) -> Columns:
         """Return labels that alternate between 0 and 1."""

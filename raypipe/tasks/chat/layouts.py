@@ -1,0 +1,147 @@
+"""Turning a row's columns into a `Conversation`, or into a prompt and a completion that stay plain text."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from raypipe.data.cells import as_text, is_missing, parse_nested
+from raypipe.data.notes import Note, NoteCounts
+from raypipe.data.roles import Row, RowFormat
+from raypipe.errors import ConfigError
+from raypipe.tasks.chat.conversation import ASSISTANT, SYSTEM, USER, Conversation, Turn
+from raypipe.tasks.chat.messages import MessageReader, as_flag, holds_messages
+
+_PROMPT = "prompt|instruction|question"
+_INPUT = "input|context"
+_CONTEXT = ("system|system_prompt", "history", "tools", "functions", "label|kto_tag")
+DIALOGUE_FORMATS = (
+    RowFormat.parse("messages|conversations|conversation", optional=[*_CONTEXT, "chosen"]),
+    RowFormat.parse(_PROMPT, "completion|response|output|answer", optional=[*_CONTEXT, _INPUT]),
+)
+CHOSEN_FORMATS = (
+    replace(RowFormat.parse(_PROMPT, "chosen", optional=[*_CONTEXT, _INPUT]), is_suggested=False),
+    replace(RowFormat.parse("chosen", optional=_CONTEXT), is_suggested=False),
+)
+"""Rows of preference data, whose chosen answer is learnt."""
+
+_BAD_ANSWER = Note(
+    "Dropped {count} whose label is false or 0, which marks a bad answer, first {where}. If the column means "
+    "something else, rename it.",
+    "row",
+    is_warning=True,
+    is_correction=True,
+)
+_CHOSEN = Note("Learning only the chosen answer of {count}.", "row", is_correction=True)
+_CONTEXT_COLUMNS = Note("Put the system or history column into {count}.", "chat", is_correction=True)
+
+
+class PlainCompletion(NamedTuple):
+    """A prompt and its completion, which are joined as they are."""
+
+    prompt: str
+    completion: str
+
+
+def is_marked_bad(row: Row, notes: NoteCounts) -> bool:
+    """Return whether the row's label says that its answer is a bad one, and if so count the row as dropped."""
+    label = row.values.get("label")
+    flag = as_flag(getattr(label, "number", label))
+    if flag is None and not is_missing(label):
+        notes.add(Note("Ignored the label of {count}, as it is neither true nor false.", "row"), row.where)
+    if flag is False:
+        notes.drop(_BAD_ANSWER, row.where)
+    return flag is False
+
+
+def read_dialogue(row: Row, as_chat: bool, notes: NoteCounts) -> Conversation | PlainCompletion:
+    """Return what a row holds. `as_chat` says whether a prompt and a completion of plain text become two turns."""
+    where, values = row
+    reader = MessageReader(where, notes)
+    answer_role = "completion" if "completion" in values else "chosen"
+    answer = values.get(answer_role)
+    notes.add(_CHOSEN, where, not is_missing(values.get("chosen")))
+
+    is_chat = "messages" in values or holds_messages(values.get("prompt"))
+    # After a prompt of plain text, a completion that only looks like messages is text too.
+    may_be_messages = is_chat or answer_role == "chosen" or not isinstance(answer, str)
+    turns = reader.read_turns(values.get("messages", values.get("prompt"))) if is_chat else []
+    answer_turns = reader.read_turns(answer) if may_be_messages and holds_messages(answer) else None
+
+    if is_chat:
+        _note_unused(row, ["input"], "Put it into a message", notes)
+    elif "prompt" not in values:
+        if answer_turns is None:
+            raise ConfigError(
+                f"{where} has a chosen text but no prompt. Set data.columns.prompt=NAME, or data.columns.text=chosen "
+                "to learn all of it."
+            )
+    elif as_chat or answer_turns is not None:
+        prompt = _read_prompt(row)
+        turns = [Turn(USER, prompt)] if prompt.strip() else []
+    else:
+        _note_unused(row, ["system", "history", "tools", "functions"], "Set data.as_chat=true to use it", notes)
+        return PlainCompletion(_read_prompt(row), as_text(answer, where, answer_role))
+
+    if answer_turns is None and not is_missing(answer):
+        answer_turns = [Turn(ASSISTANT, as_text(answer, where, answer_role), is_learnt=True)]
+    if answer_turns or "messages" not in values:
+        turns = _add_answer(turns, answer_turns or [], answer_role, where)
+    turns = _add_context(turns, row, reader)
+    tools = [tool for role in ("tools", "functions") for tool in reader.read_tools(values.get(role))]
+    return Conversation(tuple(turns), tuple(tools))
+
+
+def _read_prompt(row: Row) -> str:
+    prompt = as_text(row.values["prompt"], row.where, "prompt")
+    extra_input = as_text(row.values.get("input"), row.where, "input")
+    return f"{prompt}\n\n{extra_input}" if extra_input.strip() else prompt
+
+
+def _note_unused(row: Row, roles: list[str], fix: str, notes: NoteCounts) -> None:
+    for role in roles:
+        if not is_missing(row.values.get(role)) and parse_nested(row.values[role]) != []:
+            notes.add(Note(f"Ignored the {role} column of {{count}}, first {{where}}. {fix}.", "row", True), row.where)
+
+
+def _add_answer(prompt: list[Turn], reply: list[Turn], role: str, where: str) -> list[Turn]:
+    """Return the turns of a prompt, of which none is learnt, and those of its completion or its chosen answer."""
+    if role == "chosen" and reply:
+        if reply[0].role != ASSISTANT:  # it repeats the prompt
+            last_user = max((index for index, turn in enumerate(reply) if turn.role == USER), default=0)
+            prompt, reply = reply[:last_user], reply[last_user:]
+        elif prompt and prompt[-1].role == ASSISTANT:
+            raise ConfigError(
+                f"{where} has a chosen answer, but its messages already end in an answer. Remove one of them."
+            )
+    return [replace(turn, is_learnt=False) for turn in prompt] + reply
+
+
+def _add_context(turns: list[Turn], row: Row, reader: MessageReader) -> list[Turn]:
+    """Put the row's system text and history before its turns, and join the system messages at the start."""
+    system = as_text(row.values.get("system"), row.where, "system")
+    history = _read_history(row.values.get("history"), reader)
+    reader.notes.add(_CONTEXT_COLUMNS, row.where, bool(system.strip() or history))
+
+    count = next((index for index, turn in enumerate(turns) if turn.role != SYSTEM), len(turns))
+    system_turns = [Turn(SYSTEM, system)] * bool(system.strip()) + turns[:count]
+    if len(system_turns) > 1:  # many templates take only one
+        texts = dict.fromkeys(turn.content for turn in system_turns if turn.content.strip())
+        extras = {key: value for turn in system_turns for key, value in turn.extras.items()}
+        system_turns = [Turn(SYSTEM, "\n\n".join(texts), extras=extras)]
+    return system_turns + history + turns[count:]
+
+
+def _read_history(cell: Any, reader: MessageReader) -> list[Turn]:
+    """Return the turns of Alpaca's history: pairs of a prompt and its answer, which is learnt."""
+    pairs = [] if is_missing(cell) else parse_nested(cell)
+    if isinstance(pairs, list) and all(isinstance(pair, dict) for pair in pairs):
+        return reader.read_turns(pairs)
+    if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise ConfigError(
+            f'{reader.where}: history should be a list like [["Hello", "Hi!"]], not {cell!r:.60}. Correct it, or '
+            "rename the column."
+        )
+    turns = []
+    for prompt, answer in pairs:
+        turns.append(Turn(USER, as_text(prompt, reader.where, "history")))
+        turns.append(Turn(ASSISTANT, as_text(answer, reader.where, "history"), is_learnt=True))
+    return turns
