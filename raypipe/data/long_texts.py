@@ -4,6 +4,7 @@ A tokenizer takes about 300 bytes for each character that it is given, even if i
 pair, it takes memory for the product of their lengths.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from raypipe.data.text import count_tokens
 
 _MIN_CHARACTERS = 2048
 _USUAL_MAX_CHARACTERS_PER_TOKEN = 8
+_WORD_BREAK = re.compile(r"\S\s")
 
 
 class ShortenedText(NamedTuple):
@@ -35,6 +37,8 @@ def shorten_text(text: str, tokenizer: Any, max_tokens: int | None, side: str = 
         short_ids = _tokenize(_cut(text, characters, side), tokenizer)
         characters *= 2
         part = _cut(text, characters, side)
+        if side == "left" and not _WORD_BREAK.search(part, 0, characters // 2):
+            continue  # a word is split from its start, however far back that is
         ids = _tokenize(part, tokenizer)
         if len(short_ids) > max_tokens and _cut(short_ids, max_tokens + 1, side) == _cut(ids, max_tokens + 1, side):
             return ShortenedText(part, max(count_tokens(text, tokenizer) - len(ids), 0))

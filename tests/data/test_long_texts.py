@@ -48,6 +48,14 @@ def test_the_tokenizer_never_sees_much_more_than_is_kept(text):
     assert tokenizer.longest < 70_000
 
 
+@pytest.mark.parametrize("length", [9000, 9001])
+def test_the_end_of_one_long_word_depends_on_its_start(length):
+    tokenizer = zoo.tokenizer()
+    text = "*" * length
+    assert len(ids_of(tokenizer, "**")) == 1
+    assert ids_of(tokenizer, shorten_text(text, tokenizer, 9, "left").text)[-9:] == ids_of(tokenizer, text)[-9:]
+
+
 def test_a_start_that_gives_no_tokens_is_read_past():
     tokenizer = zoo.tokenizer(prefix_space=True)  # it drops the characters that it does not know
     text = "\u4e00" * 70_000 + zoo.TEXT[:200_000]
