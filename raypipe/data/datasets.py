@@ -45,7 +45,7 @@ class DatasetSource:
         for number, row in enumerate(self.rows, start=1):
             if isinstance(row, Mapping):
                 row = self.class_names.attach_to(_convert_arrays_to_lists(row))
-            yield make_record(f"{self.name}, row {number}", row)
+            yield make_record(f"{self.name}, row {number}", row, is_from_arrow=not isinstance(self.rows, Sequence))
 
 
 def load_hub_source(setting: str, name: str, subset: str | None, split: str | None) -> DatasetSource:

@@ -34,6 +34,8 @@ class Record(NamedTuple):
     """The cells by column name, as `normalize_column_name` spells it."""
     folder: Path | None = None
     """The folder of the record's file. Paths in the record are relative to it."""
+    is_from_arrow: bool = False
+    """Whether it comes from Arrow or Parquet, where an object has the keys of all others in its column, as nulls."""
 
 
 @dataclass(frozen=True)
@@ -61,14 +63,14 @@ class ReadOptions:
         )
 
 
-def make_record(where: str, row: Any) -> Record:
+def make_record(where: str, row: Any, is_from_arrow: bool = False) -> Record:
     """Return the record for a parsed row, which must be a dict."""
     if not isinstance(row, dict):
         raise ConfigError(f'{where} is not an object. Write each row like {{"text": "..."}}.')
     columns = {normalize_column_name(name): value for name, value in row.items()}
     if len(columns) < len(row):
         raise ConfigError(f"{where} has columns that differ only in case or spaces. Rename one of them.")
-    return Record(where, columns)
+    return Record(where, columns, is_from_arrow=is_from_arrow)
 
 
 def normalize_column_name(name: Any) -> str:

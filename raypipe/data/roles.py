@@ -107,11 +107,7 @@ class ColumnMatcher:
                     remarks += _describe_inferred_columns(matches[header])
                 ignored |= dict.fromkeys(column for column in header if column not in matches[header].values())
             values = {role: record.columns[column] for role, column in matches[header].items()}
-            if "image" in values:
-                values["folder"] = record.folder
-            if "prompt" in values:
-                values["prompt_column"] = matches[header]["prompt"]
-            yield Row(record.where, values)
+            yield Row(record.where, values | _describe_origin(record, matches[header]))
         if ignored:
             names = first_few([repr(name[:40]) for name in ignored], _MAX_IGNORED_NAMED)
             remarks.append(f"{IGNORED} the column{'s' * (len(ignored) > 1)} {names}.")
@@ -170,6 +166,15 @@ class ColumnMatcher:
         if missing == ["label"]:
             message += " To predict for rows with no label, load the model in transformers."
         return ConfigError(message)
+
+
+def _describe_origin(record: Record, match: _ColumnByRole) -> dict[str, Any]:
+    """Return what some roles need to know of the record besides their cells. It joins the row's values."""
+    if "image" in match:
+        return {"folder": record.folder}
+    if match.keys() & {"prompt", "messages", "chosen"}:
+        return {"prompt_column": match.get("prompt"), "is_from_arrow": record.is_from_arrow}
+    return {}
 
 
 def _match_by_name(row_format: RowFormat, record: Record, fixed_columns: Mapping[str, str]) -> _ColumnByRole:

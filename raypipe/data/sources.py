@@ -98,7 +98,7 @@ class FileSource:
         for path in self.paths:
             folder = path.parent
             for record in _read_file(path, options):
-                yield Record(record.where, record.columns, folder)
+                yield record._replace(folder=folder)
 
     @property
     def _do_names_matter(self) -> bool:
@@ -148,7 +148,7 @@ def _read_file(path: Path, options: ReadOptions) -> Iterator[Record]:
 
 def _read_parquet(path: Path) -> Iterator[Record]:
     for number, row in enumerate(_read_parquet_rows(path), start=1):
-        yield make_record(f"{path}, row {number}", row)
+        yield make_record(f"{path}, row {number}", row, is_from_arrow=True)
 
 
 def _read_parquet_rows(path: Path) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from raypipe.errors import ConfigError
 from raypipe.tasks.chat.conversation import ASSISTANT, SYSTEM, TOOL, Conversation, Turn
 from raypipe.tasks.chat.pieces import NO_TURN, Piece, PieceKind
-from raypipe.tasks.chat.stops import TAG, Ending, StopTokens, match_any
+from raypipe.tasks.chat.stops import TAG, StopTokens, match_any
 from raypipe.tasks.chat.template import PROBE_ANSWER, PROBE_QUESTION, ChatTemplate, TemplateRefusal
 
 _STUB = "Zstub"
@@ -65,13 +65,9 @@ class AnswerFinder:
 
     def _find_start(self, previous_end: int, first: Piece, previous_turn: int | None) -> int:
         """Return where the text stops following the generation prompt that the previous message would get."""
-        gap = self.text[previous_end : first.start]
         if previous_turn is None:  # nothing prompts this answer, so only its own text is learnt
             return first.start
-        bridge = self._find_bridge(previous_turn)
-        # The previous text may end in white space that the template has kept.
-        spaces = len(gap) - len(gap.lstrip()) - (len(bridge) - len(bridge.lstrip()))
-        start = previous_end + _match_length(bridge, gap, max(spaces, 0))
+        start = self._follow(self._find_bridge(previous_turn), previous_end, first.start)
         if match_any(self.stops.ids).search(self.text, start, first.start):
             raise ConfigError(
                 f"{self.where}: the chat template opens an answer in another way than its generation prompt does, so "
@@ -124,12 +120,15 @@ class AnswerFinder:
             position = len(self.text)
             self.text += ending.stop
             return Answer(last.turn, start, len(self.text), ending.stop, position)
-        return self._end_without_stop(start, last, ending)
-
-    def _end_without_stop(self, start: int, last: Piece, ending: Ending) -> Answer:
-        """End an answer whose stop token the template replaces once a message follows, as gpt-oss's does."""
-        position = last.end + _match_length(ending.lead, self.text[last.end : last.end + len(ending.lead)], 0)
+        # The template has another token here once a message follows, as gpt-oss's does, or none at all.
+        position = self._follow(ending.lead, last.end, limit)
         return Answer(last.turn, start, position, ending.stop, position)
+
+    def _follow(self, expected: str, start: int, limit: int) -> int:
+        """Return how far the text follows `expected` after a piece that ends at `start`, but for its white space."""
+        gap = self.text[start:limit]
+        spaces = len(gap) - len(gap.lstrip()) - (len(expected) - len(expected.lstrip()))
+        return start + _match_length(expected, gap, max(spaces, 0))
 
     def _no_stop_error(self, is_call: bool) -> ConfigError:
         fix = "Set data.chat_template to one that does"

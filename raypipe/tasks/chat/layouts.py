@@ -55,7 +55,7 @@ def is_marked_bad(row: Row, notes: NoteCounts) -> bool:
 def read_dialogue(row: Row, as_chat: bool, notes: NoteCounts) -> Conversation | PlainCompletion:
     """Return what a row holds. `as_chat` says whether a prompt and a completion of plain text become two turns."""
     where, values = row
-    reader = MessageReader(where, notes)
+    reader = MessageReader(where, notes, has_filled_keys=values["is_from_arrow"])
     answer_role = "completion" if "completion" in values else "chosen"
     answer = values.get(answer_role)
     notes.add(_CHOSEN, where, not is_missing(values.get("chosen")))

@@ -24,6 +24,10 @@ _TEXT_PARTS = ("text", "input_text", "output_text", None)
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 _ZERO_WEIGHT = Note("Gave no labels to {count} of weight 0.", "answer", is_correction=True)
+_DROPPED_NULLS = Note(
+    "Left the null arguments out of {count}, since Parquet adds those. To keep some, store arguments as JSON text.",
+    "call",
+)
 _RENAMED_ROLE = Note("Read {count} of a developer or a tool under its usual role.", "message", is_correction=True)
 
 
@@ -51,7 +55,7 @@ class MessageReader:
 
     where: str
     notes: NoteCounts
-    _has_filled_keys: bool = False
+    has_filled_keys: bool
     """Whether the row has been through Parquet, which gives each object the keys of all the others, as nulls."""
 
     def read_turns(self, cell: Any) -> list[Turn]:
@@ -61,14 +65,15 @@ class MessageReader:
             items = [items]
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
             raise self._not_messages_error(items)
-        self._has_filled_keys |= any(self._role(item) == USER and None in item.values() for item in items)
+        # A JSON file that was exported from Parquet shows it by nulls where nobody writes any.
+        self.has_filled_keys |= any(self._role(item) == USER and None in item.values() for item in items)
         return [self._read_turn(item) for item in items]
 
     def read_tools(self, cell: Any) -> list[dict[str, Any]]:
         """Return the schema of each tool in a cell. Read the row's messages first."""
         tools = []
         for item in self._read_objects(cell, "tools"):
-            tool = _drop_nulls(item, keep=() if self._has_filled_keys else ("default", "const"))
+            tool = _drop_nulls(item, keep=() if self.has_filled_keys else ("default", "const"))
             schema = parse_nested(tool.get("function", tool))
             if not isinstance(schema, dict) or not isinstance(schema.get("name"), str):
                 raise ConfigError(
@@ -133,7 +138,7 @@ class MessageReader:
         """Return a tool's result as text. It may be any JSON value."""
         is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
         if isinstance(content, list | dict) and not (is_parts and any("text" in part for part in content)):
-            return json.dumps(_drop_nulls(content) if self._has_filled_keys else content, ensure_ascii=False)
+            return json.dumps(_drop_nulls(content) if self.has_filled_keys else content, ensure_ascii=False)
         return self._read_parts(content, _TEXT_PARTS)
 
     def _read_parts(self, content: Any, types: tuple[str | None, ...]) -> str:
@@ -162,8 +167,9 @@ class MessageReader:
         arguments = {} if is_missing(given) else parse_nested(given)
         if not isinstance(arguments, dict):
             raise self._not_call_error(call)
-        if self._has_filled_keys and not isinstance(given, str):
+        if self.has_filled_keys and not isinstance(given, str):
             arguments = _drop_nulls(arguments)
+            self.notes.add(_DROPPED_NULLS, self.where, arguments != (given or {}))
         return ToolCall(call["name"], arguments, None if item.get("id") is None else str(item["id"]))
 
     def _read_objects(self, cell: Any, what: str) -> list[dict[str, Any]]:
