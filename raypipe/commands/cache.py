@@ -3,7 +3,7 @@
 from rich.filesize import decimal
 
 from raypipe.console.summaries import align_columns
-from raypipe.io.cache_contents import CONTENTS_BY_FOLDER, CacheEntry, clear_cache, list_cache
+from raypipe.io.cache_contents import CONTENTS_BY_FOLDER, FORMER_FOLDERS, CacheEntry, clear_cache, list_cache
 from raypipe.io.storage import cache_root
 
 
@@ -14,7 +14,7 @@ def describe_cache() -> str:
         return f"The cache in {cache_root()} is empty."
     table = [["folder", "entries", "size"]]
     meanings = ["content"]
-    for folder, meaning in CONTENTS_BY_FOLDER.items():
+    for folder, meaning in (CONTENTS_BY_FOLDER | FORMER_FOLDERS).items():
         in_folder = [entry for entry in entries if entry.path.parent.name == folder]
         if in_folder:
             table.append([folder, f"{len(in_folder):,}", _format_size(in_folder)])

@@ -27,6 +27,7 @@ CONTENTS_BY_FOLDER = {
     "locks": "locks",
 }
 """Every name that is passed to `cache_folder`, and what that folder holds."""
+FORMER_FOLDERS = dict.fromkeys(["fetched", "spools", "meetings"], "left by an earlier raypipe")
 
 _HASHED_NAME = r"[0-9a-f]{24}([0-9a-f]{8})?(\.(arrow|json|checksum))?"
 _ATOMIC_WRITE_NAME = r"\..+\.[0-9a-f]{8}\.partial"
@@ -44,7 +45,7 @@ class CacheEntry(NamedTuple):
 def list_cache() -> list[CacheEntry]:
     """Return the entries of this node's cache."""
     entries = []
-    for folder in CONTENTS_BY_FOLDER:
+    for folder in CONTENTS_BY_FOLDER | FORMER_FOLDERS:
         for path in sorted((cache_root() / folder).glob("*")):
             if _OWN_NAME.fullmatch(path.name) and not path.is_symlink():
                 entries.append(CacheEntry(path, _measure(path)))

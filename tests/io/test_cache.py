@@ -69,6 +69,15 @@ def test_the_cache_is_listed_and_cleared_around_a_running_process_and_the_users_
     assert all(path.exists() for path in foreign)
 
 
+def test_what_the_release_downloaded_is_cleared_too(cache):
+    download = cache / "fetched" / ("a" * 24) / "rows.txt"
+    download.parent.mkdir(parents=True)
+    download.write_text("a" * 2000)
+    assert re.search(r"^fetched +1 +2\.0 kB", describe_cache(), re.M)
+    assert clear_and_describe() == f"Removed 2.0 kB from {cache}."
+    assert list((cache / "fetched").iterdir()) == []
+
+
 def test_a_run_is_not_disturbed_by_clearing_and_all_that_it_cached_is_listed(cache, settings_for, rows):
     def clear(pipeline):
         assert "Kept" in clear_and_describe()
