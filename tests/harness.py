@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from raypipe.commands.evaluate import evaluate_checkpoints, evaluate_model
+from raypipe.commands.export import export_step
 from raypipe.commands.stored_run import StoredRun
 from raypipe.config import Devices, load_config
 from raypipe.config.resolved import resolve
@@ -155,6 +156,14 @@ def evaluate_run(path, overrides=(), step=None, every=False):
     with RunFolder(stored.path) as folder, LogCapture() as log_capture:
         log_capture.capture()
         return evaluate_checkpoints(stored, steps, config, folder, Display(), log_capture, launcher_of())
+
+
+def export_run(path, destination, precision=None):
+    """Export a run's latest checkpoint as `raypipe export` does, and return `destination`."""
+    stored = StoredRun(path)
+    (step,) = stored.choose_steps(None, False, Display())
+    export_step(stored, step, destination, Display(), precision)
+    return destination
 
 
 def predictions(result, ending=".jsonl", name="eval"):

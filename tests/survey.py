@@ -52,8 +52,8 @@ the unsplit model. Both run in training mode, unless the unsplit model then disa
 reversed, as it does with randomness that no config key turns off or with ill-conditioned BatchNorm.
 
 A **wrapped** checkpoint holds a language model beside towers for images or sound, and is
-[trained on text](models.md#models-with-a-vision-or-audio-tower). It is saved in bfloat16, under the hub's key names. To count as
-exact, its export must also have the same keys, keep the towers' values, and load with no key missing.
+[trained on text](models.md#models-with-a-vision-or-audio-tower). It is saved in bfloat16, under the hub's key names.
+To count as exact, its export must also have the same keys and values, and load with no key missing.
 
 - **Exact**: no gradient differs by more than 1e-5, or by 1e-5 of the largest gradient where that is above 1.
 - **Refused**: raypipe stops before training and says why.

@@ -127,7 +127,7 @@ class Exporter:
             if file_count > 1:
                 _write_index(local_folder, files)
             source.write_configs(self.skeleton, local_folder, dtype or torch.float32)
-            self._write_processor(local_folder)
+            self.write_processor(local_folder)
 
     def _write_adapter(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
         """An adapter is one small file, so the driver puts it together."""
@@ -149,9 +149,10 @@ class Exporter:
                 write_generation_config(self.skeleton, local_folder)
             if self.class_names:  # an adapter's own config has no place for them
                 write_json(local_folder / LABELS_FILE, self.class_names)
-            self._write_processor(local_folder)
+            self.write_processor(local_folder)
 
-    def _write_processor(self, folder: Path) -> None:
+    def write_processor(self, folder: Path) -> None:
+        """Write the tokenizer or the image processor as the run has left it, and the files of any other processor."""
         if self.processor is not None:
             self.processor.save_pretrained(folder)
         if isinstance(self.workload.model, HubSource):

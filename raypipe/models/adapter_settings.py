@@ -70,14 +70,13 @@ def _adapts_same_layers(requested: LoraConfig, source: HubSource) -> bool:
     """Return whether `requested.targets` is another way to name the layers of the source's adapter."""
     assert source.adapter is not None
     excluded = source.adapter.trained_modules
+    if requested.targets != "all-linear":
+        partners = lora.find_fused_partners(requested.targets, source.build_on_meta)
+        requested = requested.with_changes(targets=[*requested.targets, *partners.values()])
     names = []
     for saved_settings in (None, source.adapter.settings):
         model = source.build_on_meta()
-        settings = requested
-        if requested.targets != "all-linear":
-            partners = lora.find_fused_partners(model, requested.targets)
-            settings = requested.with_changes(targets=[*requested.targets, *partners.values()])
-        lora.add_adapters(model, settings, [], source.towers, saved_settings)
+        lora.add_adapters(model, requested, [], source.towers, saved_settings)
         layers = {name.partition(".lora_")[0] for name, _ in model.named_parameters() if lora.is_adapter(name)}
         names.append({layer for layer in layers if not any(f".{module}." in f".{layer}." for module in excluded)})
     return names[0] == names[1]

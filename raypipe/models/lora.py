@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,10 @@ def add_adapters(
     """
     import peft  # slow to import, and most runs do without it
 
-    peft_config = _build_peft_config(settings, [*modules_to_save, *towers], saved_settings)
+    excluded = [*modules_to_save, *towers]
+    if settings.targets == "all-linear":
+        excluded += _find_linear_routers(model)
+    peft_config = _build_peft_config(settings, excluded, saved_settings)
     linear_names = set()
     for name, module in model.named_modules():
         if is_linear(module) and not is_in_tower(name, towers):
@@ -62,6 +65,15 @@ def add_adapters(
             parameter.data = parameter.data.float()
     for name in modules_to_save:
         model.get_submodule(name).requires_grad_(True)
+
+
+def _find_linear_routers(model: nn.Module) -> list[str]:
+    """Return the routers of experts that inherit from `nn.Linear`. They return a tuple, which peft can't add to."""
+    routers = []
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and not is_linear(module) and type(module).__name__.endswith("Router"):
+            routers.append(name)
+    return routers
 
 
 def _build_peft_config(settings: LoraConfig, excluded: list[str], saved_settings: Mapping[str, Any] | None) -> Any:
@@ -117,21 +129,25 @@ def _check_targets_exist(model: Any, settings: LoraConfig, towers: Sequence[str]
             )
 
 
-def find_fused_partners(model: nn.Module, targets: Sequence[str]) -> dict[str, str]:
-    """Return, for each of `targets` that is half of the experts' fused tensor, the other half if that is no target."""
-    if not any(name.endswith(f".{_FUSED_EXPERTS}") for name, _ in model.named_parameters()):
-        return {}
+def find_fused_partners(targets: Sequence[str], build_model: Callable[[], nn.Module]) -> dict[str, str]:
+    """Return, for each of `targets` that peft adapts only together with another that is no target, that other.
+
+    This happens where a mixture of experts holds both in one tensor. `build_model` makes the model without weights.
+    """
+    import peft
+
     partners = {}
     for pair in _FUSED_PAIRS:
         for half, other_half in (pair, pair[::-1]):
-            if half in targets and other_half not in targets:
-                partners[half] = other_half
+            if half not in targets or other_half in targets:
+                continue
+            try:
+                peft_config = peft.LoraConfig(target_modules=[half])
+                peft.inject_adapter_in_model(peft_config, build_model(), low_cpu_mem_usage=True)
+            except ValueError as error:
+                if _FUSED_EXPERTS in str(error):
+                    partners[half] = other_half
     return partners
-
-
-def may_be_fused(targets: Sequence[str]) -> bool:
-    """Return whether `targets` has only one of two projections that a mixture of experts would fuse."""
-    return any((first in targets) != (second in targets) for first, second in _FUSED_PAIRS)
 
 
 def initialize_adapter(layer: Any) -> None:

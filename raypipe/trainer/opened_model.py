@@ -67,9 +67,9 @@ def _find_base(adapter: SavedAdapter, config: Config, objects: HubObjects) -> Hu
 
 def _complete_fused_targets(config: Config, source: HubSource, warn: Callable[[str], None]) -> Config:
     """Add the other half of a target that a mixture of experts holds in one tensor. peft adapts both, or neither."""
-    if config.lora is None or not lora.may_be_fused(config.lora.targets):
+    if config.lora is None or config.lora.targets == "all-linear":
         return config
-    partners = lora.find_fused_partners(source.build_on_meta(), config.lora.targets)
+    partners = lora.find_fused_partners(config.lora.targets, source.build_on_meta)
     if not partners:
         return config
     targets = [*config.lora.targets, *partners.values()]

@@ -149,3 +149,35 @@ def test_a_tied_module_that_is_trained_whole_is_in_the_adapter_for_each_of_its_u
     assert not torch.allclose(base.lm_head.weight, merged.lm_head.weight, atol=1e-3)
     adapted = peft.PeftModel.from_pretrained(base, path / "adapter")
     torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, rtol=0, atol=1e-5)
+
+
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gpt2", {"dora": True, "rslora": True}),
+        ("llama", {"rslora": True}),
+        ("llama", {"dora": True}),
+        ("llama", {"dora": True, "targets": ["embed_tokens", "o_proj"]}),
+        ("mixtral", {"rslora": True}),
+    ],
+)
+def test_rslora_and_dora_start_train_and_merge_as_in_peft(settings_for, rows, name, options):
+    settings = settings_for(name, rows, steps=3, alg="zero_bubble", lora=LORA | options)
+    result, model = assert_follows_peft(settings, rows)
+    config = model.peft_config["default"]
+    assert (config.use_rslora, config.use_dora) == (options.get("rslora", False), options.get("dora", False))
+    assert_same_weights(result.path / "model", model.merge_and_unload().state_dict())
+    assert_same_weights(f"{settings['out']}-start/model", weights(settings["model"]))
+
+
+def test_half_of_the_fused_experts_as_a_target_adapts_them_whole_with_a_warning(settings_for, tmp_path, capsys):
+    case = Case.build("causal_lm", "qwen3_moe", tmp_path)
+    settings = settings_for(tmp_path / "model", case.rows, steps=3, lora=LORA | {"targets": ["q_proj", "gate_proj"]})
+    result, model = assert_follows_peft(settings, case.rows)
+    assert "hold gate_proj and up_proj in one tensor" in " ".join(capsys.readouterr().err.split())
+    after = weights(result.path / "model")
+    assert_same_weights(result.path / "model", model.merge_and_unload().state_dict())
+    before = weights(settings["model"])
+    changed = {name.split(".", 3)[-1] for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {"self_attn.q_proj.weight", "mlp.experts.gate_up_proj"}

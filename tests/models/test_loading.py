@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from raypipe.engine.local_pipeline import LocalPipeline
 from raypipe.partition.ghost import Ghost
 from tests import reference, zoo
-from tests.harness import assert_matches, assert_same_weights, run, weights
+from tests.harness import assert_matches, assert_same_weights, job_of, run, weights
 
 
 def names_of_real_weights(model):
@@ -49,3 +49,12 @@ def test_a_missing_weight_is_drawn_from_the_seed_whatever_the_cuts(settings_for,
     assert "lacks lm_head.weight" in capsys.readouterr().err
     assert_same_weights(three_stages, weights(one_stage), tolerance=0)
     assert not torch.equal(weights(other_seed)["lm_head.weight"], weights(one_stage)["lm_head.weight"])
+
+
+def test_a_stage_reads_a_half_precision_checkpoint_without_a_float32_copy(settings_for, rows, tmp_path):
+    zoo.build("llama").bfloat16().save_pretrained(tmp_path / "model")
+    settings = settings_for(tmp_path / "model", rows, steps=2)
+    job = job_of(settings)
+    model, _ = job.model.load(set(job.graph.weights), seed=0)
+    assert {weight.dtype for weight in model.parameters() if weight.ndim == 2} == {torch.bfloat16}
+    assert_matches(run(settings), reference.train(settings, rows))
