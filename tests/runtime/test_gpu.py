@@ -11,12 +11,15 @@ import torch
 
 import raypipe
 from raypipe.engine.local_pipeline import LocalPipeline
+from raypipe.partition.ghost import Ghost
 from tests import reference, samples, zoo
 from tests.async_cases import REPLAY_OPTIONS, assert_follows_replay, case
 from tests.engine.test_adapters import LORA, assert_follows_peft
 from tests.engine.test_precision import assert_follows_autocast
 from tests.generation.test_generation import BEAMS, expected_tokens, save_varied_model
 from tests.harness import assert_matches, assert_same_weights, evaluate, predictions, run, weights
+from tests.models.test_added_tokens import resize, with_tokens
+from tests.splitting import Case
 
 pytestmark = pytest.mark.gpu
 CUDA = {"device": "cuda", "precision": "fp32"}
@@ -75,9 +78,27 @@ def test_generated_tokens_are_those_of_generate(tmp_path, task, model):
     assert [line["tokens"] for line in predictions(result)] == expected_tokens(settings)
 
 
-def test_adapters_follow_peft(settings_for, rows):
-    result, model = assert_follows_peft(settings_for("gpt2", rows, lora=LORA, **CUDA), rows)
+@pytest.mark.parametrize("options", [{}, {"dora": True, "rslora": True}], ids=["lora", "dora"])
+def test_adapters_follow_peft(settings_for, rows, options):
+    result, model = assert_follows_peft(settings_for("gpt2", rows, lora=LORA | options, **CUDA), rows)
     assert_same_weights(result.path / "model", model.merge_and_unload().state_dict())
+
+
+def test_added_tokens_are_trained_as_peft_trains_them(settings_for, saved, rows):
+    rows = [{"input_ids": [zoo.VOCABULARY, *row["input_ids"], zoo.VOCABULARY + 1, zoo.END]} for row in rows]
+    settings = settings_for(saved("llama", with_tokenizer=True), rows, lora=LORA, **CUDA)
+    result, model = assert_follows_peft(with_tokens(settings), rows, resize)
+    assert_same_weights(result.path / "model", model.merge_and_unload().state_dict())
+
+
+def test_a_model_with_a_tower_gives_the_plain_loop_and_the_tower_stays_off_the_device(settings_for, tmp_path):
+    case = Case.build("wrapped", "gemma3", tmp_path)
+    settings = settings_for(tmp_path / "model", case.rows, steps=3, agg=1, **CUDA)
+    pipeline = LocalPipeline("cuda")
+    result = run(settings, pipeline)
+    assert list(result.steps["loss"]) == pytest.approx(reference.train(settings, case.rows, "cuda").losses, rel=1e-5)
+    for stage in pipeline.stages:
+        assert {type(weight) for weight in stage.model.model.vision_tower.parameters()} == {Ghost}
 
 
 @pytest.mark.parametrize(
