@@ -10,7 +10,7 @@ TORCH ?= $(if $(HAS_GPU),torch===2.13.0,torch==2.13.0)
 .PHONY: demo test test-extended test-cluster lint bench install
 
 demo: $(INSTALLED)
-	$(BIN)/python examples/demo_text.py runs/demo-text
+	$(BIN)/python examples/demo_chats.py runs/demo-chats
 	$(BIN)/raypipe train examples/demo.yaml $(if $(HAS_GPU),gpus_per_stage=0.5) $(ARGS)
 
 test: $(INSTALLED)

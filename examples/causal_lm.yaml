@@ -1,5 +1,4 @@
-# Train a language model on plain text.
-# For a chat model, use rows with a `messages` column, or with `prompt` and `completion` columns.
+# Train a language model on plain text. For a chat model, see demo.yaml.
 model: distilbert/distilgpt2
 task: causal_lm
 data:

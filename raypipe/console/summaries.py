@@ -4,19 +4,21 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+from raypipe.console.answers import format_answers
 from raypipe.messages import plural
 from raypipe.results.tables import Result
 
 
 def format_training_summary(result: Result) -> str:
-    """Return the lines that end a training run: its speed, its metrics, and where its files are."""
+    """Return the lines that end a training run: an answer before and after, its speed and metrics, and its files."""
     seconds = result.metrics["total_time"]
     steps = max([0, *result.steps["step"], *result.evals["step"]])  # steps.parquet may have lost rows
     headline = f"Trained {plural(steps, 'step')} in {format_duration(seconds)}"
     listed_seconds = result.steps["seconds"].sum()
     if listed_seconds:
         headline += f" ({result.steps['tokens'].sum() / listed_seconds:,.0f} tokens/s)"
-    lines = [f"{headline}: {format_metrics(result.metrics)}", f"Model:   {result.path / 'model'}"]
+    lines = format_answers(result)
+    lines += [f"{headline}: {format_metrics(result.metrics)}", f"Model:   {result.path / 'model'}"]
     if (result.path / "adapter").is_dir():
         lines.append(f"Adapter: {result.path / 'adapter'}")
     lines.append(f"Results: {result.path} (steps.parquet, evals.parquet, config.yaml, logs/)")

@@ -25,3 +25,12 @@ def write_predictions(run_folder: Location, step: int, set_name: str, contents: 
         # A record may quote a file's name, and that need not be valid Unicode.
         write_text(folder / f"{set_name}{suffix}", text.encode(errors="replace").decode())
     write_text(folder.parent / "FORMAT", f"{PREDICTIONS_FORMAT}\n")
+
+
+def read_first_prediction(run_folder: Location, step: int, set_name: str) -> dict[str, Any] | None:
+    """Return the first line of a set's predictions at a step, or None if there is none that can be read."""
+    try:
+        with (run_folder / "predictions" / f"step-{step}" / f"{set_name}.jsonl").open("rb") as file:
+            return dict(json.loads(file.readline()))
+    except (OSError, ValueError):
+        return None

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from raypipe import ConfigError
+from raypipe.console.summaries import format_training_summary
 from raypipe.tasks.chat.template import ChatTemplate
 from tests import samples
 from tests.data.test_benchmarks import DATA
@@ -148,7 +149,7 @@ def test_a_base_model_learns_a_new_template_and_its_export_stops_where_it_should
     settings = chat_settings(rows, NEW_MARKERS, add_tokens=["<|open|>", "<|close|>", "<|blue|>"])
     settings["data"]["eval"] = settings["data"]["train"]
     changes = {"batch": 1, "steps": 40, "lora": lora, "optimizer": {"lr": 0.03}, "generate": {"max_new_tokens": 20}}
-    result = run(settings | changes)
+    result = run(settings | changes | {"eval_at_start": True, "eval_every": 40})
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(result.path / "model")
     model = transformers.AutoModelForCausalLM.from_pretrained(result.path / "model")
@@ -156,6 +157,8 @@ def test_a_base_model_learns_a_new_template_and_its_export_stops_where_it_should
     generated = model.generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :]
     assert tokenizer.decode(generated) == "<|blue|><|close|>"
     assert predictions(result)[0]["tokens"] == generated.tolist()
+    before, after = re.findall(r"Answer \w+ training:\n  (.*)", format_training_summary(result))
+    assert before != after == predictions(result)[0]["prediction"]
 
 
 def test_lora_warns_of_a_stop_token_that_it_would_not_train(chat_settings, capsys):
