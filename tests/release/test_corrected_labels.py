@@ -1,44 +1,23 @@
 """A run from before chats were labelled as they are now goes on, with its own digests and without `data.as_chat`."""
 
 import json
-from contextlib import contextmanager
-from dataclasses import replace
 
 import pytest
+import transformers
 import yaml
 
 import raypipe
 from raypipe import ConfigError
 from raypipe.commands.stored_run import StoredRun
-from raypipe.console.display import Display
-from raypipe.console.log_capture import LogCapture
-from raypipe.io.storage import locate
-from raypipe.results.run_folder import RunFolder
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.space import read_search_space
 from raypipe.sweep.trials import list_trials, shared_settings
-from raypipe.trainer.trainer import Trainer
-from tests.harness import LOCAL, TOLERANCE, assert_same_weights, config_of, evaluate_run, launcher_of, run, snapshot
+from tests import reference
+from tests.harness import TOLERANCE, assert_same_weights, evaluate_run, run, snapshot
 from tests.release import stored
 
 RELEASE = "release-ba2e14d"
 STEPS_PER_EPOCH = 3  # 11 rows in batches of 4
-
-
-class CorrectingTrainer(Trainer):
-    """The stored runs have no chats, so this one reports a correction of its own."""
-
-    @contextmanager
-    def _prepare(self):
-        with super()._prepare() as prepared:
-            assert prepared.workload.config.data.as_chat is False
-            yield replace(prepared, corrections=["12 tool calls are now learnt"])
-
-
-def run_with_corrections(settings):
-    config, _ = config_of(LOCAL | settings)
-    with RunFolder(locate(config.out)) as folder, LogCapture() as log_capture:
-        return CorrectingTrainer(config, folder, Display(), log_capture, launcher=launcher_of()).train()
 
 
 def restore_in_epochs(name, root, epochs, steps):
@@ -59,8 +38,8 @@ def test_it_keeps_as_chat_false_through_every_resume_and_evaluation(tmp_path):
     assert stored.record_of(folder)["format"] == 1
     for steps in (16, 17):
         with pytest.raises(ConfigError, match=r"its data\.as_chat is false, not true"):
-            run(settings | {"data.as_chat": True})
-        run_with_corrections(settings | {"steps": steps})
+            raypipe.train(settings | {"data.as_chat": True})
+        run(settings | {"steps": steps})
         assert yaml.safe_load((folder / "config.yaml").read_text())["data"]["as_chat"] is False
 
 
@@ -69,14 +48,30 @@ def test_it_goes_on_to_its_new_length_with_one_warning(tmp_path, capsys, old_ste
     folder, settings = restore_in_epochs("runs/unfinished-sync", tmp_path, epochs=6, steps=old_steps)
     with pytest.raises(ConfigError, match="it has 6 epochs, not 5"):
         run(settings | {"epochs": 5})
-    result = run_with_corrections(settings)
+    result = run(settings)
     warnings = capsys.readouterr().err
-    assert "apply from here on: 12 tool calls are now learnt." in warnings
+    assert "corrected labels" not in warnings
     assert f"now has 18 steps, in the place of {old_steps}" in warnings
     expected = stored.undisturbed(RELEASE, folder, 6 * STEPS_PER_EPOCH)
     assert list(result.steps["loss"]) == pytest.approx(expected.losses, rel=TOLERANCE)
-    run_with_corrections(settings | {"epochs": 7})
-    assert "tool calls" not in capsys.readouterr().err
+
+
+def test_its_chats_get_the_corrected_labels_with_one_warning_and_its_instructions_stay_text(tmp_path, capsys):
+    folder, settings = stored.restore(RELEASE, "chats/run", tmp_path)
+    vocabulary = transformers.AutoTokenizer.from_pretrained(folder / "model").get_vocab()
+    rows = []
+    for prompt, answer in [("here cat <end> there sings <end> here cat <end> there", "sleeps"), ("dog", "runs")]:
+        prompt_ids, answer_ids = ([vocabulary[word] for word in text.split()] for text in (prompt, f"{answer} <end>"))
+        rows.append({"input_ids": prompt_ids + answer_ids, "labels": [-100] * len(prompt_ids) + answer_ids})
+    expected = reference.train(settings | {"model": str(folder / "model"), "steps": 3}, rows)
+
+    result = run(settings | {"steps": 5})
+    assert list(result.steps["loss"][2:]) == pytest.approx(expected.losses, rel=TOLERANCE)
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "corrected labels apply" in line]
+    assert "no labels to 1 answer of weight 0" in warning
+    assert "Dropped 1 row whose label is false" in warning
+    run(settings | {"steps": 6})
+    assert "corrected labels" not in capsys.readouterr().err
 
 
 def test_one_that_is_already_past_its_new_end_is_evaluated_and_exported_where_it_is(tmp_path):
@@ -108,7 +103,7 @@ def test_its_old_digests_still_refuse_a_changed_file(tmp_path, name, subject):
     content[-4] ^= 1
     path.write_bytes(content)
     with pytest.raises(ConfigError, match=f"the {subject} has changed since"):
-        run_with_corrections(settings)
+        run(settings)
 
 
 def test_with_a_truncated_record_and_no_copy_it_is_exported_evaluated_and_resumed(tmp_path, capsys):
@@ -119,7 +114,7 @@ def test_with_a_truncated_record_and_no_copy_it_is_exported_evaluated_and_resume
     assert "run.json is damaged (it is cut short" in capsys.readouterr().err
     loss = evaluate_run(folder).metrics["eval_loss"]
     assert loss == pytest.approx(stored.eval_loss_of(RELEASE, expected), rel=TOLERANCE)
-    run_with_corrections(settings)
+    run(settings)
     stored.assert_ended_as_if_undisturbed(RELEASE, folder, settings["steps"])
     assert "model/weights" in stored.record_of(folder)["contents"]
 

@@ -11,6 +11,7 @@ release, run this with a checkout of that release and a new folder, and commit t
 | `inputs/` | A GPT-2 of about a thousand parameters with its tokenizer, and rows as CSV |
 | `first-adapter/` | The LoRA adapter before any step, from which a reference can start |
 | `runs/NAME.yaml`, `runs/NAME/` | The settings as given, and the run. An unfinished one was stopped by a signal |
+| `chats/run.yaml`, `chats/run/` | A finished run on the chats and the chat model in `inputs/` |
 | `sweeps/finished.yaml`, `sweeps/finished/` | Four trials that are done |
 | `sweeps/unfinished.yaml`, `sweeps/unfinished/` | One trial that is done, four that were killed, and one not begun |
 """
@@ -84,6 +85,36 @@ def write_inputs(folder):
         samples.write_csv(folder / f"{name}.csv", rows, lineterminator="\n")
 
 
+def write_chat_inputs(folder):
+    """A chat with an answer of weight 0, one that is marked as bad, and an instruction."""
+    shutil.copytree(folder / "model", folder / "chat-model")
+    (folder / "chat-model/chat_template.jinja").write_text(
+        "{% for m in messages %}{{ 'here' if m.role == 'user' else 'there' }} {{ m.content }} <end> {% endfor %}"
+        "{% if add_generation_prompt %}there {% endif %}"
+    )
+    question = {"role": "user", "content": "cat"}
+    bad = {"role": "assistant", "content": "sings"}
+    rows = [
+        {"messages": [question, bad | {"weight": 0}, question, {"role": "assistant", "content": "sleeps"}]},
+        {"messages": [question, bad], "label": False},
+        {"instruction": "dog", "output": " runs"},
+    ]
+    zoo.write_rows(folder / "chats.jsonl", rows)
+
+
+def write_chat_run(checkout):
+    inputs = WRITTEN_IN / JOB_FOLDER
+    write_chat_inputs(inputs)
+    changes = {
+        "model": f"{inputs}/chat-model",
+        "data": {"train": f"{inputs}/chats.jsonl", "shuffle": False},
+        "steps": 2,
+        "eval_every": None,
+        "optimizer": {"name": "sgd", "lr": 0.5, "clip": 0.3, "schedule": "constant"},
+    }
+    commands.finish(start(checkout, "train", "chats/run", changes), seconds=600)
+
+
 def start(checkout, command, name, changes):
     """Start `raypipe train` or `raypipe sweep`. Its settings are kept in NAME.yaml, beside its folder NAME."""
     out = WRITTEN_IN / name
@@ -154,9 +185,11 @@ def main():
     write_inputs(WRITTEN_IN / JOB_FOLDER)
     write_sweeps(checkout)
     write_runs(checkout)
+    write_chat_run(checkout)
     commands.finish(start(checkout, "train", "untrained", {"lora": LORA, "steps": 0}), seconds=600)
 
-    kept = {JOB_FOLDER: "inputs", "untrained/adapter": "first-adapter", "runs": "runs", "sweeps": "sweeps"}
+    kept = {JOB_FOLDER: "inputs", "untrained/adapter": "first-adapter"}
+    kept |= {name: name for name in ("runs", "chats", "sweeps")}
     for source, name in kept.items():
         # Logs name the machine, and peft's model card is the largest file of an adapter. Nothing reads either.
         shutil.copytree(WRITTEN_IN / source, destination / name, ignore=shutil.ignore_patterns("logs", "README.md"))
