@@ -68,6 +68,8 @@ def save_like_hub(model, folder):
     save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
     for name, settings in PROCESSOR_FILES.items():
         (folder / name).write_text(json.dumps(settings))
+    _, report = type(model).from_pretrained(folder, output_loading_info=True, use_kernels=False)
+    assert not report["missing_keys"], "transformers itself does not load what it has saved"
 
 
 def tensors_on_disk(folder):

@@ -5,7 +5,8 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from raypipe.config import LoraConfig
+from raypipe.config import Config, LoraConfig
+from raypipe.config.fields import Section
 from raypipe.errors import ConfigError
 from raypipe.messages import format_setting
 from raypipe.models import lora
@@ -31,7 +32,7 @@ def with_adapter(source: HubSource, adapter: SavedAdapter, task_type: str | None
     return source
 
 
-def adopt_lora_settings(requested: LoraConfig | None, source: HubSource) -> LoraConfig:
+def adopt_lora_settings(config: Config, source: HubSource) -> LoraConfig:
     """Return the `lora` setting of the source's adapter. Refuse what the user has set otherwise, if it can't change.
 
     `dropout` and `merge` can, and `train` may name further modules.
@@ -39,13 +40,20 @@ def adopt_lora_settings(requested: LoraConfig | None, source: HubSource) -> Lora
     adapter = source.adapter
     assert adapter is not None
     saved = _PEFT_DEFAULTS | dict(adapter.settings)
-    requested = requested or LoraConfig()
+    if config.lora is None and _was_chosen(config, "lora") and config.steps != 0:  # an evaluation turns it off
+        raise ConfigError(
+            f"lora is off, but model={adapter.name} is an adapter, which trains on as one. Leave lora out, or to train "
+            "all the weights name a model that has the adapter merged in, such as a run's model folder."
+        )
+    requested = config.lora or LoraConfig()
     explicit = requested.explicit_settings()
 
     fixed: dict[str, Any] = {key: saved[peft_key] for key, peft_key in _PEFT_KEYS.items()}
     fixed["targets"] = _list_targets(saved)
     for key, value in fixed.items():
-        if explicit.get(key, value) == value or (key == "targets" and _adapts_same_layers(requested, source)):
+        if not _was_chosen(requested, key) or explicit[key] == value:
+            continue
+        if key == "targets" and _adapts_same_layers(requested, source):
             continue
         raise ConfigError(
             f"lora.{key}={format_setting(explicit[key])} differs from the adapter in model={adapter.name}, which has "
@@ -56,6 +64,14 @@ def adopt_lora_settings(requested: LoraConfig | None, source: HubSource) -> Lora
         dropout=explicit.get("dropout", saved["lora_dropout"]),
         train=sorted({*adapter.trained_modules, *requested.train}),
     )
+
+
+def _was_chosen(section: Section, key: str) -> bool:
+    """Return whether the user gave this key. A sweep writes out every key for its trials, the defaults included."""
+    fields = type(section).model_fields
+    if section.model_fields_set == fields.keys():
+        return bool(section.get(key) != fields[key].default)
+    return key in section.model_fields_set
 
 
 def _list_targets(saved: dict[str, Any]) -> list[str]:

@@ -18,7 +18,8 @@ def find_wrapper_class(config: Any) -> Any | None:
     classes = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
     if type(config) not in classes or config.is_encoder_decoder or config.get_text_config() is config:
         return None
-    return classes[type(config)]
+    model_class = classes[type(config)]
+    return model_class if model_class.can_generate() else None
 
 
 def find_towers(model: Any) -> tuple[str, ...]:

@@ -40,7 +40,7 @@ def open_model(
         config = _complete_fused_targets(config, source, warn)
     else:
         source = with_adapter(source, adapter, task_class.peft_type)
-        config = config.with_changes(lora=adopt_lora_settings(config.lora, source))
+        config = config.with_changes(lora=adopt_lora_settings(config, source))
 
     processor = task_class.load_processor(source, config)
     return OpenedModel(config, with_added_tokens(source, processor, config.data.add_tokens), processor)

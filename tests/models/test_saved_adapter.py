@@ -2,6 +2,7 @@
 
 import json
 
+import huggingface_hub.constants
 import peft
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from raypipe import ConfigError
+from raypipe.config import json_settings, load_config
 from tests import reference, zoo
 from tests.engine.test_adapters import LORA
 from tests.harness import TOLERANCE, assert_same_weights, evaluate, export_run, job_of, run, weights
@@ -125,6 +127,7 @@ def test_a_classifiers_adapter_brings_its_head_and_its_classes(settings_for, tmp
     ("saved_changes", "lora", "message"),
     [
         ({}, {"r": 4}, "lora.r=4 differs from the adapter .* which has 2. Leave lora.r out"),
+        ({}, False, "lora is off, but"),
         ({}, {"dora": True}, "lora.dora=true differs"),
         ({}, {"targets": ["q_proj"]}, r"lora.targets=.* differs"),
         ({"peft_type": "IA3"}, None, "of the type IA3, and raypipe trains only LoRA"),
@@ -140,4 +143,24 @@ def test_an_adapter_that_cannot_train_on_is_refused(settings_for, saved, rows, t
     config = save_adapter(saved("llama"), tmp_path / "adapter") / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | saved_changes))
     with pytest.raises(ConfigError, match=message):
-        job_of(settings_for(tmp_path / "adapter", rows, lora=lora))
+        job_of(settings_for(tmp_path / "adapter", rows) | ({} if lora is None else {"lora": lora}))
+
+
+@pytest.mark.parametrize("changes", [{}, {"lora.dropout": 0.2}])
+def test_a_trial_of_a_sweep_takes_the_adapters_settings_too(settings_for, saved, rows, tmp_path, changes):
+    adapter = save_adapter(saved("llama"), tmp_path / "adapter", target_modules=["q_proj"], lora_alpha=3)
+    every_setting = json_settings(load_config(settings_for(adapter, rows) | changes))
+    lora = job_of(every_setting).config.lora
+    assert (lora.r, lora.alpha, lora.targets, lora.dropout) == (2, 3, ["q_proj"], changes.get("lora.dropout", 0))
+
+
+def test_an_adapter_may_be_named_by_its_hub_id(settings_for, saved, rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    repository = tmp_path / "hub/models--someone--adapter"
+    commit = "0" * 40
+    folder = save_adapter(saved("llama"), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    expected = reference.evaluation_loss(peft.PeftModel.from_pretrained(reference.load(saved("llama")), folder), rows)
+    scored = evaluate(settings_for("someone/adapter", rows, rows, steps=None))
+    assert scored.metrics["eval_loss"] == pytest.approx(expected, rel=TOLERANCE)
