@@ -242,7 +242,7 @@ class Config(Section):
     """The settings of a run as the user asked for them. Where one is None, raypipe chooses."""
 
     model: Annotated[Text, Trait.VERBATIM]
-    """A hub id, a folder or a URI."""
+    """A hub id, a folder or a URI, of a model or of a peft LoRA adapter to train on."""
     task: str
     """`causal_lm`, `masked_lm`, `span_corruption`, `denoising`, `classification`, `regression`, `question_answering`,
     `seq2seq` or `image_classification`. Default: that of `data.preset`.
