@@ -92,9 +92,12 @@ def weight_specs(model: nn.Module, config: Config, towers: Sequence[str]) -> dic
 
 
 def check_trainable(weights: dict[str, WeightSpec], config: Config) -> None:
-    """Raise `ConfigError` if there is nothing to train, or if merging an adapter would change a tied weight."""
+    """Refuse a run with nothing to train, a `frozen_precision` with nothing frozen, or a merge into a tied weight."""
     if not any(weight.trained for weight in weights.values()):
         raise ConfigError("Every weight is frozen, so there is nothing to train. Take some modules out of freeze.")
+    # This waits until the model is open, because an adapter as `model` implies `lora`.
+    if config.frozen_precision != "fp32" and config.lora is None and not config.freeze:
+        raise ConfigError("frozen_precision is set, but no weight is frozen. Set lora or freeze, or use precision.")
     if config.lora is None or not config.lora.merge:
         return
     for weight in weights.values():

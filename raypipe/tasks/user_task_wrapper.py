@@ -75,11 +75,11 @@ class UserTaskWrapper(HubTask):
     def read_rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
         """Yield each record with all of its columns. A data set's class label is given as its number."""
         options = ReadOptions.from_config(self.config.data, remarks)
-        for where, columns, _ in source.read_records(options):
+        for record in source.read_records(options):
             values = {}
-            for name, value in columns.items():
+            for name, value in record.columns.items():
                 values[name] = value.number if isinstance(value, ClassValue) else value
-            yield Row(where, values)
+            yield Row(record.where, values)
 
     def encode_row(self, row: Row, options: EncodeOptions) -> Iterator[Example]:
         """Yield what the user's `encode` makes of the row, after checking it against the template row."""

@@ -71,8 +71,6 @@ def validate_settings(config: Config) -> Config:
         )
     if config.placement is not None and config.cuts is None:
         raise ConfigError("placement is set, but cuts is not. Give the cuts that it places, or set placement=auto.")
-    if config.frozen_precision != "fp32" and config.lora is None and not config.freeze:
-        raise ConfigError("frozen_precision is set, but no weight is frozen. Set lora or freeze, or use precision.")
 
     if config.steps is not None:
         return config.with_changes(epochs=None)  # `steps` overrides it
