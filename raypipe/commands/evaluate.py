@@ -13,6 +13,7 @@ from raypipe.console.display import Display
 from raypipe.console.log_capture import LogCapture
 from raypipe.console.summaries import format_evaluation_summary
 from raypipe.errors import ConfigError
+from raypipe.results.changes import describe_change
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import Result, RunTables
 from raypipe.results.tensorboard import TensorBoardLogger
@@ -57,7 +58,7 @@ def evaluate_checkpoints(
     prepared = prepare(_forward_only(config), display, Purpose.LOAD_CHECKPOINTS)
     run_tables = RunTables.read(run.path)
     run.check_model(prepared.fingerprints)
-    if config.data.eval_split and prepared.fingerprints["data"] != run.record["contents"]["data"]:
+    if config.data.eval_split and describe_change(run.record["contents"], {"data": prepared.fingerprints["data"]}):
         raise ConfigError(
             f"data.train has changed since {run.path} was trained, so the rows that it held out can't be found. "
             "Restore the data, or set data.eval to other rows."

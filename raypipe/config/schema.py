@@ -63,8 +63,8 @@ class DataConfig(Section):
     """The subset of a hub data set that has several. Default: the preset's."""
     preset: Annotated[Text | None, Trait.CHANGES_EXAMPLES] = None
     """A benchmark whose columns, labels and metrics are known, as `glue/mrpc` or `squad`."""
-    columns: Annotated[dict[str, Name], Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES] = {}
-    """The column for a role, where it can't be inferred, as `data.columns.text=body`."""
+    columns: Annotated[dict[str, Name | None], Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES] = {}
+    """The column for a role, where it can't be inferred, as `data.columns.text=body`; null for no column."""
     header: Annotated[
         Annotated[list[Name], Field(min_length=1)] | None, Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES
     ] = None

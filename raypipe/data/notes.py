@@ -14,6 +14,8 @@ class Note(NamedTuple):
     is_warning: bool = False
     is_correction: bool = False
     """Whether the first release gave such a row other tokens or labels. A run that it began is warned of that."""
+    is_shown: bool = True
+    """False for a correction that is of no interest to any other run."""
 
 
 class CountedNote(NamedTuple):
@@ -22,6 +24,7 @@ class CountedNote(NamedTuple):
     text: str
     is_warning: bool
     is_correction: bool
+    is_shown: bool
 
 
 class NoteCounts:
@@ -54,5 +57,5 @@ class NoteCounts:
         for note, (count, where) in self._counts.items():
             # A note may quote the user's text, braces included, so `format` won't do.
             text = note.text.replace("{count}", plural(count, note.noun), 1).replace("{where}", where, 1)
-            counted.append(CountedNote(text, note.is_warning, note.is_correction))
+            counted.append(CountedNote(text, note.is_warning, note.is_correction, note.is_shown))
         return counted

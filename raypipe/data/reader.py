@@ -24,7 +24,7 @@ class RowReader:
 
     def __post_init__(self) -> None:
         roles: dict[str, Sequence[str]] = {}
-        for row_format in self._matcher.formats:
+        for row_format in self._formats:
             roles |= row_format.roles
         for role in self.config.data.columns:
             if role not in roles:
@@ -69,10 +69,18 @@ class RowReader:
         return get_preset_format(self._preset, self.config.task)
 
     @property
-    def _matcher(self) -> ColumnMatcher:
+    def _formats(self) -> Sequence[RowFormat]:
         preset_format = self._preset_format
-        formats = self.task_formats if preset_format is None else [preset_format]
-        return ColumnMatcher(formats, self.config.data.columns, self.config.task)
+        return self.task_formats if preset_format is None else [preset_format]
+
+    @property
+    def _matcher(self) -> ColumnMatcher:
+        columns = {role: column for role, column in self.config.data.columns.items() if column is not None}
+        unused = self.config.data.columns.keys() - columns.keys()
+        formats = [each.without(unused) for each in self._formats if not unused & each.required_roles.keys()]
+        if not formats:
+            raise ConfigError(f"data.columns.{min(unused)} is null, but task={self.config.task} needs that column.")
+        return ColumnMatcher(formats, columns, self.config.task)
 
 
 def _parse_numeric_labels(rows: Iterator[Row], decimal_mark: str) -> Iterator[Row]:

@@ -3,8 +3,8 @@
 A role is inferred where the column names make it plain. Anything else the user is asked to set in `data.columns`.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from raypipe.data.records import Record, normalize_column_name
@@ -55,6 +55,11 @@ class RowFormat:
     def roles(self) -> dict[str, Sequence[str]]:
         """The column names for every role, required or optional."""
         return {**self.required_roles, **self.optional_roles}
+
+    def without(self, roles: Collection[str]) -> "RowFormat":
+        """Return this format without some of its optional roles."""
+        kept = {role: names for role, names in self.optional_roles.items() if role not in roles}
+        return replace(self, optional_roles=kept)
 
 
 def _parse_roles(specs: Iterable[str]) -> dict[str, list[str]]:

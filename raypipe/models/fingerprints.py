@@ -15,11 +15,10 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
-from raypipe.io.cache import fetch_local_copy, remembered_digest
+from raypipe.io.cache import remembered_digest
 from raypipe.io.digests import file_sha256, fingerprint, sampled_digest
 from raypipe.models.hub import HubSource
 
-_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _IMAGE_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _PROVENANCE_KEYS = ("transformers_version", "_name_or_path", "name_or_path", "is_local", "local_files_only")
@@ -28,13 +27,11 @@ _HASHING_THREADS = 8
 _ANNOUNCED_BYTES = 1 << 30
 
 
-def fingerprint_model(
-    model: HubSource, processor: Any | None, chat_template: str | None, notify: Callable[[str], None]
-) -> dict[str, str]:
+def fingerprint_model(model: HubSource, processor: Any | None, notify: Callable[[str], None]) -> dict[str, str]:
     """Return the fingerprints that run.json stores, by name. A model that is built without weights has none.
 
-    `processor` is the model's tokenizer or image processor, and `chat_template` is the setting of that name. `notify`
-    is told of each large file that has to be read whole.
+    `processor` is the model's tokenizer or image processor. `notify` is told of each large file that has to be read
+    whole.
     """
     if model.weightless:
         return {}
@@ -59,8 +56,9 @@ def fingerprint_model(
     else:
         fingerprints["model/image processor"] = _fingerprint_files(model.location, _IMAGE_PROCESSOR_FILES)
 
-    if chat_template is not None:
-        fingerprints["chat template"] = _fingerprint_template(fetch_local_copy(os.path.expanduser(chat_template)))
+    template = getattr(processor, "chat_template", None)  # from `data.chat_template`, or from any of several files
+    if template:
+        fingerprints["chat template"] = fingerprint(template)
     return fingerprints
 
 
@@ -75,17 +73,6 @@ def _digest_weights(notify: Callable[[str], None], path: Path) -> str:
     target = path.resolve()
     is_hub_blob = target.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", target.name)
     return remembered_digest(path, "sha256", read_whole, claimed=target.name if is_hub_blob else None)
-
-
-def _fingerprint_template(location: str) -> str:
-    """Return a fingerprint of a Jinja file, or of the chat template of a model."""
-    if os.path.isfile(location):
-        return _digest_small_file(Path(location))
-    for name in _TEMPLATE_FILES:
-        path = _find_file(location, name)
-        if path is not None:
-            return _digest_small_file(path)
-    return _fingerprint_files(location, ["tokenizer_config.json"])
 
 
 def _fingerprint_files(location: str, names: Iterable[str]) -> str:

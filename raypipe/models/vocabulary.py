@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AddedToken
 
 from raypipe.errors import ConfigError
 
@@ -21,7 +22,8 @@ def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> list[int]:
         if not token.strip():
             raise ConfigError(f"data.add_tokens has {token!r}, which is only white space. Take it out.")
         if token not in known or tokenizer.tokenize(token) != [token]:
-            tokenizer.add_tokens([token])
+            # A normalizer may put a mark before each text, and the token would then match only after a space.
+            tokenizer.add_tokens([AddedToken(token, normalized=False)])
         token_ids = tokenizer.encode(token, add_special_tokens=False)
         ids.append(tokenizer.convert_tokens_to_ids(token))
         if ids[-1] not in token_ids:

@@ -132,8 +132,10 @@ class SplitPreparer:
             self.display.info(f"{self.key}: {self._summarize(examples)}")
         self._show_remarks(remarks)
         for note in self.notes:
-            show = self.display.warn if note.is_warning else self.display.info
-            show(f"{self.key}: {note.text}")
+            if note.is_warning:
+                self.display.warn(f"{self.key}: {note.text}")
+            elif note.is_shown:
+                self.display.info(f"{self.key}: {note.text}")
         self._check_has_labels(examples)
         return examples
 

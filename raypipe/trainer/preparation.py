@@ -150,7 +150,7 @@ def prepare(
 
     fingerprints = {"data": data.fingerprint}
     if purpose is not Purpose.INSPECT:
-        fingerprints |= fingerprint_model(model, processor, config.data.chat_template, display.info)
+        fingerprints |= fingerprint_model(model, processor, display.info)
     if objects.task is not None:
         fingerprints["task"] = fingerprint(source_code(type(objects.task)))
     prepared = PreparedRun(

@@ -181,7 +181,7 @@ class Trainer:
         lr_schedule = self.config.optimizer.schedule
         if self.folder.has_first_format and prepared.corrections:
             self.display.warn(
-                "An earlier raypipe began this run, and labelled its data wrongly. The corrected labels apply from "
+                "An earlier raypipe began this run, and labelled its data differently. The corrected labels apply from "
                 f"here on: {'; '.join(prepared.corrections)}. To train on them from the start, choose another out."
             )
         if 0 < old_steps < new_steps and lr_schedule != "constant":

@@ -39,6 +39,8 @@ def validate_config(config: Config, objects: HubObjects = NO_OBJECTS) -> Config:
     else:
         evaluation = _locate_data("data.eval", config.data.eval, objects)
     data = config.data.with_changes(train=train, eval=evaluation)
+    if data.chat_template is not None and os.path.exists(os.path.expanduser(data.chat_template)):  # else a hub id
+        data = data.with_changes(chat_template=str(locate(data.chat_template)))
     return config.with_changes(model=_locate_model(config.model), data=data)
 
 

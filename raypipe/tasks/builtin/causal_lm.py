@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AddedToken
 
 from raypipe.config import Config
 from raypipe.console.marked_text import TextSpan
@@ -87,6 +87,11 @@ class CausalLMTask(LanguageModelTask):
         self._chat_encoder = ChatEncoder.probe(processor, model_stop_ids)
         stops = self._chat_encoder.stops
         self._plain_encoder = PlainTextEncoder.probe(processor, stops.ids)
+
+        new_stops = [token for token in stops.written if token in self.config.data.add_tokens]
+        if not all(processor.added_tokens_decoder[stops.ids[token]].special for token in new_stops):
+            # Decoding leaves a special token out of an answer.
+            processor.add_tokens([AddedToken(token, normalized=False, special=True) for token in new_stops])
 
         added = {token: stops.ids[token] for token in stops.written if stops.ids[token] not in model_stop_ids}
         if added and generation_config is not None:

@@ -1,6 +1,5 @@
 """Finding the spans of a rendered chat that the model would generate: from each generation prompt to a stop token."""
 
-import re
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
@@ -8,11 +7,10 @@ from typing import NamedTuple
 from raypipe.errors import ConfigError
 from raypipe.tasks.chat.conversation import ASSISTANT, SYSTEM, TOOL, Conversation, Turn
 from raypipe.tasks.chat.pieces import NO_TURN, Piece, PieceKind
-from raypipe.tasks.chat.stops import TAG, StopTokens, match_any
-from raypipe.tasks.chat.template import PROBE_ANSWER, PROBE_QUESTION, ChatTemplate, TemplateRefusal
+from raypipe.tasks.chat.stops import StopTokens, match_any
+from raypipe.tasks.chat.template import PROBE_ANSWER, PROBE_QUESTION, ChatTemplate, TemplateRefusal, match_length
 
 _STUB = "Zstub"
-_UNIT = re.compile(rf"{TAG}|\d+|.", re.DOTALL)
 
 
 class Answer(NamedTuple):
@@ -21,6 +19,7 @@ class Answer(NamedTuple):
     turn: int
     start: int
     end: int
+    """It lies beyond the text if the template leaves the chat open, and the stop token has to be added."""
     stop: str | None
     """The token that ends it, or None if the assistant's next message goes on in the same turn."""
     stop_position: int
@@ -35,7 +34,7 @@ class AnswerFinder:
     template: ChatTemplate
     stops: StopTokens
     text: str
-    """The rendered chat. `find` adds a stop token at its end if the template leaves that out."""
+    """The rendered chat."""
     where: str
     _bridges: dict[str, str] = field(default_factory=dict)
 
@@ -58,11 +57,6 @@ class AnswerFinder:
                 answers.append(answer)
         return answers
 
-    def generation_prompt(self) -> str:
-        """Return what the template adds to a question to have it answered."""
-        with_prompt = self.template.try_render(PROBE_QUESTION, add_generation_prompt=True)
-        return with_prompt[_match_length(self.template.try_render(PROBE_QUESTION), with_prompt, 0) :]
-
     def _find_start(self, previous_end: int, first: Piece, previous_turn: int | None) -> int:
         """Return where the text stops following the generation prompt that the previous message would get."""
         if previous_turn is None:  # nothing prompts this answer, so only its own text is learnt
@@ -79,7 +73,7 @@ class AnswerFinder:
         """Return what the template writes from the end of the turn `index` to the end of a generation prompt."""
         turns = self.conversation.turns
         if turns[index].role == ASSISTANT:
-            return self.generation_prompt()
+            return self.template.generation_prompt()
         first = index
         while first > 0 and turns[first].role == TOOL:  # a result needs its call
             first -= 1
@@ -112,14 +106,12 @@ class AnswerFinder:
             space = ending.space if ending and self.text.startswith(ending.space, stop.end()) else ""
             return Answer(last.turn, start, stop.end() + len(space), stop[0], stop.start())
         goes_on = following is not None and self.conversation.turns[following.turn].role == ASSISTANT
-        if goes_on and self.generation_prompt().strip() not in self.text[last.end : limit]:
+        if goes_on and self.template.generation_prompt().strip() not in self.text[last.end : limit]:
             return Answer(last.turn, start, limit, None, limit)
         if ending is None or (is_call and following is not None):
             raise self._no_stop_error(is_call)
         if following is None:
-            position = len(self.text)
-            self.text += ending.stop
-            return Answer(last.turn, start, len(self.text), ending.stop, position)
+            return Answer(last.turn, start, limit + len(ending.stop), ending.stop, limit)
         # The template has another token here once a message follows, as gpt-oss's does, or none at all.
         position = self._follow(ending.lead, last.end, limit)
         return Answer(last.turn, start, position, ending.stop, position)
@@ -128,7 +120,7 @@ class AnswerFinder:
         """Return how far the text follows `expected` after a piece that ends at `start`, but for its white space."""
         gap = self.text[start:limit]
         spaces = len(gap) - len(gap.lstrip()) - (len(expected) - len(expected.lstrip()))
-        return start + _match_length(expected, gap, max(spaces, 0))
+        return start + match_length(expected, gap, max(spaces, 0))
 
     def _no_stop_error(self, is_call: bool) -> ConfigError:
         fix = "Set data.chat_template to one that does"
@@ -139,13 +131,3 @@ class AnswerFinder:
             f"{self.where}: the chat template does not end {'a call' if is_call else 'an answer'} with a token at "
             f"which generation can stop. {fix}."
         )
-
-
-def _match_length(expected: str, text: str, start: int) -> int:
-    """Return how far `text` follows `expected` from `start` on. A tag matches only whole, and any number another."""
-    position = start
-    for expected_unit, unit in zip(_UNIT.finditer(expected), _UNIT.finditer(text, start), strict=False):
-        if expected_unit[0] != unit[0] and not (expected_unit[0].isdigit() and unit[0].isdigit()):
-            break
-        position = unit.end()
-    return position

@@ -43,3 +43,8 @@ class Conversation:
     turns: tuple[Turn, ...]
     tools: tuple[dict[str, Any], ...] = ()
     """Each tool's `name`, and the rest of its JSON schema."""
+
+
+def strip_thought_tags(reasoning: str) -> str:
+    """Return reasoning without the tags and the white space around it."""
+    return reasoning.strip().removeprefix(START_OF_THOUGHT).removesuffix(END_OF_THOUGHT).strip()

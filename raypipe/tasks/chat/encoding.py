@@ -23,7 +23,9 @@ from raypipe.tasks.chat.template import ChatTemplate, Dialect, TemplateRefusal, 
 _CALLS = Note("Learning {count}.", "tool call", is_correction=True)
 _REASONING = Note("Learning the reasoning of {count}.", "answer", is_correction=True)
 _ADDED_STOP = Note("Added a stop token to {count} that the chat template leaves open.", "answer", is_correction=True)
-_REWRITTEN = Note("Learning {count} as the chat template rewrites earlier turns.", "answer", is_correction=True)
+_MOVED_BOUNDS = Note(
+    "Learning {count} from the generation prompt through the stop token.", "answer", is_correction=True, is_shown=False
+)
 _OPENING_ANSWER = Note("Gave no labels to {count} at the very start of a chat, first in {where}.", "answer")
 _STOP_IN_TEXT = Note(
     "Found a stop token inside the text of {count}, first in {where}. It is read as that token.", "message", True
@@ -79,19 +81,18 @@ class ChatEncoder:
                 f"{where}: the chat template refuses it: {error}. Correct the row, or set data.chat_template."
             ) from None
         note_ignored_keys(conversation, template, text, where, notes)
-        finder = AnswerFinder(conversation, template, self.stops, text, where)
-        restore_last_reasoning(finder, pieces)
+        text, pieces = restore_last_reasoning(text, pieces, len(conversation.turns) - 1, template)
         check_pieces(conversation, pieces, self.dialect, where, notes)
-        rendered = finder.text
-        answers = finder.find(pieces)
-        text = finder.text
+        answers = AnswerFinder(conversation, template, self.stops, text, where).find(pieces)
         check_arguments(conversation, answers, text, where)
-        self._count(conversation, pieces, answers, rendered, where, notes)
+        self._count(conversation, pieces, answers, text, where, notes)
 
         last = answers[-1]
+        if last.stop is not None and last.end > len(text):
+            text += last.stop
         last_turn = conversation.turns[last.turn]
         reference = text[last.start : last.stop_position] if last_turn.calls else last_turn.content
-        input_ids, labels, omitted = self._tokenize(text, answers, tokenizer, max_length)
+        input_ids, labels, omitted = self._tokenize(text, answers, tokenizer, max_length, where)
         return EncodedDialogue(input_ids, labels, text[: last.start], reference, omitted)
 
     def _count(
@@ -108,13 +109,12 @@ class ChatEncoder:
         notes.add(_CALLS, where, kinds.count(PieceKind.CALL))
         notes.add(_REASONING, where, kinds.count(PieceKind.REASONING))
         notes.add(_ADDED_STOP, where, sum(not rendered.startswith(a.stop or "", a.stop_position) for a in answers))
-        if self.stops.rewrites_answers:
-            notes.add(_REWRITTEN, where, sum(answer.turn < len(conversation.turns) - 1 for answer in answers))
+        notes.add(_MOVED_BOUNDS, where, 0 if self.stops.only_appends else len(answers))
         find_stop = match_any(self.stops.ids).search
         notes.add(_STOP_IN_TEXT, where, sum(find_stop(piece.text) is not None for piece in pieces))
 
     def _tokenize(
-        self, text: str, answers: list[Answer], tokenizer: Any, max_length: int | None
+        self, text: str, answers: list[Answer], tokenizer: Any, max_length: int | None, where: str
     ) -> tuple[Array, Array, tuple[int, int]]:
         """Return the ids, the labels, and how many of each were left out of a very long text."""
         kept, omitted_tokens = shorten_text(text, tokenizer, max_length)
@@ -128,8 +128,13 @@ class ChatEncoder:
         for answer in answers:
             span = slice(np.searchsorted(token_ends, answer.start, "right"), np.searchsorted(token_starts, answer.end))
             labels[span] = input_ids[span]
-            if answer.stop is not None and answer.stop_position == answer.end and span.stop < len(labels):
-                labels[span.stop] = self.stops.ids[answer.stop]
             if answer.end > len(kept):
                 omitted_labels += count_tokens(text[max(answer.start, len(kept)) : answer.end], tokenizer)
+            elif answer.stop is not None and answer.stop_position == answer.end:
+                labels[span.stop : span.stop + 1] = self.stops.ids[answer.stop]
+            elif answer.stop is not None and self.stops.ids[answer.stop] not in labels[span]:
+                raise ConfigError(
+                    f"{where}: the tokenizer does not read {answer.stop} after an answer as one token, so the model "
+                    "would not learn to stop. Set normalized to false for that token in its tokenizer.json."
+                )
         return input_ids, labels, (omitted_tokens, omitted_labels)

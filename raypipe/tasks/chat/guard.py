@@ -8,7 +8,7 @@ from typing import Any
 from raypipe.data.notes import Note, NoteCounts
 from raypipe.errors import ConfigError
 from raypipe.tasks.chat.answers import Answer
-from raypipe.tasks.chat.conversation import ASSISTANT, START_OF_THOUGHT, TOOL, Conversation
+from raypipe.tasks.chat.conversation import ASSISTANT, TOOL, Conversation, strip_thought_tags
 from raypipe.tasks.chat.pieces import Piece, PieceKind, spellings
 from raypipe.tasks.chat.template import ChatTemplate, Dialect, TemplateRefusal
 
@@ -52,7 +52,7 @@ def check_pieces(
             notes.add(_CHANGED_TEXT, where, not piece.is_intact)
         elif piece.kind is PieceKind.REASONING:
             note = _LAST_REASONING if piece.turn == last_turn else _EARLIER_REASONING
-            notes.add(note, where, len(piece.text.strip().removeprefix(START_OF_THOUGHT).strip()))
+            notes.add(note, where, len(strip_thought_tags(piece.text)))
         elif piece.kind is PieceKind.CONTENT and conversation.turns[piece.turn].calls:
             notes.add(_TEXT_BESIDE_CALL, where)
         elif piece.kind is PieceKind.TOOL and dialect.has_calls and not lists_tools:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from raypipe.data.cells import as_text, is_missing, parse_nested
 from raypipe.data.notes import Note, NoteCounts
+from raypipe.data.records import ClassValue
 from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 from raypipe.tasks.chat.conversation import ASSISTANT, SYSTEM, USER, Conversation, Turn
@@ -25,10 +26,16 @@ CHOSEN_FORMATS = (
 
 _BAD_ANSWER = Note(
     "Dropped {count} whose label is false or 0, which marks a bad answer, first {where}. If the column means "
-    "something else, rename it.",
+    "something else, set data.columns.label=null.",
     "row",
     is_warning=True,
     is_correction=True,
+)
+_UNKNOWN_LABEL = Note(
+    "Learning {count} whose label is neither true nor false, first {where}. Write false for a bad answer, or set "
+    "data.columns.label=null.",
+    "row",
+    is_warning=True,
 )
 _CHOSEN = Note("Learning only the chosen answer of {count}.", "row", is_correction=True)
 _CONTEXT_COLUMNS = Note("Put the system or history column into {count}.", "chat", is_correction=True)
@@ -44,9 +51,9 @@ class PlainCompletion(NamedTuple):
 def is_marked_bad(row: Row, notes: NoteCounts) -> bool:
     """Return whether the row's label says that its answer is a bad one, and if so count the row as dropped."""
     label = row.values.get("label")
-    flag = as_flag(getattr(label, "number", label))
+    flag = as_flag(label.names[label.number] if isinstance(label, ClassValue) else label)
     if flag is None and not is_missing(label):
-        notes.add(Note("Ignored the label of {count}, as it is neither true nor false.", "row"), row.where)
+        notes.add(_UNKNOWN_LABEL, row.where)
     if flag is False:
         notes.drop(_BAD_ANSWER, row.where)
     return flag is False
@@ -58,7 +65,6 @@ def read_dialogue(row: Row, as_chat: bool, notes: NoteCounts) -> Conversation | 
     reader = MessageReader(where, notes, has_filled_keys=values["is_from_arrow"])
     answer_role = "completion" if "completion" in values else "chosen"
     answer = values.get(answer_role)
-    notes.add(_CHOSEN, where, not is_missing(values.get("chosen")))
 
     is_chat = "messages" in values or holds_messages(values.get("prompt"))
     # After a prompt of plain text, a completion that only looks like messages is text too.
@@ -79,13 +85,19 @@ def read_dialogue(row: Row, as_chat: bool, notes: NoteCounts) -> Conversation | 
         turns = [Turn(USER, prompt)] if prompt.strip() else []
     else:
         _note_unused(row, ["system", "history", "tools", "functions"], "Set data.as_chat=true to use it", notes)
+        notes.add(_CHOSEN, where, answer_role == "chosen")
         return PlainCompletion(_read_prompt(row), as_text(answer, where, answer_role))
 
     if answer_turns is None and not is_missing(answer):
         answer_turns = [Turn(ASSISTANT, as_text(answer, where, answer_role), is_learnt=True)]
-    if answer_turns or "messages" not in values:
-        turns = _add_answer(turns, answer_turns or [], answer_role, where)
     turns = _add_context(turns, row, reader)
+    if answer_role == "completion":
+        turns = (_without_labels(turns) if is_chat else turns) + answer_turns if answer_turns else []
+    elif answer_turns and not _repeats_the_end(turns, answer_turns):
+        turns = _add_chosen(turns, answer_turns, where)
+        notes.add(_CHOSEN, where)
+    elif "messages" not in values:
+        turns = []  # there is no answer
     tools = [tool for role in ("tools", "functions") for tool in reader.read_tools(values.get(role))]
     return Conversation(tuple(turns), tuple(tools))
 
@@ -102,17 +114,36 @@ def _note_unused(row: Row, roles: list[str], fix: str, notes: NoteCounts) -> Non
             notes.add(Note(f"Ignored the {role} column of {{count}}, first {{where}}. {fix}.", "row", True), row.where)
 
 
-def _add_answer(prompt: list[Turn], reply: list[Turn], role: str, where: str) -> list[Turn]:
-    """Return the turns of a prompt, of which none is learnt, and those of its completion or its chosen answer."""
-    if role == "chosen" and reply:
-        if reply[0].role != ASSISTANT:  # it repeats the prompt
-            last_user = max((index for index, turn in enumerate(reply) if turn.role == USER), default=0)
-            prompt, reply = reply[:last_user], reply[last_user:]
-        elif prompt and prompt[-1].role == ASSISTANT:
+def _without_labels(turns: list[Turn]) -> list[Turn]:
+    return [replace(turn, is_learnt=False) for turn in turns]
+
+
+def _repeats_the_end(turns: list[Turn], chosen: list[Turn]) -> bool:
+    """Return whether a chosen answer only says again what the row's messages end with."""
+    return turns[-len(chosen) :] == chosen
+
+
+def _add_chosen(prompt: list[Turn], chosen: list[Turn], where: str) -> list[Turn]:
+    """Return the turns of a prompt and its chosen answer, of which only the answer is learnt."""
+    if chosen[0].role == ASSISTANT:
+        if prompt and prompt[-1].role == ASSISTANT:
             raise ConfigError(
-                f"{where} has a chosen answer, but its messages already end in an answer. Remove one of them."
+                f"{where} has a chosen answer, but its messages already end in another. Remove one of them, or set "
+                "data.columns.chosen=null."
             )
-    return [replace(turn, is_learnt=False) for turn in prompt] + reply
+        return _without_labels(prompt) + chosen
+
+    # It is a whole chat, which repeats the prompt or the end of it.
+    answer_start = max((index + 1 for index, turn in enumerate(chosen) if turn.role == USER), default=0)
+    repeated = _without_labels(chosen[:answer_start])
+    while prompt and prompt[-1].role == ASSISTANT:  # another answer to the same prompt
+        prompt = prompt[:-1]
+    system = [turn for turn in prompt[:1] if turn.role == SYSTEM and repeated[:1] != [turn]]
+    if _repeats_the_end(_without_labels(prompt), repeated):
+        return _without_labels(prompt) + chosen[answer_start:]
+    if not all(turn in repeated for turn in _without_labels(prompt[len(system) :])):
+        raise ConfigError(f"{where}: the chosen chat does not repeat the row's prompt. Correct one, or remove it.")
+    return system + repeated + chosen[answer_start:]
 
 
 def _add_context(turns: list[Turn], row: Row, reader: MessageReader) -> list[Turn]:
@@ -137,8 +168,8 @@ def _read_history(cell: Any, reader: MessageReader) -> list[Turn]:
         return reader.read_turns(pairs)
     if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise ConfigError(
-            f'{reader.where}: history should be a list like [["Hello", "Hi!"]], not {cell!r:.60}. Correct it, or '
-            "rename the column."
+            f'{reader.where}: history should be a list like [["Hello", "Hi!"]], not {cell!r:.60}. Correct it, or set '
+            "data.columns.history=null."
         )
     turns = []
     for prompt, answer in pairs:

@@ -7,18 +7,29 @@ from typing import Any
 from raypipe.data.cells import as_text, is_missing, parse_nested
 from raypipe.data.notes import Note, NoteCounts
 from raypipe.errors import ConfigError
-from raypipe.tasks.chat.conversation import ASSISTANT, SYSTEM, TOOL, USER, ToolCall, Turn
+from raypipe.tasks.chat.conversation import (
+    ASSISTANT,
+    START_OF_THOUGHT,
+    SYSTEM,
+    TOOL,
+    USER,
+    ToolCall,
+    Turn,
+    strip_thought_tags,
+)
 
 _CALL_ROLES = ("function_call", "tool_call")
 """In ShareGPT's layout, the text of such a message is a call or a list of calls."""
 _ROLES = {
     "human": USER,
     "developer": SYSTEM,
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", *_CALL_ROLES), ASSISTANT),
+    **dict.fromkeys(("ai", "gpt", "chatgpt", "bot", "model", *_CALL_ROLES), ASSISTANT),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), TOOL),
 }
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"role", "function_call"}, {"from", "value"})
+_CALL_KEYS = ("name", "id", "type", "index")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _WEIGHT_KEYS = ("weight", "train", "training", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text", None)
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -28,7 +39,8 @@ _DROPPED_NULLS = Note(
     "Left the null arguments out of {count}, since Parquet adds those. To keep some, store arguments as JSON text.",
     "call",
 )
-_RENAMED_ROLE = Note("Read {count} of a developer or a tool under its usual role.", "message", is_correction=True)
+_RENAMED_ROLE = Note("Reading {count} of a developer or a tool.", "message", is_correction=True, is_shown=False)
+_EMPTY_ANSWER = Note("Learning {count} with no text and no call, first in {where}.", "answer", is_warning=True)
 
 
 def as_flag(value: Any) -> bool | None:
@@ -102,6 +114,10 @@ class MessageReader:
         if role != speaker and role in (SYSTEM, TOOL):
             self.notes.add(_RENAMED_ROLE, self.where)
 
+        if role not in (SYSTEM, USER, ASSISTANT, TOOL):
+            text = f"Gave no labels to {{count}} of the unknown role {role!r:.40}, first in {{where}}."
+            self.notes.add(Note(text, "message", is_warning=True), self.where)
+
         if role != ASSISTANT:
             for key in _WEIGHT_KEYS:
                 if as_flag(keys.get(key)) is False:  # only answers are learnt anyway
@@ -115,13 +131,17 @@ class MessageReader:
             call_cells.append(content)
             content = None
         calls = [self._read_call(call) for cell in call_cells for call in self._read_objects(cell, "a call")]
-        reasoning = as_text(_pop_first(keys, *REASONING_KEYS), self.where, "messages")
+        reasoning = _pop_first(keys, *(key for key in REASONING_KEYS if isinstance(keys.get(key), str))) or ""
         if isinstance(content, list):
             thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in REASONING_KEYS]
             reasoning += "".join(self._read_part(part, REASONING_KEYS) for part in thoughts)
             content = [part for part in content if part not in thoughts]
         text = self._read_parts(content, _TEXT_PARTS)
-        return Turn(role, text, reasoning, tuple(calls), is_learnt=self._read_weight(keys), extras=keys)
+        if reasoning.lstrip().startswith(START_OF_THOUGHT):
+            reasoning = strip_thought_tags(reasoning)
+        is_learnt = self._read_weight(keys)
+        self.notes.add(_EMPTY_ANSWER, self.where, is_learnt and not calls and not text.strip())
+        return Turn(role, text, reasoning, tuple(calls), is_learnt=is_learnt, extras=keys)
 
     def _read_weight(self, keys: dict[str, Any]) -> bool:
         """Take an answer's weight out of its `keys`, and return whether the answer is to be learnt."""
@@ -136,8 +156,8 @@ class MessageReader:
 
     def _read_result(self, content: Any) -> str:
         """Return a tool's result as text. It may be any JSON value."""
-        is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-        if isinstance(content, list | dict) and not (is_parts and any("text" in part for part in content)):
+        is_parts = isinstance(content, list) and any(map(_is_text_part, content))
+        if isinstance(content, list | dict) and not is_parts:
             return json.dumps(_drop_nulls(content) if self.has_filled_keys else content, ensure_ascii=False)
         return self._read_parts(content, _TEXT_PARTS)
 
@@ -163,7 +183,12 @@ class MessageReader:
         call = parse_nested(item.get("function") or item)
         if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not call["name"].strip():
             raise self._not_call_error(item)
-        given = call.get("arguments") if call.get("parameters") is None else call["parameters"]
+        keys = {key: value for key, value in call.items() if value is not None and key not in _CALL_KEYS}
+        given = _pop_first(keys, *_ARGUMENT_KEYS)
+        if keys and given is None:  # they may be the arguments
+            raise self._not_call_error(call)
+        for key in keys:
+            self.notes.add(Note(f"Ignored the key {key!r:.40} of {{count}}.", "call", is_warning=True), self.where)
         arguments = {} if is_missing(given) else parse_nested(given)
         if not isinstance(arguments, dict):
             raise self._not_call_error(call)
@@ -190,6 +215,10 @@ class MessageReader:
             f'{self.where}: a call should be like {{"name": "f", "arguments": {{"x": 1}}}}, not {call!r:.100}. '
             "Correct the row."
         )
+
+
+def _is_text_part(item: Any) -> bool:
+    return isinstance(item, dict) and _drop_nulls(item).keys() == {"type", "text"} and item["type"] in _TEXT_PARTS
 
 
 def _pop_first(keys: dict[str, Any], *synonyms: str) -> Any:

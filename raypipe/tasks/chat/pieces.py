@@ -131,8 +131,9 @@ def _place(piece: Piece, text: str, start: int | None, end: int | None) -> None:
     piece.start, piece.end = min(positions), max(positions)
     _, core, after = _split_edges(piece.text)
     piece.is_intact = text[piece.start : piece.end] in spellings(core)
-    if text.startswith(after.rstrip(), piece.end):
-        piece.end += len(after.rstrip())
+    # Plain white space at the end may as well be the template's own, but escaped white space is the text's.
+    escaped = [form for form in spellings(after) if form != after]
+    piece.end += next(len(form) for form in (*escaped, after.rstrip(), "") if text.startswith(form, piece.end))
 
 
 def spellings(text: str) -> list[str]:

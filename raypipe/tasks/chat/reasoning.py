@@ -2,9 +2,16 @@
 
 from dataclasses import replace
 
-from raypipe.tasks.chat.answers import AnswerFinder
-from raypipe.tasks.chat.conversation import ASSISTANT, END_OF_THOUGHT, START_OF_THOUGHT, Conversation, Turn
+from raypipe.tasks.chat.conversation import (
+    ASSISTANT,
+    END_OF_THOUGHT,
+    START_OF_THOUGHT,
+    Conversation,
+    Turn,
+    strip_thought_tags,
+)
 from raypipe.tasks.chat.pieces import Piece, PieceKind
+from raypipe.tasks.chat.template import ChatTemplate
 
 
 def separate_reasoning(conversation: Conversation) -> Conversation:
@@ -16,33 +23,34 @@ def _separate(turn: Turn) -> Turn:
     thought, tag, content = turn.content.partition(END_OF_THOUGHT)
     if turn.role != ASSISTANT or turn.reasoning or not tag or not thought.lstrip().startswith(START_OF_THOUGHT):
         return turn
-    return replace(turn, reasoning=_strip_start_tag(thought), content=content.lstrip("\n"))
+    return replace(turn, reasoning=strip_thought_tags(thought), content=content.lstrip("\n"))
 
 
-def _strip_start_tag(thought: str) -> str:
-    return thought.strip().removeprefix(START_OF_THOUGHT).strip()
-
-
-def restore_last_reasoning(finder: AnswerFinder, pieces: list[Piece]) -> None:
+def restore_last_reasoning(
+    text: str, pieces: list[Piece], last_turn: int, template: ChatTemplate
+) -> tuple[str, list[Piece]]:
     """Put the last answer's reasoning back, if the template removes it although its generation prompt asks for some.
 
-    DeepSeek-R1's does: it is written for prompts alone, in which every answer is an earlier one.
+    DeepSeek-R1's does: it is written for prompts alone, in which every answer is an earlier one. Return the rendered
+    chat and its pieces, changed or not.
     """
-    own = [piece for piece in pieces if piece.turn == len(finder.conversation.turns) - 1]
+    own = [piece for piece in pieces if piece.turn == last_turn]
     if [(piece.kind, piece.is_present) for piece in own] != [(PieceKind.REASONING, False), (PieceKind.CONTENT, True)]:
-        return
+        return text, pieces
     thought, content = own
-    prompt = finder.generation_prompt()
+    others = [piece for piece in pieces if piece.turn != last_turn]
+    prompt = template.generation_prompt()
     header, tag, space = prompt.rpartition(START_OF_THOUGHT)
-    header_start = finder.text.rfind(header, 0, content.start)
+    header_start = text.rfind(header, max((piece.end for piece in others), default=0), content.start)
     if not tag or space.strip() or not header or header_start < 0:
-        return
+        return text, pieces
 
-    before = finder.text[:header_start] + prompt
-    reasoning = _strip_start_tag(thought.text)
-    rest = finder.text[header_start + len(header) :].lstrip()
-    text = f"{before}{reasoning}\n{END_OF_THOUGHT}\n\n{rest}"
-    thought.start, thought.end, thought.is_intact = len(before), len(before) + len(reasoning), True
-    content.start += len(text) - len(finder.text)
-    content.end += len(text) - len(finder.text)
-    finder.text = text
+    before = text[:header_start] + prompt
+    reasoning = strip_thought_tags(thought.text)
+    restored = f"{before}{reasoning}\n{END_OF_THOUGHT}\n\n{text[header_start + len(header) :].lstrip()}"
+    shift = len(restored) - len(text)
+    return restored, [
+        *others,
+        replace(thought, start=len(before), end=len(before) + len(reasoning), is_intact=True),
+        replace(content, start=content.start + shift, end=content.end + shift),
+    ]

@@ -12,11 +12,9 @@ from raypipe.tasks.chat.template import (
     PROBE_CALL,
     PROBE_QUESTION,
     PROBE_RESULT,
+    TAG,
     ChatTemplate,
 )
-
-TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
-"""What a template's markers look like, be they tokens or not."""
 
 
 class Ending(NamedTuple):
@@ -40,8 +38,8 @@ class StopTokens(NamedTuple):
     after_call: Ending | None
     missing_tokens: list[str]
     """The template's markers that are not tokens of the tokenizer."""
-    rewrites_answers: bool
-    """Whether the template writes an answer differently once another message follows it."""
+    only_appends: bool
+    """Whether each answer continues its generation prompt, ends at its stop token, and stays as it is later on."""
 
     @property
     def written(self) -> list[str]:
@@ -83,7 +81,10 @@ def find_stop_tokens(template: ChatTemplate, model_stop_ids: Collection[int]) ->
     short = template.try_render(PROBE_QUESTION, PROBE_ANSWER)
     longer = template.try_render(PROBE_QUESTION, PROBE_ANSWER, follow_up, PROBE_ANSWER)
     missing = [tag for tag in dict.fromkeys(re.findall(TAG, longer)) if tag not in markers]
-    return StopTokens(stops, after_text, after_call, missing, rewrites_answers=not longer.startswith(short))
+    prompt = template.try_render(PROBE_QUESTION, add_generation_prompt=True)
+    ends_at_stop = after_text is not None and short.endswith(after_text.stop + after_text.space)
+    only_appends = longer.startswith(short) and short.startswith(prompt) and ends_at_stop
+    return StopTokens(stops, after_text, after_call, missing, only_appends)
 
 
 def match_any(texts: Collection[str]) -> re.Pattern[str]:
@@ -105,7 +106,8 @@ def _choose_ending(
     find_markers = match_any(markers).findall
     candidates = []
     if has_closing_marker and not find_stops(gaps.before_next):
-        # As when a base model is given a template. The gap may go on into the header of the next message.
+        # As when a base model is given a template. Some always add a generation prompt, whose markers, such as
+        # <|start_header_id|>, then follow the closing one in both gaps.
         closing = find_markers(gaps.common)
         candidates += [marker for marker in closing if "start" not in marker.lower()][-1:]
     candidates += find_stops(gaps.when_last)[:1]

@@ -1,6 +1,7 @@
 """Rendering a `Conversation` with a chat template, in the dialect of messages that the template reads."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -9,6 +10,10 @@ from typing import Any, NamedTuple
 from raypipe.messages import first_line
 from raypipe.tasks.chat.conversation import ASSISTANT, TOOL, USER, Conversation, ToolCall, Turn
 from raypipe.tasks.chat.messages import REASONING_KEYS
+
+TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+"""What a template's markers look like, be they tokens or not."""
+_UNIT = re.compile(rf"{TAG}|\d+|.", re.DOTALL)
 
 # The texts of the small chats that show how a template behaves. No template has them by itself.
 PROBE_QUESTION = Turn(USER, "Zquestion")
@@ -77,6 +82,11 @@ class ChatTemplate:
         except TemplateRefusal:
             return ""
 
+    def generation_prompt(self) -> str:
+        """Return what the template adds to a question to have it answered."""
+        with_prompt = self.try_render(PROBE_QUESTION, add_generation_prompt=True)
+        return with_prompt[match_length(self.try_render(PROBE_QUESTION), with_prompt, 0) :]
+
     def _write_messages(self, conversation: Conversation) -> Iterator[dict[str, Any]]:
         unanswered: list[tuple[ToolCall, str | None]] = []
         num_calls = 0
@@ -109,6 +119,16 @@ class ChatTemplate:
         arguments = json.dumps(call.arguments, ensure_ascii=False) if self.dialect.arguments_as_text else call.arguments
         written = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
         return written if call_id is None else {"id": call_id} | written
+
+
+def match_length(expected: str, text: str, start: int) -> int:
+    """Return how far `text` follows `expected` from `start` on. A tag matches only whole, and any number another."""
+    position = start
+    for expected_unit, unit in zip(_UNIT.finditer(expected), _UNIT.finditer(text, start), strict=False):
+        if expected_unit[0] != unit[0] and not (expected_unit[0].isdigit() and unit[0].isdigit()):
+            break
+        position = unit.end()
+    return position
 
 
 def _link_to_call(result: Turn, unanswered: list[tuple[ToolCall, str | None]]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ class Habits(NamedTuple):
     arguments_as_text: bool = False  # DeepSeek-V3
     nine_character_ids: bool = False  # Mistral
     content_in_parts: bool = False  # Idefics3
+    quotes_results: bool = False  # Llama 3.1, gpt-oss
     trims: bool = False  # Llama 3, Gemma
     thoughts: str = "unknown"  # or "all"; or "last", as Qwen3; or "stripped", as R1
     opens_thought: bool = False  # its generation prompt ends in <think>
@@ -32,7 +33,7 @@ HABITS = {
     "stripped": Habits(thoughts="stripped"),
     "stripped-but-asked": Habits(thoughts="stripped", opens_thought=True),
     "open": Habits(ending="open", trims=True),
-    "paused": Habits(ending="paused"),
+    "paused": Habits(ending="paused", quotes_results=True),
 }
 
 
@@ -48,6 +49,7 @@ def template(habits):
         "last": "{% if loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}",
     }.get(habits.thoughts, "")
     arguments = "'' + c.function.arguments" if habits.arguments_as_text else "c.function.arguments|tojson"
+    result = "{{ text|tojson }}" if habits.quotes_results else "{{ text }}"
     check_id = "{% if c.id|length != 9 %}{{ raise_exception('Bad id') }}{% endif %}" * habits.nine_character_ids
     ending = {
         "closed": END + "{{ '\\n' }}",
@@ -59,8 +61,12 @@ def template(habits):
         "{% for m in messages %}{% set text = " + content + " %}"
         "{% if m.role == 'system' %}<s>system {{ text }}"
         "{% elif m.role == 'user' %}" + USER + "{{ text }}"
-        "{% elif m.role == 'tool' %}" + RESULT + "{{ text }}"
-        "{% elif m.role == 'assistant' %}<s>{{ 'bot\\n' }}" + thought + "{{ text }}"
+        "{% elif m.role == 'tool' %}"
+        + RESULT
+        + result
+        + "{% elif m.role == 'assistant' %}<s>{{ 'bot\\n' }}"
+        + thought
+        + "{{ text }}"
         "{% for c in m.tool_calls or [] %}"
         + check_id
         + "[{{ c.function.name }} {{ "
@@ -83,7 +89,10 @@ def expected_parts(chat, habits):
     opener_label = None
     for index, turn in enumerate(chat["turns"]):
         if turn["role"] != "assistant":
-            parts += [(USER if turn["role"] == "user" else RESULT, opener_label), (clean(turn["text"]), None)]
+            text = clean(turn["text"])
+            if habits.quotes_results and turn["role"] == "tool":
+                text = json.dumps(text, ensure_ascii=False)
+            parts += [(USER if turn["role"] == "user" else RESULT, opener_label), (text, None)]
             opener_label = None
             continue
         is_last = index == len(chat["turns"]) - 1

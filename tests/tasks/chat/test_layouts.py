@@ -67,6 +67,50 @@ def test_a_bad_answer_is_never_learnt_and_a_chosen_one_is(marked, capsys):
     assert "no input" not in warnings
 
 
+def test_a_chosen_chat_keeps_the_prompts_system_text_and_one_that_repeats_the_messages_changes_nothing(marked):
+    system = {"role": "system", "content": "Hi."}
+    twice = [QUESTION, answer("Grey."), QUESTION, answer("Blue.")]
+    rows = [
+        {"prompt": [system, QUESTION], "chosen": [QUESTION, answer("Blue.")]},
+        {"system": "Hi.", "prompt": "Sky?", "chosen": twice},
+        {"messages": twice, "chosen": twice},
+        {"messages": twice, "chosen": "Blue."},
+    ]
+    assert marked(rows, PLAIN) == [
+        f"<s>system Hi.{ASKED}«Blue.</s>\n»",
+        f"<s>system Hi.{ASKED}Grey.</s>\n{ASKED}«Blue.</s>\n»",
+        *[f"{ASKED}«Grey.</s>\n»{ASKED}«Blue.</s>\n»"] * 2,
+    ]
+
+
+def test_a_null_role_leaves_its_column_out(marked):
+    row = {"prompt": "Sky?", "completion": " Bad.", "label": 0}
+    assert marked([row], columns={"label": None}) == ["<s>Sky?« Bad.</s>»"]
+
+
+def test_arguments_under_another_key_and_a_result_that_is_a_list_of_objects_are_kept(marked):
+    result = [{"type": "article", "text": "Grey."}]
+    call = answer(None, tool_calls=[{"name": "look", "args": {"at": "sky"}, "type": "tool_call"}])
+    row = {"messages": [QUESTION, call, {"role": "tool", "content": result}, {"from": "ai", "value": "Grey."}]}
+    assert marked([row], PLAIN) == [
+        f'{ASKED}«[look {{"at": "sky"}}]</s>\n»<extra_id_1>{json.dumps(result)}<s>bot\n«Grey.</s>\n»'
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"messages": [QUESTION, answer(None)]}, "Learning 1 answer with no text and no call"),
+        ({"messages": [QUESTION, answer("No.", thinking=False)]}, "Ignored the key 'thinking'"),
+        ({"messages": [QUESTION, answer("No.")], "label": "bad"}, "neither true nor false"),
+        ({"messages": [{"role": "Bob", "content": "Sky?"}, answer("No.")]}, "1 message of the unknown role 'bob'"),
+    ],
+)
+def test_what_may_not_be_meant_is_warned_of(marked, capsys, row, warning):
+    marked([row])
+    assert warning in capsys.readouterr().err
+
+
 def test_an_instruction_becomes_a_chat_with_its_system_text_and_history(marked):
     row = {"system": "Add.", "history": [["1, 1", "2"]], "instruction": "Again.", "input": "2, 3", "output": "5"}
     assert marked([row], PLAIN) == [
@@ -144,7 +188,9 @@ def test_a_very_long_row_has_the_first_tokens_of_the_whole_and_about_its_length(
         ({"messages": [QUESTION, {"from": "function_call", "value": "look()"}]}, "a call should be JSON objects"),
         ({"messages": [QUESTION, answer("", function_call={"name": "f", "arguments": "{x"})]}, "a call should be like"),
         ({"messages": [QUESTION, answer("Blue.")], "tools": [{"title": "f"}]}, "a tool should be like"),
-        ({"messages": [QUESTION, answer("Red.")], "chosen": "Blue."}, "already end in an answer"),
+        ({"messages": [QUESTION, answer("Red.")], "chosen": "Blue."}, "already end in another"),
+        ({"prompt": "Sea?", "chosen": [QUESTION, answer("Blue.")]}, "does not repeat the row's prompt"),
+        ({"messages": [QUESTION, answer("", tool_calls=[{"name": "f", "x": 1}])]}, "a call should be like"),
         ({"instruction": "Sky?", "output": "Blue.", "history": ["Hi"]}, "history should be a list like"),
         ({"chosen": "Sky? Blue."}, "has a chosen text but no prompt"),
     ],

@@ -1,19 +1,22 @@
 """What a template drops is refused or counted, and every answer ends in a token that stops generation."""
 
+import copy
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from tokenizers import normalizers
 
 from raypipe import ConfigError
 from raypipe.console.summaries import format_training_summary
 from raypipe.tasks.chat.template import ChatTemplate
 from tests import samples
 from tests.data.test_benchmarks import DATA
-from tests.harness import evaluate, predictions, prepared_of, run
+from tests.harness import evaluate, export_run, predictions, prepared_of, run
 from tests.tasks.chat.habits import HABITS, template
 from tests.tasks.chat.test_layouts import ASKED, PLAIN, QUESTION, answer
 
@@ -72,7 +75,10 @@ def test_what_a_template_removes_by_design_is_counted(marked, capsys, messages, 
     assert re.search(warning, line)
 
 
-@pytest.mark.parametrize("thought", [{"reasoning_content": "Up."}, {"content": "<think>\nUp.\n</think>\n\nBlue."}])
+@pytest.mark.parametrize(
+    "thought",
+    [{"reasoning_content": "Up."}, {"thinking": "<think>Up.</think>"}, {"content": "<think>\nUp.\n</think>\n\nBlue."}],
+)
 @pytest.mark.parametrize(
     ("habit", "learnt"),
     [
@@ -85,6 +91,16 @@ def test_reasoning_is_learnt_from_where_the_generation_prompt_ends(marked, capsy
     row = {"messages": [QUESTION, answer("Blue.") | thought]}
     assert marked([row], template(HABITS[habit])) == [f"{ASKED}{learnt}</s>\n»"]
     assert not capsys.readouterr().err
+
+
+def test_reasoning_is_not_put_back_into_another_turn_when_the_last_has_no_header(marked, capsys):
+    header = "<s>{{ 'bot\\n' }}"
+    source = template(HABITS["stripped-but-asked"])
+    source = source.replace(header, f"{{% if loop.previtem.role != 'tool' %}}{header}{{% endif %}}", 1)
+    messages = [QUESTION, CALL, {"role": "tool", "content": "grey"}, answer("Grey.", reasoning_content="Up.")]
+    (text,) = marked([{"messages": messages}], source)
+    assert text.endswith("</s>\n»<extra_id_1>grey«Grey.</s>\n»")
+    assert "even from the last turn" in capsys.readouterr().err
 
 
 def test_reasoning_is_learnt_where_the_generation_prompt_has_an_empty_one(marked):
@@ -158,7 +174,27 @@ def test_a_base_model_learns_a_new_template_and_its_export_stops_where_it_should
     assert tokenizer.decode(generated) == "<|blue|><|close|>"
     assert predictions(result)[0]["tokens"] == generated.tolist()
     before, after = re.findall(r"Answer \w+ training:\n  (.*)", format_training_summary(result))
-    assert before != after == predictions(result)[0]["prediction"]
+    assert before != after == "<|blue|>"
+    assert tokenizer.decode(generated, skip_special_tokens=True) == "<|blue|>"
+
+
+def test_an_added_stop_token_is_learnt_under_a_tokenizer_that_puts_a_space_before_each_text(chat_settings, tmp_path):
+    settings = chat_settings([TWO_ANSWERS], NEW_MARKERS, add_tokens=["<|open|>", "<|close|>"])
+    settings["model"] = str(shutil.copytree(settings["model"], tmp_path / "model"))
+    tokenizer = copy.deepcopy(samples.tokenizer("llama"))
+    tokenizer.backend_tokenizer.normalizer = normalizers.Prepend(" ")
+    tokenizer.save_pretrained(settings["model"])
+    prepared = prepared_of(settings)
+    labels = prepared.workload.train.read_example(0, ["labels"])["labels"].tolist()
+    assert labels.count(prepared.processor.convert_tokens_to_ids("<|close|>")) == 2
+
+
+def test_a_run_finds_its_template_from_another_folder(chat_settings, tmp_path, monkeypatch):
+    settings = chat_settings([TWO_ANSWERS], PLAIN)
+    monkeypatch.chdir(Path(settings["data"]["chat_template"]).parent)
+    result = run(settings | {"steps": 1, "data": settings["data"] | {"chat_template": "template.jinja"}})
+    monkeypatch.chdir(tmp_path)
+    assert (export_run(result.path, tmp_path / "export") / "chat_template.jinja").read_text() == PLAIN
 
 
 def test_lora_warns_of_a_stop_token_that_it_would_not_train(chat_settings, capsys):
