@@ -15,6 +15,7 @@ import raypipe
 from raypipe.api import describe_data, describe_plan
 from raypipe.commands.cache import clear_and_describe, describe_cache
 from raypipe.config.keys import KEYS, describe_key
+from raypipe.console.display import print_result
 from raypipe.errors import RaypipeError, Terminated
 
 app = typer.Typer(
@@ -120,7 +121,7 @@ def data(
     """Show each split's lengths, how many examples are truncated, and padding against packing."""
     console = Console()
     colour = console.is_terminal and not console.no_color
-    print(_run_with_config(partial(describe_data, show=show, colour=colour), arguments or []))
+    print_result(_run_with_config(partial(describe_data, show=show, colour=colour), arguments or []))
 
 
 @app.command()

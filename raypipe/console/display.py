@@ -90,7 +90,7 @@ class _LineDisplay(Display):
         self._print_to_stderr(text)
 
     def show_summary(self, text: str) -> None:
-        print(text, flush=True)
+        print_result(text)
 
     def _render_progress(self, phase: str, done: int, total: int, text: str) -> None:
         if done != self._done and (done in (1, total) or self._is_line_due()):
@@ -134,6 +134,12 @@ class _BarDisplay(_LineDisplay):
 
     def _render_progress(self, phase: str, done: int, total: int, text: str) -> None:
         self.bar.update(self._task, description=phase, completed=done, total=total, text=text)
+
+
+def print_result(text: str) -> None:
+    """Print to standard output, with an escape for each character that its encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 @contextmanager

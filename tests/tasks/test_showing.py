@@ -1,5 +1,6 @@
 """`raypipe data --show` prints examples with what is learnt marked, and a run logs one."""
 
+import os
 import re
 
 import pytest
@@ -27,10 +28,12 @@ def test_the_marks_are_in_plain_text_and_colour_and_the_users_text_stays_text(se
 
 
 @pytest.mark.extended
-def test_the_command_uses_no_colour_in_a_pipe(settings, tmp_path):
+def test_the_command_uses_no_colour_in_a_pipe_and_prints_in_any_encoding(settings, tmp_path):
     output = finish(start("data", write_config(tmp_path / "run.yaml", settings), "--show", 1))
     assert SHOWN.format("", "") in output
     assert "\x1b" not in output
+    in_ascii = start("data", tmp_path / "run.yaml", "--show", 1, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "\\u27e6Blue.</s>\\u27e7" in finish(in_ascii)
 
 
 def test_a_run_logs_one_example(settings, tmp_path):

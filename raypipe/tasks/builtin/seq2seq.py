@@ -11,6 +11,7 @@ from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.files import DataKind
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.long_texts import shorten_text
+from raypipe.data.notes import Note
 from raypipe.data.roles import Row, RowFormat
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
@@ -26,6 +27,8 @@ from raypipe.tasks.common.languages import (
 )
 from raypipe.tasks.common.token_task import length_through_last, parse_token_ids, trim_sequence
 from raypipe.tasks.hub_task import Columns, EncodeOptions, TaskInputs
+
+_LANGUAGE_CODES = Note("Giving {count} the codes of the named languages.", "row", is_correction=True, is_shown=False)
 
 
 class Seq2SeqTask(EncoderDecoderTask):
@@ -86,6 +89,7 @@ class Seq2SeqTask(EncoderDecoderTask):
             yield self._build_example(self.parse_token_columns(row), row, options.max_length)
             return
         source = as_text(row.values.get("source"), row.where, "source")
+        options.notes.add(_LANGUAGE_CODES, row.where, any(map(self.config.get, LANGUAGE_KEYS)))
         extra_input = as_text(row.values.get("input"), row.where, "input")
         target = as_text(row.values.get("target"), row.where, "target")
         if extra_input.strip():

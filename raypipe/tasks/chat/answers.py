@@ -13,7 +13,7 @@ from raypipe.tasks.chat.template import PROBE_ANSWER, PROBE_QUESTION, ChatTempla
 _STUB = "Zstub"
 
 
-class Answer(NamedTuple):
+class RenderedAnswer(NamedTuple):
     """A span of a rendered chat that the assistant has written."""
 
     turn: int
@@ -38,7 +38,7 @@ class AnswerFinder:
     where: str
     _bridges: dict[str, str] = field(default_factory=dict)
 
-    def find(self, pieces: list[Piece]) -> list[Answer]:
+    def find(self, pieces: list[Piece]) -> list[RenderedAnswer]:
         """Return the answers that are learnt, in the order of the text."""
         present = sorted((p for p in pieces if p.is_present and p.turn != NO_TURN), key=lambda piece: piece.start)
         # A turn has several runs of pieces if the template puts the results of its calls before its text.
@@ -95,7 +95,7 @@ class AnswerFinder:
             return ""
         return text.partition(_STUB)[2]
 
-    def _find_end(self, start: int, run: list[Piece], following: Piece | None) -> Answer:
+    def _find_end(self, start: int, run: list[Piece], following: Piece | None) -> RenderedAnswer:
         """Return the answer that begins at `start` and has the pieces `run`."""
         last = run[-1]
         is_call = any(piece.kind is PieceKind.CALL for piece in run)
@@ -104,17 +104,17 @@ class AnswerFinder:
         stop = match_any(self.stops.ids).search(self.text, last.end, limit)
         if stop is not None:
             space = ending.space if ending and self.text.startswith(ending.space, stop.end()) else ""
-            return Answer(last.turn, start, stop.end() + len(space), stop[0], stop.start())
+            return RenderedAnswer(last.turn, start, stop.end() + len(space), stop[0], stop.start())
         goes_on = following is not None and self.conversation.turns[following.turn].role == ASSISTANT
         if goes_on and self.template.generation_prompt().strip() not in self.text[last.end : limit]:
-            return Answer(last.turn, start, limit, None, limit)
+            return RenderedAnswer(last.turn, start, limit, None, limit)
         if ending is None or (is_call and following is not None):
             raise self._no_stop_error(is_call)
         if following is None:
-            return Answer(last.turn, start, limit + len(ending.stop), ending.stop, limit)
+            return RenderedAnswer(last.turn, start, limit + len(ending.stop), ending.stop, limit)
         # The template has another token here once a message follows, as gpt-oss's does, or none at all.
         position = self._follow(ending.lead, last.end, limit)
-        return Answer(last.turn, start, position, ending.stop, position)
+        return RenderedAnswer(last.turn, start, position, ending.stop, position)
 
     def _follow(self, expected: str, start: int, limit: int) -> int:
         """Return how far the text follows `expected` after a piece that ends at `start`, but for its white space."""

@@ -12,7 +12,7 @@ from raypipe.data.long_texts import shorten_text
 from raypipe.data.notes import Note, NoteCounts
 from raypipe.data.text import count_tokens
 from raypipe.errors import ConfigError
-from raypipe.tasks.chat.answers import Answer, AnswerFinder
+from raypipe.tasks.chat.answers import RenderedAnswer, AnswerFinder
 from raypipe.tasks.chat.conversation import Conversation
 from raypipe.tasks.chat.guard import check_arguments, check_pieces, note_ignored_keys
 from raypipe.tasks.chat.pieces import Piece, PieceKind, locate_pieces
@@ -99,7 +99,7 @@ class ChatEncoder:
         self,
         conversation: Conversation,
         pieces: list[Piece],
-        answers: list[Answer],
+        answers: list[RenderedAnswer],
         rendered: str,
         where: str,
         notes: NoteCounts,
@@ -114,7 +114,7 @@ class ChatEncoder:
         notes.add(_STOP_IN_TEXT, where, sum(find_stop(piece.text) is not None for piece in pieces))
 
     def _tokenize(
-        self, text: str, answers: list[Answer], tokenizer: Any, max_length: int | None, where: str
+        self, text: str, answers: list[RenderedAnswer], tokenizer: Any, max_length: int | None, where: str
     ) -> tuple[Array, Array, tuple[int, int]]:
         """Return the ids, the labels, and how many of each were left out of a very long text."""
         kept, omitted_tokens = shorten_text(text, tokenizer, max_length)

@@ -7,7 +7,7 @@ from typing import Any
 
 from raypipe.data.notes import Note, NoteCounts
 from raypipe.errors import ConfigError
-from raypipe.tasks.chat.answers import Answer
+from raypipe.tasks.chat.answers import RenderedAnswer
 from raypipe.tasks.chat.conversation import ASSISTANT, TOOL, Conversation, strip_thought_tags
 from raypipe.tasks.chat.pieces import Piece, PieceKind, spellings
 from raypipe.tasks.chat.template import ChatTemplate, Dialect, TemplateRefusal
@@ -78,7 +78,7 @@ def _dropped_error(conversation: Conversation, piece: Piece, where: str) -> Conf
     return ConfigError(f"{where}: the chat template leaves out {what}. Set data.chat_template to {fix}.")
 
 
-def check_arguments(conversation: Conversation, answers: list[Answer], text: str, where: str) -> None:
+def check_arguments(conversation: Conversation, answers: list[RenderedAnswer], text: str, where: str) -> None:
     """Refuse a chat in which an argument of a call that is learnt is outside the labels."""
     learnt_texts: dict[int, str] = {}
     for answer in answers:

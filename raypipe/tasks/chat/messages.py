@@ -97,7 +97,7 @@ class MessageReader:
     def _speaker(self, item: dict[str, Any]) -> str:
         speaker = item.get("role") or item.get("from")
         if not isinstance(speaker, str):
-            raise self._not_messages_error([item])
+            raise ConfigError(f'{self.where}: a message has no role: {item!r:.60}. Give it one, such as "user".')
         return speaker.strip().lower()
 
     def _role(self, item: dict[str, Any]) -> str:
@@ -108,7 +108,7 @@ class MessageReader:
         """Take the keys that raypipe knows out of a message. What is left becomes the turn's `extras`."""
         speaker = self._speaker(item)
         role = self._role(item)
-        keys = {key: value for key, value in item.items() if value is not None}
+        keys = {key: value for key, value in item.items() if isinstance(value, str) or not is_missing(value)}
         _pop_first(keys, "role", "from")
         content = _pop_first(keys, "content", "value")
         if role != speaker and role in (SYSTEM, TOOL):

@@ -182,6 +182,7 @@ def test_a_very_long_row_has_the_first_tokens_of_the_whole_and_about_its_length(
 @pytest.mark.parametrize(
     ("row", "message"),
     [
+        ({"messages": [{"content": "Sky?"}]}, "a message has no role"),
         ({"messages": "Hello"}, "messages should be a list like"),
         ({"messages": [QUESTION, answer("Blue.", weight=0.5)]}, "weight should be 0 or 1, not 0.5"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url'.*reads only text"),
