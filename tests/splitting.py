@@ -14,7 +14,7 @@ from raypipe.config.resolved import resolve
 from raypipe.data.examples import ExampleTable, write_examples
 from raypipe.engine.job import Job
 from raypipe.engine.local_pipeline import LocalPipeline
-from raypipe.models.hub import find_model
+from raypipe.models.finding import find_model
 from raypipe.schedules.plan import Plan
 from raypipe.tasks.plain_module import PlainModuleTask
 from raypipe.trainer.preparation import trace_and_check_model

@@ -18,9 +18,8 @@ from raypipe.io.cache import FileManifest
 from raypipe.messages import first_line
 from raypipe.models.checkpoint_files import find_file, find_half_precision, find_weight_files
 from raypipe.models.position_interpolation import can_interpolate, interpolate_into, is_position_embedding
-from raypipe.models.processor_files import find_chat_template, read_processor_files, write_processor_files
+from raypipe.models.processor_files import find_chat_template, write_processor_files
 from raypipe.models.saved_adapter import SavedAdapter
-from raypipe.models.towers import find_towers, find_wrapper_class
 from raypipe.models.transformers_internals import initialize_weights, load_partially, to_checkpoint_layout
 from raypipe.models.vocabulary import VocabularyGrowth, set_vocab_size
 from raypipe.ops.randomness import derive_seed, isolated_rng
@@ -306,54 +305,3 @@ def _set_dtype(config: Any, dtype: torch.dtype) -> None:
     for key in config.sub_configs:
         if isinstance(getattr(config, key, None), transformers.PreTrainedConfig):
             _set_dtype(getattr(config, key), dtype)
-
-
-def find_model(
-    name: str, classes: Any, task: str, others: Mapping[str, Any] | None = None, allow_towers: bool = False
-) -> HubSource:
-    """Read a model's config and return its source, or raise `ConfigError` if it can't be trained on this task.
-
-    Args:
-        name: A hub id or a folder.
-        classes: The mapping of transformers from a config's type to the model class for the task.
-        task: The name of the task, for messages.
-        others: The same mappings for other tasks, by name, so that an error can suggest them.
-        allow_towers: Whether the task also takes a language model that is wrapped with towers.
-    """
-    config = _load_model_config(name)
-    wrapper_class = find_wrapper_class(config) if allow_towers else None
-    if type(config) not in classes and wrapper_class is None:
-        suitable_tasks = [other for other, mapping in (others or {}).items() if type(config) in mapping]
-        fix = "Choose another model"
-        if suitable_tasks:
-            fix += ", or task=" + " or ".join(suitable_tasks)
-        raise ConfigError(
-            f"model={name} is a {config.model_type} model, which transformers does not offer for task={task}. {fix}."
-        )
-    if getattr(config, "quantization_config", None):
-        raise ConfigError(f"model={name} is quantized, so its weights can't be trained. Name the unquantized model.")
-
-    if wrapper_class is not None:
-        source = HubSource(name, config, wrapper_class, processor_files=read_processor_files(name))
-        return replace(source, towers=find_towers(source.build_on_meta()))
-    model_class = classes[type(config)]
-    if isinstance(model_class, tuple):
-        model_class = model_class[0]
-    return HubSource(name, config, model_class)
-
-
-def _load_model_config(name: str) -> Any:
-    if os.path.isdir(name) and not Path(name, "config.json").is_file():
-        raise ConfigError(f"model={name} has no config.json. Name a folder written by save_pretrained, or a hub id.")
-    try:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        if os.path.isdir(name) or not isinstance(error, OSError):
-            raise ConfigError(
-                f"model={name} can't be used: {first_line(error)}. Name a model that transformers "
-                f"{transformers.__version__} loads without custom code."
-            ) from None
-        raise ConfigError(
-            f"model={name} is not a folder, and was not found on the Hugging Face hub or in its cache. Check the "
-            "spelling and the network; for a private or gated model, run `hf auth login`."
-        ) from None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import compress, groupby, repeat, starmap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import transformers
 
@@ -20,7 +20,7 @@ from raypipe.data.cells import as_text
 from raypipe.data.examples import EXAMPLES_FORMAT, Array, Example, ExampleTable, write_examples
 from raypipe.data.files import DataKind, find_files
 from raypipe.data.held_out import fingerprint_selection, select_lines
-from raypipe.data.notes import CountedNote, Note, NoteCounts
+from raypipe.data.notes import CountedNote, NoteCounts
 from raypipe.data.parallel import choose_process_count, parallel_map
 from raypipe.data.roles import IGNORED, Row
 from raypipe.data.sources import DataSource, FileSource, is_saved_dataset, parse_hub_id
@@ -35,15 +35,12 @@ from raypipe.messages import plural
 from raypipe.tasks.common.language_model import LanguageModelTask
 from raypipe.tasks.common.token_task import parse_token_ids
 from raypipe.tasks.hub_task import EncodeOptions, HubTask
+from raypipe.tasks.row_chunks import encode_chunk, split_into_chunks
 
-# Rows go to the worker processes in chunks. A chunk ends at whichever limit it reaches first.
-_MAX_CHUNK_ROWS = 256
-_MAX_CHUNK_CHARACTERS = 1 << 20
 _PROGRESS_EVERY_EXAMPLES = 500
 _MAX_REMARKS_SHOWN = 5
 _DROPPED = "Dropped"
 """A remark that begins with this word reports lost data, and is shown as a warning."""
-_EMPTY_ROW = Note("Dropped {count} with no input or no label, first {where}.", "row", is_warning=True)
 
 
 def open_source(key: str, location: str, config: Config, objects: Mapping[str, Any]) -> DataSource:
@@ -171,8 +168,8 @@ class SplitPreparer:
 
     def _encode_rows(self) -> Iterator[Example]:
         """Yield the examples of all rows in order, and count what happens to them."""
-        encode_chunk = partial(_encode_chunk, self.task, self.options, self.source.where_prefix, self.label)
-        for chunk in parallel_map(encode_chunk, _split_into_chunks(self._read_rows()), self._num_workers):
+        encode = partial(encode_chunk, self.task, self.options, self.source.where_prefix, self.label)
+        for chunk in parallel_map(encode, split_into_chunks(self._read_rows()), self._num_workers):
             self._note_counts.extend(chunk.notes)
             yield from chunk.examples
 
@@ -263,45 +260,6 @@ class SplitPreparer:
                 self.display.warn(f"{self.key}: {remark}")
             elif index < _MAX_REMARKS_SHOWN or remark.startswith(IGNORED):
                 self.display.info(f"{self.key}: {remark}")
-
-
-class _EncodedChunk(NamedTuple):
-    """What a worker process makes of one chunk of rows."""
-
-    examples: list[Example]
-    notes: NoteCounts
-
-
-def _split_into_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    chunk: list[Row] = []
-    num_characters = 0
-    for row in rows:
-        chunk.append(row)
-        for value in row.values.values():
-            if isinstance(value, str | list):
-                num_characters += len(value)
-        if len(chunk) == _MAX_CHUNK_ROWS or num_characters > _MAX_CHUNK_CHARACTERS:
-            yield chunk
-            chunk = []
-            num_characters = 0
-    yield chunk
-
-
-def _encode_chunk(
-    task: HubTask, options: EncodeOptions, source_prefix: str, label: str, rows: list[Row]
-) -> _EncodedChunk:
-    """Encode `rows`, and add to each example's metadata where its row is, with `label` for `source_prefix`."""
-    chunk = _EncodedChunk(examples=[], notes=NoteCounts())
-    options = options._replace(notes=chunk.notes)
-    for row in rows:
-        examples = list(task.encode_row(row, options))
-        if not examples:
-            chunk.notes.drop(_EMPTY_ROW, row.where)
-        for example in examples:
-            if example.metadata is not None:
-                example.metadata["where"] = label + row.where.removeprefix(source_prefix)
-        chunk.examples.extend(examples)
-    return chunk
 
 
 def _fingerprint_tokenizer(tokenizer: Any) -> str | None:

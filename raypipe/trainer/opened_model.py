@@ -11,7 +11,8 @@ from raypipe.messages import format_list_setting
 from raypipe.models import lora, transformers_internals
 from raypipe.models.adapter_settings import adopt_lora_settings, with_adapter
 from raypipe.models.added_tokens import with_added_tokens
-from raypipe.models.hub import HubSource, find_model
+from raypipe.models.finding import find_model
+from raypipe.models.hub import HubSource
 from raypipe.models.saved_adapter import CONFIG_FILE, SavedAdapter, find_adapter
 from raypipe.tasks.hub_task import HubTask
 from raypipe.tasks.registry import TASKS

@@ -12,7 +12,7 @@ from raypipe.data.long_texts import shorten_text
 from raypipe.data.notes import Note, NoteCounts
 from raypipe.data.text import count_tokens
 from raypipe.errors import ConfigError
-from raypipe.tasks.chat.answers import RenderedAnswer, AnswerFinder
+from raypipe.tasks.chat.answers import AnswerFinder, RenderedAnswer
 from raypipe.tasks.chat.conversation import Conversation
 from raypipe.tasks.chat.guard import check_arguments, check_pieces, note_ignored_keys
 from raypipe.tasks.chat.pieces import Piece, PieceKind, locate_pieces
