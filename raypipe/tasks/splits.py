@@ -218,10 +218,10 @@ class SplitPreparer:
 
     def _check_has_labels(self, examples: ExampleTable) -> None:
         setting = f"{self.key}: {self.source.name}"
-        if self.selection is not None and not examples.label_counts.any():
+        if self.selection is not None and not examples.label_counts.any() and not examples.truncated_count:
             raise ConfigError(
-                f"{setting} has nothing to predict in this side's {self.selection.sum():,} of its "
-                f"{len(self.selection):,} rows or lines. Check the data, or change data.eval_split or seed."
+                f"{setting} has nothing to predict in the {self.selection.sum():,} of its {len(self.selection):,} rows "
+                "or lines that go to this split. Check the data, or change data.eval_split or seed."
             )
         if not examples.token_counts.any():
             raise ConfigError(
@@ -231,7 +231,7 @@ class SplitPreparer:
         if not examples.label_counts.any():
             raise ConfigError(
                 f"{setting} has no token to predict: within data.max_length={self.options.max_length}, every row is a "
-                "single token or has only labels of -100. Check the rows and data.max_length."
+                "single token, or has no label or answer. Check the rows and data.max_length."
             )
 
     def _summarize(self, examples: ExampleTable) -> str:

@@ -178,7 +178,7 @@ def test_what_can_not_be_divided_is_refused(tiny, files, tmp_path):
         job_of(settings | {"data.train": numbered("a", 1)})
     with pytest.raises(ConfigError, match=r"b\.csv in both"):
         job_of(settings | {"data.train": ["b.csv", "*.csv"]})
-    with pytest.raises(ConfigError, match="nothing to predict in this side's 1 of its 2"):
+    with pytest.raises(ConfigError, match="nothing to predict in the 1 of its 2"):
         job_of(settings | {"data.train": [{"text": "Some text."}, {"text": ""}]})
     with pytest.raises(ConfigError, match="pass eval_data"):
         raypipe.train({"data.eval_split": 0.2}, model=torch.nn.Linear(1, 1), loss=torch.dist, data=[])

@@ -18,7 +18,16 @@ from raypipe.errors import ConfigError
 from raypipe.models.hub import HubSource
 from raypipe.tasks.base import CollateOptions, EvalOutput, Scores
 from raypipe.tasks.chat.encoding import ChatEncoder, EncodedDialogue
-from raypipe.tasks.chat.layouts import CHOSEN_FORMATS, DIALOGUE_FORMATS, PlainCompletion, is_marked_bad, read_dialogue
+from raypipe.tasks.chat.layouts import (
+    CHAT_COLUMNS,
+    DIALOGUE_FORMATS,
+    LATE_FORMATS,
+    LONE_MESSAGE_FORMAT,
+    PlainCompletion,
+    is_marked_bad,
+    read_dialogue,
+    refuse_lone_message,
+)
 from raypipe.tasks.chat.plain_text import PlainTextEncoder
 from raypipe.tasks.chat.template_files import set_chat_template
 from raypipe.tasks.common.decoding import decode_spans
@@ -29,7 +38,12 @@ from raypipe.tasks.hub_task import Columns, EncodeOptions
 
 _CUT_ANSWER = Note(
     "The maximum length cuts off some of the answers of {count}, first {where}, so their stop tokens are not learnt. "
-    "Raise data.max_length to keep them.",
+    "To keep them, raise data.max_length if the model allows it, or divide those rows.",
+    "row",
+    is_warning=True,
+)
+_TEMPLATE_UNUSED = Note(
+    "data.chat_template is not used for {count} of a prompt and a completion. Set data.as_chat=true to use it.",
     "row",
     is_warning=True,
 )
@@ -45,8 +59,10 @@ class CausalLMTask(LanguageModelTask):
     row_formats = (
         RowFormat.parse("input_ids", optional=["attention_mask", "labels"]),
         *DIALOGUE_FORMATS,
+        RowFormat.parse("text"),
+        LONE_MESSAGE_FORMAT,
         RowFormat.parse(TEXT_ROLE),
-        *CHOSEN_FORMATS,
+        *LATE_FORMATS,
     )
     columns = dict.fromkeys(("input_ids", "attention_mask", "labels"), np.int32)
     task_settings = (*LanguageModelTask.task_settings, "generate", "data.chat_template", "data.as_chat")
@@ -209,6 +225,7 @@ class CausalLMTask(LanguageModelTask):
 
     def _encode_text(self, row: Row, options: EncodeOptions) -> tuple[list[int], int]:
         """Return the ids of the row's text, or none if it is blank, and how many a very long one has beyond those."""
+        refuse_lone_message(row, options.notes)
         text = as_text(row.values["text"], row.where, "text")
         tokenizer = self.require_tokenizer(options.tokenizer)
         if not text.strip():
@@ -222,10 +239,12 @@ class CausalLMTask(LanguageModelTask):
             return None
         as_chat = self.config.data.as_chat
         if as_chat is None:
-            as_chat = self._chat_encoder is not None and row.values.get("prompt_column") == "instruction"
+            as_chat = self._chat_encoder is not None and row.values.get("prompt_column") in CHAT_COLUMNS
         dialogue = read_dialogue(row, as_chat, options.notes)
         context = (tokenizer, options.max_length, row.where, options.notes)
         if isinstance(dialogue, PlainCompletion):
+            has_template = self.config.data.chat_template is not None and self.config.data.as_chat is None
+            options.notes.add(_TEMPLATE_UNUSED, row.where, has_template)
             return self._plain_encoder.encode_completion(dialogue, *context)
         if self._chat_encoder is None:
             raise ConfigError(

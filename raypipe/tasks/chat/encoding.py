@@ -26,6 +26,7 @@ _ADDED_STOP = Note("Added a stop token to {count} that the chat template leaves 
 _MOVED_BOUNDS = Note(
     "Learning {count} from the generation prompt through the stop token.", "answer", is_correction=True, is_shown=False
 )
+_NO_ANSWER = Note("Dropped {count} with no answer of the assistant to learn, first {where}.", "chat", is_warning=True)
 _OPENING_ANSWER = Note("Gave no labels to {count} at the very start of a chat, first in {where}.", "answer")
 _STOP_IN_TEXT = Note(
     "Found a stop token inside the text of {count}, first in {where}. It is read as that token.", "message", True
@@ -68,6 +69,7 @@ class ChatEncoder:
             notes.add(_OPENING_ANSWER, where)
             conversation = replace(conversation, turns=(replace(turns[0], is_learnt=False), *turns[1:]))
         if not any(turn.is_learnt for turn in conversation.turns):
+            notes.drop(_NO_ANSWER, where)
             return None
         if self.dialect.has_reasoning:
             conversation = separate_reasoning(conversation)

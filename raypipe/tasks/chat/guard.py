@@ -63,14 +63,14 @@ def check_pieces(
 
 def _dropped_error(conversation: Conversation, piece: Piece, where: str) -> ConfigError:
     role = conversation.turns[piece.turn].role
-    fix = "one that has tools"
+    fix = "one that has tools, such as examples/tools.jinja in raypipe's repository"
     if piece.kind is PieceKind.TOOL:
         what = f"the tool {piece.text!r:.60}"
         fix += ", or describe the tools in a system message and remove their column"
     elif piece.kind is PieceKind.CALL:
         what = f"the call of {piece.text!r:.60}"
         if len(conversation.turns[piece.turn].calls) > 1:
-            fix += " and takes several calls in a message"
+            fix = "one that has tools and takes several calls in a message"
     else:
         what = f"the {role!r:.40} message {piece.text!r:.40}"
         if role != TOOL:

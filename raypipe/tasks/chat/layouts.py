@@ -16,13 +16,18 @@ _INPUT = "input|context"
 _CONTEXT = ("system|system_prompt", "history", "tools", "functions", "label|kto_tag")
 DIALOGUE_FORMATS = (
     RowFormat.parse("messages|conversations|conversation", optional=[*_CONTEXT, "chosen"]),
-    RowFormat.parse(_PROMPT, "completion|response|output|answer", optional=[*_CONTEXT, _INPUT]),
+    RowFormat.parse(_PROMPT, "completion|response|output|answer", optional=[*_CONTEXT, _INPUT, "chosen"]),
 )
-CHOSEN_FORMATS = (
+LATE_FORMATS = (
+    RowFormat.parse("prompt=user", "completion=assistant", optional=_CONTEXT),
     replace(RowFormat.parse(_PROMPT, "chosen", optional=[*_CONTEXT, _INPUT]), is_suggested=False),
     replace(RowFormat.parse("chosen", optional=_CONTEXT), is_suggested=False),
 )
-"""Rows of preference data, whose chosen answer is learnt."""
+"""The formats that give way to a column of text: pairs by their speakers, and preference data."""
+LONE_MESSAGE_FORMAT = RowFormat.parse("role", "text=content")
+"""A row that may be one message of a chat, whose content would otherwise pass for a text."""
+CHAT_COLUMNS = ("instruction", "user")
+"""The names of a prompt's column that make its row a chat by default."""
 
 _BAD_ANSWER = Note(
     "Dropped {count} whose label is false or 0, which marks a bad answer, first {where}. If the column means "
@@ -59,6 +64,16 @@ def is_marked_bad(row: Row, notes: NoteCounts) -> bool:
     return flag is False
 
 
+def refuse_lone_message(row: Row, notes: NoteCounts) -> None:
+    """Refuse a row of text that is really one message of a chat."""
+    if str(row.values.get("role")).strip().lower() in (SYSTEM, USER, ASSISTANT):
+        raise ConfigError(
+            f'{row.where} is a single message. Write each chat as one row, like {{"messages": [...]}}, or set '
+            "data.columns.text=content to learn each message as a text."
+        )
+    notes.add(Note("Ignored the column 'role' of {count}.", "row"), row.where, "role" in row.values)
+
+
 def read_dialogue(row: Row, as_chat: bool, notes: NoteCounts) -> Conversation | PlainCompletion:
     """Return what a row holds. `as_chat` says whether a prompt and a completion of plain text become two turns."""
     where, values = row
@@ -66,6 +81,8 @@ def read_dialogue(row: Row, as_chat: bool, notes: NoteCounts) -> Conversation | 
     answer_role = "completion" if "completion" in values else "chosen"
     answer = values.get(answer_role)
 
+    if answer_role == "completion":
+        _note_unused(row, ["chosen"], "Set data.columns.completion=chosen to learn it instead", notes)
     is_chat = "messages" in values or holds_messages(values.get("prompt"))
     # After a prompt of plain text, a completion that only looks like messages is text too.
     may_be_messages = is_chat or answer_role == "chosen" or not isinstance(answer, str)

@@ -1,5 +1,6 @@
 """Tokenizing a text, or a prompt with its completion, that does not go through the chat template."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from raypipe.tasks.chat.encoding import EncodedDialogue
 from raypipe.tasks.chat.layouts import PlainCompletion
 from raypipe.tasks.common.language_model import find_special_affixes
 
+_TIGHT_BORDER = re.compile(r"[\w.?!]\w", re.ASCII)
 _OWN_MARKERS = Note("Added no second start or end token to {count} with one already.", "row", is_correction=True)
 _NO_SEPARATOR = Note(
     "In {count}, the completion follows the prompt with no space or line break, first in {where}. Add one, or set "
@@ -61,8 +63,7 @@ class PlainTextEncoder:
         prompt, completion = row
         if not completion.strip():
             return None
-        border = prompt[-1:] + completion[0]
-        notes.add(_NO_SEPARATOR, where, bool(prompt) and border.isascii() and border.isalnum())
+        notes.add(_NO_SEPARATOR, where, _TIGHT_BORDER.fullmatch(prompt[-1:] + completion[0]) is not None)
 
         kept_prompt, omitted_tokens = shorten_text(prompt, tokenizer, max_length)
         ids = prompt_ids = _tokenize(kept_prompt, tokenizer)

@@ -6,6 +6,7 @@ import pytest
 
 from raypipe import ConfigError
 from raypipe.console.display import open_display
+from tests import samples
 from tests.harness import prepared_of
 from tests.tasks.chat.habits import HABITS, template
 
@@ -86,6 +87,8 @@ def test_a_chosen_chat_keeps_the_prompts_system_text_and_one_that_repeats_the_me
 def test_a_null_role_leaves_its_column_out(marked):
     row = {"prompt": "Sky?", "completion": " Bad.", "label": 0}
     assert marked([row], columns={"label": None}) == ["<s>Sky?« Bad.</s>»"]
+    assert marked([QUESTION], columns={"text": "content"}) == ["«<s>Sky?</s>»"]
+    assert marked([{"role": "cook", "content": "Sky?"}, QUESTION | {"text": "Sky?"}]) == ["«<s>Sky?</s>»"] * 2
 
 
 def test_arguments_under_another_key_and_a_result_that_is_a_list_of_objects_are_kept(marked):
@@ -100,6 +103,10 @@ def test_arguments_under_another_key_and_a_result_that_is_a_list_of_objects_are_
 @pytest.mark.parametrize(
     ("row", "warning"),
     [
+        ({"question": "Sky?", "answer": "Blue."}, "follows the prompt with no space"),
+        ({"prompt": "Sky? ", "completion": "Blue."}, "data.chat_template is not used for 1 row"),
+        ({"instruction": "Sky?", "output": "Grey.", "chosen": "Blue."}, "Set data.columns.completion=chosen"),
+        ({"messages": [QUESTION]}, "Dropped 1 chat with no answer"),
         ({"messages": [QUESTION, answer(None)]}, "Learning 1 answer with no text and no call"),
         ({"messages": [QUESTION, answer("No.", thinking=False)]}, "Ignored the key 'thinking'"),
         ({"messages": [QUESTION, answer("No.")], "label": "bad"}, "neither true nor false"),
@@ -107,7 +114,7 @@ def test_arguments_under_another_key_and_a_result_that_is_a_list_of_objects_are_
     ],
 )
 def test_what_may_not_be_meant_is_warned_of(marked, capsys, row, warning):
-    marked([row])
+    marked([row, {"text": "Sky?"}], samples.CHAT)
     assert warning in capsys.readouterr().err
 
 
@@ -119,7 +126,8 @@ def test_an_instruction_becomes_a_chat_with_its_system_text_and_history(marked):
 
 
 def test_as_chat_chooses_between_a_chat_and_joined_text_and_what_joining_loses_is_named(marked, capsys):
-    assert marked([{"prompt": "Sky?", "completion": "Blue."}], PLAIN) == ["<s>Sky?«Blue.</s>»"]
+    assert marked([{"prompt": "Sky?\n", "completion": "Blue."}]) == ["<s>Sky?\n«Blue.</s>»"]
+    assert marked([{"user": "Sky?", "assistant": "Blue."}], PLAIN) == [f"{ASKED}«Blue.</s>\n»"]
     assert marked([{"prompt": "Sky?", "completion": "Blue."}], PLAIN, as_chat=True) == [f"{ASKED}«Blue.</s>\n»"]
     assert not capsys.readouterr().err
     row = {"system": "Add.", "instruction": "2, 3", "output": "5"}
@@ -183,6 +191,7 @@ def test_a_very_long_row_has_the_first_tokens_of_the_whole_and_about_its_length(
     ("row", "message"),
     [
         ({"messages": [{"content": "Sky?"}]}, "a message has no role"),
+        (QUESTION, "is a single message"),
         ({"messages": "Hello"}, "messages should be a list like"),
         ({"messages": [QUESTION, answer("Blue.", weight=0.5)]}, "weight should be 0 or 1, not 0.5"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url'.*reads only text"),
