@@ -92,7 +92,9 @@ def test_two_runs_on_one_machine_do_not_clash_and_each_prints_only_its_own_lines
             "Saving",
             "Writing",
         )
-        assert [line for line in progress.splitlines() if not line.startswith(ours)] == []
+        first, *learnt = rows[0]["input_ids"]
+        example = f"  {first}⟦ {' '.join(map(str, learnt))}⟧"
+        assert [line for line in progress.splitlines() if not line.startswith(ours)] == [example]
 
 
 @pytest.mark.sampled(2)
