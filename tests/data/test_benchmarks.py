@@ -67,6 +67,7 @@ def read_rows(file, preset, task=None, key="data.train"):
     return [values for _, values in RowReader(config, TASKS[config.task].row_formats).read_rows(source, [])]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("file", "preset", "count"), FILES)
 def test_each_file_has_its_published_count_of_labelled_rows(file, preset, count):
     rows = read_rows(file, preset, "seq2seq")

@@ -24,6 +24,7 @@ def test_actors_generate_the_tokens_of_generate(actors, tmp_path, task, model, s
     assert [line["tokens"] for line in predictions(evaluate(settings, actors(2)))] == expected_tokens(settings)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("task", ["image_classification", "user_task"])
 def test_actors_give_the_result_of_one_thread(actors, tiny, tmp_path, task):
     if task == "user_task":

@@ -233,6 +233,7 @@ def rows_for_example_config(task):
     return rows
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("task", TASKS)
 def test_the_example_config_runs(tiny, tmp_path, task):
     example = flatten(yaml.safe_load((EXAMPLES / f"{task}.yaml").read_text()))
