@@ -73,7 +73,7 @@ class AnswerFinder:
         """Return what the template writes from the end of the turn `index` to the end of a generation prompt."""
         turns = self.conversation.turns
         if turns[index].role == ASSISTANT:
-            return self.template.generation_prompt()
+            return self.template.generation_prompt
         first = index
         while first > 0 and turns[first].role == TOOL:  # a result needs its call
             first -= 1
@@ -106,7 +106,7 @@ class AnswerFinder:
             space = ending.space if ending and self.text.startswith(ending.space, stop.end()) else ""
             return RenderedAnswer(last.turn, start, stop.end() + len(space), stop[0], stop.start())
         goes_on = following is not None and self.conversation.turns[following.turn].role == ASSISTANT
-        if goes_on and self.template.generation_prompt().strip() not in self.text[last.end : limit]:
+        if goes_on and self.template.generation_prompt.strip() not in self.text[last.end : limit]:
             return RenderedAnswer(last.turn, start, limit, None, limit)
         if ending is None or (is_call and following is not None):
             raise self._no_stop_error(is_call)

@@ -42,6 +42,7 @@ _UNKNOWN_LABEL = Note(
     "row",
     is_warning=True,
 )
+_IGNORED_ROLE = Note("Ignored the column 'role' of {count}.", "row")
 _CHOSEN = Note("Learning only the chosen answer of {count}.", "row", is_correction=True)
 _CONTEXT_COLUMNS = Note("Put the system or history column into {count}.", "chat", is_correction=True)
 
@@ -71,7 +72,7 @@ def refuse_lone_message(row: Row, notes: NoteCounts) -> None:
             f'{row.where} is a single message. Write each chat as one row, like {{"messages": [...]}}, or set '
             "data.columns.text=content to learn each message as a text."
         )
-    notes.add(Note("Ignored the column 'role' of {count}.", "row"), row.where, "role" in row.values)
+    notes.add(_IGNORED_ROLE, row.where, "role" in row.values)
 
 
 def read_dialogue(row: Row, as_chat: bool, notes: NoteCounts) -> Conversation | PlainCompletion:
@@ -108,8 +109,8 @@ def read_dialogue(row: Row, as_chat: bool, notes: NoteCounts) -> Conversation | 
     if answer_turns is None and not is_missing(answer):
         answer_turns = [Turn(ASSISTANT, as_text(answer, where, answer_role), is_learnt=True)]
     turns = _add_context(turns, row, reader)
-    if answer_role == "completion":
-        turns = (_without_labels(turns) if is_chat else turns) + answer_turns if answer_turns else []
+    if answer_turns and answer_role == "completion":
+        turns = (_without_labels(turns) if is_chat else turns) + answer_turns
     elif answer_turns and not _repeats_the_end(turns, answer_turns):
         turns = _add_chosen(turns, answer_turns, where)
         notes.add(_CHOSEN, where)
@@ -142,13 +143,14 @@ def _repeats_the_end(turns: list[Turn], chosen: list[Turn]) -> bool:
 
 def _add_chosen(prompt: list[Turn], chosen: list[Turn], where: str) -> list[Turn]:
     """Return the turns of a prompt and its chosen answer, of which only the answer is learnt."""
+    prompt = _without_labels(prompt)
     if chosen[0].role == ASSISTANT:
         if prompt and prompt[-1].role == ASSISTANT:
             raise ConfigError(
                 f"{where} has a chosen answer, but its messages already end in another. Remove one of them, or set "
                 "data.columns.chosen=null."
             )
-        return _without_labels(prompt) + chosen
+        return prompt + chosen
 
     # It is a whole chat, which repeats the prompt or the end of it.
     answer_start = max((index + 1 for index, turn in enumerate(chosen) if turn.role == USER), default=0)
@@ -156,9 +158,9 @@ def _add_chosen(prompt: list[Turn], chosen: list[Turn], where: str) -> list[Turn
     while prompt and prompt[-1].role == ASSISTANT:  # another answer to the same prompt
         prompt = prompt[:-1]
     system = [turn for turn in prompt[:1] if turn.role == SYSTEM and repeated[:1] != [turn]]
-    if _repeats_the_end(_without_labels(prompt), repeated):
-        return _without_labels(prompt) + chosen[answer_start:]
-    if not all(turn in repeated for turn in _without_labels(prompt[len(system) :])):
+    if _repeats_the_end(prompt, repeated):
+        return prompt + chosen[answer_start:]
+    if not all(turn in repeated for turn in prompt[len(system) :]):
         raise ConfigError(f"{where}: the chosen chat does not repeat the row's prompt. Correct one, or remove it.")
     return system + repeated + chosen[answer_start:]
 

@@ -39,7 +39,7 @@ def restore_last_reasoning(
         return text, pieces
     thought, content = own
     others = [piece for piece in pieces if piece.turn != last_turn]
-    prompt = template.generation_prompt()
+    prompt = template.generation_prompt
     header, tag, space = prompt.rpartition(START_OF_THOUGHT)
     header_start = text.rfind(header, max((piece.end for piece in others), default=0), content.start)
     if not tag or space.strip() or not header or header_start < 0:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -82,8 +83,9 @@ class ChatTemplate:
         except TemplateRefusal:
             return ""
 
+    @cached_property
     def generation_prompt(self) -> str:
-        """Return what the template adds to a question to have it answered."""
+        """What the template adds to a question to have it answered."""
         with_prompt = self.try_render(PROBE_QUESTION, add_generation_prompt=True)
         return with_prompt[match_length(self.try_render(PROBE_QUESTION), with_prompt, 0) :]
 
