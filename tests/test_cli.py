@@ -97,7 +97,7 @@ def test_two_runs_on_one_machine_do_not_clash_and_each_prints_only_its_own_lines
         assert [line for line in progress.splitlines() if not line.startswith(ours)] == [example]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.extended
 @pytest.mark.parametrize(("moment", "number"), [("Training", signal.SIGTERM), ("Starting Ray", signal.SIGINT)])
 def test_a_signal_to_the_group_saves_and_leaves_no_process_behind(config_file, moment, number):
     path, settings = config_file(steps=100_000, eval_every=100_000, checkpoint={"every": 100_000})

@@ -83,6 +83,7 @@ DAMAGES = {
 }
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(settings_for, rows, capsys, damage):
     settings = settings_for(

@@ -50,7 +50,7 @@ def test_bf16_sums_gradients_and_keeps_weights_in_float32(settings_for):
     assert update.norm() == pytest.approx(1e-3 * one.steps["grad_norm"][0], rel=1e-2)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", ["sgd", "adamw", "nadamw", "adafactor"])
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_an_fp16_overflow_on_one_stage_skips_the_step_on_every_stage(settings_for, rows, name, replicas):

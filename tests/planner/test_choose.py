@@ -100,6 +100,7 @@ def test_agg_grows_until_the_plan_fits(long_rows):
     assert peak_memory(tight) <= cap
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("share", [0.5, 0.7, 0.9])
 def test_when_memory_is_short_the_free_choice_is_no_slower_than_contiguous_stages(long_rows, share):
     settings = long_rows | {"alg": "sync", "agg": 8, "stages": 3}

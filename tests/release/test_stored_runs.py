@@ -47,6 +47,7 @@ def test_a_finished_run_is_left_alone_unless_it_is_made_longer(release, kind, tm
     assert stored.step_times(folder, settings["steps"]) == times
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("state", ["finished", "unfinished"])
 def test_the_latest_checkpoint_is_exported_and_evaluated(release, state, kind, tmp_path):

@@ -49,6 +49,7 @@ def test_a_killed_sweep_keeps_what_is_done_and_resumes_its_other_trials(release,
     assert json.loads((folder / "sweep.json").read_text())["contents"] == record["contents"]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("state", ["finished", "unfinished"])
 def test_every_trial_is_exported_and_evaluated(release, state, tmp_path):
     folder, _ = stored.restore(release, f"sweeps/{state}", tmp_path)

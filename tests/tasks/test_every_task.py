@@ -134,7 +134,7 @@ ASYNC_NAMES = {algorithm: name for name, algorithm in ASYNC_ALGORITHMS.items()}
 ALGS = ["seq", "gpipe", "interleaved", "ddp", *sorted(ASYNC_NAMES.values())]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("task", "alg"), list(zip(itertools.cycle(TASKS), ALGS)))
 def test_every_alg_takes_the_plain_first_step(tiny, tmp_path, task, alg):
     """Nothing is stale yet, so the algorithms agree."""

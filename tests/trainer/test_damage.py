@@ -48,6 +48,7 @@ def test_damaged_rows_in_the_cache_are_prepared_again(tiny, tmp_path, monkeypatc
     assert path.read_bytes() == sound
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("lost", [["steps"], ["steps", "stages"], ["steps", "evals"]], ids=" and ".join)
 def test_total_time_goes_on_after_a_table_is_lost_and_the_gap_is_reported(settings_for, rows, capsys, lost):
     settings = settings_for("gpt2", rows, rows[:2], steps=7, eval_every=2)
@@ -84,6 +85,7 @@ def test_steps_that_no_table_has_timed_are_said_to_be_left_out(settings_for, row
     assert "total_time leaves out those after step 0" in capsys.readouterr().err
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("damage", [truncate, drop_the_config, lambda path: path.unlink()], ids=["cut", "key", "gone"])
 def test_a_damaged_record_is_named_and_the_checkpoints_stay_usable(settings_for, rows, tmp_path, capsys, damage):
     settings = settings_for("gpt2", rows, rows[:2])

@@ -47,6 +47,7 @@ def model_of(tmp_path_factory):
     return save
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_languages_reach_training_generating_and_the_export(family, model_of, tmp_path):
     _, german, french = FAMILIES[family]
