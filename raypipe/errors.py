@@ -4,6 +4,12 @@ from collections.abc import Iterable
 
 from raypipe.messages import did_you_mean
 
+_OTHER_TRANSPORTS = {
+    "nccl": "Or set transport=gloo, which goes through host memory.",
+    "gloo": "Or set transport=ray, which needs only Ray's own ports.",
+    "ray": "Or set transport=gloo.",
+}
+
 
 class RaypipeError(Exception):
     """Base of every error that raypipe reports without a traceback."""
@@ -15,6 +21,10 @@ class ConfigError(RaypipeError, ValueError):
     """The config, the data or the model can't be used as given."""
 
     exit_status = 2
+
+
+class MemoryShortageError(ConfigError):
+    """No plan is predicted to fit in the stages' memory."""
 
 
 class RunError(RaypipeError, RuntimeError):
@@ -31,6 +41,40 @@ class StageLostError(RunError):
 
 class StageMemoryError(StageLostError):
     """A stage ran out of memory. That may have been another program's doing, or may happen every time."""
+
+    def __init__(self, message: str, worker: int | None = None) -> None:
+        super().__init__(message)
+        self.worker = worker
+        """The worker whose device was full. None if it was a whole node."""
+
+
+class BrokenLinkError(StageLostError):
+    """`worker` reported a broken link, and no failure of another stage explained it."""
+
+    def __init__(self, message: str, worker: int = 0) -> None:
+        super().__init__(message)
+        self.worker = worker
+
+
+class DeadlineError(RunError):
+    """Some `workers` have not finished a call within its deadline."""
+
+    def __init__(self, workers: list[int], seconds: float) -> None:
+        super().__init__(f"Stage {workers[0]} has not finished a call within {seconds:g} s.")
+        self.workers = workers
+        self.seconds = seconds
+
+
+class LinkSetupError(RunError):
+    """Stages that are all alive could not connect. With the same settings, this would happen again."""
+
+    def __init__(self, problem: str, advice: str = "", transport: str = "") -> None:
+        other_transport = _OTHER_TRANSPORTS.get(transport, "")
+        super().__init__(f"{problem} {advice} {other_transport}".strip())
+        self.problem = problem
+        self.advice = advice
+        """The likely cause, and the settings with which this transport may work."""
+        self.transport = transport
 
 
 class Terminated(KeyboardInterrupt):

@@ -47,7 +47,7 @@ def first_few(names: Sequence[str], limit: int) -> str:
     return text
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """Return a library's error in one line, to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     if not lines:

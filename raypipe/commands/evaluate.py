@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -12,17 +12,20 @@ from raypipe.config import Config
 from raypipe.console.display import Display
 from raypipe.console.log_capture import LogCapture
 from raypipe.console.summaries import format_evaluation_summary
-from raypipe.errors import ConfigError
+from raypipe.engine.job import Job, Workload
+from raypipe.engine.pipeline import Pipeline
+from raypipe.errors import ConfigError, LinkSetupError
 from raypipe.results.changes import describe_change
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import Result, RunTables
 from raypipe.results.tensorboard import TensorBoardLogger
 from raypipe.runtime.launcher import Launcher
+from raypipe.schedules.plan import Plan
 from raypipe.trainer.evaluation import Evaluator
 from raypipe.trainer.planning import describe_plan_briefly, make_plan
 from raypipe.trainer.preparation import PreparedRun, Purpose, prepare
 from raypipe.trainer.python_objects import HubObjects
-from raypipe.trainer.stages import load_stages, open_launcher, start_stages, warn_of_new_weights
+from raypipe.trainer.stages import fall_back_to_gloo, load_stages, open_launcher, start_stages, warn_of_new_weights
 
 
 def evaluate_model(
@@ -97,9 +100,11 @@ def _start_evaluator(
 ) -> Iterator[Evaluator]:
     """Start and load the stages, with every weight frozen. A new folder records `request` as its config."""
     workload = replace(prepared.workload, graph=prepared.workload.graph.with_frozen_weights())
-    with open_launcher(launcher, display) as launcher:
-        devices = launcher.choose_devices(workload.config)
-        with start_stages(launcher, workload, devices, display) as (job, pipeline):
+    with open_launcher(launcher, display) as launcher, ExitStack() as stages:
+
+        def start_and_load(workload: Workload) -> tuple[Job, Plan, Pipeline]:
+            devices = launcher.choose_devices(workload.config)
+            job, pipeline = stages.enter_context(start_stages(launcher, workload, devices, display))
             plan = make_plan(job, pipeline, display)
             display.info(describe_plan_briefly(job, plan))
 
@@ -108,14 +113,21 @@ def _start_evaluator(
             recorded_names = folder.register_eval_sets(prepared.eval_set_fingerprints(job.config))
             job = replace(job, evals={recorded_names[name]: examples for name, examples in job.evals.items()})
             load_stages(pipeline, job, plan, folder, display, log_capture)
+            return job, plan, pipeline
 
-            events_folder = "tensorboard"
-            if folder.command == "train":
-                # TensorBoard takes an earlier step for a restart, so each scoring of checkpoints is a run of its own.
-                events_folder += f"/checkpoints-{time.strftime('%Y%m%d-%H%M%S')}"
-            tables = RunTables.read(folder.path)
-            with closing(TensorBoardLogger(folder.logs, events_folder, 0)) as tensorboard:
-                yield Evaluator(job, plan, pipeline, prepared.processor, tables, display, tensorboard)
+        try:
+            job, plan, pipeline = start_and_load(workload)
+        except LinkSetupError as error:
+            stages.close()
+            job, plan, pipeline = start_and_load(fall_back_to_gloo(error, workload, display))
+
+        events_folder = "tensorboard"
+        if folder.command == "train":
+            # TensorBoard takes an earlier step for a restart, so each scoring of checkpoints is a run of its own.
+            events_folder += f"/checkpoints-{time.strftime('%Y%m%d-%H%M%S')}"
+        tables = RunTables.read(folder.path)
+        with closing(TensorBoardLogger(folder.logs, events_folder, 0)) as tensorboard:
+            yield Evaluator(job, plan, pipeline, prepared.processor, tables, display, tensorboard)
 
 
 def _summarize(evaluator: Evaluator, steps: list[int]) -> Result:

@@ -7,17 +7,17 @@ from raypipe.config.resolved import resolve
 from raypipe.console.display import Display
 from raypipe.console.summaries import format_duration
 from raypipe.engine.job import Job, Workload
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, LinkSetupError
 from raypipe.messages import format_list_setting
 from raypipe.planner.describe import CHART_LEGEND, format_bytes
 from raypipe.planner.hardware import DescribedHardware
 from raypipe.runtime.cluster import Cluster
-from raypipe.runtime.launcher import open_cluster_launcher
+from raypipe.runtime.launcher import Launcher, open_cluster_launcher
 from raypipe.runtime.resources import DEFAULT_CPU_STAGES
 from raypipe.schedules.plan import Plan, Segment
 from raypipe.trainer.planning import MAX_LISTED_SEGMENTS, describe_plan_briefly, make_plan, plan_for_hardware
 from raypipe.trainer.preparation import Purpose, prepare
-from raypipe.trainer.stages import start_stages
+from raypipe.trainer.stages import fall_back_to_gloo, start_stages
 
 _PROCESS_BYTES = 500 << 20
 """The memory of a stage's process before it holds any weight."""
@@ -30,11 +30,18 @@ def plan_and_describe(config: Config, display: Display) -> str:
         display.start_phase("Starting Ray")
         with open_cluster_launcher() as launcher:
             if _has_devices_for(workload, launcher.cluster):
-                devices = launcher.choose_devices(workload.config)
-                with start_stages(launcher, workload, devices, display) as (job, pipeline):
-                    return _describe_plan(job, make_plan(job, pipeline, display), is_simulated=False)
+                try:
+                    return _measure_and_describe(workload, launcher, display)
+                except LinkSetupError as error:
+                    return _measure_and_describe(fall_back_to_gloo(error, workload, display), launcher, display)
     job, plan = plan_for_described_devices(workload, display)
     return _describe_plan(job, plan, is_simulated=True)
+
+
+def _measure_and_describe(workload: Workload, launcher: Launcher, display: Display) -> str:
+    devices = launcher.choose_devices(workload.config)
+    with start_stages(launcher, workload, devices, display) as (job, pipeline):
+        return _describe_plan(job, make_plan(job, pipeline, display), is_simulated=False)
 
 
 def plan_for_described_devices(workload: Workload, display: Display) -> tuple[Job, Plan]:

@@ -36,7 +36,8 @@ def _run_trainer(source: ConfigSource, launcher: RayTrainLauncher) -> None:
             f"out={config.out} is relative, and Ray Train's workers run in a temporary folder. Make it absolute."
         )
     config = validate_config(config, objects).with_changes(retries=0)  # only Ray Train can replace its workers
-    launcher.choose_devices(config)  # refuses a wrong number of workers before the data is prepared
+    devices = launcher.choose_devices(config)  # refuses a wrong number of workers before the data is prepared
+    config = config.with_changes(transport=devices.transport)  # falling back to gloo would take new workers too
     path = locate_output(config.out) if config.out else launcher.storage / "raypipe"
     start_from = _latest_checkpoint(launcher)
 

@@ -309,7 +309,7 @@ class Config(Section):
     )
     """A cap on each stage's predicted memory, as `12GiB`, or a list by stage. Default: what the device has."""
     transport: Annotated[str | None, Auto, Trait.OPERATIONAL, Trait.LAYOUT] = None
-    """`nccl`, `gloo` or `ray`. Default: `nccl` if each stage has a GPU to itself, else `gloo`."""
+    """`nccl`, `gloo` or `ray`. Default: `nccl` if each stage has a GPU to itself and NCCL works, else `gloo`."""
     eval_every: Annotated[Count | None, Trait.TRAINING_ONLY] = None
     """Steps between evaluations. Default: each epoch. The last step always has one."""
     eval_at_start: bool = False
@@ -336,6 +336,12 @@ class Config(Section):
     """Restarts from the last checkpoint after a stage dies, freezes, runs out of memory or loses its node."""
     freeze_timeout: Annotated[Positive, Field(ge=1), Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = 20
     """Seconds for which a stage may neither answer nor compute, before it counts as frozen."""
+    connect_timeout: Annotated[Positive, Field(ge=1), Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = 60
+    """Seconds after which the first transfer between two stages counts as hung."""
+    min_stages: Annotated[Count | None, Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = None
+    """When lost nodes are not replaced, go on with as few stages as this. Default: wait for the nodes."""
+    node_timeout: Annotated[NonNegative, Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = 60
+    """With `min_stages`: seconds to wait for a lost node to be replaced."""
     step_timeout: Annotated[Positive | None, Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = None
     """Seconds after which a step that has not ended counts as hung. Default: a step may take any time."""
     out: Annotated[Text | None, Trait.OPERATIONAL, Trait.EVAL_MAY_CHANGE, Trait.VERBATIM, Trait.POOLED_IN_REPORTS] = (

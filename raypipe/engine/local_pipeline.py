@@ -40,7 +40,7 @@ class LocalPipeline:
     def check_visible(self, file: Location) -> None:
         """Do nothing: the stages see the caller's files."""
 
-    def load(self, job: Job, plan: Plan, out: Location) -> None:
+    def load(self, job: Job, plan: Plan, out: Location | None) -> None:
         within_replica = [local_transports(plan.stages) for _ in range(plan.replicas)]
         across_replicas = [local_transports(plan.replicas) for _ in range(plan.stages)]
         self.stages = []

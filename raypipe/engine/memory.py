@@ -14,6 +14,18 @@ import torch
 _PROCESS_STATUS = Path("/proc/self/status")
 _RESET_PEAK_RSS = "5"  # the command of /proc/self/clear_refs
 
+# What tensors can't have of a GPU's free memory.
+_GPU_LIBRARY_BYTES = 512 << 20  # kernels, which are loaded at their first use, and their local memory
+_GPU_FRAGMENTATION = 0.04  # what the allocator reserves beyond its tensors, when shapes keep changing
+_GPU_ROUNDING_BYTES = 128 << 20  # so that small changes in what is free don't change the plan
+
+
+def usable_gpu_memory(device: torch.device) -> int:
+    """Return the bytes that this process can plan to use on a GPU: what no other program holds, less a margin."""
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    available = (free_bytes + torch.cuda.memory_reserved(device) - _GPU_LIBRARY_BYTES) * (1 - _GPU_FRAGMENTATION)
+    return max(1, int(available // _GPU_ROUNDING_BYTES)) * _GPU_ROUNDING_BYTES
+
 
 def memory_in_use(device: torch.device) -> int:
     """Return the bytes that are in use now."""

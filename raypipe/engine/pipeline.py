@@ -39,8 +39,8 @@ class Pipeline(Protocol):
     def check_visible(self, file: Location) -> None:
         """Raise `ConfigError` unless every stage reads the same content from `file` as the driver."""
 
-    def load(self, job: Job, plan: Plan, out: Location) -> None:
-        """Build the stages and connect them. Their logs go under `out`."""
+    def load(self, job: Job, plan: Plan, out: Location | None) -> None:
+        """Connect the stages and build them. Their logs go under `out`, if it is given."""
 
     def run_on_stages(self, function: Callable[[Stage], Any], on_progress: ProgressCallback | None = None) -> list[Any]:
         """Call `function` on all stages at once, and return their results.

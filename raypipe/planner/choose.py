@@ -146,6 +146,7 @@ def _count_costs(job: Job, hardware: Hardware, agg: int) -> CostModel:
         timings=[nominal_timings] * stages,
         memory=hardware.memory,
         baseline_bytes=hardware.baseline_bytes,
+        bytes_per_link=hardware.bytes_per_link,
         link_speed=lambda first, second: _NOMINAL_LINK,
     )
 

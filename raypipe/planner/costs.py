@@ -121,6 +121,8 @@ class CostModel:
     """The bytes that each stage may use."""
     baseline_bytes: list[int]
     """The bytes that each stage uses before any weight is loaded."""
+    bytes_per_link: int
+    """The bytes of a stage's `memory` that each of its links takes."""
     link_speed: Callable[[int, int], LinkSpeed]
     """Returns the speed of the link between two workers."""
 

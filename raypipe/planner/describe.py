@@ -38,8 +38,9 @@ def describe_shortage(plan: Plan, job: Job, memory: Sequence[int]) -> str | None
     stage = max(range(plan.stages), key=lambda stage: (excess_bytes[stage], stage))
     if not excess_bytes[stage]:
         return None
+    forecast = plan.forecast[stage]
     return (
-        f"Stage {stage} is predicted to need {format_bytes(plan.forecast[stage].memory)}, "
+        f"Stage {stage} is predicted to need {format_bytes(forecast.memory + forecast.link_memory)}, "
         f"which is {format_bytes(excess_bytes[stage])} more than its {format_bytes(memory[stage])} of memory. "
         f"To fit, {', or '.join(_list_remedies(plan, job))}."
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from raypipe.engine.replicas import BUCKET_BYTES
@@ -29,6 +30,7 @@ def forecast_plan(plan: Plan, costs: CostModel) -> tuple[Plan, Simulation]:
                 parameters=sum(weights[name].numel for name in names),
                 memory=round(forecaster.compute_fixed_bytes(stage) + simulation.peak_bytes[stage]),
                 idle=simulation.idle[stage],
+                link_memory=forecaster.compute_link_bytes(stage),
             )
         )
     return replace(plan, forecast=tuple(stage_forecasts), step_seconds=step_seconds), simulation
@@ -36,7 +38,9 @@ def forecast_plan(plan: Plan, costs: CostModel) -> tuple[Plan, Simulation]:
 
 def compute_excess_bytes(plan: Plan, memory: Sequence[int]) -> list[int]:
     """Return the bytes by which each stage's forecast exceeds its `memory`, or 0 for a stage that fits."""
-    return [max(0, stage.memory - limit) for stage, limit in zip(plan.forecast, memory, strict=True)]
+    return [
+        max(0, stage.memory + stage.link_memory - limit) for stage, limit in zip(plan.forecast, memory, strict=True)
+    ]
 
 
 class _SegmentCost(NamedTuple):
@@ -109,6 +113,24 @@ class _Forecaster:
     def compute_fixed_bytes(self, stage: int) -> int:
         """Return the memory that a stage holds throughout a step."""
         return self.costs.baseline_bytes[stage] + self.costs.sum_resident_bytes(self.stage_weights[stage])
+
+    def compute_link_bytes(self, stage: int) -> int:
+        """Return the memory of a stage's communicators: one for each link, and one for its replicas."""
+        if not self.costs.bytes_per_link:
+            return 0
+        communicators = sum(stage in link for link in self._links) + int(self.plan.replicas > 1)
+        return communicators * self.costs.bytes_per_link
+
+    @cached_property
+    def _links(self) -> set[tuple[int, int]]:
+        """The (sender, receiver) pairs of stages. Generating adds one from the last segment to the first."""
+        senders = {}
+        for instruction in self._one_round:
+            senders.update(dict.fromkeys(instruction.outputs, instruction.stage))
+        links = {(self.plan.placement[-1], self.plan.placement[0])}
+        for instruction in self._one_round:
+            links.update((senders[key], instruction.stage) for key in instruction.inputs if key in senders)
+        return {(sender, receiver) for sender, receiver in links if sender != receiver}
 
     def _simulate(self, instructions: list[Instruction]) -> Simulation:
         return simulate(

@@ -24,6 +24,7 @@ _MAX_MEASURED_TOKENS = 4096  # larger micro-batches are extrapolated, so that me
 _BASELINE_ROUNDING_BYTES = 16 << 20
 # What training adds to an idle process besides the model: the kernels' code and scratch space, and messages in transit.
 _TRAINING_OVERHEAD_BYTES = {"cpu": 176 << 20, "cuda": 64 << 20}
+_NCCL_BYTES_PER_LINK = 96 << 20  # an allowance: a communicator has about 10 MiB of buffers for each of its channels
 _DESCRIBED_LATENCY_SECONDS = 5e-5
 _DEFAULT_LINK_BYTES_PER_SECOND = 10e9
 
@@ -35,6 +36,8 @@ class Hardware(Protocol):
     """The bytes that each stage may use."""
     baseline_bytes: list[int]
     """The bytes that each stage uses before any weight is loaded."""
+    bytes_per_link: int
+    """The bytes of a stage's `memory` that each of its links takes."""
 
     def limit_rows(self, shape: BatchShape) -> BatchShape:
         """Return `shape` with no more rows than `count_units` and `time_units` can take."""
@@ -62,6 +65,9 @@ class MeasuredHardware:
         self._links: dict[bool, LinkSpeed] = {}  # by whether both ends are on one node
 
         self.memory = _expand_per_stage("memory", config.memory, config) or self._find_device_memory()
+        self.bytes_per_link = 0
+        if config.transport == "nccl" and config.memory is None:  # that setting is a limit on tensors alone
+            self.bytes_per_link = _NCCL_BYTES_PER_LINK
         self.baseline_bytes = []
         for workers in self._workers_by_stage:
             self.baseline_bytes.append(
@@ -127,6 +133,7 @@ class DescribedHardware:
         self.speeds = [nominal._replace(flops_per_second=tflops * 1e12) for tflops in stage_tflops]
         self.memory = _expand_per_stage("memory", config.memory, config) or [_UNLIMITED_BYTES] * stages
         self.baseline_bytes = [0] * stages
+        self.bytes_per_link = 0
 
     def limit_rows(self, shape: BatchShape) -> BatchShape:
         """Return `shape` as it is, since counting holds no large tensor."""

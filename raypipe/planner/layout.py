@@ -183,6 +183,32 @@ def gather_tied_units(graph: ModelGraph, layout: Layout, tied_groups: list[set[i
     return Layout(all_cuts, tuple(placement)).merge_neighbors()
 
 
+def spread_segments(graph: ModelGraph, cut_names: Sequence[str], stages: int) -> list[int] | None:
+    """Return a placement for these cuts that keeps tied weights together, and shares the weights out evenly.
+
+    Return None if there are too few segments for that many stages.
+    """
+    cuts = graph.find_cuts(cut_names)
+    segments = graph.build_segments(cuts, [0] * (len(cuts) + 1))
+    groups = _group_tied_segments(cuts, find_tied_units(graph))
+    if len(groups) < stages:
+        return None
+
+    def count_weights(group: set[int]) -> int:
+        names = graph.parameter_names(segments[index] for index in group)
+        return 1 + sum(graph.weights[name].numel for name in names)
+
+    placement = [0] * len(segments)
+    weights_by_stage = [0] * stages
+    for group in sorted(groups, key=count_weights, reverse=True):
+        stage = weights_by_stage.index(min(weights_by_stage))
+        weights_by_stage[stage] += count_weights(group)
+        for index in group:
+            placement[index] = stage
+    stages_in_order = list(dict.fromkeys(placement))
+    return [stages_in_order.index(stage) for stage in placement]
+
+
 def _group_tied_segments(cuts: Sequence[int], tied_groups: list[set[int]]) -> list[set[int]]:
     """Divide all segments into groups that have to share a stage, and return the groups in running order."""
     groups = []

@@ -67,18 +67,20 @@ class StageActor:
         return self.call(method, *args)
 
     def ping(self) -> StageProcess:
-        """Return where this process runs."""
-        return StageProcess(ray.get_runtime_context().get_node_id(), os.getpid())
+        """Return where this process runs, and how far it has come with starting."""
+        node_id = ray.get_runtime_context().get_node_id()
+        return StageProcess(node_id, os.getpid(), imported_modules=len(sys.modules))
 
-    def start(self, worker: int, device_type: str, threads: int) -> Any:
-        """Import torch and create the `StageHost`. Return its `WorkerDevice`."""
+    def start(self, worker: int, device_type: str, threads: int, default_environment: dict[str, str]) -> None:
+        """Import torch and create the `StageHost`."""
         sys.stdout = _LossyStream(sys.stdout)
         sys.stderr = _LossyStream(sys.stderr)
+        for name, value in default_environment.items():
+            os.environ.setdefault(name, value)
         with gc_disabled():
             from raypipe.runtime.stage_host import StageHost
 
         self._host = StageHost(worker, device_type, threads)
-        return self._host.get_worker_device()
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class ActorClient:
     """The `StageClient` of a `StageActor` that runs as a Ray actor, with a concurrency group for each side thread."""
 
     handle: Any
+    node_id: str | None
 
     def submit(self, thread: CallThread, method: str, *args: Any) -> Any:
         options = {}

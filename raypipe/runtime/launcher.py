@@ -9,9 +9,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raypipe.config import Config, Devices
 from raypipe.engine.pipeline import Notify, Pipeline
-from raypipe.ops.cpu import ALLOCATOR_ENVIRONMENT
 from raypipe.runtime.actor import ActorClient, StageActor
 from raypipe.runtime.cluster import Cluster, connect
+from raypipe.runtime.environment import make_actor_environment
 from raypipe.runtime.remote_pipeline import RemotePipeline, make_rendezvous_folder
 from raypipe.runtime.reservation import check_capacity, reserve_group, sort_bundles_by_node, wait_for_group
 from raypipe.runtime.resources import Resources, choose_devices, choose_stage_resources
@@ -74,12 +74,12 @@ def start_actors_in_group(
     wait_for_group(group, resources, len(bundles), notify)
 
     threads = max(1, int(resources["CPU"]))
-    environment = _make_actor_environment(config, devices, threads)
+    environment = make_actor_environment(config, devices, threads)
     concurrency_groups = {thread.value: count for thread, count in SIDE_THREAD_COUNTS.items()}
     actor_class = ray.remote(concurrency_groups=concurrency_groups)(StageActor)
     with make_rendezvous_folder() as rendezvous_folder, ExitStack() as stack:
         clients: list[StageClient] = []
-        for bundle in sort_bundles_by_node(group, bundles):
+        for bundle, node_id in sort_bundles_by_node(group, bundles):
             handle = actor_class.options(
                 num_cpus=resources["CPU"],
                 num_gpus=resources.get("GPU", 0),
@@ -87,15 +87,5 @@ def start_actors_in_group(
                 runtime_env={"env_vars": environment},
             ).remote()
             stack.callback(ray.kill, handle)
-            clients.append(ActorClient(handle))
+            clients.append(ActorClient(handle, node_id))
         yield RemotePipeline(clients, config, devices, threads, rendezvous_folder)
-
-
-def _make_actor_environment(config: Config, devices: Devices, threads: int) -> dict[str, str]:
-    """Return the environment variables that must be set before a stage's process starts."""
-    environment = {"OMP_NUM_THREADS": str(threads)}
-    if devices.device == "cpu":
-        environment.update(ALLOCATOR_ENVIRONMENT)
-    if config.deterministic:
-        environment["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    return environment

@@ -1,6 +1,5 @@
 """The driver's side of a pipeline whose stages are other processes. `stage_host.py` has the other side."""
 
-import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +7,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-import ray
 import torch
 
 from raypipe.config import Config, Devices
@@ -19,8 +17,11 @@ from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError
 from raypipe.io.cache import FileManifest
 from raypipe.io.storage import Location, cache_folder, is_local
+from raypipe.runtime.connections import WorkerGroup
+from raypipe.runtime.environment import make_default_environment
+from raypipe.runtime.links import LinkManager, list_worker_groups
 from raypipe.runtime.rpc import CallThread, StageClient
-from raypipe.runtime.stage_host import StoreAddress, WorkerDevice
+from raypipe.runtime.stage_host import WorkerDevice
 from raypipe.runtime.supervisor import StageSupervisor
 from raypipe.schedules.plan import Plan
 
@@ -42,7 +43,7 @@ class RemotePipeline:
 
     Args:
         clients: A client for each worker.
-        config: The run's config, for its `freeze_timeout`.
+        config: The run's config, for its timeouts.
         devices: The devices that the workers were given.
         threads: The number of threads that torch may use in each worker.
         rendezvous_folder: A folder on the driver's node, from `make_rendezvous_folder`.
@@ -52,22 +53,25 @@ class RemotePipeline:
         self, clients: list[StageClient], config: Config, devices: Devices, threads: int, rendezvous_folder: Path
     ) -> None:
         self.supervisor = StageSupervisor(clients, config.freeze_timeout)
-        self._clients = clients
         self._all_workers = range(len(clients))
-        self._rendezvous_folder = rendezvous_folder
+        self._open_groups: list[WorkerGroup] = []
 
+        environment = make_default_environment(devices.device)
         start_refs = {}
         for worker, client in enumerate(clients):
-            start_refs[worker] = client.submit(CallThread.MAIN, "start", worker, devices.device, threads)
-        self.devices = _divide_shared_memory(self.supervisor.gather(start_refs))
+            start_refs[worker] = client.submit(CallThread.MAIN, "start", worker, devices.device, threads, environment)
+        self.supervisor.gather(start_refs)
+        # Only now do all the workers that share a GPU have their CUDA contexts on it.
+        self.devices = _divide_shared_memory(self.supervisor.call(self._all_workers, "get_worker_device"))
+
+        nodes = [device.node for device in self.devices]
+        self.links = LinkManager(self.supervisor, clients, nodes, rendezvous_folder, config.connect_timeout)
 
     def on_device(self, worker: int, function: Callable[[torch.device], T]) -> T:
         return self.supervisor.call([worker], "on_device", function)[0]
 
     def time_link(self, transport: str, first: int, second: int) -> LinkSpeed:
-        workers = [first, second]
-        clients = [self._clients[first], self._clients[second]]
-        return self.supervisor.call(workers, "time_link", transport, workers, self._new_store_address(), clients)[0]
+        return self.links.time_link(transport, first, second)
 
     def send_files(self, manifests: list[FileManifest], notify: Notify) -> None:
         one_worker_by_node = {device.node: worker for worker, device in enumerate(self.devices)}
@@ -104,11 +108,17 @@ class RemotePipeline:
                 f"its own checkpoints. {fix}."
             )
 
-    def load(self, job: Job, plan: Plan, out: Location) -> None:
-        self.supervisor.call(self._all_workers, "load", job, plan, out, self._new_store_address(), self._clients)
+    def load(self, job: Job, plan: Plan, out: Location | None) -> None:
+        self.unload()
+        groups = list_worker_groups(plan)
+        self.links.open(job.config.transport, groups)
+        self._open_groups = groups
+        self.supervisor.call(self._all_workers, "load", job, plan, out, groups)
 
     def unload(self) -> None:
-        """Free the stages, and keep their processes for a later `load`."""
+        """Close the links and free the stages, and keep their processes for a later `load`."""
+        groups, self._open_groups = self._open_groups, []
+        self.links.close(groups)
         self.supervisor.call(self._all_workers, "unload")
 
     def run_on_stages(self, function: Callable[[Stage], Any], on_progress: ProgressCallback | None = None) -> list[Any]:
@@ -122,16 +132,6 @@ class RemotePipeline:
 
     def run_on_control_threads(self, function: Callable[[Stage], Any]) -> list[Any]:
         return self.supervisor.call(self._all_workers, "run_on_control_thread", function, thread=CallThread.CONTROL)
-
-    def _new_store_address(self) -> StoreAddress:
-        """Return the address of a fresh store, through which the workers find each other.
-
-        A TCP store is one more open port, so a file serves when all workers are on the driver's node.
-        """
-        driver_node = ray.get_runtime_context().get_node_id()
-        if all(device.node == driver_node for device in self.devices):
-            return self._rendezvous_folder / uuid.uuid4().hex
-        return self.supervisor.call([0], "start_tcp_store")[0]
 
 
 def _divide_shared_memory(worker_devices: list[WorkerDevice]) -> list[DeviceInfo]:

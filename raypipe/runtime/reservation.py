@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, StageLostError
 from raypipe.messages import plural
 from raypipe.runtime import autoscaler
 from raypipe.runtime.cluster import Cluster
@@ -25,9 +25,9 @@ _ROUNDING_TOLERANCE = 1e-6
 
 
 @contextmanager
-def reserve_group(resources: Resources, workers: int) -> Iterator[Any]:
+def reserve_group(resources: Resources, workers: int, strategy: str = "PACK") -> Iterator[Any]:
     """Request a placement group with a bundle for each stage, yield it without waiting, and remove it afterwards."""
-    group = ray.util.placement_group([resources] * workers, strategy="PACK")
+    group = ray.util.placement_group([resources] * workers, strategy=strategy)
     try:
         yield group
     finally:
@@ -42,6 +42,22 @@ def wait_for_group(group: Any, resources: Resources, workers: int, notify: Calla
         seconds = min(_REMINDER_BACKOFF * seconds, MAX_REMINDER_SECONDS)
 
 
+def is_placed(group: Any) -> bool:
+    """Return whether all of a placement group's bundles are on nodes. This does not wait."""
+    return bool(ray.util.placement_group_table(group)["state"] == "CREATED")
+
+
+def count_free_stages(resources: Resources) -> int:
+    """Return an upper bound on the stages, each with `resources`, for which the living nodes have room now."""
+    on_idle_nodes = 0
+    for node in ray.nodes():
+        if node["Alive"]:
+            amounts = node["Resources"]
+            on_idle_nodes += _count_stages_on_node(resources, amounts.get("CPU", 0), amounts.get("GPU", 0))
+    free = ray.available_resources()
+    return min(on_idle_nodes, _count_stages_on_node(resources, free.get("CPU", 0), free.get("GPU", 0)))
+
+
 def describe_wait(resources: Resources, workers: int) -> str:
     """Return a message that says what a run is waiting for, what is free, and what the autoscaler is doing."""
     available = ray.available_resources()
@@ -50,11 +66,13 @@ def describe_wait(resources: Resources, workers: int) -> str:
     return f"Waiting for the cluster to provide {_format_request(resources, workers)}; {free} are free. {advice}"
 
 
-def sort_bundles_by_node(group: Any, bundles: Sequence[int]) -> list[int]:
-    """Return the bundles in an order in which neighbours share a node. Ray packs them, but not by their numbers."""
+def sort_bundles_by_node(group: Any, bundles: Sequence[int]) -> list[tuple[int, str]]:
+    """Return each bundle with its node, so that neighbours share a node. Ray packs them, but not by their numbers."""
     node_by_bundle = ray.util.placement_group_table(group)["bundles_to_node_id"]
     nodes = [node_by_bundle[bundle] for bundle in bundles]
-    return sorted(bundles, key=lambda bundle: nodes.index(node_by_bundle[bundle]))
+    if not all(nodes):  # Ray is looking for another place for a bundle
+        raise StageLostError("A node died as the stages were starting.")
+    return sorted(zip(bundles, nodes, strict=True), key=lambda placed: nodes.index(placed[1]))
 
 
 def check_capacity(resources: Resources, workers: int, cluster: Cluster, notify: Callable[[str], None]) -> None:

@@ -26,6 +26,10 @@ SIDE_THREAD_COUNTS = {CallThread.CONTROL: 3, CallThread.DELIVERY: 1}
 class StageClient(Protocol):
     """A handle through which the driver, or another stage, calls one stage's process. It can be pickled."""
 
+    @property
+    def node_id(self) -> str | None:
+        """The node on which Ray is to start the process. None if the process was running already."""
+
     def submit(self, thread: CallThread, method: str, *args: Any) -> Any:
         """Start a call to a method of `StageActor` or `StageHost`, and return an object ref.
 
@@ -34,10 +38,12 @@ class StageClient(Protocol):
 
 
 class StageProcess(NamedTuple):
-    """Where a stage runs. This is its answer to a ping."""
+    """Where a stage runs, and how far it has come with starting. This is its answer to a ping."""
 
     node_id: str
     pid: int
+    imported_modules: int
+    """The number of modules that it has imported, which grows while it starts."""
 
 
 @dataclass(frozen=True)

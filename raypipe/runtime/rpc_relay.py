@@ -75,6 +75,7 @@ class RelayClient:
 
     relay: Any
     worker: int
+    node_id: None = None
 
     def submit(self, thread: CallThread, method: str, *args: Any) -> Any:
         return self.relay.call.remote(self.worker, thread, cloudpickle.dumps((method, args)))

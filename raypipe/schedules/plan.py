@@ -67,6 +67,8 @@ class StageForecast:
     """The peak in bytes, counted as `peak_memory` in stages.parquet is."""
     idle: float
     """The fraction of a step that the stage spends waiting."""
+    link_memory: int = 0
+    """The bytes that are set aside for NCCL's buffers, which `memory` does not count."""
 
 
 @dataclass(frozen=True)

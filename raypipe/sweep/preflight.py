@@ -80,6 +80,8 @@ class TrialChecker:
         check = partial(check_capacity, resources, devices.workers, cluster, self._display.info)
         self._compute_once([resources, devices.workers], check)
         trial.config = config.with_changes(**asdict(devices))
+        if devices.transport == "nccl":  # unless the user named it, the trial may fall back to gloo
+            trial.config = trial.config.with_changes(transport=config.transport)
 
     def _compute_once(self, inputs: Any, compute: Callable[[], T]) -> T:
         """Return the result of `compute`, or raise its `ConfigError`, calling it only once for the same `inputs`."""

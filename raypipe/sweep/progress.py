@@ -13,7 +13,7 @@ from raypipe.runtime.reservation import MAX_REMINDER_SECONDS, describe_wait
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.trainable import trial_placement_groups
 from raypipe.sweep.trials import Trial
-from raypipe.trainer.trainer import RESTART_NOTICE
+from raypipe.trainer.recovery import RESTART_NOTICE
 
 _FIRST_REMINDER_SECONDS = 15.0
 

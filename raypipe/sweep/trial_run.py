@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import ray
@@ -59,14 +59,17 @@ class TrialLauncher:
                 self._pipeline = self._actors.enter_context(actors)
                 self._is_deterministic = config.deterministic
             self._pipeline.supervisor.freeze_timeout = config.freeze_timeout
+            self._pipeline.links.timeout = config.connect_timeout
             yield self._pipeline
         except (Exception, KeyboardInterrupt):  # the stages may be in the middle of a call
             self.close()
             raise
         finally:
             if self._pipeline is not None:
-                with suppress(RunError):  # the next trial will find the lost stage, and start others
+                try:
                     self._pipeline.unload()
+                except RunError:  # the next trial will start other stages
+                    self.close()
 
     def close(self) -> None:
         """End the actors."""

@@ -3,7 +3,7 @@
 import math
 import signal
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from types import FrameType
@@ -59,6 +59,7 @@ class TrainingLoop:
         folder: RunFolder,
         display: Display,
         signals: "DeferredSignals",
+        should_leave: Callable[[], bool],
     ) -> None:
         self.job = job
         self.pipeline = pipeline
@@ -66,6 +67,8 @@ class TrainingLoop:
         self.folder = folder
         self.display = display
         self.signals = signals
+        self.should_leave = should_leave
+        """This is asked after each checkpoint. If it returns True, the loop ends, for the run to go on elsewhere."""
 
         self.step = checkpoints.latest_step
         """The last step that every stage has finished."""
@@ -112,6 +115,8 @@ class TrainingLoop:
                 self._stop_if_signalled()
                 is_evaluated = self._evaluate_if_due()
             should_pause = is_evaluated or not ended_early
+            if self.step == self.checkpoints.latest_step < self.job.steps and self.should_leave():
+                break
         self.checkpoints.wait()
 
     def _pause(self, is_evaluated: bool) -> PausableRun[None]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from raypipe.console.display import Display
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
-from raypipe.errors import ConfigError
+from raypipe.errors import MemoryShortageError
 from raypipe.io.cache import cached_json
 from raypipe.messages import plural
 from raypipe.planner.choose import choose_plan
@@ -20,21 +20,24 @@ MAX_LISTED_SEGMENTS = 9
 """A longer list of cuts or stages is shortened on the screen."""
 
 
-def make_plan(job: Job, pipeline: Pipeline, display: Display) -> Plan:
+def make_plan(job: Job, pipeline: Pipeline, display: Display, must_fit: bool = False) -> Plan:
     """Measure the devices of `pipeline`, and return a verified plan for them."""
     display.start_phase("Planning")
-    plan = plan_for_hardware(job, MeasuredHardware(job, pipeline), display)
+    plan = plan_for_hardware(job, MeasuredHardware(job, pipeline), display, must_fit)
     _check_cuts(job, plan, display)
     return plan
 
 
-def plan_for_hardware(job: Job, hardware: Hardware, display: Display) -> Plan:
-    """Return the best plan. A forecast can be wrong, so one that does not fit is refused only if `memory` is set."""
+def plan_for_hardware(job: Job, hardware: Hardware, display: Display, must_fit: bool = False) -> Plan:
+    """Return the best plan.
+
+    A forecast can be wrong, so a plan that does not fit is refused only if `memory` is set, or with `must_fit`.
+    """
     plan = choose_plan(job, hardware)
     shortage = describe_shortage(plan, job, hardware.memory)
     if shortage:
-        if job.config.memory is not None:
-            raise ConfigError(shortage)
+        if job.config.memory is not None or must_fit:
+            raise MemoryShortageError(shortage)
         display.warn(shortage)
     return plan
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from raypipe.config import Devices
 from raypipe.config.resolved import resolve
@@ -10,7 +11,7 @@ from raypipe.console.log_capture import LogCapture
 from raypipe.engine.job import Job, Workload
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, LinkSetupError
 from raypipe.messages import first_few, plural
 from raypipe.planner.layout import check_layout
 from raypipe.results.run_folder import RECORD_FILE, RunFolder
@@ -40,6 +41,19 @@ def start_stages(
         pipeline.send_files(workload.files_to_send, display.info)
         gpus_have_bf16 = all(device.has_bf16 for device in pipeline.devices)
         yield workload.to_job(resolve(workload.config, devices, gpus_have_bf16)), pipeline
+
+
+def can_fall_back(error: LinkSetupError, workload: Workload) -> bool:
+    """Return whether the transport that failed is NCCL, and was raypipe's choice and not the user's."""
+    return error.transport == "nccl" and workload.config.transport is None
+
+
+def fall_back_to_gloo(error: LinkSetupError, workload: Workload, display: Display) -> Workload:
+    """Return the workload with `transport=gloo`, for new stages. Raise `error` if it can't fall back."""
+    if not can_fall_back(error, workload):
+        raise error
+    display.warn(f"{error.problem} The stages start again with transport=gloo, which is slower. {error.advice}")
+    return replace(workload, config=workload.config.with_changes(transport="gloo"))
 
 
 def load_stages(

@@ -1,7 +1,7 @@
 """The `Trainer`, which takes a run from its config to the exported model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from raypipe.checkpoint.export import Exporter
@@ -12,23 +12,30 @@ from raypipe.console.display import Display
 from raypipe.console.log_capture import LogCapture
 from raypipe.console.summaries import format_training_summary
 from raypipe.engine.job import Job, Workload
-from raypipe.errors import RunError, StageLostError, StageMemoryError, Terminated
+from raypipe.engine.pipeline import Pipeline
+from raypipe.errors import LinkSetupError, MemoryShortageError, RunError, StageLostError, Terminated
 from raypipe.io.storage import is_disk_full
 from raypipe.models.plain_module import load_exported
 from raypipe.results.output_folder import DAMAGE_KEY
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import Result, RunTables
-from raypipe.runtime.launcher import Launcher
+from raypipe.runtime.launcher import ClusterLauncher, Launcher
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.loop import DeferredSignals, PausableRun, TrainingLoop
 from raypipe.trainer.plain_module import prepare_module
 from raypipe.trainer.planning import describe_plan_briefly, make_plan
 from raypipe.trainer.preparation import PreparedRun, prepare
 from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects, ModuleObjects
-from raypipe.trainer.stages import load_stages, open_launcher, start_stages, warn_of_new_weights
-
-RESTART_NOTICE = "Restarting from the last checkpoint"
-"""These words are in the warning of every restart."""
+from raypipe.trainer.recovery import RestartPolicy
+from raypipe.trainer.resizing import Resizer
+from raypipe.trainer.stages import (
+    can_fall_back,
+    fall_back_to_gloo,
+    load_stages,
+    open_launcher,
+    start_stages,
+    warn_of_new_weights,
+)
 
 
 class Trainer:
@@ -67,8 +74,12 @@ class Trainer:
         self._store = CheckpointStore.of_run(folder.path)
         self._signals = DeferredSignals()
         self._is_training = False
-        self._restarts = 0
-        self._saved_steps_at_last_oom: list[int] | None = None
+        self._restart_policy = RestartPolicy(self.config, self._store, display)
+        self._resizer: Resizer | None = None
+        """Only a run with `min_stages`, on a cluster, has one."""
+        self._training_plan: Plan | None = None
+        """The plan of the current attempt, once its stages are loaded."""
+        self._has_trained = False
 
     def train(self) -> Result:
         """Run to the end, and return the result."""
@@ -94,12 +105,7 @@ class Trainer:
             self._announce_resume(prepared)
 
             with open_launcher(self.launcher, self.display) as launcher:
-                result = None
-                while result is None:
-                    try:
-                        result = yield from self._plan_train_and_export(prepared, launcher)
-                    except StageLostError as error:
-                        self._count_restart(error)  # and go on from the last checkpoint, on new stages
+                result = yield from self._attempt_until_done(prepared, launcher)
 
         self.display.show_summary(format_training_summary(result))
         return result
@@ -109,11 +115,29 @@ class Trainer:
         self._signals.caught = self._signals.caught or Terminated()
         return self._is_training
 
-    def _plan_train_and_export(self, prepared: PreparedRun, launcher: Launcher) -> PausableRun[Result]:
-        """Run one attempt, from starting the stages to the exported model."""
-        workload, devices = self._choose_devices(prepared.workload, launcher)
-        with start_stages(launcher, workload, devices, self.display) as (job, pipeline):
-            plan = make_plan(job, pipeline, self.display)
+    def _attempt_until_done(self, prepared: PreparedRun, launcher: Launcher) -> PausableRun[Result]:
+        """Run one attempt after another, each on new stages and from the last checkpoint."""
+        self._resizer = self._make_resizer(launcher)
+        while True:
+            self._training_plan = None
+            try:
+                result = yield from self._plan_train_and_export(prepared, launcher)
+                if result is not None:
+                    return result
+            except StageLostError as error:
+                self._restart_policy.announce_restart(error, self._training_plan)
+            except LinkSetupError as error:
+                if self._has_trained and not can_fall_back(error, prepared.workload):  # it may be a passing fault
+                    self._restart_policy.announce_restart(error, None)
+                else:
+                    prepared = replace(prepared, workload=fall_back_to_gloo(error, prepared.workload, self.display))
+
+    def _plan_train_and_export(self, prepared: PreparedRun, launcher: Launcher) -> PausableRun[Result | None]:
+        """Run one attempt, from starting the stages to the exported model. Return None if it needs other stages."""
+        with self._start_stages(prepared.workload, launcher) as (job, pipeline):
+            plan = self._make_plan(job, pipeline)
+            if plan is None:
+                return None
             self._record_run(prepared, job, plan)
 
             load_stages(pipeline, job, plan, self.folder, self.display, self.log_capture)
@@ -124,14 +148,26 @@ class Trainer:
                 warn_of_new_weights(job, pipeline, self.display, is_training=True)
 
             loop = TrainingLoop(
-                job, plan, pipeline, checkpoints, prepared.processor, self.folder, self.display, self._signals
+                job,
+                plan,
+                pipeline,
+                checkpoints,
+                prepared.processor,
+                self.folder,
+                self.display,
+                self._signals,
+                should_leave=lambda: self._resizer is not None and self._resizer.should_grow(),
             )
             self._warn_of_gap(loop.tables, restored_step)
-            self._is_training = True
+            self._training_plan = plan
+            self._is_training = self._has_trained = True
             try:
                 yield from loop.run()  # train, evaluate and save
             finally:
                 self._is_training = False
+            if loop.step < job.steps:
+                return None
+            self._training_plan = None
 
             self.display.start_phase("Writing the model")
             exporter = Exporter(job, prepared.skeleton, prepared.processor, prepared.class_names)
@@ -207,26 +243,45 @@ class Trainer:
         self.display.show_summary(f"This run had already finished.\n{format_training_summary(result)}")
         return result
 
-    def _choose_devices(self, workload: Workload, launcher: Launcher) -> tuple[Workload, Devices]:
-        """Return the devices, and the workload with the settings that a resumed run takes from its folder."""
-        stored = self.folder.stored_config
-        if stored is None:
-            return workload, launcher.choose_devices(workload.config)
+    def _make_resizer(self, launcher: Launcher) -> Resizer | None:
+        if self.config.min_stages is None:
+            return None
+        if not isinstance(launcher, ClusterLauncher):
+            self.display.warn("min_stages has no effect in a sweep or under Ray Train, which reserve the stages.")
+            return None
+        if not launcher.cluster.may_grow:  # one machine has no node to lose
+            return None
+        return Resizer(self.config, launcher, self.display)
 
-        # These decide the result, so they can't be chosen anew.
-        config = workload.config.with_changes(agg=stored.agg, device=stored.device, precision=stored.precision)
+    @contextmanager
+    def _start_stages(self, workload: Workload, launcher: Launcher) -> Iterator[tuple[Job, Pipeline]]:
+        """Choose the devices of an attempt, and start its stages, with what the run's folder and its faults decide."""
+        stored = self.folder.stored_config
+        config = workload.config
+        if stored is not None:  # these decide the result, so they can't be chosen anew
+            config = config.with_changes(agg=stored.agg, device=stored.device, precision=stored.precision)
         devices = launcher.choose_devices(config)
 
-        same_devices = devices.stages == stored.stages and devices.replicas == stored.replicas
-        same_limits = config.memory == stored.memory and config.segments == stored.segments
-        if same_devices and same_limits and config.cuts is None:
-            config = config.with_changes(
-                cuts=stored.cuts,
-                placement=stored.placement,
-                schedule=config.schedule or stored.schedule,
-                recompute=stored.recompute if config.recompute is None else config.recompute,
-            )
-        return replace(workload, config=config), devices
+        with ExitStack() as stack:
+            has_begun = stored is not None or self._restart_policy.restarts > 0
+            if self._resizer is not None and has_begun:  # a new run waits for all its stages
+                launcher = stack.enter_context(self._resizer.reserve(devices, stored))
+                devices = launcher.choose_devices(config)
+                config = self._resizer.fit_layout(replace(workload, config=config), devices, stored)
+            if stored is not None:
+                config = _keep_stored_layout(config, devices, stored)
+            config = self._restart_policy.apply_lean_layout(config, devices.workers)
+            yield stack.enter_context(start_stages(launcher, replace(workload, config=config), devices, self.display))
+
+    def _make_plan(self, job: Job, pipeline: Pipeline) -> Plan | None:
+        """Return the plan, or None if nodes are missing and the model does not fit on the rest."""
+        if self._resizer is None or not self._resizer.is_short:
+            return make_plan(job, pipeline, self.display)
+        try:
+            return make_plan(job, pipeline, self.display, must_fit=True)
+        except MemoryShortageError as error:
+            self._resizer.rule_out(job.config.stages, str(error))
+            return None
 
     def _record_run(self, prepared: PreparedRun, job: Job, plan: Plan) -> None:
         """Show the plan, and write run.json, config.yaml and plan.json."""
@@ -234,24 +289,16 @@ class Trainer:
         self.folder.start(job.config.with_plan(plan), plan, prepared.fingerprints, job.steps, prepared.class_names)
         self.folder.register_eval_sets(prepared.eval_set_fingerprints(job.config))
 
-    def _count_restart(self, error: StageLostError) -> None:
-        """Announce a restart, or raise `RunError` if there have been enough."""
-        out_of_memory = isinstance(error, StageMemoryError)
-        failed_here_before = False
-        if out_of_memory:
-            saved_steps = self._store.complete_steps()
-            failed_here_before = saved_steps == self._saved_steps_at_last_oom
-            self._saved_steps_at_last_oom = saved_steps
 
-        if failed_here_before or self._restarts == self.config.retries:
-            if failed_here_before:
-                reason = "That has happened twice in a row"
-            else:
-                reason = f"It has had its {self._restarts} retries"
-            fix = f"Resume out={self.folder.path}"
-            if out_of_memory:
-                fix += " with recompute=true or more stages, or start in a new out with a higher agg"
-            raise RunError(f"{error} {reason}. {fix}.") from None
-
-        self._restarts += 1
-        self.display.warn(f"{error} {RESTART_NOTICE} ({self._restarts} of {self.config.retries}).")
+def _keep_stored_layout(config: Config, devices: Devices, stored: Config) -> Config:
+    """Return `config` with the plan that a resumed run had, if it has the same devices and leaves the plan open."""
+    same_devices = devices.stages == stored.stages and devices.replicas == stored.replicas
+    same_limits = config.memory == stored.memory and config.segments == stored.segments
+    if not same_devices or not same_limits or config.cuts is not None:
+        return config
+    return config.with_changes(
+        cuts=stored.cuts,
+        placement=stored.placement,
+        schedule=config.schedule or stored.schedule,
+        recompute=stored.recompute if config.recompute is None else config.recompute,
+    )

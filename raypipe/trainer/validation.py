@@ -57,6 +57,10 @@ def validate_settings(config: Config) -> Config:
         raise ConfigError(
             f"replicas={config.replicas} is more than batch={config.batch}, so some would have no rows. Raise batch."
         )
+    if config.min_stages and config.stages and config.min_stages > config.stages:
+        raise ConfigError(
+            f"min_stages={config.min_stages} is more than stages={config.stages}. Set it to {config.stages} or less."
+        )
     choices = {
         "alg": ["sync", *SCHEDULES, "ddp", *ASYNC_ALGORITHMS],
         "schedule": [*SCHEDULES, ASYNC_SCHEDULE],

@@ -2,6 +2,7 @@
 
 Read `base.py` first, for the `Transport` protocol. `gloo.py`, `nccl.py` and `object_refs.py` implement it between
 processes, and `local.py` within one thread. `replica_groups.py` has the all-reduce between replicas.
+`advice.py` says what to try when a link does not open.
 """
 
 from collections.abc import Callable

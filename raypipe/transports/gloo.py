@@ -58,9 +58,7 @@ def new_gloo_group(store: Any, rank: int, world_size: int, host: str) -> Any:
     try:
         return gloo(store, rank, world_size, options)
     except RuntimeError as error:
-        raise PeerLostError(
-            f"The stages could not connect: {first_line(error)}. On a node with two networks, set GLOO_SOCKET_IFNAME."
-        ) from error
+        raise PeerLostError(f"gloo could not connect: {first_line(error)}.") from error
 
 
 class GlooTransport:

@@ -3,9 +3,13 @@
 A communicator has no tags, runs its operations in order, and holds a send until its receive. So each direction of
 each pair of stages has a communicator of its own. Headers go over gloo: the host learns the shapes without waiting
 for the device.
+
+A communicator connects at its first transfer, which blocks the hosts at both ends. The driver therefore has every link
+make one before training (runtime/links.py).
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +53,12 @@ class _PendingNcclTransfer:
             self.header_send.result()
         while self.works:
             self.works.pop(0).wait()
+        if self.message is not None:
+            for tensor in self.message.tensors.values():
+                if tensor.is_cuda:
+                    # It was allocated under the receiving stream, whose next tensor could otherwise take its memory
+                    # while the compute stream still reads it.
+                    tensor.record_stream(torch.cuda.current_stream(tensor.device))
         return self.message
 
 
@@ -61,24 +71,26 @@ class NcclTransport:
     def __init__(self, rendezvous: Rendezvous, new_communicator: Callable[[Any, int], Any]) -> None:
         self._device = rendezvous.device
         self._header_transport = GlooTransport(rendezvous)
-        self._outgoing: dict[int, Any] = {}
-        self._incoming: dict[int, Any] = {}
-
-        # A communicator's first operation blocks both hosts, so all stages open their links in the same order.
-        warmup = torch.zeros(1, device=rendezvous.device)
+        self._rank = rendezvous.rank
+        self._communicators: dict[tuple[int, int], Any] = {}
+        """This stage's end of each of its links, by (sender, receiver), in an order that all stages share."""
         for sender, receiver in sorted(rendezvous.links):
             store = dist.PrefixStore(f"link {sender} {receiver}", rendezvous.store)
-            if rendezvous.rank == sender:
-                self._outgoing[receiver] = new_communicator(store, _SENDER_RANK)
-                self._outgoing[receiver].send([warmup], _RECEIVER_RANK, _TAG).wait()
-            elif rendezvous.rank == receiver:
-                self._incoming[sender] = new_communicator(store, _RECEIVER_RANK)
-                self._incoming[sender].recv([warmup], _SENDER_RANK, _TAG).wait()
-            warmup.item()  # makes the host wait for the device
+            if self._rank == sender:
+                self._communicators[sender, receiver] = new_communicator(store, _SENDER_RANK)
+            elif self._rank == receiver:
+                self._communicators[sender, receiver] = new_communicator(store, _RECEIVER_RANK)
+
+        # torch starts a transfer only after all that is queued on the current stream. A receive needs none of the
+        # queued computation, so it is posted under a stream on which nothing else runs.
+        self._receiving_stream = None
+        if self._device.type == "cuda":
+            self._receiving_stream = torch.cuda.Stream(self._device)
 
     def send(self, peer: int, message: Message) -> PendingTransfer:
         header_send = self._header_transport.send(peer, Message({}, MessageHeader.from_message(message)))
-        works = [self._outgoing[peer].send([buffer], _RECEIVER_RANK, _TAG) for buffer in as_byte_buffers(message)]
+        communicator = self._communicators[self._rank, peer]
+        works = [communicator.send([buffer], _RECEIVER_RANK, _TAG) for buffer in as_byte_buffers(message)]
         return _PendingNcclTransfer(works, header_send=header_send)
 
     def receive(self, peer: int) -> PendingTransfer:
@@ -87,9 +99,16 @@ class NcclTransport:
         The schedule checker proves that every program allows that wait.
         """
         header: MessageHeader = self._header_transport.receive(peer).result().metadata
-        message = header.allocate(self._device)
-        works = [self._incoming[peer].recv([buffer], _SENDER_RANK, _TAG) for buffer in as_byte_buffers(message)]
+        communicator = self._communicators[peer, self._rank]
+        with nullcontext() if self._receiving_stream is None else torch.cuda.stream(self._receiving_stream):
+            message = header.allocate(self._device)
+            works = [communicator.recv([buffer], _SENDER_RANK, _TAG) for buffer in as_byte_buffers(message)]
         return _PendingNcclTransfer(works, message=message)
 
     def close(self) -> None:
+        """Shut the communicators down. That may wait for the other end, so all stages go in the same order."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        for communicator in self._communicators.values():
+            communicator.shutdown()
         self._header_transport.close()

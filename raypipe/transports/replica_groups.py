@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raypipe.errors import PeerLostError
-from raypipe.messages import first_line
+from raypipe.transports.advice import summarize_link_error
 from raypipe.transports.base import Message, PendingTransfer, Rendezvous, Transport
 from raypipe.transports.gloo import new_gloo_group
 from raypipe.transports.nccl import new_nccl_group
@@ -21,6 +21,9 @@ class ReplicaGroup(Protocol):
     def all_reduce(self, tensor: Tensor) -> PendingTransfer:
         """Start replacing `tensor` by its sum over the group. All must call in one order, and all get the same bits."""
 
+    def close(self) -> None:
+        """Leave the group. All must call this at once."""
+
 
 class CollectiveReplicaGroup:
     """A `ReplicaGroup` on gloo's all-reduce. With `use_nccl`, tensors on a GPU go through NCCL's."""
@@ -29,15 +32,19 @@ class CollectiveReplicaGroup:
         gloo_store = dist.PrefixStore("gloo", rendezvous.store)
         self._cpu_group = new_gloo_group(gloo_store, rendezvous.rank, rendezvous.world_size, rendezvous.host)
         self._cuda_group = self._cpu_group
+        self._device = rendezvous.device
         if use_nccl:
             nccl_store = dist.PrefixStore("nccl", rendezvous.store)
             self._cuda_group = new_nccl_group(nccl_store, rendezvous.rank, rendezvous.world_size)
-            # NCCL connects at its first operation, which blocks the host.
-            self.all_reduce(torch.zeros(1, device=rendezvous.device)).result()
 
     def all_reduce(self, tensor: Tensor) -> PendingTransfer:
         group = self._cuda_group if tensor.is_cuda else self._cpu_group
         return _PendingAllReduce(group.allreduce([tensor]))
+
+    def close(self) -> None:
+        if self._cuda_group is not self._cpu_group:
+            torch.cuda.synchronize(self._device)
+            self._cuda_group.shutdown()
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class _PendingAllReduce:
         try:
             self.work.wait()
         except RuntimeError as error:
-            raise PeerLostError(f"The link to another replica broke: {first_line(error)}.") from error
+            raise PeerLostError(f"The link to another replica broke: {summarize_link_error(str(error))}") from error
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,9 @@ class MessageReplicaGroup:
                 send.result()
 
         return _PendingExchange(sends + receives, add_terms)
+
+    def close(self) -> None:
+        self.transport.close()
 
 
 @dataclass

@@ -3,20 +3,26 @@
 import ctypes
 import os
 import signal
+import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 import pandas as pd
 import psutil
 import pytest
+import ray
 import torch
 
 import raypipe
 from raypipe.checkpoint.store import CheckpointStore
 from raypipe.errors import StageLostError, Terminated
+from raypipe.runtime import watchdog
+from raypipe.runtime.actor import ActorClient, StageActor
+from raypipe.runtime.rpc import SIDE_THREAD_COUNTS
+from raypipe.runtime.supervisor import StageSupervisor
 from tests.harness import assert_same_weights, run, run_with_restarts, start_actors, wait_until, weights
 from tests.runtime.helpers import config_without_model, run_after_load
 
@@ -115,6 +121,58 @@ def test_a_slow_stage_is_not_taken_for_a_frozen_one_and_a_frozen_one_is_ended(cl
         assert psutil.pid_exists(pids[0])
 
 
+class StoppedBeforeItsFirstAnswer(StageActor):
+    def __init__(self):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+class HungWhileItAnswers(StageActor):
+    def start(self, *args):
+        time.sleep(200)  # as when the driver of a GPU never returns
+
+
+class SlowToImport(StageActor):
+    def start(self, *args):
+        for number in range(20):
+            sys.modules[f"slow_{number}"] = sys
+            time.sleep(0.4)
+
+
+@contextmanager
+def supervised(actor_class, monkeypatch):
+    """Yield the supervisor of one such actor, which may stand still for three seconds while it starts."""
+    monkeypatch.setattr(watchdog, "_MIN_START_SECONDS", 3)
+    groups = {thread.value: count for thread, count in SIDE_THREAD_COUNTS.items()}
+    handle = ray.remote(concurrency_groups=groups)(actor_class).options(num_cpus=0).remote()
+    try:
+        yield StageSupervisor([ActorClient(handle, ray.get_runtime_context().get_node_id())], freeze_timeout=1)
+    finally:
+        ray.kill(handle)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("actor_class", [StoppedBeforeItsFirstAnswer, HungWhileItAnswers])
+def test_a_stage_that_freezes_while_it_starts_is_noticed_and_ended(cluster, monkeypatch, actor_class):
+    frozen = "Stage 0 is frozen: for 3 s it has made no progress with starting"
+    with pytest.raises(StageLostError, match=frozen), supervised(actor_class, monkeypatch) as supervisor:
+        supervisor.call([0], "start", timeout=120)
+
+    def is_left():
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                if "".join(process.cmdline()).startswith(f"ray::{actor_class.__name__}"):
+                    return True
+        return False
+
+    wait_until(lambda: not is_left(), 60)
+
+
+@pytest.mark.extended
+def test_a_stage_that_is_slow_to_start_is_not_taken_for_a_frozen_one(cluster, monkeypatch):
+    with supervised(SlowToImport, monkeypatch) as supervisor:
+        assert supervisor.call([0], "start") == [None]
+
+
 @pytest.mark.extended
 def test_a_stage_that_runs_out_of_memory_or_hangs_restarts_but_not_if_it_would_again(
     cluster, settings_for, rows, monkeypatch, capsys
@@ -141,4 +199,4 @@ def test_a_stage_that_runs_out_of_memory_or_hangs_restarts_but_not_if_it_would_a
         run_with_restarts(settings, start_with_next_fault)
     stderr = capsys.readouterr().err
     assert "Step 3 has not ended within step_timeout=5 s. Restarting from the last checkpoint (1 of 9)" in stderr
-    assert "ran out of memory. Restarting from the last checkpoint (2 of 9)" in stderr
+    assert "ran out of memory. Restarting from the last checkpoint (2 of 9) with recompute=true" in stderr
