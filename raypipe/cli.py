@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Annotated, Any
 
@@ -16,6 +16,7 @@ from raypipe.api import describe_data, describe_plan
 from raypipe.commands.cache import clear_and_describe, describe_cache
 from raypipe.config.keys import KEYS, describe_key
 from raypipe.console.display import print_result
+from raypipe.doctor.command import DOCTOR_KEYS, run_doctor
 from raypipe.errors import RaypipeError, Terminated
 
 app = typer.Typer(
@@ -33,9 +34,9 @@ Arguments = Annotated[
 ]
 
 
-def _settings_help() -> str:
+def _settings_help(keys: Iterable[str]) -> str:
     lines = ["\b", "Settings:"]  # "\b" keeps the lines of the paragraph as they are
-    for key, default, meaning in map(describe_key, KEYS):
+    for key, default, meaning in map(describe_key, keys):
         line = f"  {key:<23} {meaning.replace('`', '')}"
         if default:
             line += f" Default: {default}."
@@ -43,7 +44,7 @@ def _settings_help() -> str:
     return "\n".join(lines)
 
 
-_SETTINGS_HELP = _settings_help()
+_SETTINGS_HELP = _settings_help(KEYS)
 _SWEEP_HELP = """\b
 Sweep:
   sweep.KEY               A list of values, or {uniform|loguniform|randint: [low, high]}, or {choice: [...]}.
@@ -167,6 +168,18 @@ def report(
         out=out,
     )
     as_command(write_report)
+
+
+@app.command(epilog=_settings_help(DOCTOR_KEYS), context_settings=_ACCEPT_UNKNOWN_FLAGS)
+def doctor(
+    arguments: Arguments = None,
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write a file for a bug report, with no secret in it.")
+    ] = None,
+) -> None:
+    """Check the devices and links of this machine or cluster, by training a tiny model. Exits with 0 if sound."""
+    if not _run_with_config(partial(run_doctor, report=report), arguments or []):
+        raise typer.Exit(1)
 
 
 @app.command()

@@ -46,6 +46,11 @@ class LogCapture(ExitStack):
             transformers_logging.disable_progress_bar()
             self.callback(transformers_logging.enable_progress_bar)
 
+    @property
+    def unwritten_text(self) -> str:
+        """What was captured before `write_to` was called."""
+        return self._buffer.getvalue()
+
     def write_to(self, path: Path) -> None:
         """Append what has been captured to `path`, and send all later messages there."""
         if self._handler.stream is self._buffer:
