@@ -2,9 +2,17 @@ import functools
 import gc
 import itertools
 import os
+import sys
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
+
+from tests import emulated_cuda
+from tests.emulated_cuda import library
+
+# pytest reads its options after this file, and by then torch is imported.
+if "--emulate-cuda" in sys.argv and not emulated_cuda.is_on() and library.find_obstacle() is None:
+    emulated_cuda.switch_on(gpus=2)
 
 import pytest
 import torch
@@ -22,17 +30,29 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     parser.addoption("--extended", action="store_true", help="run the tests that CI adds, in place of the quick ones")
     parser.addoption("--exhaustive", action="store_true", help="run every case of every test")
+    parser.addoption("--emulate-cuda", action="store_true", help="run the gpu tests alone, on two emulated GPUs")
+
+
+def pytest_configure(config):
+    if config.getoption("--emulate-cuda") and not emulated_cuda.is_on() and library.find_obstacle() is None:
+        raise pytest.UsageError("--emulate-cuda works only on the command line.")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--emulate-cuda"):
+        _select(config, items, lambda item: item.get_closest_marker("gpu"))
     if not config.getoption("--exhaustive"):
         wanted = "extended" if config.getoption("--extended") else "quick"
-        config.hook.pytest_deselected(items=[item for item in items if _tier(item) != wanted])
-        items[:] = [item for item in items if _tier(item) == wanted]
+        _select(config, items, lambda item: _tier(item) == wanted)
     for item in items:
         if "cluster" in item.fixturenames:  # they share one Ray, and so one process
             item.add_marker(pytest.mark.xdist_group("ray"))
+
+
+def _select(config, items, is_wanted):
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 def _tier(item):
@@ -64,7 +84,13 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        if item.config.getoption("--emulate-cuda"):
+            pytest.skip(library.find_obstacle() or "CUDA_VISIBLE_DEVICES hides the emulated GPUs")
+        pytest.skip("needs a CUDA device; `make test-emulated` runs it on an emulated one")
+    if item.get_closest_marker("real_gpu") and emulated_cuda.is_on():
+        pytest.skip("needs a real GPU, not an emulated one")
+    if item.get_closest_marker("emulated_gpu") and not emulated_cuda.is_on():
+        pytest.skip("needs the emulated GPU of `make test-emulated`")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,7 +9,7 @@ from tests.runtime.helpers import config_without_model
 
 @pytest.fixture(scope="package")
 def cluster():
-    """One Ray for all tests in this folder."""
+    """One Ray for all tests in a folder. tests/gpu imports these fixtures too."""
     with connect() as cluster:
         yield cluster
 

@@ -1,0 +1,3 @@
+from tests.runtime.conftest import actors, cluster
+
+__all__ = ["actors", "cluster"]
