@@ -1,4 +1,4 @@
-"""Time LoRA on a model of the shape of Qwen2.5-7B, with random weights, beside peft in one process and under FSDP2."""
+"""Time LoRA on a model of a Qwen2.5's shape, with random weights, beside peft in one process and under FSDP2."""
 
 import argparse
 import tempfile
@@ -16,20 +16,19 @@ from benchmarks.lora_peers import LoraPeer
 from benchmarks.peer_search import rank_by_speed
 from benchmarks.workloads import IGNORE_INDEX, BenchmarkWorkload, Timing, write_jsonl
 
-QWEN_7B = {
-    "vocab_size": 152064,
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
+_SIZE_NAMES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+SHAPES = {
+    "7B": dict(zip(_SIZE_NAMES, (152064, 3584, 18944, 28, 28), strict=True), num_key_value_heads=4),
+    "0.5B": dict(zip(_SIZE_NAMES, (151936, 896, 4864, 24, 14), strict=True), num_key_value_heads=2),
+    "tiny": dict(zip(_SIZE_NAMES, (512, 32, 64, 2, 4), strict=True), num_key_value_heads=2),
 }
+"""The sizes of two Qwen2.5 models, and of one that only serves to try this script."""
 SHORTEST_ROW = 200
 LONGEST_ROW = 1024
 PROMPT_SHARE = 0.4
 BATCH = 16
 LORA_RANK = 16
-SMALL_CARD = "22.5GiB"
+SMALL_CARD_GIB = 22.5
 """The memory that a card of 24 GB offers."""
 
 
@@ -39,12 +38,16 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=6, help=f"timed in each run, after {WARMUP_STEPS} to warm up")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4], help="the peers' micro-batch sizes to try")
+    parser.add_argument("--shape", choices=SHAPES, default="7B")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is for trying this script")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
+    if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU.")
     with tempfile.TemporaryDirectory() as folder:
-        workload = make_workload(Path(folder), Qwen2Config(**QWEN_7B), WARMUP_STEPS + args.steps, "cuda")
-        title = f"Qwen2.5-7B's shape, LoRA, {BATCH} rows, {describe_hardware('cuda')}, torch {torch.__version__}"
+        config = Qwen2Config(**SHAPES[args.shape])
+        workload = make_workload(Path(folder), config, WARMUP_STEPS + args.steps, args.device)
+        hardware = describe_hardware(args.device)
+        title = f"Qwen2.5's {args.shape} shape, LoRA, {BATCH} rows, {hardware}, torch {torch.__version__}"
         compare(_choose_contenders(workload, args.rows), args.rounds, title)
 
 
@@ -62,17 +65,22 @@ def make_workload(folder: Path, config: Qwen2Config, steps: int, device: str) ->
         labels = np.where(np.arange(length) < PROMPT_SHARE * length, IGNORE_INDEX, input_ids)
         examples.append({"input_ids": input_ids.tolist(), "labels": labels.tolist()})
     write_jsonl(folder / "rows.jsonl", examples)
-    return BenchmarkWorkload(str(folder), "causal_lm", folder / "rows.jsonl", BATCH, steps, device, "bf16", LORA_RANK)
+    precision = "bf16" if device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    return BenchmarkWorkload(
+        str(folder), "causal_lm", folder / "rows.jsonl", BATCH, steps, device, precision, LORA_RANK
+    )
 
 
 def _choose_contenders(workload: BenchmarkWorkload, row_counts: list[int]) -> dict[str, Callable[[], Timing]]:
     """Find each peer's best micro-batch size, and return the function that times each contender."""
-    num_gpus = torch.cuda.device_count()
+    num_gpus = torch.cuda.device_count() if workload.device == "cuda" else 1
     contenders: dict[str, Callable[[], Timing]] = {"raypipe": partial(time_raypipe, workload, stages=num_gpus)}
     candidate_groups = [[LoraPeer(num_gpus, rows, sharded=True) for rows in row_counts]]
     if num_gpus == 1:
-        label = f"raypipe, two stages of {SMALL_CARD} that share the GPU"
-        contenders[label] = partial(time_raypipe, workload, stages=2, gpus_per_stage=0.5, memory=SMALL_CARD)
+        if workload.device == "cuda" and torch.cuda.mem_get_info()[0] > 2 * SMALL_CARD_GIB * 2**30:
+            label = f"raypipe, two stages of {SMALL_CARD_GIB} GiB that share the GPU"
+            memory = f"{SMALL_CARD_GIB}GiB"
+            contenders[label] = partial(time_raypipe, workload, stages=2, gpus_per_stage=0.5, memory=memory)
         candidate_groups.append([LoraPeer(1, rows) for rows in row_counts])
     for candidates in candidate_groups:
         best = rank_by_speed(candidates, workload, steps=4)[0]

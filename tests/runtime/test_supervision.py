@@ -3,7 +3,6 @@
 import ctypes
 import os
 import signal
-import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -20,11 +19,12 @@ import raypipe
 from raypipe.checkpoint.store import CheckpointStore
 from raypipe.errors import StageLostError, Terminated
 from raypipe.runtime import watchdog
-from raypipe.runtime.actor import ActorClient, StageActor
+from raypipe.runtime.actor import ActorClient
 from raypipe.runtime.rpc import SIDE_THREAD_COUNTS
 from raypipe.runtime.supervisor import StageSupervisor
 from tests.harness import assert_same_weights, run, run_with_restarts, start_actors, wait_until, weights
 from tests.runtime.helpers import config_without_model, run_after_load
+from tests.runtime.stuck_actors import HungWhileItAnswers, SlowToImport, StoppedBeforeItsFirstAnswer
 
 COMMON = {"cuts": ["transformer.h.1", "lm_head"], "steps": 40, "checkpoint": {"every": 1000}, "alg": "1f1b"}
 
@@ -121,23 +121,6 @@ def test_a_slow_stage_is_not_taken_for_a_frozen_one_and_a_frozen_one_is_ended(cl
         assert psutil.pid_exists(pids[0])
 
 
-class StoppedBeforeItsFirstAnswer(StageActor):
-    def __init__(self):
-        os.kill(os.getpid(), signal.SIGSTOP)
-
-
-class HungWhileItAnswers(StageActor):
-    def start(self, *args):
-        time.sleep(200)  # as when the driver of a GPU never returns
-
-
-class SlowToImport(StageActor):
-    def start(self, *args):
-        for number in range(20):
-            sys.modules[f"slow_{number}"] = sys
-            time.sleep(0.4)
-
-
 @contextmanager
 def supervised(actor_class, monkeypatch):
     """Yield the supervisor of one such actor, which may stand still for three seconds while it starts."""
@@ -145,6 +128,8 @@ def supervised(actor_class, monkeypatch):
     groups = {thread.value: count for thread, count in SIDE_THREAD_COUNTS.items()}
     handle = ray.remote(concurrency_groups=groups)(actor_class).options(num_cpus=0).remote()
     try:
+        if actor_class is not StoppedBeforeItsFirstAnswer:
+            ray.get(handle.call.remote("ping"))  # on a busy machine, its own imports take more than three seconds
         yield StageSupervisor([ActorClient(handle, ray.get_runtime_context().get_node_id())], freeze_timeout=1)
     finally:
         ray.kill(handle)
