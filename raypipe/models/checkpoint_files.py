@@ -11,7 +11,6 @@ from torch import Tensor
 
 # The files that hold the weights match the first of these that matches anything.
 _WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")
-_HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def find_file(model: str, file_name: str) -> Path | None:
@@ -43,18 +42,3 @@ def read_tensors(path: Path, is_wanted: Callable[[str], bool] = lambda key: True
         return {key: tensor for key, tensor in tensors.items() if is_wanted(key)}
     with safe_open(path, framework="pt") as file:
         return {key: file.get_tensor(key) for key in filter(is_wanted, file.keys())}
-
-
-def find_half_precision(folder: Path) -> torch.dtype | None:
-    """Return the 16-bit type in which all the matrices of the checkpoint in `folder` are stored, if there is one."""
-    dtype_names = set()
-    for path in find_weight_files(folder):
-        if path.suffix != ".safetensors":
-            return None
-        with safe_open(path, framework="pt") as file:
-            for header in map(file.get_slice, file.keys()):
-                if len(header.get_shape()) > 1 and "F" in header.get_dtype():
-                    dtype_names.add(header.get_dtype())
-    if len(dtype_names) != 1:
-        return None
-    return _HALF_DTYPES.get(dtype_names.pop())

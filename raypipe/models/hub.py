@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from raypipe.errors import ConfigError
 from raypipe.io.cache import FileManifest
 from raypipe.messages import first_line
-from raypipe.models.checkpoint_files import find_file, find_half_precision, find_weight_files
+from raypipe.models.checkpoint_files import find_file, find_weight_files
 from raypipe.models.position_interpolation import can_interpolate, interpolate_into, is_position_embedding
 from raypipe.models.processor_files import find_chat_template, write_processor_files
 from raypipe.models.saved_adapter import SavedAdapter
@@ -205,14 +205,13 @@ class HubSource:
         config = copy.deepcopy(self.config)
         if self.growth is not None:
             set_vocab_size(config, self.growth.saved_size)
-        # A stage casts each weight as it moves it to its device. A skeleton's types are those of training.
-        keeps_saved_dtype = wanted is not None and self.manifest is not None and not self.weightless
         try:
             return load_partially(
                 self.model_class,
                 None if self.weightless else self.location,
                 wanted,
-                matrix_dtype=find_half_precision(Path(self.location)) if keeps_saved_dtype else None,
+                # A stage casts each weight as it moves it to its device. A skeleton's types are those of training.
+                keep_saved_dtypes=wanted is not None,
                 config=config,
                 dtype=torch.float32,
                 ignore_mismatched_sizes=self.has_task_head,

@@ -18,18 +18,24 @@ from transformers.core_model_loading import (
 )
 
 
+class _AnyDtypeTensor(Tensor):
+    """An entry of `state_dict()` for which transformers calls `.to(dtype=None)`, and so keeps the checkpoint's type."""
+
+    dtype: Any = None
+
+
 def load_partially(
     model_class: Any,
     location: str | None,
     wanted: Collection[str] | None,
-    matrix_dtype: torch.dtype | None,
+    keep_saved_dtypes: bool,
     **options: Any,
 ) -> tuple[nn.Module, list[str]]:
     """Call `from_pretrained`, reading only the buffers and the `wanted` parameters. The rest stay on the meta device.
 
     transformers loads the keys of `state_dict()`, so hiding keys there keeps all its renaming and conversion. It
-    gives each tensor the type that it has there. With the checkpoint's own type as `matrix_dtype`, the matrices
-    therefore stay memory maps of its files.
+    gives each tensor the type that it has there. With `keep_saved_dtypes`, each matrix instead keeps the type in which
+    it is saved, and so stays a memory map of its file unless transformers has to fuse or rearrange it.
 
     Returns the model, and the keys that the checkpoint lacks or holds in another shape. With no `location`, nothing
     is read.
@@ -43,8 +49,8 @@ def load_partially(
         self._keys_to_ignore_on_load_unexpected = {".*"}  # or every hidden key is logged as unexpected
         tensors = model_class.state_dict(self, *args, **kwargs)
         for name, parameter in self.named_parameters(remove_duplicate=False):
-            if matrix_dtype and parameter.is_meta and parameter.ndim > 1 and parameter.dtype is torch.float32:
-                tensors[name] = parameter.detach().to(matrix_dtype)
+            if keep_saved_dtypes and parameter.is_meta and parameter.ndim > 1 and parameter.dtype is torch.float32:
+                tensors[name] = parameter.detach().as_subclass(_AnyDtypeTensor)
         return {key: tensor for key, tensor in tensors.items() if key not in hidden}
 
     # transformers looks a model's features up by its class name and module.

@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from raypipe.engine.local_pipeline import LocalPipeline
+from raypipe.models.finding import find_model
 from raypipe.partition.ghost import Ghost
 from tests import reference, zoo
 from tests.harness import assert_matches, assert_same_weights, job_of, run, weights
@@ -58,3 +61,35 @@ def test_a_stage_reads_a_half_precision_checkpoint_without_a_float32_copy(settin
     model, _ = job.model.load(set(job.graph.weights), seed=0)
     assert {weight.dtype for weight in model.parameters() if weight.ndim == 2} == {torch.bfloat16}
     assert_matches(run(settings), reference.train(settings, rows))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "file_format"), [("llama", "bin"), ("llama", "shards"), ("mixtral", "safetensors")]
+)
+def test_each_matrix_is_read_in_the_type_in_which_it_is_saved(architecture, file_format, tmp_path):
+    saved = zoo.build(architecture, tie_word_embeddings=False).bfloat16()
+    saved.lm_head.float()
+    saved.model.embed_tokens.half()
+    if file_format == "bin":
+        saved.config.save_pretrained(tmp_path)
+        torch.save(saved.state_dict(), tmp_path / "pytorch_model.bin")
+    else:
+        saved.save_pretrained(tmp_path, max_shard_size="20KB" if file_format == "shards" else "1GB")
+    source = find_model(str(tmp_path), MODEL_FOR_CAUSAL_LM_MAPPING, "causal_lm").pin_files()
+    model, missing = source.load(set(saved.state_dict()), seed=0)
+    assert not missing
+    for name, expected in saved.named_parameters():
+        loaded = model.get_parameter(name)
+        assert loaded.dtype is (expected.dtype if expected.ndim > 1 else torch.float32), name
+        assert torch.equal(loaded.float(), expected.float()), name
+
+
+def test_tied_weights_that_are_saved_in_different_types_stay_tied(tmp_path):
+    saved = zoo.build("gpt2").bfloat16()
+    saved.config.save_pretrained(tmp_path)
+    tensors = saved.state_dict() | {"lm_head.weight": saved.lm_head.weight.detach().float()}
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    source = find_model(str(tmp_path), MODEL_FOR_CAUSAL_LM_MAPPING, "causal_lm").pin_files()
+    model, _ = source.load({"lm_head.weight"}, seed=0)
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert torch.equal(model.lm_head.weight.float(), tensors["lm_head.weight"])
