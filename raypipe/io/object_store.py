@@ -5,6 +5,7 @@ further dependency, cache no listings, and are what Ray Tune and Ray Train hand 
 fsspec or universal_pathlib, so `s3://` keeps its usual meaning for other code in the process.
 """
 
+import io
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -15,9 +16,45 @@ from upath._chain import FSSpecChainParser
 
 SCHEMES = ("s3", "gs", "gcs")
 
+MAX_QUEUED_BYTES = 80 << 20
+"""The most that an upload holds in memory: one of pyarrow's 10 MiB parts for each of its eight I/O threads."""
+
 # To fsspec, "::" chains file systems, as in "zip::s3://...". Here it is part of a name, so chain on what no name has.
 _UNCHAINED_PARSER = FSSpecChainParser()
 _UNCHAINED_PARSER.link = "\0"
+
+
+class _BoundedUpload(io.RawIOBase):
+    """A pyarrow output stream that waits for the store whenever `MAX_QUEUED_BYTES` have been written.
+
+    pyarrow's stream to S3 copies whatever it is given into a queue with no limit, and `flush` waits until that is
+    empty. Its stream to GCS sends the data as it is written, so there `flush` has nothing to wait for.
+    """
+
+    def __init__(self, stream: pyarrow.NativeFile) -> None:
+        self._stream = stream
+        self._queued_bytes = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        buffer = pyarrow.py_buffer(data)
+        start = 0
+        while start < buffer.size:
+            if self._queued_bytes == MAX_QUEUED_BYTES:
+                self._stream.flush()
+                self._queued_bytes = 0
+            size = min(buffer.size - start, MAX_QUEUED_BYTES - self._queued_bytes)
+            self._stream.write(buffer.slice(start, size))
+            self._queued_bytes += size
+            start += size
+        return start
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            self._stream.close()
 
 
 class _StrictArrowFileSystem(ArrowFSWrapper):
@@ -39,7 +76,7 @@ class _StrictArrowFileSystem(ArrowFSWrapper):
         if mode == "rb":
             return self.fs.open_input_stream(path, compression=None)
         if mode == "wb":
-            return self.fs.open_output_stream(path, compression=None)
+            return _BoundedUpload(self.fs.open_output_stream(path, compression=None))
         return super()._open(path, mode, **options)
 
 

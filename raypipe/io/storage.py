@@ -7,6 +7,8 @@ know which it holds. The functions here add what `shutil` offers for local paths
 import errno
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeGuard
 from urllib.parse import unquote, urlsplit
@@ -16,12 +18,16 @@ import pyarrow.fs
 
 from raypipe.errors import ConfigError
 from raypipe.io.cache_users import join_cache
-from raypipe.io.object_store import SCHEMES, ObjectPath
+from raypipe.io.object_store import MAX_QUEUED_BYTES, SCHEMES, ObjectPath
 from raypipe.messages import first_line
 
 Location = Path | ObjectPath
 LocationName = str | os.PathLike[str] | ObjectPath
 """What a caller may pass to name a location."""
+
+_COPY_CHUNK_BYTES = 16 << 20
+_MAX_SERVER_COPY_BYTES = 5 * 10**9
+"""The largest object that S3 copies in one request."""
 
 
 def is_local(location: Location) -> TypeGuard[Path]:
@@ -96,9 +102,35 @@ def copy_file(source: Location, target: Location) -> None:
     if isinstance(source, Path) and isinstance(target, Path):
         shutil.copyfile(source, target)
         return
+    if isinstance(target, ObjectPath) and _is_large_upload(source, target):
+        # Closing a stream commits what it has so far. In a thread, Ctrl-C can't cut the copy short.
+        with ThreadPoolExecutor(1, "raypipe-upload") as thread:
+            thread.submit(_upload_in_chunks, source, target).result()
+        return
     source_filesystem, source_path = _to_pyarrow(source)
     target_filesystem, target_path = _to_pyarrow(target)
     pyarrow.fs.copy_files(source_path, target_path, source_filesystem, target_filesystem)
+
+
+def _is_large_upload(source: Location, target: ObjectPath) -> bool:
+    """Return whether a file is too large for pyarrow's `copy_files`, which may queue all of it in memory."""
+    if isinstance(source, ObjectPath) and source.filesystem.equals(target.filesystem):  # the store makes the copy
+        return source.stat().st_size > _MAX_SERVER_COPY_BYTES
+    return source.stat().st_size > MAX_QUEUED_BYTES
+
+
+def _upload_in_chunks(source: Location, target: ObjectPath) -> None:
+    with source.open("rb") as reader:
+        writer = target.open("wb")
+        try:
+            shutil.copyfileobj(reader, writer, _COPY_CHUNK_BYTES)
+        except OSError:
+            # pyarrow can't abandon an upload. Unless the store has failed, closing commits a part of the file.
+            with suppress(OSError):
+                writer.close()
+                target.unlink()
+            raise
+        writer.close()
 
 
 def _to_pyarrow(location: Location) -> tuple[pyarrow.fs.FileSystem, str]:
