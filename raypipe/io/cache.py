@@ -94,7 +94,7 @@ def fetch_local_copy(name: str) -> str:
 
 def _download(source: ObjectPath) -> Path:
     """Download the files of `source` that the cache lacks, and return the path of the copy."""
-    source_info = source.filesystem.get_file_info(source.path)
+    source_info = source.file_info()
     files = [source_info] if source_info.is_file else source.list_files()
     versions = [(info.path, info.size, info.mtime_ns) for info in files]
     folder = cache_folder("downloads") / fingerprint(str(source), versions)

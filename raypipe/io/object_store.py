@@ -7,6 +7,7 @@ fsspec or universal_pathlib, so `s3://` keeps its usual meaning for other code i
 
 import io
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import pyarrow.fs
@@ -57,16 +58,48 @@ class _BoundedUpload(io.RawIOBase):
             self._stream.close()
 
 
+def is_access_denied(error: Exception) -> bool:
+    """Return whether the store answered a request by refusing it. Only GCS's refusals have a type of their own."""
+    return isinstance(error, PermissionError) or "AWS Error ACCESS_DENIED" in str(error)
+
+
 class _StrictArrowFileSystem(ArrowFSWrapper):
     """An fsspec file system that raises if the store does not answer, where fsspec would report a missing file."""
 
     cachable = False  # fsspec would keep each instance for ever, under the address of its pyarrow file system.
 
+    def file_info(self, path: str) -> pyarrow.fs.FileInfo:
+        """Return what is at `path`. If the role may not look that up, find it out from listings."""
+        try:
+            return self.fs.get_file_info(path)
+        except OSError as error:
+            if not is_access_denied(error):
+                raise
+        path = path.rstrip("/")
+        parent = path.rpartition("/")[0]
+        # A role for objects alone can't look up the bucket. One for the keys under `team/` can't look up `team`.
+        if self._list(path) or not parent:
+            return pyarrow.fs.FileInfo(path, pyarrow.fs.FileType.Directory)
+        try:
+            for info in self._list(parent):
+                if info.path == path:  # A file that the role can't read must not pass for a missing one.
+                    return info
+        except OSError as error:
+            if not is_access_denied(error):
+                raise
+        return pyarrow.fs.FileInfo(path, pyarrow.fs.FileType.NotFound)
+
+    def _list(self, path: str) -> list[pyarrow.fs.FileInfo]:
+        return list(self.fs.get_file_info(pyarrow.fs.FileSelector(path, allow_not_found=True)))
+
+    def exists(self, path: str, **options: Any) -> bool:
+        return self.file_info(path).type != pyarrow.fs.FileType.NotFound
+
     def isfile(self, path: str) -> bool:
-        return self.fs.get_file_info(path).type == pyarrow.fs.FileType.File
+        return self.file_info(path).type == pyarrow.fs.FileType.File
 
     def isdir(self, path: str) -> bool:
-        return self.fs.get_file_info(path).type == pyarrow.fs.FileType.Directory
+        return self.file_info(path).type == pyarrow.fs.FileType.Directory
 
     def _open(self, path: str, mode: str = "rb", seekable: bool = True, **options: Any) -> Any:
         # These are pyarrow's own files. fsspec's wrapper takes any error that says "does not exist" for a missing
@@ -134,8 +167,30 @@ class ObjectPath(UPath):
 
     def iterdir(self) -> Iterator[Self]:
         """Yield what is directly in this folder. A store does not tell a missing folder from an empty one."""
-        if self.is_dir():
-            yield from super().iterdir()
+        # On GCS, pyarrow's listing of one level leaves out every folder that has no marker object.
+        is_gcs = self.filesystem.type_name == "gcs"
+        selector = pyarrow.fs.FileSelector(self.path, allow_not_found=True, recursive=is_gcs)
+        names = set()
+        for info in self.filesystem.get_file_info(selector):
+            relative_name = info.path.removeprefix(self.path).lstrip("/")
+            names.add(relative_name.partition("/")[0])
+        for name in sorted(names - {""}):
+            yield self / name
+
+    def file_info(self) -> pyarrow.fs.FileInfo:
+        """Return the type of what is at this path, and for a file its size and its time."""
+        return _StrictArrowFileSystem(self.filesystem).file_info(self.path)
+
+    def remove_tree(self) -> None:
+        """Remove everything under this folder. A bucket itself stays."""
+        is_bucket = "/" not in self.path.rstrip("/")
+        if is_bucket:
+            for info in self.list_files():
+                self.filesystem.delete_file(info.path)
+        elif self.is_dir():
+            # On GCS, pyarrow ends by deleting the folder's marker object, which need not exist.
+            with suppress(FileNotFoundError):
+                self.filesystem.delete_dir(self.path)
 
     def list_files(self) -> list[pyarrow.fs.FileInfo]:
         """Return the files at any depth under this folder. Unlike `rglob`, this raises if the store does not answer."""

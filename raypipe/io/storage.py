@@ -18,7 +18,7 @@ import pyarrow.fs
 
 from raypipe.errors import ConfigError
 from raypipe.io.cache_users import join_cache
-from raypipe.io.object_store import MAX_QUEUED_BYTES, SCHEMES, ObjectPath
+from raypipe.io.object_store import MAX_QUEUED_BYTES, SCHEMES, ObjectPath, is_access_denied
 from raypipe.messages import first_line
 
 Location = Path | ObjectPath
@@ -71,15 +71,38 @@ def _connect(name: str) -> ObjectPath:
             f"{name} is not a place that raypipe can use. Name a folder, s3://BUCKET/... or gs://BUCKET/..."
         )
     try:
-        filesystem, _ = pyarrow.fs.FileSystem.from_uri(uri._replace(path="").geturl())
-        bucket_exists = ObjectPath.from_filesystem(filesystem, bucket, uri.scheme).exists()
+        filesystem = _open_filesystem(uri._replace(path="").geturl())
+        location = ObjectPath.from_filesystem(filesystem, bucket + uri.path, uri.scheme, uri.query)
+        bucket_exists = _bucket_exists(bucket, location)
     except (OSError, pa.ArrowException) as error:
+        if is_access_denied(error):
+            raise ConfigError(
+                f"{name}: access is denied. Check the bucket's name, and use credentials that may list and read the "
+                "objects there."
+            ) from None
         raise ConfigError(
             f"{name} can't be reached: {first_line(error)}. Check the bucket's name, the credentials and the network."
         ) from None
     if not bucket_exists:
         raise ConfigError(f"{name}: there is no bucket {bucket}. Create it, or name another.")
-    return ObjectPath.from_filesystem(filesystem, bucket + uri.path, uri.scheme, uri.query)
+    return location
+
+
+def _open_filesystem(bucket_uri: str) -> pyarrow.fs.FileSystem:
+    filesystem, _ = pyarrow.fs.FileSystem.from_uri(bucket_uri)
+    return filesystem
+
+
+def _bucket_exists(bucket: str, location: ObjectPath) -> bool:
+    """Return whether `bucket` exists. Raise if the role may see neither the bucket nor `location` in it."""
+    try:
+        return location.filesystem.get_file_info(bucket).type != pyarrow.fs.FileType.NotFound
+    except OSError as error:
+        if not is_access_denied(error):
+            raise
+    # A store reports a missing bucket to any role, so what remains to check is the access to the objects.
+    location.file_info()
+    return True
 
 
 def locate_on_filesystem(filesystem: pyarrow.fs.FileSystem, path: str) -> Location:
@@ -150,8 +173,8 @@ def remove_tree(folder: Location) -> None:
     """Remove `folder` with everything in it, if it exists."""
     if isinstance(folder, Path):
         shutil.rmtree(folder, ignore_errors=True)
-    elif folder.is_dir():
-        folder.filesystem.delete_dir(folder.path)
+    else:
+        folder.remove_tree()
 
 
 def is_disk_full(error: OSError) -> bool:
