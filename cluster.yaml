@@ -48,6 +48,7 @@ initialization_commands: []
 setup_commands:
   - test -x ~/venv/bin/pip || (sudo apt-get update -q && sudo apt-get install -qy python3-venv && python3 -m venv ~/venv)
   - grep -q venv/bin ~/.bashrc || echo 'export PATH="$HOME/venv/bin:$PATH"' >> ~/.bashrc
+  # This torch needs NVIDIA driver 580 or later, and a card no older than the T4.
   - ~/venv/bin/pip install --quiet torch==2.13.0 boto3 ~/source
 head_setup_commands: []
 worker_setup_commands: []

@@ -1,5 +1,6 @@
 # Run one training job on Kubernetes, with the KubeRay operator: kubectl apply -f examples/rayjob.yaml
 # First fill in your image (see examples/Dockerfile), your bucket, and a service account that may write to it.
+# This needs KubeRay 1.5.1 or later, for authOptions, and NVIDIA driver 580 or later on the GPU nodes.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -23,6 +24,11 @@ spec:
           containers:
             - name: head
               image: my-registry/raypipe:0.1.0
+              # For a gated model: kubectl create secret generic huggingface --from-literal=token=YOUR_TOKEN
+              env:
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: huggingface, key: token, optional: true}
               resources:
                 requests: {cpu: "4", memory: 16Gi}
                 limits: {cpu: "4", memory: 16Gi}
