@@ -185,8 +185,10 @@ class ObjectPath(UPath):
         """Remove everything under this folder. A bucket itself stays."""
         is_bucket = "/" not in self.path.rstrip("/")
         if is_bucket:
-            for info in self.list_files():
-                self.filesystem.delete_file(info.path)
+            for child in self.iterdir():
+                if child.is_file():
+                    child.unlink()
+                child.remove_tree()
         elif self.is_dir():
             # On GCS, pyarrow ends by deleting the folder's marker object, which need not exist.
             with suppress(FileNotFoundError):
