@@ -37,6 +37,7 @@ def switch_on(gpus=2):
     if "torch" in sys.modules:
         raise RuntimeError("GPUs can only be emulated before torch is imported.")
     os.environ.update(environment(gpus))
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # it was meant for the machine's own cards
     import_hook.install()
 
 
@@ -45,3 +46,10 @@ def count_host_waits():
     from tests.emulated_cuda import library
 
     return library.load().count_host_waits()
+
+
+def nccl_log():
+    """Return this process's list of calls to NCCL, each a `nccl.LogEntry`. A test may clear it."""
+    from tests.emulated_cuda import nccl
+
+    return nccl.log

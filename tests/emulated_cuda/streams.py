@@ -37,10 +37,6 @@ class Stream(torch.Stream):
     def wait_stream(self, stream):
         self.wait_event(stream.record_event())
 
-    def synchronize(self):
-        # torch reports this wait, though not that of an event or of a whole device.
-        torch.ops.emulated_cuda.report_host_wait()
-
 
 class Event:
     """`torch.cuda.Event`. Its time is the host's."""

@@ -15,6 +15,31 @@ namespace emulated {
 const c10::DispatchKeySet kCpuKernel(c10::DispatchKey::CPU);
 const c10::DispatchKeySet kCudaTensor(c10::DispatchKey::CUDA);
 
+// Returns whether a call is a matrix product whose tensors are all float16, or all bfloat16.
+bool is_half_product(const Call& call) {
+  if (!call.is_any({"aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_", "aten::baddbmm"})) return false;
+  const at::ScalarType dtype = call.arguments[0].toTensor().scalar_type();
+  bool is_half = dtype == at::kHalf || dtype == at::kBFloat16;
+  for (const c10::IValue& value : call.arguments) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) { is_half &= tensor.scalar_type() == dtype; });
+  }
+  return is_half;
+}
+
+// Runs such a product in float32 and rounds once, as cuBLAS does. Many CPUs are far slower in half precision.
+void run_in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack, size_t first) {
+  const at::ScalarType dtype = (*stack)[first].toTensor().scalar_type();
+  at::Tensor destination;
+  for (size_t position = first; position < stack->size(); position++) {
+    c10::IValue& value = (*stack)[position];
+    if (op.schema().arguments()[position - first].alias_info()) destination = value.toTensor();
+    value = map_tensors(value, [](const at::Tensor& tensor) { return tensor.to(at::kFloat); });
+  }
+  op.redispatchBoxed(kCpuKernel, stack);
+  const at::Tensor product = stack->back().toTensor();
+  stack->back() = destination.defined() ? destination.resize_(product.sizes()).copy_(product) : product.to(dtype);
+}
+
 // The CUDA kernel of most operators: apply CUDA's rules, and then run the CPU kernel on the same memory.
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
@@ -41,7 +66,11 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     // Autograd and autocast have seen this call, and must not see those that the CPU kernel makes.
     c10::impl::ExcludeDispatchKeyGuard below_autograd(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                                       c10::autocast_dispatch_keyset);
-    op.redispatchBoxed(kCpuKernel, stack);
+    if (is_half_product(call)) {
+      run_in_float32(op, stack, first);
+    } else {
+      op.redispatchBoxed(kCpuKernel, stack);
+    }
   }
   views.apply_resizes();
   for (size_t position = first; position < stack->size(); position++) {

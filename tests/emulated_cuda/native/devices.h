@@ -1,4 +1,4 @@
-// The devices and their streams: which exist, and which are current in each thread.
+// The devices and their streams: which exist, which are current in each thread, and the host's waits for them.
 #pragma once
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -20,6 +20,19 @@ inline thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};  /
 // Returns `device` with an index: "cuda" alone means the current one.
 inline c10::Device with_index(c10::Device device) {
   return {c10::kCUDA, device.has_index() ? device.index() : current_device};
+}
+
+// The values of `torch.cuda.set_sync_debug_mode`.
+enum SyncDebugMode { kSilent, kWarn, kError };
+
+inline std::atomic<int> sync_debug_mode{kSilent};
+inline std::atomic<int64_t> host_waits{0};
+
+// torch turns the warning into one of Python, at the line that called into it.
+inline void report_host_wait() {
+  host_waits++;
+  TORCH_CHECK(sync_debug_mode != kError, "called a synchronizing CUDA operation");
+  if (sync_debug_mode == kWarn) TORCH_WARN("called a synchronizing CUDA operation");
 }
 
 // What torch's C++ asks about devices and streams, as when autograd runs a backward pass on its forward pass's stream.
@@ -65,6 +78,9 @@ struct DeviceGuard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const c10::Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
+
+  // torch reports this wait, though not one for an event or for a whole device.
+  void synchronizeStream(const c10::Stream&) const override { report_host_wait(); }
 };
 
 }  // namespace emulated

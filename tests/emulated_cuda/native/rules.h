@@ -116,17 +116,4 @@ inline bool makes_host_wait(const Call& call) {
                       "aten::unique_consecutive", "aten::unique_dim_consecutive"});
 }
 
-// The values of `torch.cuda.set_sync_debug_mode`.
-enum SyncDebugMode { kSilent, kWarn, kError };
-
-inline std::atomic<int> sync_debug_mode{kSilent};
-inline std::atomic<int64_t> host_waits{0};
-
-// torch turns the warning into one of Python, at the line that called into it.
-inline void report_host_wait() {
-  host_waits++;
-  TORCH_CHECK(sync_debug_mode != kError, "called a synchronizing CUDA operation");
-  if (sync_debug_mode == kWarn) TORCH_WARN("called a synchronizing CUDA operation");
-}
-
 }  // namespace emulated
