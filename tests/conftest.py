@@ -11,7 +11,7 @@ from tests import emulated_cuda
 from tests.emulated_cuda import library
 
 # pytest reads its options after this file, and by then torch is imported.
-if "--emulate-cuda" in sys.argv and not emulated_cuda.is_on() and library.find_obstacle() is None:
+if "--emulate-cuda" in sys.argv and library.find_obstacle() is None:
     emulated_cuda.switch_on(gpus=2)
 
 import pytest
@@ -34,8 +34,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if config.getoption("--emulate-cuda") and not emulated_cuda.is_on() and library.find_obstacle() is None:
-        raise pytest.UsageError("--emulate-cuda works only on the command line.")
+    if config.getoption("--emulate-cuda") and library.find_obstacle() is None and not torch.cuda.is_available():
+        raise pytest.UsageError("The emulated GPUs are missing. Give --emulate-cuda on the command line itself.")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -43,8 +43,10 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--emulate-cuda"):
         _select(config, items, lambda item: item.get_closest_marker("gpu"))
     if not config.getoption("--exhaustive"):
-        wanted = "extended" if config.getoption("--extended") else "quick"
-        _select(config, items, lambda item: _tier(item) == wanted)
+        tiers = {"extended" if config.getoption("--extended") else "quick"}
+        if config.getoption("--emulate-cuda"):  # one command runs all that CI does on the emulated device
+            tiers = {"quick", "extended"}
+        _select(config, items, lambda item: _tier(item) in tiers)
     for item in items:
         if "cluster" in item.fixturenames:  # they share one Ray, and so one process
             item.add_marker(pytest.mark.xdist_group("ray"))
@@ -83,9 +85,9 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    if item.config.getoption("--emulate-cuda") and not emulated_cuda.is_on():
+        pytest.skip(library.find_obstacle())
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        if item.config.getoption("--emulate-cuda"):
-            pytest.skip(library.find_obstacle() or "CUDA_VISIBLE_DEVICES hides the emulated GPUs")
         pytest.skip("needs a CUDA device; `make test-emulated` runs it on an emulated one")
     if item.get_closest_marker("real_gpu") and emulated_cuda.is_on():
         pytest.skip("needs a real GPU, not an emulated one")

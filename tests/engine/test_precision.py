@@ -35,7 +35,15 @@ def assert_follows_autocast(settings_for, model, precision, device):
     half_update = flatten_update(half.model.state_dict(), start)
     full_update = flatten_update(full.model.state_dict(), start)
     assert (update - half_update).norm() < (full_update - half_update).norm() / 4
-    assert list(result.steps["loss"]) == pytest.approx(half.losses, rel=1e-5)
+
+    tolerance = 1e-5
+    if device == "cuda":
+        # cuBLAS chooses its kernels by shape, so there the reference differs from itself at other micro-batch sizes.
+        # raypipe's rounding is one more such draw, and the factor allows for there being only two to judge by.
+        for parts in (1, 8):
+            other = reference.train(settings, rows, device, autocast=DTYPES[precision], parts=parts, loss_scale=1024)
+            tolerance = max(tolerance, 3 * abs(other.losses[0] / half.losses[0] - 1))
+    assert list(result.steps["loss"]) == pytest.approx(half.losses, rel=tolerance)
 
 
 @pytest.mark.extended
