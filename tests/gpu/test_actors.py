@@ -30,7 +30,7 @@ def test_actors_that_share_a_card_give_the_plain_loop(actors, settings_for, rows
     assert_gives_the_plain_loop(pipeline, settings_for, rows, transport=transport, alg=alg, cuts=LAYOUTS[layout])
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.slow  # the model must outweigh the forecast's fixed allowance, and that is slow to emulate
 @pytest.mark.parametrize(
     "changes",
     [
