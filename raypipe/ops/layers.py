@@ -2,13 +2,14 @@
 
 Autograd would build each micro-batch's gradient as a new tensor and then add it: for GPT-2's embedding, 154 MB of
 mostly zeros each time. These layers also cast their weights only while they use them, so a weight may be held in
-another precision than that of the arithmetic, and no micro-batch keeps a copy. Finite results are those of autograd.
+another precision than that of the arithmetic, and no micro-batch keeps a copy. Finite results are those of autograd,
+except that a GPU does not round a weight's gradient to half precision before it adds it.
 
 models/patches.py puts `linear_forward` and `embedding_forward` in the place of the modules' own `forward`.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -120,6 +121,10 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def accumulate_weight_grad(weight: Tensor, left: Tensor, right: Tensor) -> None:
     """Do `weight.grad += left @ right`. The factors may be in half precision."""
+    if _can_add_unrounded(weight, left.dtype):
+        _accumulate_unrounded(weight, left, right)
+        return
+
     can_add_in_place = left.dtype is weight.dtype
     tile_elements = _GRAD_TILE_ELEMENTS
     if weight.is_cpu:
@@ -132,6 +137,38 @@ def accumulate_weight_grad(weight: Tensor, left: Tensor, right: Tensor) -> None:
         weight.grad = torch.mm(left, right, out=_empty_grad(weight))
     else:
         weight.grad.addmm_(left, right)
+
+
+def _can_add_unrounded(weight: Tensor, factor_dtype: torch.dtype) -> bool:
+    """Return whether cuBLAS can add a product of half-precision factors straight into the gradient of `weight`."""
+    if not weight.is_cuda or weight.dtype is not torch.float32 or factor_dtype not in (torch.bfloat16, torch.float16):
+        return False
+    is_vector = min(weight.shape) == 1  # torch would take its gradient for a bias, and choose another kernel
+    return not is_vector and _has_float32_output(weight.device, factor_dtype)
+
+
+@cache
+def _has_float32_output(device: torch.device, factor_dtype: torch.dtype) -> bool:
+    """Try `addmm` from half precision into float32. Some versions of torch refuse it, as older cards do for bf16."""
+    factor = torch.zeros(8, 8, dtype=factor_dtype, device=device)
+    total = torch.zeros(8, 8, dtype=torch.float32, device=device)
+    try:
+        torch.addmm(total, factor, factor, out_dtype=torch.float32, out=total)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True
+
+
+def _accumulate_unrounded(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    """Do `weight.grad += left @ right` in one kernel, which never rounds the product to the factors' precision."""
+    beta = 1
+    if weight.grad is None:
+        weight.grad = _empty_grad(weight)
+        beta = 0  # the gradient's values are then not read, so they may be NaN
+    grad = weight.grad
+    torch.addmm(grad, left, right, out_dtype=torch.float32, beta=beta, out=grad)
 
 
 def _accumulate_in_tiles(weight: Tensor, left: Tensor, right: Tensor, tile_elements: int) -> None:

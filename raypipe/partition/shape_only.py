@@ -89,7 +89,7 @@ def count_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
     if name in ("_grouped_mm", "grouped_mm_fallback"):
         left, right = args[:2]
         return int(2 * left.numel() * right.shape[-1])
-    if name == "addmm_":
+    if name in ("addmm", "addmm_"):  # torch's own counter fails on an `out_dtype`
         left, right = args[1:3]
         return int(2 * left.numel() * right.shape[1])
     # torch's own counter lacks the CPU's attention and, in torch 2.11, grouped queries.
