@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from raypipe.errors import SplitError
+from raypipe.models.attention import HostMasks
+from raypipe.models.patches import override_transformers
 from raypipe.ops.cross_entropy import LossWeight
 from raypipe.partition.ghost import Ghost
 from raypipe.partition.graph import ActivationKey, ModelGraph
@@ -171,8 +173,10 @@ class SegmentRunner:
             for key, tensor in message.tensors.items():
                 needs_grad = with_grad and tensor.is_floating_point() and key.unit in self.graph.units_needing_grad
                 received[key] = tensor.requires_grad_(needs_grad)
-        micro_batch = state.micro_batch.to(self.device)
-        with torch.set_grad_enabled(with_grad), autocast(self.device, self.dtype):
+        with (
+            torch.set_grad_enabled(with_grad),
+            forward_context(state.micro_batch, self.device, self.dtype) as micro_batch,
+        ):
             output = self.segment_model(micro_batch.inputs, self._earlier_specs(state.received), received, state.seed)
             state.specs = output.specs
             state.activations = output.activations
@@ -221,6 +225,15 @@ class SegmentRunner:
             for name, buffer in module.named_buffers(recurse=False):
                 buffers.append((module, name, buffer.clone()))
         return buffers
+
+
+@contextmanager
+def forward_context(micro_batch: MicroBatch, device: torch.device, dtype: torch.dtype) -> Iterator[MicroBatch]:
+    """Set autocast and transformers up for a forward pass on `micro_batch`, and yield its copy on `device`."""
+    on_device = micro_batch.to(device)
+    masks = HostMasks(micro_batch.inputs, on_device.inputs, micro_batch.padding_is_unread)
+    with autocast(device, dtype), override_transformers(masks):
+        yield on_device
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers.integrations.sdpa_attention import repeat_kv
 
 from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Job
+from raypipe.models.attention import suits_flash_attention
 from raypipe.optim.numerics import squared_norm
 from raypipe.optim.optimizers import StageOptimizer
 from raypipe.partition.output_specs import leaves
@@ -140,7 +142,10 @@ def _list_plain_tensors(tree: Any) -> list[Tensor]:
 
 
 class _GpuMemoryMode(TorchFunctionMode):
-    """Makes a CPU save what a GPU would for the backward pass: a byte per element in dropout, no attention scores."""
+    """Makes a CPU save what a GPU would for the backward pass.
+
+    That is a byte per element in dropout, no attention scores, and repeated keys where flash attention can't run.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -151,6 +156,10 @@ class _GpuMemoryMode(TorchFunctionMode):
             if mask is not None:
                 mask = mask.detach()
             kwargs = kwargs | {"dropout_p": 0.0, "attn_mask": mask}
+            query, key, value = args
+            if kwargs.get("enable_gqa") and not suits_flash_attention(key):
+                repeats = query.shape[1] // key.shape[1]
+                args = (query, repeat_kv(key, repeats), repeat_kv(value, repeats))
         return func(*args, **kwargs)
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from raypipe.data.batching import BatchShape
+from raypipe.data.batching import BatchShape, compute_packed_width
 from raypipe.engine.job import Job
-from raypipe.engine.passes import autocast
+from raypipe.engine.passes import forward_context
 from raypipe.models.loading import load_skeleton, make_ghost_parameter, set_weights
 from raypipe.models.patches import patch_model
 from raypipe.ops.lazy_logits import LazyLogits
@@ -19,6 +20,7 @@ from raypipe.partition.graph import WeightSpec
 from raypipe.partition.output_specs import leaves, map_leaves
 from raypipe.partition.shape_only import virtual_zeros
 from raypipe.partition.units import UnitCall, intercept_child
+from raypipe.tasks.base import MicroBatch
 
 Measurement = TypeVar("Measurement")
 
@@ -37,6 +39,32 @@ class IsolatedUnit(NamedTuple):
     """
     output: Any
     """What the unit returns."""
+
+
+class SamplePadding(NamedTuple):
+    """What decides whether the attention of a job's micro-batches takes a mask. Costs depend on it."""
+
+    is_padded: bool
+    """Whether a row may have padding, or hold several examples."""
+    hides_own_tokens: bool
+    """Whether an example has a mask of its own, as one that is padded on the left does."""
+
+    @staticmethod
+    def of(job: Job) -> "SamplePadding":
+        """Return what the job's training examples need."""
+        examples = job.train
+        hides_own_tokens = bool((examples.token_counts < examples.lengths).any())
+        shares_rows = job.config.data.pack and 2 * examples.max_length <= compute_packed_width(job.config, examples)
+        return SamplePadding(examples.is_ragged or shares_rows or hides_own_tokens, hides_own_tokens)
+
+
+def make_sample(job: Job, shape: BatchShape) -> MicroBatch:
+    """Return a dummy micro-batch whose attention takes a mask if that of any of the job's micro-batches may."""
+    padding = SamplePadding.of(job)
+    sample = job.task.dummy_batch(shape, padded=padding.is_padded)
+    if padding.hides_own_tokens:
+        return replace(sample, padding_is_unread=False)
+    return sample
 
 
 class UnitProfiler(Generic[Measurement]):
@@ -63,17 +91,21 @@ class UnitProfiler(Generic[Measurement]):
         self.pooled_units = pooled_units
         self.model, _ = load_skeleton(job.model, job.config, device)
         self.dispatcher, self.grad_queue = patch_model(self.model, job.graph, job.task.lazy_logits)
-        self.batch = job.task.dummy_batch(shape, padded=job.train.is_ragged).to(device)
+        self.sample = make_sample(job, shape)
+        self.labels = self.sample.to(device).labels
         self._measurements: list[Measurement] = []
         self._measured_calls: dict[Hashable, tuple[list[Measurement], Any]] = {}  # with the output, by signature
 
     def run(self) -> list[Measurement]:
         """Run the model once, and return the measurement of each unit in `job.graph`."""
         keep_all_layers = FixedLayerDrop(keep=True) if self.graph.drops_layers else nullcontext()
-        with isolated_rng(), torch.enable_grad(), keep_all_layers, autocast(self.device, self.job.dtype):
+        with isolated_rng(), torch.enable_grad(), keep_all_layers:
             self._set_weights(self.graph.glue_parameters, self._make_dummy_weight)
-            with self.dispatcher.handled_by(self._handle_call):
-                self.dispatcher.call_model(self.batch.inputs)
+            with (
+                forward_context(self.sample, self.device, self.job.dtype) as micro_batch,
+                self.dispatcher.handled_by(self._handle_call),
+            ):
+                self.dispatcher.call_model(micro_batch.inputs)
         return self._measurements
 
     def _handle_call(self, call: UnitCall) -> Any:
@@ -130,7 +162,7 @@ class UnitProfiler(Generic[Measurement]):
             output = call.forward(*args, **kwargs)
             if isinstance(output, LazyLogits):  # the head's work is done inside the loss
                 loss_weight = 1.0 if self.graph.units_needing_grad else None
-                output = self.job.task.compute_loss((output, None), self.batch.labels, loss_weight).objective
+                output = self.job.task.compute_loss((output, None), self.labels, loss_weight).objective
             yield
             with torch.autocast(self.device.type, enabled=False):
                 self._run_backward(output, is_pooled)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raypipe.engine.job import PROBE_SHAPE, Job
-from raypipe.engine.passes import MicroBatchState
+from raypipe.engine.passes import MicroBatchState, forward_context
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
 from raypipe.models import token_rows
@@ -103,9 +103,9 @@ def _run_unsplit(job: Job, pool: Tensor) -> _Results:
     unsplit = SegmentModel(UnitDispatcher(model), job.graph, 0, len(job.graph.units), CPU)
     results: _Results = {}
     _record_outputs(unsplit, results)
-    micro_batch = job.task.dummy_batch(PROBE_SHAPE, padded=True)
-    prediction = job.task.select_prediction(unsplit(micro_batch.inputs, specs=[], received={}, seed=_SEED).result)
-    loss = job.task.compute_loss(prediction, micro_batch.labels, 1.0)
+    with forward_context(job.task.dummy_batch(PROBE_SHAPE, padded=True), CPU, torch.float32) as micro_batch:
+        output = unsplit(micro_batch.inputs, specs=[], received={}, seed=_SEED).result
+    loss = job.task.compute_loss(job.task.select_prediction(output), micro_batch.labels, 1.0)
     if loss.objective is not None and loss.objective.requires_grad:
         loss.objective.backward()
 

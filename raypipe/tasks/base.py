@@ -21,6 +21,11 @@ class MicroBatch:
     """The model's arguments, by name or by position."""
     labels: dict[Any, Tensor]
     """The tensors that the task's loss reads. It is empty on a stage that computes no loss."""
+    padding_is_unread: bool = False
+    """Whether all that `attention_mask` hides is at the ends of the rows, and the loss reads no output there.
+
+    Causal attention then runs without a mask. It must be the same on every stage, with or without the labels.
+    """
 
     def to(self, device: torch.device) -> "MicroBatch":
         """Return a copy on `device`, even if the tensors are there already.
@@ -29,7 +34,7 @@ class MicroBatch:
         """
         inputs = {key: _copy_to(value, device) for key, value in self.inputs.items()}
         labels = {key: _copy_to(value, device) for key, value in self.labels.items()}
-        return MicroBatch(inputs, labels)
+        return MicroBatch(inputs, labels, self.padding_is_unread)
 
 
 def _copy_to(value: Any, device: torch.device) -> Any:

@@ -16,7 +16,7 @@ from raypipe.data.notes import Note
 from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 from raypipe.models.hub import HubSource
-from raypipe.tasks.base import CollateOptions, EvalOutput, Scores
+from raypipe.tasks.base import CollateOptions, EvalOutput, MicroBatch, Scores
 from raypipe.tasks.chat.encoding import ChatEncoder, EncodedDialogue
 from raypipe.tasks.chat.layouts import (
     CHAT_COLUMNS,
@@ -191,6 +191,13 @@ class CausalLMTask(LanguageModelTask):
     def packing_inputs(self, sequence_ids: Array, decoder_sequence_ids: Array) -> dict[str, Array]:
         """Return only positions. Where they restart, transformers begins a sequence, and keeps any sliding window."""
         return {"position_ids": packed_position_ids(sequence_ids)}
+
+    def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
+        """Return a micro-batch of random tokens. If it is packed, `padded` makes a row's positions restart."""
+        micro_batch = super().dummy_batch(shape, padded)
+        if self.config.data.pack and padded:
+            micro_batch.inputs["position_ids"][-1, -1] = 0
+        return micro_batch
 
     def dummy_labels(self, input_ids: Array, shape: BatchShape) -> Columns:
         """Return shifted labels for the first `shape.targets` positions of each row."""

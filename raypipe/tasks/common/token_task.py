@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,7 +118,10 @@ class TokenTask(HubTask):
     def collate_padded(self, sequences: Sequence[Columns], labelled: bool) -> MicroBatch:
         """Return a micro-batch with one sequence in each row, padded on the right to the longest."""
         with_masks = [{"attention_mask": np.ones(len(sequence["input_ids"]))} | sequence for sequence in sequences]
-        return self.to_micro_batch(self.pad_columns(with_masks), labelled)
+        micro_batch = self.to_micro_batch(self.pad_columns(with_masks), labelled)
+        # What a sequence's own mask hides may come before real tokens, or have a label.
+        hides_own_tokens = any(not sequence["attention_mask"].all() for sequence in with_masks)
+        return replace(micro_batch, padding_is_unread=not hides_own_tokens)
 
     def pad_columns(self, sequences: Sequence[Columns]) -> dict[str, Array]:
         """Return one 2-d array for each column. A sequence that lacks a column gets only padding there."""
@@ -144,7 +148,8 @@ class TokenTask(HubTask):
 
     def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
         """Return a micro-batch of random tokens."""
-        return self.collate_padded(self.dummy_sequences(shape, padded), labelled=True)
+        micro_batch = self.collate_padded(self.dummy_sequences(shape, padded), labelled=True)
+        return replace(micro_batch, padding_is_unread=True)
 
     def dummy_sequences(self, shape: BatchShape, padded: bool) -> list[Columns]:
         """Return `shape.rows` sequences of random tokens. With `padded`, the last token of the last is masked out."""
