@@ -1,10 +1,13 @@
 """bf16 and fp16 are torch's autocast over float32 weights."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from tests import reference, zoo
 from tests.harness import assert_same_weights, observed, run, weights
+from tests.unrounded import leave_weight_grads_unrounded
 
 TWO_STAGES = {"stages": 2, "cuts": ["model.layers.2"]}
 
@@ -27,7 +30,10 @@ def assert_follows_autocast(settings_for, model, precision, device):
     rows = zoo.ragged_rows(8, shortest=12, longest=12)
     settings = settings_for(model, rows, batch=8, steps=1, precision=precision, loss_scale=1024, alg="zero_bubble")
     result = run(settings | {"device": device})
-    half = reference.train(settings, rows, device, autocast=DTYPES[precision], parts=4, loss_scale=1024)
+    prepare = partial(leave_weight_grads_unrounded, dtype=DTYPES[precision])
+    half = reference.train(
+        settings, rows, device, prepare=prepare, autocast=DTYPES[precision], parts=4, loss_scale=1024
+    )
     full = reference.train(settings, rows, device, autocast=None, parts=4, loss_scale=1024)
 
     start = weights(settings["model"])

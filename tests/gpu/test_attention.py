@@ -33,7 +33,9 @@ def test_ragged_rows_in_half_precision_suit_flash_attention(settings_for, rows, 
 def test_keys_are_repeated_where_flash_attention_cannot_run(settings_for, rows, monkeypatch, precision, capability):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
     calls = record_a_step(settings_for("llama", rows, precision=precision))
-    assert {(call.mask, call.shares_keys, call.key.shape == call.query.shape) for call in calls} == {(None, False, True)}
+    assert {(call.mask, call.shares_keys, call.key.shape == call.query.shape) for call in calls} == {
+        (None, False, True)
+    }
 
 
 def test_packed_rows_give_the_plain_loop(settings_for, rows):

@@ -4,9 +4,12 @@ import pytest
 import torch
 from torch import nn
 
+from raypipe.data.batching import BatchShape
 from raypipe.ops import layers
-from raypipe.partition.shape_only import count_flops
+from raypipe.planner.measure import measure_counts
+from tests.harness import job_of
 from tests.ops.test_experts import assert_experts_follow_cast_weights
+from tests.unrounded import has_float32_output
 
 pytestmark = pytest.mark.gpu
 NUM_TERMS = 3
@@ -28,17 +31,10 @@ def accumulate(shape, dtype):
     return weight.grad.cpu().double(), exact, rounded
 
 
-def skip_without_float32_output(dtype):
-    factor = torch.ones(8, 8, dtype=dtype, device="cuda")
-    try:
-        torch.addmm(factor.float(), factor, factor, out_dtype=torch.float32)
-    except RuntimeError as error:
-        pytest.skip(f"this card or this torch can't: {error}")
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_products_are_added_unrounded_into_memory_that_held_anything(monkeypatch, dtype):
-    skip_without_float32_output(dtype)
+    if not has_float32_output("cuda", dtype):
+        pytest.skip("this card or this version of torch has no product from half precision into float32")
     monkeypatch.setattr(layers, "_empty_grad", lambda weight: torch.full_like(weight, torch.nan))
     actual, exact, rounded = accumulate((24, 17), dtype)
     assert (actual - exact).norm() < (rounded - exact).norm() / 100
@@ -60,10 +56,13 @@ def test_a_weight_of_one_row_or_column_gets_its_gradient(shape):
     assert (actual - exact).norm() < 2 * (rounded - exact).norm()
 
 
-def test_the_planner_counts_the_work_of_such_a_product():
-    total = torch.zeros(3, 5)
-    arguments = (total, torch.zeros(3, 4), torch.zeros(4, 5), torch.float32)
-    assert count_flops(torch.ops.aten.addmm.dtype_out, arguments, {"out": total}, total) == 2 * 3 * 4 * 5
+def test_the_planner_counts_the_work_of_such_products(settings_for, rows):
+    flops = {}
+    for precision in ("fp32", "fp16"):
+        job = job_of(settings_for("llama", rows, device="cuda", precision=precision))
+        head = measure_counts(job, BatchShape(rows=2, length=8, targets=7), torch.device("cuda"))[-1]
+        flops[precision] = sum(work.flops for work in head.passes)
+    assert flops["fp16"] == flops["fp32"] > 0
 
 
 def test_experts_follow_a_plain_loop_that_casts_them(settings_for):
