@@ -7,7 +7,7 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 GPU)
 # `===` matches no local version, so a machine with a GPU never gets a "+cpu" build that pip finds first.
 TORCH ?= $(if $(HAS_GPU),torch===2.13.0,torch==2.13.0)
 
-.PHONY: demo test test-extended test-emulated test-cluster lint bench install
+.PHONY: demo test test-extended test-emulated test-gpu test-cluster lint bench install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo_chats.py runs/demo-chats
@@ -21,6 +21,9 @@ test-extended: $(INSTALLED)
 
 test-emulated: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --emulate-cuda $(ARGS)
+
+test-gpu: $(INSTALLED)
+	$(BIN)/python -m tests.gpu_check $(ARGS)
 
 test-cluster: $(INSTALLED)
 	$(BIN)/python -m pytest --exhaustive -m whole_cluster $(ARGS)

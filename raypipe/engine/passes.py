@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from raypipe.errors import SplitError
 from raypipe.models.attention import HostMasks
-from raypipe.models.patches import override_transformers
+from raypipe.models.overrides import override_transformers
 from raypipe.ops.cross_entropy import LossWeight
 from raypipe.partition.ghost import Ghost
 from raypipe.partition.graph import ActivationKey, ModelGraph

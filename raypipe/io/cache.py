@@ -15,7 +15,7 @@ from raypipe.io.locks import cache_lock
 from raypipe.io.object_store import ObjectPath
 from raypipe.io.storage import cache_folder, copy_file, is_uri, locate
 
-COSTS_FORMAT = 4
+COSTS_FORMAT = 5
 """Raise this when a cached measurement changes its layout or its meaning."""
 _DIGESTS_FORMAT = 1
 _CHECKSUM_SUFFIX = ".checksum"

@@ -6,7 +6,7 @@ copy of those inputs. A tensor that the model made or changed has no such copy, 
 
 The model always gets its `attention_mask`, which it may also use for positions, pooling or a router's loss.
 
-models/patches.py puts these functions in the place of transformers' own, which each takes as its first argument.
+models/overrides.py puts these functions in the place of transformers' own, which each takes as its first argument.
 """
 
 from collections.abc import Callable, Mapping

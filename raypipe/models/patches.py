@@ -13,24 +13,19 @@ the block's first half, on top of any patch, and takes itself out again.
 
 Every override goes through `partition.units.set_forward`.
 
-Lastly, `override_transformers` replaces a few functions of transformers, for the duration of one forward pass.
+A few functions of transformers are also replaced, during each forward pass (overrides.py).
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import nn
-from transformers import masking_utils
 from transformers.activations import NewGELUActivation
-from transformers.integrations import moe, sdpa_attention
 
 from raypipe.models import token_rows
-from raypipe.models.attention import HostMasks, can_share_keys
-from raypipe.ops.experts import grouped_product
 from raypipe.ops.layers import embedding_forward, is_linear, linear_forward
 from raypipe.ops.lazy_logits import lazy_head_forward
 from raypipe.ops.weight_grads import WeightGradQueue
@@ -132,25 +127,3 @@ def patch_model(model: nn.Module, graph: ModelGraph, lazy_logits: bool) -> Patch
         patch(model, context)
     assert context.dispatcher is not None
     return PatchedModel(context.dispatcher, context.grad_queue)
-
-
-@contextmanager
-def override_transformers(masks: HostMasks) -> Iterator[None]:
-    """Replace the functions that choose attention's mask and kernel, and the experts' product, within this block.
-
-    Each replacement is given the function that it replaces as its first argument.
-    """
-    replacements: list[tuple[Any, str, Callable[..., Any]]] = [
-        (masking_utils, "_preprocess_mask_arguments", masks.prepare_arguments),
-        (masking_utils, "_ignore_causal_mask_sdpa", masks.can_omit_causal_mask),
-        (masking_utils, "_ignore_bidirectional_mask_sdpa", masks.can_omit_bidirectional_mask),
-        (masking_utils, "find_packed_sequence_indices", masks.find_packed_sequences),
-        (sdpa_attention, "use_gqa_in_sdpa", can_share_keys),
-        (moe, "_grouped_mm", grouped_product),
-    ]
-    with ExitStack() as stack:
-        for module, name, replacement in replacements:
-            original = getattr(module, name)
-            stack.callback(setattr, module, name, original)
-            setattr(module, name, partial(replacement, original))
-        yield

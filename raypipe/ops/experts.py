@@ -3,7 +3,7 @@
 Autocast does not cover torch's grouped product, and transformers casts the tokens to the dtype of the experts' weights,
 which is float32. Here the weights are cast instead, as autocast would cast those of a linear layer.
 
-models/patches.py puts `grouped_product` in the place of transformers' own.
+models/overrides.py puts `grouped_product` in the place of transformers' own.
 """
 
 from collections.abc import Callable

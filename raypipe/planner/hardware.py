@@ -17,6 +17,7 @@ from raypipe.errors import ConfigError
 from raypipe.io.cache import cached_json
 from raypipe.planner.costs import NOMINAL_SPEEDS, DeviceTimings, UnitCounts
 from raypipe.planner.measure import measure_counts, measure_timings
+from raypipe.planner.profiler import SamplePadding
 from raypipe.schedules.plan import PassCosts
 
 _UNLIMITED_BYTES = 1 << 60
@@ -188,6 +189,6 @@ def _make_job_key(job: Job) -> tuple[Any, ...]:
         config.data.pack,
         config.optimizer.name,
         job.dtype,
-        job.train.is_ragged,
+        SamplePadding.of(job),
         input_shapes,
     )

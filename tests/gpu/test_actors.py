@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 
-from tests import reference, zoo
+from tests import emulated_cuda, reference, zoo
 from tests.async_cases import REPLAY_OPTIONS, assert_follows_replay, case
 from tests.gpu.settings import ADAMW, ALGS, CUDA, LOOPED_CUTS, TWO_SEGMENT_CUTS
 from tests.harness import assert_matches, run
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.gpu
 
 
 LAYOUTS = {"apart": TWO_SEGMENT_CUTS, "loop": LOOPED_CUTS}
+slow_if_emulated = pytest.mark.slow if emulated_cuda.is_on() else lambda test: test
 
 
 @pytest.mark.sampled(5)
@@ -30,7 +31,7 @@ def test_actors_that_share_a_card_give_the_plain_loop(actors, settings_for, rows
     assert_gives_the_plain_loop(pipeline, settings_for, rows, transport=transport, alg=alg, cuts=LAYOUTS[layout])
 
 
-@pytest.mark.slow  # the model must outweigh the forecast's fixed allowance, and that is slow to emulate
+@slow_if_emulated  # the model must outweigh the forecast's fixed allowance
 @pytest.mark.parametrize(
     "changes",
     [
@@ -45,12 +46,16 @@ def test_actors_that_share_a_card_give_the_plain_loop(actors, settings_for, rows
 def test_the_forecast_of_memory_holds(actors, settings_for, tmp_path, changes):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 64, "num_attention_heads": 8}
     zoo.build("llama", vocab_size=16000, **sizes).save_pretrained(tmp_path / "model")
-    rows = zoo.ragged_rows(32, shortest=256, longest=256)
+    rows = zoo.ragged_rows(64, shortest=200, longest=256)
     settings = settings_for(tmp_path / "model", rows, optimizer=ADAMW, batch=32, steps=2, device="cuda", **changes)
-    path = run(settings, actors(2, "cuda", gpus=0.5)).path
+    pipeline = actors(2, "cuda", gpus=0.5)
+    path = run(settings, pipeline).path
     predicted = [stage["memory"] for stage in json.loads((path / "plan.json").read_text())["forecast"]]
     ratios = predicted / pd.read_parquet(path / "stages.parquet").groupby("stage")["peak_memory"].max()
     assert ratios.between(0.9, 1.3).all(), ratios
+    # What has to fit on the card is what the allocator reserves. A plan leaves it 4% more than the forecast.
+    reserved = pipeline.run_on_stages(lambda stage: torch.cuda.max_memory_reserved(stage.device))
+    assert (pd.Series(reserved) / predicted <= 1.04).all(), (reserved, predicted)
     assert f"precision: {changes.get('precision', 'bf16')}" in (path / "config.yaml").read_text()
 
 

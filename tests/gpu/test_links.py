@@ -10,7 +10,7 @@ import yaml
 
 import raypipe
 from raypipe.config import Devices
-from tests import reference
+from tests import emulated_cuda, reference
 from tests.harness import assert_matches, run, run_with_restarts, start_actors
 from tests.runtime.helpers import config_without_model
 
@@ -23,11 +23,7 @@ PROBLEMS = {
 
 
 def read_nccl_log(device):
-    from tests.emulated_cuda import nccl
-
-    entries = list(nccl.log)
-    nccl.log.clear()
-    return entries
+    return list(emulated_cuda.nccl_log())
 
 
 def start_with_fault(fault, transports):

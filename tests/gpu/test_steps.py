@@ -58,7 +58,7 @@ def test_a_stage_that_leaves_a_weight_on_the_host_fails(settings_for, rows):
     ],
     ids=["plain", "fp16", "asynchronous"],
 )
-def test_raypipe_itself_never_waits_for_the_device_during_steps(settings_for, rows, changes):
+def test_no_schedule_or_optimizer_waits_for_the_device_during_steps(settings_for, rows, changes):
     pipeline = LocalPipeline("cuda")
     run(settings_for("gpt2", rows, **CUDA | {"optimizer": ADAMW, "cuts": TWO_SEGMENT_CUTS} | changes), pipeline)
     with warnings.catch_warnings(record=True) as caught:
@@ -70,4 +70,4 @@ def test_raypipe_itself_never_waits_for_the_device_during_steps(settings_for, ro
         finally:
             torch.cuda.set_sync_debug_mode("default")
     syncing_files = {warning.filename for warning in caught if "called a synchronizing" in str(warning.message)}
-    assert {name for name in syncing_files if "transformers" not in name} == {__file__}
+    assert syncing_files == {__file__}

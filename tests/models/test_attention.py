@@ -1,5 +1,6 @@
 """Causal attention does without the mask of padding on the right, and with every other mask it keeps its results."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -112,12 +113,20 @@ def test_a_mask_that_the_model_has_changed_is_not_taken_for_the_padding(change_m
     assert torch.equal(logits, model(INPUT_IDS, attention_mask=mask, use_cache=False).logits)
 
 
-def test_transformers_is_itself_again_after_a_pass_that_failed():
-    before = dict(vars(masking_utils))
-    with pytest.raises(ZeroDivisionError), forward_context(MicroBatch({}, {}), CPU, torch.float32):
-        assert vars(masking_utils) != before
+def test_transformers_is_itself_in_other_threads_and_after_a_pass_that_failed():
+    config = zoo.build("llama").config
+
+    def gets_a_mask(attention_mask):
+        return masking_utils.create_causal_mask(config, torch.zeros(2, 6, 16), attention_mask, None) is not None
+
+    micro_batch = MicroBatch({"attention_mask": RIGHT_PADDED}, {}, padding_is_unread=True)
+    with pytest.raises(ZeroDivisionError), forward_context(micro_batch, CPU, torch.float32) as copy:
+        attention_mask = copy.inputs["attention_mask"]
+        assert not gets_a_mask(attention_mask)
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(gets_a_mask, attention_mask).result()
         raise ZeroDivisionError
-    assert vars(masking_utils) == before
+    assert gets_a_mask(attention_mask)
 
 
 @pytest.mark.sampled(8)

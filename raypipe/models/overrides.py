@@ -1,0 +1,52 @@
+"""Replacing the functions of transformers that choose attention's mask and kernel, and the experts' product.
+
+The replacements act only in a thread that is inside `override_transformers`. Any other code in the process gets
+transformers' own functions. This file relies on private names of transformers.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+from transformers import masking_utils
+from transformers.integrations import moe, sdpa_attention
+
+from raypipe.models.attention import HostMasks, can_share_keys
+from raypipe.ops.experts import grouped_product
+
+_Function = Callable[..., Any]
+_current_masks: ContextVar[HostMasks | None] = ContextVar("current_masks", default=None)
+
+
+@contextmanager
+def override_transformers(masks: HostMasks) -> Iterator[None]:
+    """Use the replacements within this block, which is one forward pass on the inputs of `masks`."""
+    token = _current_masks.set(masks)
+    try:
+        yield
+    finally:
+        _current_masks.reset(token)
+
+
+def _wrap(module: Any, name: str, get_replacement: Callable[[HostMasks], _Function]) -> None:
+    """Let a function be replaced. The replacement is given the original as its first argument."""
+    original = getattr(module, name)
+
+    @wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        masks = _current_masks.get()
+        if masks is None:
+            return original(*args, **kwargs)
+        return get_replacement(masks)(original, *args, **kwargs)
+
+    setattr(module, name, call)
+
+
+_wrap(masking_utils, "_preprocess_mask_arguments", lambda masks: masks.prepare_arguments)
+_wrap(masking_utils, "_ignore_causal_mask_sdpa", lambda masks: masks.can_omit_causal_mask)
+_wrap(masking_utils, "_ignore_bidirectional_mask_sdpa", lambda masks: masks.can_omit_bidirectional_mask)
+_wrap(masking_utils, "find_packed_sequence_indices", lambda masks: masks.find_packed_sequences)
+_wrap(sdpa_attention, "use_gqa_in_sdpa", lambda masks: can_share_keys)
+_wrap(moe, "_grouped_mm", lambda masks: grouped_product)
