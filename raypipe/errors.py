@@ -48,6 +48,14 @@ class StageMemoryError(StageLostError):
         """The worker whose device was full. None if it was a whole node."""
 
 
+class StageDiedError(StageLostError):
+    """The process of `worker` died, and its node did not, as far as Ray knows."""
+
+    def __init__(self, message: str, worker: int = 0) -> None:
+        super().__init__(message)
+        self.worker = worker
+
+
 class BrokenLinkError(StageLostError):
     """`worker` reported a broken link, and no failure of another stage explained it."""
 
@@ -66,15 +74,17 @@ class DeadlineError(RunError):
 
 
 class LinkSetupError(RunError):
-    """Stages that are all alive could not connect. With the same settings, this would happen again."""
+    """Stages could not connect. With the same settings, this is likely to happen again."""
 
-    def __init__(self, problem: str, advice: str = "", transport: str = "") -> None:
+    def __init__(self, problem: str, advice: str = "", transport: str = "", is_crash: bool = False) -> None:
         other_transport = _OTHER_TRANSPORTS.get(transport, "")
         super().__init__(f"{problem} {advice} {other_transport}".strip())
         self.problem = problem
         self.advice = advice
         """The likely cause, and the settings with which this transport may work."""
         self.transport = transport
+        self.is_crash = is_crash
+        """Whether a stage died during the transfer. torch ends a process in which NCCL has failed."""
 
 
 class Terminated(KeyboardInterrupt):

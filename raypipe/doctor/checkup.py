@@ -22,6 +22,7 @@ from raypipe.io.storage import locate
 from raypipe.messages import first_line, plural
 from raypipe.runtime.cluster import Cluster, connect
 from raypipe.runtime.launcher import start_actors_in_group
+from raypipe.runtime.remote_pipeline import RemotePipeline
 from raypipe.runtime.reservation import describe_wait, reserve_group
 from raypipe.runtime.resources import DEFAULT_CPU_STAGES, choose_devices, choose_stage_resources
 
@@ -119,7 +120,7 @@ class _Checkup:
         return True
 
     @contextmanager
-    def _start_stages(self, group: Any, devices: Devices) -> Iterator[Pipeline]:
+    def _start_stages(self, group: Any, devices: Devices) -> Iterator[RemotePipeline]:
         with start_actors_in_group(group, range(devices.workers), self._config, devices, print) as pipeline:
             if not self._has_checked_devices:
                 self._has_checked_devices = True

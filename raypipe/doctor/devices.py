@@ -101,11 +101,6 @@ def advise_on_device_error(message: str) -> str:
         return "This build of torch has no kernels for this GPU. Install a build for an older or a newer CUDA."
     if "out of memory" in message or "out of GPU memory" in message:
         return "Other programs fill the device. End them, or choose other GPUs with CUDA_VISIBLE_DEVICES."
-    if "operation not supported" in message:
-        return (
-            "A virtual GPU may not support expandable segments. "
-            "Set PYTORCH_ALLOC_CONF=expandable_segments:False in the environment."
-        )
     return (
         "The device, its driver or this build of torch may be at fault. Look for Xid errors in dmesg, and try the "
         "other GPUs with CUDA_VISIBLE_DEVICES, or device=cpu."

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,11 +18,13 @@ from raypipe.console.display import Display
 from raypipe.doctor.findings import Findings, Verdict
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage, StageProgress
+from raypipe.errors import LinkSetupError
 from raypipe.ops.randomness import isolated_rng
 from raypipe.planner.choose import choose_plan
 from raypipe.planner.hardware import MeasuredHardware
 from raypipe.trainer.preparation import prepare
 from raypipe.trainer.validation import validate_config
+from raypipe.transports.advice import advise_on_link
 
 _VOCABULARY = 128
 _SHORTEST_ROW = 8
@@ -31,6 +34,7 @@ _MICRO_BATCHES = 4
 _ROWS_PER_MICRO_BATCH = 2
 _LEARNING_RATE = 0.05
 _SMALLEST_CHANGE = 0.003  # of a weight: a smaller update is mostly lost to the rounding of the weight itself
+_MIN_TIMEOUT_SECONDS = 30
 _LOSS_SCALE = 1024  # low enough that fp16 skips no step
 
 TOLERANCES = {"fp32": 1e-4, "bf16": 8 * torch.finfo(torch.bfloat16).eps, "fp16": 8 * torch.finfo(torch.float16).eps}
@@ -48,6 +52,7 @@ class TinyRun:
     """A few steps of a small Llama with tied embeddings, on ragged rows. It is written to `folder`."""
 
     def __init__(self, folder: Path, request: Config, devices: Devices) -> None:
+        self._timeout = max(request.connect_timeout, _MIN_TIMEOUT_SECONDS)
         self._batch = _MICRO_BATCHES * _ROWS_PER_MICRO_BATCH * devices.replicas
         with isolated_rng():
             model = _build_model(layers=devices.stages)
@@ -108,8 +113,16 @@ class TinyRun:
         pipeline.load(job, choose_plan(job, MeasuredHardware(job, pipeline)), out=None)
 
         summed_losses = [0.0] * _STEPS
+        deadline = time.monotonic() + self._timeout
 
         def add_losses(progress: list[StageProgress]) -> None:
+            if time.monotonic() > deadline:  # links that work one at a time may still block each other
+                is_within_node = len({device.node for device in pipeline.devices}) == 1
+                raise LinkSetupError(
+                    f"{describe_training(devices, precision)} did not end within {self._timeout:g} s.",
+                    advise_on_link(devices.transport, "", is_within_node),
+                    devices.transport,
+                )
             for stage_progress in progress[: devices.stages]:  # each replica has the sums over all of them
                 for report in stage_progress.reports:
                     summed_losses[report.step - 1] += report.loss

@@ -3,13 +3,13 @@
 from itertools import combinations
 
 from raypipe.doctor.findings import Findings, Verdict
-from raypipe.engine.pipeline import Pipeline
+from raypipe.runtime.remote_pipeline import RemotePipeline
 
 _MAX_FULLY_CHECKED_WORKERS = 8
 _SLOW_BYTES_PER_SECOND = 200e6
 
 
-def check_links(pipeline: Pipeline, transport: str, findings: Findings, condition: str = "") -> None:
+def check_links(pipeline: RemotePipeline, transport: str, findings: Findings, condition: str = "") -> None:
     """Transfer data over each link in both directions, and add its speed. Raise `LinkSetupError` if one fails.
 
     `condition` says what was changed for this try, such as " with NCCL_P2P_DISABLE=1".
@@ -17,6 +17,7 @@ def check_links(pipeline: Pipeline, transport: str, findings: Findings, conditio
     workers = len(pipeline.devices)
     if workers == 1:
         findings.add(Verdict.NOT_CHECKED, "Links: there is only one stage.")
+        return
     for first, second in _list_pairs(workers):
         speed = pipeline.time_link(transport, first, second)
         is_within_node = pipeline.devices[first].node == pipeline.devices[second].node
@@ -32,6 +33,8 @@ def check_links(pipeline: Pipeline, transport: str, findings: Findings, conditio
             findings.add(Verdict.WARNING, text, f"That is slow. If the nodes have a faster network, set {variable}.")
     if workers > _MAX_FULLY_CHECKED_WORKERS:
         findings.add(Verdict.NOT_CHECKED, "Links between stages that are not neighbours: there are too many.")
+    pipeline.links.check_all_reduce(transport)
+    findings.add(Verdict.OK, f"An all-reduce of all stages over {transport}{condition}, as replicas make it.")
 
 
 def _list_pairs(workers: int) -> list[tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import re
 import resource
 import sys
@@ -14,10 +15,26 @@ import torch
 _PROCESS_STATUS = Path("/proc/self/status")
 _RESET_PEAK_RSS = "5"  # the command of /proc/self/clear_refs
 
+GPU_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
 # What tensors can't have of a GPU's free memory.
 _GPU_LIBRARY_BYTES = 512 << 20  # kernels, which are loaded at their first use, and their local memory
 _GPU_FRAGMENTATION = 0.04  # what the allocator reserves beyond its tensors, when shapes keep changing
 _GPU_ROUNDING_BYTES = 128 << 20  # so that small changes in what is free don't change the plan
+
+
+def use_expandable_segments(device: torch.device) -> None:
+    """Have torch's allocator grow its segments, unless the user has configured it or the GPU can't.
+
+    Micro-batches keep changing their shapes, which leaves segments of a fixed size full of holes.
+    """
+    if any(name in os.environ for name in GPU_ALLOCATOR_VARIABLES):
+        return
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        torch.empty(1, device=device)
+    except RuntimeError:  # a virtual GPU may lack the driver's calls for this
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
 
 def usable_gpu_memory(device: torch.device) -> int:

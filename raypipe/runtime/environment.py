@@ -3,9 +3,9 @@
 import os
 
 from raypipe.config import Config, Devices
+from raypipe.engine.memory import GPU_ALLOCATOR_VARIABLES
 from raypipe.ops.cpu import ALLOCATOR_ENVIRONMENT
 
-_GPU_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")  # if both are set, torch reads the second
 _NODE_VARIABLES = ("NCCL_HOSTID",)  # these describe the node on which they are set
 
 
@@ -27,10 +27,9 @@ def make_default_environment(device_type: str) -> dict[str, str]:
     """
     if device_type != "cuda":
         return {}
-    # Micro-batches keep changing their shapes, which leaves segments of a fixed size full of holes.
-    environment = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+    environment = {}
     for name, value in os.environ.items():
         is_for_nccl = name.startswith(("NCCL_", "TORCH_NCCL_")) and name not in _NODE_VARIABLES
-        if is_for_nccl or name in _GPU_ALLOCATOR_VARIABLES:
+        if is_for_nccl or name in GPU_ALLOCATOR_VARIABLES:
             environment[name] = value
     return environment

@@ -40,10 +40,14 @@ class ClusterLauncher:
 
     def start(self, config: Config, devices: Devices, notify: Notify) -> AbstractContextManager[Pipeline]:
         resources = choose_stage_resources(devices, self.cluster)
-        if not self._has_checked_capacity:  # only at first: a node that is lost later is waited for
-            check_capacity(resources, devices.workers, self.cluster, notify)
-            self._has_checked_capacity = True
+        self.check_capacity_once(resources, devices.workers, notify)
         return start_actor_pipeline(config, devices, resources, notify)
+
+    def check_capacity_once(self, resources: Resources, workers: int, notify: Notify) -> None:
+        """Refuse a request that can never be met, but only the first: a node that is lost later is waited for."""
+        if not self._has_checked_capacity:
+            check_capacity(resources, workers, self.cluster, notify)
+            self._has_checked_capacity = True
 
 
 @contextmanager

@@ -4,6 +4,7 @@ A link that is set up wrongly often hangs at its first transfer, while its worke
 has each link make that transfer before any weight is loaded, and knows which one failed.
 """
 
+import logging
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,14 +15,16 @@ from typing import Any, NamedTuple
 import ray
 
 from raypipe.engine.devices import LinkSpeed
-from raypipe.errors import BrokenLinkError, DeadlineError, LinkSetupError, StageLostError
+from raypipe.errors import BrokenLinkError, DeadlineError, LinkSetupError, RunError, StageDiedError, StageLostError
 from raypipe.generation.decoding import find_generation_links
 from raypipe.runtime.connections import Connections, StoreAddress, WorkerGroup
 from raypipe.runtime.rpc import CallThread, StageClient
 from raypipe.runtime.supervisor import StageSupervisor
 from raypipe.schedules.build import build_evaluation_program, build_training_program
 from raypipe.schedules.plan import Plan
-from raypipe.transports.advice import advise_on_link
+from raypipe.transports.advice import NCCL_CAUSE_HEADING, advise_on_link, summarize_link_error
+
+_log = logging.getLogger(__name__)
 
 _TIMING_DEADLINES = 5  # timing a link moves half a gigabyte, so it gets this many times the deadline
 
@@ -43,10 +46,13 @@ def list_worker_groups(plan: Plan) -> list[WorkerGroup]:
             same_replica = workers[replica * plan.stages : (replica + 1) * plan.stages]
             groups.append(WorkerGroup(f"replica {replica}", same_replica, frozenset(links)))
     if plan.replicas > 1:
-        all_pairs = frozenset(permutations(range(plan.replicas), 2))
         for stage in range(plan.stages):
-            groups.append(WorkerGroup(f"stage {stage}", workers[stage :: plan.stages], all_pairs, True))
+            groups.append(_make_replica_group(f"stage {stage}", workers[stage :: plan.stages]))
     return groups
+
+
+def _make_replica_group(name: str, workers: tuple[int, ...]) -> WorkerGroup:
+    return WorkerGroup(name, workers, frozenset(permutations(range(len(workers)), 2)), is_replica_group=True)
 
 
 class LinkManager:
@@ -120,6 +126,12 @@ class LinkManager:
         self.close([group])
         return speed
 
+    def check_all_reduce(self, transport: str) -> None:
+        """Connect all workers as the replicas of one stage, make one all-reduce, and disconnect them."""
+        group = _make_replica_group("all-reduce check", tuple(range(len(self._clients))))
+        self.open(transport, [group])
+        self.close([group])
+
     def _call(self, method: Any, calls: Sequence[_JointCall], timeout: float) -> list[Any]:
         refs = {}
         for call in calls:
@@ -129,7 +141,7 @@ class LinkManager:
 
     @contextmanager
     def _explaining_failure(self, transport: str, action: str, calls: Sequence[_JointCall]) -> Iterator[None]:
-        """Turn a hang or an error of `calls` into a `LinkSetupError`, unless a stage was lost, which explains it."""
+        """Turn a hang or an error of `calls` into a `LinkSetupError`, unless a lost stage explains it."""
         try:
             yield
             return
@@ -139,17 +151,46 @@ class LinkManager:
         except BrokenLinkError as error:
             worker = error.worker
             outcome = f"failed. {error}"
+        except StageDiedError as error:
+            raise self._explain_death(error, transport, action, calls) from None
 
-        with suppress(DeadlineError):  # a stage that spins inside a library may not answer
-            everyone = range(len(self._clients))
-            self._supervisor.call(everyone, "ping", thread=CallThread.CONTROL, timeout=self._supervisor.verdict_seconds)
-
+        everyone = range(len(self._clients))
+        try:
+            with suppress(DeadlineError):  # a stage that spins inside a library may not answer
+                timeout = self._supervisor.verdict_seconds
+                self._supervisor.call(everyone, "ping", thread=CallThread.CONTROL, timeout=timeout)
+        except StageDiedError as error:
+            raise self._explain_death(error, transport, action, calls) from None
         workers = next(call.workers for call in calls if worker in call.workers)
+        for end in workers:
+            self._log_output(end)
+        raise self._make_error(transport, action, workers, outcome)
+
+    def _explain_death(
+        self, error: StageDiedError, transport: str, action: str, calls: Sequence[_JointCall]
+    ) -> RunError:
+        """When NCCL fails in the middle of a transfer, torch prints the error and aborts the process."""
+        workers = next((call.workers for call in calls if error.worker in call.workers), None)
+        if transport != "nccl" or workers is None:
+            return error
+        outcome = f"failed. {error}"
+        output = self._log_output(error.worker)
+        if NCCL_CAUSE_HEADING in output:
+            outcome += f" {summarize_link_error(output)}"
+        return self._make_error(transport, action, workers, outcome, is_crash=True)
+
+    def _log_output(self, worker: int) -> str:
+        output = self._supervisor.read_output(worker)
+        _log.error("The end of the output of stage %d:\n%s", worker, output)
+        return output
+
+    def _make_error(
+        self, transport: str, action: str, workers: Sequence[int], outcome: str, is_crash: bool = False
+    ) -> LinkSetupError:
         *others, last = sorted(workers)
-        stages = f"stages {', '.join(map(str, others))} and {last}"
+        problem = f"{action} stages {', '.join(map(str, others))} and {last} over {transport} {outcome}"
         is_within_node = len({self.nodes[worker] for worker in workers}) == 1
-        advice = advise_on_link(transport, outcome, is_within_node)
-        raise LinkSetupError(f"{action} {stages} over {transport} {outcome}", advice, transport)
+        return LinkSetupError(problem, advise_on_link(transport, outcome, is_within_node), transport, is_crash)
 
     def _new_store_address(self) -> StoreAddress:
         """Return the address of a fresh store, through which the workers find each other.

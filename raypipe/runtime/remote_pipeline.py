@@ -110,10 +110,12 @@ class RemotePipeline:
 
     def load(self, job: Job, plan: Plan, out: Location | None) -> None:
         self.unload()
+        if out is not None:
+            self.supervisor.call(self._all_workers, "redirect_output", out)
         groups = list_worker_groups(plan)
         self.links.open(job.config.transport, groups)
         self._open_groups = groups
-        self.supervisor.call(self._all_workers, "load", job, plan, out, groups)
+        self.supervisor.call(self._all_workers, "load", job, plan, groups)
 
     def unload(self) -> None:
         """Close the links and free the stages, and keep their processes for a later `load`."""

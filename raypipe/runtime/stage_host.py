@@ -13,7 +13,7 @@ import torch
 
 from raypipe.engine.devices import DeviceInfo, describe_device
 from raypipe.engine.job import Job
-from raypipe.engine.memory import release_memory, usable_gpu_memory
+from raypipe.engine.memory import release_memory, usable_gpu_memory, use_expandable_segments
 from raypipe.engine.pipeline import run_blocking
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError, PeerLostError
@@ -112,10 +112,8 @@ class StageHost:
 
     # Loading a stage
 
-    def load(self, job: Job, plan: Plan, out: Location | None, groups: list[WorkerGroup]) -> None:
-        """Build this worker's stage, with its log under `out`. The links of the plan's `groups` must be open."""
-        if out is not None:
-            self._redirect_output(out)
+    def load(self, job: Job, plan: Plan, groups: list[WorkerGroup]) -> None:
+        """Build this worker's stage. The links of the plan's `groups` must be open."""
         torch.use_deterministic_algorithms(job.config.deterministic and self._device.type == "cuda")
         transport: Transport = local_transports(1)[0]  # all that a pipeline of one stage needs
         replica_group = None
@@ -135,7 +133,7 @@ class StageHost:
             self._stage = None
             release_memory(self._device)
 
-    def _redirect_output(self, out: Location) -> None:
+    def redirect_output(self, out: Location) -> None:
         """Send all that this process prints, from Python or not, to its log in the run folder."""
         self._log_files = LogFiles(out)
         with self._log_files.local_path(f"logs/stage-{self._worker}.log").open("ab") as log:
@@ -184,4 +182,5 @@ def _select_gpu(worker: int) -> torch.device:
     torch.cuda.set_device(device)
     # From Hopper on, torch prefers cuDNN's attention, which builds a plan for each new length of a micro-batch.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    use_expandable_segments(device)
     return device

@@ -32,14 +32,17 @@ class Watchdog:
     A stage answers pings from a side thread, however long its step takes. One that has gone silent may merely be
     holding the GIL, so a task on its node probes the process from outside. It is frozen only if it does no work either.
 
-    A stage that is starting is also frozen if it answers but imports nothing more, as when the GPU's driver hangs.
-    Before its first answer, its time counts from when a task has shown that its node can start a process.
+    A stage that is starting must make progress: import more modules, or take more memory. Being busy is not enough,
+    since a GPU's driver that hangs may spin. Before its first answer, its time counts from when a task has shown that
+    its node can start a process.
     """
 
     def __init__(self, worker: int, client: StageClient) -> None:
         self._worker = worker
         self._client = client
-        self._process: StageProcess | None = None  # known after the first answer
+        self.process: StageProcess | None = None
+        """The stage's latest answer to a ping."""
+        self._probed_memory = 0
         self._ping_ref: Any = None
         self._probe_ref: Any = None
         self._probe_started_at = 0.0
@@ -57,14 +60,14 @@ class Watchdog:
 
         silent_seconds = now - self._last_alive_at
         if self._ping_ref is None:
-            if self._process is None or silent_seconds > _PING_INTERVAL_SECONDS:
+            if self.process is None or silent_seconds > _PING_INTERVAL_SECONDS:
                 self._ping_ref = self._client.submit(CallThread.CONTROL, "ping")
                 self._last_alive_at = now  # silence counts only from when the stage was asked
-        elif self._process is None:
+        elif self.process is None:
             if not self._is_node_ready and silent_seconds > _NODE_PROBE_DELAY_SECONDS:
                 self._probe_node(now)
         elif silent_seconds > timeout / 4:
-            self._probe_process(self._process, now, timeout)
+            self._probe_process(self.process, now, timeout)
 
         if self.is_starting and self._is_node_ready:
             self._check_start(now, max(_START_TIMEOUTS * timeout, _MIN_START_SECONDS))
@@ -72,9 +75,9 @@ class Watchdog:
     def _take_answer(self, now: float) -> None:
         with suppress(ray.exceptions.RayError):  # a death is reported by the call that waits for this stage
             answer = ray.get(self._ping_ref)
-            if answer != self._process:
+            if answer != self.process:
                 self._last_start_progress_at = now
-            self._process = answer
+            self.process = answer
             self._is_node_ready = True
         self._ping_ref = None
         self._probe_ref = None
@@ -83,8 +86,8 @@ class Watchdog:
     def _check_start(self, now: float, timeout: float) -> None:
         if now - self._last_start_progress_at <= timeout:
             return
-        if self._process is not None:
-            self._kill(self._process)
+        if self.process is not None:
+            self._kill(self.process)
         raise StageLostError(
             f"Stage {self._worker} is frozen: for {timeout:g} s it has made no progress with starting."
         )
@@ -109,7 +112,7 @@ class Watchdog:
     def _probe_process(self, process: StageProcess, now: float, timeout: float) -> None:
         """Start a probe of a silent stage, or act on the probe that is under way."""
         if self._probe_ref is None:
-            self._probe_ref = submit_on_node(process.node_id, _is_process_busy, process.pid)
+            self._probe_ref = submit_on_node(process.node_id, _inspect_process, process.pid)
             self._probe_started_at = now
             return
         if not _is_ready(self._probe_ref):
@@ -118,13 +121,15 @@ class Watchdog:
             return
 
         try:
-            is_busy = ray.get(self._probe_ref)
+            is_busy, memory = ray.get(self._probe_ref)
         except ray.exceptions.RayError:
-            is_busy = False
+            is_busy, memory = False, 0
         self._probe_ref = None
+        if memory > self._probed_memory:  # it may be reading a large library from a slow disk
+            self._probed_memory = memory
+            self._last_start_progress_at = now
         if is_busy:
             self._last_alive_at = now
-            self._last_start_progress_at = now  # it may be reading a large library from a slow disk
         elif self._probe_started_at - self._last_alive_at > timeout:
             self._kill(process)
             raise StageLostError(f"Stage {self._worker} is frozen: for {timeout:g} s it has not answered or computed.")
@@ -141,6 +146,11 @@ def _is_ready(ref: Any) -> bool:
 
 def _do_nothing() -> None:
     pass
+
+
+def _inspect_process(pid: int) -> tuple[bool, int]:
+    """Return whether a process is busy, and its resident memory in MiB."""
+    return _is_process_busy(pid), psutil.Process(pid).memory_info().rss >> 20
 
 
 def _is_process_busy(pid: int) -> bool:

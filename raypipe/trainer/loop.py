@@ -72,6 +72,8 @@ class TrainingLoop:
 
         self.step = checkpoints.latest_step
         """The last step that every stage has finished."""
+        self.is_in_stretch = False
+        """Whether the stages are training, and not evaluating or saving. It stays true if they fail meanwhile."""
         self._early_stop_step: int | None = None
         """The step at which the current stretch was told to end, if that is before its planned end."""
 
@@ -132,7 +134,9 @@ class TrainingLoop:
         last_step = self._next_stop()
         self._early_stop_step = None
         self.step_log.begin_stretch()
+        self.is_in_stretch = True
         self.pipeline.run_on_stages(partial(Stage.train, steps=range(self.step + 1, last_step + 1)), self._during_steps)
+        self.is_in_stretch = False
 
         if self._early_stop_step is None:
             self.step = last_step

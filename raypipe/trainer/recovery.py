@@ -1,17 +1,25 @@
 """What a run does after a fault: whether it restarts, and what it changes first."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config import Config
 from raypipe.console.display import Display
+from raypipe.engine.job import Job
 from raypipe.errors import LinkSetupError, RunError, StageLostError, StageMemoryError
 from raypipe.messages import format_list_setting
+from raypipe.planner.leaner import find_leaner_layout
 from raypipe.schedules.plan import Plan
 
 RESTART_NOTICE = "Restarting from the last checkpoint"
 """These words are in the warning of every restart."""
-_LEANEST_SCHEDULE = "1f1b"
+
+
+class FailedStep(NamedTuple):
+    """The job and the plan of a training step during which a stage was lost."""
+
+    job: Job
+    plan: Plan
 
 
 class RestartPolicy:
@@ -25,21 +33,41 @@ class RestartPolicy:
         self._saved_steps_at_last_oom: list[int] | None = None
         self._lean_layouts: dict[int, dict[str, Any]] = {}
         """The settings of the leaner plan, by the number of workers that it is for."""
+        self._links_have_worked = False
+        self._links_failed_last = False
 
     def apply_lean_layout(self, config: Config, workers: int) -> Config:
         """Return `config` with the leaner plan for this many workers, if there is one."""
         return config.with_changes(**self._lean_layouts.get(workers, {}))
 
-    def announce_restart(self, error: StageLostError | LinkSetupError, plan: Plan | None) -> None:
-        """Warn of a restart, or raise `RunError` if there is to be none. `plan` is what was training, if any."""
+    def note_open_links(self) -> None:
+        """Note that an attempt has opened all its links."""
+        self._links_have_worked = True
+        self._links_failed_last = False
+
+    def retry_links(self, error: LinkSetupError) -> bool:
+        """Announce a restart and return True, if the failure may pass and is not the second in a row.
+
+        It may if the links have worked before, or if a stage died, which can have any cause.
+        """
+        may_pass = (self._links_have_worked or error.is_crash) and not self._links_failed_last
+        self._links_failed_last = True
+        if not may_pass or self.restarts == self._config.retries:
+            return False
+        self._announce(error.problem)
+        return True
+
+    def retry_lost_stage(self, error: StageLostError, step: FailedStep | None) -> None:
+        """Announce a restart, or raise `RunError` if there is to be none."""
+        has_retries = self.restarts < self._config.retries
         fix = f"Resume out={self._config.out}"
         changes = ""
         if isinstance(error, StageMemoryError):
+            if step is not None and has_retries:
+                changes = self._make_leaner(step, error.worker)
+            elif step is not None and len(step.plan.recomputed) < len(step.plan.segments):
+                fix += " with recompute=true, or"
             fix += " with more stages, or start in a new out with a higher agg"
-            if self.restarts < self._config.retries and plan is not None:
-                changes = self._make_leaner(plan, error.worker)
-            elif plan is not None and len(plan.recomputed) < len(plan.segments):
-                fix = fix.replace("with more stages", "with recompute=true or more stages")
 
             saved_steps = self._store.complete_steps()
             failed_here_before = saved_steps == self._saved_steps_at_last_oom
@@ -47,38 +75,26 @@ class RestartPolicy:
             if failed_here_before and not changes:
                 raise RunError(f"{error} That has happened twice in a row. {fix}.") from None
 
-        if self.restarts == self._config.retries:
+        if not has_retries:
             raise RunError(f"{error} It has had its {self.restarts} retries. {fix}.") from None
+        self._announce(str(error), changes)
+
+    def _announce(self, fault: str, changes: str = "") -> None:
         self.restarts += 1
-        self._display.warn(f"{error} {RESTART_NOTICE} ({self.restarts} of {self._config.retries}){changes}.")
+        self._display.warn(f"{fault} {RESTART_NOTICE} ({self.restarts} of {self._config.retries}){changes}.")
 
-    def _make_leaner(self, plan: Plan, worker: int | None) -> str:
-        """Choose a plan that holds fewer activations, and return a phrase that says how. Return "" if there is none.
-
-        First the stage that was full recomputes. Then all do, under the schedule with the fewest micro-batches in
-        flight. The cuts and the micro-batches stay, and so does the result.
-        """
-        recomputed = set(plan.recomputed)
-        schedule = plan.schedule
-        if worker is not None and not recomputed.issuperset(plan.segments_on(worker % plan.stages)):
-            recomputed.update(plan.segments_on(worker % plan.stages))
-        else:
-            recomputed.update(range(len(plan.segments)))
-            if self._config.alg == "sync" and schedule != "seq":
-                schedule = _LEANEST_SCHEDULE
-
-        changes = []
-        if recomputed != set(plan.recomputed):
-            is_all = len(recomputed) == len(plan.segments)
-            changes.append(f"recompute={'true' if is_all else format_list_setting(sorted(recomputed))}")
-        if schedule != plan.schedule:
-            changes.append(f"schedule={schedule}")
-        if not changes:
+    def _make_leaner(self, step: FailedStep, worker: int | None) -> str:
+        """Choose a leaner plan for the next attempts, and return a phrase that says how. Return "" if there is none."""
+        plan = step.plan
+        layout = find_leaner_layout(step.job, plan, None if worker is None else worker % plan.stages)
+        if layout is None:
             return ""
-        self._lean_layouts[plan.workers] = {
-            "cuts": plan.cuts,
-            "placement": plan.placement,
-            "recompute": sorted(recomputed),
-            "schedule": schedule,
-        }
+        self._lean_layouts[plan.workers] = layout
+
+        recompute = layout["recompute"]
+        changes = [f"recompute={'true' if recompute is True else format_list_setting(recompute)}"]
+        if layout["schedule"] != plan.schedule:
+            changes.append(f"schedule={layout['schedule']}")
+        if layout["cuts"] != plan.cuts:
+            changes.append(f"in {len(layout['placement'])} smaller segments")
         return f" with {' '.join(changes)}, which needs less memory and gives the same result"

@@ -43,14 +43,9 @@ def start_stages(
         yield workload.to_job(resolve(workload.config, devices, gpus_have_bf16)), pipeline
 
 
-def can_fall_back(error: LinkSetupError, workload: Workload) -> bool:
-    """Return whether the transport that failed is NCCL, and was raypipe's choice and not the user's."""
-    return error.transport == "nccl" and workload.config.transport is None
-
-
 def fall_back_to_gloo(error: LinkSetupError, workload: Workload, display: Display) -> Workload:
-    """Return the workload with `transport=gloo`, for new stages. Raise `error` if it can't fall back."""
-    if not can_fall_back(error, workload):
+    """Return the workload with `transport=gloo`, for new stages. Raise `error` unless raypipe chose NCCL itself."""
+    if error.transport != "nccl" or workload.config.transport is not None:
         raise error
     display.warn(f"{error.problem} The stages start again with transport=gloo, which is slower. {error.advice}")
     return replace(workload, config=workload.config.with_changes(transport="gloo"))

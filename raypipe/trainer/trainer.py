@@ -13,7 +13,7 @@ from raypipe.console.log_capture import LogCapture
 from raypipe.console.summaries import format_training_summary
 from raypipe.engine.job import Job, Workload
 from raypipe.engine.pipeline import Pipeline
-from raypipe.errors import LinkSetupError, MemoryShortageError, RunError, StageLostError, Terminated
+from raypipe.errors import LinkSetupError, MemoryShortageError, RunError, StageLostError, StageMemoryError, Terminated
 from raypipe.io.storage import is_disk_full
 from raypipe.models.plain_module import load_exported
 from raypipe.results.output_folder import DAMAGE_KEY
@@ -26,16 +26,9 @@ from raypipe.trainer.plain_module import prepare_module
 from raypipe.trainer.planning import describe_plan_briefly, make_plan
 from raypipe.trainer.preparation import PreparedRun, prepare
 from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects, ModuleObjects
-from raypipe.trainer.recovery import RestartPolicy
+from raypipe.trainer.recovery import FailedStep, RestartPolicy
 from raypipe.trainer.resizing import Resizer
-from raypipe.trainer.stages import (
-    can_fall_back,
-    fall_back_to_gloo,
-    load_stages,
-    open_launcher,
-    start_stages,
-    warn_of_new_weights,
-)
+from raypipe.trainer.stages import fall_back_to_gloo, load_stages, open_launcher, start_stages, warn_of_new_weights
 
 
 class Trainer:
@@ -77,9 +70,7 @@ class Trainer:
         self._restart_policy = RestartPolicy(self.config, self._store, display)
         self._resizer: Resizer | None = None
         """Only a run with `min_stages`, on a cluster, has one."""
-        self._training_plan: Plan | None = None
-        """The plan of the current attempt, once its stages are loaded."""
-        self._has_trained = False
+        self._failed_step: FailedStep | None = None
 
     def train(self) -> Result:
         """Run to the end, and return the result."""
@@ -119,18 +110,25 @@ class Trainer:
         """Run one attempt after another, each on new stages and from the last checkpoint."""
         self._resizer = self._make_resizer(launcher)
         while True:
-            self._training_plan = None
+            self._failed_step = None
             try:
                 result = yield from self._plan_train_and_export(prepared, launcher)
                 if result is not None:
                     return result
             except StageLostError as error:
-                self._restart_policy.announce_restart(error, self._training_plan)
+                self._handle_lost_stage(error)
             except LinkSetupError as error:
-                if self._has_trained and not can_fall_back(error, prepared.workload):  # it may be a passing fault
-                    self._restart_policy.announce_restart(error, None)
-                else:
+                if not self._restart_policy.retry_links(error):
                     prepared = replace(prepared, workload=fall_back_to_gloo(error, prepared.workload, self.display))
+
+    def _handle_lost_stage(self, error: StageLostError) -> None:
+        """Announce the next attempt, or raise `RunError`."""
+        try:
+            self._restart_policy.retry_lost_stage(error, self._failed_step)
+        except RunError:
+            if not isinstance(error, StageMemoryError) or self._resizer is None or not self._resizer.is_short:
+                raise
+            self._resizer.wait_for_more_stages(str(error))  # the forecast for fewer stages was wrong
 
     def _plan_train_and_export(self, prepared: PreparedRun, launcher: Launcher) -> PausableRun[Result | None]:
         """Run one attempt, from starting the stages to the exported model. Return None if it needs other stages."""
@@ -141,6 +139,7 @@ class Trainer:
             self._record_run(prepared, job, plan)
 
             load_stages(pipeline, job, plan, self.folder, self.display, self.log_capture)
+            self._restart_policy.note_open_links()
             self.display.info(f"Writing to out={self.folder.path}")
             checkpoints = CheckpointManager(job.config.checkpoint, pipeline, self.folder, self.display)
             restored_step = checkpoints.restore(self.start_from)
@@ -159,15 +158,15 @@ class Trainer:
                 should_leave=lambda: self._resizer is not None and self._resizer.should_grow(),
             )
             self._warn_of_gap(loop.tables, restored_step)
-            self._training_plan = plan
-            self._is_training = self._has_trained = True
+            self._is_training = True
             try:
                 yield from loop.run()  # train, evaluate and save
             finally:
                 self._is_training = False
+                if loop.is_in_stretch:
+                    self._failed_step = FailedStep(job, plan)
             if loop.step < job.steps:
                 return None
-            self._training_plan = None
 
             self.display.start_phase("Writing the model")
             exporter = Exporter(job, prepared.skeleton, prepared.processor, prepared.class_names)
@@ -251,7 +250,7 @@ class Trainer:
             return None
         if not launcher.cluster.may_grow:  # one machine has no node to lose
             return None
-        return Resizer(self.config, launcher, self.display)
+        return Resizer(self.config, launcher, self.folder, self.display)
 
     @contextmanager
     def _start_stages(self, workload: Workload, launcher: Launcher) -> Iterator[tuple[Job, Pipeline]]:
@@ -264,10 +263,12 @@ class Trainer:
 
         with ExitStack() as stack:
             has_begun = stored is not None or self._restart_policy.restarts > 0
-            if self._resizer is not None and has_begun:  # a new run waits for all its stages
-                launcher = stack.enter_context(self._resizer.reserve(devices, stored))
+            if self._resizer is not None and not has_begun:  # a new run waits for all its stages
+                self._resizer.check_first_devices(devices)
+            elif self._resizer is not None:
+                launcher = stack.enter_context(self._resizer.reserve(devices))
                 devices = launcher.choose_devices(config)
-                config = self._resizer.fit_layout(replace(workload, config=config), devices, stored)
+                config = self._resizer.fit_layout(replace(workload, config=config), devices)
             if stored is not None:
                 config = _keep_stored_layout(config, devices, stored)
             config = self._restart_policy.apply_lean_layout(config, devices.workers)
@@ -280,7 +281,7 @@ class Trainer:
         try:
             return make_plan(job, pipeline, self.display, must_fit=True)
         except MemoryShortageError as error:
-            self._resizer.rule_out(job.config.stages, str(error))
+            self._resizer.wait_for_more_stages(str(error))
             return None
 
     def _record_run(self, prepared: PreparedRun, job: Job, plan: Plan) -> None:

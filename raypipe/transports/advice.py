@@ -2,12 +2,12 @@
 
 from raypipe.messages import first_line
 
-_NCCL_CAUSE_HEADING = "Last error:"
+NCCL_CAUSE_HEADING = "Last error:"
 
 
 def summarize_link_error(message: str) -> str:
     """Return a library's error in one line. NCCL's begins with a place in torch's source, and ends with the cause."""
-    before, _, cause = message.partition(_NCCL_CAUSE_HEADING)
+    before, _, cause = message.partition(NCCL_CAUSE_HEADING)
     if cause.strip():
         return f"NCCL's last error: {first_line(cause)}."
     for line in before.splitlines():
@@ -23,7 +23,7 @@ def advise_on_link(transport: str, problem: str, is_within_node: bool) -> str:
     if transport == "ray":
         return "Ray's object store may be full, or a firewall may close its workers' ports. Allow those between nodes."
     if is_within_node:
-        return "gloo may be using the wrong network interface. Start Ray with GLOO_SOCKET_IFNAME set to the right one."
+        return "gloo may be using the wrong network interface. On a cluster, start Ray with GLOO_SOCKET_IFNAME set."
     return (
         "gloo may be using the wrong network interface, or a firewall may close its ports. Start Ray on each node with "
         "GLOO_SOCKET_IFNAME set to the interface that joins the nodes, and allow all TCP ports between them."
@@ -45,12 +45,12 @@ def _advise_on_nccl(problem: str, is_within_node: bool) -> str:
         return "A GPU has no room for NCCL's buffers. End the other programs on it."
     if "duplicate gpu" in problem:
         return "NCCL takes the two stages to be on one GPU. Give each a GPU of its own."
-    if "driver" in problem:
+    if "driver version" in problem:
         return "The driver is probably too old for this build of NCCL. Update it."
     if is_within_node:
         return (
-            "Transfers between the GPUs of one machine usually fail because ACS or the IOMMU is on, or because NCCL "
-            "chose a wrong network interface. Set NCCL_P2P_DISABLE=1 in the environment, or else NCCL_SOCKET_IFNAME."
+            "Transfers between the GPUs of one machine usually fail because ACS or the IOMMU is on. Set "
+            "NCCL_P2P_DISABLE=1 in the environment. On a cluster's node, also try NCCL_SOCKET_IFNAME."
         )
     return (
         "NCCL probably chose a wrong network interface, or a firewall closes its ports. In the environment, set "

@@ -3,8 +3,9 @@
 As with NCCL, a communicator connects at its first operation, has no tags, and runs its operations in order beside the
 caller. Unlike NCCL's, `Work.wait` holds up the host, since there is no stream to hold up.
 
-`EMULATED_NCCL_FAULT` makes the first operation of a communicator fail: `hang` blocks for ever, and `p2p` raises the
-error of cards without peer access. `NCCL_P2P_DISABLE=1` cures both.
+`EMULATED_NCCL_FAULT` makes the first operation of a communicator fail: `hang` blocks for ever, `p2p` raises the
+error of cards without peer access, and `abort` prints a network error and ends the process, as torch's watchdog thread
+does. `NCCL_P2P_DISABLE=1` cures them all.
 """
 
 import itertools
@@ -197,12 +198,16 @@ def _run_in_order(operations):
 
 def _inject_fault():
     fault = os.environ.get("EMULATED_NCCL_FAULT")
-    if fault not in (None, "", "hang", "p2p"):
-        raise ValueError(f"EMULATED_NCCL_FAULT={fault} is neither hang nor p2p.")
+    if fault not in (None, "", "hang", "p2p", "abort"):
+        raise ValueError(f"EMULATED_NCCL_FAULT={fault} is none of hang, p2p and abort.")
     if os.environ.get("NCCL_P2P_DISABLE") == "1":
         return
     if fault == "hang":
         threading.Event().wait()
+    if fault == "abort":
+        error = _nccl_error("there was a network error", "ncclRemoteError", "NET/IB: Got completion with error 12")
+        os.write(2, f"  what():  Process group watchdog thread terminated with exception: {error}\n".encode())
+        os._exit(134)
     if fault == "p2p":
         cause = "Cuda failure 217 'peer access is not supported between these two devices'"
         raise _nccl_error(

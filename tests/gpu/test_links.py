@@ -16,8 +16,10 @@ from tests.runtime.helpers import config_without_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.emulated_gpu]  # they read the emulated NCCL's log, or make it fail
 CUDA = {"device": "cuda", "precision": "fp32", "cuts": ["transformer.h.2"]}
+FIRST_TRANSFER = "The first transfer between stages 0 and 1 over nccl"
 PROBLEMS = {
     "hang": r"did not end within 3 s \(connect_timeout=3\)\..* IOMMU.* NCCL_P2P_DISABLE=1.* NCCL_SOCKET_IFNAME",
+    "abort": r"failed\. The process of stage \d died\. NCCL's last error: NET/IB: Got completion with error 12",
     "p2p": r"failed\. Stage \d: NCCL's last error: Cuda failure 217 'peer access.* NCCL_P2P_DISABLE=1",
 }
 
@@ -40,31 +42,25 @@ def start_with_fault(fault, transports):
     return start
 
 
-@pytest.mark.parametrize(("fault", "transport"), [("hang", None), ("p2p", "nccl")])
-def test_when_nccl_does_not_work_a_run_falls_back_to_gloo_unless_it_named_nccl(
-    cluster, settings_for, rows, capsys, fault, transport
-):
-    settings = settings_for("gpt2", rows, transport=transport, connect_timeout=3, retries=0, **CUDA)
+@pytest.mark.parametrize("fault", ["hang", *(pytest.param(name, marks=pytest.mark.slow) for name in ("p2p", "abort"))])
+def test_when_nccl_does_not_work_a_run_falls_back_to_gloo(cluster, settings_for, rows, capsys, fault):
+    settings = settings_for("gpt2", rows, transport=None, connect_timeout=3, retries=int(fault == "abort"), **CUDA)
     transports = []
-    problem = f"The first transfer between stages 0 and 1 over nccl {PROBLEMS[fault]}"
-    if transport == "nccl":
-        with pytest.raises(raypipe.RunError, match=f"{problem}.* transport=gloo"):
-            run_with_restarts(settings, start_with_fault(fault, transports))
-        assert transports == ["nccl"]
-        return
     result = run_with_restarts(settings, start_with_fault(fault, transports))
-    assert transports == ["nccl", "gloo"]
-    assert re.search(f"Warning: {problem}", capsys.readouterr().err)
+    # A process may die of anything, so that gets a second try.
+    assert transports == (["nccl", "nccl", "gloo"] if fault == "abort" else ["nccl", "gloo"])
+    assert re.search(f"Warning: {FIRST_TRANSFER} {PROBLEMS[fault]}", capsys.readouterr().err)
     assert yaml.safe_load((result.path / "config.yaml").read_text())["transport"] == "gloo"
     assert_matches(result, reference.train(settings, rows, "cuda"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("fault", "transport"), [("p2p", None), ("hang", "nccl")])
-def test_the_other_fault_of_nccl_ends_likewise(cluster, settings_for, rows, capsys, fault, transport):
-    test_when_nccl_does_not_work_a_run_falls_back_to_gloo_unless_it_named_nccl(
-        cluster, settings_for, rows, capsys, fault, transport
-    )
+@pytest.mark.parametrize("fault", ["p2p", "abort", pytest.param("hang", marks=pytest.mark.slow)])
+def test_a_run_that_names_nccl_ends_with_the_cause_and_the_fix(cluster, settings_for, rows, fault):
+    settings = settings_for("gpt2", rows, transport="nccl", connect_timeout=3, retries=int(fault != "abort"), **CUDA)
+    transports = []
+    with pytest.raises(raypipe.RunError, match=f"{FIRST_TRANSFER} {PROBLEMS[fault]}.* transport=gloo"):
+        run_with_restarts(settings, start_with_fault(fault, transports))
+    assert transports == ["nccl"]
 
 
 def test_stages_get_nccls_variables_from_the_command_and_an_allocator_that_does_not_fragment(cluster, monkeypatch):
@@ -72,9 +68,10 @@ def test_stages_get_nccls_variables_from_the_command_and_an_allocator_that_does_
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "of-the-head")
     with start_actors(config_without_model(stages=1, device="cuda"), {"CPU": 0.125, "GPU": 0.25}) as pipeline:
         environment = pipeline.on_device(0, lambda _: dict(os.environ))
+        allocator_settings = pipeline.on_device(0, lambda _: torch._C._accelerator_getAllocatorSettings())
     assert environment["NCCL_P2P_DISABLE"] == "1"
     assert environment["NCCL_SOCKET_IFNAME"] == "lo", "the node's own value did not win"
-    assert environment["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
+    assert allocator_settings == "expandable_segments:True"
 
 
 def test_receives_wait_for_no_computation_and_both_ends_shut_down_in_one_order(cluster, settings_for, rows):

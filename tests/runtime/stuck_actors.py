@@ -18,6 +18,12 @@ class HungWhileItAnswers(StageActor):
         time.sleep(200)  # as when the driver of a GPU never returns
 
 
+class SpinningWithTheGil(StageActor):
+    def start(self):
+        time.sleep(1.5)  # it answers once first
+        sum(range(10**12))
+
+
 class SlowToImport(StageActor):
     def start(self):
         for number in range(20):

@@ -61,7 +61,7 @@ def launch_with_fault(fault, starts):
     ("fault", "outcome"),
     [
         (hang, r"did not end within 2 s \(connect_timeout=2\)"),
-        (send_zeros, "failed. Stage 0: The data that arrived is not what was sent"),
+        pytest.param(send_zeros, "failed. Stage 0: The data that arrived is not what was sent", marks=pytest.mark.slow),
     ],
 )
 def test_a_link_that_does_not_work_ends_the_run_with_the_fix(cluster, settings_for, rows, fault, outcome):

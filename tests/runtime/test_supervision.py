@@ -24,7 +24,7 @@ from raypipe.runtime.rpc import SIDE_THREAD_COUNTS
 from raypipe.runtime.supervisor import StageSupervisor
 from tests.harness import assert_same_weights, run, run_with_restarts, start_actors, wait_until, weights
 from tests.runtime.helpers import config_without_model, run_after_load
-from tests.runtime.stuck_actors import HungWhileItAnswers, SlowToImport, StoppedBeforeItsFirstAnswer
+from tests.runtime.stuck_actors import HungWhileItAnswers, SlowToImport, SpinningWithTheGil, StoppedBeforeItsFirstAnswer
 
 COMMON = {"cuts": ["transformer.h.1", "lm_head"], "steps": 40, "checkpoint": {"every": 1000}, "alg": "1f1b"}
 
@@ -136,7 +136,7 @@ def supervised(actor_class, monkeypatch):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("actor_class", [StoppedBeforeItsFirstAnswer, HungWhileItAnswers])
+@pytest.mark.parametrize("actor_class", [StoppedBeforeItsFirstAnswer, HungWhileItAnswers, SpinningWithTheGil])
 def test_a_stage_that_freezes_while_it_starts_is_noticed_and_ended(cluster, monkeypatch, actor_class):
     frozen = "Stage 0 is frozen: for 3 s it has made no progress with starting"
     with pytest.raises(StageLostError, match=frozen), supervised(actor_class, monkeypatch) as supervisor:
@@ -172,7 +172,7 @@ def test_a_stage_that_runs_out_of_memory_or_hangs_restarts_but_not_if_it_would_a
             before_update(1, exhaust_memory),
         ]
     )
-    settings = settings_for("gpt2", rows, stages=1, checkpoint={"every": 2}, step_timeout=5, retries=9)
+    settings = settings_for("gpt2", rows, stages=1, checkpoint={"every": 2}, step_timeout=5, retries=2)
 
     @contextmanager
     def start_with_next_fault(config, devices, notify):
@@ -183,5 +183,5 @@ def test_a_stage_that_runs_out_of_memory_or_hangs_restarts_but_not_if_it_would_a
     with pytest.raises(raypipe.RunError, match=r"Stage 0 ran out of memory\. That has happened twice in a row"):
         run_with_restarts(settings, start_with_next_fault)
     stderr = capsys.readouterr().err
-    assert "Step 3 has not ended within step_timeout=5 s. Restarting from the last checkpoint (1 of 9)" in stderr
-    assert "ran out of memory. Restarting from the last checkpoint (2 of 9) with recompute=true" in stderr
+    assert "Step 3 has not ended within step_timeout=5 s. Restarting from the last checkpoint (1 of 2)" in stderr
+    assert "ran out of memory. Restarting from the last checkpoint (2 of 2) with recompute=true in " in stderr
