@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
@@ -34,9 +34,9 @@ Arguments = Annotated[
 ]
 
 
-def _settings_help(keys: Iterable[str]) -> str:
+def _settings_help() -> str:
     lines = ["\b", "Settings:"]  # "\b" keeps the lines of the paragraph as they are
-    for key, default, meaning in map(describe_key, keys):
+    for key, default, meaning in map(describe_key, KEYS):
         line = f"  {key:<23} {meaning.replace('`', '')}"
         if default:
             line += f" Default: {default}."
@@ -44,7 +44,8 @@ def _settings_help(keys: Iterable[str]) -> str:
     return "\n".join(lines)
 
 
-_SETTINGS_HELP = _settings_help(KEYS)
+_SETTINGS_HELP = _settings_help()
+_DOCTOR_HELP = "\b\nSettings:\n" + "\n".join(f"  {key:<23} {meaning}" for key, meaning in DOCTOR_KEYS.items())
 _SWEEP_HELP = """\b
 Sweep:
   sweep.KEY               A list of values, or {uniform|loguniform|randint: [low, high]}, or {choice: [...]}.
@@ -170,7 +171,7 @@ def report(
     as_command(write_report)
 
 
-@app.command(epilog=_settings_help(DOCTOR_KEYS), context_settings=_ACCEPT_UNKNOWN_FLAGS)
+@app.command(epilog=_DOCTOR_HELP, context_settings=_ACCEPT_UNKNOWN_FLAGS)
 def doctor(
     arguments: Arguments = None,
     report: Annotated[

@@ -341,7 +341,7 @@ class Config(Section):
     min_stages: Annotated[Count | None, Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = None
     """When lost nodes are not replaced, go on with as few stages as this. Default: wait for the nodes."""
     node_timeout: Annotated[NonNegative, Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = 60
-    """With `min_stages`: seconds to wait for a lost node to be replaced."""
+    """With `min_stages`: seconds to wait for a lost node to be replaced. `raypipe doctor` waits as long for devices."""
     step_timeout: Annotated[Positive | None, Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = None
     """Seconds after which a step that has not ended counts as hung. Default: a step may take any time."""
     out: Annotated[Text | None, Trait.OPERATIONAL, Trait.EVAL_MAY_CHANGE, Trait.VERBATIM, Trait.POOLED_IN_REPORTS] = (

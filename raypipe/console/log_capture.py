@@ -33,8 +33,9 @@ class LogCapture(ExitStack):
         self._handler = _LogHandler(self._buffer)
         self._handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
 
-    def capture(self) -> None:
+    def capture(self, level: int = logging.NOTSET) -> None:
         """Start capturing. Call this after importing the libraries, which install their handlers at import."""
+        self._handler.setLevel(level)
         for logger in map(logging.getLogger, _LOGGERS):
             self.callback(vars(logger).update, {"handlers": logger.handlers, "propagate": logger.propagate})
             logger.handlers = [self._handler]

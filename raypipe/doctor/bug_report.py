@@ -8,6 +8,7 @@ from pathlib import Path
 from raypipe.doctor.findings import Findings
 from raypipe.io.atomic import write_text
 
+REPORT_TITLE = "raypipe doctor, report format"
 REPORT_FORMAT = 1
 _REMOVED = "[removed]"
 
@@ -17,7 +18,7 @@ _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|KEY|AUTH|COOKIE", re.I
 _MIN_SECRET_LENGTH = 6  # a shorter value is a switch, such as RAY_AUTH_MODE=token
 _SECRET_PATTERNS = (
     re.compile(r"(?<=://)[^\s/]*(?=@)"),  # the user and password of a URI
-    re.compile(r"(?<=://)(?P<keep>[^\s?]*\?)\S+"),  # the query of a URI
+    re.compile(r"(?<=://)(?P<keep>[^\s?]*\?)[^\s']+"),  # the query of a URI
     re.compile(r"\bhf_[A-Za-z0-9]{16,}"),
     re.compile(r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"),
     re.compile(r"(?<=Bearer )\S+"),
@@ -35,7 +36,7 @@ def list_variables() -> dict[str, str]:
 
 def write_bug_report(path: Path, findings: Findings, log: str) -> None:
     """Write the findings, their details and the libraries' log to `path`."""
-    sections = [f"raypipe doctor, report format {REPORT_FORMAT}", "\n".join(findings.lines)]
+    sections = [f"{REPORT_TITLE} {REPORT_FORMAT}", "\n".join(findings.lines)]
     sections.append("\n".join(["Details:", *findings.details]))
     if log:
         sections.append(f"Log:\n{log}")

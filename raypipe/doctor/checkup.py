@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from raypipe.config import Config, Devices
 from raypipe.doctor.bug_report import list_variables
-from raypipe.doctor.devices import advise_on_device_error, advise_on_missing_gpus, check_devices, list_libraries
+from raypipe.doctor.devices import advise_on_device_error, check_devices, explain_missing_gpus, list_libraries
 from raypipe.doctor.findings import Findings, Verdict
 from raypipe.doctor.training import TOLERANCES, TinyRun, describe_training
 from raypipe.doctor.transfers import check_links
@@ -23,8 +23,8 @@ from raypipe.messages import first_line, plural
 from raypipe.runtime.cluster import Cluster, connect
 from raypipe.runtime.launcher import start_actors_in_group
 from raypipe.runtime.remote_pipeline import RemotePipeline
-from raypipe.runtime.reservation import describe_wait, reserve_group
-from raypipe.runtime.resources import DEFAULT_CPU_STAGES, choose_devices, choose_stage_resources
+from raypipe.runtime.reservation import count_stages_on_nodes, describe_wait, reserve_group
+from raypipe.runtime.resources import DEFAULT_CPU_STAGES, Resources, choose_devices, choose_stage_resources
 
 _MIN_RESERVATION_SECONDS = 5
 _WITHOUT_P2P = {"NCCL_P2P_DISABLE": "1"}
@@ -40,7 +40,7 @@ def run_checkup(config: Config, findings: Findings) -> None:
             _Checkup(config, cluster, findings).run()
     except RaypipeError as error:
         if isinstance(error, ConfigError):  # it names its fix
-            advice = advise_on_missing_gpus() if "GPU" in str(error) else ""
+            advice = explain_missing_gpus() if "no GPU was found" in str(error) else ""
         else:
             advice = advise_on_device_error(str(error))
         findings.add(Verdict.FAILED, first_line(error) + ".", advice)
@@ -64,15 +64,28 @@ class _Checkup:
 
         devices = self._choose_devices()
         resources = choose_stage_resources(devices, cluster)
+        self._findings.subject = "GPUs" if devices.device == "cuda" else "CPUs"
         strategy = "SPREAD" if self._config.stages is None else "PACK"
         with reserve_group(resources, devices.workers, strategy) as group:
-            if not group.wait(max(self._config.node_timeout, _MIN_RESERVATION_SECONDS)):
-                raise ConfigError(
-                    f"No devices came free within node_timeout={self._config.node_timeout:g} s. "
-                    f"{describe_wait(resources, devices.workers)} To wait longer, raise node_timeout."
-                )
+            self._wait_for(group, resources, devices.workers)
             self._check_with_remedies(group, devices)
         self._list_what_was_left_out(devices)
+
+    def _wait_for(self, group: Any, resources: Resources, workers: int) -> None:
+        """Wait up to `node_timeout` for a placement group. Raise `ConfigError` if it does not come."""
+        if group.wait(_MIN_RESERVATION_SECONDS):
+            return
+        timeout = self._config.node_timeout
+        self._findings.note(f"{describe_wait(resources, workers)} This waits up to node_timeout={timeout:g} s.")
+        if group.wait(max(timeout - _MIN_RESERVATION_SECONDS, 1)):
+            return
+        room = count_stages_on_nodes(resources)
+        if room >= workers:
+            raise ConfigError("Other work holds the devices. Try again when it has ended, or raise node_timeout.")
+        raise ConfigError(
+            f"Even when idle, the nodes that are up have room for {room} of the {plural(workers, 'stage')}. Lower "
+            "stages or cpus_per_stage, or raise node_timeout if more nodes are being launched."
+        )
 
     def _choose_devices(self) -> Devices:
         """Return the devices of a run, except that by default every node gets a stage, and a lone GPU gets two."""
@@ -169,12 +182,16 @@ class _Checkup:
     def _list_what_was_left_out(self, devices: Devices) -> None:
         gpus = sum(self._cluster.gpus_by_node)
         left_out = []
-        if devices.device == "cpu":
-            left_out.append(f"GPUs and NCCL: {'device=cpu is set' if self._config.device else 'Ray has no GPU'}.")
+        if devices.device == "cpu" and self._config.device:
+            left_out.append("GPUs and NCCL: device=cpu is set.")
+        elif devices.device == "cpu":
+            left_out.append(f"GPUs and NCCL: Ray has no GPU. {explain_missing_gpus()}")
         elif devices.workers * devices.gpus_per_stage <= gpus - 1:
             left_out.append("The GPUs that got no stage. Leave stages out to check them all.")
         if devices.device == "cuda" and devices.transport != "nccl":
             left_out.append(f"NCCL: {'another transport is set' if self._config.transport else 'stages share a GPU'}.")
+        if self._config.precision is not None:
+            left_out.append(f"Other precisions than {self._config.precision}.")
         if self._cluster.limits is not None:
             left_out.append("Nodes that the autoscaler has not launched. Set stages to have it launch some.")
         left_out.append("Whether your model fits: `raypipe plan` predicts that.")

@@ -52,14 +52,18 @@ def list_libraries() -> dict[str, str]:
 
 def check_devices(pipeline: Pipeline, device_type: str, expects_gpus: bool, findings: Findings) -> None:
     """Add a finding for each stage's device. With `expects_gpus`, a GPU that Ray does not offer is a failure."""
-    hosts_seen = set()
+    node_numbers: dict[str, int] = {}
+    has_several_nodes = len({info.node for info in pipeline.devices}) > 1
     for worker, info in enumerate(pipeline.devices):
         facts = pipeline.on_device(worker, _gather_facts)
+        is_new_node = info.node not in node_numbers
+        node_number = node_numbers.setdefault(info.node, len(node_numbers))
+        if has_several_nodes:  # containers may all have one host name
+            facts = facts._replace(host=f"node {node_number} ({facts.host})")
         findings.details.append(f"Stage {worker}: {facts.libraries}, environment {facts.variables}")
         _check_device(f"Stage {worker} on {facts.host}", facts, device_type, findings)
-        if info.node in hosts_seen:
+        if not is_new_node:
             continue
-        hosts_seen.add(info.node)
         _check_libraries(facts, findings)
         if device_type == "cuda" and not facts.gpu_drivers:
             findings.add(Verdict.NOT_CHECKED, f"The driver's version on {facts.host}: nvidia-smi does not run there.")
@@ -68,11 +72,11 @@ def check_devices(pipeline: Pipeline, device_type: str, expects_gpus: bool, find
             findings.add(Verdict.FAILED, problem, _explain_unusable_gpus(facts.cuda, facts.gpu_drivers[0]))
 
 
-def advise_on_missing_gpus() -> str:
-    """Return why torch finds no GPU on this machine, or "" if the machine has none."""
+def explain_missing_gpus() -> str:
+    """Return why torch finds no GPU on this machine."""
     drivers = _find_gpu_drivers()
     if not drivers:
-        return ""
+        return "nvidia-smi finds none on this machine, or there is no driver."
     return _explain_unusable_gpus(torch.version.cuda, drivers[0])
 
 

@@ -24,6 +24,8 @@ class Findings:
     def __init__(self, show: Callable[[str], None]) -> None:
         self._show = show
         self._counts: Counter[Verdict] = Counter()
+        self.subject = "devices"
+        """What is being checked, for the last line."""
         self.lines: list[str] = []
         self.details: list[str] = []
         """Lines that only a bug report has."""
@@ -33,12 +35,16 @@ class Findings:
         self._counts[verdict] += 1
         self._write(f"{verdict:<{_STATUS_WIDTH}}{text}")
         if advice:
-            self._write(f"{'':<{_STATUS_WIDTH}}{advice}")
+            self.note(advice)
+
+    def note(self, text: str) -> None:
+        """Show a line that is not the result of a check."""
+        self._write(f"{'':<{_STATUS_WIDTH}}{text}")
 
     def conclude(self) -> None:
         """Show the last line, which sums the others up."""
         if self.is_sound:
-            summary = f"The devices are sound: {plural(self._counts[Verdict.OK], 'check')} passed"
+            summary = f"The {self.subject} are sound: {plural(self._counts[Verdict.OK], 'check')} passed"
         else:
             summary = f"{plural(self._counts[Verdict.FAILED], 'check')} failed, and {self._counts[Verdict.OK]} passed"
         if self._counts[Verdict.WARNING]:

@@ -7,6 +7,11 @@ from raypipe.runtime.remote_pipeline import RemotePipeline
 
 _MAX_FULLY_CHECKED_WORKERS = 8
 _SLOW_BYTES_PER_SECOND = 200e6
+_ADVICE_ON_SLOW_LINKS = {
+    "nccl": "If the nodes have a faster network, set NCCL_SOCKET_IFNAME.",
+    "gloo": "If the nodes have a faster network, start Ray on each with GLOO_SOCKET_IFNAME set.",
+    "ray": "Try transport=gloo.",
+}
 
 
 def check_links(pipeline: RemotePipeline, transport: str, findings: Findings, condition: str = "") -> None:
@@ -29,8 +34,7 @@ def check_links(pipeline: RemotePipeline, transport: str, findings: Findings, co
         if is_within_node or speed.bytes_per_second >= _SLOW_BYTES_PER_SECOND:
             findings.add(Verdict.OK, text)
         else:
-            variable = "NCCL_SOCKET_IFNAME" if transport == "nccl" else "GLOO_SOCKET_IFNAME"
-            findings.add(Verdict.WARNING, text, f"That is slow. If the nodes have a faster network, set {variable}.")
+            findings.add(Verdict.WARNING, text, f"That is slow. {_ADVICE_ON_SLOW_LINKS[transport]}")
     if workers > _MAX_FULLY_CHECKED_WORKERS:
         findings.add(Verdict.NOT_CHECKED, "Links between stages that are not neighbours: there are too many.")
     pipeline.links.check_all_reduce(transport)

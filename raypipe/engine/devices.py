@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from raypipe.messages import plural
 from raypipe.ops.cpu import fast_library
 
 
@@ -44,6 +45,6 @@ def describe_device(device: torch.device) -> str:
         if match:
             processor = match[1]
     return (
-        f"{processor} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, "
+        f"{processor} {torch.backends.cpu.get_cpu_capability()}, {plural(torch.get_num_threads(), 'thread')}, "
         f"{fast_library() or 'MKL'}, torch {torch.__version__}"
     )

@@ -47,15 +47,21 @@ def is_placed(group: Any) -> bool:
     return bool(ray.util.placement_group_table(group)["state"] == "CREATED")
 
 
-def count_free_stages(resources: Resources) -> int:
-    """Return an upper bound on the stages, each with `resources`, for which the living nodes have room now."""
-    on_idle_nodes = 0
+def count_stages_on_nodes(resources: Resources) -> int:
+    """Return for how many stages, each with `resources`, the living nodes would have room if they were idle."""
+    stages = 0
     for node in ray.nodes():
         if node["Alive"]:
             amounts = node["Resources"]
-            on_idle_nodes += _count_stages_on_node(resources, amounts.get("CPU", 0), amounts.get("GPU", 0))
+            stages += _count_stages_on_node(resources, amounts.get("CPU", 0), amounts.get("GPU", 0))
+    return stages
+
+
+def count_free_stages(resources: Resources) -> int:
+    """Return an upper bound on the stages, each with `resources`, for which the living nodes have room now."""
     free = ray.available_resources()
-    return min(on_idle_nodes, _count_stages_on_node(resources, free.get("CPU", 0), free.get("GPU", 0)))
+    in_free_resources = _count_stages_on_node(resources, free.get("CPU", 0), free.get("GPU", 0))
+    return min(count_stages_on_nodes(resources), in_free_resources)
 
 
 def describe_wait(resources: Resources, workers: int) -> str:

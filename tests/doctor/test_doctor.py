@@ -47,7 +47,7 @@ def test_the_command_passes_here_and_its_report_holds_no_secret(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["report.txt", "run.yaml"]
 
     report = (tmp_path / "report.txt").read_text()
-    assert "The devices are sound" in report
+    assert "The CPUs are sound" in report
     assert "'NCCL_DEBUG': 'WARN', 'NCCL_DEBUG_FILE': '/logs/[removed]'" in report
     assert not any(secret in report for secret in SECRETS.values())
 
@@ -68,6 +68,8 @@ def test_every_node_of_a_cluster_gets_a_stage(tmp_path):
         for cpus in (1, 1, 4):
             nodes.start_worker(cpus)
         output = finish(nodes.raypipe("doctor", "precision=fp32"))
+        refusal = finish(nodes.raypipe("doctor", "stages=2", "cpus_per_stage=4", "node_timeout=0"), status=1)
+    assert "Even when idle, the nodes that are up have room for 1 of the 2 stages" in refusal
     assert re.findall(r"Link (\d-\d) over gloo, between nodes", output) == ["0-1", "0-2", "1-2"]
     assert re.search(r"^not checked +Whether all nodes can see a run's folder", output, re.M)
 
@@ -113,12 +115,23 @@ def test_the_reason_why_a_gpu_is_unused_is_named(cuda, driver, advice):
         (["stage=4"], None, "Did you mean stages"),
         (["stages=0"], None, "stages=0"),
         (["transport=ncl"], None, "Did you mean nccl"),
+        (["transport=nccl", "device=cpu"], None, "transport=nccl needs a GPU for each stage"),
         ([], "no/such/folder.txt", "Name a file in a folder that exists"),
     ],
 )
 def test_a_mistake_in_the_command_is_named_before_anything_starts(overrides, report, message):
     with pytest.raises(raypipe.ConfigError, match=message):
         run_doctor(None, overrides, report)
+
+
+def test_a_config_is_neither_overwritten_by_the_report_nor_passed_with_a_misspelt_key(tmp_path):
+    config_file = write_config(tmp_path / "run.yaml", {"trasport": "ray", "sweep": {"alg": ["gpipe"]}})
+    content = config_file.read_bytes()
+    with pytest.raises(raypipe.ConfigError, match="would overwrite a file that is not a report"):
+        run_doctor(None, [], str(config_file))
+    assert config_file.read_bytes() == content
+    with pytest.raises(raypipe.ConfigError, match="Did you mean transport"):
+        run_doctor(config_file, [], None)
 
 
 @given(

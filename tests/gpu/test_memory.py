@@ -9,7 +9,9 @@ from raypipe.planner.choose import choose_plan
 from raypipe.planner.forecast import compute_excess_bytes
 from raypipe.planner.hardware import MeasuredHardware
 from raypipe.runtime.links import list_worker_groups
-from tests.harness import job_of
+from tests.gpu.settings import CUDA
+from tests.harness import job_of, run_with_restarts
+from tests.trainer.test_out_of_memory import LAYOUT, assert_as_if_undisturbed, short_of_memory
 
 pytestmark = pytest.mark.gpu
 GIB = 1 << 30
@@ -43,3 +45,11 @@ def test_memory_is_set_aside_for_each_of_nccls_links(settings_for, rows, alg, pl
     tensors_alone = [forecast.memory for forecast in plan.forecast]
     assert all(compute_excess_bytes(plan, tensors_alone))
     assert not any(forecast.link_memory for forecast in plan_with(transport="gloo").forecast)
+
+
+def test_a_leaner_plan_gives_the_same_result(settings_for, rows):
+    settings = settings_for("gpt2-dropout", rows, alg="1f1b", **LAYOUT, **CUDA)
+    plans = []
+    result = run_with_restarts(settings, short_of_memory(1, plans, stage=1))
+    assert plans[1].forecast[1].memory < plans[0].forecast[1].memory
+    assert_as_if_undisturbed(result, settings, 1e-6)

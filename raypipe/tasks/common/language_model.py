@@ -36,6 +36,7 @@ class LanguageModelTask(TokenTask):
     data_kinds: ClassVar[Sequence[DataKind]] = (DataKind.ROWS, DataKind.TEXT)
     task_settings: ClassVar[Sequence[str]] = ("data.pack", "data.join", "label_smoothing")
     lazy_logits = True
+    ignores_padding = True
     reports_accuracy = True
     """Whether an evaluation reports the share of tokens that were predicted correctly."""
     default_block_length = 512

@@ -30,6 +30,9 @@ _UNLIMITED_LENGTH = 10**6
 class TokenTask(HubTask):
     """A task whose examples are sequences of token ids."""
 
+    ignores_padding = False
+    """Whether the loss never reads an output at the padding. A classifier finds its last token itself, and may."""
+
     def __init__(self, config: Config, inputs: TaskInputs) -> None:
         super().__init__(config, inputs)
         max_length = getattr(inputs.processor, "model_max_length", _UNLIMITED_LENGTH)
@@ -121,7 +124,7 @@ class TokenTask(HubTask):
         micro_batch = self.to_micro_batch(self.pad_columns(with_masks), labelled)
         # What a sequence's own mask hides may come before real tokens, or have a label.
         hides_own_tokens = any(not sequence["attention_mask"].all() for sequence in with_masks)
-        return replace(micro_batch, padding_is_unread=not hides_own_tokens)
+        return replace(micro_batch, padding_is_unread=self.ignores_padding and not hides_own_tokens)
 
     def pad_columns(self, sequences: Sequence[Columns]) -> dict[str, Array]:
         """Return one 2-d array for each column. A sequence that lacks a column gets only padding there."""
@@ -149,7 +152,7 @@ class TokenTask(HubTask):
     def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
         """Return a micro-batch of random tokens."""
         micro_batch = self.collate_padded(self.dummy_sequences(shape, padded), labelled=True)
-        return replace(micro_batch, padding_is_unread=True)
+        return replace(micro_batch, padding_is_unread=self.ignores_padding)
 
     def dummy_sequences(self, shape: BatchShape, padded: bool) -> list[Columns]:
         """Return `shape.rows` sequences of random tokens. With `padded`, the last token of the last is masked out."""
