@@ -110,7 +110,7 @@ class TinyRun:
         workload = replace(self._workload, config=self._workload.config.with_changes(precision=precision))
         job = workload.to_job(resolve(workload.config, devices))
         pipeline.send_files(job.files_to_send, lambda text: None)
-        pipeline.load(job, choose_plan(job, MeasuredHardware(job, pipeline)), out=None)
+        pipeline.load(job, choose_plan(job, MeasuredHardware(job, pipeline)), None)  # with no folder for logs
 
         summed_losses = [0.0] * _STEPS
         deadline = time.monotonic() + self._timeout
