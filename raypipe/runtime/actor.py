@@ -69,8 +69,7 @@ class StageActor:
     def ping(self) -> StageProcess:
         """Return where this process runs, and how far it has come with starting."""
         node_id = ray.get_runtime_context().get_node_id()
-        output_files = {os.path.realpath(f"/proc/self/fd/{descriptor}") for descriptor in (1, 2)}
-        return StageProcess(node_id, os.getpid(), len(sys.modules), tuple(sorted(output_files)))
+        return StageProcess(node_id, os.getpid(), imported_modules=len(sys.modules))
 
     def start(self, worker: int, device_type: str, threads: int, default_environment: dict[str, str]) -> None:
         """Import torch and create the `StageHost`."""

@@ -5,6 +5,7 @@ has each link make that transfer before any weight is loaded, and knows which on
 """
 
 import logging
+import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ from raypipe.engine.devices import LinkSpeed
 from raypipe.errors import BrokenLinkError, DeadlineError, LinkSetupError, RunError, StageDiedError, StageLostError
 from raypipe.generation.decoding import find_generation_links
 from raypipe.runtime.connections import Connections, StoreAddress, WorkerGroup
-from raypipe.runtime.rpc import CallThread, StageClient
+from raypipe.runtime.rpc import CallThread, StageClient, submit_on_node
 from raypipe.runtime.supervisor import StageSupervisor
 from raypipe.schedules.build import build_evaluation_program, build_training_program
 from raypipe.schedules.plan import Plan
@@ -27,6 +28,8 @@ from raypipe.transports.advice import NCCL_CAUSE_HEADING, advise_on_link, summar
 _log = logging.getLogger(__name__)
 
 _TIMING_DEADLINES = 5  # timing a link moves half a gigabyte, so it gets this many times the deadline
+_OUTPUT_WAIT_SECONDS = 15.0
+_OUTPUT_BYTES = 8192
 
 
 class _JointCall(NamedTuple):
@@ -79,11 +82,13 @@ class LinkManager:
         self._supervisor = supervisor
         self._clients = clients
         self._rendezvous_folder = rendezvous_folder
+        self._output_files: list[list[str]] = []
 
     def open(self, transport: str, groups: Sequence[WorkerGroup]) -> None:
         """Have the workers join their groups, and make the first transfer on every link."""
         if not groups:
             return
+        self._output_files = self._supervisor.call(range(len(self._clients)), "find_output_files")
         store_address = self._new_store_address()
         joins = []
         first_transfers = []
@@ -180,7 +185,11 @@ class LinkManager:
         return self._make_error(transport, action, workers, outcome, is_crash=True)
 
     def _log_output(self, worker: int) -> str:
-        output = self._supervisor.read_output(worker)
+        """Log and return the end of what a worker has printed, even if it has died."""
+        output = ""
+        with suppress(ray.exceptions.RayError):
+            ref = submit_on_node(self.nodes[worker], _read_ends_of_files, self._output_files[worker])
+            output = ray.get(ref, timeout=_OUTPUT_WAIT_SECONDS)
         _log.error("The end of the output of stage %d:\n%s", worker, output)
         return output
 
@@ -201,6 +210,15 @@ class LinkManager:
             return self._rendezvous_folder / uuid.uuid4().hex
         address: StoreAddress = self._supervisor.call([0], "on_connections", Connections.start_tcp_store)[0]
         return address
+
+
+def _read_ends_of_files(paths: Sequence[str]) -> str:
+    texts = []
+    for path in filter(os.path.isfile, paths):
+        with open(path, "rb") as file:
+            file.seek(max(0, os.path.getsize(path) - _OUTPUT_BYTES))
+            texts.append(file.read().decode(errors="replace"))
+    return "\n".join(texts)
 
 
 def _divide_into_rounds(calls: Sequence[_JointCall]) -> list[list[_JointCall]]:

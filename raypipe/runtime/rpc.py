@@ -44,8 +44,6 @@ class StageProcess(NamedTuple):
     pid: int
     imported_modules: int
     """The number of modules that it has imported, which grows while it starts."""
-    output_files: tuple[str, ...]
-    """Where its standard output and standard error go, on its node."""
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,10 @@ class StageHost:
         except (RuntimeError, OSError) as error:
             raise PeerLostError(summarize_link_error(str(error))) from error
 
+    def find_output_files(self) -> list[str]:
+        """Return the files on this node to which the process prints."""
+        return sorted({os.path.realpath(f"/proc/self/fd/{descriptor}") for descriptor in (1, 2)})
+
     def find_missing_files(self, manifest: FileManifest) -> list[str]:
         """Return the names of the manifest's files that this node lacks."""
         return manifest.missing_files()

@@ -1,7 +1,6 @@
 """Waiting for calls to several stages at once, and turning whatever goes wrong into one error with the first cause."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +19,7 @@ from raypipe.errors import (
     StageMemoryError,
 )
 from raypipe.messages import first_line
-from raypipe.runtime.rpc import CallThread, StageClient, StageFailure, submit_on_node
+from raypipe.runtime.rpc import CallThread, StageClient, StageFailure
 from raypipe.runtime.watchdog import Watchdog
 from raypipe.transports.advice import summarize_link_error
 
@@ -31,8 +30,6 @@ _POLL_SECONDS = 0.25
 _LONG_POLL_SECONDS = 1.0
 _LONG_CALL_SECONDS = 4.0
 _CAUSE_WAIT_SECONDS = 3.0  # how long the report of a broken link waits for the failure that broke it
-_OUTPUT_WAIT_SECONDS = 15.0
-_OUTPUT_BYTES = 8192
 
 # The classes of libraries' exceptions, by name, since a `StageFailure` has no more of them.
 _PEER_LOST_ERRORS = ("ActorDiedError", "ActorUnavailableError", "DistNetworkError", "DistBackendError")
@@ -62,17 +59,6 @@ class StageSupervisor:
     def verdict_seconds(self) -> float:
         """The time within which a stage that does not answer is found to be frozen, if it is."""
         return 2 * self.freeze_timeout + _CAUSE_WAIT_SECONDS
-
-    def read_output(self, worker: int) -> str:
-        """Return the end of what a worker has printed, even if it has died. Return "" if that can't be read."""
-        process = self._watchdogs[worker].process
-        if process is None:
-            return ""
-        try:
-            ref = submit_on_node(process.node_id, _read_ends_of_files, process.output_files)
-            return str(ray.get(ref, timeout=_OUTPUT_WAIT_SECONDS))
-        except ray.exceptions.RayError:
-            return ""
 
     def call(
         self,
@@ -124,15 +110,6 @@ class StageSupervisor:
             elif not ready and on_poll is not None:
                 on_poll()
         return [results[worker] for worker in refs]
-
-
-def _read_ends_of_files(paths: Sequence[str]) -> str:
-    texts = []
-    for path in filter(os.path.isfile, paths):
-        with open(path, "rb") as file:
-            file.seek(max(0, os.path.getsize(path) - _OUTPUT_BYTES))
-            texts.append(file.read().decode(errors="replace"))
-    return "\n".join(texts)
 
 
 def _get_result(worker: int, ref: Any) -> Any:

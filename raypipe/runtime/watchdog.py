@@ -40,7 +40,7 @@ class Watchdog:
     def __init__(self, worker: int, client: StageClient) -> None:
         self._worker = worker
         self._client = client
-        self.process: StageProcess | None = None
+        self._process: StageProcess | None = None
         """The stage's latest answer to a ping."""
         self._probed_memory = 0
         self._ping_ref: Any = None
@@ -60,14 +60,14 @@ class Watchdog:
 
         silent_seconds = now - self._last_alive_at
         if self._ping_ref is None:
-            if self.process is None or silent_seconds > _PING_INTERVAL_SECONDS:
+            if self._process is None or silent_seconds > _PING_INTERVAL_SECONDS:
                 self._ping_ref = self._client.submit(CallThread.CONTROL, "ping")
                 self._last_alive_at = now  # silence counts only from when the stage was asked
-        elif self.process is None:
+        elif self._process is None:
             if not self._is_node_ready and silent_seconds > _NODE_PROBE_DELAY_SECONDS:
                 self._probe_node(now)
         elif silent_seconds > timeout / 4:
-            self._probe_process(self.process, now, timeout)
+            self._probe_process(self._process, now, timeout)
 
         if self.is_starting and self._is_node_ready:
             self._check_start(now, max(_START_TIMEOUTS * timeout, _MIN_START_SECONDS))
@@ -75,9 +75,9 @@ class Watchdog:
     def _take_answer(self, now: float) -> None:
         with suppress(ray.exceptions.RayError):  # a death is reported by the call that waits for this stage
             answer = ray.get(self._ping_ref)
-            if answer != self.process:
+            if answer != self._process:
                 self._last_start_progress_at = now
-            self.process = answer
+            self._process = answer
             self._is_node_ready = True
         self._ping_ref = None
         self._probe_ref = None
@@ -86,8 +86,8 @@ class Watchdog:
     def _check_start(self, now: float, timeout: float) -> None:
         if now - self._last_start_progress_at <= timeout:
             return
-        if self.process is not None:
-            self._kill(self.process)
+        if self._process is not None:
+            self._kill(self._process)
         raise StageLostError(
             f"Stage {self._worker} is frozen: for {timeout:g} s it has made no progress with starting."
         )
