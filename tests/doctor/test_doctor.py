@@ -94,7 +94,7 @@ def test_a_stage_that_gives_nan_is_found(tmp_path):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("stages", "replicas"), [(1, 1), (3, 2), (24, 1)])
+@pytest.mark.parametrize(("stages", "replicas"), [(1, 1), (3, 2), pytest.param(24, 1, marks=pytest.mark.slow)])
 def test_sound_stages_pass_however_many_they_are(tmp_path, stages, replicas):
     findings = check_training(tmp_path, lambda pipeline: None, TOLERANCES, stages, replicas)
     assert findings.is_sound, findings.lines
