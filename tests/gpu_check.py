@@ -48,6 +48,7 @@ def list_parts(folder, rehearses):
 
     processes = str(min(_MAX_TEST_PROCESSES, len(os.sched_getaffinity(0))))
     tests = ["-m", "pytest", "tests/gpu", "-v", "--numprocesses", processes, "--dist", "loadgroup"]
+    tests += ["-m", "not emulated_gpu"]  # these skip on a real card, and need two emulated ones
     benchmark = ["-m", "benchmarks.large_model", "--rounds", "1", "--steps", "4", *benchmark]
     return [
         Part("doctor", ["-m", "raypipe", "doctor", "--report", folder / "doctor-report.txt"], 120 * slowness, with_gpu),
