@@ -55,6 +55,11 @@ class UnitCounts(NamedTuple):
         counts = cls._make(fields)
         return counts._replace(passes=[OpCounts._make(values) for values in counts.passes])
 
+    @property
+    def split_scratch_bytes(self) -> int:
+        """`scratch_bytes` before a split backward pass, for which a head keeps the logits that it otherwise frees."""
+        return max(0, self.scratch_bytes - max(0, self.split_saved_bytes - self.saved_bytes))
+
     def output_bytes_at(self, position: int) -> int:
         """Return the size of one leaf of the output, or 0 if the output has no leaf at `position`."""
         if position >= len(self.output_bytes):

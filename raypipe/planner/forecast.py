@@ -54,6 +54,7 @@ class _SegmentCost(NamedTuple):
     split_saved_bytes: float
     deferred_bytes: float
     scratch_bytes: float
+    split_scratch_bytes: float
 
     def compute_seconds(self, instruction: Instruction) -> float:
         """Return the duration of one of the segment's passes."""
@@ -75,18 +76,20 @@ class _SegmentCost(NamedTuple):
         if instruction.defers_weight_grads:
             saved_bytes = self.split_saved_bytes
             deferred_bytes = self.deferred_bytes
+            scratch_bytes = self.split_scratch_bytes
         else:
             saved_bytes = self.saved_bytes
             deferred_bytes = 0.0
+            scratch_bytes = self.scratch_bytes
         held_between_passes = self.input_bytes
         if not self.recompute:
             held_between_passes += saved_bytes
 
         if instruction.op is Op.FORWARD:
-            return held_between_passes + self.scratch_bytes, held_between_passes
+            return held_between_passes + scratch_bytes, held_between_passes
         if instruction.op is Op.BACKWARD:
             held_during_backward = self.input_bytes + max(saved_bytes, deferred_bytes)
-            return held_during_backward - held_between_passes + self.scratch_bytes, deferred_bytes - held_between_passes
+            return held_during_backward - held_between_passes + scratch_bytes, deferred_bytes - held_between_passes
         return 0.0, -self.deferred_bytes
 
 
@@ -254,6 +257,7 @@ def _compute_segment_cost(segment: Segment, costs: CostModel) -> _SegmentCost:
         split_saved_bytes=sum(unit.split_saved_bytes for unit in counts) * scale,
         deferred_bytes=sum(unit.deferred_bytes for unit in counts) * scale,
         scratch_bytes=max(unit.scratch_bytes for unit in counts) * scale,
+        split_scratch_bytes=max(unit.split_scratch_bytes for unit in counts) * scale,
     )
 
 

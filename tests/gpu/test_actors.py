@@ -47,7 +47,8 @@ def test_the_forecast_of_memory_holds(actors, settings_for, tmp_path, changes):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 64, "num_attention_heads": 8}
     zoo.build("llama", vocab_size=16000, **sizes).save_pretrained(tmp_path / "model")
     rows = zoo.ragged_rows(64, shortest=200, longest=256)
-    settings = settings_for(tmp_path / "model", rows, optimizer=ADAMW, batch=32, steps=2, device="cuda", **changes)
+    # An asynchronous pipeline holds all its copies of the weights only from the third step on.
+    settings = settings_for(tmp_path / "model", rows, optimizer=ADAMW, batch=32, steps=3, device="cuda", **changes)
     pipeline = actors(2, "cuda", gpus=0.5)
     path = run(settings, pipeline).path
     predicted = [stage["memory"] for stage in json.loads((path / "plan.json").read_text())["forecast"]]
