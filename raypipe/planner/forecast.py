@@ -219,6 +219,11 @@ class _AsyncForecaster(_Forecaster):
     def compute_fixed_bytes(self, stage: int) -> int:
         return super().compute_fixed_bytes(stage) + self._staleness.compute_extra_bytes(stage)
 
+    def _compute_memory(self, instruction: Instruction) -> tuple[float, float]:
+        added_at_peak, added_at_end = super()._compute_memory(instruction)
+        # A prediction comes before its pass allocates anything, and a penalty after the activations are freed.
+        return max(added_at_peak, self._staleness.get_transient_bytes(instruction)), added_at_end
+
     def _get_segment_cost(self, instruction: Instruction) -> _SegmentCost:
         if self._staleness.repeats_forward(instruction):
             return self._recomputing_costs[instruction.segment or 0]

@@ -32,8 +32,13 @@ class StalenessCosts:
         self._param_groups = job.graph.param_groups(plan.segments)
         self.owned_numel = [0] * len(plan.segments)
         """The number of trained parameters that each segment updates. A tied weight belongs to its first user."""
+        self._scratch_bytes = [0] * len(plan.segments)
         for users, names in self._param_groups.items():
-            self.owned_numel[users[0]] += sum(job.graph.weights[name].numel for name in names)
+            weights = [job.graph.weights[name] for name in names]
+            self.owned_numel[users[0]] += sum(weight.numel for weight in weights)
+            scratch_bytes = self._compute_scratch_bytes(weights, plan.depth(users[0]))
+            for segment in users:
+                self._scratch_bytes[segment] = max(self._scratch_bytes[segment], scratch_bytes)
 
     def repeats_forward(self, instruction: Instruction) -> bool:
         """Return whether this micro-batch's forward pass is repeated on newer weights before its backward pass."""
@@ -58,7 +63,7 @@ class StalenessCosts:
         return optimizer_steps * self.owned_numel[segment]
 
     def compute_extra_bytes(self, stage: int) -> int:
-        """Return the memory that a stage needs beyond one set of weights, their gradients and the optimizer state."""
+        """Return the memory that a stage holds beyond one set of weights, their gradients and the optimizer state."""
         copy_bytes = 0
         scratch_bytes = 0
         fragmentation_bytes = 0
@@ -67,10 +72,16 @@ class StalenessCosts:
                 continue
             weights = [self.job.graph.weights[name] for name in names]
             copy_bytes += self._count_copies(users) * sum(weight.numel * weight.dtype.itemsize for weight in weights)
-            scratch_bytes = max(scratch_bytes, self._compute_scratch_bytes(weights, self.plan.depth(users[0])))
-            if self.job.config.device == "cpu":  # versions and gradients come and go, and leave holes in the heap
+            if self.job.config.device == "cpu":  # scratch, versions and gradients come and go, and the heap keeps holes
+                scratch_bytes = max(scratch_bytes, self._scratch_bytes[users[0]])
                 fragmentation_bytes = max(fragmentation_bytes, FP32_BYTES * max(weight.numel for weight in weights))
         return copy_bytes + scratch_bytes + fragmentation_bytes
+
+    def get_transient_bytes(self, instruction: Instruction) -> int:
+        """Return what predicting or penalizing takes beside an instruction, unless `compute_extra_bytes` has it."""
+        if self.job.config.device == "cpu":
+            return 0
+        return self._scratch_bytes[instruction.segment or 0]
 
     def _estimate_step_work(self, depth: int) -> float:
         """Return the cost of an optimizer step with the algorithm's bookkeeping, in plain optimizer steps."""
