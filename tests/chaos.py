@@ -23,6 +23,7 @@ import transformers
 import yaml
 from safetensors.torch import load_file
 
+from raypipe.results.tables import read_table
 from tests import zoo
 from tests.cluster.nodes import Nodes
 from tests.commands import kill_tree, write_config
@@ -143,7 +144,7 @@ class FaultyRun:
                 stage.send_signal(signal.SIGKILL if fault == "stage killed" else signal.SIGSTOP)
         came_too_late = self._is_finished()
         if checkpoint_step:
-            self.saved_step_tables.append(pd.read_parquet(self.out / "steps.parquet")[:checkpoint_step])
+            self.saved_step_tables.append(read_table(self.out / "steps.parquet").to_pandas()[:checkpoint_step])
         if fault == "driver killed":
             self.start_driver()
         if came_too_late:
@@ -244,7 +245,7 @@ class FaultyRun:
         changed_at = path.stat().st_mtime_ns
         read_at, last_step = self._last_steps.get(table, (None, 0))
         if changed_at != read_at:
-            last_step = max(pd.read_parquet(path, columns=["step"])["step"], default=0)
+            last_step = max(read_table(path)["step"].to_pylist(), default=0)
             self._last_steps[table] = (changed_at, last_step)
         return last_step
 
