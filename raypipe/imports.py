@@ -1,8 +1,15 @@
-"""Turning off garbage collection while torch and transformers are imported, which makes that faster."""
+"""Importing the libraries that need care: torch and transformers are slow to import, and bitsandbytes goes online."""
 
 import gc
+import importlib
+import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+_KERNEL_HUB_CLIENT = "kernels"
 
 
 @contextmanager
@@ -15,3 +22,30 @@ def gc_disabled() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@cache
+def import_bitsandbytes() -> Any:
+    """Import bitsandbytes without letting it fetch code.
+
+    On a CPU with AVX-512 bf16 it asks the hub for an inference kernel, which raypipe never calls, and logs a warning if
+    it gets none. So the hub's client is hidden during the import, and that log is silenced.
+    """
+    modules: dict[str, Any] = sys.modules
+    client = modules.get(_KERNEL_HUB_CLIENT)
+    log = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    modules[_KERNEL_HUB_CLIENT] = None  # importing it now raises ImportError
+    log.disabled = True
+    try:
+        return importlib.import_module("bitsandbytes")
+    finally:
+        log.disabled = False
+        del modules[_KERNEL_HUB_CLIENT]
+        if client is not None:
+            modules[_KERNEL_HUB_CLIENT] = client
+
+
+def import_peft() -> Any:
+    """Import peft, which would itself import bitsandbytes. It is slow to import, and most runs do without it."""
+    import_bitsandbytes()
+    return importlib.import_module("peft")

@@ -1,7 +1,7 @@
 """Writing the trained model as a Hugging Face folder, and its LoRA adapter as a peft folder.
 
-Each stage writes its own file of the model, so no process ever holds all the weights. The driver adds a file
-for any towers.
+Each stage writes its own file of the model, a tensor at a time, so no process ever holds all the weights, or a second
+copy of its own. The driver adds a file for any towers.
 """
 
 import gc
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from raypipe.checkpoint.exported_tensors import adapter_tensors, find_trained_tokens, model_tensors, tower_tensors
+from raypipe.checkpoint.exported_tensors import ExportedStage, adapter_tensors, find_trained_tokens, tower_tensors
 from raypipe.checkpoint.shards import load_weights
 from raypipe.console.display import Display
 from raypipe.engine.job import Workload
@@ -28,7 +28,8 @@ from raypipe.models import lora
 from raypipe.models.hub import HubSource, write_generation_config
 from raypipe.models.loading import CPU, ModelSource
 from raypipe.models.saved_adapter import LABELS_FILE, WEIGHTS_FILE
-from raypipe.models.trainable import DTYPES, modules_to_save
+from raypipe.models.trainable import modules_to_save
+from raypipe.models.weight_specs import DTYPES
 from raypipe.results.run_folder import RunFolder
 from raypipe.schedules.plan import Plan, Segment
 
@@ -115,8 +116,7 @@ class Exporter:
 
     def _write_model(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
         source = self.workload.model
-        precision = self.workload.config.export_precision
-        dtype = None if precision is None else DTYPES[precision]
+        dtype = self._choose_dtype()
         file_count = stages.count + 1 if source.towers else stages.count
         with atomic_folder(folder) as (shared_folder, local_folder):
             write = partial(_write_stage_file, source=source, dtype=dtype, folder=shared_folder, file_count=file_count)
@@ -128,6 +128,14 @@ class Exporter:
                 _write_index(local_folder, files)
             source.write_configs(self.skeleton, local_folder, dtype or torch.float32)
             self.write_processor(local_folder)
+
+    def _choose_dtype(self) -> torch.dtype | None:
+        """Return the dtype of the exported model, or None if each weight keeps its own."""
+        config = self.workload.config
+        if config.export_precision is not None:
+            return DTYPES[config.export_precision]
+        is_quantized = any(weight.is_quantized for weight in self.workload.graph.weights.values())
+        return torch.bfloat16 if is_quantized or config.weight_precision == "bf16" else None
 
     def _write_adapter(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
         """An adapter is one small file, so the driver puts it together."""
@@ -169,15 +177,22 @@ class _ModelFile(NamedTuple):
 def _write_stage_file(
     weights: StageWeights, source: ModelSource, dtype: torch.dtype | None, folder: Location, file_count: int
 ) -> _ModelFile:
-    return _write_model_file(model_tensors(weights, source, dtype), folder, weights.stage, file_count)
+    stage = ExportedStage(weights, source, dtype)
+    return _write_model_file(stage.layout, folder, weights.stage, file_count, stage.compute)
 
 
-def _write_model_file(tensors: dict[str, Tensor], folder: Location, index: int, file_count: int) -> _ModelFile:
+def _write_model_file(
+    tensors: dict[str, Tensor],
+    folder: Location,
+    index: int,
+    file_count: int,
+    compute: Callable[[str], Tensor] | None = None,
+) -> _ModelFile:
     name = _SINGLE_FILE
     if file_count > 1:
         name = f"model-{index + 1:05d}-of-{file_count:05d}.safetensors"
     if tensors:  # a stage that holds only a copy of a tied weight has nothing to write
-        write_tensors(tensors, folder / name)
+        write_tensors(tensors, folder / name, compute)
     return _ModelFile(name, {key: tensor.nbytes for key, tensor in tensors.items()})
 
 

@@ -14,29 +14,86 @@ from raypipe.models.hub import HubSource
 from raypipe.models.loading import ModelSource
 from raypipe.models.towers import is_in_tower
 from raypipe.models.transformers_internals import must_stay_fp32, name_in_model
+from raypipe.ops.packed_weights import as_plain
 
 
-def model_tensors(weights: StageWeights, source: ModelSource, dtype: torch.dtype | None) -> dict[str, Tensor]:
-    """Return one stage's weights as `save_pretrained` would write them, with adapters and trained rows merged in.
+class ExportedStage:
+    """One stage's weights as `save_pretrained` would write them, with adapters and trained rows merged in.
 
-    With no `dtype`, each keeps the type in which it is held.
+    Each is computed when it is asked for, so that the host never holds more than a few. With no `dtype`, each keeps the
+    type in which it is held, unless something is merged into it.
     """
-    held = weights.state_dict()
-    rows_by_weight = {}
-    for name in filter(token_rows.is_token_rows, list(held)):
-        layer = token_rows.layer_of(name)
-        ids = token_rows.token_ids_of(weights.model.get_submodule(layer))
-        rows_by_weight[f"{layer}.weight"] = (ids.cpu(), held.pop(name).detach().cpu())
 
-    buffer_names = weights.buffers().keys()
-    tensors = {}
-    for name, tensor in lora.merge_adapters(weights.model, held):
-        if name in rows_by_weight:
-            tensor = tensor.to(torch.float32, copy=True).index_copy_(0, *rows_by_weight[name])
-        tensors[name] = tensor if name in buffer_names else _cast(weights.model, name, tensor, dtype)
-    if not tensors:
-        return {}
-    return source.to_export_format(weights.model, tensors)
+    def __init__(self, weights: StageWeights, source: ModelSource, dtype: torch.dtype | None) -> None:
+        self._model = weights.model
+        self._source = source
+        self._dtype = dtype
+        self._buffer_names = weights.buffers().keys()
+        self._adapted_layers = lora.find_adapted_layers(weights.model)
+        self._held: dict[str, Tensor] = {}
+        self._trained_rows: dict[str, tuple[Tensor, Tensor]] = {}
+        for name, tensor in weights.state_dict().items():
+            if token_rows.is_token_rows(name):
+                layer = token_rows.layer_of(name)
+                ids = token_rows.token_ids_of(weights.model.get_submodule(layer))
+                self._trained_rows[f"{layer}.weight"] = (ids.cpu(), tensor.detach().cpu())
+            elif not lora.is_adapter(name):
+                self._held[lora.base_name(name)] = tensor
+
+        self.layout: dict[str, Tensor] = {}
+        """A tensor on the meta device for each key of the exported file."""
+        self._names_by_key: dict[str, list[str]] = {}
+        self._computed: dict[str, Tensor] = {}
+        for names in self._group_names():
+            layout = self._find_layout(names)
+            self.layout |= layout
+            self._names_by_key |= dict.fromkeys(layout, names)
+
+    def compute(self, key: str) -> Tensor:
+        """Return the tensor for a key of `layout`."""
+        if key not in self._computed:
+            self._computed = {}
+            merged = {name: self._merge(name) for name in self._names_by_key[key]}
+            self._computed = self._source.to_export_format(self._model, merged)
+        return self._computed.pop(key)
+
+    def _group_names(self) -> list[list[str]]:
+        """Return each tensor's name alone, and last together all those that the checkpoint's layout joins to others."""
+        shapes = {key: tensor.shape for key, tensor in self._find_layout(list(self._held)).items()}
+        groups = []
+        joined = []
+        for name in self._held:
+            try:
+                is_alone = all(shapes.get(key) == tensor.shape for key, tensor in self._find_layout([name]).items())
+            except Exception:  # each of transformers' conversions fails in its own way without its other tensors
+                is_alone = False
+            if is_alone:
+                groups.append([name])
+            else:
+                joined.append(name)
+        return [*groups, joined]
+
+    def _find_layout(self, names: list[str]) -> dict[str, Tensor]:
+        tensors = {}
+        for name in names:
+            tensors[name] = torch.empty(self._held[name].shape, dtype=self._choose_dtype(name), device="meta")
+        return self._source.to_export_format(self._model, tensors) if tensors else {}
+
+    def _choose_dtype(self, name: str) -> torch.dtype:
+        held = self._held[name].dtype
+        if name in self._buffer_names:
+            return held
+        if name in self._adapted_layers or name in self._trained_rows:
+            held = torch.float32
+        return _choose_dtype(self._model, name, held, self._dtype)
+
+    def _merge(self, name: str) -> Tensor:
+        tensor = lora.merge_adapters(name, self._held[name], self._adapted_layers.get(name, ()))
+        dtype = self._choose_dtype(name)
+        if name not in self._trained_rows:
+            return _cast(name, tensor, dtype)
+        ids, rows = self._trained_rows[name]
+        return _cast(name, tensor, dtype).clone().index_copy_(0, ids, _cast(name, rows, dtype))
 
 
 def tower_tensors(source: HubSource, skeleton: Any, dtype: torch.dtype | None) -> dict[str, Tensor]:
@@ -44,6 +101,8 @@ def tower_tensors(source: HubSource, skeleton: Any, dtype: torch.dtype | None) -
 
     They are the towers', and any that transformers itself leaves out, such as layers for speculative decoding.
     """
+    if source.quantization is not None:
+        return _dequantize_towers(source, dtype)
     names = dict.fromkeys(map(lora.base_name, skeleton.state_dict(keep_vars=True)), True)
 
     def is_left_out(key: str) -> bool:
@@ -54,16 +113,35 @@ def tower_tensors(source: HubSource, skeleton: Any, dtype: torch.dtype | None) -
     for path in find_weight_files(Path(source.location)):
         for key, tensor in read_tensors(path, is_left_out).items():
             name = name_in_model(skeleton, key, names)
-            is_parameter = name in names  # the skeleton's state has no buffer of a tower
-            tensors[key] = _cast(skeleton, name, tensor, dtype) if is_parameter else tensor
+            if name in names:  # the skeleton's state has no buffer of a tower
+                tensor = _cast(name, tensor, _choose_dtype(skeleton, name, tensor.dtype, dtype))
+            tensors[key] = tensor
     return tensors
 
 
-def _cast(model: nn.Module, name: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    if dtype is None or not tensor.is_floating_point():
-        return tensor
-    if must_stay_fp32(model, name, dtype):
-        return tensor.float()
+def _dequantize_towers(source: HubSource, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """Return the towers of a quantized checkpoint as ordinary tensors."""
+    names = [name for name in source.build_on_meta().state_dict() if is_in_tower(name, source.towers)]
+    model, _ = source.load(names, seed=0)
+    loaded = model.state_dict(keep_vars=True)
+    tensors = {}
+    for name in names:
+        tensor = loaded[name]
+        if isinstance(tensor, nn.Parameter):
+            tensor_dtype = _choose_dtype(model, name, tensor.dtype, dtype)
+            tensor = _cast(name, lora.merge_adapters(name, tensor, ()), tensor_dtype)
+        tensors[name] = tensor
+    return source.to_export_format(model, tensors)
+
+
+def _choose_dtype(model: nn.Module, name: str, held: torch.dtype, dtype: torch.dtype | None) -> torch.dtype:
+    """Return the dtype in which to export a parameter that has the dtype `held`, in a model of `dtype`."""
+    if dtype is None or not held.is_floating_point:
+        return held
+    return torch.float32 if must_stay_fp32(model, name, dtype) else dtype
+
+
+def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     cast = tensor.to(dtype)
     if dtype is torch.float16 and (cast.isinf() & tensor.isfinite()).any():
         raise ConfigError(f"{name} has values that are too large for export_precision=fp16. Use bf16 or fp32.")
@@ -99,5 +177,5 @@ def adapter_tensors(
         elif lora.is_adapter(name) or name.startswith(prefixes) or lora.base_name(name) in inherited:
             if hasattr(weights.model.get_submodule(layer), token_rows.ROWS):
                 name = f"{layer}.token_adapter.base_layer.{attribute}"
-            tensors[lora.adapter_file_key(name)] = tensor.detach().cpu()
+            tensors[lora.adapter_file_key(name)] = as_plain(tensor.detach(), tensor.dtype).cpu()
     return tensors

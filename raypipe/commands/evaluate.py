@@ -38,7 +38,7 @@ def evaluate_model(
 ) -> Result:
     """Score the pretrained `config.model`, and record the result in `folder` as step 0."""
     config = folder.keep_stored_choices(config)
-    without_adapters = _forward_only(config).with_changes(lora=None, freeze=[])
+    without_adapters = _forward_only(config).with_changes(lora=None, freeze=["*"])
     prepared = prepare(without_adapters, display, Purpose.EVALUATE_MODEL, objects)
     folder.check_fingerprints(prepared.fingerprints)
     with _start_evaluator(prepared, config, folder, display, log_capture, launcher) as evaluator:

@@ -1,7 +1,5 @@
 """`raypipe plan`: the plan for the devices that are connected, or for hardware that the config describes."""
 
-from collections.abc import Sequence
-
 from raypipe.config import Config, Devices, HardwareConfig
 from raypipe.config.resolved import resolve
 from raypipe.console.display import Display
@@ -73,7 +71,7 @@ def _has_devices_for(workload: Workload, cluster: Cluster) -> bool:
     weight_bytes = 0
     for weight in workload.graph.weights.values():
         copies = 2 if weight.trained else 1  # with its gradient
-        weight_bytes += copies * weight.numel * weight.dtype.itemsize
+        weight_bytes += copies * weight.nbytes
     if weight_bytes * config.replicas + workers * _PROCESS_BYTES > cluster.memory:
         return False
 
@@ -81,8 +79,7 @@ def _has_devices_for(workload: Workload, cluster: Cluster) -> bool:
         requested_bytes = sum(config.memory) * config.replicas
     else:
         requested_bytes = (config.memory or 0) * workers
-    describes_other_machines = requested_bytes > cluster.memory and workers > sum(cluster.cpus_by_node)
-    return not describes_other_machines
+    return requested_bytes <= cluster.memory  # otherwise it describes other machines
 
 
 def _describe_plan(job: Job, plan: Plan, is_simulated: bool) -> str:
@@ -94,28 +91,37 @@ def _describe_plan(job: Job, plan: Plan, is_simulated: bool) -> str:
     for tie in plan.ties:
         lines.append(f"Stages {list(tie.stages)} each hold a copy of {', '.join(tie.parameters)}.")
     if len(plan.segments) > MAX_LISTED_SEGMENTS:
-        lists: dict[str, Sequence[object]] = {
-            "cuts": plan.cuts,
-            "placement": plan.placement,
-            "recompute": plan.recomputed,
-        }
-        settings = [f"{key}={format_list_setting(items)}" for key, items in lists.items() if items]
-        lines.append(f"In full: {' '.join(settings)}")
+        settings = f"cuts={format_list_setting(plan.cuts)} placement={format_list_setting(plan.placement)}"
+        lines.append(f"In full: {settings}")
 
     basis = "Simulated from counted arithmetic, for the described devices" if is_simulated else "Predicted"
-    forecast = f"{basis}: {plan.step_seconds:.3g} s a step"
+    forecast = f"{basis}: {plan.step_seconds:.3g} s a step, {_describe_throughput(job, plan)}"
     if job.config.data.train:
         forecast += f", {format_duration(plan.step_seconds * job.steps)} for {job.steps:,} steps"
     lines.append(f"{forecast}.")
     return "\n".join(lines)
 
 
+def _describe_throughput(job: Job, plan: Plan) -> str:
+    rows_per_second = min(job.config.batch, job.order.epoch_size) / plan.step_seconds
+    if job.task.large_inputs:
+        return f"{rows_per_second:,.1f} rows a second"
+    return f"{rows_per_second * job.train.token_counts.mean():,.0f} tokens a second"
+
+
 def _stage_table(job: Job, plan: Plan) -> list[str]:
     """Return a line for each stage, with its numbers aligned to the right and its modules last."""
-    numbers = [["stage", "parameters", "memory", "idle"]]
+    numbers = [["stage", "parameters", "weights", "gradients", "optimizer", "activations", "memory", "idle"]]
     modules = ["modules"]
     for stage, forecast in enumerate(plan.forecast):
-        numbers.append([str(stage), f"{forecast.parameters:,}", format_bytes(forecast.memory), f"{forecast.idle:.0%}"])
+        parts = (
+            forecast.weight_memory,
+            forecast.gradient_memory,
+            forecast.optimizer_memory,
+            forecast.activation_memory,
+        )
+        sizes = map(format_bytes, (*parts, forecast.memory))
+        numbers.append([str(stage), f"{forecast.parameters:,}", *sizes, f"{forecast.idle:.0%}"])
         segments = [_describe_segment(job, plan.segments[index]) for index in plan.segments_on(stage)]
         modules.append("; ".join(segments))
 
@@ -128,6 +134,7 @@ def _stage_table(job: Job, plan: Plan) -> list[str]:
 
 def _describe_segment(job: Job, segment: Segment) -> str:
     last_module = job.graph.units[segment.end - 1].last_name
-    if last_module == segment.begins_at:
-        return last_module
-    return f"{segment.begins_at} to {last_module}"
+    text = last_module if last_module == segment.begins_at else f"{segment.begins_at} to {last_module}"
+    if segment.recomputed_blocks:
+        text += f" ({len(segment.recomputed_blocks)} recomputed)"
+    return text

@@ -65,13 +65,12 @@ class ResolvedConfig(Config):
 
     def with_plan(self, plan: Plan) -> "ResolvedConfig":
         """Return the config that repeats a run exactly: this one, with the planner's choices as settings."""
-        recompute: bool | list[int] = plan.recomputed
-        if not plan.recomputed:
-            recompute = False
-        elif len(plan.recomputed) == len(plan.segments):
-            recompute = True
         return self.with_changes(
-            cuts=plan.cuts, placement=plan.placement, agg=plan.agg, schedule=plan.schedule, recompute=recompute
+            cuts=plan.cuts,
+            placement=plan.placement,
+            agg=plan.agg,
+            schedule=plan.schedule,
+            recompute=plan.recompute_setting,
         )
 
 

@@ -45,6 +45,7 @@ UNNAMED_SET = "eval"
 
 DeviceType = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "bf16", "fp16"]
+Recompute = bool | Literal["nested"] | list[NonNegativeInt | Text]
 
 
 class DataConfig(Section):
@@ -150,7 +151,7 @@ class OptimizerConfig(Section):
     """The `optimizer.*` settings."""
 
     name: str = "adamw"
-    """`sgd`, `adam`, `adamw`, `nadamw` or `adafactor`."""
+    """`sgd`, `adam`, `adamw`, `adamw8bit`, `nadamw` or `adafactor`."""
     lr: NonNegative = 5e-5
     """The peak learning rate."""
     momentum: Fraction = 0.0
@@ -158,9 +159,9 @@ class OptimizerConfig(Section):
     nesterov: bool = False
     """For `sgd` with momentum."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """For `adam`, `adamw` and `nadamw`."""
+    """For `adam`, `adamw`, `adamw8bit` and `nadamw`."""
     eps: Positive = 1e-8
-    """For `adam`, `adamw` and `nadamw`."""
+    """For `adam`, `adamw`, `adamw8bit` and `nadamw`."""
     weight_decay: NonNegative = 0.0
     """Applied to every parameter, unless `optimizer.no_decay` is set."""
     no_decay: bool = False
@@ -275,8 +276,11 @@ class Config(Section):
     """The stage of each segment. Default with `cuts`: segment i goes to stage i mod `stages`."""
     segments: Annotated[Count | None, Auto, Trait.OPERATIONAL, Trait.LAYOUT] = None
     """How many segments the planner cuts. Equal to `stages`, each stage holds one. Default: the fastest."""
-    recompute: Annotated[bool | list[NonNegativeInt] | None, Auto, Trait.OPERATIONAL, Trait.LAYOUT] = None
-    """The segments that keep only their inputs and run forward twice: true, false or a list. Default: as needed."""
+    recompute: Annotated[Recompute | None, Auto, Trait.OPERATIONAL, Trait.LAYOUT] = None
+    """The blocks that keep only their inputs and run forward twice. Default: as few as memory allows.
+
+    true, false, a list of blocks by name or of segments by number, or `nested` to keep only each segment's input.
+    """
     batch: Annotated[Count, Trait.TRAINING_ONLY] = 8
     """Rows per optimizer step, over all replicas."""
     agg: Annotated[Count | None, Auto, Trait.TRAINING_ONLY, Trait.KEPT_ON_RESUME, Trait.EVAL_MAY_CHANGE] = None
@@ -293,17 +297,21 @@ class Config(Section):
     label_smoothing: Fraction = 0.0
     """The share of each label that is spread over all classes, in training. `eval_loss` is never smoothed."""
     precision: Annotated[Precision | None, Auto, Trait.KEPT_ON_RESUME, Trait.CHANGES_SCORES] = None
-    """The type of the arithmetic; trained weights stay fp32. Default: `bf16` on GPUs that have it, else `fp32`."""
+    """The type of the arithmetic. Default: `bf16` on GPUs that have it, else `fp32`."""
     loss_scale: Annotated[Positive, Field(ge=1, le=2**100)] = 65536.0
     """For `fp16`: the first loss scale."""
     lora: Annotated[LoraConfig | None, switch({}, None)] = None
     """Train adapters: true, or `{r: 8, alpha: 16, dropout: 0, targets: all-linear, train: [], merge: true}`."""
     freeze: ModuleNames = []
     """Modules or parameters that are not trained, by name or glob: `[transformer.wte, transformer.h.0]`."""
-    frozen_precision: Precision = "fp32"
-    """The type in which the frozen weights of linear and embedding layers are held."""
+    frozen_precision: Literal["fp32", "bf16", "fp16", "nf4", "int8"] = "fp32"
+    """How frozen matrices are held: `fp32`, `bf16` or `fp16`, or quantized as `int8` or as `nf4`, which is QLoRA."""
+    weight_precision: Literal["fp32", "bf16"] = "fp32"
+    """The type of trained matrices and their gradients. With `bf16`, updates are rounded stochastically."""
+    offload_embedding: Annotated[bool | None, Auto, Trait.OPERATIONAL, Trait.LAYOUT] = None
+    """On GPUs, keep a frozen embedding in host memory. Default: if memory is short."""
     export_precision: Annotated[Precision | None, Auto, Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = None
-    """The type of the exported model's weights. Default: `fp32`."""
+    """The type of the exported model's weights. Default: `fp32`, or `bf16` with `nf4`, `int8` or `weight_precision`."""
     memory: Annotated[Bytes | Annotated[list[Bytes], Field(min_length=1)] | None, Trait.OPERATIONAL, Trait.LAYOUT] = (
         None
     )

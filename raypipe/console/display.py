@@ -17,6 +17,7 @@ class Display:
 
     shown_warnings: set[str] | None = None
     """Set this to an empty set to have each warning shown only once."""
+    _warned_once: frozenset[str] = frozenset()
 
     def start_phase(self, text: str) -> None:
         """Begin a phase of unknown length."""
@@ -39,6 +40,12 @@ class Display:
                 return
             self.shown_warnings.add(text)
         self._print_to_stderr(f"Warning: {text}")
+
+    def warn_once(self, text: str) -> None:
+        """Print a warning, unless this method has printed it before."""
+        if text not in self._warned_once:
+            self._warned_once |= {text}
+            self.warn(text)
 
     def show_summary(self, text: str) -> None:
         """Print the closing summary, to standard output."""
@@ -160,3 +167,10 @@ def open_display(quiet: bool, warns_once: bool = False) -> Iterator[Display]:
             yield display
     else:
         yield display
+
+
+class SilentDisplay(Display):
+    """Shows not even warnings. It is for work that will be done again, and shown then."""
+
+    def warn(self, text: str) -> None:
+        """Show nothing."""

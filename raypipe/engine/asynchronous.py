@@ -229,7 +229,7 @@ class AsynchronousUpdater:
             for owned_group in self._owned_groups[group.owner]:  # all of them, since a segment is clipped as a whole
                 partial_grads.update(owned_group.step_grads.get(next_step, {}))
         steps = range(batch.number - steps_ahead, batch.number)
-        lrs = [compute_lr(self.job.config.optimizer, step, self.job.steps) for step in steps]
+        lrs = {step: compute_lr(self.job.config.optimizer, step, self.job.steps) for step in steps}
         grad_norm = squared_norm(list(partial_grads.values()), self.device).sqrt()
         model_fraction = self._model_fractions[group.owner]
         return predict_weights(self.optimizer, group.current_weights, lrs, partial_grads, grad_norm, model_fraction)
@@ -307,10 +307,10 @@ class AsynchronousUpdater:
             grad_norm = squared_grad_norm.sqrt()
             model_fraction = self._model_fractions[segment]
             if penalty is None:
-                self.optimizer.step(batch.lr, grad_norm, model_fraction=model_fraction)
+                self.optimizer.step(batch.number, batch.lr, grad_norm, model_fraction=model_fraction)
             else:
                 with penalty.observe_step(old_weights, self.optimizer.compute_clip_divisor(grad_norm, model_fraction)):
-                    self.optimizer.step(batch.lr, grad_norm, model_fraction=model_fraction)
+                    self.optimizer.step(batch.number, batch.lr, grad_norm, model_fraction=model_fraction)
         self.optimizer.zero_grad()
         return []
 

@@ -1,6 +1,6 @@
 """What the driver sends to every stage: the settings, the model's description, the task and the examples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,7 +9,7 @@ from raypipe.data.batching import BatchShape, ExampleOrder, SourceShare
 from raypipe.data.examples import ExampleTable
 from raypipe.io.cache import FileManifest
 from raypipe.models.loading import ModelSource
-from raypipe.models.trainable import DTYPES
+from raypipe.models.weight_specs import DTYPES, for_precision
 from raypipe.partition.graph import ModelGraph
 from raypipe.tasks.base import PipelineTask
 
@@ -57,7 +57,8 @@ class Workload:
 
     def to_job(self, config: ResolvedConfig) -> "Job":
         """Return this workload on the devices that `config` names."""
-        return Job(config, self.model, self.graph, self.task, self.train, self.evals, self.shares)
+        graph = replace(self.graph, weights=for_precision(self.graph.weights, config.precision))
+        return Job(config, self.model, graph, self.task, self.train, self.evals, self.shares)
 
 
 @dataclass(frozen=True)

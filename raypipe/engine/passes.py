@@ -11,23 +11,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from raypipe.errors import SplitError
 from raypipe.models.attention import HostMasks
 from raypipe.models.overrides import override_transformers
+from raypipe.models.patches import PatchedModel
 from raypipe.ops.cross_entropy import LossWeight
 from raypipe.partition.ghost import Ghost
 from raypipe.partition.graph import ActivationKey, ModelGraph
 from raypipe.partition.output_specs import leaves
-from raypipe.partition.segment import SegmentModel
-from raypipe.partition.units import UnitDispatcher
+from raypipe.partition.recomputation import Buffers, clone_buffers, swap_buffers
+from raypipe.partition.segment import Recomputation, SegmentModel
 from raypipe.schedules.plan import Plan
 from raypipe.tasks.base import MicroBatch, PipelineTask
 from raypipe.transports.base import Message
-
-_Buffers = list[tuple[nn.Module, str, Tensor]]
-"""Buffers, each as (its module, its name there, its value)."""
 
 
 @dataclass
@@ -51,7 +49,7 @@ class MicroBatchState:
     """The outputs of this segment that later segments need."""
     computed_units: set[int] = field(default_factory=set)
     """The units that ran. LayerDrop may skip some."""
-    saved_buffers: _Buffers | None = None
+    saved_buffers: Buffers | None = None
     """The buffers as the forward pass found them, if the backward pass has to repeat it. Otherwise None."""
 
     # Only the last segment has these.
@@ -70,7 +68,7 @@ class SegmentRunner:
 
     def __init__(
         self,
-        dispatcher: UnitDispatcher,
+        model: PatchedModel,
         graph: ModelGraph,
         task: PipelineTask,
         plan: Plan,
@@ -85,29 +83,25 @@ class SegmentRunner:
         self.task = task
         self.device = device
         self.dtype = dtype
-        self.segment_model = SegmentModel(dispatcher, graph, segment.first, segment.end, device)
-        self.recompute = segment.recompute and not graph.units_needing_grad.isdisjoint(unit_indices)
+        self.segment_model = SegmentModel(model.dispatcher, graph, segment.first, segment.end, device)
+        self._grad_queue = model.grad_queue
+        self._recomputed_blocks = frozenset(segment.recomputed_blocks)
+        self._is_nested = segment.nested and not graph.units_needing_grad.isdisjoint(unit_indices)
         """Whether to save memory by repeating the forward pass. A segment that needs no gradient has none to save."""
         self._targets = {target: plan.segments[target] for target in plan.targets(index)}
         """The later segments that this one sends to, by index."""
         self._keys_to_send = self._find_keys_to_send(set(unit_indices))
-
-        modules: list[nn.Module] = []
-        for unit in graph.units[segment.first : segment.end]:
-            modules.extend(dispatcher.model.get_submodule(unit.module).modules())
-        self._modules = list(dict.fromkeys(modules))
+        self._modules = [model.dispatcher.model.get_submodule(graph.units[index].module) for index in unit_indices]
 
     def forward(self, state: MicroBatchState) -> dict[int, Message]:
         """Run the forward pass, and return the activations for each later segment that needs some, by its index."""
         is_training = state.loss_weight is not None
-        will_recompute = is_training and (self.recompute or state.force_recompute)
+        will_recompute = is_training and (self._is_nested or state.force_recompute)
         if will_recompute:
-            if (
-                self.segment_model.is_last
-            ):  # it sends nothing on, so its only forward pass can wait for the backward pass
+            if self.segment_model.is_last:  # it sends nothing on, so its forward pass can wait for the backward pass
                 state.saved_buffers = []
                 return {}
-            state.saved_buffers = self._clone_buffers()
+            state.saved_buffers = clone_buffers(*self._modules)
 
         self._run_model(state, with_grad=is_training and not will_recompute)
 
@@ -125,7 +119,7 @@ class SegmentRunner:
         This adds to the gradients of the weights. Return the gradients of the received activations, by their sender.
         """
         if state.saved_buffers is not None:
-            with _swap_buffers(state.saved_buffers):
+            with swap_buffers(state.saved_buffers):
                 self._run_model(state, with_grad=True)
 
         outputs: list[Tensor] = []
@@ -173,11 +167,15 @@ class SegmentRunner:
             for key, tensor in message.tensors.items():
                 needs_grad = with_grad and tensor.is_floating_point() and key.unit in self.graph.units_needing_grad
                 received[key] = tensor.requires_grad_(needs_grad)
-        with (
-            torch.set_grad_enabled(with_grad),
-            forward_context(state.micro_batch, self.device, self.dtype) as micro_batch,
-        ):
-            output = self.segment_model(micro_batch.inputs, self._earlier_specs(state.received), received, state.seed)
+        forward_pass = ForwardPass(state.micro_batch, self.device, self.dtype)
+        recomputation = None
+        if with_grad and self._recomputed_blocks:
+            # A weight gradient that waited would hold the very tensors that recomputation is there to drop.
+            first_context = self._grad_queue.never_deferring
+            recomputation = Recomputation(self._recomputed_blocks, first_context, forward_pass.context)
+        with torch.set_grad_enabled(with_grad), forward_pass.context() as micro_batch:
+            specs = self._earlier_specs(state.received)
+            output = self.segment_model(micro_batch.inputs, specs, received, state.seed, recomputation=recomputation)
             state.specs = output.specs
             state.activations = output.activations
             state.computed_units = output.computed_units
@@ -219,21 +217,28 @@ class SegmentRunner:
             messages[target] = Message(tensors, specs if target == self.index + 1 else None)
         return messages
 
-    def _clone_buffers(self) -> _Buffers:
-        buffers = []
-        for module in self._modules:
-            for name, buffer in module.named_buffers(recurse=False):
-                buffers.append((module, name, buffer.clone()))
-        return buffers
+
+class ForwardPass:
+    """A micro-batch on its device, with all that a forward pass on it has to set up."""
+
+    def __init__(self, micro_batch: MicroBatch, device: torch.device, dtype: torch.dtype) -> None:
+        self.micro_batch = micro_batch.to(device)
+        self._masks = HostMasks(micro_batch.inputs, self.micro_batch.inputs, micro_batch.padding_is_unread)
+        self._device = device
+        self._dtype = dtype
+
+    @contextmanager
+    def context(self) -> Iterator[MicroBatch]:
+        """Set autocast and transformers up, and yield the micro-batch."""
+        with autocast(self._device, self._dtype), override_transformers(self._masks):
+            yield self.micro_batch
 
 
-@contextmanager
-def forward_context(micro_batch: MicroBatch, device: torch.device, dtype: torch.dtype) -> Iterator[MicroBatch]:
+def forward_context(
+    micro_batch: MicroBatch, device: torch.device, dtype: torch.dtype
+) -> AbstractContextManager[MicroBatch]:
     """Set autocast and transformers up for a forward pass on `micro_batch`, and yield its copy on `device`."""
-    on_device = micro_batch.to(device)
-    masks = HostMasks(micro_batch.inputs, on_device.inputs, micro_batch.padding_is_unread)
-    with autocast(device, dtype), override_transformers(masks):
-        yield on_device
+    return ForwardPass(micro_batch, device, dtype).context()
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
@@ -241,16 +246,3 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
     if dtype is torch.float32:
         return nullcontext()
     return torch.autocast(device.type, dtype, cache_enabled=False)
-
-
-@contextmanager
-def _swap_buffers(copies: _Buffers) -> Iterator[None]:
-    """Put `copies` in place of the modules' buffers, so that a repeated forward pass never updates a buffer twice."""
-    originals = [(module, name, getattr(module, name)) for module, name, _ in copies]
-    try:
-        for module, name, buffer in copies:
-            setattr(module, name, buffer)
-        yield
-    finally:
-        for module, name, buffer in originals:
-            setattr(module, name, buffer)

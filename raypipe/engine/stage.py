@@ -61,15 +61,16 @@ class Stage:
         self.pending_write: Future[WrittenFile] | None = None
         """The stage's file of the latest checkpoint, which may still be being written."""
 
-        self.weights = StageWeights(job, plan.segments, self.index, device)
+        self.weights = StageWeights(job, plan.segments, self.index, device, plan.host_weights)
         self.model = self.weights.model
-        dispatcher, grad_queue = patch_model(self.model, job.graph, job.task.lazy_logits)
+        patched = patch_model(self.model, job.graph, job.task.lazy_logits)
+        grad_queue = patched.grad_queue
         runners = {}
         for segment in plan.segments_on(self.index):
-            runners[segment] = SegmentRunner(dispatcher, job.graph, job.task, plan, segment, device, job.dtype)
+            runners[segment] = SegmentRunner(patched, job.graph, job.task, plan, segment, device, job.dtype)
 
         no_decay = find_biases_and_norms(self.model) if job.config.optimizer.no_decay else ()
-        self.optimizer = StageOptimizer(self.weights.trained, job.config.optimizer, no_decay)
+        self.optimizer = StageOptimizer(self.weights.trained, job.config.optimizer, no_decay, job.config.seed)
         self.loss_scaler = LossScaler(job.config.loss_scale, device) if job.dtype is torch.float16 else None
         self.reducer = None
         if replica_group is not None:

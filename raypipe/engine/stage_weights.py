@@ -1,12 +1,13 @@
 """The part of the model that one stage holds. Training, checkpoints and export all start from it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
 from raypipe.engine.job import Workload
 from raypipe.models.loading import load_stage_weights
+from raypipe.models.weight_specs import with_host_weights
 from raypipe.schedules.plan import Segment
 
 
@@ -16,14 +17,22 @@ class StageWeights:
     Several stages may hold a copy of a tied weight or of a buffer. Exactly one of them owns it, and saves it.
     """
 
-    def __init__(self, workload: Workload, segments: Sequence[Segment], stage: int, device: torch.device) -> None:
-        """Load the weights of `stage`. `segments` are those of all stages."""
+    def __init__(
+        self,
+        workload: Workload,
+        segments: Sequence[Segment],
+        stage: int,
+        device: torch.device,
+        host_weights: Collection[str] = (),
+    ) -> None:
+        """Load the weights of `stage`. `segments` are those of all stages, and `host_weights` stay in host memory."""
         self.stage = stage
         self._graph = workload.graph
         self._segments = segments
 
         names = self._graph.parameter_names(segment for segment in segments if segment.stage == stage)
-        model, missing = load_stage_weights(workload.model, workload.config, self._graph.weights, names, device)
+        weights = with_host_weights(self._graph.weights, host_weights)
+        model, missing = load_stage_weights(workload.model, workload.config, weights, names, device)
         self.model = model
         self.newly_initialized = missing
         """The names of the weights that the pretrained model lacks, and that were drawn from the seed."""
@@ -74,6 +83,6 @@ class StageWeights:
     def is_finite(self) -> bool:
         """Return whether the trained weights are all finite, and the buffers hold no NaN."""
         for parameter in self.trained.values():
-            if not parameter.detach().sum(dtype=torch.float32).isfinite():
+            if not parameter.detach().sum().isfinite():  # bf16 has the range of float32
                 return False
         return not any(buffer.isnan().any() for buffer in self.owned_buffers().values())  # masks may hold -inf

@@ -149,7 +149,7 @@ class SynchronousUpdater:
             self._step_loss_scale = self.loss_scaler.scale.clone()
 
         if batch.label_count and batch.lr is not None:  # with no label, even momentum and decay must not move a weight
-            self.optimizer.step(batch.lr, grad_norm, self._step_loss_scale)
+            self.optimizer.step(batch.number, batch.lr, grad_norm, self._step_loss_scale)
             if self.loss_scaler is not None:
                 self.loss_scaler.update(grad_norm)
         if self.device.type == "cpu":

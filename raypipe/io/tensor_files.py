@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,19 +53,26 @@ class WrittenFile(NamedTuple):
     sha256: str
 
 
-def write_tensors(tensors: Mapping[str, Tensor], path: Location) -> WrittenFile:
-    """Write `tensors`, which may be on any device, to `path` as a safetensors file."""
-    return write_chunks(serialize_tensors(tensors), path)
+def write_tensors(
+    tensors: Mapping[str, Tensor], path: Location, compute: Callable[[str], Tensor] | None = None
+) -> WrittenFile:
+    """Write `tensors`, which may be on any device, to `path` as a safetensors file.
+
+    With `compute`, they only give the shapes and dtypes. It is asked for each one's values when they are written: in
+    the order of `tensors`, among those with elements of one size.
+    """
+    return write_chunks(serialize_tensors(tensors, compute), path)
 
 
-def serialize_tensors(tensors: Mapping[str, Tensor]) -> Iterator[Any]:
+def serialize_tensors(tensors: Mapping[str, Tensor], compute: Callable[[str], Tensor] | None = None) -> Iterator[Any]:
     """Yield the bytes of a safetensors file in chunks. Those of a CPU tensor may share its memory."""
+    names = sorted(tensors) if compute is None else list(tensors)
     # With the widest elements first, every tensor starts at a multiple of its element size.
-    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    names.sort(key=lambda name: -tensors[name].element_size())
     yield _encode_header(tensors, names)
     for name in names:
         if tensors[name].numel():
-            yield from _copy_to_host_in_chunks(tensors[name])
+            yield from _copy_to_host_in_chunks(tensors[name] if compute is None else compute(name))
 
 
 def _encode_header(tensors: Mapping[str, Tensor], names: list[str]) -> bytes:

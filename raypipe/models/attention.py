@@ -98,6 +98,11 @@ class HostMasks:
             return None
         return sequence_ids.pin_memory().to(position_ids.device, non_blocking=True)
 
+    def get_on_host(self, tensor: Tensor) -> Tensor:
+        """Return a tensor's values on the host. Unless it is one of the inputs, that waits for the device."""
+        mirrored = self._find(tensor)
+        return tensor.cpu() if mirrored is None else mirrored.on_host
+
     def _find(self, tensor: Any) -> _MirroredTensor | None:
         if type(tensor) is not Tensor:
             return None

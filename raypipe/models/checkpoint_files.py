@@ -1,16 +1,18 @@
 """The files of a pretrained model: finding one in a folder or on the hub, and reading weights without a model."""
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import safe_open
 from torch import Tensor
 
 # The files that hold the weights match the first of these that matches anything.
 _WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")
+_SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")  # a checkpoint has one, or an index of its shards
 
 
 def find_file(model: str, file_name: str) -> Path | None:
@@ -24,6 +26,18 @@ def find_file(model: str, file_name: str) -> Path | None:
         if isinstance(error, OSError) and error.errno is not None:  # such as a full disk
             raise
         return None  # the hub has a class of error for each way in which a file can be absent
+
+
+def has_local_weights(model: str) -> bool:
+    """Return whether a folder has a model's weights, or the hub's cache has all those of a hub id."""
+    if os.path.isdir(model):
+        return any(Path(model, name + suffix).exists() for name in _SINGLE_FILES for suffix in ("", ".index.json"))
+    for name in _SINGLE_FILES:
+        index = try_to_load_from_cache(model, f"{name}.index.json")
+        files = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if isinstance(index, str) else {name}
+        if all(isinstance(try_to_load_from_cache(model, file), str) for file in files):
+            return True
+    return False
 
 
 def find_weight_files(folder: Path) -> list[Path]:

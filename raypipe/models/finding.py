@@ -12,6 +12,7 @@ from raypipe.errors import ConfigError
 from raypipe.messages import first_line
 from raypipe.models.hub import HubSource
 from raypipe.models.processor_files import read_processor_files
+from raypipe.models.quantized_checkpoints import take_saved_quantization
 from raypipe.models.towers import find_towers, find_wrapper_class
 
 
@@ -37,16 +38,15 @@ def find_model(
         raise ConfigError(
             f"model={name} is a {config.model_type} model, which transformers does not offer for task={task}. {fix}."
         )
-    if getattr(config, "quantization_config", None):
-        raise ConfigError(f"model={name} is quantized, so its weights can't be trained. Name the unquantized model.")
+    quantization = take_saved_quantization(name, config)
 
     if wrapper_class is not None:
-        source = HubSource(name, config, wrapper_class, processor_files=read_processor_files(name))
+        source = HubSource(name, config, wrapper_class, quantization, processor_files=read_processor_files(name))
         return replace(source, towers=find_towers(source.build_on_meta()))
     model_class = classes[type(config)]
     if isinstance(model_class, tuple):
         model_class = model_class[0]
-    return HubSource(name, config, model_class)
+    return HubSource(name, config, model_class, quantization)
 
 
 def _load_model_config(name: str) -> Any:

@@ -19,18 +19,14 @@ from raypipe.messages import first_line
 from raypipe.models.checkpoint_files import find_file, find_weight_files
 from raypipe.models.position_interpolation import can_interpolate, interpolate_into, is_position_embedding
 from raypipe.models.processor_files import find_chat_template, write_processor_files
+from raypipe.models.quantized_checkpoints import SavedQuantization, find_quantized_keys, put_quantized_weights
 from raypipe.models.saved_adapter import SavedAdapter
 from raypipe.models.transformers_internals import initialize_weights, load_partially, to_checkpoint_layout
 from raypipe.models.vocabulary import VocabularyGrowth, set_vocab_size
+from raypipe.models.weight_specs import find_quantizable_layers
 from raypipe.ops.randomness import derive_seed, isolated_rng
+from raypipe.ops.weight_formats import WeightFormat
 
-# A checkpoint has one of these files: its weights, or the index of their shards.
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 _MAX_POSITIONS_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
 
@@ -44,6 +40,8 @@ class HubSource:
     """The model's transformers config."""
     model_class: Any
     """The transformers class that has the head for the task."""
+    quantization: SavedQuantization | None = None
+    """How the checkpoint is quantized, if it is. `config` says nothing of that."""
     manifest: FileManifest | None = None
     """The files that the stages read, once `pin_files` has fixed them."""
     weightless: bool = False
@@ -155,24 +153,26 @@ class HubSource:
         return str(self.manifest.local_folder)
 
     @property
-    def has_local_weights(self) -> bool:
-        """Whether the weights are in the model's folder or in the hub's cache, so that nothing need be downloaded."""
-        if os.path.isdir(self.name):
-            return any(Path(self.name, file).exists() for file in _WEIGHT_FILES)
-        return any(isinstance(try_to_load_from_cache(self.name, file), str) for file in _WEIGHT_FILES)
+    def saved_dtype(self) -> torch.dtype | None:
+        """The dtype of the checkpoint's weights, if its config names one."""
+        dtype: torch.dtype | None = self.config.dtype or self.config.get_text_config().dtype
+        return dtype
+
+    def _find_folder(self) -> Path | None:
+        """Return the folder on this machine that has the model's files, or None if they are not downloaded."""
+        if os.path.isdir(self.location):
+            return Path(self.location)
+        config_path = try_to_load_from_cache(self.name, "config.json")
+        return Path(config_path).parent if isinstance(config_path, str) else None
 
     def pin_files(self) -> "HubSource":
         """Return a copy of this source whose stages read this machine's files, and don't ask the hub again.
 
         Call this once the weights are downloaded.
         """
-        if os.path.isdir(self.name):
-            folder = Path(self.name)
-        else:
-            config_path = try_to_load_from_cache(self.name, "config.json")
-            if not isinstance(config_path, str):
-                return self
-            folder = Path(config_path).parent
+        folder = self._find_folder()
+        if folder is None:
+            return self
         paths = [*find_weight_files(folder), *folder.glob("*config.json"), *folder.glob("*.index.json")]
         file_names = [path.name for path in paths if path.is_file()]
         return replace(self, manifest=FileManifest.from_files(folder, file_names).with_file_times())
@@ -201,30 +201,55 @@ class HubSource:
             model.generation_config = copy.deepcopy(self.generation_config)
         return model, missing
 
+    def find_saved_formats(self, model: Any) -> dict[str, WeightFormat]:
+        """Return the format of each weight of a loaded model that stays quantized as it is in the checkpoint."""
+        if self.quantization is None or self.quantization.form is None:
+            return {}
+        folder = self._find_folder()
+        if self.weightless or folder is None:
+            names = find_quantizable_layers(model, self.quantization.settings.get("llm_int8_skip_modules"))
+        else:
+            names = list(find_quantized_keys(model, folder, self.name))
+        # The loss takes the vocabulary projection as an ordinary matrix, and an adapter's own weights are not rounded.
+        head_weight = getattr(model.get_output_embeddings(), "weight", None)
+        replaced = () if self.adapter is None else self.adapter.whole_weights
+        kept = [name for name in names if model.get_parameter(name) is not head_weight and name not in replaced]
+        return dict.fromkeys(kept, self.quantization.form)
+
     def _read_pretrained(self, wanted: Collection[str] | None) -> tuple[nn.Module, list[str]]:
-        config = copy.deepcopy(self.config)
-        if self.growth is not None:
-            set_vocab_size(config, self.growth.saved_size)
         try:
-            return load_partially(
-                self.model_class,
-                None if self.weightless else self.location,
-                wanted,
-                # A stage casts each weight as it moves it to its device. A skeleton's types are those of training.
-                keep_saved_dtypes=wanted is not None,
-                config=config,
-                dtype=torch.float32,
-                ignore_mismatched_sizes=self.has_task_head,
-                # Kernels from the hub would be code fetched at run time, with numbers of its own.
-                use_kernels=False,
-            )
-        except MemoryError:
+            if not wanted or self.weightless or self.quantization is None or self.quantization.form is None:
+                return self._read_with_transformers(wanted)
+            folder = self._find_folder()
+            assert folder is not None  # the skeleton has been loaded before any weight is wanted
+            all_keys = find_quantized_keys(self._read_with_transformers(())[0], folder, self.name)
+            model, missing = self._read_with_transformers(set(wanted) - all_keys.keys())
+            put_quantized_weights(model, folder, {name: key for name, key in all_keys.items() if name in wanted})
+            return model, missing
+        except (MemoryError, ConfigError):
             raise
         except Exception as error:
             raise ConfigError(
                 f"The weights of model={self.name} can't be loaded: {first_line(error)}. "
                 "Check that they are complete and match config.json."
             ) from error
+
+    def _read_with_transformers(self, wanted: Collection[str] | None) -> tuple[nn.Module, list[str]]:
+        config = copy.deepcopy(self.config)
+        if self.growth is not None:
+            set_vocab_size(config, self.growth.saved_size)
+        if self.quantization is not None and self.quantization.form is None and not self.weightless:
+            config.quantization_config = {**self.quantization.settings, "dequantize": True}
+        return load_partially(
+            self.model_class,
+            None if self.weightless else self.location,
+            wanted,
+            config=config,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=self.has_task_head,
+            # Kernels from the hub would be code fetched at run time, with numbers of its own.
+            use_kernels=False,
+        )
 
     def _interpolate_position_embeddings(self, model: nn.Module, missing: list[str], seed: int) -> set[str]:
         """Fill the `missing` position embeddings from those saved for another image size, and return their names."""

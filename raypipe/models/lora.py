@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from raypipe.config import LoraConfig
 from raypipe.errors import ConfigError
+from raypipe.imports import import_peft
 from raypipe.messages import first_line
 from raypipe.models.towers import is_in_tower
 from raypipe.ops.layers import is_linear
+from raypipe.ops.packed_weights import PackedWeight
 
 TOKEN_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
 """In an adapter's file, this follows the name of a layer whose tokens' rows are trained."""
@@ -36,8 +38,7 @@ def add_adapters(
 
     Those modules and the `towers` get no adapters. `saved_settings` are those of an adapter that is trained on.
     """
-    import peft  # slow to import, and most runs do without it
-
+    peft = import_peft()
     excluded = [*modules_to_save, *towers]
     if settings.targets == "all-linear":
         excluded += _find_linear_routers(model)
@@ -77,8 +78,7 @@ def _find_linear_routers(model: nn.Module) -> list[str]:
 
 
 def _build_peft_config(settings: LoraConfig, excluded: list[str], saved_settings: Mapping[str, Any] | None) -> Any:
-    import peft
-
+    peft = import_peft()
     patterns = []
     if excluded:
         patterns.append(rf"({'|'.join(map(re.escape, excluded))})(\..*)?")
@@ -134,8 +134,7 @@ def find_fused_partners(targets: Sequence[str], build_model: Callable[[], nn.Mod
 
     This happens where a mixture of experts holds both in one tensor. `build_model` makes the model without weights.
     """
-    import peft
-
+    peft = import_peft()
     partners = {}
     for pair in _FUSED_PAIRS:
         for half, other_half in (pair, pair[::-1]):
@@ -175,6 +174,20 @@ def _output_norms(layer: Any, weight: Tensor) -> Tensor:
     return norms
 
 
+def skip_input_casts(model: nn.Module) -> None:
+    """Keep peft from casting the input of a plain linear adapter to float32. Its layers cast for themselves."""
+    layer: Any
+    for layer in model.modules():
+        if hasattr(layer, "lora_A") and not layer.use_dora.get(_ADAPTER_NAME):
+            layer.cast_input_dtype_enabled = not all(map(is_linear, layer.lora_A.values()))
+
+
+def get_expert_factors(layer: Any) -> tuple[Tensor, Tensor, float]:
+    """Return the `(left, right, scale)` with which an adapter adds `scale * left @ right` to each expert's matrix."""
+    factors: tuple[Tensor, Tensor, float] = layer.get_delta_factors(_ADAPTER_NAME)
+    return factors
+
+
 def is_adapter(name: str) -> bool:
     """Return whether the parameter with this name belongs to an adapter."""
     return ".lora_" in name
@@ -201,29 +214,30 @@ def name_in_base_model(key: str) -> str:
     return base_name(key.removeprefix(_ADAPTER_FILE_PREFIX).replace(".token_adapter.", "."))
 
 
-@torch.no_grad()
-def merge_adapters(model: nn.Module, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Yield a stage's `tensors` on the CPU, under their original names, with each adapter merged into its weight."""
+def find_adapted_layers(model: nn.Module) -> dict[str, list[Any]]:
+    """Return the layers whose adapters change each weight or bias, by the name that it had before they were added."""
     layers_by_weight = defaultdict(list)
     layer: Any
     for layer_name, layer in model.named_modules():
-        if hasattr(layer, "lora_A") and any(name.startswith(f"{layer_name}.lora_") for name in tensors):
+        if hasattr(layer, "lora_A"):
             attribute = getattr(layer, "parameter_name", "weight")
             layers_by_weight[base_name(f"{layer_name}.{attribute}")].append(layer)
             if layer.lora_bias.get(_ADAPTER_NAME):
                 layers_by_weight[base_name(f"{layer_name}.bias")].append(layer)
+    return dict(layers_by_weight)
 
-    for name, tensor in tensors.items():
-        if is_adapter(name):
-            continue
-        merged = tensor.detach().cpu()
-        for layer in layers_by_weight[base_name(name)]:
-            merged = _merge_bias(layer, merged) if name.endswith(".bias") else _merge_weight(layer, merged)
-        yield base_name(name), merged
+
+@torch.no_grad()
+def merge_adapters(name: str, tensor: Tensor, layers: Sequence[Any]) -> Tensor:
+    """Return a stage's tensor on the CPU and unpacked, with the adapters of `layers` merged into it."""
+    merged = tensor.unpack(tensor.dtype, "cpu") if isinstance(tensor, PackedWeight) else tensor.detach().cpu()
+    for layer in layers:
+        merged = _merge_bias(layer, merged) if name.endswith(".bias") else _merge_weight(layer, merged)
+    return merged
 
 
 def _merge_weight(layer: Any, weight: Tensor) -> Tensor:
-    merged: Tensor = weight.float() + layer.get_delta_weight(_ADAPTER_NAME).cpu()
+    merged: Tensor = layer.get_delta_weight(_ADAPTER_NAME).cpu().float().add_(weight)
     magnitude = _find_magnitude(layer)
     if magnitude is None:
         return merged
@@ -244,8 +258,7 @@ def write_adapter_config(
     trained_tokens: dict[str, list[int]],
 ) -> None:
     """Write the adapter_config.json with which peft loads the adapters of `model` onto `base_model`."""
-    import peft
-
+    peft = import_peft()
     fields = model.peft_config[_ADAPTER_NAME].to_dict()
     fields.update(
         base_model_name_or_path=base_model,

@@ -10,11 +10,12 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
+from torch import Tensor
 from transformers import masking_utils
 from transformers.integrations import moe, sdpa_attention
 
 from raypipe.models.attention import HostMasks, can_share_keys
-from raypipe.ops.experts import grouped_product
+from raypipe.ops.experts import grouped_linear, grouped_product
 
 _Function = Callable[..., Any]
 _current_masks: ContextVar[HostMasks | None] = ContextVar("current_masks", default=None)
@@ -28,6 +29,17 @@ def override_transformers(masks: HostMasks) -> Iterator[None]:
         yield
     finally:
         _current_masks.reset(token)
+
+
+def is_overridden() -> bool:
+    """Return whether this thread is inside `override_transformers`."""
+    return _current_masks.get() is not None
+
+
+def get_on_host(tensor: Tensor) -> Tensor:
+    """Return a tensor's values on the host, if possible from the copy that the current forward pass has there."""
+    masks = _current_masks.get()
+    return tensor.cpu() if masks is None else masks.get_on_host(tensor)
 
 
 def _wrap(module: Any, name: str, get_replacement: Callable[[HostMasks], _Function]) -> None:
@@ -50,3 +62,4 @@ _wrap(masking_utils, "_ignore_bidirectional_mask_sdpa", lambda masks: masks.can_
 _wrap(masking_utils, "find_packed_sequence_indices", lambda masks: masks.find_packed_sequences)
 _wrap(sdpa_attention, "use_gqa_in_sdpa", lambda masks: can_share_keys)
 _wrap(moe, "_grouped_mm", lambda masks: grouped_product)
+_wrap(moe, "_grouped_linear", lambda masks: grouped_linear)

@@ -1,12 +1,13 @@
-"""Every change that raypipe makes to a model, in order. The model's results stay those of its own code.
+"""Every change that raypipe makes to a model, in order. Up to rounding, its results stay those of its own code.
 
 While the model is loaded (loading.py):
 
 1. The vocabulary grows, if tokens were added.
 2. LoRA adapters are added, and weights are frozen. A frozen layer gains a parameter for the rows of added tokens.
 3. Each parameter that this stage does not hold becomes a ghost, as do the towers for images and sound.
+4. Each frozen weight that is quantized, or stays in host memory, becomes a `PackedWeight`.
 
-Then `patch_model` applies `PATCHES`, each of which overrides the `forward` of some modules for good.
+Then `patch_model` applies `PATCHES`, each of which changes the `forward` of some modules for good.
 
 One more override is temporary. While a halved block runs, `partition.units.intercept_child` wraps the child that ends
 the block's first half, on top of any patch, and takes itself out again.
@@ -25,7 +26,11 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.activations import NewGELUActivation
 
-from raypipe.models import token_rows
+from raypipe.models import lora, token_rows
+from raypipe.models.expert_adapters import keep_experts_packed
+from raypipe.models.narrow_activations import narrow_outputs
+from raypipe.models.overrides import get_on_host
+from raypipe.models.weight_specs import has_narrow_weights
 from raypipe.ops.layers import embedding_forward, is_linear, linear_forward
 from raypipe.ops.lazy_logits import lazy_head_forward
 from raypipe.ops.weight_grads import WeightGradQueue
@@ -65,7 +70,7 @@ def accumulate_grads_in_place(model: nn.Module, context: PatchContext) -> None:
         if is_linear(module):
             set_forward(module, partial(linear_forward, context.grad_queue, module, module.forward))
         elif isinstance(module, nn.Embedding):
-            set_forward(module, partial(embedding_forward, context.grad_queue, module.forward))
+            set_forward(module, partial(embedding_forward, context.grad_queue, get_on_host, module.forward))
     for weight in model.parameters():
         context.grad_queue.keep_order(weight)
 
@@ -95,6 +100,18 @@ def fuse_gelu(model: nn.Module, context: PatchContext) -> None:
             set_forward(module, partial(F.gelu, approximate="tanh"))
 
 
+def lighten_adapters(model: nn.Module, context: PatchContext) -> None:
+    """Keep peft from copying each adapter's input to float32, and from building packed experts in full."""
+    lora.skip_input_casts(model)
+    keep_experts_packed(model)
+
+
+def keep_activations_narrow(model: nn.Module, context: PatchContext) -> None:
+    """If some weights have 16 bits or fewer, make what passes between blocks have the dtype of the arithmetic."""
+    if has_narrow_weights(context.graph.weights):
+        narrow_outputs(model, context.graph)
+
+
 def dispatch_units(model: nn.Module, context: PatchContext) -> None:
     """Wrap the `forward` of every unit, so that a segment can skip it, run it or stop after it."""
     context.dispatcher = UnitDispatcher(model)
@@ -106,6 +123,8 @@ PATCHES: tuple[Callable[[nn.Module, PatchContext], None], ...] = (
     make_logits_lazy,
     project_on_trained_rows,
     fuse_gelu,
+    lighten_adapters,
+    keep_activations_narrow,
     dispatch_units,
 )
 """The patches, in the order in which they are applied. Where two override the same module, the later one runs first.
@@ -114,7 +133,8 @@ PATCHES: tuple[Callable[[nn.Module, PatchContext], None], ...] = (
 - `make_logits_lazy` follows `accumulate_grads_in_place`, because the vocabulary projection is a linear layer too. In
   the other order it would compute all its logits at once.
 - `project_on_trained_rows` follows both, since neither calls the `forward` that it replaces.
-- `fuse_gelu` touches no module that another patch does.
+- `fuse_gelu` and `lighten_adapters` touch no module that another patch does.
+- `keep_activations_narrow` follows the patches of embeddings, whose trained rows are in float32.
 - `dispatch_units` is last, because the other patches don't always call the `forward` that they replace. A unit that
   is a linear layer would otherwise run without its segment ever seeing the call.
 """

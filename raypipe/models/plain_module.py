@@ -17,6 +17,7 @@ from raypipe.io.digests import fingerprint
 from raypipe.io.storage import Location
 from raypipe.io.tensor_files import TensorFile, write_tensors
 from raypipe.messages import first_line
+from raypipe.ops.weight_formats import WeightFormat
 
 _WEIGHTS_FILE = "weights.safetensors"
 
@@ -36,6 +37,7 @@ class ModuleSource:
     towers: tuple[str, ...] = ()
     trained_tokens: Mapping[str, Sequence[int]] = field(default_factory=dict)
     adapter: None = None
+    saved_dtype: None = None
 
     @staticmethod
     def from_module(module: nn.Module, folder: Path) -> "ModuleSource":
@@ -66,6 +68,10 @@ class ModuleSource:
             for name, placeholder in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 setattr(module, name, loaded.get(placeholder, placeholder))
         return model, []
+
+    def find_saved_formats(self, model: nn.Module) -> dict[str, WeightFormat]:
+        """Return no formats, since a user's module has ordinary weights."""
+        return {}
 
     def find_head_modules(self, model: nn.Module) -> list[str]:
         """Return no modules, since raypipe adds none to a user's module."""

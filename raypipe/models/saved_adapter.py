@@ -15,12 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from raypipe.errors import ConfigError
+from raypipe.imports import import_peft
 from raypipe.io.cache import FileManifest
 from raypipe.messages import first_line
 from raypipe.models import lora
 from raypipe.models.checkpoint_files import find_file, find_weight_files, read_tensors
 from raypipe.models.towers import is_in_tower
 from raypipe.models.vocabulary import VocabularyGrowth
+from raypipe.ops.packed_weights import PackedWeight
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -125,7 +127,9 @@ class SavedAdapter:
                 saved = growth.grow(saved, axis, target.shape[axis])
             if saved.shape != target.shape:
                 raise self._misfit_error(f"its {name} has the shape {list(saved.shape)}, not {list(target.shape)}")
-            if not target.is_meta:
+            if isinstance(target, PackedWeight):
+                model.get_submodule(name.removesuffix(".weight")).weight = nn.Parameter(saved.float())
+            elif not target.is_meta:
                 target.data = saved.to(torch.promote_types(target.dtype, saved.dtype))
 
         for layer, ids in self.trained_tokens.items():
@@ -138,14 +142,12 @@ class SavedAdapter:
 
     def load_lora_weights(self, model: nn.Module, towers: tuple[str, ...]) -> None:
         """Copy the LoRA matrices into those of `model`. A ghost takes nothing, so a skeleton only checks the fit."""
-        import peft
-
         tensors = {}
         for key, tensor in self._read_tensors().items():
             if lora.is_adapter(key) and not is_in_tower(lora.name_in_base_model(key), towers):
                 tensors[key] = tensor
         try:
-            result = peft.set_peft_model_state_dict(model, tensors)
+            result = import_peft().set_peft_model_state_dict(model, tensors)
         except RuntimeError as error:
             raise self._misfit_error(str(error).strip().splitlines()[-1].strip().rstrip(".")) from None
         missing = [name for name in result.missing_keys if lora.is_adapter(name)]

@@ -1,10 +1,9 @@
-"""Which of a model's weights are trained, and in what precision each is held."""
+"""Which of a model's weights are trained."""
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-import torch
 from torch import nn
 
 from raypipe.config import Config
@@ -12,11 +11,7 @@ from raypipe.errors import ConfigError
 from raypipe.messages import did_you_mean
 from raypipe.models import lora
 from raypipe.models.towers import is_in_tower
-from raypipe.ops.layers import is_linear
 from raypipe.partition.graph import WeightSpec
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-"""The dtype for each value of the `precision` setting."""
 
 _MAX_MODULES_LISTED = 10
 
@@ -69,35 +64,13 @@ def modules_to_save(model: nn.Module, config: Config, heads: list[str], towers: 
     return sorted(outermost)
 
 
-def weight_specs(model: nn.Module, config: Config, towers: Sequence[str]) -> dict[str, WeightSpec]:
-    """Return the spec of each parameter outside the `towers`. A tied parameter appears once, under its first name.
-
-    A frozen weight is held in `frozen_precision` if every layer that has it casts it before use.
-    """
-    names_by_id: dict[int, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names_by_id.setdefault(id(parameter), []).append(name)
-
-    weights = {}
-    for names in names_by_id.values():
-        if all(is_in_tower(name, towers) for name in names):
-            continue
-        parameter = model.get_parameter(names[0])
-        dtype = parameter.dtype
-        is_frozen_fp32 = dtype is torch.float32 and not parameter.requires_grad
-        if is_frozen_fp32 and all(_is_cast_before_use(model, name) for name in names):
-            dtype = DTYPES[config.frozen_precision]
-        weights[names[0]] = WeightSpec(tuple(names), tuple(parameter.shape), dtype, trained=parameter.requires_grad)
-    return weights
-
-
 def check_trainable(weights: dict[str, WeightSpec], config: Config) -> None:
     """Refuse a run with nothing to train, a `frozen_precision` with nothing frozen, or a merge into a tied weight."""
     if not any(weight.trained for weight in weights.values()):
         raise ConfigError("Every weight is frozen, so there is nothing to train. Take some modules out of freeze.")
     # This waits until the model is open, because an adapter as `model` implies `lora`.
     if config.frozen_precision != "fp32" and config.lora is None and not config.freeze:
-        raise ConfigError("frozen_precision is set, but no weight is frozen. Set lora or freeze, or use precision.")
+        raise ConfigError("frozen_precision is set, but no weight is frozen. Set lora or freeze, or weight_precision.")
     if config.lora is None or not config.lora.merge:
         return
     for weight in weights.values():
@@ -108,16 +81,6 @@ def check_trainable(weights: dict[str, WeightSpec], config: Config) -> None:
                     f"lora.targets includes {name.partition('.base_layer')[0]}, whose weight is tied to another, so "
                     "merging its adapter would change both. Set lora.merge=false, or leave that layer out."
                 )
-
-
-def _is_cast_before_use(model: nn.Module, name: str) -> bool:
-    """Return whether the parameter `name` is the weight of a layer that ops/layers.py will run."""
-    module_name, _, attribute = name.rpartition(".")
-    module = model.get_submodule(module_name)
-    parent = model.get_submodule(module_name.rpartition(".")[0])
-    if isinstance(parent, nn.MultiheadAttention):  # it reads its output layer's weight without calling the layer
-        return False
-    return attribute == "weight" and (is_linear(module) or isinstance(module, nn.Embedding))
 
 
 def _is_within(name: str, pattern: str) -> bool:

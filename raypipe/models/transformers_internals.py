@@ -4,7 +4,7 @@ partition/units.py uses one more such name.
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 
 class _AnyDtypeTensor(Tensor):
@@ -28,18 +30,19 @@ def load_partially(
     model_class: Any,
     location: str | None,
     wanted: Collection[str] | None,
-    keep_saved_dtypes: bool,
     **options: Any,
 ) -> tuple[nn.Module, list[str]]:
     """Call `from_pretrained`, reading only the buffers and the `wanted` parameters. The rest stay on the meta device.
 
     transformers loads the keys of `state_dict()`, so hiding keys there keeps all its renaming and conversion. It
-    gives each tensor the type that it has there. With `keep_saved_dtypes`, each matrix instead keeps the type in which
-    it is saved, and so stays a memory map of its file unless transformers has to fuse or rearrange it.
+    gives each tensor the type that it has there. Here each matrix instead keeps the type in which it is saved, and so
+    stays a memory map of its file unless transformers has to fuse or rearrange it. With `wanted=None`, tied weights are
+    read only to see whether they are equal, and they come back as float32 zeros.
 
     Returns the model, and the keys that the checkpoint lacks or holds in another shape. With no `location`, nothing
     is read.
     """
+    any_dtype_names = set()
 
     def state_dict(self: Any, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         hidden = {name for name, _ in self.named_parameters(remove_duplicate=False)}
@@ -49,8 +52,9 @@ def load_partially(
         self._keys_to_ignore_on_load_unexpected = {".*"}  # or every hidden key is logged as unexpected
         tensors = model_class.state_dict(self, *args, **kwargs)
         for name, parameter in self.named_parameters(remove_duplicate=False):
-            if keep_saved_dtypes and parameter.is_meta and parameter.ndim > 1 and parameter.dtype is torch.float32:
+            if parameter.is_meta and parameter.ndim > 1 and parameter.dtype is torch.float32:
                 tensors[name] = parameter.detach().as_subclass(_AnyDtypeTensor)
+                any_dtype_names.add(name)
         return {key: tensor for key, tensor in tensors.items() if key not in hidden}
 
     # transformers looks a model's features up by its class name and module.
@@ -60,6 +64,9 @@ def load_partially(
         options["state_dict"] = {}
     model, loading_info = subclass.from_pretrained(location, output_loading_info=True, **options)
     model.__class__ = model_class
+    for name, parameter in model.named_parameters():
+        if wanted is None and name in any_dtype_names and parameter.dtype is not torch.float32:
+            parameter.data = torch.zeros((), device=parameter.device).expand(parameter.shape)
 
     missing = set(loading_info["missing_keys"])
     for key, *_shapes in loading_info["mismatched_keys"]:
@@ -112,6 +119,19 @@ def name_in_model(model: Any, key: str, names: dict[str, Any]) -> str:
     if name not in names and key in names:
         return key
     return str(name)
+
+
+def find_unquantized_modules(model: Any, skipped: Sequence[str] | None) -> set[str]:
+    """Return the modules that transformers leaves alone when it quantizes a model with bitsandbytes.
+
+    They are those that must stay in float32, and `skipped`, which is by default the head and any tied layer. A model
+    that is not of transformers keeps the layer with its last parameter.
+    """
+    if not isinstance(model, PreTrainedModel):
+        *_, (last_name, _) = model.named_parameters()
+        return {last_name.rpartition(".")[0]}
+    patterns = HfQuantizer.get_modules_to_not_convert(model, skipped, model._keep_in_fp32_modules)
+    return {name for name, _ in model.named_modules() if not should_convert_module(name, patterns)}
 
 
 def must_stay_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:

@@ -2,6 +2,7 @@
 
 - A large matrix product goes to the library that is fastest on this processor.
 - A product in half precision is computed in float32 if the processor has no instructions for it.
+- A weight that has to be cast or unpacked for a product is converted a tile at a time.
 - A backward product leaves out the rows whose gradient is zero.
 - Memory is reused: by the allocator, and from one step's gradients to the next step's.
 
@@ -9,7 +10,7 @@ Autograd sees none of this.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -18,6 +19,8 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
+
+from raypipe.ops.packed_weights import PackedWeight, as_plain
 
 ALLOCATOR_ENVIRONMENT = {
     "MALLOC_ARENA_MAX": "1",
@@ -37,6 +40,9 @@ GRAD_TILE_ELEMENTS = 1 << 22
 # oneDNN builds a kernel for each new shape, which a smaller product never repays.
 _MIN_MULTIPLICATIONS_FOR_LARGE = 1 << 23
 _MIN_MULTIPLICATIONS_TO_UPCAST = 1 << 18
+# How much of a factor, or of their product, is held in a converted copy at once.
+_CONVERTED_ELEMENTS = 1 << 22
+_MIN_CONVERTED_ROWS = 256  # with fewer rows, converting the other factor again would take much of the time
 # With GPT-2's whole vocabulary at once, MKL takes a quarter longer than with tiles of this width.
 _MKL_TILE_COLUMNS = 1024
 # With fewer zero rows than this, gathering the other rows costs about as much as it saves.
@@ -79,11 +85,54 @@ def choose_library(left: Tensor, right: Tensor) -> str | None:
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return `left @ right + bias`, computed in the way that is fastest on this processor."""
-    if _should_upcast(left, right):
-        with torch.autocast("cpu", enabled=False):
-            return matmul(left.float(), right.float(), None if bias is None else bias.float()).to(left.dtype)
+    """Return `left @ right + bias` in the dtype of `left`. `right` may have another, or be packed."""
+    dtype = torch.float32 if _should_upcast(left, right) else left.dtype
+    if left.dtype is right.dtype is dtype and not isinstance(right, PackedWeight):
+        return _multiply(left, right, bias)
 
+    with torch.autocast("cpu", enabled=False):
+        bias = None if bias is None else bias.to(dtype)
+        largest = max(right.numel(), left.numel(), len(left) * right.shape[1])
+        if largest <= _CONVERTED_ELEMENTS or _is_being_traced():
+            return _multiply(left.to(dtype), as_plain(right, left.dtype).to(dtype), bias).to(left.dtype)
+
+        product = left.new_empty(len(left), right.shape[1])
+        is_transposed = right.stride(1) != 1
+        multiply = _multiply_by_columns if is_transposed else _multiply_by_rows
+        rows = max(_MIN_CONVERTED_ROWS, _CONVERTED_ELEMENTS // max(right.shape))
+        for left_rows, product_rows in zip(left.split(rows), product.split(rows), strict=True):
+            multiply(left_rows, right, bias, dtype, product_rows)
+        return product
+
+
+def _multiply_by_columns(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype, out: Tensor) -> None:
+    """Compute a product in `dtype`, and convert a few columns of `right` at a time."""
+    left = left.to(dtype)
+    for columns, tile in _convert_in_tiles(right, 1, out.dtype):
+        out[:, columns] = _multiply(left, tile.to(dtype), None if bias is None else bias[columns])
+
+
+def _multiply_by_rows(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype, out: Tensor) -> None:
+    """Compute a product in `dtype`, and convert a few rows of `right` at a time."""
+    total = out.new_zeros(out.shape, dtype=torch.promote_types(dtype, torch.float32))
+    for rows, tile in _convert_in_tiles(right, 0, out.dtype):
+        total += _multiply(left[:, rows].to(dtype).contiguous(), tile.to(dtype), None)
+    out.copy_(total if bias is None else total.add_(bias))
+
+
+def _convert_in_tiles(matrix: Tensor, dim: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the parts of `matrix` along `dim`, which is its slower dimension in memory, each with its position."""
+    size = max(1, _CONVERTED_ELEMENTS // matrix.shape[1 - dim])
+    for start in range(0, matrix.shape[dim], size):
+        end = min(start + size, matrix.shape[dim])
+        if isinstance(matrix, PackedWeight):
+            yield slice(start, end), matrix.unpack_part(start, end, dtype)
+        else:
+            yield slice(start, end), matrix.narrow(dim, start, end - start).to(dtype)
+
+
+def _multiply(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `left @ right + bias` for ordinary tensors of one dtype, in the way that is fastest on this processor."""
     library = choose_library(left, right)
     inner, columns = right.shape
     if library == "oneDNN":
@@ -154,6 +203,11 @@ def _matmul_in_column_tiles(left: Tensor, right: Tensor) -> Tensor:
     return product
 
 
+def should_add_in_tiles(left: Tensor, right: Tensor) -> bool:
+    """Return whether `matmul` and an addition beat torch's own product that adds in place."""
+    return _should_upcast(left, right) or choose_library(left, right) == "oneDNN"
+
+
 def _is_large_fp32(left: Tensor, right: Tensor) -> bool:
     """Return whether `left @ right` is a large float32 product that will really be computed."""
     if left.dtype is not torch.float32 or left.numel() * right.shape[1] < _MIN_MULTIPLICATIONS_FOR_LARGE:
@@ -170,9 +224,16 @@ def _should_upcast(left: Tensor, right: Tensor) -> bool:
         return False
     if _is_being_traced():
         return False
-    if left.dtype is torch.bfloat16:
-        return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return not _has_instructions_for(left.dtype)
+
+
+@cache
+def _has_instructions_for(dtype: torch.dtype) -> bool:
+    if dtype is torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":  # without them oneDNN emulates bf16, four times slower
+        return bool(torch.cpu._is_avx512_bf16_supported())
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _is_being_traced() -> bool:

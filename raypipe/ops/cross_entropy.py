@@ -110,7 +110,7 @@ def _compute_in_chunks(
     weight = logits.weight
     bias = logits.bias
     num_logits = len(positions) * len(weight)
-    num_chunks = max(1, math.ceil(num_logits / CHUNK_ELEMENTS[hidden.device.type]))
+    num_chunks = max(1, math.ceil(num_logits / CHUNK_ELEMENTS[logits.chunked_for or hidden.device.type]))
 
     replaced = logits.replaced
     if replaced is not None:
@@ -121,7 +121,7 @@ def _compute_in_chunks(
     bias_grads = []
     replaced_grads = []
     with torch.no_grad():
-        cast_weight = weight.to(hidden.dtype)
+        cast_weight = weight if weight.is_cpu else weight.to(hidden.dtype)  # a CPU casts a tile at a time
         cast_bias = None if bias is None else bias.to(hidden.dtype)
         hidden_chunks = hidden.detach().tensor_split(num_chunks)
         target_chunks = targets.tensor_split(num_chunks)

@@ -1,9 +1,9 @@
 """Linear and embedding layers that add their weight gradients straight into `.grad`, through the gradient queue.
 
 Autograd would build each micro-batch's gradient as a new tensor and then add it: for GPT-2's embedding, 154 MB of
-mostly zeros each time. These layers also cast their weights only while they use them, so a weight may be held in
-another precision than that of the arithmetic, and no micro-batch keeps a copy. Finite results are those of autograd,
-except that a GPU does not round a weight's gradient to half precision before it adds it.
+mostly zeros each time. These layers also cast their weights only while they use them, so a weight may be packed or
+held in another precision than that of the arithmetic, and no micro-batch keeps a copy. Finite results are those of
+autograd, except that a GPU does not round a weight's gradient to half precision before it adds it.
 
 models/patches.py puts `linear_forward` and `embedding_forward` in the place of the modules' own `forward`.
 """
@@ -19,6 +19,8 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from raypipe.ops import cpu
+from raypipe.ops.packed_weights import PackedWeight, as_plain
+from raypipe.ops.weight_formats import PlainValues
 from raypipe.ops.weight_grads import WeightGradQueue
 
 # How much of a weight's gradient a GPU computes at once, when the product can't be added in place.
@@ -48,7 +50,7 @@ def linear_forward(
     """Run a linear layer. Ghosts and other tensor subclasses go to its original `forward`."""
     weight = module.weight
     bias = module.bias
-    if type(input) is not Tensor or type(weight) is not nn.Parameter:
+    if type(input) is not Tensor or type(weight) not in (nn.Parameter, PackedWeight):
         return original_forward(input)
     dtype = arithmetic_dtype(weight)
     rows = input.reshape(input.shape[:-1].numel(), input.shape[-1]).to(dtype)
@@ -72,8 +74,8 @@ class _LinearFunction(torch.autograd.Function):
         ctx.weight = weight
         ctx.is_transposed = is_transposed
         ctx.grad_queue = grad_queue
-        in_by_out = weight if is_transposed else weight.T
-        return matmul(rows, in_by_out.to(rows.dtype), bias)
+        ctx.may_wait = grad_queue.new_terms_may_wait
+        return matmul(rows, weight if is_transposed else weight.T, bias)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
@@ -96,11 +98,11 @@ class _LinearFunction(torch.autograd.Function):
                 term = partial(accumulate_weight_grad, weight, rows.T, grad_output)
             else:
                 term = partial(accumulate_weight_grad, weight, grad_output.T, rows)
-            ctx.grad_queue.add(weight, term)
+            ctx.grad_queue.add(weight, term, ctx.may_wait)
 
         grad_rows = None
         if ctx.needs_input_grad[0]:
-            grad_rows = matmul(grad_output, out_by_in.to(grad_output.dtype))
+            grad_rows = matmul(grad_output, out_by_in)
             if nonzero_rows is not None:
                 grad_rows = grad_rows.new_zeros(num_rows, out_by_in.shape[1]).index_copy_(0, nonzero_rows, grad_rows)
 
@@ -111,9 +113,13 @@ class _LinearFunction(torch.autograd.Function):
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return `left @ right + bias` for two matrices. Use it only where autograd is not recording."""
+    """Return `left @ right + bias` for two matrices. Use it only where autograd is not recording.
+
+    `right` may be packed, or have another dtype than `left` and the result.
+    """
     if left.is_cpu:
         return cpu.matmul(left, right, bias)
+    right = as_plain(right, left.dtype)
     if bias is None:
         return left @ right
     return torch.addmm(bias, left, right)
@@ -128,7 +134,7 @@ def accumulate_weight_grad(weight: Tensor, left: Tensor, right: Tensor) -> None:
     can_add_in_place = left.dtype is weight.dtype
     tile_elements = _GRAD_TILE_ELEMENTS
     if weight.is_cpu:
-        can_add_in_place = can_add_in_place and cpu.choose_library(left, right) != "oneDNN"
+        can_add_in_place = can_add_in_place and not cpu.should_add_in_tiles(left, right)
         tile_elements = cpu.GRAD_TILE_ELEMENTS
 
     if not can_add_in_place:
@@ -191,22 +197,27 @@ def _empty_grad(weight: Tensor) -> Tensor:
 
 
 def embedding_forward(
-    grad_queue: WeightGradQueue, original_forward: Callable[..., Tensor], *args: Any, **kwargs: Any
+    grad_queue: WeightGradQueue,
+    get_on_host: Callable[[Tensor], Tensor],
+    original_forward: Callable[..., Tensor],
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
-    """Run an embedding layer.
+    """Run an embedding layer. If its weight is in host memory, `get_on_host` is asked for the ids there.
 
     Subclasses scale the rows or shift the positions, so the layer's own code runs and only the lookup is replaced.
     """
-    with _EmbeddingMode(grad_queue):
+    with _EmbeddingMode(grad_queue, get_on_host):
         return original_forward(*args, **kwargs)
 
 
 class _EmbeddingMode(TorchFunctionMode):
     """Sends plain calls of `F.embedding` to `_EmbeddingFunction`."""
 
-    def __init__(self, grad_queue: WeightGradQueue) -> None:
+    def __init__(self, grad_queue: WeightGradQueue, get_on_host: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.grad_queue = grad_queue
+        self.get_on_host = get_on_host
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -214,6 +225,9 @@ class _EmbeddingMode(TorchFunctionMode):
             ids, weight = args[:2]
             if type(weight) is nn.Parameter and type(ids) is Tensor:
                 return _EmbeddingFunction.apply(ids, weight, kwargs.get("padding_idx"), self.grad_queue)
+            if type(weight) is PackedWeight and type(ids) is Tensor and isinstance(weight.packed, PlainValues):
+                rows = F.embedding(self.get_on_host(ids), weight.packed.matrix).pin_memory()
+                return rows.to(weight.device, non_blocking=True).to(_full_precision(rows.dtype))
         return func(*args, **kwargs)
 
 
@@ -243,8 +257,20 @@ class _EmbeddingFunction(torch.autograd.Function):
 def _accumulate_embedding_grad(weight: Tensor, ids: Tensor, grad_rows: Tensor) -> None:
     if weight.grad is None:
         weight.grad = _empty_grad(weight).zero_()
-    # Each device gets the operation that adds repeated ids in a fixed order there.
-    if weight.is_cuda:
-        weight.grad.index_put_((ids.long(),), grad_rows, accumulate=True)
+    if weight.dtype is grad_rows.dtype:
+        _add_rows(weight.grad, ids, grad_rows)
+        return
+    # In bf16 the many small terms of a common token would be lost, so those of each token are first summed in float32.
+    slots = torch.searchsorted(ids.sort().values, ids)
+    sums = torch.zeros_like(grad_rows)
+    _add_rows(sums, slots, grad_rows)
+    totals = sums.index_select(0, slots).add_(weight.grad.index_select(0, ids))
+    weight.grad.index_put_((ids.long(),), totals.to(weight.dtype))  # repeated ids all write the same total
+
+
+def _add_rows(matrix: Tensor, indices: Tensor, rows: Tensor) -> None:
+    """Do `matrix[indices] += rows`, with the operation that adds repeated indices in a fixed order on that device."""
+    if matrix.is_cuda:
+        matrix.index_put_((indices.long(),), rows, accumulate=True)
     else:
-        weight.grad.index_add_(0, ids, grad_rows)
+        matrix.index_add_(0, indices, rows)

@@ -50,6 +50,8 @@ class LazyLogits(Tensor):
     post_ops: PostOps
     materialized: Tensor | None
     """All the logits, once something has needed them."""
+    chunked_for: str | None = None
+    """The type of device whose chunks the loss takes, if not their own. The planner counts for GPUs on a CPU."""
 
     @staticmethod
     def create(

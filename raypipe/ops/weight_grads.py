@@ -26,6 +26,8 @@ class WeightGradQueue:
     """
 
     def __init__(self) -> None:
+        self.new_terms_may_wait = True
+        """Whether the terms of a layer that runs forward now will be allowed to wait."""
         self._tag: Hashable | None = None
         # The waiting terms of each weight, by `id(weight)`.
         self._by_weight: dict[int, deque[GradTerm]] = defaultdict(deque)
@@ -42,6 +44,15 @@ class WeightGradQueue:
             yield
         finally:
             self._tag = None
+
+    @contextmanager
+    def never_deferring(self) -> Iterator[None]:
+        """Keep the terms of the layers that run forward in this block from waiting, and so from holding tensors."""
+        self.new_terms_may_wait = False
+        try:
+            yield
+        finally:
+            self.new_terms_may_wait = True
 
     def keep_order(self, weight: Tensor) -> None:
         """Add the waiting terms of `weight` before autograd adds one itself, as when a model uses a weight directly."""

@@ -4,7 +4,7 @@
 `GapPenalty` acts after a backward pass: it shrinks the gradient of each weight that has moved since the forward pass.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -28,12 +28,12 @@ _COUNT_KEY = "gap_count"
 def predict_weights(
     optimizer: StageOptimizer,
     names: Iterable[str],
-    lrs: Sequence[float],
+    lrs: Mapping[int, float],
     gradients: dict[str, Tensor],
     grad_norm: Tensor,
     model_fraction: float,
 ) -> dict[str, Tensor]:
-    """Return the weights `names` as they would be after one step at each of `lrs`.
+    """Return the weights `names` as they would be after some more steps. `lrs` has each one's learning rate.
 
     The real optimizer takes the steps, on copies. The first uses `gradients`, which it clips by `grad_norm` and
     `model_fraction` as `StageOptimizer.step` does. The others use gradients of zero, and so follow the momentum.
@@ -41,7 +41,7 @@ def predict_weights(
     predicted: dict[str, Tensor] = {}
     for chunk in _split_into_chunks(optimizer.parameters, names):
         lookahead = optimizer.clone(chunk)
-        for index, lr in enumerate(lrs):
+        for index, (number, lr) in enumerate(lrs.items()):
             is_first_step = index == 0
             for name, weight in lookahead.parameters.items():
                 if is_first_step and name in gradients:
@@ -49,7 +49,7 @@ def predict_weights(
                 else:
                     weight.grad = torch.zeros_like(weight)
             step_norm = grad_norm if is_first_step else torch.zeros_like(grad_norm)
-            lookahead.step(lr, step_norm, model_fraction=model_fraction)
+            lookahead.step(number, lr, step_norm, model_fraction=model_fraction)
         for name, weight in lookahead.parameters.items():
             predicted[name] = weight.detach()
         lookahead.zero_grad()
@@ -156,6 +156,7 @@ class GapPenalty:
         return sqrt_add_eps_(mean / (1 - self._beta**count), self._config.eps)
 
     def _add_sample(self, name: str, sample: Tensor) -> None:
+        sample = sample.to(torch.promote_types(sample.dtype, torch.float32))  # a mean in bf16 would never decay
         if name not in self.state:
             self.state[name] = {_MEAN_KEY: torch.zeros_like(sample), _COUNT_KEY: torch.zeros((), dtype=torch.int64)}
         self.state[name][_MEAN_KEY].mul_(self._beta).addcmul_(sample, sample, value=1 - self._beta)

@@ -13,11 +13,24 @@ def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     if not tensors:
         return torch.zeros((), dtype=torch.float64, device=device)
     if device.type == "cuda":
-        norms = torch.stack(torch._foreach_norm(list(tensors)))
+        # The fast kernel takes one dtype at a time.
+        narrow = [tensor for tensor in tensors if tensor.dtype is torch.bfloat16]
+        others = [tensor for tensor in tensors if tensor.dtype is not torch.bfloat16]
+        tensor_norms = list(torch._foreach_norm(others)) if others else []
+        if narrow:
+            tensor_norms += torch._foreach_norm(narrow, dtype=torch.float32)
+        norms = torch.stack(tensor_norms)
     else:
-        # Row by row: over a whole tensor the CPU kernel keeps one float32 sum, 0.3% short for GPT-2's embedding.
-        norms = torch.cat([torch.linalg.vector_norm(tensor, dim=-1).reshape(-1) for tensor in tensors])
+        norms = torch.cat([_compute_row_norms(tensor) for tensor in tensors])
     return norms.double().square().sum()
+
+
+def _compute_row_norms(tensor: Tensor) -> Tensor:
+    """Over a whole tensor the CPU kernel keeps one float32 sum, which is 0.3% short for GPT-2's embedding."""
+    if tensor.dtype is not torch.bfloat16:
+        return torch.linalg.vector_norm(tensor, dim=-1).reshape(-1)
+    chunks = tensor.flatten(0, -2).split(max(1, _CPU_CHUNK_NUMEL // tensor.shape[-1]))
+    return torch.cat([torch.linalg.vector_norm(chunk.float(), dim=-1) for chunk in chunks])
 
 
 def squared_distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
@@ -27,7 +40,9 @@ def squared_distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tenso
         chunk_numel = _CPU_CHUNK_NUMEL if left.is_cpu else max(left.numel(), 1)
         left_chunks = left.reshape(-1).split(chunk_numel)
         right_chunks = right.reshape(-1).split(chunk_numel)
-        distances.extend(map(torch.dist, left_chunks, right_chunks))
+        for left_chunk, right_chunk in zip(left_chunks, right_chunks, strict=True):
+            dtype = torch.promote_types(left.dtype, torch.float32)
+            distances.append(torch.linalg.vector_norm(left_chunk - right_chunk, dtype=dtype))
     return torch.stack(distances).double().square().sum()
 
 

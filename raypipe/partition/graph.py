@@ -12,25 +12,45 @@ import torch
 
 from raypipe.errors import ConfigError
 from raypipe.messages import did_you_mean
+from raypipe.ops.weight_formats import WeightFormat
+from raypipe.partition.units import is_block_name
 from raypipe.schedules.plan import Segment, Tie
 
 _MAX_CUTS_LISTED = 12
 
 
 class WeightSpec(NamedTuple):
-    """A parameter of the model, without its data."""
+    """A parameter of the model and how a stage holds it, without its data."""
 
     names: tuple[str, ...]
     """Its names in the model. A tied parameter has more than one."""
     shape: tuple[int, ...]
     dtype: torch.dtype
-    """The dtype in which a stage holds it."""
+    """The dtype of the parameter on a stage, and of its gradient."""
     trained: bool
+    packing: WeightFormat | None = None
+    """The format of its data, if it is a `PackedWeight`."""
+    follows_precision: bool = False
+    """Whether it takes the dtype of the arithmetic if that has 16 bits, as the head beside quantized weights does."""
+    may_stay_on_host: bool = False
+    """Whether it is the embedding of the tokens, and nothing but that."""
 
     @property
     def numel(self) -> int:
         """The number of elements."""
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes on its device."""
+        if self.packing is None:
+            return self.numel * self.dtype.itemsize
+        return self.packing.count_bytes(math.prod(self.shape[:-1]), self.shape[-1])
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it is held in fewer than 16 bits."""
+        return self.packing is not None and self.packing.is_quantized
 
 
 class ActivationKey(NamedTuple):
@@ -64,6 +84,8 @@ class Unit:
     """For the first half of a block, the name of its last child."""
     begins_with: str | None = None
     """For the second half of a block, the name of its first child."""
+    is_repeatable: bool = False
+    """Whether transformers vouches that it gives the same again on the same arguments, whatever state it shares."""
 
     @property
     def name(self) -> str:
@@ -74,6 +96,11 @@ class Unit:
     def last_name(self) -> str:
         """The name of the module with which the unit ends, in the same format."""
         return self._format_name(self.ends_with)
+
+    @property
+    def block_name(self) -> str:
+        """The name of the whole call, which both halves of a block share."""
+        return self._format_name(None)
 
     def _format_name(self, child: str | None) -> str:
         name = self.module
@@ -120,6 +147,24 @@ class ModelGraph:
             if needing_grad & producers or any(self.weights[name].trained for name in unit.parameters):
                 needing_grad.add(index)
         return frozenset(needing_grad)
+
+    @cached_property
+    def recomputable_units(self) -> frozenset[int]:
+        """The units that save something for a backward pass, and can run again instead. The last one has the loss."""
+        excluded = {self.units[-1].block_name}
+        for index in self.forbidden_cuts:  # these may read hidden state, which may have changed by then
+            if not self.units[index].is_repeatable:
+                excluded.add(self.units[index].block_name)
+        return frozenset(
+            index
+            for index in self.units_needing_grad
+            if is_block_name(self.units[index].module) and self.units[index].block_name not in excluded
+        )
+
+    def find_blocks(self, first: int, end: int) -> list[str]:
+        """Return the names of the blocks among units `first` to `end - 1` that can be recomputed, in order."""
+        indices = filter(self.recomputable_units.__contains__, range(first, end))
+        return list(dict.fromkeys(self.units[index].block_name for index in indices))
 
     def activations_needed(self, first: int, end: int, ran: Collection[int] = ()) -> set[ActivationKey]:
         """Return the activations that units `first` to `end - 1` may need from earlier units.

@@ -10,9 +10,11 @@ A segment calls the model's own `forward`, and is handed every unit call on the 
 So the model's own glue builds the masks and positions on every stage.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +24,7 @@ from raypipe.ops.randomness import derive_seed, seed_python
 from raypipe.partition.ghost import Ghost
 from raypipe.partition.graph import ActivationKey, ModelGraph
 from raypipe.partition.output_specs import TensorSpec, leaves, rebuild_output, run_and_describe
+from raypipe.partition.recomputation import recomputing
 from raypipe.partition.units import UnitCall, UnitDispatcher, intercept_child
 
 
@@ -37,6 +40,17 @@ class SegmentOutput:
     """The indices of the units that this segment computed."""
     result: Any = None
     """The model's output, if this is the last segment."""
+
+
+class Recomputation(NamedTuple):
+    """The blocks that keep only their inputs in one forward pass, and what they need in order to run again."""
+
+    blocks: Container[str]
+    """Their names, as `Unit.block_name` gives them."""
+    first_context: Callable[[], AbstractContextManager[Any]]
+    """Returns a context for the first run of each."""
+    repeat_context: Callable[[], AbstractContextManager[Any]]
+    """Returns a context for the second run, which sets up again what the forward pass had, such as autocast."""
 
 
 class SegmentModel:
@@ -73,6 +87,7 @@ class SegmentModel:
         received: dict[ActivationKey, Tensor],
         seed: int,
         entry_unit: int = 0,
+        recomputation: Recomputation | None = None,
     ) -> SegmentOutput:
         """Run the segment's forward pass on one micro-batch.
 
@@ -82,8 +97,9 @@ class SegmentModel:
             received: The activations that cross into this segment.
             seed: The micro-batch's seed.
             entry_unit: The unit at which `inputs` make the model begin, as `encoder_outputs` makes it omit its encoder.
+            recomputation: The blocks that the backward pass will run again, if any.
         """
-        return _SegmentPass(self, specs, received, seed, entry_unit).run(inputs)
+        return _SegmentPass(self, specs, received, seed, entry_unit, recomputation).run(inputs)
 
 
 class _SegmentEnded(BaseException):
@@ -94,8 +110,15 @@ class _SegmentPass:
     """One forward pass of a segment, which follows the model from unit to unit."""
 
     def __init__(
-        self, segment: SegmentModel, specs: list[Any], received: dict[ActivationKey, Tensor], seed: int, entry_unit: int
+        self,
+        segment: SegmentModel,
+        specs: list[Any],
+        received: dict[ActivationKey, Tensor],
+        seed: int,
+        entry_unit: int,
+        recomputation: Recomputation | None,
     ) -> None:
+        self.recomputation = recomputation
         self.segment = segment
         self.units = segment.graph.units
         self.received = received
@@ -139,11 +162,43 @@ class _SegmentPass:
             result = self._skip(self.index, call)
         else:
             self._reseed(called, "unit")
-            result = self._compute_halved_block(call) if is_halved else self._compute(called, call)
+            is_recomputed = (
+                self.recomputation is not None and self.units[called].block_name in self.recomputation.blocks
+            )
+            with self._recomputing(called, call) if is_recomputed else nullcontext():
+                result = self._compute_halved_block(call) if is_halved else self._compute(called, call)
             if self.index == segment.end - 1 and not segment.is_last:
                 raise _SegmentEnded
         self._reseed(self.index, "glue")
         return result
+
+    @contextmanager
+    def _recomputing(self, index: int, call: UnitCall) -> Iterator[None]:
+        """Have the block that begins with unit `index` keep only its inputs, and run again in the backward pass."""
+        assert self.recomputation is not None
+        # The block's graph will hold on to the pass that repeats it, which must not hold that graph as this one does.
+        specs = self.output.specs[: self.segment.first]
+        later_pass = _SegmentPass(self.segment, specs, self.received, self.seed, index, self.recomputation)
+        with self.recomputation.first_context(), recomputing(call, partial(later_pass._repeat, index)):
+            yield
+
+    def _repeat(self, index: int, call: UnitCall) -> None:
+        """Run the block that begins with unit `index` again, with the random numbers of its first run."""
+        assert self.recomputation is not None
+
+        def end_first_half(child_call: UnitCall) -> Any:
+            result = self._skip(index, child_call) if index < self.segment.first else child_call.run()
+            self._reseed(index + 1, "unit")
+            return result
+
+        child_name = self.units[index].ends_with
+        with (
+            self.recomputation.repeat_context(),
+            self.segment.dispatcher.handled_by(UnitCall.run),  # for a shared module that the block calls
+            nullcontext() if child_name is None else intercept_child(call.module, child_name, end_first_half),
+        ):
+            self._reseed(index, "unit")
+            call.run()
 
     def _compute(self, index: int, call: UnitCall) -> Any:
         """Make the call that ends unit `index`, and keep its spec and what later segments need of its output."""

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
+from raypipe.ops.packed_weights import PackedWeight
 from raypipe.partition.ghost import find_control_inputs, find_mutated_inputs, find_tensors, run_on_meta
 
 aten = torch.ops.aten
@@ -41,6 +42,8 @@ class ShapeOnlyMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if PackedWeight in types:
+            return NotImplemented  # it unpacks itself, and those operations come here
         if not _is_worth_skipping(op, args, kwargs):
             return op(*args, **kwargs)
 
@@ -59,9 +62,14 @@ class ShapeOnlyMode(TorchDispatchMode):
 def _is_worth_skipping(op: Any, args: Any, kwargs: Any) -> bool:
     """Return whether an operation computes with a large floating-point tensor, and decides no shape or branch."""
     inputs = find_tensors((args, kwargs))
-    has_large_input = any(tensor.is_floating_point() and tensor.numel() >= _MIN_VIRTUAL_ELEMENTS for tensor in inputs)
+    has_large_input = any(_holds_weights_or_activations(tensor) for tensor in inputs)
     is_view = op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags
     return has_large_input and not is_view and not find_control_inputs(op, args, kwargs)
+
+
+def _holds_weights_or_activations(tensor: Tensor) -> bool:
+    is_quantized = tensor.dtype in (torch.int8, torch.uint8)
+    return (tensor.is_floating_point() or is_quantized) and tensor.numel() >= _MIN_VIRTUAL_ELEMENTS
 
 
 def _find_floating_point_result(op: Any, args: Any, kwargs: Any) -> Any:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from raypipe.errors import ConfigError
 from raypipe.ops.randomness import FixedLayerDrop, isolated_rng, python_rng_state
@@ -177,6 +178,7 @@ class _TracedUnit:
     flops: int = 0
     ends_with: str | None = None
     begins_with: str | None = None
+    is_repeatable: bool = False
 
 
 class _Tracer(TorchDispatchMode):
@@ -213,6 +215,7 @@ class _Tracer(TorchDispatchMode):
     def handle_unit(self, call: UnitCall) -> Any:
         """Run a module that the model calls, and record it as one unit, or as two if it is a halved block."""
         unit = _TracedUnit(call.name, set(self._glue_control))
+        unit.is_repeatable = isinstance(call.module, GradientCheckpointingLayer)
         self.units.append(unit)
         self._in_unit = True
         with ExitStack() as stack:
@@ -242,7 +245,7 @@ class _Tracer(TorchDispatchMode):
             unit.origins |= self._parameter_origins(call.module)
             self._first_half_control = None
             output = self._run_and_label_output(call)
-            self.units.append(_TracedUnit(unit.module, self._glue_control | control))
+            self.units.append(_TracedUnit(unit.module, self._glue_control | control, is_repeatable=unit.is_repeatable))
             return output
 
         is_second_half = len(self.units) > 1 and self.units[-2].ends_with is not None
@@ -330,6 +333,7 @@ def _build_units(traced_units: list[_TracedUnit], weights: dict[str, WeightSpec]
             large_inputs=frozenset(origin.name for origin in traced.origins if isinstance(origin, _InputOrigin)),
             ends_with=traced.ends_with,
             begins_with=traced.begins_with,
+            is_repeatable=traced.is_repeatable,
         )
         set_aside = unit.parameters - weights.keys()
         if set_aside:

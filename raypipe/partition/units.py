@@ -129,18 +129,24 @@ def _call_handler(handler: UnitHandler, call: UnitCall) -> Any:
     A mixture of experts collects its routers' logits in a list, through hooks inside its layers. The handler sees
     those logits as part of the unit's output, so that they can cross a cut.
     """
-    collected = (_active_collector.get() or {}).get("router_logits")
+    collected = _get_collected_router_logits()
     if collected is None:
         return handler(call)
-    output, router_logits = handler(call._replace(forward=partial(_take_router_logits, call.forward, collected)))
+    output, router_logits = handler(call._replace(forward=partial(_take_router_logits, call.forward)))
     collected.extend(router_logits)
     return output
 
 
-def _take_router_logits(
-    forward: Callable[..., Any], collected: list[Tensor], *args: Any, **kwargs: Any
-) -> tuple[Any, list[Tensor]]:
-    """Call `forward`. Return its output, and the logits that it added to `collected`, which are taken out again."""
+def _get_collected_router_logits() -> list[Tensor] | None:
+    collected: list[Tensor] | None = (_active_collector.get() or {}).get("router_logits")
+    return collected
+
+
+def _take_router_logits(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, list[Tensor]]:
+    """Call `forward`. Return its output, and the logits that were collected from it, which are taken out again."""
+    collected = _get_collected_router_logits()
+    if collected is None:  # the block is being recomputed
+        collected = []
     num_before = len(collected)
     output = forward(*args, **kwargs)
     router_logits = collected[num_before:]
@@ -168,15 +174,19 @@ def _find_unit_modules(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn
             yield prefix + name, child
 
 
+def is_block_name(name: str) -> bool:
+    """Return whether the module of a unit with this name is a block: an element of a list."""
+    return name.rpartition(".")[2].isdecimal()
+
+
 def may_be_halved(name: str, module: nn.Module) -> bool:
     """Return whether `module` is a block that is worth cutting in two, and safe to cut.
 
     Both segments run the block's code as far as the cut, so the block must have no buffer that it could update.
     """
-    is_block = name.rpartition(".")[2].isdecimal()
     num_parameters = sum(parameter.numel() for parameter in module.parameters())
     has_buffers = next(module.buffers(), None) is not None
-    return is_block and num_parameters >= MIN_PARAMETERS_TO_HALVE and not has_buffers
+    return is_block_name(name) and num_parameters >= MIN_PARAMETERS_TO_HALVE and not has_buffers
 
 
 def find_weighted_children(block: nn.Module) -> Iterator[str]:

@@ -9,7 +9,8 @@ Start with `choose_plan` in `choose.py`. A plan is found in this order:
 3. `placements.py` proposes layouts, and `balance.py` moves their cuts until the stages carry equal loads.
 4. `search.py` tries the balanced layouts under each schedule, and refines the best. It judges a candidate by the
    simulated step of `forecast.py`, to which `staleness.py` adds the costs of an asynchronous algorithm.
-5. `describe.py` draws the chosen step, and explains a plan that does not fit in memory.
+   For each candidate, `recomputation.py` finds the fewest blocks to recompute, at the costs of `segment_costs.py`.
+5. `describe.py` draws the chosen step.
 
 `cpu_pooling.py` only corrects the timings on CPUs, and can be skipped on a first reading.
 """

@@ -3,9 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from raypipe.planner.costs import FP32_BYTES, PASS_OVERHEAD_SECONDS, SKIPPED_UNIT_SECONDS, CostModel, DeviceTimings
+from raypipe.planner.costs import PASS_OVERHEAD_SECONDS, SKIPPED_UNIT_SECONDS, CostModel, DeviceTimings
 from raypipe.planner.layout import (
     Layout,
     find_tied_units,
@@ -37,10 +37,10 @@ class _TiedWeightCost(NamedTuple):
 class Balancer:
     """Proposes layouts and improves their cuts, from running totals of the units' costs.
 
-    With `recompute`, a stage needs room for the activations of just one micro-batch in one segment.
+    It takes all blocks to be recomputed, or none, or all segments to be nested, as `recompute` says.
     """
 
-    def __init__(self, costs: CostModel, recompute: bool) -> None:
+    def __init__(self, costs: CostModel, recompute: bool | Literal["nested"]) -> None:
         graph = costs.job.graph
         self.costs = costs
         self.recompute = recompute
@@ -53,8 +53,8 @@ class Balancer:
         # Entry i of a running total is the sum over the units before unit i. The seconds have one for each stage.
         self._total_seconds = [self._accumulate_seconds(timings, private_weights) for timings in costs.timings]
         self._total_resident_bytes = _accumulate(map(costs.sum_resident_bytes, private_weights))
-        self._total_saved_bytes = _accumulate(unit.saved_bytes * costs.largest_scale for unit in costs.largest_counts)
-        self._scratch_bytes = [unit.scratch_bytes * costs.largest_scale for unit in costs.largest_counts]
+        saved_bytes, self._scratch_bytes = _list_activation_bytes(costs, bool(recompute))
+        self._total_saved_bytes = _accumulate(saved_bytes)
 
     def cut_evenly(self, placement: Sequence[int], head_alone: bool = False) -> Layout:
         """Return cuts for `placement` that give each stage an equal time, divided equally among its segments.
@@ -155,9 +155,9 @@ class Balancer:
             seconds[stage] += unit_seconds + PASS_OVERHEAD_SECONDS + SKIPPED_UNIT_SECONDS * first
 
             segment_held = _sum_span(self._total_resident_bytes, span)
-            segment_transient = max(self._scratch_bytes[first:end])
+            segment_transient = float(max(self._scratch_bytes[first:end]))
             saved_bytes = _sum_span(self._total_saved_bytes, span)
-            if self.recompute:
+            if self.recompute == "nested":
                 segment_transient += saved_bytes
             else:
                 micro_batches_in_flight = min(costs.agg, segment_count - index)
@@ -182,7 +182,8 @@ class Balancer:
             stages = sorted({layout.stage_of(unit) for unit in shared.units})
             sync_seconds = 0.0
             if len(stages) > 1 and shared.trained_numel:  # the gradients go one way, and their sum comes back
-                sync_seconds = 2 * costs.link_speed(stages[0], stages[1]).seconds(FP32_BYTES * shared.trained_numel)
+                sync_bytes = costs.bytes_per_gradient * shared.trained_numel
+                sync_seconds = 2 * costs.link_speed(stages[0], stages[1]).seconds(sync_bytes)
             for stage in stages:
                 update_seconds = shared.trained_numel * costs.timings[stage].update_seconds
                 seconds[stage] += (sync_seconds + update_seconds) / costs.agg
@@ -226,6 +227,26 @@ class Balancer:
             seconds_so_far = total_seconds[choices[nearest]]
             first_position += nearest + 1
         return cuts
+
+
+def _list_activation_bytes(costs: CostModel, recompute: bool) -> tuple[list[int], list[int]]:
+    """Return what each unit holds from the forward pass to the backward pass, and what it adds while it runs."""
+    graph = costs.job.graph
+    saved_bytes = []
+    scratch_bytes = []
+    for index, counts in enumerate(costs.largest_counts):
+        if not recompute or index not in graph.recomputable_units:
+            saved_bytes.append(counts.saved_bytes)
+            scratch_bytes.append(counts.scratch_bytes)
+        elif index > 0 and graph.units[index - 1].ends_with:
+            saved_bytes.append(0)
+            scratch_bytes.append(
+                costs.largest_counts[index - 1].saved_bytes + counts.saved_bytes + counts.scratch_bytes
+            )
+        else:
+            saved_bytes.append(costs.sum_activation_bytes(graph.units[index].reads))
+            scratch_bytes.append(counts.saved_bytes + counts.scratch_bytes)
+    return saved_bytes, scratch_bytes
 
 
 def _separate_tied_weights(costs: CostModel) -> tuple[list[list[str]], list[_TiedWeightCost]]:

@@ -1,28 +1,32 @@
 """The planner's entry point: from a job and its hardware to a plan."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from raypipe.config import ResolvedConfig
+from raypipe.config.schema import Recompute
 from raypipe.data.batching import BatchShape, MicroBatcher
 from raypipe.engine.devices import LinkSpeed
 from raypipe.engine.job import Job
-from raypipe.planner.costs import NOMINAL_SPEEDS, CostModel
+from raypipe.planner.costs import NOMINAL_SPEEDS, CostModel, UnitCounts, count_weight_bytes
 from raypipe.planner.describe import draw_chart
-from raypipe.planner.forecast import compute_excess_bytes, forecast_plan
-from raypipe.planner.hardware import Hardware
-from raypipe.planner.layout import check_layout, uses_delayed_weights
+from raypipe.planner.forecast import compute_excess_bytes, make_forecaster
+from raypipe.planner.hardware import DescribedHardware, Hardware
+from raypipe.planner.layout import Layout, check_layout, uses_delayed_weights
 from raypipe.planner.search import PlanSearch
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.algorithms import ASYNC_SCHEDULE
 from raypipe.schedules.build import build_evaluation_program, build_training_program
 from raypipe.schedules.check import check_program
-from raypipe.schedules.plan import Plan
+from raypipe.schedules.plan import PassCosts, Plan
 
 _MIN_DEFAULT_AGG = 4
 _SAMPLED_STEPS = 64  # the steps from which the shapes of micro-batches are estimated
 _CPU_FRAGMENTATION = 1.15  # activations come and go, and leave holes in the heap
+_MAX_TIMED_SECONDS = 2.0  # of one unit, at the nominal speed
+_MIN_TIMED_LENGTH = 64
 _NOMINAL_LINK = LinkSpeed(latency=0.0, bytes_per_second=1e10)
 
 
@@ -35,15 +39,73 @@ def choose_plan(job: Job, hardware: Hardware) -> Plan:
     agg = config.agg or _choose_agg(job, hardware)
     check_layout(config.with_changes(agg=agg), job.graph, config.pipeline_stages)
 
-    costs = _count_costs(job, hardware, agg)
+    counted_costs = costs = _offload_as_needed(_count_costs(job, hardware, agg))
     if costs.weights_fit:  # otherwise even a single unit may be too large to time
         costs = _add_device_timings(costs, hardware)
-    plan = _search_plan(costs, _list_schedules(config), config.recompute, config.segments, refine=True)
+    plan = _search_plan(costs, _list_schedules(config), config.recompute, config.segments, refine=costs.weights_fit)
+    if costs.weights_fit and not _fits(plan, costs):  # the search for speed may have missed what `can_fit` finds
+        lean = _search_lean_plan(counted_costs)
+        search = PlanSearch(costs, config.recompute)
+        layout = Layout(tuple(segment.first for segment in lean.segments[1:]), tuple(lean.placement))
+        plan = search.pick_best([plan, search.evaluate(lean.schedule, layout)])
 
     check_program(build_training_program(plan))
     check_program(build_evaluation_program(plan))
-    _, simulation = forecast_plan(plan, costs)
+    _, simulation = make_forecaster(plan, costs).forecast(plan)
     return replace(plan, chart=draw_chart(simulation))
+
+
+def can_fit(job: Job, hardware: Hardware, max_length: int | None = None) -> bool:
+    """Return whether `choose_plan` would find a plan that fits, if need be with the rows cut to `max_length`.
+
+    It looks for no fast plan, and so takes much less time.
+    """
+    config = job.config
+    graph = job.graph
+    on_device = [weight for name, weight in graph.weights.items() if name not in _list_offloadable_weights(job)]
+    if sum(sum(count_weight_bytes(job, weight)) for weight in on_device) > sum(hardware.memory):
+        return False
+    agg = config.agg or _list_agg_candidates(config)[-1]
+    check_layout(config.with_changes(agg=agg), graph, config.pipeline_stages)
+    costs = _offload_as_needed(_count_costs(job, hardware, agg, max_length))
+    return _fits(_search_lean_plan(costs), costs)
+
+
+def _fits(plan: Plan, costs: CostModel) -> bool:
+    return not any(compute_excess_bytes(plan, costs.memory))
+
+
+def _search_lean_plan(costs: CostModel) -> Plan:
+    """Return a plan that fits, if a short search finds one, under the schedule that takes the least memory."""
+    config = costs.job.config
+    search = partial(_search_plan, costs, _list_schedules(config)[:1], config.recompute, _count_lean_segments(config))
+    plan = search(refine=False)
+    is_near = sum(stage.memory for stage in plan.forecast) < sum(costs.memory)
+    return search(refine=True) if is_near and not _fits(plan, costs) else plan
+
+
+def _count_lean_segments(config: ResolvedConfig) -> int | None:
+    if config.segments is None and not config.is_asynchronous:  # there, tied weights may need more segments than stages
+        return config.pipeline_stages
+    return config.segments
+
+
+def _list_offloadable_weights(job: Job) -> tuple[str, ...]:
+    if job.config.device != "cuda" or job.config.offload_embedding is False:
+        return ()
+    weights = job.graph.weights
+    return tuple(name for name, weight in weights.items() if weight.may_stay_on_host and not weight.trained)
+
+
+def _offload_as_needed(costs: CostModel) -> CostModel:
+    """Return `costs` with a frozen embedding in host memory, if that is asked for or would spare recomputation."""
+    config = costs.job.config
+    host_weights = _list_offloadable_weights(costs.job)
+    if host_weights and config.offload_embedding is None:
+        plan = _search_plan(costs, _list_schedules(config)[:1], False, _count_lean_segments(config), refine=False)
+        if _fits(plan, costs):
+            return costs
+    return replace(costs, host_weights=host_weights)
 
 
 def _list_schedules(config: ResolvedConfig) -> list[str]:
@@ -60,7 +122,7 @@ def _list_schedules(config: ResolvedConfig) -> list[str]:
 
 
 def _search_plan(
-    costs: CostModel, schedules: list[str], recompute: bool | list[int] | None, segments: int | None, refine: bool
+    costs: CostModel, schedules: list[str], recompute: Recompute | None, segments: int | None, refine: bool
 ) -> Plan:
     """Return the best plan under any of `schedules`, on the user's layout if there is one."""
     search = PlanSearch(costs, recompute)
@@ -71,35 +133,22 @@ def _search_plan(
 
 
 def _choose_agg(job: Job, hardware: Hardware) -> int:
-    """Return the smallest candidate for `agg` with which a plan fits, without recomputation if that is possible.
+    """Return the smallest candidate for `agg` that fits with no more recomputation than is asked for, or the largest.
 
     No timing has a say in this, because `agg` decides what dropout draws.
     """
     config = job.config
-    candidates = _list_agg_candidates(config)
-    max_agg = candidates[-1]
-    if len(candidates) == 1:
-        return max_agg
-
-    segments = config.segments
-    if segments is None and not config.is_asynchronous:  # there, tied weights may need more segments than stages
-        segments = config.pipeline_stages
-    recompute_choices: list[bool | list[int]] = [False, True]
-    if config.recompute is not None:
-        recompute_choices = [config.recompute]
+    *candidates, max_agg = _list_agg_candidates(config)
     schedules = _list_schedules(config)
-    leanest_schedule = schedules[0]
-    fastest_schedule = schedules[-1]
-
-    for recompute in recompute_choices:
-        schedule = leanest_schedule if recompute else fastest_schedule
-        for agg in candidates:
-            costs = _count_costs(job, hardware, agg)
-            if not costs.weights_fit:
-                return max_agg
-            plan = _search_plan(costs, [schedule], recompute, segments, refine=False)
-            if not any(compute_excess_bytes(plan, costs.memory)):
-                return agg
+    schedule = schedules[0] if config.recompute else schedules[-1]
+    for agg in candidates:
+        costs = _count_costs(job, hardware, agg)
+        if not costs.weights_fit:
+            break
+        plan = _search_plan(costs, [schedule], config.recompute or False, _count_lean_segments(config), refine=False)
+        is_forced_to_nest = config.recompute != "nested" and any(segment.nested for segment in plan.segments)
+        if _fits(plan, costs) and not (is_forced_to_nest and job.graph.recomputable_units):
+            return agg
     return max_agg
 
 
@@ -120,28 +169,25 @@ def _list_agg_candidates(config: ResolvedConfig) -> list[int]:
     return [*candidates, max_agg]
 
 
-def _count_costs(job: Job, hardware: Hardware, agg: int) -> CostModel:
+def _count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None = None) -> CostModel:
     """Return a cost model that rests on counts alone: its devices and links run at nominal speeds."""
     config = job.config
     stages = config.pipeline_stages
     typical_shape, largest_shape = _estimate_shapes(job, agg * config.workers // stages)
+    if max_length is not None:
+        length = min(largest_shape.length, max_length)
+        typical_shape = largest_shape = BatchShape(largest_shape.rows, length, min(largest_shape.targets, length))
 
     counted_typical_shape = hardware.limit_rows(typical_shape)
     typical_counts = hardware.count_units(counted_typical_shape)
     nominal_timings = NOMINAL_SPEEDS[config.device].estimate_timings(typical_counts)
-
-    counted_largest_shape = hardware.limit_rows(largest_shape)
-    largest_scale = largest_shape.rows / counted_largest_shape.rows
-    if config.device == "cpu":
-        largest_scale *= _CPU_FRAGMENTATION
 
     return CostModel(
         job=job,
         agg=agg,
         typical_counts=typical_counts,
         typical_scale=typical_shape.rows / counted_typical_shape.rows,
-        largest_counts=hardware.count_units(counted_largest_shape),
-        largest_scale=largest_scale,
+        largest_counts=_count_memory(job, hardware, largest_shape),
         unit_work=nominal_timings.units,
         timings=[nominal_timings] * stages,
         memory=hardware.memory,
@@ -151,11 +197,38 @@ def _count_costs(job: Job, hardware: Hardware, agg: int) -> CostModel:
     )
 
 
+def _count_memory(job: Job, hardware: Hardware, shape: BatchShape) -> list[UnitCounts]:
+    """Return each unit's counts on a micro-batch of this shape, scaled up from as many rows as can be measured."""
+    counted_shape = hardware.limit_rows(shape)
+    fragmentation = _CPU_FRAGMENTATION if job.config.device == "cpu" else 1.0
+    factor = fragmentation * shape.rows / counted_shape.rows
+    *others, head = hardware.count_units(counted_shape)
+    head_scratch_factor = fragmentation if job.task.lazy_logits else factor  # the loss takes chunks of one size
+    return [*(unit.scale_memory(factor, factor) for unit in others), head.scale_memory(factor, head_scratch_factor)]
+
+
 def _add_device_timings(costs: CostModel, hardware: Hardware) -> CostModel:
     """Return `costs` with the hardware's own timings and links in place of the nominal ones."""
     typical_shape, _ = _estimate_shapes(costs.job, costs.agg * costs.replicas)
-    timings = hardware.time_units(hardware.limit_rows(typical_shape))
+    shape = hardware.limit_rows(typical_shape)
+    excess = max(map(sum, costs.unit_work)) / _MAX_TIMED_SECONDS
+    length = max(_MIN_TIMED_LENGTH, round(shape.length / max(excess, 1)))
+    if length >= shape.length or isinstance(hardware, DescribedHardware):
+        return replace(costs, timings=hardware.time_units(shape), link_speed=hardware.link_speed)
+
+    # Long rows would take minutes to time. Shorter ones are timed, and scaled by the counted work.
+    shape = BatchShape(shape.rows, length, max(1, shape.targets * length // shape.length))
+    short_work = NOMINAL_SPEEDS[costs.job.config.device].estimate_timings(hardware.count_units(shape)).units
+    timings = []
+    for measured in hardware.time_units(shape):
+        units = list(map(_scale_timing, measured.units, short_work, costs.unit_work))
+        timings.append(measured._replace(units=units))
     return replace(costs, timings=timings, link_speed=hardware.link_speed)
+
+
+def _scale_timing(seconds: PassCosts, timed_work: PassCosts, work: PassCosts) -> PassCosts:
+    passes = zip(seconds, timed_work, work, strict=True)
+    return PassCosts._make(measured * full / timed if timed else measured for measured, timed, full in passes)
 
 
 def _estimate_shapes(job: Job, micro_batches_per_step: int) -> tuple[BatchShape, BatchShape]:

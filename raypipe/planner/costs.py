@@ -1,13 +1,15 @@
 """What each unit costs, and the `CostModel` that holds all costs of a job on its hardware."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from raypipe.engine.devices import LinkSpeed
 from raypipe.engine.job import Job
+from raypipe.models.weight_specs import DTYPES, with_host_weights
 from raypipe.optim.optimizers import OPTIMIZERS
+from raypipe.partition.graph import ActivationKey, WeightSpec
 from raypipe.planner.layout import Layout
 from raypipe.schedules.plan import PassCosts, Plan
 
@@ -45,7 +47,9 @@ class UnitCounts(NamedTuple):
     deferred_bytes: int
     """The bytes held from a split backward pass until its weight gradients are computed."""
     scratch_bytes: int
-    """The bytes held only while the unit runs."""
+    """The bytes held only while the unit runs, beyond `saved_bytes`."""
+    split_scratch_bytes: int
+    """The same with a split backward pass, beyond `split_saved_bytes`."""
     output_bytes: list[int]
     """The size of each leaf of the unit's output."""
 
@@ -55,16 +59,39 @@ class UnitCounts(NamedTuple):
         counts = cls._make(fields)
         return counts._replace(passes=[OpCounts._make(values) for values in counts.passes])
 
-    @property
-    def split_scratch_bytes(self) -> int:
-        """`scratch_bytes` before a split backward pass, for which a head keeps the logits that it otherwise frees."""
-        return max(0, self.scratch_bytes - max(0, self.split_saved_bytes - self.saved_bytes))
+    def scale_memory(self, factor: float, scratch_factor: float) -> "UnitCounts":
+        """Return these counts with the scratch multiplied by `scratch_factor`, and all other bytes by `factor`."""
+        return self._replace(
+            saved_bytes=round(self.saved_bytes * factor),
+            split_saved_bytes=round(self.split_saved_bytes * factor),
+            deferred_bytes=round(self.deferred_bytes * factor),
+            scratch_bytes=round(self.scratch_bytes * scratch_factor),
+            split_scratch_bytes=round(self.split_scratch_bytes * scratch_factor),
+            output_bytes=[round(size * factor) for size in self.output_bytes],
+        )
 
     def output_bytes_at(self, position: int) -> int:
         """Return the size of one leaf of the output, or 0 if the output has no leaf at `position`."""
         if position >= len(self.output_bytes):
             return 0
         return self.output_bytes[position]
+
+
+class WeightBytes(NamedTuple):
+    """The memory that weights take on their device throughout a run."""
+
+    weights: int
+    gradients: int
+    optimizer_state: int
+
+
+def count_weight_bytes(job: Job, weight: WeightSpec) -> WeightBytes:
+    """Return the memory of one of a job's weights."""
+    if not weight.trained:
+        return WeightBytes(weight.nbytes, 0, 0)
+    optimizer = job.config.optimizer
+    state_bytes = OPTIMIZERS[optimizer.name].count_state_bytes(optimizer, weight.shape)
+    return WeightBytes(weight.nbytes, weight.nbytes, state_bytes)
 
 
 class DeviceTimings(NamedTuple):
@@ -105,7 +132,7 @@ class CostModel:
     """Everything that a forecast needs besides the layout and the schedule.
 
     Times are predicted for a typical micro-batch, and memory for the largest. Both may have been measured on fewer
-    rows than they have, so each comes with a scale.
+    rows than they have, and scaled up.
     """
 
     job: Job
@@ -115,9 +142,7 @@ class CostModel:
     typical_scale: float
     """The factor for `typical_counts` and `timings` that makes up for the rows that were not measured."""
     largest_counts: list[UnitCounts]
-    """The counts of each unit on the largest micro-batch."""
-    largest_scale: float
-    """The factor for `largest_counts` that makes up for the rows that were not measured, and for fragmentation."""
+    """The counts of each unit on the largest micro-batch, with an allowance for fragmentation."""
     unit_work: list[PassCosts]
     """The relative cost of each unit, for `Segment.work`. It is counted, never timed."""
     timings: list[DeviceTimings]
@@ -130,6 +155,8 @@ class CostModel:
     """The bytes of a stage's `memory` that each of its links takes."""
     link_speed: Callable[[int, int], LinkSpeed]
     """Returns the speed of the link between two workers."""
+    host_weights: tuple[str, ...] = ()
+    """The weights that stay in host memory."""
 
     @property
     def stages(self) -> int:
@@ -142,16 +169,25 @@ class CostModel:
         return self.job.config.workers // self.stages
 
     @cached_property
+    def block_names(self) -> list[str]:
+        """The `block_name` of each unit."""
+        return [unit.block_name for unit in self.job.graph.units]
+
+    @property
+    def bytes_per_gradient(self) -> int:
+        """The size of one element of a trained matrix's gradient."""
+        return DTYPES[self.job.config.weight_precision].itemsize
+
+    @cached_property
+    def weight_bytes(self) -> dict[str, WeightBytes]:
+        """The memory of each weight, by name."""
+        weights = with_host_weights(self.job.graph.weights, self.host_weights)
+        return {name: count_weight_bytes(self.job, weight) for name, weight in weights.items()}
+
+    @cached_property
     def resident_bytes(self) -> dict[str, int]:
         """The bytes of each weight, together with its gradient and its optimizer state, by name."""
-        optimizer = self.job.config.optimizer
-        sizes = {}
-        for name, weight in self.job.graph.weights.items():
-            elements = weight.numel
-            if weight.trained:
-                elements += weight.numel + OPTIMIZERS[optimizer.name].state_size(optimizer, weight.shape)
-            sizes[name] = elements * weight.dtype.itemsize
-        return sizes
+        return {name: sum(sizes) for name, sizes in self.weight_bytes.items()}
 
     @property
     def weights_fit(self) -> bool:
@@ -167,14 +203,18 @@ class CostModel:
         weights = self.job.graph.weights
         return sum(weights[name].numel for name in names if weights[name].trained)
 
-    def make_plan(self, schedule: str, layout: Layout, recomputed: Container[int]) -> Plan:
-        """Return the plan, as yet without a forecast, in which the segments in `recomputed` recompute."""
+    def sum_activation_bytes(self, keys: Iterable[ActivationKey]) -> int:
+        """Return the size of these activations in the largest micro-batch."""
+        return sum(self.largest_counts[unit].output_bytes_at(position) for unit, position in keys)
+
+    def make_plan(self, schedule: str, layout: Layout) -> Plan:
+        """Return the plan for a layout, as yet with no recomputation and no forecast."""
         graph = self.job.graph
         segments = []
-        for index, segment in enumerate(graph.build_segments(layout.cuts, layout.placement)):
-            work = sum_pass_costs(self.unit_work[segment.first : segment.end])
-            segments.append(replace(segment, work=work, recompute=index in recomputed))
-        return Plan(tuple(segments), schedule, self.agg, graph.find_ties(segments), self.replicas)
+        for segment in graph.build_segments(layout.cuts, layout.placement):
+            segments.append(replace(segment, work=sum_pass_costs(self.unit_work[segment.first : segment.end])))
+        ties = graph.find_ties(segments)
+        return Plan(tuple(segments), schedule, self.agg, ties, self.replicas, host_weights=self.host_weights)
 
 
 def sum_pass_costs(costs: Sequence[PassCosts]) -> PassCosts:

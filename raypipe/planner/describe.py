@@ -1,8 +1,7 @@
-"""Describes a plan to the user: a chart of its simulated step, and advice when it does not fit in memory."""
+"""Describes a plan to the user: a chart of its simulated step, and by how much it exceeds the memory."""
 
 from collections.abc import Sequence
 
-from raypipe.engine.job import Job
 from raypipe.planner.forecast import compute_excess_bytes
 from raypipe.schedules.plan import Plan
 from raypipe.schedules.program import Op
@@ -29,11 +28,8 @@ def draw_chart(simulation: Simulation) -> tuple[str, ...]:
     return tuple("".join(line) for line in lines)
 
 
-def describe_shortage(plan: Plan, job: Job, memory: Sequence[int]) -> str | None:
-    """Return a message that says by how much the worst stage exceeds its `memory`, and what would help.
-
-    Return None if every stage fits.
-    """
+def describe_shortage(plan: Plan, memory: Sequence[int]) -> str | None:
+    """Return a sentence that says by how much the worst stage exceeds its `memory`, or None if every stage fits."""
     excess_bytes = compute_excess_bytes(plan, memory)
     stage = max(range(plan.stages), key=lambda stage: (excess_bytes[stage], stage))
     if not excess_bytes[stage]:
@@ -41,32 +37,8 @@ def describe_shortage(plan: Plan, job: Job, memory: Sequence[int]) -> str | None
     forecast = plan.forecast[stage]
     return (
         f"Stage {stage} is predicted to need {format_bytes(forecast.memory + forecast.link_memory)}, "
-        f"which is {format_bytes(excess_bytes[stage])} more than its {format_bytes(memory[stage])} of memory. "
-        f"To fit, {', or '.join(_list_remedies(plan, job))}."
+        f"which is {format_bytes(excess_bytes[stage])} more than its {format_bytes(memory[stage])} of memory."
     )
-
-
-def _list_remedies(plan: Plan, job: Job) -> list[str]:
-    """Return the changes to the user's settings that would save memory."""
-    config = job.config
-    is_pipelined = config.alg != "ddp"
-    has_frozen_weights = config.lora is not None or bool(config.freeze)
-    applies_by_remedy = {
-        "use a pipelined alg, such as sync": not is_pipelined,
-        "use more stages": is_pipelined and plan.stages <= len(job.graph.cut_points),
-        "set cuts=auto": is_pipelined and config.cuts is not None,
-        "leave out recompute": config.recompute not in (None, True),
-        "leave out alg": config.alg in ("gpipe", "interleaved", "zero_bubble"),
-        "use alg=stale, which holds no copies": config.is_asynchronous and config.alg != "stale",
-        "raise agg": plan.agg * plan.replicas < config.batch,
-        "train adapters (lora=true)": config.lora is None,
-        "set frozen_precision=bf16": has_frozen_weights and config.frozen_precision == "fp32",
-        "set optimizer.name=adafactor": config.lora is None and "adam" in config.optimizer.name,
-        "set precision=bf16": config.precision == "fp32",
-        "lower data.max_length": config.data.max_length is not None,
-    }
-    remedies = [remedy for remedy, applies in applies_by_remedy.items() if applies]
-    return remedies or ["raise memory"]
 
 
 def format_bytes(count: int) -> str:

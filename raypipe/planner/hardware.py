@@ -20,6 +20,7 @@ from raypipe.planner.measure import measure_counts, measure_timings
 from raypipe.planner.profiler import SamplePadding
 from raypipe.schedules.plan import PassCosts
 
+_MEASUREMENT_VERSION = 2  # raise it when a change of the code changes the counts or the timings that are cached
 _UNLIMITED_BYTES = 1 << 60
 _MAX_MEASURED_TOKENS = 4096  # larger micro-batches are extrapolated, so that measuring fits wherever training does
 _BASELINE_ROUNDING_BYTES = 16 << 20
@@ -136,6 +137,17 @@ class DescribedHardware:
         self.baseline_bytes = [0] * stages
         self.bytes_per_link = 0
 
+    @staticmethod
+    def like(job: Job, other: Hardware) -> "DescribedHardware":
+        """Return the devices of `other`, or if the job has another number of stages, that many like its smallest."""
+        hardware = DescribedHardware(job)
+        stages = job.config.pipeline_stages
+        is_same = stages == len(other.memory)
+        hardware.memory = other.memory if is_same else [min(other.memory)] * stages
+        hardware.baseline_bytes = other.baseline_bytes if is_same else [max(other.baseline_bytes)] * stages
+        hardware.bytes_per_link = other.bytes_per_link
+        return hardware
+
     def limit_rows(self, shape: BatchShape) -> BatchShape:
         """Return `shape` as it is, since counting holds no large tensor."""
         return shape
@@ -182,6 +194,7 @@ def _make_job_key(job: Job) -> tuple[Any, ...]:
     batch = job.task.dummy_batch(BatchShape(rows=1, length=2, targets=1), padded=False)
     input_shapes = [getattr(value, "shape", None) for value in batch.inputs.values()]
     return (
+        _MEASUREMENT_VERSION,
         job.model.identity,
         list(job.graph.weights.items()),
         [unit.name for unit in job.graph.units],

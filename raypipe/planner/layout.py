@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from raypipe.config import Config
 from raypipe.errors import ConfigError
-from raypipe.messages import format_list_setting, plural
+from raypipe.messages import did_you_mean, format_list_setting, plural
 from raypipe.partition.graph import ModelGraph
+from raypipe.partition.units import is_block_name
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 
 
@@ -46,7 +47,7 @@ def check_layout(config: Config, graph: ModelGraph, stages: int) -> Layout | Non
     if config.alg == "ddp":
         return Layout(cuts=(), placement=(0,))
     _check_segment_count(config, graph, stages)
-    _check_recompute(config)
+    _check_recompute(config, graph)
     if config.cuts is None:
         _check_agg_covers_delay(config, config.segments or stages)
         return None
@@ -80,13 +81,19 @@ def _check_segment_count(config: Config, graph: ModelGraph, stages: int) -> None
         raise ConfigError(f"segments={config.segments} is too few for stages={stages}. Set it to {stages} or more.")
 
 
-def _check_recompute(config: Config) -> None:
-    last_segment = len(config.cuts or ())
-    if isinstance(config.recompute, list) and any(index > last_segment for index in config.recompute):
-        raise ConfigError(
-            f"recompute={config.recompute} names a segment that cuts does not make. "
-            "Give the cuts, or set recompute=auto."
-        )
+def _check_recompute(config: Config, graph: ModelGraph) -> None:
+    if not isinstance(config.recompute, list):
+        return
+    blocks = [unit.block_name for unit in graph.units if is_block_name(unit.module)]
+    for entry in config.recompute:
+        if isinstance(entry, int) and entry > len(config.cuts or ()):
+            raise ConfigError(
+                f"recompute={config.recompute} names a segment that cuts does not make. "
+                "Give the cuts, or set recompute=auto."
+            )
+        if isinstance(entry, str) and entry not in blocks:
+            known = f"Its blocks are {blocks[0]} to {blocks[-1]}" if blocks else "Set recompute=true"
+            raise ConfigError(f"recompute: the model has no block {entry}.{did_you_mean(entry, blocks)} {known}.")
 
 
 def _read_layout(config: Config, graph: ModelGraph, stages: int) -> Layout:

@@ -10,7 +10,6 @@ from raypipe.planner.hardware import DescribedHardware
 from raypipe.schedules.plan import Plan
 
 _LEANEST_SCHEDULE = "1f1b"
-_PIECES_PER_SEGMENT = 4
 
 
 def find_leaner_layout(job: Job, plan: Plan, stage: int | None) -> dict[str, Any] | None:
@@ -26,7 +25,13 @@ def find_leaner_layout(job: Job, plan: Plan, stage: int | None) -> dict[str, Any
             return sum(stage_forecast.memory for stage_forecast in forecast)
         return forecast[stage].memory
 
-    current = {"cuts": plan.cuts, "placement": plan.placement, "recompute": plan.recomputed, "schedule": plan.schedule}
+    current: dict[str, Any] = {
+        "cuts": plan.cuts,
+        "placement": plan.placement,
+        "recompute": plan.recompute_setting,
+        "schedule": plan.schedule,
+        "offload_embedding": bool(plan.host_weights),
+    }
     current_bytes = predict_bytes(current)
     for changes in _list_changes(job, plan, stage):
         if predict_bytes(current | changes) < current_bytes:
@@ -37,26 +42,12 @@ def find_leaner_layout(job: Job, plan: Plan, stage: int | None) -> dict[str, Any
 def _list_changes(job: Job, plan: Plan, stage: int | None) -> Iterator[dict[str, Any]]:
     """Yield changes of the layout settings, from the one that costs the least time to the one that saves the most."""
     if stage is not None:
-        yield {"recompute": sorted({*plan.recomputed, *plan.segments_on(stage)})}
+        recomputing = {index for index, segment in enumerate(plan.segments) if segment.recomputed_blocks}
+        yield {"recompute": sorted({*recomputing, *plan.recomputed, *plan.segments_on(stage)})}
 
     changes: dict[str, Any] = {"recompute": True}
     if job.config.alg == "sync" and plan.schedule != "seq":
         changes["schedule"] = _LEANEST_SCHEDULE
     yield changes
 
-    # A segment that recomputes still holds all its activations during its backward pass, so smaller ones hold fewer.
-    # The cuts of an asynchronous run decide its result, and `ddp` has none.
-    if not job.config.is_asynchronous and job.config.alg != "ddp":
-        yield changes | _divide_segments(job, plan)
-
-
-def _divide_segments(job: Job, plan: Plan) -> dict[str, Any]:
-    """Return cuts and a placement that divide each segment into several, all on the stage that it is on."""
-    first_units = []
-    placement = []
-    for segment in plan.segments:
-        starts = [segment.first, *(unit for unit in job.graph.cut_points if segment.first < unit < segment.end)]
-        positions = {len(starts) * piece // _PIECES_PER_SEGMENT for piece in range(_PIECES_PER_SEGMENT)}
-        first_units += [starts[position] for position in sorted(positions)]
-        placement += [segment.stage] * len(positions)
-    return {"cuts": [job.graph.units[unit].name for unit in first_units[1:]], "placement": placement}
+    yield changes | {"recompute": "nested", "offload_embedding": True}

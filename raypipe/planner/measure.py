@@ -19,6 +19,8 @@ from transformers.integrations.sdpa_attention import repeat_kv
 from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Job
 from raypipe.models.attention import suits_flash_attention
+from raypipe.models.weight_specs import DTYPES
+from raypipe.ops.packed_weights import PackedWeight
 from raypipe.optim.numerics import squared_norm
 from raypipe.optim.optimizers import StageOptimizer
 from raypipe.partition.output_specs import leaves
@@ -58,7 +60,10 @@ def measure_counts(job: Job, shape: BatchShape, device: torch.device) -> list[Un
 
     # A loss on whole logits holds them in float32, with their softmax and its gradient.
     head = counts[-1]
-    counts[-1] = head._replace(scratch_bytes=head.scratch_bytes + 3 * head.output_bytes_at(0))
+    loss_bytes = 3 * head.output_bytes_at(0)
+    counts[-1] = head._replace(
+        scratch_bytes=head.scratch_bytes + loss_bytes, split_scratch_bytes=head.split_scratch_bytes + loss_bytes
+    )
     return counts
 
 
@@ -74,6 +79,7 @@ def _count_unit(unit: IsolatedUnit) -> UnitCounts:
         split_saved_bytes=split_saved_bytes,
         deferred_bytes=deferred_bytes,
         scratch_bytes=whole_run.peak_bytes - saved_bytes,
+        split_scratch_bytes=split_run.peak_bytes - split_saved_bytes,
         output_bytes=[leaf.nbytes if type(leaf) is Tensor else 0 for leaf in leaves(unit.output)],
     )
 
@@ -105,6 +111,8 @@ class _OpCounter(TorchDispatchMode):
         self._work = OpCounts(flops=0, bytes_accessed=0, operators=0)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if PackedWeight in types:
+            return NotImplemented  # it unpacks itself, and those operations come here
         result = op(*args, **(kwargs or {}))
         inputs = _list_plain_tensors((args, kwargs))
         outputs = _list_plain_tensors(result)
@@ -186,7 +194,7 @@ def _time_update(job: Job, device: torch.device) -> float:
     trained_numel = sum(weight.numel for weight in job.graph.weights.values() if weight.trained)
     rows = max(trained_numel // _UPDATE_COLUMNS, _MIN_UPDATE_ROWS)
     rows = min(rows, _MAX_UPDATE_ROWS[device.type])
-    weight = nn.Parameter(torch.ones(rows, _UPDATE_COLUMNS, device=device))
+    weight = nn.Parameter(torch.ones(rows, _UPDATE_COLUMNS, dtype=DTYPES[job.config.weight_precision], device=device))
     optimizer = StageOptimizer({"weight": weight}, job.config.optimizer)
 
     durations = []
@@ -194,7 +202,7 @@ def _time_update(job: Job, device: torch.device) -> float:
         gradient = torch.ones_like(weight)
         weight.grad = gradient
         start = _read_clock(device)
-        optimizer.step(0.0, squared_norm([gradient], device).sqrt())
+        optimizer.step(1, 0.0, squared_norm([gradient], device).sqrt())
         durations.append(_read_clock(device) - start)
     return min(durations) / weight.numel()
 

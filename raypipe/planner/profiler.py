@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from raypipe.data.batching import BatchShape, compute_packed_width
 from raypipe.engine.job import Job
@@ -15,6 +16,7 @@ from raypipe.engine.passes import forward_context
 from raypipe.models.loading import load_skeleton, make_ghost_parameter, set_weights
 from raypipe.models.patches import patch_model
 from raypipe.ops.lazy_logits import LazyLogits
+from raypipe.ops.packed_weights import PackedWeight
 from raypipe.ops.randomness import FixedLayerDrop, isolated_rng
 from raypipe.partition.graph import WeightSpec
 from raypipe.partition.output_specs import leaves, map_leaves
@@ -130,7 +132,7 @@ class UnitProfiler(Generic[Measurement]):
         weights = []
         for name in self._collect_weight_names(indices):
             weight = self.graph.weights[name]
-            weights.append(repr((weight.shape, weight.dtype, weight.trained)))
+            weights.append(repr(weight._replace(names=())))
         inputs = [(tensor.shape, tensor.requires_grad) for tensor in _list_tensors((call.args, call.kwargs))]
         return repr((type(call.module), flops, pooled, sorted(weights), inputs))
 
@@ -161,22 +163,25 @@ class UnitProfiler(Generic[Measurement]):
             yield
             output = call.forward(*args, **kwargs)
             if isinstance(output, LazyLogits):  # the head's work is done inside the loss
+                output.chunked_for = self.job.config.device
                 loss_weight = 1.0 if self.graph.units_needing_grad else None
                 output = self.job.task.compute_loss((output, None), self.labels, loss_weight).objective
+            roots = [_Root.of(tensor) for tensor in _list_tensors(output) if tensor.requires_grad]
+            del output, args, kwargs  # what stays allocated is what autograd has saved
             yield
             with torch.autocast(self.device.type, enabled=False):
-                self._run_backward(output, is_pooled)
-                del output, args, kwargs  # what stays allocated is what the weight gradients need
+                self._run_backward(roots, is_pooled)
+                del roots  # and now, what the weight gradients need
                 yield
                 self.grad_queue.flush(_DEFERRED_LABEL)
         yield
 
-    def _run_backward(self, output: Any, is_pooled: bool) -> None:
-        roots = [tensor for tensor in _list_tensors(output) if tensor.requires_grad]
+    def _run_backward(self, roots: list["_Root"], is_pooled: bool) -> None:
         if roots:
-            gradients = [_make_output_gradient(root, is_pooled) for root in roots]
+            edges = [root.edge for root in roots]
+            gradients = [root.make_gradient(self.device, is_pooled) for root in roots]
             # Hidden state may lead back into an earlier unit's graph, which must then survive this pass.
-            torch.autograd.backward(roots, gradients, retain_graph=bool(self.graph.forbidden_cuts))
+            torch.autograd.backward(edges, gradients, retain_graph=bool(self.graph.forbidden_cuts))
 
     def _collect_weight_names(self, indices: range) -> set[str]:
         names: set[str] = set()
@@ -188,6 +193,14 @@ class UnitProfiler(Generic[Measurement]):
         set_weights(self.model, {name: self.graph.weights[name] for name in sorted(names)}, make_weight)
 
     def _make_dummy_weight(self, name: str, weight: WeightSpec) -> Tensor:
+        is_frozen_matrix = len(weight.shape) == 2 and not weight.trained
+        is_narrow = weight.packing is not None or weight.dtype.itemsize < 4
+        if self.shape_only and self.job.config.device == "cpu" and is_frozen_matrix and is_narrow:
+            # A CPU converts such a weight a tile at a time, so no converted copy is to be counted.
+            return nn.Parameter(virtual_zeros(weight.shape, self.job.dtype), requires_grad=False)
+        if weight.packing is not None:
+            packed = PackedWeight.make_dummy(weight.shape, weight.packing, self.device, self._make_zeros)
+            return nn.Parameter(packed, requires_grad=False)
         if self.shape_only or not weight.dtype.is_floating_point:
             values = virtual_zeros(weight.shape, weight.dtype).to(self.device)
         else:
@@ -197,6 +210,9 @@ class UnitProfiler(Generic[Measurement]):
         if self.shape_only and weight.trained:
             parameter.grad = virtual_zeros(weight.shape, weight.dtype)
         return parameter
+
+    def _make_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return virtual_zeros(shape, dtype) if self.shape_only else torch.zeros(shape, dtype=dtype, device=self.device)
 
 
 def _split_block_call(block: UnitCall, child_name: str, block_output: Any) -> list[tuple[UnitCall, Any]]:
@@ -238,11 +254,22 @@ def _copy_input(position: int, leaf: Any) -> Any:
     return leaf.detach().requires_grad_(leaf.requires_grad).clone()
 
 
-def _make_output_gradient(output: Tensor, is_pooled: bool) -> Tensor:
-    gradient = torch.ones_like(output)
-    if is_pooled and gradient.ndim == 3:
-        gradient[:, 1:] = 0
-    return gradient
+class _Root(NamedTuple):
+    """An output at which a backward pass begins, without its data."""
+
+    edge: GradientEdge
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(output: Tensor) -> "_Root":
+        return _Root(get_gradient_edge(output), output.shape, output.dtype)
+
+    def make_gradient(self, device: torch.device, is_pooled: bool) -> Tensor:
+        gradient = torch.ones_like(torch.empty((), dtype=self.dtype, device=device).expand(self.shape))
+        if is_pooled and gradient.ndim == 3:
+            gradient[:, 1:] = 0
+        return gradient
 
 
 def _list_tensors(tree: Any) -> list[Tensor]:

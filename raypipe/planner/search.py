@@ -1,15 +1,19 @@
 """The search for the fastest cuts, placement, schedule and recomputation that fit in memory."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache, partial
 from operator import attrgetter
 from typing import NamedTuple
 
+from raypipe.config.schema import Recompute
 from raypipe.errors import ConfigError
 from raypipe.planner.balance import Balancer, Load
 from raypipe.planner.costs import CostModel
-from raypipe.planner.forecast import compute_excess_bytes, forecast_plan
+from raypipe.planner.forecast import Forecaster, compute_excess_bytes, make_forecaster
 from raypipe.planner.layout import Layout
 from raypipe.planner.placements import PLACEMENT_FAMILIES, list_segment_counts
+from raypipe.planner.recomputation import choose_recomputation
+from raypipe.planner.segment_costs import compute_segment_cost
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.algorithms import ASYNC_SCHEDULE
 from raypipe.schedules.plan import Plan
@@ -52,16 +56,21 @@ class _ScoredLayout(NamedTuple):
 class PlanSearch:
     """One search over plans, which remembers its forecasts and keeps to a budget.
 
-    `recompute` is the setting of that name: True, False, a list of segments, or None to recompute as needed.
+    `recompute` is the setting of that name. With None, the plan recomputes as little as it can.
     """
 
-    def __init__(self, costs: CostModel, recompute: bool | list[int] | None) -> None:
+    def __init__(self, costs: CostModel, recompute: Recompute | None) -> None:
         self.costs = costs
         self.recompute = recompute
-        if recompute is None:
-            self._balancers = [Balancer(costs, recompute=False), Balancer(costs, recompute=True)]
-        else:
-            self._balancers = [Balancer(costs, recompute=bool(recompute))]
+        self._balancers = []
+        """From the one that takes the least to be recomputed to the one that takes the most."""
+        if not recompute:
+            self._balancers.append(Balancer(costs, recompute=False))
+        if recompute not in (False, "nested"):
+            self._balancers.append(Balancer(costs, recompute=True))
+        if recompute is not False:
+            self._balancers.append(Balancer(costs, recompute="nested"))
+        self._segment_costs = cache(partial(compute_segment_cost, costs=costs))
         self._plans: dict[tuple[str, Layout], Plan] = {}
         self._balanced_layouts: dict[tuple[str, int], list[tuple[Load, Layout]]] = {}
         self._passes_left = _PASS_BUDGET
@@ -83,7 +92,7 @@ class PlanSearch:
             if candidate.score.seconds > _LONG_STEP_SECONDS and self._passes_left > _PASS_BUDGET // 2:
                 plans.append(self._refine(candidate))
 
-        memory_is_tight = self.recompute is None and any(plan.recomputed for plan in self._plans.values())
+        memory_is_tight = self.recompute is None and any(plan.recompute_setting for plan in self._plans.values())
         if memory_is_tight and segments is None:
             plans = self._refine_contiguous(ranking) + plans
         return self.pick_best(plans)
@@ -91,13 +100,11 @@ class PlanSearch:
     def evaluate(self, schedule: str, layout: Layout) -> Plan:
         """Return the plan for a schedule and a layout, with its recomputation decided and its forecast filled in."""
         if (schedule, layout) not in self._plans:
-            if self.recompute is None:
-                plan = self._recompute_as_needed(schedule, layout)
-            elif self.recompute is True:
-                plan = self._forecast(schedule, layout, recomputed=set(range(len(layout.placement))))
-            else:
-                plan = self._forecast(schedule, layout, recomputed=set(self.recompute or ()))
-            self._plans[schedule, layout] = plan
+            costs = self.costs
+            plan = costs.make_plan(schedule, layout)
+            forecast = partial(self._forecast, make_forecaster(plan, costs, self._segment_costs))
+            choices = choose_recomputation(plan, costs.job.graph, self.recompute, costs.memory, forecast)
+            self._plans[schedule, layout] = min(choices, key=self._score_recomputation)
         return self._plans[schedule, layout]
 
     def pick_best(self, plans: Sequence[Plan]) -> Plan:
@@ -167,7 +174,8 @@ class PlanSearch:
                 if layout is not None:
                     layouts.append(balancer.balance(layout))
             # Balancing again for recomputation is worth its time only where memory had a say.
-            if self._has_ample_memory(segment_count) and all(_fits(balancer, layout) for layout in layouts):
+            is_last_needed = balancer.recompute or self._has_ample_memory(segment_count)
+            if is_last_needed and all(_fits(balancer, layout) for layout in layouts):
                 break
 
         balanced = []
@@ -180,7 +188,7 @@ class PlanSearch:
     def _has_ample_memory(self, segment_count: int) -> bool:
         """Return whether the weights and all activations in flight would take less than half of the memory."""
         costs = self.costs
-        micro_batch_bytes = sum(unit.saved_bytes for unit in costs.largest_counts) * costs.largest_scale
+        micro_batch_bytes = sum(unit.saved_bytes for unit in costs.largest_counts)
         activation_bytes = micro_batch_bytes * min(costs.agg, segment_count)
         free_bytes = (min(costs.memory) - max(costs.baseline_bytes)) * costs.stages
         return sum(costs.resident_bytes.values()) + activation_bytes < free_bytes / 2
@@ -201,47 +209,24 @@ class PlanSearch:
                     ranking.append(_ScoredLayout(score, schedule_index, schedule, layouts[turn]))
         return sorted(ranking)
 
-    def _recompute_as_needed(self, schedule: str, layout: Layout) -> Plan:
-        """Let each stage that is short of memory recompute one more segment at a time, and return the best plan."""
-        recomputed: set[int] = set()
-        plans = []
-        while True:
-            plan = self._forecast(schedule, layout, recomputed)
-            plans.append(plan)
-            next_segments = self._pick_segments_to_recompute(plan)
-            if not next_segments:
-                return min(plans, key=self._score)
-            recomputed.update(next_segments)
-
-    def _pick_segments_to_recompute(self, plan: Plan) -> list[int]:
-        """Return, for each stage that is short of memory, its earliest segment that does not recompute yet.
-
-        The earliest segment has the most micro-batches in flight.
-        """
-        picked = []
-        for stage, excess_bytes in enumerate(compute_excess_bytes(plan, self.costs.memory)):
-            if not excess_bytes:
-                continue
-            for index in plan.segments_on(stage):
-                if not plan.segments[index].recompute:
-                    picked.append(index)
-                    break
-        return picked
-
-    def _forecast(self, schedule: str, layout: Layout, recomputed: set[int]) -> Plan:
+    def _forecast(self, forecaster: Forecaster, plan: Plan) -> Plan:
         """Simulate one plan, and charge its passes to the budget."""
-        segment_count = len(layout.placement)
+        segment_count = len(plan.segments)
         slots = self.costs.agg
-        if schedule == ASYNC_SCHEDULE:
+        if plan.schedule == ASYNC_SCHEDULE:
             slots = _SIMULATED_FILLS * (segment_count + 2 * self.costs.agg)
         self._passes_left -= _PASSES_PER_SLOT * slots * segment_count + _PASSES_PER_FORECAST
-        plan, _ = forecast_plan(self.costs.make_plan(schedule, layout, recomputed), self.costs)
-        return plan
+        return forecaster.forecast(plan)[0]
 
     def _score(self, plan: Plan) -> _PlanScore:
         excess_bytes = compute_excess_bytes(plan, self.costs.memory)
         penalty = _SEGMENT_PENALTY * len(plan.segments) / plan.stages
         return _PlanScore(max(excess_bytes) + sum(excess_bytes), plan.step_seconds * (1 + penalty))
+
+    def _score_recomputation(self, plan: Plan) -> tuple[int, int, int]:
+        """Of the choices that fit, the best recomputes least, even where a stage would only have waited meanwhile."""
+        nested = sum(segment.nested for segment in plan.segments)
+        return self._score(plan).excess_bytes, nested, sum(len(segment.recomputed_blocks) for segment in plan.segments)
 
     # Step 3: refining the best.
 

@@ -71,7 +71,9 @@ class StalenessCosts:
             if self.plan.segments[users[0]].stage != stage:
                 continue
             weights = [self.job.graph.weights[name] for name in names]
-            copy_bytes += self._count_copies(users) * sum(weight.numel * weight.dtype.itemsize for weight in weights)
+            copy_bytes += self._count_copies(users) * sum(weight.nbytes for weight in weights)
+            if self._is_penalized(self.plan.depth(users[0])):  # the penalty's running mean
+                copy_bytes += FP32_BYTES * sum(weight.numel for weight in weights)
             if self.job.config.device == "cpu":  # scratch, versions and gradients come and go, and the heap keeps holes
                 scratch_bytes = max(scratch_bytes, self._scratch_bytes[users[0]])
                 fragmentation_bytes = max(fragmentation_bytes, FP32_BYTES * max(weight.numel for weight in weights))
@@ -129,8 +131,6 @@ class StalenessCosts:
         is_penalized = self._is_penalized(depth)
 
         copies = self.algorithm.max_weight_copies(depth, agg, kept=self._keeps_forward_weights or is_tied)
-        if is_penalized:
-            copies += 1  # the penalty's running mean
         separates_micro_batches = is_penalized or (is_tied and self.algorithm.predictor is Predictor.AGGREGATE)
         if separates_micro_batches and agg > 1:
             copies += 1  # a micro-batch's gradient is held apart from the step's sum
@@ -148,10 +148,12 @@ class StalenessCosts:
         if self.algorithm.predictor is not None and depth > 0:
             # A prediction copies the weights and their optimizer state one group at a time.
             optimizer = self.job.config.optimizer
-            state_ratio = OPTIMIZERS[optimizer.name].state_size(optimizer, largest.shape) / max(largest.numel, 1)
-            total_bytes = FP32_BYTES * sum(weight.numel for weight in weights)
-            group_bytes = min(max(FP32_BYTES * largest.numel, PREDICTION_CHUNK_BYTES), total_bytes)
+            spec = OPTIMIZERS[optimizer.name]
+            state_ratio = spec.count_state_bytes(optimizer, largest.shape) / max(largest.nbytes, 1)
+            total_bytes = sum(weight.nbytes for weight in weights)
+            group_bytes = min(max(largest.nbytes, PREDICTION_CHUNK_BYTES), total_bytes)
             scratch_bytes = round(group_bytes * (1 + state_ratio))
+            scratch_bytes += spec.count_scratch_bytes(largest.numel, largest.dtype, self.job.config.device)
         if self._is_penalized(depth):
             scratch_bytes = max(scratch_bytes, 2 * FP32_BYTES * largest.numel)
         return scratch_bytes

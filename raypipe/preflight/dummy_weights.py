@@ -54,7 +54,9 @@ def load_dummy_model(workload: Workload, pool: Tensor, held_names: set[str]) -> 
 
 def load_dummy_stages(workload: Workload, plan: Plan, pool: Tensor) -> tuple[list[nn.Module], dict[int, SegmentRunner]]:
     """Return a dummy model for each stage of `plan`, and a runner for each segment, in float32 with no recomputing."""
-    plan = replace(plan, segments=tuple(replace(segment, recompute=False) for segment in plan.segments))
+    plan = replace(
+        plan, segments=tuple(replace(segment, recomputed_blocks=(), nested=False) for segment in plan.segments)
+    )
     models = []
     runners = {}
     for stage in range(plan.stages):
@@ -62,9 +64,9 @@ def load_dummy_stages(workload: Workload, plan: Plan, pool: Tensor) -> tuple[lis
         held_names = workload.graph.parameter_names(plan.segments[index] for index in segment_indices)
         model = load_dummy_model(workload, pool, held_names)
         models.append(model)
-        dispatcher, _ = patch_model(model, workload.graph, workload.task.lazy_logits)
+        patched = patch_model(model, workload.graph, workload.task.lazy_logits)
         for index in segment_indices:
-            runners[index] = SegmentRunner(dispatcher, workload.graph, workload.task, plan, index, CPU, torch.float32)
+            runners[index] = SegmentRunner(patched, workload.graph, workload.task, plan, index, CPU, torch.float32)
     return models, runners
 
 

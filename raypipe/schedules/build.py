@@ -179,8 +179,6 @@ def _make_tick_counter(plan: Plan) -> Callable[[Instruction], float]:
         total = ticks.input_grads
         if not instruction.defers_weight_grads:
             total += ticks.weight_grads
-        if plan.segments[index].recompute:
-            total += ticks.forward
         return total
 
     return count_ticks

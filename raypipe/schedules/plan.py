@@ -4,7 +4,7 @@ A plan is saved as plan.json, whose keys are the field names of the dataclasses 
 """
 
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 PLAN_FORMAT = 1
 
@@ -34,9 +34,13 @@ class Segment:
     sources: tuple[int, ...]
     """The earlier segments that send to this one: the one before it, and any whose activations skip ahead."""
     work: PassCosts = EQUAL_COSTS
-    """The relative cost of its passes. It is counted, not timed, because it decides the order of gradient sums."""
+    """The relative cost of its passes. It is counted, and without recomputation, since it orders the gradient sums."""
     recompute: bool = False
-    """Whether it keeps only its inputs, and repeats its forward pass before the backward pass."""
+    """Whether all of its blocks are recomputed."""
+    recomputed_blocks: tuple[str, ...] = ()
+    """The blocks that keep only their inputs, and run again in the backward pass."""
+    nested: bool = False
+    """Whether it keeps not even those, but only its own inputs, and repeats its whole forward pass to get them."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,12 @@ class StageForecast:
     """The fraction of a step that the stage spends waiting."""
     link_memory: int = 0
     """The bytes that are set aside for NCCL's buffers, which `memory` does not count."""
+    weight_memory: int = 0
+    """The part of `memory` that is weights, with any copies that an asynchronous algorithm holds."""
+    gradient_memory: int = 0
+    optimizer_memory: int = 0
+    activation_memory: int = 0
+    """The part of `memory` that comes and goes within a step. What is left is the process or the GPU's libraries."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,8 @@ class Plan:
     """The predicted duration of a step."""
     chart: tuple[str, ...] = ()
     """The predicted step, drawn with a line of text for each stage."""
+    host_weights: tuple[str, ...] = ()
+    """The frozen embeddings that stay in host memory."""
 
     @property
     def stages(self) -> int:
@@ -112,8 +124,18 @@ class Plan:
 
     @property
     def recomputed(self) -> list[int]:
-        """The indices of the segments that recompute their activations."""
+        """The indices of the segments that recompute all of their blocks."""
         return [index for index, segment in enumerate(self.segments) if segment.recompute]
+
+    @property
+    def recompute_setting(self) -> bool | Literal["nested"] | list[int | str]:
+        """The value of `recompute` that asks for this plan's recomputation."""
+        if len(self.recomputed) == len(self.segments):
+            return "nested" if all(segment.nested for segment in self.segments) else True
+        entries: list[int | str] = []
+        for index, segment in enumerate(self.segments):
+            entries += [index] if segment.recompute else segment.recomputed_blocks
+        return list(dict.fromkeys(entries)) or False
 
     def depth(self, segment: int) -> int:
         """Return the number of segments after `segment`."""

@@ -11,6 +11,7 @@ from raypipe.messages import format_list_setting
 from raypipe.models import lora, transformers_internals
 from raypipe.models.adapter_settings import adopt_lora_settings, with_adapter
 from raypipe.models.added_tokens import with_added_tokens
+from raypipe.models.checkpoint_files import has_local_weights
 from raypipe.models.finding import find_model
 from raypipe.models.hub import HubSource
 from raypipe.models.saved_adapter import CONFIG_FILE, SavedAdapter, find_adapter
@@ -36,7 +37,7 @@ def open_model(
     name = fetch_local_copy(config.model)
     adapter = find_adapter(name)
     source = _find_for_task(name, config, objects) if adapter is None else _find_base(adapter, config, objects)
-    source = replace(source, weightless=not needs_weights and not source.has_local_weights)
+    source = replace(source, weightless=not needs_weights and not has_local_weights(source.name))
     if adapter is None:
         config = _complete_fused_targets(config, source, warn)
     else:
@@ -45,6 +46,13 @@ def open_model(
 
     processor = task_class.load_processor(source, config)
     return OpenedModel(config, with_added_tokens(source, processor, config.data.add_tokens), processor)
+
+
+def must_download_weights(config: Config) -> bool:
+    """Return whether the weights of the model, or of an adapter's base, are not yet on this machine."""
+    name = fetch_local_copy(config.model)
+    adapter = find_adapter(name)
+    return not has_local_weights(name if adapter is None else fetch_local_copy(adapter.base_model))
 
 
 def _find_for_task(name: str, config: Config, objects: HubObjects) -> HubSource:

@@ -8,12 +8,13 @@ from raypipe.engine.pipeline import Pipeline
 from raypipe.errors import MemoryShortageError
 from raypipe.io.cache import cached_json
 from raypipe.messages import plural
-from raypipe.planner.choose import choose_plan
+from raypipe.planner.choose import can_fit, choose_plan
 from raypipe.planner.describe import describe_shortage
-from raypipe.planner.hardware import Hardware, MeasuredHardware
+from raypipe.planner.hardware import DescribedHardware, Hardware, MeasuredHardware
 from raypipe.preflight.cuts import is_small_enough_to_verify, verify_cuts
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.python_objects import CUSTOM_TASK
+from raypipe.trainer.remedies import RemedySearch, describe_remedies
 from raypipe.version import VERSION
 
 MAX_LISTED_SEGMENTS = 9
@@ -28,17 +29,30 @@ def make_plan(job: Job, pipeline: Pipeline, display: Display, must_fit: bool = F
     return plan
 
 
+def check_fit(job: Job, pipeline: Pipeline, display: Display) -> None:
+    """Refuse or warn as `make_plan` would if the job does not fit. This times nothing, and needs no weights."""
+    display.start_phase("Checking that the model fits")
+    hardware = DescribedHardware.like(job, MeasuredHardware(job, pipeline))
+    if not can_fit(job, hardware):
+        plan_for_hardware(job, hardware, display)
+
+
 def plan_for_hardware(job: Job, hardware: Hardware, display: Display, must_fit: bool = False) -> Plan:
     """Return the best plan.
 
     A forecast can be wrong, so a plan that does not fit is refused only if `memory` is set, or with `must_fit`.
     """
     plan = choose_plan(job, hardware)
-    shortage = describe_shortage(plan, job, hardware.memory)
-    if shortage:
-        if job.config.memory is not None or must_fit:
-            raise MemoryShortageError(shortage)
-        display.warn(shortage)
+    if job.config.offload_embedding and job.config.device == "cuda" and not plan.host_weights:
+        display.warn_once("offload_embedding has no effect, since the embedding is trained, or is tied to the head.")
+    shortage = describe_shortage(plan, hardware.memory)
+    if shortage is None:
+        return plan
+    display.start_phase("Looking for settings that fit")
+    shortage += f" {describe_remedies(RemedySearch(job, hardware).find_remedies())}"
+    if job.config.memory is not None or must_fit:
+        raise MemoryShortageError(shortage)
+    display.warn_once(shortage)
     return plan
 
 
@@ -74,8 +88,14 @@ def describe_plan_briefly(job: Job, plan: Plan) -> str:
     if plan.cuts:
         parts.append(f"cuts {_shortened_list(plan.cuts)}")
         parts.append(f"placement {_shortened_list(plan.placement)}")
-    if plan.recomputed:
-        parts.append(f"recompute {_shortened_list(plan.recomputed)}")
+    blocks = {block for segment in plan.segments for block in segment.recomputed_blocks}
+    if blocks:
+        parts.append(f"recompute {len(blocks)} of {len(job.graph.find_blocks(0, len(job.graph.units)))} blocks")
+    nested = [index for index, segment in enumerate(plan.segments) if segment.nested]
+    if nested:
+        parts.append(f"nested {_shortened_list(nested)}")
+    if plan.host_weights:
+        parts.append("embedding on the host")
     return f"Plan: {', '.join(parts)}"
 
 

@@ -121,13 +121,15 @@ def prepare(
     display.start_phase(f"Reading {config.model}")
     config, model, processor = open_model(config, task_class, objects, purpose is not Purpose.INSPECT, display.warn)
     trains = purpose in (Purpose.TRAIN, Purpose.INSPECT)
+    if model.quantization is not None:
+        model.quantization.check_settings(config, trains)
     sources = open_sources(config, task_class, objects.datasets, trains)
     first_source = next(iter(sources.leading), None)
     will_train = purpose is not Purpose.EVALUATE_MODEL
     inputs = TaskInputs(model, processor, first_source, will_train, other_sources=sources.leading[1:])
     task = task_class(config, inputs) if objects.task is None else UserTaskWrapper(config, inputs, objects.task)
 
-    skeleton, graph = trace_and_check_model(task.model, task, config)
+    skeleton, graph = trace_and_check_model(task.model, task, config, will_train)
     task.inspect_model(skeleton, processor)
     model = task.model.pin_files().with_generation_config_of(skeleton)
     config = _fill_in_max_length(config, task, model.usable_positions(skeleton), sources.leading)
@@ -196,10 +198,13 @@ def check_optimizer_and_transport(config: Config, display: Display) -> None:
             display.warn(f"optimizer.{key} has no effect on {optimizer.name}.")
 
 
-def trace_and_check_model(model: ModelSource, task: PipelineTask, config: Config) -> tuple[Any, ModelGraph]:
+def trace_and_check_model(
+    model: ModelSource, task: PipelineTask, config: Config, will_train: bool = True
+) -> tuple[Any, ModelGraph]:
     """Return the model without its weights, and its graph. Refuse cuts or a placement that the graph does not allow."""
     skeleton, weights = load_skeleton(model, config)
-    trainable.check_trainable(weights, config)
+    if will_train:
+        trainable.check_trainable(weights, config)
     try:
         inputs = task.dummy_batch(PROBE_SHAPE, padded=True).inputs
         graph = trace_model(UnitDispatcher(skeleton), weights, inputs, task.select_prediction, task.large_inputs)

@@ -7,7 +7,7 @@ from raypipe.config import Config
 from raypipe.console.display import Display
 from raypipe.engine.job import Job
 from raypipe.errors import LinkSetupError, RunError, StageLostError, StageMemoryError
-from raypipe.messages import format_list_setting
+from raypipe.messages import format_list_setting, format_setting
 from raypipe.planner.leaner import find_leaner_layout
 from raypipe.schedules.plan import Plan
 
@@ -92,9 +92,9 @@ class RestartPolicy:
         self._lean_layouts[plan.workers] = layout
 
         recompute = layout["recompute"]
-        changes = [f"recompute={'true' if recompute is True else format_list_setting(recompute)}"]
+        changes = [
+            f"recompute={format_list_setting(recompute) if isinstance(recompute, list) else format_setting(recompute)}"
+        ]
         if layout["schedule"] != plan.schedule:
             changes.append(f"schedule={layout['schedule']}")
-        if layout["cuts"] != plan.cuts:
-            changes.append(f"in {len(layout['placement'])} smaller segments")
         return f" with {' '.join(changes)}, which needs less memory and gives the same result"

@@ -1,14 +1,15 @@
 """The `Trainer`, which takes a run from its config to the exported model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache
 
 from raypipe.checkpoint.export import Exporter
 from raypipe.checkpoint.manager import CheckpointManager, SourceCheckpoint
 from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config import Config, Devices
-from raypipe.console.display import Display
+from raypipe.console.display import Display, SilentDisplay
 from raypipe.console.log_capture import LogCapture
 from raypipe.console.summaries import format_training_summary
 from raypipe.engine.job import Job, Workload
@@ -22,9 +23,10 @@ from raypipe.results.tables import Result, RunTables
 from raypipe.runtime.launcher import ClusterLauncher, Launcher
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.loop import DeferredSignals, PausableRun, TrainingLoop
+from raypipe.trainer.opened_model import must_download_weights
 from raypipe.trainer.plain_module import prepare_module
-from raypipe.trainer.planning import describe_plan_briefly, make_plan
-from raypipe.trainer.preparation import PreparedRun, prepare
+from raypipe.trainer.planning import check_fit, describe_plan_briefly, make_plan
+from raypipe.trainer.preparation import PreparedRun, Purpose, prepare
 from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects, ModuleObjects
 from raypipe.trainer.recovery import FailedStep, RestartPolicy
 from raypipe.trainer.resizing import Resizer
@@ -89,14 +91,15 @@ class Trainer:
 
         This is a generator that pauses between stretches of steps, where Ray Tune and Ray Train report their metrics.
         """
-        with self._explaining_full_disk(), self._prepare() as prepared:  # trace the model and tokenize the data
+        with self._explaining_full_disk(), ExitStack() as stack:
+            get_launcher = cache(lambda: stack.enter_context(open_launcher(self.launcher, self.display)))
+            self._check_fit_before_download(get_launcher)
+            prepared = stack.enter_context(self._prepare())  # trace the model and tokenize the data
             self._check_folder(prepared)
             if self.folder.is_finished(prepared.workload.config, prepared.workload.steps):
                 return self._report_finished_run()
             self._announce_resume(prepared)
-
-            with open_launcher(self.launcher, self.display) as launcher:
-                result = yield from self._attempt_until_done(prepared, launcher)
+            result = yield from self._attempt_until_done(prepared, get_launcher())
 
         self.display.show_summary(format_training_summary(result))
         return result
@@ -173,6 +176,16 @@ class Trainer:
             exporter.export_pipeline(pipeline, plan, self.folder)
             self.folder.mark_finished()
         return loop.tables.to_result()
+
+    def _check_fit_before_download(self, get_launcher: Callable[[], Launcher]) -> None:
+        """If the weights have yet to be downloaded, first plan without them, and report a plan that does not fit."""
+        is_new_run = self.folder.record is None
+        if not is_new_run or isinstance(self.objects, ModuleObjects) or not must_download_weights(self.config):
+            return
+        self.display.start_phase(f"Reading {self.config.model}")
+        workload = prepare(self.config, SilentDisplay(), Purpose.INSPECT, self.objects).workload
+        with self._start_stages(workload, get_launcher()) as (job, pipeline):
+            check_fit(job, pipeline, self.display)
 
     @contextmanager
     def _prepare(self) -> Iterator[PreparedRun]:
