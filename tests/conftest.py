@@ -19,7 +19,10 @@ import torch
 import transformers
 from hypothesis import settings as hypothesis_settings
 
+from raypipe.imports import import_bitsandbytes
 from tests import samples, zoo
+
+import_bitsandbytes()  # before a test imports it, or peft, in a way that asks the hub for a kernel
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis_settings.load_profile("seeded")

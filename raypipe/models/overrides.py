@@ -11,10 +11,11 @@ from functools import wraps
 from typing import Any
 
 from torch import Tensor
-from transformers import masking_utils
+from transformers import AttentionInterface, masking_utils
 from transformers.integrations import moe, sdpa_attention
 
 from raypipe.models.attention import HostMasks, can_share_keys
+from raypipe.models.long_attention import choose_attention, make_mask
 from raypipe.ops.experts import grouped_linear, grouped_product
 
 _Function = Callable[..., Any]
@@ -42,9 +43,8 @@ def get_on_host(tensor: Tensor) -> Tensor:
     return tensor.cpu() if masks is None else masks.get_on_host(tensor)
 
 
-def _wrap(module: Any, name: str, get_replacement: Callable[[HostMasks], _Function]) -> None:
-    """Let a function be replaced. The replacement is given the original as its first argument."""
-    original = getattr(module, name)
+def _make_replaceable(original: _Function, get_replacement: Callable[[HostMasks], _Function]) -> _Function:
+    """Return a function that calls `original` or its replacement, which is given the original as its first argument."""
 
     @wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -53,9 +53,21 @@ def _wrap(module: Any, name: str, get_replacement: Callable[[HostMasks], _Functi
             return original(*args, **kwargs)
         return get_replacement(masks)(original, *args, **kwargs)
 
-    setattr(module, name, call)
+    return call
 
 
+def _wrap(owner: Any, name: str, get_replacement: Callable[[HostMasks], _Function]) -> None:
+    setattr(owner, name, _make_replaceable(getattr(owner, name), get_replacement))
+
+
+def _wrap_mask_function(implementation: str) -> None:
+    functions = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    functions.register(implementation, _make_replaceable(functions[implementation], lambda masks: make_mask))
+
+
+_wrap_mask_function("sdpa")
+_wrap_mask_function("eager")
+_wrap(AttentionInterface, "get_interface", lambda masks: choose_attention)
 _wrap(masking_utils, "_preprocess_mask_arguments", lambda masks: masks.prepare_arguments)
 _wrap(masking_utils, "_ignore_causal_mask_sdpa", lambda masks: masks.can_omit_causal_mask)
 _wrap(masking_utils, "_ignore_bidirectional_mask_sdpa", lambda masks: masks.can_omit_bidirectional_mask)

@@ -27,8 +27,8 @@ from torch import nn
 from transformers.activations import NewGELUActivation
 
 from raypipe.models import lora, token_rows
-from raypipe.models.expert_adapters import keep_experts_packed
 from raypipe.models.narrow_activations import narrow_outputs
+from raypipe.models.narrow_experts import keep_experts_packed
 from raypipe.models.overrides import get_on_host
 from raypipe.models.weight_specs import has_narrow_weights
 from raypipe.ops.layers import embedding_forward, is_linear, linear_forward
@@ -103,7 +103,8 @@ def fuse_gelu(model: nn.Module, context: PatchContext) -> None:
 def lighten_adapters(model: nn.Module, context: PatchContext) -> None:
     """Keep peft from copying each adapter's input to float32, and from building packed experts in full."""
     lora.skip_input_casts(model)
-    keep_experts_packed(model)
+    if has_narrow_weights(context.graph.weights):
+        keep_experts_packed(model)
 
 
 def keep_activations_narrow(model: nn.Module, context: PatchContext) -> None:

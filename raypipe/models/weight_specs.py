@@ -164,4 +164,5 @@ def has_grouped_product(model: nn.Module, name: str) -> bool:
     """Return whether the parameter `name` holds fused experts that ops/experts.py will run."""
     module: Any = model.get_submodule(name.rpartition(".")[0])
     is_standard = hasattr(module, "is_transposed") and hasattr(module, "config")
-    return is_standard and module.config._experts_implementation == "grouped_mm" and _is_fused_experts(model, name)
+    is_grouped = is_standard and module.config._experts_implementation in ("grouped_mm", "auto")
+    return is_grouped and _is_fused_experts(model, name)

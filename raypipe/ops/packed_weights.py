@@ -94,6 +94,8 @@ class PackedWeight(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if isinstance(args[0], PackedWeight):
+            if op is aten.set_.source_Tensor and getattr(args[1], "packed", None) is args[0].packed:
+                return args[0]  # torch sets a weight to itself when peft parametrizes it
             if op._schema.arguments[0].alias_info is not None and op._schema.arguments[0].alias_info.is_write:
                 raise ConfigError(
                     f"The model changes a frozen weight in place, with {op.overloadpacket}, so that weight can't be "

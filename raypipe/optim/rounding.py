@@ -18,6 +18,8 @@ STATE_BLOCK_SIZE = 256
 """The number of 8-bit codes that share a scale."""
 
 _NOISE_VALUES = 1 << 16  # as many as the bits that bf16 drops from a float32 can hold
+# With a smaller second moment, the rounding of the first would make its weight leap.
+_MIN_SECOND_MOMENT_CODE = 4
 
 
 @cache
@@ -61,19 +63,20 @@ class EightBitCode(NamedTuple):
 
     def encode(self, values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Return the codes of flat float32 `values`, and the scale of each block."""
-        blocks = _as_blocks(values)
-        roots = blocks.abs()
-        scales = roots.amax(1)
+        shares = _as_blocks(values).abs()
+        scales = shares.amax(1)
         tiny = torch.finfo(torch.float32).tiny  # the root of zero is slow on CPUs
-        roots.div_(scales.clamp(min=tiny)[:, None]).clamp_(min=tiny).sqrt_()
-        if not self._is_signed:
-            roots.sqrt_()
+        shares = shares.div_(scales.clamp(min=tiny)[:, None]).clamp_(min=tiny).view(-1)[: len(values)]
         largest_code = torch.iinfo(self.dtype).max
-        codes = roots.view(-1)[: len(values)].mul_(largest_code).add_(noise, alpha=1 / _NOISE_VALUES)
-        if self._is_signed:
-            return codes.clamp_(max=largest_code).copysign_(values).to(self.dtype), scales
-        # A second moment that was rounded to zero would make its weight leap.
-        return codes.clamp_(1, largest_code).to(self.dtype), scales
+        if not self._is_signed:
+            codes = shares.sqrt_().sqrt_().mul_(largest_code).add_(noise, alpha=1 / _NOISE_VALUES)
+            return codes.clamp_(_MIN_SECOND_MOMENT_CODE, largest_code).to(self.dtype), scales
+
+        # The noise spans the gap between two squares. Added to the root, it would make the smallest values larger.
+        squares = shares.mul_(largest_code**2)
+        half_gaps = squares.sqrt().floor_().add_(0.5)
+        codes = squares.addcmul_(half_gaps, noise, value=2 / _NOISE_VALUES).sqrt_()
+        return codes.clamp_(max=largest_code).copysign_(values).to(self.dtype), scales
 
     def decode(self, codes: Tensor, scales: Tensor) -> Tensor:
         """Return the float32 values that `encode` was given, as nearly as it kept them."""

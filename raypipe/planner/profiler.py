@@ -14,6 +14,7 @@ from raypipe.data.batching import BatchShape, compute_packed_width
 from raypipe.engine.job import Job
 from raypipe.engine.passes import forward_context
 from raypipe.models.loading import load_skeleton, make_ghost_parameter, set_weights
+from raypipe.models.long_attention import LazyMask
 from raypipe.models.patches import patch_model
 from raypipe.ops.lazy_logits import LazyLogits
 from raypipe.ops.packed_weights import PackedWeight
@@ -249,7 +250,7 @@ def _detach_output(output: Any, call: UnitCall, requires_grad: bool) -> Any:
 
 def _copy_input(position: int, leaf: Any) -> Any:
     """Return a copy of a floating-point tensor that has no autograd history, and that a unit may change in place."""
-    if not isinstance(leaf, Tensor) or not leaf.is_floating_point():
+    if not isinstance(leaf, Tensor) or isinstance(leaf, LazyMask) or not leaf.is_floating_point():
         return leaf
     return leaf.detach().requires_grad_(leaf.requires_grad).clone()
 

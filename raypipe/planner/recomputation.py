@@ -30,7 +30,8 @@ def choose_recomputation(
     for index, segment in enumerate(plan.segments):
         segments.append(_apply_setting(segment, index, blocks[index], setting))
     if setting == "nested" or not graph.recomputable_units:  # with no blocks, only whole segments can be recomputed
-        segments = [replace(segment, nested=segment.recompute) for segment in segments]
+        for index, segment in enumerate(segments):
+            segments[index] = replace(segment, nested=segment.recompute and _may_nest(plan, graph, index))
     plan = replace(plan, segments=tuple(segments))
 
     plans = [forecast(plan)]

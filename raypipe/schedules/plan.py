@@ -131,7 +131,8 @@ class Plan:
     def recompute_setting(self) -> bool | Literal["nested"] | list[int | str]:
         """The value of `recompute` that asks for this plan's recomputation."""
         if len(self.recomputed) == len(self.segments):
-            return "nested" if all(segment.nested for segment in self.segments) else True
+            is_nested = all(segment.nested for segment in self.segments[:-1] or self.segments)
+            return "nested" if is_nested else True
         entries: list[int | str] = []
         for index, segment in enumerate(self.segments):
             entries += [index] if segment.recompute else segment.recomputed_blocks

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from importlib.machinery import PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
 
 _MAX_GPUS = 16  # kMaxDevices in native/devices.h
 
@@ -24,6 +25,8 @@ def install():
 class _TorchFinder:
     @staticmethod
     def find_spec(name, path=None, target=None):
+        if name == "bitsandbytes.backends.cuda.ops":  # it would register kernels from a library for real cards
+            return ModuleSpec(name, SourceFileLoader(name, str(Path(__file__).with_name("quantization.py"))))
         if name != "torch":
             return None
         spec = PathFinder.find_spec(name)

@@ -142,7 +142,9 @@ def test_a_checkpoint_of_bitsandbytes_loads_as_it_is(settings_for, saved, rows, 
 
 def test_a_quantized_checkpoint_is_not_trained_in_full_or_rounded_twice(settings_for, llama, rows, tmp_path):
     load_quantized(llama, "nf4").save_pretrained(tmp_path / "nf4")
-    with pytest.raises(raypipe.ConfigError, match="is quantized to nf4, so its weights can't be trained. Set lora=true"):
+    with pytest.raises(
+        raypipe.ConfigError, match="is quantized to nf4, so its weights can't be trained. Set lora=true"
+    ):
         run(settings_for(tmp_path / "nf4", rows))
     with pytest.raises(raypipe.ConfigError, match="frozen_precision=int8 would round it twice"):
         run(settings_for(tmp_path / "nf4", rows, lora=LORA, frozen_precision="int8"))
@@ -153,7 +155,10 @@ def test_a_model_is_evaluated_as_it_would_be_quantized(settings_for, llama, rows
     model = load_quantized(llama, "nf4")
     model.save_pretrained(tmp_path / "nf4")
     expected = reference.evaluation_loss(model, rows)
-    for settings in (settings_for(llama, rows, rows, frozen_precision="nf4"), settings_for(tmp_path / "nf4", rows, rows)):
+    for settings in (
+        settings_for(llama, rows, rows, frozen_precision="nf4"),
+        settings_for(tmp_path / "nf4", rows, rows),
+    ):
         assert evaluate(settings).evals["eval_loss"].item() == pytest.approx(expected, rel=1e-5)
 
 

@@ -1,4 +1,4 @@
-"""LoRA on fused experts that are packed.
+"""Fused experts that are held in 16 bits or fewer, and LoRA on them.
 
 peft adds an adapter to the experts' weights before each pass. That would build, keep and differentiate a float32 tensor
 as large as all the experts of a block. Here the adapter's two factors are applied to the tokens instead.
@@ -19,9 +19,13 @@ from raypipe.partition.units import set_forward
 
 
 def keep_experts_packed(model: nn.Module) -> None:
-    """Change each adapter of fused experts whose product ops/experts.py computes."""
+    """Have ops/experts.py compute the products of such experts, and of their adapters."""
     layer: Any
     for layer in model.modules():
+        for name, _ in layer.named_parameters(recurse=False):
+            if has_grouped_product(layer, name):
+                # For a few tokens, transformers would otherwise gather a copy of the matrices for each.
+                layer.config._experts_implementation = "grouped_mm"
         if hasattr(layer, "get_delta_factors") and has_grouped_product(layer.get_base_layer(), layer.parameter_name):
             set_forward(layer, partial(_adapted_forward, layer, layer.forward))
 
