@@ -81,7 +81,7 @@ def _simulate_algorithm(workload: Workload, alg: str) -> None:
         f"`{alg}`",
         f"{tokens_per_step / plan.step_seconds:,.0f}",
         len(plan.segments),
-        len(plan.recomputed),
+        sum(bool(segment.recomputed_blocks) for segment in plan.segments),
         plan.agg,
         f"{max_stage_bytes / 2**30:.1f}",
     )

@@ -1,5 +1,6 @@
 """References for quantized weights: transformers with peft and bitsandbytes, and nothing from raypipe."""
 
+import bitsandbytes.functional as bnb
 import peft
 import torch
 import transformers
@@ -28,6 +29,16 @@ def load_quantized(folder, precision=None, task="causal_lm", **changes):
     for module in model.modules():
         module.support_avx512bf16_for_cpu = False  # or an evaluation would repack the weights of `Linear4bit`
     return model.train()
+
+
+def round_trip(weight, precision):
+    """Return a weight as it is once bitsandbytes has quantized it."""
+    if precision == "bf16":
+        return weight.bfloat16().float()
+    if precision == "nf4":
+        return bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True))
+    codes, scales, _ = bnb.int8_vectorwise_quant(weight.flatten(0, -2).half())
+    return bnb.int8_vectorwise_dequant(codes, scales).view(weight.shape)
 
 
 def save_model(folder, name="llama", dtype=torch.float32, **changes):

@@ -18,6 +18,7 @@ from raypipe.checkpoint.exported_tensors import ExportedStage, adapter_tensors, 
 from raypipe.checkpoint.shards import load_weights
 from raypipe.console.display import Display
 from raypipe.engine.job import Workload
+from raypipe.engine.memory import release_memory
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
 from raypipe.engine.stage_weights import StageWeights
@@ -52,6 +53,7 @@ class _RunningStages:
 def _call_on_first_replica(stage: Stage, function: Callable[[StageWeights], Any]) -> Any:
     if stage.replica != 0:
         return None
+    release_memory(stage.device)  # what the activations took is room for merging
     return function(stage.weights)
 
 

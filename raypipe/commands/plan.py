@@ -95,11 +95,15 @@ def _describe_plan(job: Job, plan: Plan, is_simulated: bool) -> str:
         lines.append(f"In full: {settings}")
 
     basis = "Simulated from counted arithmetic, for the described devices" if is_simulated else "Predicted"
-    forecast = f"{basis}: {plan.step_seconds:.3g} s a step, {_describe_throughput(job, plan)}"
+    forecast = f"{basis}: {_format_seconds(plan.step_seconds)} s a step, {_describe_throughput(job, plan)}"
     if job.config.data.train:
         forecast += f", {format_duration(plan.step_seconds * job.steps)} for {job.steps:,} steps"
     lines.append(f"{forecast}.")
     return "\n".join(lines)
+
+
+def _format_seconds(seconds: float) -> str:
+    return f"{seconds:.3g}" if seconds < 100 else f"{seconds:.0f}"
 
 
 def _describe_throughput(job: Job, plan: Plan) -> str:
@@ -111,17 +115,12 @@ def _describe_throughput(job: Job, plan: Plan) -> str:
 
 def _stage_table(job: Job, plan: Plan) -> list[str]:
     """Return a line for each stage, with its numbers aligned to the right and its modules last."""
-    numbers = [["stage", "parameters", "weights", "gradients", "optimizer", "activations", "memory", "idle"]]
+    numbers = [["stage", "parameters", "memory", "idle", "weights", "gradients", "optimizer", "activations"]]
     modules = ["modules"]
     for stage, forecast in enumerate(plan.forecast):
-        parts = (
-            forecast.weight_memory,
-            forecast.gradient_memory,
-            forecast.optimizer_memory,
-            forecast.activation_memory,
-        )
-        sizes = map(format_bytes, (*parts, forecast.memory))
-        numbers.append([str(stage), f"{forecast.parameters:,}", *sizes, f"{forecast.idle:.0%}"])
+        totals = [str(stage), f"{forecast.parameters:,}", format_bytes(forecast.memory), f"{forecast.idle:.0%}"]
+        parts = [forecast.weight_memory, forecast.gradient_memory, forecast.optimizer_memory]
+        numbers.append([*totals, *map(format_bytes, [*parts, forecast.activation_memory])])
         segments = [_describe_segment(job, plan.segments[index]) for index in plan.segments_on(stage)]
         modules.append("; ".join(segments))
 

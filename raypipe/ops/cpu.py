@@ -34,15 +34,27 @@ glibc gives large blocks back to the system at once, so every step would fault i
 keep the blocks, and ask for huge pages.
 """
 
+LEAN_ALLOCATOR_ENVIRONMENT = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(8 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
+"""The same for a run that is set to save memory, where holes in the heap could be larger than its weights.
+
+The largest blocks do go back to the system. Small ones are not cached, since they would keep freed neighbours apart.
+"""
+
 GRAD_TILE_ELEMENTS = 1 << 22
 """How much of a weight's gradient is computed at once, when the product can't be added in place."""
 
 # oneDNN builds a kernel for each new shape, which a smaller product never repays.
 _MIN_MULTIPLICATIONS_FOR_LARGE = 1 << 23
 _MIN_MULTIPLICATIONS_TO_UPCAST = 1 << 18
-# How much of a factor, or of their product, is held in a converted copy at once.
-_CONVERTED_ELEMENTS = 1 << 22
-_MIN_CONVERTED_ROWS = 256  # with fewer rows, converting the other factor again would take much of the time
+# How much of a product is converted at once. Larger copies leave holes in the heap, and smaller ones are slow.
+_CONVERTED_ELEMENTS = 1 << 19
+_CONVERTED_ROWS = 512  # of the left factor, for which the right one is converted again
+_MIN_CONVERTED_LINES = 128  # rows or columns of the right factor
 # With GPT-2's whole vocabulary at once, MKL takes a quarter longer than with tiles of this width.
 _MKL_TILE_COLUMNS = 1024
 # With fewer zero rows than this, gathering the other rows costs about as much as it saves.
@@ -92,14 +104,13 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
     with torch.autocast("cpu", enabled=False):
         bias = None if bias is None else bias.to(dtype)
-        largest = max(right.numel(), left.numel(), len(left) * right.shape[1])
-        if largest <= _CONVERTED_ELEMENTS or _is_being_traced():
+        if (right.numel() <= _CONVERTED_ELEMENTS and len(left) <= _CONVERTED_ROWS) or _is_being_traced():
             return _multiply(left.to(dtype), as_plain(right, left.dtype).to(dtype), bias).to(left.dtype)
 
         product = left.new_empty(len(left), right.shape[1])
         is_transposed = right.stride(1) != 1
         multiply = _multiply_by_columns if is_transposed else _multiply_by_rows
-        rows = max(_MIN_CONVERTED_ROWS, _CONVERTED_ELEMENTS // max(right.shape))
+        rows = max(_CONVERTED_ROWS, _CONVERTED_ELEMENTS // max(right.shape))
         for left_rows, product_rows in zip(left.split(rows), product.split(rows), strict=True):
             multiply(left_rows, right, bias, dtype, product_rows)
         return product
@@ -116,13 +127,17 @@ def _multiply_by_rows(left: Tensor, right: Tensor, bias: Tensor | None, dtype: t
     """Compute a product in `dtype`, and convert a few rows of `right` at a time."""
     total = out.new_zeros(out.shape, dtype=torch.promote_types(dtype, torch.float32))
     for rows, tile in _convert_in_tiles(right, 0, out.dtype):
-        total += _multiply(left[:, rows].to(dtype).contiguous(), tile.to(dtype), None)
+        left_part = left[:, rows].to(dtype)
+        if total.dtype is dtype and choose_library(left_part, tile) != "oneDNN":
+            total.addmm_(left_part, tile.to(dtype))
+        else:
+            total += _multiply(left_part.contiguous(), tile.to(dtype), None)
     out.copy_(total if bias is None else total.add_(bias))
 
 
 def _convert_in_tiles(matrix: Tensor, dim: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     """Yield the parts of `matrix` along `dim`, which is its slower dimension in memory, each with its position."""
-    size = max(1, _CONVERTED_ELEMENTS // matrix.shape[1 - dim])
+    size = max(_MIN_CONVERTED_LINES, _CONVERTED_ELEMENTS // matrix.shape[1 - dim])
     for start in range(0, matrix.shape[dim], size):
         end = min(start + size, matrix.shape[dim])
         if isinstance(matrix, PackedWeight):

@@ -20,7 +20,7 @@ from raypipe.imports import import_bitsandbytes
 BLOCK_SIZE = 64
 """The number of 4-bit values that share a scale."""
 _SCALES_PER_BLOCK = 256  # with double quantization, the number of 8-bit scales that share a float32 one
-_QUANTIZED_AT_ONCE = 1 << 20  # quantizing takes about 20 bytes of scratch for each element
+_QUANTIZED_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 23}  # on a CPU that takes about 20 bytes for each element
 _INT8_MAX = 127
 
 MakeTensor = Callable[[tuple[int, ...], torch.dtype], Tensor]
@@ -114,11 +114,9 @@ class FourBit:
         blocks = math.ceil(matrix.numel() / BLOCK_SIZE)
         codes = torch.empty(blocks * BLOCK_SIZE // 2, dtype=torch.uint8, device=device)
         scales = torch.empty(blocks, dtype=torch.float32, device=device)
+        size = _QUANTIZED_AT_ONCE[device.type]
         for part, part_codes, part_scales in zip(
-            matrix.reshape(-1).split(_QUANTIZED_AT_ONCE),
-            codes.split(_QUANTIZED_AT_ONCE // 2),
-            scales.split(_QUANTIZED_AT_ONCE // BLOCK_SIZE),
-            strict=True,
+            matrix.reshape(-1).split(size), codes.split(size // 2), scales.split(size // BLOCK_SIZE), strict=True
         ):
             whole_blocks = F.pad(part.to(device), (0, -len(part) % BLOCK_SIZE))
             packed, state = functional.quantize_4bit(whole_blocks, blocksize=BLOCK_SIZE, quant_type=self.code_name)
@@ -178,7 +176,7 @@ class EightBit:
         functional = import_bitsandbytes().functional
         codes = torch.empty(matrix.shape, dtype=torch.int8, device=device)
         scales = torch.empty(len(matrix), dtype=torch.float32, device=device)
-        rows = max(1, _QUANTIZED_AT_ONCE // matrix.shape[1])
+        rows = max(1, _QUANTIZED_AT_ONCE[device.type] // matrix.shape[1])
         for part, part_codes, part_scales in zip(
             matrix.split(rows), codes.split(rows), scales.split(rows), strict=True
         ):

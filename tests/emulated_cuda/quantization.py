@@ -1,4 +1,4 @@
-"""The CUDA back end of bitsandbytes, which this file replaces: its CPU kernels, on host views of the device's tensors."""
+"""The CUDA back end of bitsandbytes, which this file replaces. It runs the CPU's kernels on host views."""
 
 import torch
 from torch.utils._pytree import tree_map_only

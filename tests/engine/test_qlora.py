@@ -1,6 +1,5 @@
 """Training adapters on quantized weights, against transformers with peft and bitsandbytes."""
 
-import bitsandbytes.functional as bnb
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -9,7 +8,16 @@ import raypipe
 from raypipe.ops.packed_weights import PackedWeight
 from tests import reference, zoo
 from tests.harness import evaluate, export_run, observed, run, weights
-from tests.quantized import LORA, WIDE, assert_same_adapter, load_quantized, read_adapter, save_model, with_adapter
+from tests.quantized import (
+    LORA,
+    WIDE,
+    assert_same_adapter,
+    load_quantized,
+    read_adapter,
+    round_trip,
+    save_model,
+    with_adapter,
+)
 
 
 @pytest.fixture(scope="module")
@@ -58,15 +66,6 @@ def test_t5_keeps_the_layers_that_must_stay_in_float32(settings_for, saved):
 def test_dora_takes_the_lengths_of_the_quantized_weights(settings_for, llama, rows):
     settings = settings_for(llama, rows, lora=LORA | {"dora": True}, frozen_precision="nf4")
     assert_trains_like(settings, rows, lambda: load_quantized(llama, "nf4"))
-
-
-def round_trip(weight, precision):
-    if precision == "bf16":
-        return weight.bfloat16().float()
-    if precision == "nf4":
-        return bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True))
-    codes, scales, _ = bnb.int8_vectorwise_quant(weight.flatten(0, -2).half())
-    return bnb.int8_vectorwise_dequant(codes, scales).view(weight.shape)
 
 
 @pytest.mark.sampled(3)
@@ -143,7 +142,7 @@ def test_a_checkpoint_of_bitsandbytes_loads_as_it_is(settings_for, saved, rows, 
 def test_a_quantized_checkpoint_is_not_trained_in_full_or_rounded_twice(settings_for, llama, rows, tmp_path):
     load_quantized(llama, "nf4").save_pretrained(tmp_path / "nf4")
     with pytest.raises(
-        raypipe.ConfigError, match="is quantized to nf4, so its weights can't be trained. Set lora=true"
+        raypipe.ConfigError, match=r"is quantized to nf4, so its weights can't be trained\. Set lora=true"
     ):
         run(settings_for(tmp_path / "nf4", rows))
     with pytest.raises(raypipe.ConfigError, match="frozen_precision=int8 would round it twice"):

@@ -65,7 +65,7 @@ def test_only_the_named_blocks_run_twice_and_the_config_repeats_them(settings_fo
 
 
 def test_an_unknown_block_is_refused_with_the_known_ones(settings_for, rows):
-    with pytest.raises(raypipe.ConfigError, match="no block layers.2.*model.layers.0 to model.layers.3"):
+    with pytest.raises(raypipe.ConfigError, match=r"no block layers.2.*model.layers.0 to model.layers.3"):
         run(settings_for("llama", rows, recompute=["layers.2"]))
 
 

@@ -97,7 +97,7 @@ def test_experts_that_were_quantized_one_by_one_are_refused(settings_for, tmp_pa
 
     save_model(tmp_path / "model", "mixtral")
     rewrite(tmp_path / "model", mark_experts, {"quant_method": "bitsandbytes", "load_in_8bit": True})
-    with pytest.raises(raypipe.ConfigError, match="joins that with other tensors.*frozen_precision=nf4"):
+    with pytest.raises(raypipe.ConfigError, match=r"joins that with other tensors.*frozen_precision=nf4"):
         run(settings_for(tmp_path / "model", rows, lora=True))
 
 
@@ -107,5 +107,5 @@ def test_a_checkpoint_whose_codes_do_not_match_its_config_is_refused(settings_fo
     load_quantized(saved("llama"), "nf4").save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 64}))
-    with pytest.raises(raypipe.ConfigError, match="does not hold .* weights. Check that they are complete"):
+    with pytest.raises(raypipe.ConfigError, match=r"does not hold .* weights. Check that they are complete"):
         run(settings_for(folder, rows, lora=True))

@@ -115,12 +115,24 @@ def test_when_memory_is_short_the_free_choice_is_no_slower_than_contiguous_stage
 def test_only_the_stage_that_is_short_of_memory_recomputes(long_rows):
     settings = long_rows | {"cuts": ["model.layers.2"], "alg": "gpipe"}
     needs = [stage.memory for stage in plan_measured(settings).forecast]
-    assert plan_measured(settings | {"memory": [needs[0] // 2, needs[1]]}).recomputed == [0]
-    assert plan_measured(settings | {"memory": needs}).recomputed == []
+    assert plan_measured(settings | {"memory": [needs[0] // 2, needs[1]]}).recompute_setting == [0]
+    assert plan_measured(settings | {"memory": needs}).recompute_setting is False
 
 
-def test_a_plan_that_cannot_fit_is_refused_with_the_shortfall_and_remedies(long_rows, tmp_path):
-    with pytest.raises(ConfigError, match=r"which is [\d.]+ .iB more than its 10.0 KiB of memory. To fit, use more"):
+def test_a_stage_recomputes_no_more_blocks_than_its_memory_demands(long_rows):
+    settings = long_rows | {"cuts": ["model.layers.3"], "alg": "gpipe"}
+    blocks = [f"model.layers.{index}" for index in range(3)]
+    choices = [False, blocks[:1], blocks[:2], [0]]
+    needs = [plan_measured(settings | {"recompute": choice}).forecast[0].memory for choice in choices]
+    for choice, need in zip(choices, needs, strict=True):
+        assert plan_measured(settings | {"memory": [need, 1 << 40]}).recompute_setting == choice
+    nested = plan_measured(settings | {"memory": [needs[-1] - 1, 1 << 40]})
+    assert [segment.nested for segment in nested.segments] == [True, False]
+    assert nested.forecast[0].memory < needs[-1]
+
+
+def test_a_plan_that_cannot_fit_is_refused_with_the_shortfall(long_rows, tmp_path):
+    with pytest.raises(ConfigError, match=r"which is [\d.]+ .iB more than its 10.0 KiB of memory. No setting that"):
         run(long_rows | {"memory": "10KiB"})
     assert not (tmp_path / "run-0").exists()
 

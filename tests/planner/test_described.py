@@ -39,7 +39,18 @@ def test_a_model_with_no_weights_is_spread_over_cards_that_are_not_here(plan):
     assert sum(parameters) == PARAMETERS
     # AdamW in fp32 takes 16 bytes for each parameter: the weight, its gradient and two moments.
     assert all(16 * count / 2**30 < need <= 11 for count, need in zip(parameters, memory, strict=True))
-    assert "Simulated" in text
+    assert re.search(r"Simulated.* [\d,]+ tokens a second", text)
+
+
+def test_the_plan_shows_what_each_stages_memory_holds(plan):
+    text = plan("stages=2", "precision=bf16", "weight_precision=bf16", "optimizer.name=adamw8bit")
+    for line in re.findall(r"^ +\d+ +[\d,]+ .*", text, re.MULTILINE):
+        parameters = int(line.split()[1].replace(",", ""))
+        sizes = [float(size) * 2 ** {"G": 30, "M": 20}[unit] for size, unit in re.findall(r"([\d.]+) (.)iB", line)]
+        memory, weights, gradients, optimizer, activations = sizes
+        assert [weights, gradients, optimizer] == pytest.approx([2 * parameters] * 3, rel=0.05)
+        assert memory == pytest.approx(weights + gradients + optimizer + activations, rel=0.04)
+    assert "memory  idle  weights  gradients  optimizer  activations  modules" in text
 
 
 def test_a_faster_device_gets_more_of_the_model_unless_it_has_no_room(plan):
@@ -50,5 +61,5 @@ def test_a_faster_device_gets_more_of_the_model_unless_it_has_no_room(plan):
 
 
 def test_too_few_cards_are_refused(plan):
-    with pytest.raises(ConfigError, match=r"GiB more than its 11.0 GiB of memory. To fit, use more stages"):
+    with pytest.raises(ConfigError, match=r"GiB more than its 11.0 GiB of memory. It is predicted to fit"):
         plan("stages=2", "memory=11GiB")

@@ -184,4 +184,4 @@ def test_a_stage_that_runs_out_of_memory_or_hangs_restarts_but_not_if_it_would_a
         run_with_restarts(settings, start_with_next_fault)
     stderr = capsys.readouterr().err
     assert "Step 3 has not ended within step_timeout=5 s. Restarting from the last checkpoint (1 of 2)" in stderr
-    assert "ran out of memory. Restarting from the last checkpoint (2 of 2) with recompute=true in " in stderr
+    assert "ran out of memory. Restarting from the last checkpoint (2 of 2) with recompute=" in stderr

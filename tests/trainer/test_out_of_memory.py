@@ -1,7 +1,6 @@
 """Running out of memory leads to leaner plans, which give the same result."""
 
 import json
-import re
 from contextlib import nullcontext
 
 import pytest
@@ -48,17 +47,16 @@ def test_each_restart_needs_less_memory_on_the_full_stage(settings_for, rows, ca
     stderr = capsys.readouterr().err
     assert "(1 of 3) with recompute=[0], which needs less memory" in stderr
     assert "(2 of 3) with recompute=true schedule=1f1b, which" in stderr
-    assert re.search(r"\(3 of 3\) with recompute=true in \d smaller segments, which", stderr)
+    assert "(3 of 3) with recompute=nested, which" in stderr
     assert json.loads((result.path / "plan.json").read_text())["cuts"] == plans[-1].cuts
     assert_as_if_undisturbed(result, settings, 1e-6)
 
 
 @pytest.mark.extended
-def test_a_stage_with_one_micro_batch_in_flight_gets_smaller_segments_at_once(settings_for, rows):
+def test_a_stage_with_one_micro_batch_in_flight_saves_memory_by_recomputing(settings_for, rows):
     plans = []
     run_with_restarts(settings_for("gpt2", rows, alg="1f1b", **LAYOUT), short_of_memory(1, plans, stage=1))
-    assert len(plans[1].segments_on(1)) > 1
-    assert plans[1].recomputed == list(range(len(plans[1].segments)))
+    assert plans[1].recompute_setting == [1]
 
 
 @pytest.mark.extended

@@ -1,0 +1,31 @@
+"""Importing bitsandbytes, or peft, asks the hub for nothing."""
+
+import subprocess
+import sys
+
+import pytest
+
+# bitsandbytes asks only on a CPU with AVX-512 bf16, so its test for that is answered with yes as it is imported.
+_SCRIPT = """
+import ctypes, sys, types
+
+client = sys.modules["kernels"] = types.ModuleType("kernels")
+client.get_kernel = lambda *args, **kwargs: print("asked the hub")
+client.__spec__ = types.SimpleNamespace()
+find_function = ctypes.CDLL.__getattr__
+ctypes.CDLL.__getattr__ = lambda self, name: (lambda: True) if name == "has_avx512bf16_cpu" else find_function(self, name)
+{statement}
+assert sys.modules["kernels"] is client and "bitsandbytes" in sys.modules
+"""
+
+
+def run_script(statement):
+    command = [sys.executable, "-c", _SCRIPT.format(statement=statement)]
+    return subprocess.run(command, capture_output=True, text=True, check=True)
+
+
+@pytest.mark.extended
+def test_bitsandbytes_asks_the_hub_for_a_kernel_unless_raypipe_imports_it():
+    assert "asked the hub" in run_script("import bitsandbytes").stdout
+    guarded = run_script("from raypipe.imports import import_bitsandbytes; import_bitsandbytes()")
+    assert "asked the hub" not in guarded.stdout and "kernel" not in guarded.stderr
