@@ -12,8 +12,7 @@ import ctypes, sys, types
 client = sys.modules["kernels"] = types.ModuleType("kernels")
 client.get_kernel = lambda *args, **kwargs: print("asked the hub")
 client.__spec__ = types.SimpleNamespace()
-find_function = ctypes.CDLL.__getattr__
-ctypes.CDLL.__getattr__ = lambda self, name: (lambda: True) if name == "has_avx512bf16_cpu" else find_function(self, name)
+ctypes.CDLL.has_avx512bf16_cpu = lambda self: True
 {statement}
 assert sys.modules["kernels"] is client and "bitsandbytes" in sys.modules
 """

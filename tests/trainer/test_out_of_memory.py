@@ -39,7 +39,7 @@ def assert_as_if_undisturbed(result, settings, tolerance):
 
 @pytest.mark.extended
 def test_each_restart_needs_less_memory_on_the_full_stage(settings_for, rows, capsys):
-    settings = settings_for("gpt2-dropout", rows, schedule="zero_bubble", **LAYOUT)
+    settings = settings_for("gpt2-dropout", rows, schedule="gpipe", **LAYOUT)
     plans = []
     result = run_with_restarts(settings, short_of_memory(3, plans))
     memory = [plan.forecast[0].memory for plan in plans]

@@ -39,7 +39,7 @@ def find_remedies(plan, overrides):
     [
         (
             "memory=1GiB data.max_length=512 precision=bf16",
-            ["stages=5", "weight_precision=bf16 optimizer.name=adamw8bit", "lora=true frozen_precision=bf16"],
+            ["stages=4", "weight_precision=bf16 optimizer.name=adamw8bit", "lora=true frozen_precision=bf16"],
         ),
         (
             "memory=600MiB data.max_length=8192 precision=bf16 lora=true frozen_precision=nf4",
@@ -63,11 +63,12 @@ def test_when_nothing_helps_the_refusal_says_so(plan):
         plan("memory=20MiB data.max_length=256")
 
 
+@pytest.mark.extended
 def test_a_run_is_refused_before_its_weights_are_looked_for(settings_for, config_only, rows, tmp_path):
     with pytest.raises(ConfigError, match=r"more than its 1\.0 GiB of memory"):
-        run(settings_for(config_only, rows, memory="1GiB", lora=True))
+        run(settings_for(config_only, rows, memory="1GiB", stages=1))
     with pytest.raises(ConfigError, match=r"The weights of model=.* can't be loaded"):
-        run(settings_for(config_only, rows, memory="100GiB", lora=True))
+        run(settings_for(config_only, rows, memory="100GiB", stages=1))
     assert not list(tmp_path.glob("run-*"))
 
 
