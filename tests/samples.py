@@ -33,7 +33,7 @@ CHAT = (
 )
 _WORDS = re.findall(r"[a-z]{2,7}", zoo.TEXT[:20_000])
 # The special tokens around a text, for the model types that do not put one on both sides.
-_TEXT_TEMPLATES = {"t5": "$A </s>", "gpt2": "$A", "llama": "<s> $A", "gemma2": "<s> $A", "mamba": "<s> $A"}
+_TEXT_TEMPLATES = {"t5": "$A </s>", "gpt2": "$A"} | dict.fromkeys(["llama", "gemma2", "mamba", "mixtral"], "<s> $A")
 
 
 @functools.cache

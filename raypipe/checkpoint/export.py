@@ -118,7 +118,7 @@ class Exporter:
 
     def _write_model(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
         source = self.workload.model
-        dtype = self._choose_dtype()
+        dtype = self._find_model_dtype()
         file_count = stages.count + 1 if source.towers else stages.count
         with atomic_folder(folder) as (shared_folder, local_folder):
             write = partial(_write_stage_file, source=source, dtype=dtype, folder=shared_folder, file_count=file_count)
@@ -131,7 +131,7 @@ class Exporter:
             source.write_configs(self.skeleton, local_folder, dtype or torch.float32)
             self.write_processor(local_folder)
 
-    def _choose_dtype(self) -> torch.dtype | None:
+    def _find_model_dtype(self) -> torch.dtype | None:
         """Return the dtype of the exported model, or None if each weight keeps its own."""
         config = self.workload.config
         if config.export_precision is not None:

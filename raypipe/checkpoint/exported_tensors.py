@@ -76,10 +76,10 @@ class ExportedStage:
     def _find_layout(self, names: list[str]) -> dict[str, Tensor]:
         tensors = {}
         for name in names:
-            tensors[name] = torch.empty(self._held[name].shape, dtype=self._choose_dtype(name), device="meta")
+            tensors[name] = torch.empty(self._held[name].shape, dtype=self._get_exported_dtype(name), device="meta")
         return self._source.to_export_format(self._model, tensors) if tensors else {}
 
-    def _choose_dtype(self, name: str) -> torch.dtype:
+    def _get_exported_dtype(self, name: str) -> torch.dtype:
         held = self._held[name].dtype
         if name in self._buffer_names:
             return held
@@ -89,7 +89,7 @@ class ExportedStage:
 
     def _merge(self, name: str) -> Tensor:
         tensor = lora.merge_adapters(name, self._held[name], self._adapted_layers.get(name, ()))
-        dtype = self._choose_dtype(name)
+        dtype = self._get_exported_dtype(name)
         if name not in self._trained_rows:
             return _cast(name, tensor, dtype)
         ids, rows = self._trained_rows[name]
@@ -129,7 +129,7 @@ def _dequantize_towers(source: HubSource, dtype: torch.dtype | None) -> dict[str
         tensor = loaded[name]
         if isinstance(tensor, nn.Parameter):
             tensor_dtype = _choose_dtype(model, name, tensor.dtype, dtype)
-            tensor = _cast(name, lora.merge_adapters(name, tensor, ()), tensor_dtype)
+            tensor = _cast(name, as_plain(tensor.detach(), tensor.dtype), tensor_dtype)
         tensors[name] = tensor
     return source.to_export_format(model, tensors)
 

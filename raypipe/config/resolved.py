@@ -71,6 +71,7 @@ class ResolvedConfig(Config):
             agg=plan.agg,
             schedule=plan.schedule,
             recompute=plan.recompute_setting,
+            offload_embedding=True if plan.host_weights else self.offload_embedding,
         )
 
 

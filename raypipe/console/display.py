@@ -17,7 +17,6 @@ class Display:
 
     shown_warnings: set[str] | None = None
     """Set this to an empty set to have each warning shown only once."""
-    _warned_once: frozenset[str] = frozenset()
 
     def start_phase(self, text: str) -> None:
         """Begin a phase of unknown length."""
@@ -40,12 +39,6 @@ class Display:
                 return
             self.shown_warnings.add(text)
         self._print_to_stderr(f"Warning: {text}")
-
-    def warn_once(self, text: str) -> None:
-        """Print a warning, unless this method has printed it before."""
-        if text not in self._warned_once:
-            self._warned_once |= {text}
-            self.warn(text)
 
     def show_summary(self, text: str) -> None:
         """Print the closing summary, to standard output."""
@@ -169,8 +162,22 @@ def open_display(quiet: bool, warns_once: bool = False) -> Iterator[Display]:
         yield display
 
 
-class SilentDisplay(Display):
-    """Shows not even warnings. It is for work that will be done again, and shown then."""
+class ProgressOnlyDisplay(Display):
+    """Shows progress on another display, and no lines. It is for work that will be done again, and described then."""
+
+    def __init__(self, display: Display) -> None:
+        self._display = display
+
+    def start_phase(self, text: str) -> None:
+        self._display.start_phase(text)
+
+    def update_phase(self, text: str) -> None:
+        self._display.update_phase(text)
+
+    def show_progress(
+        self, phase: str, done: int, total: int, details: str = "", seconds_left: float | None = None
+    ) -> None:
+        self._display.show_progress(phase, done, total, details, seconds_left)
 
     def warn(self, text: str) -> None:
         """Show nothing."""

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
 from safetensors import safe_open
 from torch import Tensor
 
@@ -32,6 +34,10 @@ def has_local_weights(model: str) -> bool:
     """Return whether a folder has a model's weights, or the hub's cache has all those of a hub id."""
     if os.path.isdir(model):
         return any(Path(model, name + suffix).exists() for name in _SINGLE_FILES for suffix in ("", ".index.json"))
+    try:
+        validate_repo_id(model)
+    except HFValidationError:  # opening the model will say what is wrong with its name
+        return False
     for name in _SINGLE_FILES:
         index = try_to_load_from_cache(model, f"{name}.index.json")
         files = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if isinstance(index, str) else {name}

@@ -153,6 +153,11 @@ class HubSource:
         return str(self.manifest.local_folder)
 
     @property
+    def stays_quantized(self) -> bool:
+        """Whether bitsandbytes has quantized the checkpoint, whose weights are then held as they are."""
+        return self.quantization is not None and self.quantization.form is not None
+
+    @property
     def saved_dtype(self) -> torch.dtype | None:
         """The dtype of the checkpoint's weights, if its config names one."""
         dtype: torch.dtype | None = self.config.dtype or self.config.get_text_config().dtype
@@ -218,7 +223,7 @@ class HubSource:
 
     def _read_pretrained(self, wanted: Collection[str] | None) -> tuple[nn.Module, list[str]]:
         try:
-            if not wanted or self.weightless or self.quantization is None or self.quantization.form is None:
+            if not wanted or self.weightless or not self.stays_quantized:
                 return self._read_with_transformers(wanted)
             folder = self._find_folder()
             assert folder is not None  # the skeleton has been loaded before any weight is wanted
@@ -238,7 +243,7 @@ class HubSource:
         config = copy.deepcopy(self.config)
         if self.growth is not None:
             set_vocab_size(config, self.growth.saved_size)
-        if self.quantization is not None and self.quantization.form is None and not self.weightless:
+        if self.quantization is not None and not self.stays_quantized and not self.weightless:
             config.quantization_config = {**self.quantization.settings, "dequantize": True}
         return load_partially(
             self.model_class,

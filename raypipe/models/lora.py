@@ -178,7 +178,7 @@ def skip_input_casts(model: nn.Module) -> None:
     """Keep peft from casting the input of a plain linear adapter to float32. Its layers cast for themselves."""
     layer: Any
     for layer in model.modules():
-        if hasattr(layer, "lora_A") and not layer.use_dora.get(_ADAPTER_NAME):
+        if getattr(layer, "lora_A", None) and not layer.use_dora.get(_ADAPTER_NAME):
             layer.cast_input_dtype_enabled = not all(map(is_linear, layer.lora_A.values()))
 
 

@@ -5,7 +5,7 @@ convolutions stay in float32, since the model's own code computes with them as t
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from raypipe.models.towers import is_in_tower
 from raypipe.models.transformers_internals import find_unquantized_modules
 from raypipe.ops.layers import is_linear
 from raypipe.ops.weight_formats import QUANTIZED_FORMATS, Plain, WeightFormat
-from raypipe.partition.graph import WeightSpec
+from raypipe.partition.graph import ModelGraph, WeightSpec
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 """The dtype for each value of the `precision` setting."""
@@ -110,6 +110,18 @@ def _narrow_frozen(model: nn.Module, weight: WeightSpec, config: Config, quantiz
     return weight
 
 
+def widen_unusual_weights(graph: ModelGraph) -> ModelGraph:
+    """Return `graph` with those weights in float32 that the model's own code could not use as they were to be held."""
+    weights = dict(graph.weights)
+    for name in graph.written_weights | graph.borrowed_weights:
+        weight = weights[name]
+        if weight.dtype in HALF_DTYPES:
+            weights[name] = weight._replace(dtype=torch.float32, follows_precision=False)
+        elif name in graph.written_weights:
+            weights[name] = weight._replace(packing=None)
+    return replace(graph, weights=weights)
+
+
 def for_precision(weights: Mapping[str, WeightSpec], precision: str | None) -> dict[str, WeightSpec]:
     """Return `weights` as they are held under arithmetic in `precision`."""
     specs = dict(weights)
@@ -138,7 +150,8 @@ def _is_cast_before_use(model: nn.Module, name: str) -> bool:
     module_name, _, attribute = name.rpartition(".")
     module = model.get_submodule(module_name)
     parent = model.get_submodule(module_name.rpartition(".")[0])
-    if isinstance(parent, nn.MultiheadAttention):  # it reads its output layer's weight without calling the layer
+    # These read their layers' weights without calling the layers, the second of them only in an evaluation.
+    if isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer):
         return False
     return attribute == "weight" and (is_linear(module) or isinstance(module, nn.Embedding))
 

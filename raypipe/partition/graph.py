@@ -86,6 +86,8 @@ class Unit:
     """For the second half of a block, the name of its first child."""
     is_repeatable: bool = False
     """Whether transformers vouches that it gives the same again on the same arguments, whatever state it shares."""
+    has_overwritten_input: bool = False
+    """Whether the model changes one of its arguments in place, during the call or after it."""
 
     @property
     def name(self) -> str:
@@ -125,6 +127,10 @@ class ModelGraph:
     """The units at which no segment can begin, because state reaches them by some other way than a unit's output."""
     uses_python_rng: bool = False
     """Whether the model draws from the generators of Python or NumPy, which are slow to seed."""
+    written_weights: frozenset[str] = frozenset()
+    """The parameters that the model changes in place."""
+    borrowed_weights: frozenset[str] = frozenset()
+    """The parameters that go into a product outside their own layers, and so are not cast first."""
 
     @property
     def cut_points(self) -> list[int]:

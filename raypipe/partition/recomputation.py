@@ -20,14 +20,17 @@ Buffers = list[tuple[nn.Module, str, Tensor]]
 
 
 @contextmanager
-def recomputing(call: UnitCall, repeat: Callable[[UnitCall], Any]) -> Iterator[None]:
-    """Keep only the arguments of `call`, which is made in this block. The backward pass gives them to `repeat`."""
+def recomputing(call: UnitCall, repeat: Callable[[UnitCall], Any], copy_arguments: bool) -> Iterator[None]:
+    """Keep only the arguments of `call`, which is made in this block. The backward pass gives them to `repeat`.
+
+    `copy_arguments` is for a model that changes them in place later.
+    """
     saved = _SavedTensors(call, repeat)
     try:
         with torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack):
             yield
     finally:
-        saved.drop()
+        saved.drop(copy_arguments)
 
 
 class _RepeatEnded(BaseException):
@@ -39,40 +42,35 @@ class _SavedTensors:
 
     def __init__(self, call: UnitCall, repeat: Callable[[UnitCall], Any]) -> None:
         self._repeat = repeat
-        self._arguments: dict[int, tuple[Tensor, int]] = {}
-        """By the id of each tensor among the arguments: that tensor without its history, and its version."""
-        args, kwargs = map_leaves((call.args, call.kwargs), self._keep_argument)
-        self._call = call._replace(args=args, kwargs=kwargs)
+        self._call, self._versions = _detach_arguments(call, copy=False)
         self._buffers = clone_buffers(call.module)
         self._tensors: list[Tensor | None] = []
         self._shapes: list[torch.Size] = []
-
-    def _keep_argument(self, position: int, leaf: Any) -> Any:
-        if type(leaf) is not Tensor:
-            return leaf
-        if id(leaf) not in self._arguments:
-            self._arguments[id(leaf)] = (leaf.detach().requires_grad_(leaf.requires_grad), leaf._version)
-        return self._arguments[id(leaf)][0]
+        self._is_dropped = False
 
     def _has_changed_arguments(self) -> bool:
-        return any(tensor._version != version for tensor, version in self._arguments.values())
+        return any(tensor._version != version for tensor, version in self._versions)
 
     def pack(self, tensor: Tensor) -> int:
         self._tensors.append(tensor.detach())
         self._shapes.append(tensor.shape)
         return len(self._tensors) - 1
 
-    def drop(self) -> None:
+    def drop(self, copy_arguments: bool) -> None:
         """Free the tensors, unless the call has changed its arguments in place and so can't be repeated."""
-        if not self._has_changed_arguments():
-            self._tensors = [None] * len(self._tensors)
+        if self._has_changed_arguments():
+            return
+        self._tensors = [None] * len(self._tensors)
+        self._is_dropped = True
+        if copy_arguments:
+            self._call, self._versions = _detach_arguments(self._call, copy=True)
 
     def unpack(self, index: int) -> Tensor:
         if self._tensors[index] is None:
             self._recompute()
         tensor = self._tensors[index]
         assert tensor is not None
-        if not self._has_changed_arguments():
+        if self._is_dropped:
             self._tensors[index] = None
         return tensor
 
@@ -99,6 +97,22 @@ class _SavedTensors:
         if [tensor.shape for tensor in tensors] != self._shapes:
             raise SplitError(f"{name} ran differently when it was recomputed. Set recompute=false.")
         self._tensors = list(tensors)
+
+
+def _detach_arguments(call: UnitCall, copy: bool) -> tuple[UnitCall, list[tuple[Tensor, int]]]:
+    """Return `call` with tensors that have no history, and each of those with its version."""
+    detached: dict[int, Tensor] = {}
+
+    def detach(position: int, leaf: Any) -> Any:
+        if type(leaf) is not Tensor:
+            return leaf
+        if id(leaf) not in detached:
+            values = leaf.detach().clone() if copy else leaf.detach()
+            detached[id(leaf)] = values.requires_grad_(leaf.requires_grad)
+        return detached[id(leaf)]
+
+    args, kwargs = map_leaves((call.args, call.kwargs), detach)
+    return call._replace(args=args, kwargs=kwargs), [(tensor, tensor._version) for tensor in detached.values()]
 
 
 def clone_buffers(*modules: nn.Module) -> Buffers:

@@ -179,7 +179,8 @@ class _SegmentPass:
         # The block's graph will hold on to the pass that repeats it, which must not hold that graph as this one does.
         specs = self.output.specs[: self.segment.first]
         later_pass = _SegmentPass(self.segment, specs, self.received, self.seed, index, self.recomputation)
-        with self.recomputation.first_context(), recomputing(call, partial(later_pass._repeat, index)):
+        repeat = partial(later_pass._repeat, index)
+        with self.recomputation.first_context(), recomputing(call, repeat, self.units[index].has_overwritten_input):
             yield
 
     def _repeat(self, index: int, call: UnitCall) -> None:

@@ -6,7 +6,7 @@ that skip stages, such as an encoder's output, and tied weights. It also finds s
 other way than their outputs, where the model can't be cut.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -28,6 +28,7 @@ from raypipe.partition.graph import ActivationKey, ModelGraph, Unit, WeightSpec
 from raypipe.partition.output_specs import TensorSpec, leaves, map_leaves, run_and_describe
 from raypipe.partition.shape_only import ShapeOnlyMode, count_flops, virtual_zeros
 from raypipe.partition.units import UnitCall, UnitDispatcher, find_weighted_children, intercept_child, may_be_halved
+from raypipe.partition.weight_uses import WeightUses
 
 
 def trace_model(
@@ -115,6 +116,7 @@ def _dry_run(
             layer_drop,
             ShapeOnlyMode(),
             tracer,
+            tracer.weight_uses.following_calls(),
             dispatcher.handled_by(tracer.handle_unit),
         ):
             rng_state = python_rng_state()
@@ -140,6 +142,8 @@ def _dry_run(
         glue_parameters=frozenset(tracer.glue_parameters),
         forbidden_cuts=_find_forbidden_cuts(tracer, units),
         uses_python_rng=uses_python_rng,
+        written_weights=frozenset(tracer.weight_uses.written),
+        borrowed_weights=frozenset(tracer.weight_uses.borrowed),
     )
 
 
@@ -179,6 +183,7 @@ class _TracedUnit:
     ends_with: str | None = None
     begins_with: str | None = None
     is_repeatable: bool = False
+    has_overwritten_input: bool = False
 
 
 class _Tracer(TorchDispatchMode):
@@ -189,12 +194,14 @@ class _Tracer(TorchDispatchMode):
         self.units: list[_TracedUnit] = []
         self.glue_parameters: set[str] = set()
         self.glue_updates_buffer = False
+        self.weight_uses = WeightUses(model)
 
         self._halved_blocks = halved_blocks
         self._names_by_id = {id(parameter): name for name, parameter in model.named_parameters()}
         self._buffer_storages = _storages(model.buffers())
         self._origins: dict[StorageWeakRef, frozenset[_Origin]] = {}
         self._in_unit = False
+        self._units_by_argument: dict[StorageWeakRef, list[_TracedUnit]] = defaultdict(list)
         # What the glue has branched on so far. Every later segment runs that glue too, and needs the same data.
         self._glue_control: set[_Origin] = set()
         # The same for the first half of a block, whose code the second half repeats. It is None everywhere else.
@@ -217,6 +224,8 @@ class _Tracer(TorchDispatchMode):
         unit = _TracedUnit(call.name, set(self._glue_control))
         unit.is_repeatable = isinstance(call.module, GradientCheckpointingLayer)
         self.units.append(unit)
+        for storage in _storages(leaf for leaf in leaves((call.args, call.kwargs)) if type(leaf) is Tensor):
+            self._units_by_argument[storage].append(unit)
         self._in_unit = True
         with ExitStack() as stack:
             if call.name in self._halved_blocks:
@@ -277,8 +286,13 @@ class _Tracer(TorchDispatchMode):
         origins = self._origins_of(inputs)
         control = self._origins_of(find_control_inputs(op, args, kwargs))
         mutated = _storages(find_mutated_inputs(op, args, kwargs))
+        for storage in mutated:
+            for unit in self._units_by_argument.get(storage, ()):
+                unit.has_overwritten_input = True
+        flops = count_flops(op, args, kwargs, result)
+        self.weight_uses.record(_storages(inputs) if flops else set(), mutated)
         if self._in_unit:
-            self._record_unit_operation(origins, control, count_flops(op, args, kwargs, result))
+            self._record_unit_operation(origins, control, flops)
             if origins:
                 origins = {_HiddenOrigin(len(self.units) - 1)}
         else:
@@ -305,7 +319,9 @@ class _Tracer(TorchDispatchMode):
 
     def _zeros_for_parameter(self, parameter: Ghost) -> Tensor:
         zeros = virtual_zeros(parameter.shape, parameter.dtype)
-        self.set_origin(zeros, _ParameterOrigin(self._names_by_id[id(parameter)]))
+        name = self._names_by_id[id(parameter)]
+        self.set_origin(zeros, _ParameterOrigin(name))
+        self.weight_uses.add_values(name, _storage(zeros))
         return zeros
 
     def _parameter_origins(self, module: nn.Module) -> set[_Origin]:
@@ -334,6 +350,7 @@ def _build_units(traced_units: list[_TracedUnit], weights: dict[str, WeightSpec]
             ends_with=traced.ends_with,
             begins_with=traced.begins_with,
             is_repeatable=traced.is_repeatable,
+            has_overwritten_input=traced.has_overwritten_input,
         )
         set_aside = unit.parameters - weights.keys()
         if set_aside:

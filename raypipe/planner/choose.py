@@ -62,7 +62,8 @@ def can_fit(job: Job, hardware: Hardware, max_length: int | None = None) -> bool
     """
     config = job.config
     graph = job.graph
-    on_device = [weight for name, weight in graph.weights.items() if name not in _list_offloadable_weights(job)]
+    host_weights = list_offloadable_weights(job)
+    on_device = [weight for name, weight in graph.weights.items() if name not in host_weights]
     if sum(sum(count_weight_bytes(job, weight)) for weight in on_device) > sum(hardware.memory):
         return False
     agg = config.agg or _list_agg_candidates(config)[-1]
@@ -90,7 +91,8 @@ def _count_lean_segments(config: ResolvedConfig) -> int | None:
     return config.segments
 
 
-def _list_offloadable_weights(job: Job) -> tuple[str, ...]:
+def list_offloadable_weights(job: Job) -> tuple[str, ...]:
+    """Return the weights that a plan may keep in host memory."""
     if job.config.device != "cuda" or job.config.offload_embedding is False:
         return ()
     weights = job.graph.weights
@@ -100,7 +102,7 @@ def _list_offloadable_weights(job: Job) -> tuple[str, ...]:
 def _offload_as_needed(costs: CostModel) -> CostModel:
     """Return `costs` with a frozen embedding in host memory, if that is asked for or would spare recomputation."""
     config = costs.job.config
-    host_weights = _list_offloadable_weights(costs.job)
+    host_weights = list_offloadable_weights(costs.job)
     if host_weights and config.offload_embedding is None:
         plan = _search_plan(costs, _list_schedules(config)[:1], False, _count_lean_segments(config), refine=False)
         if _fits(plan, costs):

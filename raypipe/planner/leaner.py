@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from raypipe.engine.job import Job
-from raypipe.planner.choose import choose_plan
+from raypipe.planner.choose import choose_plan, list_offloadable_weights
 from raypipe.planner.hardware import DescribedHardware
 from raypipe.schedules.plan import Plan
 
@@ -50,4 +50,4 @@ def _list_changes(job: Job, plan: Plan, stage: int | None) -> Iterator[dict[str,
         changes["schedule"] = _LEANEST_SCHEDULE
     yield changes
 
-    yield changes | {"recompute": "nested", "offload_embedding": True}
+    yield changes | {"recompute": "nested", "offload_embedding": bool(list_offloadable_weights(job))}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from raypipe.config import Config
 from raypipe.errors import ConfigError
 from raypipe.io.cache import fetch_local_copy
+from raypipe.io.storage import is_uri
 from raypipe.messages import format_list_setting
 from raypipe.models import lora, transformers_internals
 from raypipe.models.adapter_settings import adopt_lora_settings, with_adapter
@@ -52,7 +53,9 @@ def must_download_weights(config: Config) -> bool:
     """Return whether the weights of the model, or of an adapter's base, are not yet on this machine."""
     name = fetch_local_copy(config.model)
     adapter = find_adapter(name)
-    return not has_local_weights(name if adapter is None else fetch_local_copy(adapter.base_model))
+    if adapter is not None:
+        name = adapter.base_model
+    return not is_uri(name) and not has_local_weights(name)  # a URI's files are fetched all together
 
 
 def _find_for_task(name: str, config: Config, objects: HubObjects) -> HubSource:

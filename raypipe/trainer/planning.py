@@ -21,20 +21,24 @@ MAX_LISTED_SEGMENTS = 9
 """A longer list of cuts or stages is shortened on the screen."""
 
 
-def make_plan(job: Job, pipeline: Pipeline, display: Display, must_fit: bool = False) -> Plan:
-    """Measure the devices of `pipeline`, and return a verified plan for them."""
+def make_plan(job: Job, pipeline: Pipeline, display: Display, must_fit: bool = False, was_warned: bool = False) -> Plan:
+    """Measure the devices of `pipeline`, and return a verified plan for them.
+
+    `was_warned` says that the user knows already that it will not fit.
+    """
     display.start_phase("Planning")
-    plan = plan_for_hardware(job, MeasuredHardware(job, pipeline), display, must_fit)
+    hardware = MeasuredHardware(job, pipeline)
+    is_known = was_warned and not must_fit
+    plan = choose_plan(job, hardware) if is_known else plan_for_hardware(job, hardware, display, must_fit)
     _check_cuts(job, plan, display)
     return plan
 
 
-def check_fit(job: Job, pipeline: Pipeline, display: Display) -> None:
-    """Refuse or warn as `make_plan` would if the job does not fit. This times nothing, and needs no weights."""
+def check_fit(job: Job, pipeline: Pipeline, display: Display) -> bool:
+    """Return whether the job fits, or else warn or refuse as `make_plan` would. This needs no weights."""
     display.start_phase("Checking that the model fits")
     hardware = DescribedHardware.like(job, MeasuredHardware(job, pipeline))
-    if not can_fit(job, hardware):
-        plan_for_hardware(job, hardware, display)
+    return can_fit(job, hardware) or not describe_shortage(plan_for_hardware(job, hardware, display), hardware.memory)
 
 
 def plan_for_hardware(job: Job, hardware: Hardware, display: Display, must_fit: bool = False) -> Plan:
@@ -44,7 +48,7 @@ def plan_for_hardware(job: Job, hardware: Hardware, display: Display, must_fit: 
     """
     plan = choose_plan(job, hardware)
     if job.config.offload_embedding and job.config.device == "cuda" and not plan.host_weights:
-        display.warn_once("offload_embedding has no effect, since the embedding is trained, or is tied to the head.")
+        display.warn("offload_embedding has no effect, since the embedding is trained, or is tied to the head.")
     shortage = describe_shortage(plan, hardware.memory)
     if shortage is None:
         return plan
@@ -52,7 +56,7 @@ def plan_for_hardware(job: Job, hardware: Hardware, display: Display, must_fit: 
     shortage += f" {describe_remedies(RemedySearch(job, hardware).find_remedies())}"
     if job.config.memory is not None or must_fit:
         raise MemoryShortageError(shortage)
-    display.warn_once(shortage)
+    display.warn(shortage)
     return plan
 
 

@@ -24,6 +24,7 @@ from raypipe.messages import first_few, first_line, plural
 from raypipe.models import trainable
 from raypipe.models.fingerprints import fingerprint_model
 from raypipe.models.loading import ModelSource, load_skeleton
+from raypipe.models.weight_specs import widen_unusual_weights
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.partition.graph import ModelGraph
 from raypipe.partition.tracing import trace_model
@@ -224,7 +225,7 @@ def trace_and_check_model(
         ) from error
     min_stages = max(config.placement or [0]) + 1
     check_layout(config, graph, config.stages or min_stages)
-    return skeleton, graph
+    return skeleton, widen_unusual_weights(graph)
 
 
 def source_code(function_or_class: Any) -> str | None:

@@ -97,4 +97,6 @@ class RestartPolicy:
         ]
         if layout["schedule"] != plan.schedule:
             changes.append(f"schedule={layout['schedule']}")
+        if layout["offload_embedding"] and not plan.host_weights:
+            changes.append("offload_embedding=true")
         return f" with {' '.join(changes)}, which needs less memory and gives the same result"

@@ -8,7 +8,9 @@ from raypipe.config import Config, ResolvedConfig
 from raypipe.engine.job import Job
 from raypipe.errors import ConfigError
 from raypipe.messages import format_setting
+from raypipe.models.hub import HubSource
 from raypipe.models.loading import load_skeleton
+from raypipe.models.weight_specs import widen_unusual_weights
 from raypipe.planner.choose import can_fit
 from raypipe.planner.costs import count_weight_bytes
 from raypipe.planner.hardware import DescribedHardware, Hardware
@@ -19,8 +21,8 @@ Settings = dict[str, Any]
 
 _MIN_LENGTH = 128
 _MAX_STAGES = 256
-_FROZEN_PRECISIONS = ("bf16", "int8", "nf4")  # from the most exact to the smallest
-_SIX_BYTES = {"weight_precision": "bf16", "optimizer.name": "adamw8bit"}
+_FROZEN_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "int8": 8, "nf4": 4}
+_LEAN_ALGORITHMS = ("sync", "1f1b", "seq")
 _LAYOUT_KEYS = ("cuts", "placement", "segments", "recompute", "schedule", "agg", "offload_embedding")
 _STAGE_COUNT_KEYS = ("cuts", "placement", "segments")
 
@@ -44,6 +46,7 @@ class RemedySearch:
     def __init__(self, job: Job, hardware: Hardware) -> None:
         self._job = job
         self._hardware = hardware
+        self._is_training = bool(job.graph.units_needing_grad)
         self._variants = {_make_weights_key(job.config): job}
         """The job with its weights as other settings have them held, by those settings."""
 
@@ -57,7 +60,7 @@ class RemedySearch:
         stages = self.find_fewest_stages(base)
         if stages is not None:
             remedies.append(Remedy(stages, "more devices like these"))
-        candidates = list(self._list_precisions())
+        candidates = list(self._list_methods())
         for group in candidates:
             remedy = next((remedy for remedy in group if self.fits(base | remedy.settings)), None)
             if remedy is not None:
@@ -121,45 +124,51 @@ class RemedySearch:
         return settings | {"stages": enough}
 
     def _free_the_planner(self) -> Settings:
-        """Return the settings that take back each choice of the user's that may cost memory."""
+        """Return the settings that take back each choice of the user's that may cost memory, and not the result."""
         config = self._job.config
+        if not self._is_training:  # an evaluation makes these choices itself
+            return {}
         settings: Settings = {key: "auto" for key in _LAYOUT_KEYS if config.get(key) is not None}
-        if config.is_asynchronous and config.alg != "stale":
-            settings["alg"] = "stale"  # it holds no copies of the weights
-        elif config.alg not in ("sync", "1f1b", "seq", "stale"):
+        if not config.is_asynchronous and config.alg not in _LEAN_ALGORITHMS:
             settings["alg"] = "sync"
         return settings
 
-    def _list_precisions(self) -> Iterator[list[Remedy]]:
-        """Yield groups of ways to hold the weights in less memory, each from the mildest to the smallest."""
+    def _list_methods(self) -> Iterator[list[Remedy]]:
+        """Yield groups of ways to train in less memory, each from the mildest to the smallest."""
         config = self._job.config
+        if config.is_asynchronous:
+            yield [Remedy({"alg": "sync"}, "trains synchronously, with no copies of the weights")]
         arithmetic: Settings = {}
         if config.precision == "fp32":
             arithmetic = {"precision": "bf16"}
             yield [Remedy(arithmetic, "computes in 16 bits")]
+        if not self._is_training:
+            return
 
-        if config.lora is None:
-            six_bytes = {key: value for key, value in _SIX_BYTES.items() if config.get(key) != value}
-            if "adam" not in config.optimizer.name:
-                six_bytes.pop("optimizer.name")
-            if six_bytes:
-                yield [Remedy(arithmetic | six_bytes, "still trains every weight, in fewer bytes")]
+        fewer_bytes: Settings = {}
+        if config.weight_precision == "fp32":
+            fewer_bytes["weight_precision"] = "bf16"
+        if config.optimizer.name in ("adam", "adamw", "nadamw"):
+            fewer_bytes["optimizer.name"] = "adamw8bit"
+        if config.lora is None and fewer_bytes:
+            yield [Remedy(arithmetic | fewer_bytes, "trains the same weights, in fewer bytes")]
 
         adapters: Settings = {"lora": True} if config.lora is None else {}
-        summaries = {"bf16": "16-bit weights", "int8": "8-bit weights", "nf4": "4-bit weights (QLoRA)"}
-        current = {"fp16": "bf16"}.get(config.frozen_precision, config.frozen_precision)
-        first = _FROZEN_PRECISIONS.index(current) + (config.lora is not None) if current != "fp32" else 0
+        current_bits = _FROZEN_BITS[config.frozen_precision]
         group = []
-        for name in _FROZEN_PRECISIONS[first:]:
-            settings = arithmetic | adapters | {"frozen_precision": name}
-            group.append(Remedy(settings, f"trains adapters on {summaries[name]}"))
-        if group:
+        for name in ("bf16", "int8", "nf4"):
+            bits = _FROZEN_BITS[name]
+            if bits < current_bits or (adapters and bits == current_bits):
+                settings = arithmetic | adapters | {"frozen_precision": name}
+                group.append(Remedy(settings, f"trains adapters on {bits}-bit weights"))
+        is_saved_quantized = isinstance(self._job.model, HubSource) and self._job.model.stays_quantized
+        if group and not is_saved_quantized:
             yield group
 
     def _find_longest_rows(self, settings: Settings) -> Settings | None:
         """Return `settings` with the largest power of two for `data.max_length` with which the job fits, or None."""
         longest = self._job.train.max_length
-        if self._job.config.data.max_length is None or longest <= _MIN_LENGTH:
+        if not self._is_training or self._job.config.data.max_length is None or longest <= _MIN_LENGTH:
             return None
         if not self.fits(settings | {"data.max_length": _MIN_LENGTH}):
             return None
@@ -183,7 +192,7 @@ class RemedySearch:
             _, graph = trace_and_check_model(job.model, job.task, config)
         else:
             _, weights = load_skeleton(job.model, config)
-            graph = replace(known.graph, weights=weights)
+            graph = widen_unusual_weights(replace(known.graph, weights=weights))
         return replace(job, config=config, graph=graph)
 
 

@@ -9,7 +9,7 @@ from raypipe.checkpoint.export import Exporter
 from raypipe.checkpoint.manager import CheckpointManager, SourceCheckpoint
 from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config import Config, Devices
-from raypipe.console.display import Display, SilentDisplay
+from raypipe.console.display import Display, ProgressOnlyDisplay
 from raypipe.console.log_capture import LogCapture
 from raypipe.console.summaries import format_training_summary
 from raypipe.engine.job import Job, Workload
@@ -31,6 +31,9 @@ from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects, ModuleObjects
 from raypipe.trainer.recovery import FailedStep, RestartPolicy
 from raypipe.trainer.resizing import Resizer
 from raypipe.trainer.stages import fall_back_to_gloo, load_stages, open_launcher, start_stages, warn_of_new_weights
+
+_MIN_NUMEL_TO_CHECK_FIRST = 500_000_000
+"""A smaller model is downloaded sooner than the stages could be started to check that it fits."""
 
 
 class Trainer:
@@ -69,6 +72,7 @@ class Trainer:
         self._store = CheckpointStore.of_run(folder.path)
         self._signals = DeferredSignals()
         self._is_training = False
+        self._was_warned_of_memory = False
         self._restart_policy = RestartPolicy(self.config, self._store, display)
         self._resizer: Resizer | None = None
         """Only a run with `min_stages`, on a cluster, has one."""
@@ -182,10 +186,12 @@ class Trainer:
         is_new_run = self.folder.record is None
         if not is_new_run or isinstance(self.objects, ModuleObjects) or not must_download_weights(self.config):
             return
-        self.display.start_phase(f"Reading {self.config.model}")
-        workload = prepare(self.config, SilentDisplay(), Purpose.INSPECT, self.objects).workload
+        workload = prepare(self.config, ProgressOnlyDisplay(self.display), Purpose.INSPECT, self.objects).workload
+        is_small = sum(weight.numel for weight in workload.graph.weights.values()) < _MIN_NUMEL_TO_CHECK_FIRST
+        if is_small and self.config.memory is None:
+            return
         with self._start_stages(workload, get_launcher()) as (job, pipeline):
-            check_fit(job, pipeline, self.display)
+            self._was_warned_of_memory = not check_fit(job, pipeline, self.display)
 
     @contextmanager
     def _prepare(self) -> Iterator[PreparedRun]:
@@ -290,7 +296,7 @@ class Trainer:
     def _make_plan(self, job: Job, pipeline: Pipeline) -> Plan | None:
         """Return the plan, or None if nodes are missing and the model does not fit on the rest."""
         if self._resizer is None or not self._resizer.is_short:
-            return make_plan(job, pipeline, self.display)
+            return make_plan(job, pipeline, self.display, was_warned=self._was_warned_of_memory)
         try:
             return make_plan(job, pipeline, self.display, must_fit=True)
         except MemoryShortageError as error:
@@ -315,4 +321,5 @@ def _keep_stored_layout(config: Config, devices: Devices, stored: Config) -> Con
         placement=stored.placement,
         schedule=config.schedule or stored.schedule,
         recompute=stored.recompute if config.recompute is None else config.recompute,
+        offload_embedding=stored.offload_embedding if config.offload_embedding is None else config.offload_embedding,
     )

@@ -29,7 +29,7 @@ def test_a_checkpoint_holds_four_bytes_for_each_weight_of_a_large_matrix(setting
 
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "mamba"])
 def test_the_gradients_are_those_of_float32_weights_up_to_rounding(settings_for, tmp_path, rows, name, precision):
     folder = save_model(tmp_path / "model", name, torch.bfloat16)
     settings = settings_for(folder, rows, weight_precision="bf16", precision=precision, loss_scale=128, steps=3)

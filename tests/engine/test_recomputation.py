@@ -104,12 +104,34 @@ class InPlaceBlock(nn.Module):
         return self.linear(input.mul_(0.5)).tanh() + 1
 
 
-def test_a_block_that_changes_its_input_keeps_what_it_saved(tmp_path):
+class InPlaceResidual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(6, 6)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Tanh(), nn.Linear(6, 6)) for _ in range(3))
+        self.last = nn.Linear(6, 3)
+
+    def forward(self, input):
+        hidden = self.first(input) * 2
+        for block in self.blocks:
+            hidden += block(hidden)
+        return self.last(hidden)
+
+
+@pytest.mark.parametrize(
+    ("build", "cut"),
+    [
+        (lambda: nn.Sequential(nn.Linear(6, 6), InPlaceBlock(), InPlaceBlock(), nn.Linear(6, 3)), "2"),
+        (InPlaceResidual, "blocks.2"),
+    ],
+    ids=["in the block", "after it"],
+)
+def test_an_input_may_be_changed_in_place(tmp_path, build, cut):
     def train(recompute):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(6, 6), InPlaceBlock(), InPlaceBlock(), nn.Linear(6, 3))
+        model = build()
         rows = [(torch.randn(6), index % 3) for index in range(16)]
-        settings = {"steps": 3, "cuts": ["2"], "recompute": recompute, "out": tmp_path / str(recompute)}
+        settings = {"steps": 3, "cuts": [cut], "recompute": recompute, "out": tmp_path / str(recompute)}
         run_module(settings | {"optimizer": {"lr": 0.1}}, model, F.cross_entropy, rows)
         return model.state_dict()
 
