@@ -16,6 +16,8 @@ from raypipe.models.towers import is_in_tower
 from raypipe.models.transformers_internals import must_stay_fp32, name_in_model
 from raypipe.ops.packed_weights import as_plain
 
+_MERGED_AT_ONCE = 1 << 20  # the elements of a matrix that are in float32 together
+
 
 class ExportedStage:
     """One stage's weights as `save_pretrained` would write them, with adapters and trained rows merged in.
@@ -88,8 +90,18 @@ class ExportedStage:
         return _choose_dtype(self._model, name, held, self._dtype)
 
     def _merge(self, name: str) -> Tensor:
-        tensor = lora.merge_adapters(name, self._held[name], self._adapted_layers.get(name, ()))
+        held = self._held[name]
+        layers = self._adapted_layers.get(name, ())
         dtype = self._get_exported_dtype(name)
+        if lora.has_plain_adapter(held, layers):
+            merged = torch.empty(held.shape, dtype=dtype)
+            step = max(1, _MERGED_AT_ONCE // held.shape[1])
+            for start in range(0, len(held), step):
+                end = min(start + step, len(held))
+                merged[start:end] = _cast(name, lora.merge_rows(held, layers[0], start, end), dtype)
+            return merged
+
+        tensor = lora.merge_adapters(name, held, layers)
         if name not in self._trained_rows:
             return _cast(name, tensor, dtype)
         ids, rows = self._trained_rows[name]

@@ -236,6 +236,23 @@ def merge_adapters(name: str, tensor: Tensor, layers: Sequence[Any]) -> Tensor:
     return merged
 
 
+def has_plain_adapter(weight: Tensor, layers: Sequence[Any]) -> bool:
+    """Return whether `layers` are just one adapter of an `nn.Linear` with this weight, and without DoRA."""
+    if len(layers) != 1 or weight.ndim != 2 or hasattr(layers[0], "parameter_name"):
+        return False
+    return isinstance(layers[0].get_base_layer(), nn.Linear) and _find_magnitude(layers[0]) is None
+
+
+@torch.no_grad()
+def merge_rows(weight: Tensor, layer: Any, start: int, end: int) -> Tensor:
+    """Return some rows of a weight that `has_plain_adapter`, with that merged in, on the CPU and in float32."""
+    rows = weight.unpack_part(start, end, torch.float32) if isinstance(weight, PackedWeight) else weight[start:end]
+    left = layer.lora_B[_ADAPTER_NAME].weight[start:end].float()
+    right = layer.lora_A[_ADAPTER_NAME].weight.float()
+    merged: Tensor = (left @ right).mul_(layer.scaling[_ADAPTER_NAME]).add_(rows)
+    return merged.cpu()
+
+
 def _merge_weight(layer: Any, weight: Tensor) -> Tensor:
     merged: Tensor = layer.get_delta_weight(_ADAPTER_NAME).cpu().float().add_(weight)
     magnitude = _find_magnitude(layer)

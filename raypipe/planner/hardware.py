@@ -15,6 +15,7 @@ from raypipe.engine.memory import memory_in_use
 from raypipe.engine.pipeline import Pipeline
 from raypipe.errors import ConfigError
 from raypipe.io.cache import cached_json
+from raypipe.models.weight_specs import has_narrow_weights
 from raypipe.planner.costs import NOMINAL_SPEEDS, DeviceTimings, UnitCounts
 from raypipe.planner.measure import measure_counts, measure_timings
 from raypipe.planner.profiler import SamplePadding
@@ -26,6 +27,7 @@ _MAX_MEASURED_TOKENS = 4096  # larger micro-batches are extrapolated, so that me
 _BASELINE_ROUNDING_BYTES = 16 << 20
 # What training adds to an idle process besides the model: the kernels' code and scratch space, and messages in transit.
 _TRAINING_OVERHEAD_BYTES = {"cpu": 176 << 20, "cuda": 64 << 20}
+_CPU_CONVERSION_BYTES = 64 << 20  # peft and bitsandbytes, and the tiles in which weights are converted
 _NCCL_BYTES_PER_LINK = 96 << 20  # an allowance: a communicator has about 10 MiB of buffers for each of its channels
 _DESCRIBED_LATENCY_SECONDS = 5e-5
 _DEFAULT_LINK_BYTES_PER_SECOND = 10e9
@@ -72,9 +74,10 @@ class MeasuredHardware:
             self.bytes_per_link = _NCCL_BYTES_PER_LINK
         self.baseline_bytes = []
         for workers in self._workers_by_stage:
-            self.baseline_bytes.append(
-                self._measure(workers[0], ("baseline", _TRAINING_OVERHEAD_BYTES), _measure_baseline)
-            )
+            baseline_bytes = self._measure(workers[0], ("baseline", _TRAINING_OVERHEAD_BYTES), _measure_baseline)
+            if config.device == "cpu" and (config.lora or has_narrow_weights(job.graph.weights)):
+                baseline_bytes += _CPU_CONVERSION_BYTES
+            self.baseline_bytes.append(baseline_bytes)
 
     def limit_rows(self, shape: BatchShape) -> BatchShape:
         """Return `shape` with few enough rows to measure on the device."""

@@ -27,7 +27,7 @@ def test_a_checkpoint_holds_four_bytes_for_each_weight_of_a_large_matrix(setting
     assert {tensor.dtype for tensor in weights(result.path / "model").values()} == {torch.bfloat16}
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "mamba"])
 def test_the_gradients_are_those_of_float32_weights_up_to_rounding(settings_for, tmp_path, rows, name, precision):
@@ -51,7 +51,7 @@ def test_the_cuts_change_no_bit_and_the_seed_does(settings_for, llama, rows):
     assert not torch.equal(*(weights(result.path / "model")["lm_head.weight"] for result in (whole, reseeded)))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("changes", [{}, {"alg": "aggmsnag_ws_ga"}, {"alg": "2bw"}, {"lora": True}], ids=str)
 def test_a_resumed_run_has_the_same_bits(settings_for, llama, rows, changes):
     settings = settings_for(llama, rows, cuts=["model.layers.2"], checkpoint={"every": 2}, **SIX_BYTES, **changes)

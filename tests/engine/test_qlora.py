@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import raypipe
+from raypipe.checkpoint import exported_tensors
 from raypipe.ops.packed_weights import PackedWeight
 from tests import reference, zoo
 from tests.harness import evaluate, export_run, observed, run, weights
@@ -48,7 +49,7 @@ def test_every_schedule_trains_as_peft_and_bitsandbytes_do(settings_for, llama, 
     assert_trains_like(settings, rows, lambda: load_quantized(llama, precision))
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", ["gpt2", "qwen3", "gemma2", "phi", "gpt_neox", "opt", "bloom", "bart"])
 def test_other_architectures_quantize_the_layers_that_transformers_does(settings_for, saved, rows, name):
     settings = settings_for(name, rows, lora=LORA, frozen_precision="nf4", recompute=True)
@@ -106,7 +107,8 @@ def test_the_embedding_and_the_head_stay_in_16_bits(settings_for, tmp_path, rows
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("precision", ["nf4", "int8"])
-def test_the_merged_model_is_the_one_that_was_evaluated(settings_for, llama, rows, tmp_path, precision):
+def test_the_merged_model_is_the_one_that_was_evaluated(settings_for, llama, rows, tmp_path, monkeypatch, precision):
+    monkeypatch.setattr(exported_tensors, "_MERGED_AT_ONCE", 500)
     result = run(settings_for(llama, rows, rows[:6], lora=LORA, frozen_precision=precision))
     assert {tensor.dtype for tensor in weights(result.path / "model").values()} == {torch.bfloat16}
     exact = reference.load(export_run(result.path, tmp_path / "fp32", "fp32"))
@@ -117,7 +119,7 @@ def test_the_merged_model_is_the_one_that_was_evaluated(settings_for, llama, row
     assert reference.evaluation_loss(on_original, rows[:6]) == pytest.approx(result.evals["eval_loss"].iloc[-1], 0.02)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("name", "precision", "changes"),
     [
@@ -161,7 +163,7 @@ def test_a_model_is_evaluated_as_it_would_be_quantized(settings_for, llama, rows
         assert evaluate(settings).evals["eval_loss"].item() == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("alg", ["pipedream", "2bw", "aggmsnag_ws_ga", "msnag"])
 def test_an_asynchronous_run_is_that_on_the_dequantized_model(settings_for, llama, rows, tmp_path, alg):
     dequantized = reference.load(llama)

@@ -19,7 +19,7 @@ LOOP = {"cuts": ["transformer.h.1", "transformer.h.3"], "placement": [0, 1, 0]}
 CHOICES = [True, "nested", ["transformer.h.0", "transformer.h.3"], [1, "transformer.h.0"]]
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("alg", ["gpipe", "1f1b", "interleaved", "zero_bubble"])
 @pytest.mark.parametrize("recompute", CHOICES, ids=str)
 def test_no_bit_changes_with_dropout_and_tied_weights(settings_for, rows, alg, recompute):
@@ -29,7 +29,7 @@ def test_no_bit_changes_with_dropout_and_tied_weights(settings_for, rows, alg, r
     assert list(recomputed.steps["grad_norm"]) == list(kept.steps["grad_norm"])
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("model", "changes"),
     [

@@ -37,7 +37,7 @@ def save_model(folder, kind, **changes):
     return folder
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("kind", ["sliding window", "own scores", "capped scores"])
 def test_attention_in_chunks_gives_the_plain_loop(settings_for, tmp_path, rows, short_limits, kind, recompute):

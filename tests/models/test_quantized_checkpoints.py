@@ -65,7 +65,7 @@ def save_dequantized(folder, destination):
     return str(destination)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", ["fp8", "fp8 with experts", "mxfp4"])
 def test_a_checkpoint_trains_as_the_model_that_transformers_dequantizes(settings_for, tmp_path, rows, kind):
     folder = tmp_path / "quantized"

@@ -33,7 +33,7 @@ def find_remedies(plan, overrides):
     return re.findall(r"^  (\S.*?) +# ", str(refusal.value), re.MULTILINE)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
