@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from benchmarks.memory import LORA, QLORA, SIX_BYTES
 from benchmarks.random_models import CONFIGS
 from raypipe.config import Devices, load_config
@@ -70,6 +72,7 @@ These configs are ready to train on cards of 24 GB, given your `data.train`:
 
 def main() -> None:
     """Plan every model by every method on every card, and write the page."""
+    transformers.logging.disable_progress_bar()
     lines_by_card: dict[int, list[str]] = {card: [] for card in MEMORY_BY_CARD}
     for name, folder in MODELS.items():
         jobs = [_make_job(folder, settings) for settings in METHODS.values()]

@@ -61,6 +61,8 @@ class ShapeOnlyMode(TorchDispatchMode):
 
 def _is_worth_skipping(op: Any, args: Any, kwargs: Any) -> bool:
     """Return whether an operation computes with a large floating-point tensor, and decides no shape or branch."""
+    if op is aten.mm.default and len(args[0]) * args[1].shape[1] >= _MIN_VIRTUAL_ELEMENTS:
+        return True  # an adapter makes a large product of two small factors
     inputs = find_tensors((args, kwargs))
     has_large_input = any(_holds_weights_or_activations(tensor) for tensor in inputs)
     is_view = op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags
