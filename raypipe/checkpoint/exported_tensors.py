@@ -91,7 +91,7 @@ class ExportedStage:
 
     def _merge(self, name: str) -> Tensor:
         held = self._held[name]
-        layers = self._adapted_layers.get(name, ())
+        layers = self._adapted_layers.get(name, [])
         dtype = self._get_exported_dtype(name)
         if lora.has_plain_adapter(held, layers):
             merged = torch.empty(held.shape, dtype=dtype)
