@@ -52,7 +52,8 @@ All runs have `precision=bf16 batch=8`, AdamW, and for adapters a rank of 8 on a
 {methods}
 
 On the fewest cards most blocks are recomputed, so one card more may be much faster. For your own model and cards,
-`raypipe plan` shows the memory and the speed, and if the model does not fit, the settings with which it would:
+`raypipe plan` shows the memory, and the speed for the `hardware.tflops` that you give. If the model does not fit, as in
+this example, it lists the settings with which it would:
 
 ```sh
 raypipe plan model=examples/configs/llama-3.1-70b task=causal_lm data.max_length=2048 \\

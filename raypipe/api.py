@@ -122,11 +122,12 @@ def export(
     *,
     step: int | None = None,
     export_precision: str | None = None,
+    merge: bool | None = None,
     quiet: bool = False,
 ) -> Location:
     """Write a run's latest checkpoint, or that of `step`, as a Hugging Face folder. It must be new or empty.
 
-    `export_precision` replaces the run's own setting of that name.
+    `export_precision` replaces the run's own setting of that name, and `merge` its `lora.merge`.
     """
     stored_run = StoredRun(run)
     path = locate_output(destination)
@@ -140,7 +141,7 @@ def export(
         with gc_disabled():
             from raypipe.commands.export import export_step
         log_capture.capture()
-        export_step(stored_run, chosen_step, path, display, export_precision)
+        export_step(stored_run, chosen_step, path, display, export_precision, merge)
     return path
 
 

@@ -101,16 +101,24 @@ def evaluate(
 def export(
     run_folder: str,
     destination: str,
-    setting: Annotated[
-        str | None, typer.Argument(metavar="[export_precision=TYPE]", help="fp32, bf16 or fp16.")
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="export_precision=fp32|bf16|fp16 and lora.merge=true|false."),
     ] = None,
     step: Step = None,
 ) -> None:
     """Write a run's checkpoint as a Hugging Face folder. Needs no GPU."""
-    if setting is not None and not setting.startswith("export_precision="):
-        raise typer.BadParameter(f"{setting} can't be set for an export. Only export_precision can.")
-    precision = None if setting is None else setting.partition("=")[2]
-    as_command(partial(raypipe.export, run_folder, destination, step=step, export_precision=precision))
+    options: dict[str, Any] = {}
+    for setting in settings or []:
+        if setting.startswith("export_precision="):
+            options["export_precision"] = setting.partition("=")[2]
+        elif setting in ("lora.merge=true", "lora.merge=false"):
+            options["merge"] = setting.endswith("true")
+        else:
+            raise typer.BadParameter(
+                f"{setting} can't be set for an export. Only export_precision and lora.merge=true or false can."
+            )
+    as_command(partial(raypipe.export, run_folder, destination, step=step, **options))
 
 
 @app.command(epilog=_SETTINGS_HELP, context_settings=_ACCEPT_UNKNOWN_FLAGS)

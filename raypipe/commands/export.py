@@ -3,17 +3,27 @@
 from raypipe.checkpoint.export import Exporter
 from raypipe.commands.stored_run import StoredRun
 from raypipe.console.display import Display
+from raypipe.errors import ConfigError
 from raypipe.io.storage import Location, is_local
 from raypipe.trainer.preparation import Purpose, prepare
 
 
 def export_step(
-    run: StoredRun, step: int, destination: Location, display: Display, precision: str | None = None
+    run: StoredRun,
+    step: int,
+    destination: Location,
+    display: Display,
+    precision: str | None = None,
+    merge: bool | None = None,
 ) -> None:
-    """Export the checkpoint of `step` to `destination`. A `precision` replaces the run's `export_precision`."""
+    """Export a checkpoint. `precision` and `merge` replace the run's `export_precision` and `lora.merge`."""
     config = run.config_for_export()
     if precision is not None:
         config = config.with_changes(export_precision=precision)
+    if merge is not None:
+        if config.lora is None:
+            raise ConfigError(f"{run.path} was trained without lora, so it has no adapter. Leave lora.merge out.")
+        config = config.with_changes(lora=config.lora.with_changes(merge=merge))
     prepared = prepare(config, display, Purpose.LOAD_CHECKPOINTS)
     run.check_model(prepared.fingerprints)
     if is_local(destination):

@@ -94,12 +94,17 @@ def _describe_plan(job: Job, plan: Plan, is_simulated: bool) -> str:
         settings = f"cuts={format_list_setting(plan.cuts)} placement={format_list_setting(plan.placement)}"
         lines.append(f"In full: {settings}")
 
-    basis = "Simulated from counted arithmetic, for the described devices" if is_simulated else "Predicted"
+    basis = f"Simulated from counted arithmetic, at {_describe_speeds(job)}" if is_simulated else "Predicted"
     forecast = f"{basis}: {_format_seconds(plan.step_seconds)} s a step, {_describe_throughput(job, plan)}"
     if job.config.data.train:
         forecast += f", {format_duration(plan.step_seconds * job.steps)} for {job.steps:,} steps"
     lines.append(f"{forecast}.")
     return "\n".join(lines)
+
+
+def _describe_speeds(job: Job) -> str:
+    tflops = [f"{speed.flops_per_second / 1e12:g}" for speed in DescribedHardware(job).speeds]
+    return f"hardware.tflops={tflops[0] if len(set(tflops)) == 1 else format_list_setting(tflops)}"
 
 
 def _format_seconds(seconds: float) -> str:

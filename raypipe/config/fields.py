@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -138,6 +139,13 @@ def _refuse_boolean(value: Any) -> Any:
     return value
 
 
+def _require_units(sizes: int | list[int]) -> int | list[int]:
+    smallest = int(min(_wrap_in_list(sizes)))
+    if smallest < 1000:
+        raise ValueError(f"that is {smallest} bytes. Add the unit, as in {smallest}GiB")
+    return sizes
+
+
 def _path_to_text(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -227,6 +235,7 @@ NonNegativeInt = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_refuse_b
 Count = Annotated[NonNegativeInt, Field(ge=1)]
 AtLeastTwo = Annotated[NonNegativeInt, Field(ge=2)]
 Bytes = Annotated[ByteSize, Field(gt=0), BeforeValidator(_refuse_boolean)]
+BytesByStage = Annotated[Bytes | Annotated[list[Bytes], Field(min_length=1)], AfterValidator(_require_units)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_to_text)]
 Sources = Annotated[
     Text | list[Text] | dict[Text, Annotated[Positive, Field(le=MAX_WEIGHT)]], WrapValidator(_check_sources)

@@ -15,6 +15,11 @@ OPTION_KEYS = tuple(options.key for options in OPTION_CLASSES)
 """The settings that are either a switch or a mapping of options, such as `lora`."""
 _MAPPING_KEYS = ("data.columns", "data.eval", *OPTION_KEYS)
 """The settings whose value is a mapping, which a dotted key may reach into."""
+_NAMES_IN_OTHER_TRAINERS = {
+    "gradient_checkpointing": "recompute",
+    "load_in_4bit": "frozen_precision=nf4",
+    "load_in_8bit": "frozen_precision=int8",
+}
 
 
 class KeyHelp(NamedTuple):
@@ -115,6 +120,8 @@ def _suggest_key(key: str) -> str:
     if key in ("data.test", "data.dev", "data.val", "data.valid", "data.validation"):
         return " Did you mean data.eval?"
     name = key.rpartition(".")[2].strip().lower().replace("-", "_")
+    if name in _NAMES_IN_OTHER_TRAINERS:
+        return f" Did you mean {_NAMES_IN_OTHER_TRAINERS[name]}?"
     in_another_section = [known for known in KEYS if known.rpartition(".")[2] == name]
     if in_another_section:
         return f" Did you mean {' or '.join(in_another_section)}?"

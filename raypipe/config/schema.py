@@ -15,6 +15,7 @@ from raypipe.config.fields import (
     AtLeastTwo,
     Auto,
     Bytes,
+    BytesByStage,
     ClassNameList,
     Count,
     Cuts,
@@ -301,7 +302,7 @@ class Config(Section):
     loss_scale: Annotated[Positive, Field(ge=1, le=2**100)] = 65536.0
     """For `fp16`: the first loss scale."""
     lora: Annotated[LoraConfig | None, switch({}, None)] = None
-    """Train adapters: true, or `{r: 8, alpha: 16, dropout: 0, targets: all-linear, train: [], merge: true}`."""
+    """Train adapters: true, or a mapping with any of r, alpha, dropout, targets, train, merge, rslora and dora."""
     freeze: ModuleNames = []
     """Modules or parameters that are not trained, by name or glob: `[transformer.wte, transformer.h.0]`."""
     frozen_precision: Literal["fp32", "bf16", "fp16", "nf4", "int8"] = "fp32"
@@ -312,9 +313,7 @@ class Config(Section):
     """On GPUs, keep a frozen embedding in host memory. Default: if memory is short."""
     export_precision: Annotated[Precision | None, Auto, Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = None
     """The type of the exported model's weights. Default: `fp32`, or `bf16` with `nf4`, `int8` or `weight_precision`."""
-    memory: Annotated[Bytes | Annotated[list[Bytes], Field(min_length=1)] | None, Trait.OPERATIONAL, Trait.LAYOUT] = (
-        None
-    )
+    memory: Annotated[BytesByStage | None, Trait.OPERATIONAL, Trait.LAYOUT] = None
     """A cap on each stage's predicted memory, as `12GiB`, or a list by stage. Default: what the device has."""
     transport: Annotated[str | None, Auto, Trait.OPERATIONAL, Trait.LAYOUT] = None
     """`nccl`, `gloo` or `ray`. Default: `nccl` if each stage has a GPU to itself and NCCL works, else `gloo`."""

@@ -70,7 +70,10 @@ def check_trainable(weights: dict[str, WeightSpec], config: Config) -> None:
         raise ConfigError("Every weight is frozen, so there is nothing to train. Take some modules out of freeze.")
     # This waits until the model is open, because an adapter as `model` implies `lora`.
     if config.frozen_precision != "fp32" and config.lora is None and not config.freeze:
-        raise ConfigError("frozen_precision is set, but no weight is frozen. Set lora or freeze, or weight_precision.")
+        raise ConfigError(
+            "frozen_precision is set, but no weight is frozen. Add lora=true to train adapters, or name layers in "
+            "freeze. To train all weights in less memory, set weight_precision=bf16 instead."
+        )
     if config.lora is None or not config.lora.merge:
         return
     for weight in weights.values():

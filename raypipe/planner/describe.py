@@ -34,11 +34,11 @@ def describe_shortage(plan: Plan, memory: Sequence[int]) -> str | None:
     stage = max(range(plan.stages), key=lambda stage: (excess_bytes[stage], stage))
     if not excess_bytes[stage]:
         return None
-    forecast = plan.forecast[stage]
-    return (
-        f"Stage {stage} is predicted to need {format_bytes(forecast.memory + forecast.link_memory)}, "
-        f"which is {format_bytes(excess_bytes[stage])} more than its {format_bytes(memory[stage])} of memory."
-    )
+    needed = format_bytes(memory[stage] + excess_bytes[stage])
+    limit = format_bytes(memory[stage])
+    excess = format_bytes(excess_bytes[stage])
+    total = "" if needed == limit else f"{needed}, which is "
+    return f"Stage {stage} is predicted to need {total}{excess} more than its {limit} of memory."
 
 
 def format_bytes(count: int) -> str:

@@ -24,7 +24,8 @@ from raypipe.messages import first_few, first_line, plural
 from raypipe.models import trainable
 from raypipe.models.fingerprints import fingerprint_model
 from raypipe.models.loading import ModelSource, load_skeleton
-from raypipe.models.weight_specs import widen_unusual_weights
+from raypipe.models.lora import is_adapter
+from raypipe.models.weight_specs import find_quantizable_layers, widen_unusual_weights
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.partition.graph import ModelGraph
 from raypipe.partition.tracing import trace_model
@@ -131,6 +132,8 @@ def prepare(
     task = task_class(config, inputs) if objects.task is None else UserTaskWrapper(config, inputs, objects.task)
 
     skeleton, graph = trace_and_check_model(task.model, task, config, will_train)
+    if trains:
+        _warn_of_trained_quantizable_layers(config, skeleton, graph, display)
     task.inspect_model(skeleton, processor)
     model = task.model.pin_files().with_generation_config_of(skeleton)
     config = _fill_in_max_length(config, task, model.usable_positions(skeleton), sources.leading)
@@ -170,6 +173,19 @@ def prepare(
     if purpose is Purpose.TRAIN:
         _log_one_example(task, train, processor, display)
     return prepared
+
+
+def _warn_of_trained_quantizable_layers(config: Config, skeleton: Any, graph: ModelGraph, display: Display) -> None:
+    """Warn that peft can't put the weights of a layer that is trained in full into a quantized layer."""
+    if config.lora is None or not any(weight.is_quantized for weight in graph.weights.values()):
+        return
+    trained = {name for name, weight in graph.weights.items() if weight.trained and not is_adapter(name)}
+    layers = [name.removesuffix(".weight") for name in find_quantizable_layers(skeleton) if name in trained]
+    if layers:
+        display.warn(
+            f"The adapter will hold whole linear layers ({first_few(layers, 3)}), so peft can't load it on a base in "
+            "which those are quantized. Load it on the original model, or name them in llm_int8_skip_modules."
+        )
 
 
 def _log_one_example(task: HubTask, examples: ExampleTable, processor: Any | None, display: Display) -> None:

@@ -166,7 +166,7 @@ class RemedySearch:
             yield group
 
     def _find_longest_rows(self, settings: Settings) -> Settings | None:
-        """Return `settings` with the largest power of two for `data.max_length` with which the job fits, or None."""
+        """Return `settings` with a round `data.max_length` near the largest with which the job fits, or None."""
         longest = self._job.train.max_length
         if not self._is_training or self._job.config.data.max_length is None or longest <= _MIN_LENGTH:
             return None
@@ -175,6 +175,9 @@ class RemedySearch:
         length = 1 << ((longest - 1).bit_length() - 1)
         while length > _MIN_LENGTH and not self.fits(settings | {"data.max_length": length}):
             length //= 2
+        for step in (length // 2, length // 4):
+            if length + step < longest and self.fits(settings | {"data.max_length": length + step}):
+                length += step
         return settings | {"data.max_length": length}
 
     def _change_job(self, settings: Settings) -> Job:

@@ -1,10 +1,13 @@
-"""`export_precision` gives the weights that transformers gives when it loads a float32 export in that type."""
+"""The settings of an export. `export_precision` casts as transformers does when it loads a model in that type."""
 
 import pytest
 import torch
 import transformers
+from typer.testing import CliRunner
 
+import raypipe
 from raypipe import ConfigError
+from raypipe.cli import app
 from tests import reference, wrapped, zoo
 from tests.harness import assert_same_weights, export_run, run
 from tests.splitting import Case
@@ -45,3 +48,24 @@ def test_a_weight_that_fp16_cannot_hold_is_refused(settings_for, rows, tmp_path)
     with pytest.raises(ConfigError, match=r"embed_tokens\.weight has values that are too large for export_precision"):
         export_run(result.path, tmp_path / "fp16", "fp16")
     assert reference.load(export_run(result.path, tmp_path / "bf16", "bf16")).model.embed_tokens.weight[0, 0] > 9e5
+
+
+@pytest.mark.extended
+def test_the_command_writes_the_adapter_or_the_merged_model_whichever_the_run_did(settings_for, rows, tmp_path):
+    merged = run(settings_for("llama", rows, steps=1, lora=True))
+    unmerged = run(settings_for("llama", rows, steps=1, lora={"merge": False}))
+    for result, merge, expected in ((merged, "false", "adapter"), (unmerged, "true", "model")):
+        command = ["export", str(result.path), str(tmp_path / merge), f"lora.merge={merge}", "export_precision=fp32"]
+        assert CliRunner().invoke(app, command).exit_code == 0
+        exported = wrapped.tensors_on_disk(tmp_path / merge)
+        torch.testing.assert_close(exported, wrapped.tensors_on_disk(merged.path / expected), rtol=0, atol=0)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("lora", "message"), [(None, "so it has no adapter"), ({"merge": False, "targets": ["lm_head"]}, "tied to another")]
+)
+def test_a_merge_that_is_impossible_is_refused(settings_for, rows, tmp_path, lora, message):
+    result = run(settings_for("gpt2", rows, steps=1, lora=lora))
+    with pytest.raises(ConfigError, match=message):
+        raypipe.export(result.path, tmp_path / "merged", merge=True, quiet=True)

@@ -56,6 +56,10 @@ def test_a_config_survives_being_written_out():
     ("override", "message"),
     [
         ("bacth=4", "Did you mean batch?"),
+        ("gradient_checkpointing=true", "Did you mean recompute?"),
+        ("load_in_4bit=true", "Did you mean frozen_precision=nf4?"),
+        ("memory=24", "Add the unit, as in 24GiB"),
+        ("memory=[12GiB,24]", "Add the unit, as in 24GiB"),
         ("lr=0.1", "Did you mean optimizer.lr?"),
         ("optimizer=sgd", "optimizer.name=sgd"),
         ("batch=0", "batch=0 is not valid"),

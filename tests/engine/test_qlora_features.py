@@ -12,7 +12,7 @@ from tests import reference, samples, zoo
 from tests.generation.test_generation import GREEDY, expected_tokens, save_varied_model
 from tests.harness import assert_same_weights, predictions, run, run_module, weights
 from tests.models.test_added_tokens import OLD, with_tokens
-from tests.quantized import LORA, bnb_config, load_quantized, read_adapter, round_trip
+from tests.quantized import LORA, bnb_config, load_quantized, read_adapter, round_trip, with_adapter
 from tests.splitting import Case
 
 QLORA = {"lora": LORA, "frozen_precision": "nf4", "export_precision": "fp32"}
@@ -104,3 +104,14 @@ def test_a_weight_that_the_model_clamps_in_place_is_not_quantized(settings_for, 
     assert Case.build("causal_lm", "gemma3n_text", tmp_path)
     rows = zoo.task_rows("causal_lm", 10, longest=12)
     assert_export_has_the_evaluated_loss(run(settings_for(tmp_path / "model", rows, rows, steps=2, **QLORA)), rows)
+
+
+def test_an_adapter_with_whole_linear_layers_loads_as_its_warning_says(settings_for, rows, capsys):
+    run(settings_for("llama", rows, steps=1, **QLORA | {"lora": LORA | {"train": ["lm_head", "norm"]}}))
+    assert "llm_int8_skip_modules" not in capsys.readouterr().err
+    settings = settings_for("llama", rows, rows, steps=2, **QLORA | {"lora": LORA | {"train": ["q_proj"]}})
+    result = run(settings)
+    assert "llm_int8_skip_modules" in capsys.readouterr().err
+    base = load_quantized(settings["model"], "nf4", llm_int8_skip_modules=["lm_head", "q_proj"])
+    loss = reference.evaluation_loss(with_adapter(base, result.path / "adapter"), rows, "causal_lm")
+    assert loss == pytest.approx(result.evals["eval_loss"].iloc[-1], 1e-5)

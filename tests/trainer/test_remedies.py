@@ -43,7 +43,7 @@ def find_remedies(plan, overrides):
         ),
         (
             "memory=600MiB data.max_length=8192 precision=bf16 lora=true frozen_precision=nf4",
-            ["data.max_length=4096"],
+            ["data.max_length=6144"],
         ),
         ("memory=2.5GiB data.max_length=2048 precision=bf16 recompute=false agg=1", ["recompute=auto agg=auto"]),
     ],
