@@ -68,6 +68,8 @@ def list_lean_runs(scratch: Path) -> Iterator[Case]:
     cases: list[tuple[str, int, dict[str, Any]]] = [
         ("SmolLM2-1.7B-Instruct", 128, QLORA),
         ("SmolLM2-1.7B-Instruct", 128, SIX_BYTES),
+        ("SmolLM2-135M", 1024, QLORA),
+        ("SmolLM2-135M", 1024, SIX_BYTES),
         ("SmolLM2-135M", 4096, LORA | {"recompute": True}),
     ]
     for name, length, changes in cases:

@@ -38,7 +38,7 @@ def save_random_llama(config: LlamaConfig, folder: Path, dtype: torch.dtype) -> 
 
     config.dtype = dtype
     config.save_pretrained(folder)
-    write_tensors(layout, folder / "model.safetensors", draw)
+    write_tensors(layout, folder / "model.safetensors", lambda name: [draw(name)])
     return int(model.num_parameters())
 
 

@@ -24,7 +24,7 @@ from raypipe.engine.stage import Stage
 from raypipe.engine.stage_weights import StageWeights
 from raypipe.io.atomic import atomic_folder, write_json
 from raypipe.io.storage import Location
-from raypipe.io.tensor_files import write_tensors
+from raypipe.io.tensor_files import ComputeParts, write_tensors
 from raypipe.models import lora
 from raypipe.models.hub import HubSource, write_generation_config
 from raypipe.models.loading import CPU, ModelSource
@@ -180,7 +180,7 @@ def _write_stage_file(
     weights: StageWeights, source: ModelSource, dtype: torch.dtype | None, folder: Location, file_count: int
 ) -> _ModelFile:
     stage = ExportedStage(weights, source, dtype)
-    return _write_model_file(stage.layout, folder, weights.stage, file_count, stage.compute)
+    return _write_model_file(stage.layout, folder, weights.stage, file_count, stage.compute_parts)
 
 
 def _write_model_file(
@@ -188,7 +188,7 @@ def _write_model_file(
     folder: Location,
     index: int,
     file_count: int,
-    compute: Callable[[str], Tensor] | None = None,
+    compute: ComputeParts | None = None,
 ) -> _ModelFile:
     name = _SINGLE_FILE
     if file_count > 1:

@@ -1,5 +1,6 @@
 """The tensors that go into an exported model or adapter, under the keys that transformers and peft expect."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from raypipe.models.hub import HubSource
 from raypipe.models.loading import ModelSource
 from raypipe.models.towers import is_in_tower
 from raypipe.models.transformers_internals import must_stay_fp32, name_in_model
-from raypipe.ops.packed_weights import as_plain
+from raypipe.ops.packed_weights import PackedWeight, as_plain
 
 _MERGED_AT_ONCE = 1 << 20  # the elements of a matrix that are in float32 together
 
@@ -22,8 +23,8 @@ _MERGED_AT_ONCE = 1 << 20  # the elements of a matrix that are in float32 togeth
 class ExportedStage:
     """One stage's weights as `save_pretrained` would write them, with adapters and trained rows merged in.
 
-    Each is computed when it is asked for, so that the host never holds more than a few. With no `dtype`, each keeps the
-    type in which it is held, unless something is merged into it.
+    Each is computed when it is asked for, and most matrices a few rows at a time. With no `dtype`, each keeps the type
+    in which it is held, unless something is merged into it.
     """
 
     def __init__(self, weights: StageWeights, source: ModelSource, dtype: torch.dtype | None) -> None:
@@ -51,13 +52,20 @@ class ExportedStage:
             self.layout |= layout
             self._names_by_key |= dict.fromkeys(layout, names)
 
-    def compute(self, key: str) -> Tensor:
-        """Return the tensor for a key of `layout`."""
+    def compute_parts(self, key: str) -> Iterator[Tensor]:
+        """Yield the tensor for a key of `layout`, in consecutive parts."""
+        names = self._names_by_key[key]
+        if len(names) == 1 and self._is_only_renamed(names[0], key):
+            yield from self._merge_in_parts(names[0])
+            return
         if key not in self._computed:
             self._computed = {}
-            merged = {name: self._merge(name) for name in self._names_by_key[key]}
-            self._computed = self._source.to_export_format(self._model, merged)
-        return self._computed.pop(key)
+            self._computed = self._source.to_export_format(self._model, {name: self._merge(name) for name in names})
+        yield self._computed.pop(key)
+
+    def _is_only_renamed(self, name: str, key: str) -> bool:
+        tensor = torch.empty(self._held[name].shape, device="meta")
+        return self._source.to_export_format(self._model, {name: tensor})[key] is tensor
 
     def _group_names(self) -> list[list[str]]:
         """Return each tensor's name alone, and last together all those that the checkpoint's layout joins to others."""
@@ -89,19 +97,25 @@ class ExportedStage:
             held = torch.float32
         return _choose_dtype(self._model, name, held, self._dtype)
 
-    def _merge(self, name: str) -> Tensor:
+    def _merge_in_parts(self, name: str) -> Iterator[Tensor]:
         held = self._held[name]
         layers = self._adapted_layers.get(name, [])
-        dtype = self._get_exported_dtype(name)
-        if lora.has_plain_adapter(held, layers):
-            merged = torch.empty(held.shape, dtype=dtype)
-            step = max(1, _MERGED_AT_ONCE // held.shape[1])
-            for start in range(0, len(held), step):
-                end = min(start + step, len(held))
-                merged[start:end] = _cast(name, lora.merge_rows(held, layers[0], start, end), dtype)
-            return merged
+        is_transposed = isinstance(held, PackedWeight) and held.is_transposed
+        needs_whole = name in self._trained_rows or (layers and not lora.has_plain_adapter(held, layers))
+        if held.ndim != 2 or is_transposed or needs_whole:
+            yield self._merge(name)
+            return
+        step = max(1, _MERGED_AT_ONCE // held.shape[1])
+        for start in range(0, len(held), step):
+            end = min(start + step, len(held))
+            rows = held.unpack_part(start, end, held.dtype) if isinstance(held, PackedWeight) else held[start:end]
+            if layers:
+                rows = lora.merge_rows(rows, layers[0], start)
+            yield _cast(name, rows.detach().cpu(), self._get_exported_dtype(name))
 
-        tensor = lora.merge_adapters(name, held, layers)
+    def _merge(self, name: str) -> Tensor:
+        dtype = self._get_exported_dtype(name)
+        tensor = lora.merge_adapters(name, self._held[name], self._adapted_layers.get(name, []))
         if name not in self._trained_rows:
             return _cast(name, tensor, dtype)
         ids, rows = self._trained_rows[name]

@@ -53,9 +53,11 @@ class WrittenFile(NamedTuple):
     sha256: str
 
 
-def write_tensors(
-    tensors: Mapping[str, Tensor], path: Location, compute: Callable[[str], Tensor] | None = None
-) -> WrittenFile:
+ComputeParts = Callable[[str], Iterable[Tensor]]
+"""Gives the values of the tensor with a name, in consecutive parts."""
+
+
+def write_tensors(tensors: Mapping[str, Tensor], path: Location, compute: ComputeParts | None = None) -> WrittenFile:
     """Write `tensors`, which may be on any device, to `path` as a safetensors file.
 
     With `compute`, they only give the shapes and dtypes. It is asked for each one's values when they are written: in
@@ -64,7 +66,7 @@ def write_tensors(
     return write_chunks(serialize_tensors(tensors, compute), path)
 
 
-def serialize_tensors(tensors: Mapping[str, Tensor], compute: Callable[[str], Tensor] | None = None) -> Iterator[Any]:
+def serialize_tensors(tensors: Mapping[str, Tensor], compute: ComputeParts | None = None) -> Iterator[Any]:
     """Yield the bytes of a safetensors file in chunks. Those of a CPU tensor may share its memory."""
     names = sorted(tensors) if compute is None else list(tensors)
     # With the widest elements first, every tensor starts at a multiple of its element size.
@@ -72,7 +74,8 @@ def serialize_tensors(tensors: Mapping[str, Tensor], compute: Callable[[str], Te
     yield _encode_header(tensors, names)
     for name in names:
         if tensors[name].numel():
-            yield from _copy_to_host_in_chunks(tensors[name] if compute is None else compute(name))
+            for part in [tensors[name]] if compute is None else compute(name):
+                yield from _copy_to_host_in_chunks(part)
 
 
 def _encode_header(tensors: Mapping[str, Tensor], names: list[str]) -> bytes:

@@ -244,13 +244,12 @@ def has_plain_adapter(weight: Tensor, layers: Sequence[Any]) -> bool:
 
 
 @torch.no_grad()
-def merge_rows(weight: Tensor, layer: Any, start: int, end: int) -> Tensor:
-    """Return some rows of a weight that `has_plain_adapter`, with that merged in, on the CPU and in float32."""
-    rows = weight.unpack_part(start, end, torch.float32) if isinstance(weight, PackedWeight) else weight[start:end]
-    left = layer.lora_B[_ADAPTER_NAME].weight[start:end].float()
+def merge_rows(rows: Tensor, layer: Any, start: int) -> Tensor:
+    """Return `rows` of a weight that `has_plain_adapter`, which begin at `start`, with that merged in, in float32."""
+    left = layer.lora_B[_ADAPTER_NAME].weight[start : start + len(rows)].float()
     right = layer.lora_A[_ADAPTER_NAME].weight.float()
     merged: Tensor = (left @ right).mul_(layer.scaling[_ADAPTER_NAME]).add_(rows)
-    return merged.cpu()
+    return merged
 
 
 def _merge_weight(layer: Any, weight: Tensor) -> Tensor:

@@ -45,6 +45,9 @@ LEAN_ALLOCATOR_ENVIRONMENT = {
 The largest blocks do go back to the system. Small ones are not cached, since they would keep freed neighbours apart.
 """
 
+LEANEST_ALLOCATOR_ENVIRONMENT = LEAN_ALLOCATOR_ENVIRONMENT | {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
+"""The same for a run that gives up time for memory. The inputs that recomputed blocks keep would lie among holes."""
+
 GRAD_TILE_ELEMENTS = 1 << 22
 """How much of a weight's gradient is computed at once, when the product can't be added in place."""
 
