@@ -15,7 +15,7 @@ from benchmarks.contenders import time_peer, time_raypipe
 from benchmarks.peer_search import find_best_pipelining, find_best_unsplit
 from benchmarks.peers import Peer, UnsplitPeer, have_different_lengths
 from benchmarks.workloads import NUM_DEVICES, RECIPES, BenchmarkWorkload, Corpus, Timing
-from raypipe.ops.cpu import ALLOCATOR_ENVIRONMENT
+from raypipe.engine.cpu_heap import FAST_HEAP
 
 
 def main() -> None:
@@ -73,7 +73,7 @@ def _choose_contenders(workload: BenchmarkWorkload) -> dict[str, Callable[[], Ti
     if workload.device == "cpu":
         peers_with_allocator.extend(peers)
     for peer in peers_with_allocator:
-        contenders[f"{peer}, raypipe's allocator"] = partial(time_peer, peer, workload, ALLOCATOR_ENVIRONMENT)
+        contenders[f"{peer}, raypipe's allocator"] = partial(time_peer, peer, workload, FAST_HEAP.environment)
     if workload.device == "cpu":
         contenders["raypipe, on the peers' matrix library"] = partial(_time_raypipe_without_onednn, workload)
     return contenders

@@ -4,7 +4,7 @@
 - A product in half precision is computed in float32 if the processor has no instructions for it.
 - A weight that has to be cast or unpacked for a product is converted a tile at a time.
 - A backward product leaves out the rows whose gradient is zero.
-- Memory is reused: by the allocator, and from one step's gradients to the next step's.
+- The memory of one step's gradients is reused for the next step's.
 
 Autograd sees none of this.
 """
@@ -21,32 +21,6 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from raypipe.ops.packed_weights import PackedWeight, as_plain
-
-ALLOCATOR_ENVIRONMENT = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-}
-"""Environment variables for the process of a CPU stage.
-
-glibc gives large blocks back to the system at once, so every step would fault its tensors in again. These settings
-keep the blocks, and ask for huge pages.
-"""
-
-LEAN_ALLOCATOR_ENVIRONMENT = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(8 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
-}
-"""The same for a run that is set to save memory, where holes in the heap could be larger than its weights.
-
-The largest blocks do go back to the system. Small ones are not cached, since they would keep freed neighbours apart.
-"""
-
-LEANEST_ALLOCATOR_ENVIRONMENT = LEAN_ALLOCATOR_ENVIRONMENT | {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
-"""The same for a run that gives up time for memory. The inputs that recomputed blocks keep would lie among holes."""
 
 GRAD_TILE_ELEMENTS = 1 << 22
 """How much of a weight's gradient is computed at once, when the product can't be added in place."""

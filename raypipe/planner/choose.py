@@ -8,6 +8,7 @@ import numpy as np
 from raypipe.config import ResolvedConfig
 from raypipe.config.schema import Recompute
 from raypipe.data.batching import BatchShape, MicroBatcher
+from raypipe.engine.cpu_heap import choose_heap
 from raypipe.engine.devices import LinkSpeed
 from raypipe.engine.job import Job
 from raypipe.planner.costs import NOMINAL_SPEEDS, CostModel, UnitCounts, count_weight_bytes
@@ -24,7 +25,6 @@ from raypipe.schedules.plan import PassCosts, Plan
 
 _MIN_DEFAULT_AGG = 4
 _SAMPLED_STEPS = 64  # the steps from which the shapes of micro-batches are estimated
-_CPU_FRAGMENTATION = 1.15  # activations come and go, and leave holes in the heap
 _MAX_TIMED_SECONDS = 2.0  # of one unit, at the nominal speed
 _MIN_TIMED_LENGTH = 64
 _NOMINAL_LINK = LinkSpeed(latency=0.0, bytes_per_second=1e10)
@@ -202,7 +202,7 @@ def _count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None 
 def _count_memory(job: Job, hardware: Hardware, shape: BatchShape) -> list[UnitCounts]:
     """Return each unit's counts on a micro-batch of this shape, scaled up from as many rows as can be measured."""
     counted_shape = hardware.limit_rows(shape)
-    fragmentation = _CPU_FRAGMENTATION if job.config.device == "cpu" else 1.0
+    fragmentation = choose_heap(job.config).fragmentation if job.config.device == "cpu" else 1.0
     factor = fragmentation * shape.rows / counted_shape.rows
     *others, head = hardware.count_units(counted_shape)
     head_scratch_factor = fragmentation if job.task.lazy_logits else factor  # the loss takes chunks of one size

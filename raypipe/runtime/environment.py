@@ -3,8 +3,8 @@
 import os
 
 from raypipe.config import Config, Devices
+from raypipe.engine.cpu_heap import choose_heap
 from raypipe.engine.memory import GPU_ALLOCATOR_VARIABLES
-from raypipe.ops.cpu import ALLOCATOR_ENVIRONMENT, LEAN_ALLOCATOR_ENVIRONMENT, LEANEST_ALLOCATOR_ENVIRONMENT
 
 _NODE_VARIABLES = ("NCCL_HOSTID",)  # these describe the node on which they are set
 
@@ -13,18 +13,10 @@ def make_actor_environment(config: Config, devices: Devices, threads: int) -> di
     """Return the variables that must be set before a stage's process starts."""
     environment = {"OMP_NUM_THREADS": str(threads)}
     if devices.device == "cpu":
-        environment.update(_choose_cpu_allocator(config))
+        environment.update(choose_heap(config).environment)
     if config.deterministic:
         environment["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     return environment
-
-
-def _choose_cpu_allocator(config: Config) -> dict[str, str]:
-    if config.recompute or config.memory:
-        return LEANEST_ALLOCATOR_ENVIRONMENT
-    if config.lora or config.frozen_precision != "fp32" or config.weight_precision != "fp32":
-        return LEAN_ALLOCATOR_ENVIRONMENT
-    return ALLOCATOR_ENVIRONMENT
 
 
 def make_default_environment(device_type: str) -> dict[str, str]:
