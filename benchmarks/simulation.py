@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,13 @@ import pandas as pd
 import raypipe
 from benchmarks.cases import ALGORITHMS
 from benchmarks.rounds import format_spread, print_header, print_row
-from raypipe.commands.plan import plan_for_described_devices
-from raypipe.config import load_config
+from raypipe.config import Devices, load_config
+from raypipe.config.resolved import resolve
 from raypipe.console.display import Display
 from raypipe.engine.job import Workload
+from raypipe.planner.choose import choose_plan
+from raypipe.planner.forecast import compute_excess_bytes
+from raypipe.planner.hardware import DescribedHardware
 from raypipe.trainer.preparation import Purpose, prepare
 from raypipe.trainer.validation import validate_config
 
@@ -68,11 +70,17 @@ def main() -> None:
 
 def _simulate_algorithm(workload: Workload, alg: str) -> None:
     """Plan the workload with `alg`, and print the forecast, or the reason why there is no plan."""
-    workload = replace(workload, config=workload.config.with_changes(alg=alg))
+    config = workload.config.with_changes(alg=alg)
+    assert config.stages is not None
+    job = workload.to_job(resolve(config, Devices.of(config, "cuda", config.stages)))
+    hardware = DescribedHardware(job)
     try:
-        _, plan = plan_for_described_devices(workload, Display())
+        plan = choose_plan(job, hardware)
     except raypipe.ConfigError as error:
         print_row(f"`{alg}`", f"Refused: {error}")
+        return
+    if any(compute_excess_bytes(plan, hardware.memory)):
+        print_row(f"`{alg}`", "Does not fit")
         return
 
     tokens_per_step = workload.config.batch * workload.train.max_length

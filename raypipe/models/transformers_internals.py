@@ -64,6 +64,8 @@ def load_partially(
         options["state_dict"] = {}
     model, loading_info = subclass.from_pretrained(location, output_loading_info=True, **options)
     model.__class__ = model_class
+    if not location:  # transformers leaves weights apart if both are on the meta device
+        model.tie_weights(recompute_mapping=False)
     for name, parameter in model.named_parameters():
         if wanted is None and name in any_dtype_names and parameter.dtype is not torch.float32:
             parameter.data = torch.zeros((), device=parameter.device).expand(parameter.shape)

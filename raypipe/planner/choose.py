@@ -131,7 +131,7 @@ def _search_plan(
     layout = check_layout(costs.job.config, costs.job.graph, costs.stages)
     if layout is None:
         return search.run(schedules, segments, refine)
-    return search.pick_best([search.evaluate(schedule, layout) for schedule in schedules])
+    return search.pick_best([search.reorder(search.evaluate(schedule, layout)) for schedule in schedules])
 
 
 def _choose_agg(job: Job, hardware: Hardware) -> int:

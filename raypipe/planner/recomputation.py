@@ -1,13 +1,15 @@
 """Choosing what a plan recomputes: what the `recompute` setting asks for, and then as little as memory allows."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from raypipe.config.schema import Recompute
 from raypipe.partition.graph import ModelGraph
+from raypipe.planner.costs import CostModel, sum_pass_costs
 from raypipe.planner.forecast import compute_excess_bytes
-from raypipe.schedules.plan import Plan, Segment
+from raypipe.schedules.plan import PassCosts, Plan, Segment
 
 
 class _Saving(NamedTuple):
@@ -55,6 +57,31 @@ def choose_recomputation(
                 enough[stage] = counts[stage]
             counts[stage] = (too_few[stage] + enough[stage] + 1) // 2
     return plans
+
+
+def count_recomputed_work(plan: Plan, costs: CostModel) -> Plan | None:
+    """Return `plan` with its passes ordered by their work with recomputation, or None if that could change a bit.
+
+    It could where two segments on a stage share a trained weight, since the order of their passes is that of its sum.
+    """
+    graph = costs.job.graph
+    for stage in range(plan.stages):
+        names = [name for index in plan.segments_on(stage) for name in graph.parameter_names([plan.segments[index]])]
+        if any(count > 1 and graph.weights[name].trained for name, count in Counter(names).items()):
+            return None
+
+    segments = []
+    for segment in plan.segments:
+        unit_work = []
+        for index in range(segment.first, segment.end):
+            work = costs.unit_work[index]
+            is_recomputed = costs.block_names[index] in segment.recomputed_blocks
+            unit_work.append(PassCosts(work.forward, sum(work), 0.0) if is_recomputed else work)
+        work = sum_pass_costs(unit_work)
+        if segment.nested:
+            work = work._replace(input_grads=work.input_grads + work.forward)
+        segments.append(replace(segment, work=work))
+    return replace(plan, segments=tuple(segments))
 
 
 def _apply_setting(segment: Segment, index: int, blocks: list[str], setting: Recompute | None) -> Segment:

@@ -12,7 +12,7 @@ from raypipe.planner.costs import CostModel
 from raypipe.planner.forecast import Forecaster, compute_excess_bytes, make_forecaster
 from raypipe.planner.layout import Layout
 from raypipe.planner.placements import PLACEMENT_FAMILIES, list_segment_counts
-from raypipe.planner.recomputation import choose_recomputation
+from raypipe.planner.recomputation import choose_recomputation, count_recomputed_work
 from raypipe.planner.segment_costs import compute_segment_cost
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.algorithms import ASYNC_SCHEDULE
@@ -95,7 +95,7 @@ class PlanSearch:
         memory_is_tight = self.recompute is None and any(plan.recompute_setting for plan in self._plans.values())
         if memory_is_tight and segments is None:
             plans = self._refine_contiguous(ranking) + plans
-        return self.pick_best(plans)
+        return self.pick_best([self.reorder(plan) for plan in plans])
 
     def evaluate(self, schedule: str, layout: Layout) -> Plan:
         """Return the plan for a schedule and a layout, with its recomputation decided and its forecast filled in."""
@@ -106,6 +106,16 @@ class PlanSearch:
             choices = choose_recomputation(plan, costs.job.graph, self.recompute, costs.memory, forecast)
             self._plans[schedule, layout] = min(choices, key=self._score_recomputation)
         return self._plans[schedule, layout]
+
+    def reorder(self, plan: Plan) -> Plan:
+        """Return `plan` with its passes in an order that allows for the time of recomputing, if that is better."""
+        if not plan.recompute_setting or plan.schedule == ASYNC_SCHEDULE:
+            return plan
+        reordered = count_recomputed_work(plan, self.costs)
+        if reordered is None:
+            return plan
+        forecaster = make_forecaster(reordered, self.costs, self._segment_costs)
+        return self.pick_best([plan, self._forecast(forecaster, reordered)])
 
     def pick_best(self, plans: Sequence[Plan]) -> Plan:
         """Return the fastest plan that fits, or else the one that comes nearest. Of near equals, the first wins."""

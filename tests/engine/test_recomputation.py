@@ -12,6 +12,8 @@ from torch import nn
 import raypipe
 from raypipe.engine import passes
 from raypipe.partition import units
+from raypipe.planner.recomputation import count_recomputed_work
+from raypipe.planner.search import PlanSearch
 from tests import zoo
 from tests.harness import assert_same_weights, observed, run, run_module, weights
 
@@ -27,6 +29,15 @@ def test_no_bit_changes_with_dropout_and_tied_weights(settings_for, rows, alg, r
     recomputed = run(settings_for("gpt2-dropout", rows, alg=alg, recompute=recompute, **LOOP))
     assert_same_weights(recomputed.path / "model", weights(kept.path / "model"), tolerance=0)
     assert list(recomputed.steps["grad_norm"]) == list(kept.steps["grad_norm"])
+
+
+@pytest.mark.extended
+def test_no_bit_changes_when_recomputing_reorders_the_passes(settings_for, rows, monkeypatch):
+    monkeypatch.setattr(PlanSearch, "reorder", lambda search, plan: count_recomputed_work(plan, search.costs))
+    cuts = [f"model.layers.{block}" for block in (1, 2, 3)]
+    layout = {"alg": "zero_bubble", "agg": 10, "cuts": cuts, "placement": [0, 1, 1, 0]}
+    kept, recomputed = (run(settings_for("llama", rows, recompute=choice, **layout)) for choice in (False, [0, 1]))
+    assert_same_weights(recomputed.path / "model", weights(kept.path / "model"), tolerance=0)
 
 
 @pytest.mark.sampled(5)

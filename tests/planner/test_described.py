@@ -7,6 +7,7 @@ from transformers import LlamaConfig
 
 from raypipe import ConfigError
 from raypipe.api import describe_plan
+from raypipe.planner import search
 
 # Counted from the sizes below: 24 blocks of attention, a gated MLP and two norms; the embedding and the head, for
 # LlamaConfig's default vocabulary of 32,000; and the last norm.
@@ -42,6 +43,11 @@ def test_a_model_with_no_weights_is_spread_over_cards_that_are_not_here(plan):
     assert re.search(r"Simulated.* [\d,]+ tokens a second", text)
 
 
+def test_a_tied_head_is_counted_once_without_the_weights(plan, tmp_path):
+    LlamaConfig.from_pretrained(tmp_path, tie_word_embeddings=True).save_pretrained(tmp_path)
+    assert parse_stages(plan("stages=1"))[0] == [PARAMETERS - 32000 * 2048]
+
+
 def test_the_plan_shows_what_each_stages_memory_holds(plan):
     text = plan("stages=2", "precision=bf16", "weight_precision=bf16", "optimizer.name=adamw8bit")
     for line in re.findall(r"^ +\d+ +[\d,]+ .*", text, re.MULTILINE):
@@ -63,3 +69,19 @@ def test_a_faster_device_gets_more_of_the_model_unless_it_has_no_room(plan):
 def test_too_few_cards_are_refused(plan):
     with pytest.raises(ConfigError, match=r"GiB more than its 11.0 GiB of memory. It is predicted to fit"):
         plan("stages=2", "memory=11GiB")
+
+
+@pytest.mark.extended
+def test_the_order_of_passes_allows_for_recomputing_unless_that_would_change_a_sum(plan, tmp_path, monkeypatch):
+    cuts = ",".join(f"model.layers.{block}" for block in range(3, 24, 3))
+    settings = ["stages=4", "alg=zero_bubble", "batch=16", "agg=16", f"cuts=[{cuts}]", "placement=[0,1,2,3,3,2,1,0]"]
+    settings.append("recompute=[0,1,2]")
+
+    def find_seconds(is_tied):
+        LlamaConfig.from_pretrained(tmp_path, tie_word_embeddings=is_tied).save_pretrained(tmp_path)
+        return float(re.search(r"([\d.]+) s a step", plan(*settings))[1])
+
+    untied, tied = find_seconds(is_tied=False), find_seconds(is_tied=True)
+    monkeypatch.setattr(search, "count_recomputed_work", lambda plan, costs: None)
+    assert untied < find_seconds(is_tied=False)
+    assert tied == find_seconds(is_tied=True)
