@@ -64,6 +64,7 @@ def test_an_interrupted_sweep_frees_a_cluster_that_is_not_its_own(cluster, setti
         wait_until(stage_processes)
         os.kill(os.getpid(), signal.SIGINT)
 
+    assert_all_is_freed(cluster)  # the stages of the test before may still be ending
     previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt_once_a_stage_runs, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
