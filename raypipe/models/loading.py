@@ -138,6 +138,7 @@ def _split_into_parts(
     """Divide the pretrained weights among `names` into parts, so that the host never holds more than one of them.
 
     A module's weights stay together. Those of `token_layers` are in the first part, from which their rows are taken.
+    The largest of the other parts come next, since a part is in memory twice while it is copied.
     """
     first_part = []
     names_by_module: dict[str, list[str]] = {}
@@ -159,7 +160,7 @@ def _split_into_parts(
             numel = 0
         parts[-1] += module_names
         numel += sum(weights[name].numel for name in module_names)
-    return parts
+    return [first_part, *sorted(parts[1:], key=lambda part: -sum(weights[name].numel for name in part))]
 
 
 def _read_part(

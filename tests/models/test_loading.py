@@ -5,9 +5,11 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, LlamaConfig, LlamaForCausalLM
 
 from raypipe.engine.local_pipeline import LocalPipeline
+from raypipe.engine.memory import memory_in_use, peak_memory, release_memory
+from raypipe.models import loading
 from raypipe.models.finding import find_model
 from raypipe.partition.ghost import Ghost
 from tests import reference, zoo
@@ -93,3 +95,18 @@ def test_tied_weights_that_are_saved_in_different_types_stay_tied(tmp_path):
     model, _ = source.load({"lm_head.weight"}, seed=0)
     assert model.lm_head.weight is model.transformer.wte.weight
     assert torch.equal(model.lm_head.weight.float(), tensors["lm_head.weight"])
+
+
+@pytest.mark.extended
+def test_a_large_head_is_not_in_memory_twice_beside_all_the_other_weights(settings_for, rows, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12, "num_attention_heads": 8}
+    llama = LlamaForCausalLM(LlamaConfig(vocab_size=80_000, **sizes))
+    llama.save_pretrained(tmp_path / "model")
+    job = job_of(settings_for(tmp_path / "model", rows))
+    monkeypatch.setattr(loading, "_MIN_PART_NUMEL", 1)
+
+    release_memory(loading.CPU)
+    bytes_before = memory_in_use(loading.CPU)
+    loading.load_stage_weights(job.model, job.config, job.graph.weights, set(job.graph.weights), loading.CPU)
+    extra_bytes = peak_memory(loading.CPU) - bytes_before - llama.get_memory_footprint()
+    assert extra_bytes < llama.lm_head.weight.nbytes / 2
