@@ -152,7 +152,9 @@ class Balancer:
             first, end = span
             stage = layout.placement[index]
             unit_seconds = _sum_span(self._total_seconds[stage], span)
-            seconds[stage] += unit_seconds + PASS_OVERHEAD_SECONDS + SKIPPED_UNIT_SECONDS * first
+            # Counting the units before `first` would draw the cuts forward, and shrink the middle segments to nothing.
+            skipped_units = self.unit_count * index / segment_count
+            seconds[stage] += unit_seconds + PASS_OVERHEAD_SECONDS + SKIPPED_UNIT_SECONDS * skipped_units
 
             segment_held = _sum_span(self._total_resident_bytes, span)
             segment_transient = float(max(self._scratch_bytes[first:end]))

@@ -85,3 +85,9 @@ def test_the_order_of_passes_allows_for_recomputing_unless_that_would_change_a_s
     monkeypatch.setattr(search, "count_recomputed_work", lambda plan, costs: None)
     assert untied < find_seconds(is_tied=False)
     assert tied == find_seconds(is_tied=True)
+
+
+def test_balancing_keeps_the_rounds_of_an_interleaved_plan_alike(plan):
+    text = plan("stages=2", "memory=80GiB", "alg=interleaved", "segments=8", "batch=2", "hardware.tflops=1")
+    # With V rounds, S stages idle for (S - 1) / (V agg + S - 1) of a step (Narayanan et al. 2021): here 11%.
+    assert max(map(int, re.findall(r"GiB +(\d+)%", text))) <= 15
