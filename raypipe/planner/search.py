@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from operator import attrgetter
+from statistics import fmean
 from typing import NamedTuple
 
 from raypipe.config.schema import Recompute
@@ -30,6 +31,7 @@ _LONG_STEP_SECONDS = 0.1  # a shorter step would take too long to repay refining
 
 _REQUIRED_TIME_RATIO = 0.99  # a later, less simple plan must beat this fraction of the time of an earlier one
 _SEGMENT_PENALTY = 0.01  # of the step time, per segment on a stage, for transfers and noise that no forecast sees
+_UNEVEN_MEMORY_PENALTY = 0.15  # of the step time, times the fraction by which the fullest stage is above the mean
 
 _ASYNC_FAMILIES = ("straight", "loop", "between ties", "v", "mixed")
 _FALLBACK_FAMILIES = ("straight", "mixed")
@@ -41,7 +43,7 @@ class _PlanScore(NamedTuple):
     excess_bytes: int
     """The bytes by which the stages exceed their memory, with the worst stage counted twice."""
     seconds: float
-    """The predicted step time, with a small penalty for each segment."""
+    """The predicted step time, with a small penalty for each segment, and in some runs one for uneven memory."""
 
 
 class _ScoredLayout(NamedTuple):
@@ -70,6 +72,10 @@ class PlanSearch:
             self._balancers.append(Balancer(costs, recompute=True))
         if recompute is not False:
             self._balancers.append(Balancer(costs, recompute="nested"))
+        config = costs.job.config
+        is_quantized = any(weight.is_quantized for weight in costs.job.graph.weights.values())
+        self._prefers_even_memory = is_quantized and config.device == "cpu" and config.memory is None
+        """Quantized weights show that memory is scarce, and CPU stages have no limit of their own to plan for."""
         self._segment_costs = cache(partial(compute_segment_cost, costs=costs))
         self._plans: dict[tuple[str, Layout], Plan] = {}
         self._balanced_layouts: dict[tuple[str, int], list[tuple[Load, Layout]]] = {}
@@ -231,6 +237,9 @@ class PlanSearch:
     def _score(self, plan: Plan) -> _PlanScore:
         excess_bytes = compute_excess_bytes(plan, self.costs.memory)
         penalty = _SEGMENT_PENALTY * len(plan.segments) / plan.stages
+        if self._prefers_even_memory:
+            peaks = [stage.memory for stage in plan.forecast]
+            penalty += _UNEVEN_MEMORY_PENALTY * (max(peaks) / fmean(peaks) - 1)
         return _PlanScore(max(excess_bytes) + sum(excess_bytes), plan.step_seconds * (1 + penalty))
 
     def _score_recomputation(self, plan: Plan) -> tuple[int, int, int]:

@@ -91,3 +91,12 @@ def test_balancing_keeps_the_rounds_of_an_interleaved_plan_alike(plan):
     text = plan("stages=2", "memory=80GiB", "alg=interleaved", "segments=8", "batch=2", "hardware.tflops=1")
     # With V rounds, S stages idle for (S - 1) / (V agg + S - 1) of a step (Narayanan et al. 2021): here 11%.
     assert max(map(int, re.findall(r"GiB +(\d+)%", text))) <= 15
+
+
+@pytest.mark.extended
+def test_quantized_weights_are_spread_evenly_over_cpu_stages_that_have_no_limit(plan, tmp_path):
+    LlamaConfig.from_pretrained(tmp_path, vocab_size=128_000).save_pretrained(tmp_path)
+    qlora = ["lora=true", "frozen_precision=nf4", "precision=bf16", "data.max_length=16", "alg=zero_bubble", "agg=8"]
+    settings = [*qlora, "device=cpu", "stages=2", "hardware.tflops=0.1"]
+    fullest = max(parse_stages(plan(*settings))[1])
+    assert fullest < 0.8 * max(parse_stages(plan(*settings, "memory=1TiB"))[1])
