@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from operator import attrgetter
-from statistics import fmean
 from typing import NamedTuple
 
 from raypipe.config.schema import Recompute
@@ -31,7 +30,6 @@ _LONG_STEP_SECONDS = 0.1  # a shorter step would take too long to repay refining
 
 _REQUIRED_TIME_RATIO = 0.99  # a later, less simple plan must beat this fraction of the time of an earlier one
 _SEGMENT_PENALTY = 0.01  # of the step time, per segment on a stage, for transfers and noise that no forecast sees
-_UNEVEN_MEMORY_PENALTY = 0.15  # of the step time, times the fraction by which the fullest stage is above the mean
 
 _ASYNC_FAMILIES = ("straight", "loop", "between ties", "v", "mixed")
 _FALLBACK_FAMILIES = ("straight", "mixed")
@@ -43,7 +41,7 @@ class _PlanScore(NamedTuple):
     excess_bytes: int
     """The bytes by which the stages exceed their memory, with the worst stage counted twice."""
     seconds: float
-    """The predicted step time, with a small penalty for each segment, and in some runs one for uneven memory."""
+    """The predicted step time, with a small penalty for each segment, and in some runs one for memory."""
 
 
 class _ScoredLayout(NamedTuple):
@@ -74,7 +72,7 @@ class PlanSearch:
             self._balancers.append(Balancer(costs, recompute="nested"))
         config = costs.job.config
         is_quantized = any(weight.is_quantized for weight in costs.job.graph.weights.values())
-        self._prefers_even_memory = is_quantized and config.device == "cpu" and config.memory is None
+        self._counts_memory = is_quantized and config.device == "cpu" and config.memory is None
         """Quantized weights show that memory is scarce, and CPU stages have no limit of their own to plan for."""
         self._segment_costs = cache(partial(compute_segment_cost, costs=costs))
         self._plans: dict[tuple[str, Layout], Plan] = {}
@@ -236,11 +234,11 @@ class PlanSearch:
 
     def _score(self, plan: Plan) -> _PlanScore:
         excess_bytes = compute_excess_bytes(plan, self.costs.memory)
-        penalty = _SEGMENT_PENALTY * len(plan.segments) / plan.stages
-        if self._prefers_even_memory:
-            peaks = [stage.memory for stage in plan.forecast]
-            penalty += _UNEVEN_MEMORY_PENALTY * (max(peaks) / fmean(peaks) - 1)
-        return _PlanScore(max(excess_bytes) + sum(excess_bytes), plan.step_seconds * (1 + penalty))
+        seconds = plan.step_seconds * (1 + _SEGMENT_PENALTY * len(plan.segments) / plan.stages)
+        if self._counts_memory:
+            least_bytes = (sum(self.costs.baseline_bytes) + sum(self.costs.resident_bytes.values())) / plan.stages
+            seconds *= max(stage.memory for stage in plan.forecast) / least_bytes
+        return _PlanScore(max(excess_bytes) + sum(excess_bytes), seconds)
 
     def _score_recomputation(self, plan: Plan) -> tuple[int, int, int]:
         """Of the choices that fit, the best recomputes least, even where a stage would only have waited meanwhile."""
