@@ -43,7 +43,7 @@ def time_raypipe(workload: BenchmarkWorkload, **overrides: Any) -> Timing:
         }
         if workload.lora_rank:
             config["lora"] = {"r": workload.lora_rank, "alpha": 2 * workload.lora_rank, "merge": False}
-            config["frozen_precision"] = workload.precision
+            config["frozen_precision"] = "nf4" if workload.is_quantized else workload.precision
         result = raypipe.train(config | overrides, quiet=True)
         stages = pd.read_parquet(result.path / "stages.parquet")
         plan = json.loads((result.path / "plan.json").read_bytes())

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
+from benchmarks.chat_peers import ChatPeer
 from benchmarks.comparison import WARMUP_STEPS, compare, describe_hardware
 from benchmarks.contenders import time_peer, time_raypipe
-from benchmarks.lora_peers import LoraPeer
 from benchmarks.peer_search import rank_by_speed
 from benchmarks.workloads import IGNORE_INDEX, BenchmarkWorkload, Timing, write_jsonl
 
@@ -75,13 +75,13 @@ def _choose_contenders(workload: BenchmarkWorkload, row_counts: list[int]) -> di
     """Find each peer's best micro-batch size, and return the function that times each contender."""
     num_gpus = torch.cuda.device_count() if workload.device == "cuda" else 1
     contenders: dict[str, Callable[[], Timing]] = {"raypipe": partial(time_raypipe, workload, stages=num_gpus)}
-    candidate_groups = [[LoraPeer(num_gpus, rows, sharded=True) for rows in row_counts]]
+    candidate_groups = [[ChatPeer("FSDP2", num_gpus, rows) for rows in row_counts]]
     if num_gpus == 1:
         if workload.device == "cuda" and torch.cuda.mem_get_info()[0] > 2 * SMALL_CARD_GIB * 2**30:
             label = f"raypipe, two stages of {SMALL_CARD_GIB} GiB that share the GPU"
             memory = f"{SMALL_CARD_GIB}GiB"
             contenders[label] = partial(time_raypipe, workload, stages=2, gpus_per_stage=0.5, memory=memory)
-        candidate_groups.append([LoraPeer(1, rows) for rows in row_counts])
+        candidate_groups.append([ChatPeer("One process", 1, rows) for rows in row_counts])
     for candidates in candidate_groups:
         best = rank_by_speed(candidates, workload, steps=4)[0]
         contenders[str(best)] = partial(time_peer, best, workload)

@@ -1,7 +1,8 @@
 """Finding each peer's fastest settings by short trials."""
 
+import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, pairwise
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 import torch
 
+from benchmarks.chat_peers import ChatPeer, Method
 from benchmarks.contenders import time_peers
 from benchmarks.manual_split import ManualSegment, split_into_layers
 from benchmarks.peers import PLACEMENTS, Peer, PipeliningPeer, UnsplitPeer, collate, load_model
@@ -20,6 +22,15 @@ _CUTS_PER_SCHEDULE = 2
 _NUM_FINALISTS = 3
 _INITIAL_MICRO_BATCHES = 4
 _RUNS_PER_LAYER = 6
+
+
+def find_best_chat_peer(
+    workload: BenchmarkWorkload, method: Method, processes: int, environment: Mapping[str, str]
+) -> ChatPeer:
+    """Return the peer with the fastest number of rows in a micro-batch."""
+    share = workload.batch // processes
+    candidates = [ChatPeer(method, processes, rows) for rows in range(1, share + 1) if share % rows == 0]
+    return rank_by_speed(candidates, workload, steps=4, environment=environment)[0]
 
 
 def find_best_unsplit(workload: BenchmarkWorkload, processes: int) -> UnsplitPeer:
@@ -82,11 +93,13 @@ def measure_layer_seconds(workload: BenchmarkWorkload) -> list[float]:
     return layer_seconds
 
 
-def rank_by_speed(peers: Sequence[PeerT], workload: BenchmarkWorkload, steps: int) -> list[PeerT]:
+def rank_by_speed(
+    peers: Sequence[PeerT], workload: BenchmarkWorkload, steps: int, environment: Mapping[str, str] | None = None
+) -> list[PeerT]:
     """Run each peer for `steps` steps, and return them from fastest to slowest. The first step doesn't count."""
     step_seconds = {}
-    timings = time_peers(peers, replace(workload, steps=steps))
+    timings = time_peers(peers, replace(workload, steps=min(steps, workload.steps)), environment)
     for peer, timing in zip(peers, timings, strict=True):
-        step_seconds[peer] = sum(timing.seconds[1:]) / (steps - 1)
+        step_seconds[peer] = statistics.mean(timing.seconds[1:])
         print(f"Trial: {step_seconds[peer]:.3f} s  {peer}", flush=True)
     return sorted(step_seconds, key=lambda peer: step_seconds[peer])

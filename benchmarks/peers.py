@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.pipelining.schedules import get_schedule_class
 
-from benchmarks.lora_peers import LoraPeer
+from benchmarks.chat_peers import ChatPeer
 from benchmarks.manual_split import Inputs, ManualSegment, split_into_layers
 from benchmarks.workloads import (
     IGNORE_INDEX,
@@ -213,7 +213,7 @@ class UnsplitPeer:
         return micro_batches
 
 
-Peer = PipeliningPeer | UnsplitPeer | LoraPeer
+Peer = PipeliningPeer | UnsplitPeer | ChatPeer
 
 
 def load_model(workload: BenchmarkWorkload) -> Any:
@@ -221,7 +221,17 @@ def load_model(workload: BenchmarkWorkload) -> Any:
     torch.manual_seed(0)  # all processes must draw the same new head
     auto_class = getattr(transformers, _AUTO_CLASSES[workload.task])
     dtype = torch.bfloat16 if workload.lora_rank and workload.precision == "bf16" else torch.float32
-    return auto_class.from_pretrained(workload.model, dtype=dtype, use_kernels=False).train()
+    options: dict[str, Any] = {}
+    if workload.is_quantized:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_quant_storage=dtype,  # FSDP2 shards only floating-point tensors
+        )
+        options["device_map"] = torch.cuda.current_device() if workload.device == "cuda" else "cpu"
+    return auto_class.from_pretrained(workload.model, dtype=dtype, use_kernels=False, **options).train()
 
 
 def collate(examples: list[Example], pad_like: list[Example], task: str, device: torch.device) -> tuple[Inputs, Tensor]:

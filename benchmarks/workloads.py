@@ -55,6 +55,8 @@ class BenchmarkWorkload:
     precision: str = "fp32"
     lora_rank: int | None = None
     """The rank of the adapters, under which the model's own weights are frozen and held in `precision`."""
+    is_quantized: bool = False
+    """Whether the frozen weights are held in 4 bits instead, as in QLoRA."""
 
     def read_examples(self) -> list[Example]:
         """Return the examples of all steps."""
@@ -65,7 +67,7 @@ class Corpus(NamedTuple):
     """The source of the workloads' text."""
 
     folder: Path | None
-    """The folder with wikitext-2/ and glue/. With None, Python's manual replaces both."""
+    """The folder with gsm8k/, wikitext-2/ and glue/. With None, Python's manual replaces them."""
     block_length: int
     """The number of tokens in a block of running text."""
 
@@ -89,6 +91,17 @@ class Corpus(NamedTuple):
         for start in range(0, len(sentences) - 2, 2):
             yield str(start % 2), sentences[start : start + len(text_columns)]
 
+    def read_questions(self) -> Iterator[tuple[str, str]]:
+        """Yield each of GSM8K's training questions with its answer."""
+        if self.folder:
+            for record in map(json.loads, self._read_file("gsm8k/train*.jsonl").splitlines()):
+                yield record["question"], record["answer"]
+            return
+
+        paragraphs = [" ".join(paragraph.split()) for paragraph in PYTHON_MANUAL.split("\n\n")]
+        paragraphs = [paragraph for paragraph in paragraphs if 200 < len(paragraph) < 900]
+        yield from zip(paragraphs[::2], paragraphs[1::2], strict=False)
+
     def _read_file(self, pattern: str) -> str:
         assert self.folder is not None
         path = min(self.folder.glob(pattern), default=None)
@@ -106,17 +119,34 @@ class Recipe(NamedTuple):
     """A function of the corpus and the model's tokenizer."""
     batch: int
     precision: str = "fp32"
+    lora_rank: int | None = None
+    is_quantized: bool = False
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether its peers are those of chat_peers.py."""
+        return self.make_examples is _make_chat_examples
 
     def make_workload(self, corpus: Corpus, steps: int, device: str, path: Path) -> BenchmarkWorkload:
         """Write the examples of `steps` steps to `path`, repeating them if need be, and return the workload."""
         examples = cycle(self.make_examples(corpus, AutoTokenizer.from_pretrained(self.model)))
         write_jsonl(path, islice(examples, self.batch * steps))
-        return BenchmarkWorkload(self.model, self.task, path, self.batch, steps, device, self.precision)
+        return BenchmarkWorkload(
+            self.model, self.task, path, self.batch, steps, device, self.precision, self.lora_rank, self.is_quantized
+        )
 
 
 def write_jsonl(path: Path, examples: Iterable[Example]) -> None:
     """Write one example on each line."""
     path.write_text("".join(json.dumps(example) + "\n" for example in examples))
+
+
+def _make_chat_examples(corpus: Corpus, tokenizer: Any) -> Iterator[Example]:
+    for question, answer in corpus.read_questions():
+        chat = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"]
+        input_ids = tokenizer.apply_chat_template(chat)["input_ids"]
+        yield {"input_ids": input_ids, "labels": [IGNORE_INDEX] * len(prompt) + input_ids[len(prompt) :]}
 
 
 def _make_causal_lm_examples(corpus: Corpus, tokenizer: Any) -> Iterator[Example]:
@@ -149,7 +179,11 @@ def _make_rte_examples(corpus: Corpus, tokenizer: Any) -> Iterator[Example]:
         yield {"input_ids": source["input_ids"], "labels": tokenizer(label)["input_ids"]}
 
 
+_CHAT = Recipe("HuggingFaceTB/SmolLM2-135M-Instruct", "causal_lm", _make_chat_examples, batch=8, precision="bf16")
 RECIPES = {
+    "lora": _CHAT._replace(lora_rank=16),
+    "qlora": _CHAT._replace(lora_rank=16, is_quantized=True),
+    "full": _CHAT,
     "wikitext": Recipe("distilbert/distilgpt2", "causal_lm", _make_causal_lm_examples, batch=8),
     "mrpc": Recipe("distilbert/distilbert-base-uncased", "classification", _make_mrpc_examples, batch=32),
     "rte": Recipe("google-t5/t5-small", "seq2seq", _make_rte_examples, batch=8),

@@ -121,13 +121,18 @@ class MicroBatcher:
     examples: ExampleTable
     micro_batch_count: int
     """The number of micro-batches in a step, over all replicas."""
+    auto_packed_width: int | None = None
+    """The most tokens in a row, if the examples are packed although `data.pack` is not set."""
 
     def split_step(self, indices: Array) -> list[Array]:
         """Return the indices in each micro-batch of a step. With fewer examples than micro-batches, each has one."""
         if self.config.is_asynchronous:  # only a synchronous step may regroup its examples
             return np.array_split(indices, min(self.micro_batch_count, len(indices)))
+        lengths = self.examples.lengths[indices]
         if self.config.data.pack:
-            groups = balance_groups(self.examples.lengths[indices], self.micro_batch_count)
+            return [indices[group] for group in balance_groups(lengths, self.micro_batch_count)]
+        if self.auto_packed_width:
+            groups = order_for_pipeline(balance_groups(lengths, self.micro_batch_count), lengths)
             return [indices[group] for group in groups]
         return group_by_length(indices, self.examples.lengths, self.micro_batch_count)
 
@@ -141,6 +146,10 @@ class MicroBatcher:
         """Return the shape of the micro-batch that these examples make."""
         lengths = self.examples.lengths[indices]
         targets = self.examples.target_counts[indices]
+        if self.auto_packed_width:  # attention takes each example alone, so it costs what rows of even length would
+            rows = pack_rows(lengths, self.auto_packed_width)
+            tokens = len(rows) * max(int(lengths[row].sum()) for row in rows)
+            return BatchShape(len(indices), math.ceil(tokens / len(indices)), math.ceil(targets.mean()))
         if not self.config.data.pack:
             return BatchShape(rows=len(indices), length=int(lengths.max()), targets=int(targets.max()))
         packed_rows = pack_rows(lengths, compute_packed_width(self.config, self.examples))
@@ -219,6 +228,12 @@ def pack_rows(lengths: Array, width: int) -> list[Array]:
         if count >= len(lengths) or max(lengths[row].sum() for row in rows) <= width:
             return rows
         count += 1
+
+
+def order_for_pipeline(groups: list[Array], lengths: Array) -> list[Array]:
+    """Return micro-batches with the largest in the middle, so that the pipeline fills and drains on small ones."""
+    ascending = sorted(groups, key=lambda group: int(lengths[group].sum()))
+    return ascending[1::2] + ascending[::2][::-1]
 
 
 def balance_groups(lengths: Array, count: int) -> list[Array]:

@@ -61,7 +61,7 @@ class BatchLoader:
     def training_batches(self, steps: range) -> Iterator[Batch]:
         """Yield the batch of each of `steps`."""
         job = self.job
-        batcher = self._make_batcher(job.train)
+        batcher = job.make_batcher(self.plan.agg * self.plan.replicas)
 
         def load(step: int) -> Batch:
             index_lists = batcher.split_step(job.order.get_step_indices(step))
@@ -93,6 +93,8 @@ class BatchLoader:
     ) -> Batch:
         """Collate this replica's micro-batches. `index_lists` holds the row indices of those of all replicas."""
         options = self.collate_options._replace(epoch=epoch)
+        if lr is not None:
+            options = options._replace(packed_width=self.job.auto_packed_width)
         micro_batches = []
         seeds = []
         for micro in range(self.replica, len(index_lists), self.plan.replicas):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from raypipe.config import Config, ResolvedConfig
-from raypipe.data.batching import BatchShape, ExampleOrder, SourceShare
+from raypipe.data.batching import BatchShape, ExampleOrder, MicroBatcher, SourceShare
 from raypipe.data.examples import ExampleTable
 from raypipe.io.cache import FileManifest
 from raypipe.models.loading import ModelSource
@@ -31,6 +31,8 @@ class Workload:
     """The examples of each evaluation set, by its name."""
     shares: tuple[SourceShare, ...] = ()
     """What an epoch takes from each of the sources that make up `train`. By default, each example once."""
+    auto_packed_width: int | None = None
+    """The most tokens in a row, if the training examples are packed although `data.pack` is not set."""
 
     @property
     def files_to_send(self) -> list[FileManifest]:
@@ -55,10 +57,14 @@ class Workload:
             return self.config.steps
         return (self.config.epochs or 1) * self.order.steps_per_epoch
 
+    def make_batcher(self, micro_batch_count: int) -> MicroBatcher:
+        """Return what divides each training step into that many micro-batches."""
+        return MicroBatcher(self.config, self.train, micro_batch_count, self.auto_packed_width)
+
     def to_job(self, config: ResolvedConfig) -> "Job":
         """Return this workload on the devices that `config` names."""
         graph = replace(self.graph, weights=for_precision(self.graph.weights, config.precision))
-        return Job(config, self.model, graph, self.task, self.train, self.evals, self.shares)
+        return Job(config, self.model, graph, self.task, self.train, self.evals, self.shares, self.auto_packed_width)
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,9 @@ class HostMasks:
         sequence_ids = original(positions.on_host)
         if sequence_ids is None:
             return None
-        return sequence_ids.pin_memory().to(position_ids.device, non_blocking=True)
+        on_device = sequence_ids.pin_memory().to(position_ids.device, non_blocking=True)
+        self._mirrored.append(_MirroredTensor(on_device, on_device._version, sequence_ids, is_skippable=False))
+        return on_device
 
     def get_on_host(self, tensor: Tensor) -> Tensor:
         """Return a tensor's values on the host. Unless it is one of the inputs, that waits for the device."""

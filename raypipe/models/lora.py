@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -180,6 +180,32 @@ def skip_input_casts(model: nn.Module) -> None:
     for layer in model.modules():
         if getattr(layer, "lora_A", None) and not layer.use_dora.get(_ADAPTER_NAME):
             layer.cast_input_dtype_enabled = not all(map(is_linear, layer.lora_A.values()))
+
+
+class AdapterParts(NamedTuple):
+    """The modules of an adapted layer, which computes `base(x) + scale * up(down(dropout(x)))`."""
+
+    base: Any
+    dropout: nn.Module
+    down: Any
+    up: Any
+    scale: float
+
+
+def find_plain_linear_adapters(model: nn.Module) -> list[Any]:
+    """Return the adapted linear layers that `AdapterParts` describes in full: those without DoRA or a bias."""
+    layers: list[Any] = [layer for layer in model.modules() if _ADAPTER_NAME in getattr(layer, "lora_A", ())]
+    if not layers:
+        return []
+    linear_class = import_peft().tuners.lora.Linear
+    layers = [layer for layer in layers if type(layer) is linear_class and not layer.lora_variant]
+    return [layer for layer in layers if not layer.lora_bias[_ADAPTER_NAME]]
+
+
+def get_parts(layer: Any) -> AdapterParts:
+    """Return the modules of one of those layers."""
+    dropout, down, up = (modules[_ADAPTER_NAME] for modules in (layer.lora_dropout, layer.lora_A, layer.lora_B))
+    return AdapterParts(layer.base_layer, dropout, down, up, layer.scaling[_ADAPTER_NAME])
 
 
 def get_expert_factors(layer: Any) -> tuple[Tensor, Tensor, float]:

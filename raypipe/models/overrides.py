@@ -7,7 +7,7 @@ transformers' own functions. This file relies on private names of transformers.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +15,7 @@ from transformers import AttentionInterface, masking_utils
 from transformers.integrations import moe, sdpa_attention
 
 from raypipe.models.attention import HostMasks, can_share_keys
-from raypipe.models.long_attention import choose_attention, make_mask
+from raypipe.models.attention_calls import choose_attention, make_mask
 from raypipe.ops.experts import grouped_linear, grouped_product
 
 _Function = Callable[..., Any]
@@ -62,7 +62,15 @@ def _wrap(owner: Any, name: str, get_replacement: Callable[[HostMasks], _Functio
 
 def _wrap_mask_function(implementation: str) -> None:
     functions = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
-    functions.register(implementation, _make_replaceable(functions[implementation], lambda masks: make_mask))
+    is_sdpa = implementation == "sdpa"
+    replaceable = _make_replaceable(functions[implementation], lambda masks: partial(make_mask, masks, is_sdpa))
+    functions.register(implementation, replaceable)
+
+
+@cache
+def override_function(owner: Any, name: str, replacement: _Function) -> None:
+    """Replace one more function during forward passes. `replacement` is given the original as its first argument."""
+    _wrap(owner, name, lambda masks: replacement)
 
 
 _wrap_mask_function("sdpa")

@@ -26,7 +26,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.activations import NewGELUActivation
 
-from raypipe.models import lora, token_rows
+from raypipe.models import fusion, lora, token_rows
 from raypipe.models.narrow_activations import narrow_outputs
 from raypipe.models.narrow_experts import keep_experts_packed
 from raypipe.models.overrides import get_on_host
@@ -93,8 +93,11 @@ def project_on_trained_rows(model: nn.Module, context: PatchContext) -> None:
     token_rows.use_rows_in_heads(model)
 
 
-def fuse_gelu(model: nn.Module, context: PatchContext) -> None:
-    """Compute GPT-2's GELU with torch's one kernel for the same formula, in place of eight."""
+def fuse_layers(model: nn.Module, context: PatchContext) -> None:
+    """Compute adapted layers, RMSNorm, rotary embeddings and GPT-2's GELU with fewer kernels."""
+    fusion.fuse_adapters(model, context.grad_queue)
+    fusion.fuse_norms(model, has_narrow_weights(context.graph.weights))
+    fusion.fuse_rotary_embeddings(model)
     for module in model.modules():
         if type(module) is NewGELUActivation:
             set_forward(module, partial(F.gelu, approximate="tanh"))
@@ -123,7 +126,7 @@ PATCHES: tuple[Callable[[nn.Module, PatchContext], None], ...] = (
     accumulate_grads_in_place,
     make_logits_lazy,
     project_on_trained_rows,
-    fuse_gelu,
+    fuse_layers,
     lighten_adapters,
     keep_activations_narrow,
     dispatch_units,
@@ -134,8 +137,9 @@ PATCHES: tuple[Callable[[nn.Module, PatchContext], None], ...] = (
 - `make_logits_lazy` follows `accumulate_grads_in_place`, because the vocabulary projection is a linear layer too. In
   the other order it would compute all its logits at once.
 - `project_on_trained_rows` follows both, since neither calls the `forward` that it replaces.
-- `fuse_gelu` and `lighten_adapters` touch no module that another patch does.
-- `keep_activations_narrow` follows the patches of embeddings, whose trained rows are in float32.
+- `fuse_layers` follows the patches of linear layers, so that it can leave out one that has trained rows.
+- `lighten_adapters` touches no module that another patch does.
+- `keep_activations_narrow` follows the patches of norms, and of embeddings, whose trained rows are in float32.
 - `dispatch_units` is last, because the other patches don't always call the `forward` that they replace. A unit that
   is a linear layer would otherwise run without its segment ever seeing the call.
 """

@@ -10,6 +10,7 @@ Autograd sees none of this.
 """
 
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -24,6 +25,8 @@ from raypipe.ops.packed_weights import PackedWeight, as_plain
 
 GRAD_TILE_ELEMENTS = 1 << 22
 """How much of a weight's gradient is computed at once, when the product can't be added in place."""
+CACHED_ELEMENTS = 1 << 18
+"""About how many float32 values fit in a core's cache."""
 
 # oneDNN builds a kernel for each new shape, which a smaller product never repays.
 _MIN_MULTIPLICATIONS_FOR_LARGE = 1 << 23
@@ -40,6 +43,13 @@ _MIN_ZERO_ROW_FRACTION = 0.04
 _PROBED_COLUMNS = 16
 # The attribute in which a weight keeps its last gradient for reuse.
 _SPARE_GRAD = "_spare_grad"
+_ARE_KERNELS_ON = os.environ.get("RAYPIPE_CPU_KERNELS") != "0"
+_scratch = threading.local()
+
+
+def uses_own_kernels() -> bool:
+    """Return whether to use the kernels of ours that a GPU has no use for. `RAYPIPE_CPU_KERNELS=0` turns them off."""
+    return _ARE_KERNELS_ON and not _is_being_traced()
 
 
 @cache
@@ -73,24 +83,47 @@ def choose_library(left: Tensor, right: Tensor) -> str | None:
     return None
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return `left @ right + bias` in the dtype of `left`. `right` may have another, or be packed."""
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """Return `left @ right + bias` in the dtype of `left`. `right` may have another, or be packed.
+
+    The result may be written to `out`.
+    """
     dtype = torch.float32 if _should_upcast(left, right) else left.dtype
     if left.dtype is right.dtype is dtype and not isinstance(right, PackedWeight):
+        if out is not None and bias is None:
+            return torch.mm(left, right, out=out)
         return _multiply(left, right, bias)
 
     with torch.autocast("cpu", enabled=False):
         bias = None if bias is None else bias.to(dtype)
-        if (right.numel() <= _CONVERTED_ELEMENTS and len(left) <= _CONVERTED_ROWS) or _is_being_traced():
+        is_small = right.numel() * dtype.itemsize <= 4 * _CONVERTED_ELEMENTS
+        if (is_small and (left.dtype is dtype or len(left) <= _CONVERTED_ROWS)) or _is_being_traced():
             return _multiply(left.to(dtype), as_plain(right, left.dtype).to(dtype), bias).to(left.dtype)
 
-        product = left.new_empty(len(left), right.shape[1])
+        product = left.new_empty(len(left), right.shape[1]) if out is None else out
         is_transposed = right.stride(1) != 1
         multiply = _multiply_by_columns if is_transposed else _multiply_by_rows
         rows = max(_CONVERTED_ROWS, _CONVERTED_ELEMENTS // max(right.shape))
         for left_rows, product_rows in zip(left.split(rows), product.split(rows), strict=True):
             multiply(left_rows, right, bias, dtype, product_rows)
         return product
+
+
+def matmul_into_scratch(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """Return what `matmul` does, in memory that the next call on this thread may overwrite.
+
+    The allocator may give a block as large as the logits back to the system, and then has to fault it in again.
+    """
+    if left.element_size() != 2 or not uses_own_kernels():
+        return matmul(left, right, bias)
+    numel = len(left) * right.shape[1]
+    buffer = getattr(_scratch, "buffer", None)
+    if buffer is None or len(buffer) < numel:
+        del buffer
+        _scratch.buffer = None
+        # Pages that are never written take no memory, so the room for longer rows is free.
+        buffer = _scratch.buffer = torch.empty(2 * numel, dtype=torch.int16)
+    return matmul(left, right, bias, out=buffer[:numel].view(left.dtype).view(len(left), right.shape[1]))
 
 
 def _multiply_by_columns(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype, out: Tensor) -> None:
@@ -204,7 +237,7 @@ def _is_large_fp32(left: Tensor, right: Tensor) -> bool:
     """Return whether `left @ right` is a large float32 product that will really be computed."""
     if left.dtype is not torch.float32 or left.numel() * right.shape[1] < _MIN_MULTIPLICATIONS_FOR_LARGE:
         return False
-    return not _is_being_traced()
+    return uses_own_kernels()
 
 
 def _should_upcast(left: Tensor, right: Tensor) -> bool:
@@ -214,13 +247,12 @@ def _should_upcast(left: Tensor, right: Tensor) -> bool:
     """
     if left.element_size() > 2 or left.numel() * right.shape[1] < _MIN_MULTIPLICATIONS_TO_UPCAST:
         return False
-    if _is_being_traced():
-        return False
-    return not _has_instructions_for(left.dtype)
+    return not has_instructions_for(left.dtype) and uses_own_kernels()
 
 
 @cache
-def _has_instructions_for(dtype: torch.dtype) -> bool:
+def has_instructions_for(dtype: torch.dtype) -> bool:
+    """Return whether the processor can multiply matrices in a half precision."""
     if dtype is torch.float16:
         return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
     if torch.backends.cpu.get_cpu_capability() == "AVX512":  # without them oneDNN emulates bf16, four times slower

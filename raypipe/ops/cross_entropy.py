@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from raypipe.ops import cpu
 from raypipe.ops.layers import accumulate_weight_grad, matmul
 from raypipe.ops.lazy_logits import LazyLogits
 
@@ -126,7 +127,10 @@ def _compute_in_chunks(
         hidden_chunks = hidden.detach().tensor_split(num_chunks)
         target_chunks = targets.tensor_split(num_chunks)
         for index, (hidden_chunk, target_chunk) in enumerate(zip(hidden_chunks, target_chunks, strict=True)):
-            projected = matmul(hidden_chunk, cast_weight.T, cast_bias)
+            if weight.is_cpu and not weight.requires_grad:  # no queued term will hold the logits
+                projected = cpu.matmul_into_scratch(hidden_chunk, cast_weight.T, cast_bias)
+            else:
+                projected = matmul(hidden_chunk, cast_weight.T, cast_bias)
             if replaced is not None:
                 projected.index_copy_(1, replaced.ids, replaced.values.tensor_split(num_chunks)[index])
             if logits.post_ops:
@@ -164,6 +168,13 @@ def _compute_in_chunks(
 
 def _loss_in_place(logits: Tensor, targets: Tensor, criterion: _Criterion) -> _ChunkLoss:
     """Return the loss of a chunk of logits, and overwrite them with their gradient, `softmax - one_hot(targets)`."""
+    rows = max(1, cpu.CACHED_ELEMENTS // logits.shape[1])
+    if logits.is_cpu and logits.element_size() == 2 and len(logits) > rows:
+        # Each tile's float32 copy stays in the cache.
+        losses = map(partial(_loss_in_place, criterion=criterion), logits.split(rows), targets.split(rows))
+        total = torch.stack([loss.total for loss in losses]).sum()
+        return _ChunkLoss(total, None if criterion.loss_weight is None else logits)
+
     criterion.count_correct(logits, targets)
     smoothing = criterion.smoothing
     target_index = targets[:, None]

@@ -25,6 +25,8 @@ from raypipe.ops.weight_grads import WeightGradQueue
 
 # How much of a weight's gradient a GPU computes at once, when the product can't be added in place.
 _GRAD_TILE_ELEMENTS = 1 << 26
+# The attribute in which a layer's input keeps its copy in the dtype of the arithmetic.
+_LAST_CAST = "_last_cast"
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -52,24 +54,37 @@ def linear_forward(
     bias = module.bias
     if type(input) is not Tensor or type(weight) not in (nn.Parameter, PackedWeight):
         return original_forward(input)
-    dtype = arithmetic_dtype(weight)
-    rows = input.reshape(input.shape[:-1].numel(), input.shape[-1]).to(dtype)
     if bias is not None:
-        bias = bias.to(dtype)
-    rows = _LinearFunction.apply(rows, weight, bias, isinstance(module, Conv1D), grad_queue)
+        bias = bias.to(arithmetic_dtype(weight))
+    rows: Tensor = _LinearFunction.apply(input, weight, bias, isinstance(module, Conv1D), grad_queue)
     return rows.view(*input.shape[:-1], rows.shape[-1])
 
 
+def as_rows(input: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a layer's input as a matrix of `dtype`, outside autograd. The projections of one input share one cast."""
+    shape = (input.shape[:-1].numel(), input.shape[-1])
+    if input.dtype is dtype:
+        return input.reshape(shape)
+    version, cast = vars(input).get(_LAST_CAST, (None, None))
+    if cast is None or cast.dtype is not dtype or version != input._version:
+        cast = input.reshape(shape).to(dtype)
+        if input.grad_fn is not None:  # any other input may be kept for long, as a recomputed block's is
+            vars(input)[_LAST_CAST] = input._version, cast
+    return cast
+
+
 class _LinearFunction(torch.autograd.Function):
-    """`F.linear` on a matrix of rows, whose weight gradient goes to the queue and not to autograd.
+    """`F.linear` with a matrix for its output, whose weight gradient goes to the queue and not to autograd.
 
     `is_transposed` says that the weight is [in, out], as in `Conv1D`, and not [out, in].
     """
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Any, is_transposed: bool, grad_queue: WeightGradQueue
+        ctx: Any, input: Tensor, weight: Tensor, bias: Any, is_transposed: bool, grad_queue: WeightGradQueue
     ) -> Tensor:
+        rows = as_rows(input, arithmetic_dtype(weight))
+        ctx.input_shape = input.shape
         ctx.save_for_backward(rows if weight.requires_grad else None)
         ctx.weight = weight
         ctx.is_transposed = is_transposed
@@ -105,6 +120,7 @@ class _LinearFunction(torch.autograd.Function):
             grad_rows = matmul(grad_output, out_by_in)
             if nonzero_rows is not None:
                 grad_rows = grad_rows.new_zeros(num_rows, out_by_in.shape[1]).index_copy_(0, nonzero_rows, grad_rows)
+            grad_rows = grad_rows.view(ctx.input_shape)
 
         grad_bias = None
         if ctx.needs_input_grad[2]:
@@ -123,6 +139,14 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is None:
         return left @ right
     return torch.addmm(bias, left, right)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Do `total += left @ right` for ordinary matrices of one dtype, outside autograd."""
+    if total.is_cpu and cpu.should_add_in_tiles(left, right):
+        total.add_(cpu.matmul(left, right))
+    else:
+        total.addmm_(left, right)
 
 
 def accumulate_weight_grad(weight: Tensor, left: Tensor, right: Tensor) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from raypipe.config import ResolvedConfig
 from raypipe.config.schema import Recompute
-from raypipe.data.batching import BatchShape, MicroBatcher
+from raypipe.data.batching import BatchShape
 from raypipe.engine.cpu_heap import choose_heap
 from raypipe.engine.devices import LinkSpeed
 from raypipe.engine.job import Job
@@ -239,7 +239,7 @@ def _estimate_shapes(job: Job, micro_batches_per_step: int) -> tuple[BatchShape,
     The seed plays no part, so runs that differ only in their seed share a plan.
     """
     examples = job.train
-    batcher = MicroBatcher(job.config, examples, micro_batches_per_step)
+    batcher = job.make_batcher(micro_batches_per_step)
     full_step_size = min(job.config.batch, job.order.epoch_size)
     shapes = []
     for step in job.order.sample_steps(_SAMPLED_STEPS):

@@ -21,7 +21,7 @@ from raypipe.planner.measure import measure_counts, measure_timings
 from raypipe.planner.profiler import SamplePadding
 from raypipe.schedules.plan import PassCosts
 
-_MEASUREMENT_VERSION = 2  # raise it when a change of the code changes the counts or the timings that are cached
+_MEASUREMENT_VERSION = 3  # raise it when a change of the code changes the counts or the timings that are cached
 _UNLIMITED_BYTES = 1 << 60
 _MAX_MEASURED_TOKENS = 4096  # larger micro-batches are extrapolated, so that measuring fits wherever training does
 _BASELINE_ROUNDING_BYTES = 16 << 20

@@ -55,6 +55,8 @@ class SamplePadding(NamedTuple):
     @staticmethod
     def of(job: Job) -> "SamplePadding":
         """Return what the job's training examples need."""
+        if job.auto_packed_width:
+            return SamplePadding(is_padded=False, hides_own_tokens=False)
         examples = job.train
         hides_own_tokens = bool((examples.token_counts < examples.lengths).any())
         shares_rows = job.config.data.pack and 2 * examples.max_length <= compute_packed_width(job.config, examples)

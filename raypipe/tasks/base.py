@@ -56,6 +56,8 @@ class CollateOptions(NamedTuple):
     """Whether the stage needs the labels."""
     unused_inputs: frozenset[str] = frozenset()
     """The task's `large_inputs` that this stage never reads. Only their shapes have to be right."""
+    packed_width: int | None = None
+    """The most tokens in a row, if a language model is to pack its examples although `data.pack` is not set."""
 
 
 @dataclass

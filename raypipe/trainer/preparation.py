@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -31,6 +31,7 @@ from raypipe.partition.graph import ModelGraph
 from raypipe.partition.tracing import trace_model
 from raypipe.partition.units import UnitDispatcher
 from raypipe.planner.layout import check_layout
+from raypipe.preflight.auto_packing import choose_packed_width
 from raypipe.preflight.packing import find_packing_obstacle
 from raypipe.tasks.base import PipelineTask
 from raypipe.tasks.common.language_model import LanguageModelTask
@@ -153,6 +154,8 @@ def prepare(
     workload = Workload(config, model, graph, task, train, data.evals, data.shares)
     if config.data.pack:
         _check_packing(workload, task, data.examples)
+    elif trains:
+        workload = replace(workload, auto_packed_width=choose_packed_width(workload, skeleton))
 
     fingerprints = {"data": data.fingerprint}
     if purpose is not Purpose.INSPECT:

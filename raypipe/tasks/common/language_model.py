@@ -29,8 +29,8 @@ _MAX_EXPONENT = 700
 class LanguageModelTask(TokenTask):
     """A task whose loss is the cross-entropy over the vocabulary at each labelled position.
 
-    With `data.pack`, several sequences share one row of a micro-batch. A token's sequence id is then the index of its
-    sequence within that row.
+    When they are packed, several sequences share one row of a micro-batch. A token's sequence id is then the index of
+    its sequence within that row.
     """
 
     data_kinds: ClassVar[Sequence[DataKind]] = (DataKind.ROWS, DataKind.TEXT)
@@ -96,11 +96,12 @@ class LanguageModelTask(TokenTask):
     # Packing.
 
     def collate(self, examples: ExampleTable, indices: Array, options: CollateOptions) -> MicroBatch:
-        """Load the examples at `indices`, and pad them or, with `data.pack`, pack them."""
-        if not self.config.data.pack:
+        """Load the examples at `indices`, and pad them or pack them."""
+        width = compute_packed_width(self.config, examples) if self.config.data.pack else options.packed_width
+        if width is None:
             return super().collate(examples, indices, options)
         groups = []
-        for members in pack_rows(examples.lengths[indices], compute_packed_width(self.config, examples)):
+        for members in pack_rows(examples.lengths[indices], width):
             groups.append([self.load_sequence(examples, index, options) for index in indices[members]])
         return self.collate_packed(groups, options)
 

@@ -1,0 +1,138 @@
+"""Deciding whether a run may pack its examples without being asked to.
+
+It may where that changes nothing but the rounding, and where attention then does no work between examples.
+"""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raypipe.data.batching import BatchShape
+from raypipe.engine.job import Workload
+from raypipe.engine.passes import forward_context
+from raypipe.io.cache import cached_json
+from raypipe.models.hub import HubSource
+from raypipe.models.loading import CPU, load_skeleton
+from raypipe.models.packed_attention import MAX_SHARED_LENGTH, PackedMask
+from raypipe.ops.randomness import isolated_rng, python_rng_state
+from raypipe.partition.output_specs import leaves
+from raypipe.partition.units import UnitCall, UnitDispatcher, is_block_name
+from raypipe.preflight.dummy_weights import is_close, load_dummy_model, make_dummy_weight_pool
+from raypipe.tasks.base import CollateOptions, MicroBatch
+from raypipe.tasks.builtin.causal_lm import CausalLMTask
+from raypipe.version import VERSION
+
+MIN_MEAN_LENGTH = MAX_SHARED_LENGTH // 2
+"""Shorter examples would share the pieces of a row, and so need masks, which padded rows do without."""
+_TOLERANCE = 2e-5
+_NARROWED_SIZES = ("intermediate_size", "moe_intermediate_size", "vocab_size")
+_NARROW_SIZE = 256
+_LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+
+
+def choose_packed_width(workload: Workload, skeleton: Any) -> int | None:
+    """Return the most tokens in a row if the training examples are to be packed unasked, or else None."""
+    config = workload.config
+    task = workload.task
+    source = workload.model
+    examples = workload.train
+    if type(task) is not CausalLMTask or not isinstance(source, HubSource) or config.data.pack or config.batch == 1:
+        return None
+    has_own_masks = (examples.token_counts < examples.lengths).any()
+    if not examples.is_ragged or has_own_masks or examples.lengths.mean() < MIN_MEAN_LENGTH:
+        return None
+    if task.why_unpackable() or _depends_on_grouping(source.config.get_text_config(), skeleton):
+        return None
+    if config.lora is not None and config.lora.dropout:
+        return None
+    if not cached_json(("packs alike", VERSION, source.identity), partial(_gives_same_outputs, workload, skeleton)):
+        return None
+    return max(source.usable_positions(skeleton) or examples.max_length * config.batch, examples.max_length)
+
+
+def _depends_on_grouping(text_config: Any, skeleton: nn.Module) -> bool:
+    """Return whether results depend on which examples share a micro-batch, in a way that short ones would not show."""
+    if getattr(text_config, "output_router_logits", False):
+        return True
+    if any("capacity" in key and value for key, value in text_config.to_dict().items()):
+        return True
+    rope_types = leaves([getattr(module, "rope_type", "") for module in skeleton.modules()])
+    return any(kind in str(rope_type) for rope_type in rope_types for kind in _LENGTH_DEPENDENT_ROPE)
+
+
+@torch.no_grad()
+def _gives_same_outputs(workload: Workload, skeleton: nn.Module) -> bool:
+    """Return whether packed examples get the logits that each gets alone, with no mask built and nothing drawn.
+
+    The model is first made small, so this takes about a second for any size.
+    """
+    try:
+        with isolated_rng():
+            small = _shrink(workload, skeleton)
+            task: Any = small.task
+            dispatcher = UnitDispatcher(
+                load_dummy_model(small, make_dummy_weight_pool(small), set(small.graph.weights))
+            )
+            long = task.dummy_sequences(BatchShape(1, MAX_SHARED_LENGTH, 1), padded=False)[-1]
+            short = task.dummy_sequences(BatchShape(2, 9, 1), padded=False)[-1]
+            masks: list[PackedMask] = []
+
+            def watch_masks(call: UnitCall) -> Any:
+                masks.extend(leaf for leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, PackedMask))
+                return call.run()
+
+            def compute_logits(micro_batch: MicroBatch) -> Tensor:
+                with forward_context(micro_batch, CPU, torch.float32) as copied, dispatcher.handled_by(watch_masks):
+                    logits: Tensor = dispatcher.call_model(copied.inputs)["logits"][0]
+                return logits
+
+            torch_state, python_state = torch.get_rng_state(), python_rng_state()
+            alone = [compute_logits(task.collate_padded([sequence], labelled=False)) for sequence in (long, short)]
+            packed = compute_logits(task.collate_packed([[long, short]], CollateOptions()))
+            has_drawn = not torch.equal(torch_state, torch.get_rng_state()) or python_state != python_rng_state()
+    except Exception:  # the model does not run so, and its examples are padded
+        return False
+    if has_drawn or not masks or any(mask.whole is not None for mask in masks):
+        return False
+    return all(map(partial(is_close, tolerance=_TOLERANCE), packed.split([len(alone[0]), len(alone[1])]), alone))
+
+
+def _shrink(workload: Workload, skeleton: nn.Module) -> Workload:
+    """Return the workload with no adapters, a small vocabulary, narrow MLPs, and no blocks after the last new kind."""
+    source: Any = workload.model
+    model_config = copy.deepcopy(source.config)
+    text_config = model_config.get_text_config()
+    for key in _NARROWED_SIZES:
+        if isinstance(vars(text_config).get(key), int):
+            setattr(text_config, key, min(getattr(text_config, key), _NARROW_SIZE))
+    text_config.pad_token_id = None
+
+    kinds = list(_describe_blocks(workload, skeleton, getattr(text_config, "layer_types", None)))
+    if len(kinds) == getattr(text_config, "num_hidden_layers", None):
+        count = max(map(kinds.index, kinds)) + 1
+        for key, value in vars(text_config).items():
+            if isinstance(value, list) and len(value) == len(kinds):
+                vars(text_config)[key] = value[:count]
+        text_config.num_hidden_layers = count
+
+    source = replace(
+        source, config=model_config, weightless=True, quantization=None, growth=None, trained_tokens={}, adapter=None
+    )
+    config = workload.config.with_changes(lora=None, freeze=[], frozen_precision="fp32", weight_precision="fp32")
+    task: Any = copy.copy(workload.task)
+    task.model = source
+    graph = replace(workload.graph, weights=load_skeleton(source, config)[1])
+    return replace(workload, config=config, model=source, graph=graph, task=task)
+
+
+def _describe_blocks(workload: Workload, skeleton: nn.Module, layer_types: list[str] | None) -> Iterator[Any]:
+    """Yield a value for each block that is the same for blocks of one kind."""
+    names = dict.fromkeys(unit.module for unit in workload.graph.units if is_block_name(unit.module))
+    for index, name in enumerate(names):
+        classes = [type(module) for module in skeleton.get_submodule(name).modules()]
+        yield classes, layer_types[index] if layer_types else None
