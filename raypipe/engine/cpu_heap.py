@@ -17,7 +17,10 @@ class Heap(NamedTuple):
     """The memory that activations take in this heap, as a multiple of their size."""
 
 
-_COMMON = {"MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+# oneDNN and its wrapper in torch each keep 1,024 kernels by default, one for each shape. Those of lengths that are long
+# past lie between the freed tensors, and would make the heap grow by half.
+_FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "128"}
+_COMMON = _FEW_KERNELS | {"MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 # Small blocks are not cached, since they would keep freed neighbours apart.
 _UNCACHED = _COMMON | {"GLIBC_TUNABLES": f"{_HUGE_PAGES}:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}

@@ -12,6 +12,8 @@ Autograd sees none of this.
 import os
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -43,13 +45,27 @@ _MIN_ZERO_ROW_FRACTION = 0.04
 _PROBED_COLUMNS = 16
 # The attribute in which a weight keeps its last gradient for reuse.
 _SPARE_GRAD = "_spare_grad"
-_ARE_KERNELS_ON = os.environ.get("RAYPIPE_CPU_KERNELS") != "0"
+_are_kernels_on = ContextVar("are_kernels_on", default=os.environ.get("RAYPIPE_CPU_KERNELS") != "0")
 _scratch = threading.local()
 
 
-def uses_own_kernels() -> bool:
-    """Return whether to use the kernels of ours that a GPU has no use for. `RAYPIPE_CPU_KERNELS=0` turns them off."""
-    return _ARE_KERNELS_ON and not _is_being_traced()
+def are_kernels_on() -> bool:
+    """Return whether to use the kernels that a GPU has no use for. `RAYPIPE_CPU_KERNELS=0` turns them off."""
+    return _are_kernels_on.get()
+
+
+@contextmanager
+def kernels_off() -> Iterator[None]:
+    """Use torch's own kernels in this block, as the planner does when it counts for a GPU."""
+    token = _are_kernels_on.set(False)
+    try:
+        yield
+    finally:
+        _are_kernels_on.reset(token)
+
+
+def _may_choose_kernel() -> bool:
+    return are_kernels_on() and not _is_being_traced()
 
 
 @cache
@@ -114,7 +130,7 @@ def matmul_into_scratch(left: Tensor, right: Tensor, bias: Tensor | None) -> Ten
 
     The allocator may give a block as large as the logits back to the system, and then has to fault it in again.
     """
-    if left.element_size() != 2 or not uses_own_kernels():
+    if left.element_size() != 2 or not _may_choose_kernel():
         return matmul(left, right, bias)
     numel = len(left) * right.shape[1]
     buffer = getattr(_scratch, "buffer", None)
@@ -237,7 +253,7 @@ def _is_large_fp32(left: Tensor, right: Tensor) -> bool:
     """Return whether `left @ right` is a large float32 product that will really be computed."""
     if left.dtype is not torch.float32 or left.numel() * right.shape[1] < _MIN_MULTIPLICATIONS_FOR_LARGE:
         return False
-    return uses_own_kernels()
+    return _may_choose_kernel()
 
 
 def _should_upcast(left: Tensor, right: Tensor) -> bool:
@@ -247,7 +263,7 @@ def _should_upcast(left: Tensor, right: Tensor) -> bool:
     """
     if left.element_size() > 2 or left.numel() * right.shape[1] < _MIN_MULTIPLICATIONS_TO_UPCAST:
         return False
-    return not has_instructions_for(left.dtype) and uses_own_kernels()
+    return not has_instructions_for(left.dtype) and _may_choose_kernel()
 
 
 @cache

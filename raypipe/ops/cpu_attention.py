@@ -1,28 +1,31 @@
-"""Causal attention in half precision on a CPU, several times as fast as torch's kernel.
+"""Causal attention in half precision on a CPU, two or three times as fast as torch's kernel.
 
 The queries are taken a tile at a time, each with only the keys that it can see. As in flash attention, the scores and
-the softmax are in float32, and the backward pass computes them again, so memory grows linearly with the length.
+the softmax are in float32. Short rows keep their attention weights for the backward pass. Longer ones compute them
+again, so that memory grows linearly with the length.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from raypipe.ops import cpu
 
+MAX_KEPT_LENGTH = 512
+"""Rows up to this length keep their attention weights."""
+_MIN_LENGTH = 32
 _TILE_LENGTH = 64
 _LENGTH_STEP = 16  # lengths are rounded up to this, since oneDNN builds a kernel for each new shape
-_MIN_LENGTH = 32
 
 
 def suits(query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
     """Return whether `causal_attention` takes these tensors, and is the faster choice for arithmetic in `dtype`."""
-    if not query.is_cpu or dtype.itemsize != 2 or not cpu.uses_own_kernels():
+    if not query.is_cpu or dtype.itemsize != 2 or not cpu.are_kernels_on():
         return False
     if any(type(tensor) is not Tensor for tensor in (query, key, value)) or key.shape != value.shape:
         return False
@@ -43,99 +46,122 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | N
 class _CausalAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(query, key, value)
+        layout = _Layout(*key.shape, group_size=query.shape[1] // key.shape[1], dtype=query.dtype)
+        queries, keys, values = map(layout.by_key_head, (query, key, value))
+        kept_weights = []
+        with _computing(layout.dtype) as dtype:
+            output = torch.empty_like(queries)
+            cast_values = values.to(dtype)
+            for tile, weights in zip(layout.tiles, _iter_weights(layout, queries, keys, scale), strict=True):
+                output[:, tile.queries] = torch.bmm(weights.to(dtype), cast_values[:, tile.keys])
+                if layout.length <= MAX_KEPT_LENGTH:
+                    kept_weights.append(weights)
+        ctx.save_for_backward(queries, keys, values, *kept_weights)
+        ctx.layout = layout
         ctx.scale = scale
-        with _TiledProblem(query, key, scale).computing() as problem:
-            values = problem.by_key_head(value, problem.product_dtype)
-            output = torch.empty_like(problem.queries, dtype=problem.product_dtype)
-            for rows, keys, weights in problem.iter_tiles():
-                output[:, rows] = torch.bmm(weights, values[:, keys])
-            return problem.by_position(output)
+        return layout.by_position(output)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = ctx.saved_tensors
-        with _TiledProblem(query, key, ctx.scale).computing() as problem:
-            dtype = problem.product_dtype
-            values = problem.by_key_head(value, dtype)
-            grads = problem.by_key_head(grad_output.transpose(1, 2), dtype)
-            narrow_queries = problem.queries.to(dtype)
-            narrow_keys = problem.keys.to(dtype)
-            grad_queries = torch.empty_like(narrow_queries)
-            grad_keys = torch.zeros_like(problem.keys)
-            grad_values = torch.zeros_like(problem.keys)
-            for rows, keys, weights in problem.iter_tiles():
-                tile_grads = grads[:, rows].contiguous()
-                grad_weights = torch.bmm(tile_grads, values[:, keys].contiguous().mT)
+        layout = ctx.layout
+        queries, keys, values, *kept_weights = ctx.saved_tensors
+        all_weights = kept_weights or _iter_weights(layout, queries, keys, ctx.scale)
+        grads = layout.by_key_head(grad_output.transpose(1, 2))
+        with _computing(layout.dtype) as dtype:
+            queries, keys, values, grads = (tensor.to(dtype) for tensor in (queries, keys, values, grads))
+            grad_queries = torch.empty_like(queries)
+            grad_keys = torch.zeros_like(keys, dtype=torch.float32)
+            grad_values = torch.zeros_like(grad_keys)
+            for tile, weights in zip(layout.tiles, all_weights, strict=True):
+                weights = weights.to(dtype)
+                tile_grads = grads[:, tile.queries].contiguous()
+                grad_weights = torch.bmm(tile_grads, values[:, tile.keys].contiguous().mT)
                 grad_scores = torch._softmax_backward_data(grad_weights, weights, 2, dtype)
-                grad_queries[:, rows] = torch.bmm(grad_scores, narrow_keys[:, keys])
-                grad_keys[:, keys].add_(torch.bmm(grad_scores.mT, narrow_queries[:, rows]), alpha=ctx.scale)
-                grad_values[:, keys].add_(torch.bmm(weights.mT, tile_grads))
-            grad_queries.mul_(ctx.scale)
-            results = (problem.by_position(grad).transpose(1, 2) for grad in (grad_queries, grad_keys, grad_values))
-            return *results, None
+                grad_queries[:, tile.queries] = torch.bmm(grad_scores, keys[:, tile.keys])
+                grad_keys[:, tile.keys].add_(torch.bmm(grad_scores.mT, queries[:, tile.queries]), alpha=ctx.scale)
+                grad_values[:, tile.keys].add_(torch.bmm(weights.mT, tile_grads))
+        grad_queries.mul_(ctx.scale)
+        return *(layout.by_position(grad).transpose(1, 2) for grad in (grad_queries, grad_keys, grad_values)), None
 
 
-class _TiledProblem:
-    """The queries and the keys as one matrix for each key head, in float32 and padded with zeros.
+class _Tile(NamedTuple):
+    """Some consecutive positions, as the rows that they take in the matrices of the queries and of the keys."""
+
+    start: int
+    queries: slice
+    keys: slice
+    """All the keys that its queries can see."""
+
+
+class _Layout(NamedTuple):
+    """The inputs as one matrix for each key head of each row, padded with zeros.
 
     The queries of all heads that share a key head make one matrix, ordered by position and then by head.
     """
 
-    def __init__(self, query: Tensor, key: Tensor, scale: float) -> None:
-        self._rows, self._key_heads, self._length, self._head_size = key.shape
-        self._padded_length = math.ceil(self._length / _LENGTH_STEP) * _LENGTH_STEP
-        self._group_size = query.shape[1] // self._key_heads
-        self._scale = scale
-        self._dtype = query.dtype
-        self.product_dtype = query.dtype if cpu.has_instructions_for(query.dtype) else torch.float32
-        """The dtype of the products whose results may be rounded."""
-        self.queries = self.by_key_head(query, torch.float32)
-        self.keys = self.by_key_head(key, torch.float32)
+    rows: int
+    key_heads: int
+    length: int
+    head_size: int
+    group_size: int
+    dtype: torch.dtype
 
-    @contextmanager
-    def computing(self) -> Iterator["_TiledProblem"]:
-        """Turn autocast off, and allow float32 products to round their factors to bf16 if those have no more bits.
+    @property
+    def padded_length(self) -> int:
+        return math.ceil(self.length / _LENGTH_STEP) * _LENGTH_STEP
 
-        That setting rounds nothing here. It sends the products to oneDNN, which is twice as fast as MKL on AMD's cores.
-        """
-        settings: Any = torch.backends.mkldnn.matmul
-        previous = settings.fp32_precision
-        if self.product_dtype is torch.bfloat16:
-            settings.fp32_precision = "bf16"
-        try:
-            with torch.autocast("cpu", enabled=False):
-                yield self
-        finally:
-            settings.fp32_precision = previous
+    @property
+    def tiles(self) -> Iterator[_Tile]:
+        for start in range(0, self.padded_length, _TILE_LENGTH):
+            end = min(start + _TILE_LENGTH, self.padded_length)
+            yield _Tile(start, slice(start * self.group_size, end * self.group_size), slice(0, end))
 
-    def by_key_head(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return a tensor of [row, head, position, value] in the layout of the queries or of the keys."""
-        grouped = tensor.unflatten(1, (self._key_heads, -1)).transpose(2, 3)
-        padded = tensor.new_empty(self._rows, self._key_heads, self._padded_length, *grouped.shape[3:], dtype=dtype)
-        padded[:, :, : self._length] = grouped
-        padded[:, :, self._length :] = 0
-        return padded.view(self._rows * self._key_heads, -1, self._head_size)
+    def by_key_head(self, tensor: Tensor) -> Tensor:
+        """Return a tensor of [row, head, position, value] in this layout."""
+        grouped = tensor.unflatten(1, (self.key_heads, -1)).transpose(2, 3)
+        padded = tensor.new_empty(self.rows, self.key_heads, self.padded_length, *grouped.shape[3:])
+        padded[:, :, : self.length] = grouped
+        padded[:, :, self.length :] = 0
+        return padded.view(self.rows * self.key_heads, -1, self.head_size)
 
     def by_position(self, matrices: Tensor) -> Tensor:
-        """Return a result in that layout as [row, position, head, value], in the dtype of the inputs."""
-        padded = matrices.view(self._rows, self._key_heads, self._padded_length, -1)
-        heads = self._key_heads * padded.shape[3] // self._head_size
-        result = matrices.new_empty(self._rows, self._length, heads, self._head_size, dtype=self._dtype)
-        result.view(self._rows, self._length, self._key_heads, -1).copy_(padded[:, :, : self._length].transpose(1, 2))
+        """Return a result in this layout as [row, position, head, value], in the dtype of the inputs."""
+        padded = matrices.view(self.rows, self.key_heads, self.padded_length, -1)
+        heads = self.key_heads * padded.shape[3] // self.head_size
+        result = matrices.new_empty(self.rows, self.length, heads, self.head_size, dtype=self.dtype)
+        result.view(self.rows, self.length, self.key_heads, -1).copy_(padded[:, :, : self.length].transpose(1, 2))
         return result
 
-    def iter_tiles(self) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Yield each tile's rows among the queries, the keys that it sees, and its attention weights."""
-        group_size = self._group_size
-        for start in range(0, self._padded_length, _TILE_LENGTH):
-            end = min(start + _TILE_LENGTH, self._padded_length)
-            rows = slice(start * group_size, end * group_size)
-            scores = torch.bmm(self.queries[:, rows], self.keys[:, :end].contiguous().mT).mul_(self._scale)
-            scores[:, :, start:].add_(_make_causal_bias(end - start, group_size))
-            yield rows, slice(end), torch.softmax(scores, 2, out=scores).to(self.product_dtype)
+
+def _iter_weights(layout: _Layout, queries: Tensor, keys: Tensor, scale: float) -> Iterator[Tensor]:
+    """Yield the attention weights of each tile, in the dtype of the inputs."""
+    keys = keys.float()
+    for tile in layout.tiles:
+        scores = torch.bmm(queries[:, tile.queries].float(), keys[:, tile.keys].contiguous().mT).mul_(scale)
+        scores[:, :, tile.start :].add_(_make_causal_bias(tile.keys.stop - tile.start, layout.group_size))
+        yield scores.softmax(2).to(layout.dtype)
 
 
 @cache
 def _make_causal_bias(length: int, group_size: int) -> Tensor:
-    return torch.full((length, length), -math.inf, dtype=torch.float32).triu(1).repeat_interleave(group_size, dim=0)
+    is_later = torch.arange(length) > torch.arange(length).repeat_interleave(group_size)[:, None]
+    return torch.zeros(is_later.shape, dtype=torch.float32).masked_fill_(is_later, -math.inf)
+
+
+@contextmanager
+def _computing(dtype: torch.dtype) -> Iterator[torch.dtype]:
+    """Set up the products for inputs of `dtype`, and yield the dtype of those whose results may be rounded.
+
+    For bf16, float32 products are allowed to round their factors to it. That rounds nothing here, and sends them to
+    oneDNN, which is twice as fast as MKL on AMD's cores.
+    """
+    is_native = cpu.has_instructions_for(dtype)
+    settings: Any = torch.backends.mkldnn.matmul
+    previous = settings.fp32_precision
+    if is_native and dtype is torch.bfloat16:
+        settings.fp32_precision = "bf16"
+    try:
+        with torch.autocast("cpu", enabled=False):
+            yield dtype if is_native else torch.float32
+    finally:
+        settings.fp32_precision = previous

@@ -8,7 +8,7 @@ autograd, except that a GPU does not round a weight's gradient to half precision
 models/patches.py puts `linear_forward` and `embedding_forward` in the place of the modules' own `forward`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -207,7 +207,10 @@ def _accumulate_in_tiles(weight: Tensor, left: Tensor, right: Tensor, tile_eleme
     if weight.grad is None:
         weight.grad = _empty_grad(weight)
     tile_rows = max(1, tile_elements // right.shape[1])
-    for grad_tile, left_tile in zip(weight.grad.split(tile_rows), left.split(tile_rows), strict=True):
+    tiles: Iterable[tuple[Tensor, Tensor]] = [(weight.grad, left)]
+    if tile_rows < len(left):
+        tiles = zip(weight.grad.split(tile_rows), left.split(tile_rows), strict=True)
+    for grad_tile, left_tile in tiles:
         if is_first_term:
             grad_tile.copy_(matmul(left_tile, right))
         else:

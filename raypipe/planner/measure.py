@@ -20,6 +20,7 @@ from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Job
 from raypipe.models.attention import suits_flash_attention
 from raypipe.models.weight_specs import DTYPES
+from raypipe.ops import cpu
 from raypipe.ops.packed_weights import PackedWeight
 from raypipe.optim.numerics import squared_norm
 from raypipe.optim.optimizers import StageOptimizer
@@ -56,6 +57,7 @@ def measure_counts(job: Job, shape: BatchShape, device: torch.device) -> list[Un
             stack.enter_context(ShapeOnlyMode())
             if job.config.device == "cuda":
                 stack.enter_context(_GpuMemoryMode())
+                stack.enter_context(cpu.kernels_off())
         counts = UnitProfiler(job, shape, device, _count_unit, shape_only=shape_only).run()
 
     # A loss on whole logits holds them in float32, with their softmax and its gradient.
