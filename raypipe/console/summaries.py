@@ -16,7 +16,12 @@ def format_training_summary(result: Result) -> str:
     headline = f"Trained {plural(steps, 'step')} in {format_duration(seconds)}"
     listed_seconds = result.steps["seconds"].sum()
     if listed_seconds:
-        headline += f" ({result.steps['tokens'].sum() / listed_seconds:,.0f} tokens/s)"
+        speed = f"{result.steps['tokens'].sum() / listed_seconds:,.0f} tokens/s"
+        rated = result.steps.dropna(subset="mfu")
+        if len(rated):
+            mfu = (rated["mfu"] * rated["seconds"]).sum() / rated["seconds"].sum()
+            speed += f", {mfu:.0%} of the measured matrix speed"
+        headline += f" ({speed})"
     lines = format_answers(result)
     lines += [f"{headline}: {format_metrics(result.metrics)}", f"Model:   {result.path / 'model'}"]
     if (result.path / "adapter").is_dir():

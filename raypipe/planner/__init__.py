@@ -4,8 +4,8 @@ Start with `choose_plan` in `choose.py`. A plan is found in this order:
 
 1. `layout.py` checks what the user fixed: the numbers of stages and segments, the cuts and the placement.
 2. `hardware.py` supplies the memory of each device, the speed of each link and the cost of each unit. For that,
-   `profiler.py` runs the model one unit at a time, while `measure.py` counts or times it. The results make up a
-   `CostModel` (`costs.py`).
+   `profiler.py` runs the model one unit at a time, while `measure.py` counts it or `timing.py` times it. The results
+   make up a `CostModel` (`costs.py`).
 3. `placements.py` proposes layouts, and `balance.py` moves their cuts until the stages carry equal loads.
 4. `search.py` tries the balanced layouts under each schedule, and refines the best. It judges a candidate by the
    simulated step of `forecast.py`, to which `staleness.py` adds the costs of an asynchronous algorithm.

@@ -17,6 +17,7 @@ from raypipe.planner.forecast import compute_excess_bytes, make_forecaster
 from raypipe.planner.hardware import DescribedHardware, Hardware
 from raypipe.planner.layout import Layout, check_layout, uses_delayed_weights
 from raypipe.planner.search import PlanSearch
+from raypipe.planner.shapes import sample_shapes
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.algorithms import ASYNC_SCHEDULE
 from raypipe.schedules.build import build_evaluation_program, build_training_program
@@ -24,7 +25,7 @@ from raypipe.schedules.check import check_program
 from raypipe.schedules.plan import PassCosts, Plan
 
 _MIN_DEFAULT_AGG = 4
-_SAMPLED_STEPS = 64  # the steps from which the shapes of micro-batches are estimated
+_AVERAGED_PASSES = 1000  # the forecast of a plan is the mean over as many steps as have this many forward passes
 _MAX_TIMED_SECONDS = 2.0  # of one unit, at the nominal speed
 _MIN_TIMED_LENGTH = 64
 _NOMINAL_LINK = LinkSpeed(latency=0.0, bytes_per_second=1e10)
@@ -52,7 +53,33 @@ def choose_plan(job: Job, hardware: Hardware) -> Plan:
     check_program(build_training_program(plan))
     check_program(build_evaluation_program(plan))
     _, simulation = make_forecaster(plan, costs).forecast(plan)
-    return replace(plan, chart=draw_chart(simulation))
+    plan = replace(_average_over_steps(plan, costs), chart=draw_chart(simulation))
+    return _add_speeds(plan, costs, hardware)
+
+
+def _average_over_steps(plan: Plan, costs: CostModel) -> Plan:
+    """Return `plan` with the mean time of several real steps. They wait longer than a step of mean sizes would."""
+    step_sizes = sample_shapes(costs.job, costs.agg, costs.replicas).step_sizes
+    if len(set(step_sizes)) == 1 or plan.schedule == ASYNC_SCHEDULE:
+        return plan
+    step_sizes = step_sizes[: max(1, _AVERAGED_PASSES // (plan.agg * len(plan.segments)))]
+    # The total work stays that of the mean step, however few steps are simulated.
+    scale = sum(costs.micro_batch_sizes) / float(np.mean([sum(sizes) for sizes in step_sizes]))
+    seconds = []
+    for sizes in step_sizes:
+        step_costs = replace(costs, micro_batch_sizes=tuple(size * scale for size in sizes))
+        seconds.append(make_forecaster(plan, step_costs).forecast(plan)[0].step_seconds)
+    step_seconds = float(np.mean(seconds))
+    busy_ratio = plan.step_seconds / step_seconds
+    forecast = tuple(replace(stage, idle=max(0.0, 1 - (1 - stage.idle) * busy_ratio)) for stage in plan.forecast)
+    return replace(plan, step_seconds=step_seconds, forecast=forecast)
+
+
+def _add_speeds(plan: Plan, costs: CostModel, hardware: Hardware) -> Plan:
+    """Return `plan` with the two figures from which a run tells what share of its devices' speed it reaches."""
+    flops = sum(work.flops for unit in costs.typical_counts for work in unit.passes) * costs.typical_scale
+    tokens = sample_shapes(costs.job, costs.agg, costs.replicas).typical.tokens
+    return replace(plan, flops_per_token=flops / tokens, matrix_flops_per_second=sum(hardware.matrix_speeds()))
 
 
 def can_fit(job: Job, hardware: Hardware, max_length: int | None = None) -> bool:
@@ -175,7 +202,7 @@ def _count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None 
     """Return a cost model that rests on counts alone: its devices and links run at nominal speeds."""
     config = job.config
     stages = config.pipeline_stages
-    typical_shape, largest_shape = _estimate_shapes(job, agg * config.workers // stages)
+    typical_shape, largest_shape, step_sizes = sample_shapes(job, agg, config.workers // stages)
     if max_length is not None:
         length = min(largest_shape.length, max_length)
         typical_shape = largest_shape = BatchShape(largest_shape.rows, length, min(largest_shape.targets, length))
@@ -196,6 +223,7 @@ def _count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None 
         baseline_bytes=hardware.baseline_bytes,
         bytes_per_link=hardware.bytes_per_link,
         link_speed=lambda first, second: _NOMINAL_LINK,
+        micro_batch_sizes=tuple(np.mean(step_sizes, axis=0).tolist()),
     )
 
 
@@ -211,8 +239,7 @@ def _count_memory(job: Job, hardware: Hardware, shape: BatchShape) -> list[UnitC
 
 def _add_device_timings(costs: CostModel, hardware: Hardware) -> CostModel:
     """Return `costs` with the hardware's own timings and links in place of the nominal ones."""
-    typical_shape, _ = _estimate_shapes(costs.job, costs.agg * costs.replicas)
-    shape = hardware.limit_rows(typical_shape)
+    shape = hardware.limit_rows(sample_shapes(costs.job, costs.agg, costs.replicas).typical)
     excess = max(map(sum, costs.unit_work)) / _MAX_TIMED_SECONDS
     length = max(_MIN_TIMED_LENGTH, round(shape.length / max(excess, 1)))
     if length >= shape.length or isinstance(hardware, DescribedHardware):
@@ -231,35 +258,3 @@ def _add_device_timings(costs: CostModel, hardware: Hardware) -> CostModel:
 def _scale_timing(seconds: PassCosts, timed_work: PassCosts, work: PassCosts) -> PassCosts:
     passes = zip(seconds, timed_work, work, strict=True)
     return PassCosts._make(measured * full / timed if timed else measured for measured, timed, full in passes)
-
-
-def _estimate_shapes(job: Job, micro_batches_per_step: int) -> tuple[BatchShape, BatchShape]:
-    """Return the shapes of a typical micro-batch and of the largest one.
-
-    The seed plays no part, so runs that differ only in their seed share a plan.
-    """
-    examples = job.train
-    batcher = job.make_batcher(micro_batches_per_step)
-    full_step_size = min(job.config.batch, job.order.epoch_size)
-    shapes = []
-    for step in job.order.sample_steps(_SAMPLED_STEPS):
-        if len(step) == full_step_size:
-            shapes += [batcher.shape(micro_batch) for micro_batch in batcher.split_step(step)]
-
-    rows, lengths, targets = np.array(shapes, np.int64).T
-    mean_rows = max(1, round(rows.mean()))
-    typical = BatchShape(
-        rows=mean_rows,
-        length=min(round((rows * lengths).mean() / mean_rows), int(lengths.max())),
-        targets=min(round((rows * targets).mean() / mean_rows), int(targets.max())),
-    )
-
-    # The sampled steps may have missed the longest example.
-    longest_example = BatchShape(rows=1, length=examples.max_length, targets=int(examples.target_counts.max()))
-    largest = max([*shapes, longest_example], key=lambda shape: shape.rows * (shape.length + shape.targets))
-    return _make_runnable(typical), _make_runnable(largest)
-
-
-def _make_runnable(shape: BatchShape) -> BatchShape:
-    """Return `shape` with the two tokens and one target that a dummy batch needs at least."""
-    return BatchShape(rows=int(shape.rows), length=max(int(shape.length), 2), targets=max(int(shape.targets), 1))

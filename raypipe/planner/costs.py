@@ -157,6 +157,8 @@ class CostModel:
     """Returns the speed of the link between two workers."""
     host_weights: tuple[str, ...] = ()
     """The weights that stay in host memory."""
+    micro_batch_sizes: tuple[float, ...] = ()
+    """The size of each of a step's micro-batches on one replica, relative to a typical one. By default all are 1."""
 
     @property
     def stages(self) -> int:

@@ -122,9 +122,13 @@ class Forecaster:
     def _get_segment_cost(self, instruction: Instruction) -> SegmentCost:
         return self._segment_costs[instruction.segment or 0]
 
+    def _get_size(self, micro: int | None) -> float:
+        sizes = self.costs.micro_batch_sizes
+        return sizes[micro] if sizes and micro is not None else 1.0
+
     def _compute_seconds(self, instruction: Instruction) -> float:
         if instruction.micro is not None:
-            return self._get_segment_cost(instruction).compute_seconds(instruction)
+            return self._get_segment_cost(instruction).compute_seconds(instruction) * self._get_size(instruction.micro)
 
         stage = instruction.stage
         update_seconds = self.costs.timings[stage].update_seconds
@@ -156,7 +160,7 @@ class Forecaster:
             size = self.costs.bytes_per_gradient * self._count_tied_parameters({sender, receiver})
         else:
             size = 0
-        return self.costs.link_speed(sender, receiver).seconds(size)
+        return self.costs.link_speed(sender, receiver).seconds(size * self._get_size(key.micro))
 
     def _compute_memory(self, instruction: Instruction) -> tuple[float, float]:
         if instruction.micro is not None:
@@ -208,7 +212,8 @@ class _AsyncForecaster(Forecaster):
             return self._compute_all_reduce_seconds(stage, self._staleness.owned_numel[instruction.segment or 0])
         seconds = self._staleness.count_parameter_updates(instruction) * self.costs.timings[stage].update_seconds
         if instruction.micro is not None:
-            seconds += self._get_segment_cost(instruction).compute_seconds(instruction)
+            pass_seconds = self._get_segment_cost(instruction).compute_seconds(instruction)
+            seconds += pass_seconds * self._get_size(instruction.micro)
         return seconds
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
@@ -17,8 +17,9 @@ from raypipe.errors import ConfigError
 from raypipe.io.cache import cached_json
 from raypipe.models.weight_specs import has_narrow_weights
 from raypipe.planner.costs import NOMINAL_SPEEDS, DeviceTimings, UnitCounts
-from raypipe.planner.measure import measure_counts, measure_timings
+from raypipe.planner.measure import measure_counts
 from raypipe.planner.profiler import SamplePadding
+from raypipe.planner.timing import measure_matrix_speed, measure_timings
 from raypipe.schedules.plan import PassCosts
 
 _MEASUREMENT_VERSION = 3  # raise it when a change of the code changes the counts or the timings that are cached
@@ -31,6 +32,7 @@ _CPU_CONVERSION_BYTES = 64 << 20  # peft and bitsandbytes, and the tiles in whic
 _NCCL_BYTES_PER_LINK = 96 << 20  # an allowance: a communicator has about 10 MiB of buffers for each of its channels
 _DESCRIBED_LATENCY_SECONDS = 5e-5
 _DEFAULT_LINK_BYTES_PER_SECOND = 10e9
+_FAST_LINK_BYTES_PER_SECOND = 3e8
 
 
 class Hardware(Protocol):
@@ -54,6 +56,9 @@ class Hardware(Protocol):
 
     def link_speed(self, first: int, second: int) -> LinkSpeed:
         """Return the speed of the link between two workers."""
+
+    def matrix_speeds(self) -> list[float]:
+        """Return the floating-point operations a second of each worker's device, in the job's precision."""
 
 
 class MeasuredHardware:
@@ -108,9 +113,17 @@ class MeasuredHardware:
         if same_node not in self._links:
             transport = self.job.config.transport
             key = ("link", transport, same_node, self.devices[first].description)
-            speed = cached_json(key, partial(self.pipeline.time_link, transport, first, second))
-            self._links[same_node] = LinkSpeed._make(speed)
+            measure = cache(partial(self.pipeline.time_link, transport, first, second))
+            # A network may differ from run to run. The cache only keeps its noise from changing the plan.
+            speed_class = None if same_node and transport == "nccl" else _classify_link(measure())
+            self._links[same_node] = LinkSpeed._make(cached_json((*key, speed_class), measure))
         return self._links[same_node]
+
+    def matrix_speeds(self) -> list[float]:
+        """Time large products on each worker's device."""
+        key = ("matrix speed", _MEASUREMENT_VERSION, self.job.dtype)
+        measure = partial(measure_matrix_speed, self.job.dtype)
+        return [self._measure(worker, key, measure) for worker in range(len(self.devices))]
 
     def _find_device_memory(self) -> list[int]:
         """Return, for each stage, the memory of the smallest device among its replicas."""
@@ -170,6 +183,15 @@ class DescribedHardware:
         """Return the speed in `hardware.link`, which holds between any two workers."""
         bytes_per_second = self.job.config.hardware.link or _DEFAULT_LINK_BYTES_PER_SECOND
         return LinkSpeed(_DESCRIBED_LATENCY_SECONDS, bytes_per_second)
+
+    def matrix_speeds(self) -> list[float]:
+        """Return the speeds in `hardware.tflops`."""
+        return [speed.flops_per_second for speed in self.speeds] * (self.job.config.workers // len(self.speeds))
+
+
+def _classify_link(speed: LinkSpeed) -> int:
+    """Return a number that is the same for links within about a factor of three, and for all fast ones."""
+    return round(2 * math.log10(min(speed.bytes_per_second, _FAST_LINK_BYTES_PER_SECOND)))
 
 
 def _expand_per_stage(key: str, value: Any, config: ResolvedConfig) -> list[Any] | None:

@@ -1,11 +1,7 @@
-"""The two ways to measure a model's units: counting their work and memory, and timing them on a device."""
+"""Counting the work and the memory of a model's units, which gives the same numbers every time."""
 
-import statistics
-import time
 import weakref
 from contextlib import ExitStack
-from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -19,31 +15,16 @@ from transformers.integrations.sdpa_attention import repeat_kv
 from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Job
 from raypipe.models.attention import suits_flash_attention
-from raypipe.models.weight_specs import DTYPES
 from raypipe.ops import cpu
 from raypipe.ops.packed_weights import PackedWeight
-from raypipe.optim.numerics import squared_norm
-from raypipe.optim.optimizers import StageOptimizer
 from raypipe.partition.output_specs import leaves
 from raypipe.partition.shape_only import ShapeOnlyMode, count_flops
-from raypipe.planner.costs import DeviceTimings, OpCounts, UnitCounts
-from raypipe.planner.cpu_pooling import find_pooled_units
+from raypipe.planner.costs import OpCounts, UnitCounts
 from raypipe.planner.profiler import IsolatedUnit, UnitProfiler
-from raypipe.schedules.plan import PassCosts
 
 aten = torch.ops.aten
 
 _SPARSE_OPS = {aten.embedding, aten.index_add_, aten.index_put_}  # they touch only a few rows of their first argument
-
-# A unit is timed repeatedly, until one of these limits is reached.
-_MAX_REPEATS = 7
-_MAX_SECONDS_PER_UNIT = 0.7
-
-# The optimizer is timed on one matrix, which is as large as all trained weights together, within these limits.
-_UPDATE_COLUMNS = 1024
-_MIN_UPDATE_ROWS = 64
-_MAX_UPDATE_ROWS = {"cpu": 4096, "cuda": 65536}
-_UPDATE_REPEATS = 3
 
 
 def measure_counts(job: Job, shape: BatchShape, device: torch.device) -> list[UnitCounts]:
@@ -171,46 +152,3 @@ class _GpuMemoryMode(TorchFunctionMode):
                 repeats = query.shape[1] // key.shape[1]
                 args = (query, repeat_kv(key, repeats), repeat_kv(value, repeats))
         return func(*args, **kwargs)
-
-
-def measure_timings(job: Job, shape: BatchShape, device: torch.device) -> DeviceTimings:
-    """Time each unit on a micro-batch of this shape, and the optimizer, on `device`."""
-    pooled = find_pooled_units(job) if device.type == "cpu" else set()
-    profiler = UnitProfiler(job, shape, device, partial(_time_unit, device=device), pooled_units=pooled)
-    return DeviceTimings(units=profiler.run(), update_seconds=_time_update(job, device))
-
-
-def _time_unit(unit: IsolatedUnit, device: torch.device) -> PassCosts:
-    """Return the median seconds of each of a unit's passes."""
-    list(unit.run_passes(split=True))  # a first run builds kernels and faults memory in
-    runs: list[list[float]] = []
-    while len(runs) < _MAX_REPEATS and sum(map(sum, runs)) < _MAX_SECONDS_PER_UNIT:
-        timestamps = [_read_clock(device) for _ in unit.run_passes(split=True)]
-        runs.append([end - start for start, end in pairwise(timestamps)])
-    forward, inputs, weights = zip(*runs, strict=True)
-    return PassCosts(statistics.median_low(forward), statistics.median_low(inputs), statistics.median_low(weights))
-
-
-def _time_update(job: Job, device: torch.device) -> float:
-    """Return the seconds that the gradient norm and the optimizer step take for each trained parameter."""
-    trained_numel = sum(weight.numel for weight in job.graph.weights.values() if weight.trained)
-    rows = max(trained_numel // _UPDATE_COLUMNS, _MIN_UPDATE_ROWS)
-    rows = min(rows, _MAX_UPDATE_ROWS[device.type])
-    weight = nn.Parameter(torch.ones(rows, _UPDATE_COLUMNS, dtype=DTYPES[job.config.weight_precision], device=device))
-    optimizer = StageOptimizer({"weight": weight}, job.config.optimizer)
-
-    durations = []
-    for _ in range(_UPDATE_REPEATS):
-        gradient = torch.ones_like(weight)
-        weight.grad = gradient
-        start = _read_clock(device)
-        optimizer.step(1, 0.0, squared_norm([gradient], device).sqrt())
-        durations.append(_read_clock(device) - start)
-    return min(durations) / weight.numel()
-
-
-def _read_clock(device: torch.device) -> float:
-    """Return the time, once `device` has finished its queued work."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()

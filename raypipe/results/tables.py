@@ -24,8 +24,10 @@ TableRow = dict[str, Any]
 """A row of a table, by column name."""
 
 _EVAL_KEY_COLUMNS = ("step", "epoch", "total_time", "set")
+SPEED_COLUMNS = ("tokens_per_second", "mfu")
+"""The columns of the steps' table that follow from `seconds`."""
 _COLUMNS = {
-    "steps": ("step", "epoch", "loss", "lr", "grad_norm", "tokens", "labels", "seconds", "loss_scale"),
+    "steps": ("step", "epoch", "loss", "lr", "grad_norm", "tokens", "labels", "seconds", "loss_scale", *SPEED_COLUMNS),
     "stages": ("step", "stage", "grad_norm", "gap", "idle", "peak_memory", "replica", "staleness", *ACTIVITIES),
     "evals": (*_EVAL_KEY_COLUMNS, "eval_loss"),
 }

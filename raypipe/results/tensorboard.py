@@ -12,9 +12,9 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
 from raypipe.io.log_files import LogFiles
-from raypipe.results.tables import TableRow, extract_metrics
+from raypipe.results.tables import SPEED_COLUMNS, TableRow, extract_metrics
 
-_STEP_COLUMNS = ("loss", "acc", "lr", "grad_norm", "seconds")
+_STEP_COLUMNS = ("loss", "acc", "lr", "grad_norm", "seconds", *SPEED_COLUMNS)
 _STAGE_COLUMNS = ("grad_norm", "gap", "idle", "peak_memory")
 
 

@@ -22,7 +22,9 @@ _FIRST_MESSAGE_NUMBERS = 1 << 16
 
 # The messages with which a link is timed.
 _SMALL_MESSAGE_BYTES = 4
-_LARGE_MESSAGE_BYTES = {"cpu": 32 << 20, "cuda": 64 << 20}
+_MEDIUM_MESSAGE_BYTES = 1 << 20
+_SLOW_MESSAGE_SECONDS = 0.005  # if the medium message takes this long, the large one would take seconds
+_LARGE_MESSAGE_BYTES = {"cpu": 8 << 20, "cuda": 64 << 20}
 _ROUND_TRIPS = 4
 
 StoreAddress = Path | tuple[str, int]
@@ -120,9 +122,12 @@ class Connections:
 
     def time_link(self, group: WorkerGroup) -> LinkSpeed:
         """Time a small message and a large one in a group of two workers. Both must be called at once."""
-        large_bytes = _LARGE_MESSAGE_BYTES[self._device.type]
         latency = self._time_one_way(group, _SMALL_MESSAGE_BYTES)
+        large_bytes = _MEDIUM_MESSAGE_BYTES
         large_seconds = self._time_one_way(group, large_bytes)
+        if large_seconds < _SLOW_MESSAGE_SECONDS:
+            large_bytes = _LARGE_MESSAGE_BYTES[self._device.type]
+            large_seconds = self._time_one_way(group, large_bytes)
         transfer_seconds = max(large_seconds - latency, large_seconds / 2)
         return LinkSpeed(latency=latency, bytes_per_second=large_bytes / transfer_seconds)
 
@@ -131,7 +136,7 @@ class Connections:
         object_refs.deliver(self._get_inbox(channel), *message_parts)
 
     def _time_one_way(self, group: WorkerGroup, size: int) -> float:
-        """Return half the seconds of the fastest round trip of a message of `size` bytes."""
+        """Return half the seconds of the fastest round trip of a message of `size` bytes, as the first rank saw it."""
         transport = self.transports[group.name]
         rank = group.workers.index(self._worker)
         peer = 1 - rank
@@ -146,7 +151,11 @@ class Connections:
                     transport.receive(peer).result()
             self._wait_for_device()
             round_trip_seconds.append(time.perf_counter() - start)
-        return min(round_trip_seconds) / 2
+        seconds = min(round_trip_seconds) / 2
+        if rank == 0:
+            transport.send(peer, Message({}, seconds)).result()
+            return seconds
+        return float(transport.receive(peer).result().metadata)
 
     def _wait_for_device(self) -> None:
         if self._device.type == "cuda":

@@ -101,6 +101,10 @@ class Plan:
     """The predicted step, drawn with a line of text for each stage."""
     host_weights: tuple[str, ...] = ()
     """The frozen embeddings that stay in host memory."""
+    flops_per_token: float = 0.0
+    """The operations of the matrix products for one token of a typical row, without any that are recomputed."""
+    matrix_flops_per_second: float = 0.0
+    """The speed of large matrix products in the run's precision, summed over all workers' devices."""
 
     @property
     def stages(self) -> int:

@@ -96,16 +96,22 @@ class StepLog:
         if not math.isfinite(loss):
             grad_norm = math.nan
 
+        seconds = max(report.elapsed_seconds for report in reports) - self._stretch_seconds
+        tokens = int(job.train.token_counts[examples].sum())
+        flops = self._plan.flops_per_token * int(job.train.lengths[examples].sum())
+        possible_flops = self._plan.matrix_flops_per_second * seconds
         row = {
             "step": step,
             "epoch": job.order.epoch(step),
             "loss": loss / max(label_count, 1),
             "lr": compute_lr(job.config.optimizer, step, job.steps),
             "grad_norm": grad_norm,
-            "tokens": int(job.train.token_counts[examples].sum()),
+            "tokens": tokens,
             "labels": label_count,
-            "seconds": max(report.elapsed_seconds for report in reports) - self._stretch_seconds,
+            "seconds": seconds,
             "loss_scale": reports[0].loss_scale,
+            "tokens_per_second": tokens / seconds if seconds > 0 else None,
+            "mfu": flops / possible_flops if flops and possible_flops > 0 else None,
         }
         if job.task.classifies:
             row["acc"] = 100 * sum(report.correct_labels for report in reports) / max(label_count, 1)

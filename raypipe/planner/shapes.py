@@ -1,0 +1,55 @@
+"""The shapes of a job's micro-batches, from a sample of its steps."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from raypipe.data.batching import BatchShape
+from raypipe.engine.job import Job
+
+_SAMPLED_STEPS = 64
+
+
+class SampledShapes(NamedTuple):
+    """What the planner knows of the micro-batches. The seed plays no part, so runs that differ in it share a plan."""
+
+    typical: BatchShape
+    largest: BatchShape
+    step_sizes: list[tuple[float, ...]]
+    """For each sampled step, the tokens of each micro-batch of its fullest replica, relative to `typical`."""
+
+
+def sample_shapes(job: Job, agg: int, replicas: int) -> SampledShapes:
+    """Divide some full steps into micro-batches, as training will."""
+    examples = job.train
+    batcher = job.make_batcher(agg * replicas)
+    full_step_size = min(job.config.batch, job.order.epoch_size)
+    steps = []
+    for step in job.order.sample_steps(_SAMPLED_STEPS):
+        if len(step) == full_step_size:
+            steps.append([batcher.shape(micro_batch) for micro_batch in batcher.split_step(step)])
+    shapes = [shape for step_shapes in steps for shape in step_shapes]
+
+    rows, lengths, targets = np.array(shapes, np.int64).T
+    mean_rows = max(1, round(rows.mean()))
+    typical = BatchShape(
+        rows=mean_rows,
+        length=min(round((rows * lengths).mean() / mean_rows), int(lengths.max())),
+        targets=min(round((rows * targets).mean() / mean_rows), int(targets.max())),
+    )
+
+    step_sizes = []
+    for step_shapes in steps:
+        sizes = [shape.tokens / typical.tokens for shape in step_shapes]
+        fullest = max((sizes[replica::replicas] for replica in range(replicas)), key=sum)
+        step_sizes.append((*fullest, *[0.0] * (agg - len(fullest))))
+
+    # The sampled steps may have missed the longest example.
+    longest_example = BatchShape(rows=1, length=examples.max_length, targets=int(examples.target_counts.max()))
+    largest = max([*shapes, longest_example], key=lambda shape: shape.rows * (shape.length + shape.targets))
+    return SampledShapes(_make_runnable(typical), _make_runnable(largest), step_sizes)
+
+
+def _make_runnable(shape: BatchShape) -> BatchShape:
+    """Return `shape` with the two tokens and one target that a dummy batch needs at least."""
+    return BatchShape(rows=int(shape.rows), length=max(int(shape.length), 2), targets=max(int(shape.targets), 1))
