@@ -10,12 +10,20 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.chat_peers import Method
 from benchmarks.comparison import WARMUP_STEPS, compare, describe_hardware
 from benchmarks.contenders import time_peer, time_raypipe
-from benchmarks.peer_search import find_best_pipelining, find_best_unsplit
-from benchmarks.peers import Peer, UnsplitPeer, have_different_lengths
+from benchmarks.peer_search import find_best_chat_peer, find_best_pipelining, find_best_unsplit
+from benchmarks.peers import Peer, have_different_lengths
+from benchmarks.slow_link import limited_link
 from benchmarks.workloads import NUM_DEVICES, RECIPES, BenchmarkWorkload, Corpus, Timing
-from raypipe.engine.cpu_heap import FAST_HEAP
+
+Contenders = dict[str, Callable[[], Timing]]
+"""The function that times each contender, by its label. raypipe comes first."""
+
+_PEERS = ("fsdp2", "pipelining", "ddp", "one")
+_CHAT_METHODS: dict[str, Method] = {"fsdp2": "FSDP2", "ddp": "DistributedDataParallel", "one": "One process"}
+_WITHOUT_CPU_KERNELS = {"RAYPIPE_CPU_KERNELS": "0"}
 
 
 def main() -> None:
@@ -24,24 +32,35 @@ def main() -> None:
     corpus = Corpus(args.data, args.length)
     for name in args.workloads:
         recipe = RECIPES[name]
-        recipe = recipe._replace(batch=args.batch or recipe.batch, precision=args.precision or recipe.precision)
+        recipe = recipe._replace(
+            model=args.model or recipe.model,
+            batch=args.batch or recipe.batch,
+            precision=args.precision or recipe.precision,
+        )
         with tempfile.TemporaryDirectory() as folder:
             workload = recipe.make_workload(corpus, WARMUP_STEPS + args.steps, args.device, Path(folder, "rows.jsonl"))
             title = (
                 f"{name}: {recipe.model}, {recipe.batch} rows of {args.data or 'the Python manual'}, "
                 f"{recipe.precision}, {describe_hardware(args.device)}, torch {torch.__version__}"
             )
-            compare(_choose_contenders(workload), args.rounds, title)
+            if args.link:
+                title += f", over {args.link}"
+            compare(_choose_contenders(workload, recipe.is_chat, args.peers, args.link), args.rounds, title)
 
 
 def _parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=RECIPES, default=list(RECIPES))
-    parser.add_argument("--data", type=Path, help="a folder with wikitext-2/ and glue/; default: Python's own manual")
+    parser.add_argument(
+        "--data", type=Path, help="a folder with gsm8k/, wikitext-2/ and glue/; default: Python's own manual"
+    )
+    parser.add_argument("--model", help="another model of the workload's kind")
+    parser.add_argument("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="default: all that the workload has")
+    parser.add_argument("--link", metavar="RATE", help="hold the link between the processes to this, such as 1gbit")
     parser.add_argument("--batch", type=int, help="a multiple of 4; default: the workload's own")
     parser.add_argument("--length", type=int, default=128, help="the tokens in a block of running text")
     parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: the workload's own")
-    parser.add_argument("--steps", type=int, default=3, help=f"timed in each run, after {WARMUP_STEPS} to warm up")
+    parser.add_argument("--steps", type=int, default=4, help=f"timed in each run, after {WARMUP_STEPS} to warm up")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
@@ -50,38 +69,50 @@ def _parse_args() -> argparse.Namespace:
     return args
 
 
-def _choose_contenders(workload: BenchmarkWorkload) -> dict[str, Callable[[], Timing]]:
-    """Search for the peers' settings, and return the function that times each contender. raypipe comes first."""
-    one_process = find_best_unsplit(workload, processes=1)
+def _choose_contenders(workload: BenchmarkWorkload, is_chat: bool, kinds: list[str], link: str | None) -> Contenders:
+    """Search for the settings of the peers of these kinds, over the same link as they will be timed."""
+    contenders: Contenders = {"raypipe": partial(time_raypipe, workload)}
     if workload.device == "cuda" and torch.cuda.device_count() < NUM_DEVICES:
         print("With one GPU, only one process can take part beside raypipe.")
-        return {
+        kinds = [kind for kind in kinds if kind == "one"]
+        contenders = {
             "raypipe, one stage": partial(time_raypipe, workload, stages=1),
             "raypipe, two stages that share the GPU": partial(time_raypipe, workload, gpus_per_stage=0.5),
-            str(one_process): partial(time_peer, one_process, workload),
         }
+    with limited_link(link):
+        for kind in kinds:
+            peer = _find_best_peer(workload, is_chat, kind)
+            if peer is not None:
+                contenders[str(peer)] = partial(time_peer, peer, workload)
 
-    peers: list[Peer] = [find_best_pipelining(workload), find_best_unsplit(workload, NUM_DEVICES), one_process]
-    contenders: dict[str, Callable[[], Timing]] = {"raypipe": partial(time_raypipe, workload)}
-    for peer in peers:
-        contenders[str(peer)] = partial(time_peer, peer, workload)
-
-    # The remaining contenders show how much of raypipe's lead comes from optimizations that a peer could copy.
-    peers_with_allocator: list[Peer] = []
-    if have_different_lengths(workload.read_examples()):
-        peers_with_allocator.append(UnsplitPeer(NUM_DEVICES, micro_batches=2, sort_by_length=True))
-    if workload.device == "cpu":
-        peers_with_allocator.extend(peers)
-    for peer in peers_with_allocator:
-        contenders[f"{peer}, raypipe's allocator"] = partial(time_peer, peer, workload, FAST_HEAP.environment)
-    if workload.device == "cpu":
-        contenders["raypipe, on the peers' matrix library"] = partial(_time_raypipe_without_onednn, workload)
+    if link is not None:
+        label, unlimited = next(iter(contenders.items()))
+        contenders = {label: partial(_time_over_link, run, link) for label, run in contenders.items()}
+        contenders[f"{label}, with no limit on the link"] = unlimited
+    elif workload.device == "cpu":
+        contenders["raypipe, without its kernels for CPUs"] = partial(_time_without_cpu_kernels, workload)
     return contenders
 
 
-def _time_raypipe_without_onednn(workload: BenchmarkWorkload) -> Timing:
-    """Time raypipe on torch's default matrix library. It gets a separate cache, since the planner's timings differ."""
-    with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, RAYPIPE_ONEDNN="0", RAYPIPE_CACHE=cache):
+def _find_best_peer(workload: BenchmarkWorkload, is_chat: bool, kind: str) -> Peer | None:
+    """Return the fastest peer of a kind, or None if the workload has none of it."""
+    processes = 1 if kind == "one" else NUM_DEVICES
+    if is_chat:
+        return find_best_chat_peer(workload, _CHAT_METHODS[kind], processes) if kind in _CHAT_METHODS else None
+    if kind == "pipelining":
+        return find_best_pipelining(workload)
+    if kind == "fsdp2":
+        return None
+    return find_best_unsplit(workload, processes, sort_by_length=have_different_lengths(workload.read_examples()))
+
+
+def _time_over_link(run: Callable[[], Timing], link: str) -> Timing:
+    with limited_link(link):
+        return run()
+
+
+def _time_without_cpu_kernels(workload: BenchmarkWorkload) -> Timing:
+    with patch.dict(os.environ, _WITHOUT_CPU_KERNELS):
         return time_raypipe(workload)
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest.mock import patch
 
@@ -16,6 +16,7 @@ import torch.multiprocessing
 import raypipe
 from benchmarks.peers import Peer, load_model
 from benchmarks.workloads import LEARNING_RATE, MAX_GRAD_NORM, NUM_DEVICES, BenchmarkWorkload, Timing, TrainStep
+from raypipe.engine.cpu_heap import FAST_HEAP
 from raypipe.engine.memory import peak_memory, release_memory
 
 _PEER_ENVIRONMENT = {
@@ -23,6 +24,7 @@ _PEER_ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",
+    **FAST_HEAP.environment,
 }
 
 
@@ -56,19 +58,17 @@ def time_raypipe(workload: BenchmarkWorkload, **overrides: Any) -> Timing:
     )
 
 
-def time_peer(peer: Peer, workload: BenchmarkWorkload, environment: Mapping[str, str] | None = None) -> Timing:
-    """Time one peer, in processes that have the extra variables of `environment`."""
-    (timing,) = time_peers([peer], workload, environment)
+def time_peer(peer: Peer, workload: BenchmarkWorkload) -> Timing:
+    """Time one peer."""
+    (timing,) = time_peers([peer], workload)
     return timing
 
 
-def time_peers(
-    peers: Sequence[Peer], workload: BenchmarkWorkload, environment: Mapping[str, str] | None = None
-) -> Iterator[Timing]:
+def time_peers(peers: Sequence[Peer], workload: BenchmarkWorkload) -> Iterator[Timing]:
     """Yield the timing of each peer. They run in turn in the same processes, so all must use the same number."""
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        with patch.dict(os.environ, {**_PEER_ENVIRONMENT, **(environment or {})}):
+        with patch.dict(os.environ, _PEER_ENVIRONMENT):
             arguments = (list(peers), workload, f"file://{folder}/rendezvous", results)
             processes = torch.multiprocessing.spawn(_run_rank, arguments, peers[0].processes, join=False)
         finished = False

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, pairwise
@@ -24,21 +24,19 @@ _INITIAL_MICRO_BATCHES = 4
 _RUNS_PER_LAYER = 6
 
 
-def find_best_chat_peer(
-    workload: BenchmarkWorkload, method: Method, processes: int, environment: Mapping[str, str]
-) -> ChatPeer:
+def find_best_chat_peer(workload: BenchmarkWorkload, method: Method, processes: int) -> ChatPeer:
     """Return the peer with the fastest number of rows in a micro-batch."""
     share = workload.batch // processes
     candidates = [ChatPeer(method, processes, rows) for rows in range(1, share + 1) if share % rows == 0]
-    return rank_by_speed(candidates, workload, steps=4, environment=environment)[0]
+    return rank_by_speed(candidates, workload, steps=4)[0]
 
 
-def find_best_unsplit(workload: BenchmarkWorkload, processes: int) -> UnsplitPeer:
+def find_best_unsplit(workload: BenchmarkWorkload, processes: int, sort_by_length: bool) -> UnsplitPeer:
     """Return the unsplit peer with the fastest number of micro-batches."""
     candidates = []
     for micro_batches in (1, 2, 4):
         if workload.batch % (micro_batches * processes) == 0:
-            candidates.append(UnsplitPeer(processes, micro_batches))
+            candidates.append(UnsplitPeer(processes, micro_batches, sort_by_length))
     return rank_by_speed(candidates, workload, steps=3)[0]
 
 
@@ -93,12 +91,10 @@ def measure_layer_seconds(workload: BenchmarkWorkload) -> list[float]:
     return layer_seconds
 
 
-def rank_by_speed(
-    peers: Sequence[PeerT], workload: BenchmarkWorkload, steps: int, environment: Mapping[str, str] | None = None
-) -> list[PeerT]:
+def rank_by_speed(peers: Sequence[PeerT], workload: BenchmarkWorkload, steps: int) -> list[PeerT]:
     """Run each peer for `steps` steps, and return them from fastest to slowest. The first step doesn't count."""
     step_seconds = {}
-    timings = time_peers(peers, replace(workload, steps=min(steps, workload.steps)), environment)
+    timings = time_peers(peers, replace(workload, steps=min(steps, workload.steps)))
     for peer, timing in zip(peers, timings, strict=True):
         step_seconds[peer] = statistics.mean(timing.seconds[1:])
         print(f"Trial: {step_seconds[peer]:.3f} s  {peer}", flush=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from raypipe.messages import plural
-from raypipe.ops.cpu import fast_library
+from raypipe.ops.cpu import are_kernels_on, fast_library
 
 
 class DeviceInfo(NamedTuple):
@@ -44,7 +44,8 @@ def describe_device(device: torch.device) -> str:
         match = re.search(r"model name\s*: (.*)", cpuinfo.read_text())
         if match:
             processor = match[1]
+    kernels = (fast_library() or "MKL") if are_kernels_on() else "torch's kernels"
     return (
         f"{processor} {torch.backends.cpu.get_cpu_capability()}, {plural(torch.get_num_threads(), 'thread')}, "
-        f"{fast_library() or 'MKL'}, torch {torch.__version__}"
+        f"{kernels}, torch {torch.__version__}"
     )

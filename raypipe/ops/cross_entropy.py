@@ -169,7 +169,7 @@ def _compute_in_chunks(
 def _loss_in_place(logits: Tensor, targets: Tensor, criterion: _Criterion) -> _ChunkLoss:
     """Return the loss of a chunk of logits, and overwrite them with their gradient, `softmax - one_hot(targets)`."""
     rows = max(1, cpu.CACHED_ELEMENTS // logits.shape[1])
-    if logits.is_cpu and logits.element_size() == 2 and len(logits) > rows:
+    if logits.is_cpu and logits.element_size() == 2 and len(logits) > rows and cpu.are_kernels_on():
         # Each tile's float32 copy stays in the cache.
         losses = map(partial(_loss_in_place, criterion=criterion), logits.split(rows), targets.split(rows))
         total = torch.stack([loss.total for loss in losses]).sum()

@@ -29,6 +29,8 @@ _MAX_UPDATE_ROWS = {"cpu": 4096, "cuda": 65536}
 _UPDATE_REPEATS = 3
 
 _CPU_CACHE_BYTES = 64 << 20
+# In training, the stages compete for the memory's bandwidth, and new lengths need new kernels.
+_CPU_TRAINING_SLOWDOWN = 1.12
 _MATRIX_SIZE = {"cpu": 1024, "cuda": 4096}
 _MATRIX_REPEATS = 10
 
@@ -41,7 +43,10 @@ def measure_timings(job: Job, shape: BatchShape, device: torch.device) -> Device
     other_data = torch.zeros(min(other_bytes, _CPU_CACHE_BYTES), dtype=torch.uint8)
     time_unit = partial(_time_unit, device=device, other_data=other_data)
     profiler = UnitProfiler(job, shape, device, time_unit, pooled_units=pooled)
-    return DeviceTimings(units=profiler.run(), update_seconds=_time_update(job, device))
+    units = profiler.run()
+    if device.type == "cpu":
+        units = [PassCosts._make(seconds * _CPU_TRAINING_SLOWDOWN for seconds in unit) for unit in units]
+    return DeviceTimings(units=units, update_seconds=_time_update(job, device))
 
 
 def _time_unit(unit: IsolatedUnit, device: torch.device, other_data: Tensor) -> PassCosts:

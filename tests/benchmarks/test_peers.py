@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import contenders, large_model, lora_peers, peer_search, peers, workloads
+from benchmarks import chat_peers, contenders, large_model, peer_search, peers, workloads
 from tests import reference, zoo
 
 SIZES = {"vocab_size": 50, "num_hidden_layers": 3, "num_attention_heads": 2, "hidden_size": 16}
