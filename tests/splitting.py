@@ -1,6 +1,6 @@
 """One step's gradients of any architecture: from its own loss, unsplit, and from the engine under a given layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -78,6 +78,20 @@ class Case:
         if not training:
             gradients = _unsplit_gradients(task, load(), rows, training=False)
         return Case(task, folder, rows, gradients, training)
+
+    def on_long_rows(self):
+        """Return this case on rows that raypipe may pack, or None if the model does not run on such rows."""
+        rows = []
+        for length in (140, 70, 33):
+            rows += zoo.task_rows(self.task, 1, seed=length, shortest=length, longest=length)
+        try:
+            model_class = getattr(
+                transformers, transformers.AutoConfig.from_pretrained(self.folder / "model").architectures[0]
+            )
+            model = model_class.from_pretrained(self.folder / "model", dtype=torch.float32, use_kernels=False)
+            return replace(self, rows=rows, gradients=_unsplit_gradients(self.task, model, rows, self.training))
+        except Exception:
+            return None
 
     def settings(self):
         """Return the settings of one step of SGD on the case's rows."""

@@ -55,6 +55,9 @@ A **wrapped** checkpoint holds a language model beside towers for images or soun
 [trained on text](models.md#models-with-a-vision-or-audio-tower). It is saved in bfloat16, under the hub's key names.
 To count as exact, its export must also have the same keys and values, and load with no key missing.
 
+A language model marked "packs" is one whose examples raypipe [packs by itself](data.md#lengths-and-packing). It is
+compared a second time, on three longer examples in one row.
+
 - **Exact**: no gradient differs by more than 1e-5, or by 1e-5 of the largest gradient where that is above 1.
 - **Refused**: raypipe stops before training and says why.
 - **Failed**: it stops later. **Wrong**: it gives other numbers.
@@ -96,6 +99,8 @@ def examine(task, model_type, sender):
             finding = compare_with_unsplit(case)
             if task == "wrapped" and finding.outcome == "exact":
                 finding = find_export_fault(case) or finding
+            if case.task == "causal_lm" and finding.outcome == "exact":
+                finding = compare_packed(case, finding)
             sender.send(finding)
         except Exception as error:
             if os.environ.get("SURVEY_TRACEBACKS"):
@@ -116,6 +121,17 @@ def compare_with_unsplit(case):
     if difference <= TOLERANCE:
         return Finding("exact", str(len(cuts)))
     return Finding("wrong", f"off by {difference:.1e}")
+
+
+def compare_packed(case, finding):
+    """If raypipe packs the model's longer rows unasked, return whether that is exact too. Otherwise return `finding`."""
+    case = case.on_long_rows()
+    if case is None or case.job().auto_packed_width is None:
+        return finding
+    packed = compare_with_unsplit(case)
+    if packed.outcome == "exact":
+        return Finding("exact", f"{finding.note} (packs)")
+    return Finding(packed.outcome, f"{packed.note}, on packed rows")
 
 
 def find_export_fault(case):

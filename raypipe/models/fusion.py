@@ -42,7 +42,7 @@ _ROTARY = {name: _describe_code(getattr(modeling_llama, name)) for name in ("app
 
 def fuse_norms(model: nn.Module, has_narrow_activations: bool) -> None:
     """Fuse each RMSNorm. With `has_narrow_activations`, a float32 weight does not make a norm's output float32."""
-    classes = {cls for cls in set(map(type, model.modules())) if _describe_code(cls.forward) == _RMS_NORM}
+    classes = {cls for cls in {type(module) for module in model.modules()} if _describe_code(cls.forward) == _RMS_NORM}
     for module in model.modules():
         if type(module) in classes:
             set_forward(module, partial(_norm_forward, module, module.forward, has_narrow_activations))
@@ -74,9 +74,7 @@ def _apply_rotary_embedding(
     are_plain = all(type(tensor) is Tensor for tensor in (q, k, cos, sin))
     if not are_plain or cos.requires_grad or sin.requires_grad or not cos.shape[-1] == q.shape[-1] == k.shape[-1]:
         return original(q, k, cos, sin, unsqueeze_dim)
-    cos = cos.unsqueeze(unsqueeze_dim)
-    sin = sin.unsqueeze(unsqueeze_dim)
-    return rotate(q, cos, sin), rotate(k, cos, sin)
+    return rotate(q, k, cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim))
 
 
 def fuse_adapters(model: nn.Module, grad_queue: WeightGradQueue) -> None:

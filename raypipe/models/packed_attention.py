@@ -21,7 +21,7 @@ MAX_SHARED_LENGTH = 128
 """Examples share a piece while they have no more tokens together, since each piece costs a few kernel calls."""
 
 
-class Piece(NamedTuple):
+class RowPiece(NamedTuple):
     """Consecutive tokens of a packed row, none of which attends to a token outside them."""
 
     length: int
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 class PackedMask(LazyMask):
     """The mask of packed rows, with the pieces of each row."""
 
-    pieces: list[list[Piece]]
+    pieces: list[list[RowPiece]]
 
 
 def make_packed_mask(
@@ -70,7 +70,7 @@ def make_packed_mask(
             get_mask = None
             if len(lengths) > 1 or lengths[0] > max_unmasked_length:
                 get_mask = cache(partial(build_piece_mask, row, start, sum(lengths)))
-            pieces.append(Piece(sum(lengths), get_mask))
+            pieces.append(RowPiece(sum(lengths), get_mask))
             start += sum(lengths)
         mask.pieces.append(pieces)
     return mask

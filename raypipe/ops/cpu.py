@@ -104,6 +104,10 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor 
 
     The result may be written to `out`.
     """
+    is_tiny = left.numel() * right.shape[1] < _MIN_MULTIPLICATIONS_TO_UPCAST
+    if is_tiny and left.dtype is right.dtype and not isinstance(right, PackedWeight):
+        return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+
     dtype = torch.float32 if _should_upcast(left, right) else left.dtype
     if left.dtype is right.dtype is dtype and not isinstance(right, PackedWeight):
         if out is not None and bias is None:

@@ -46,7 +46,8 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | N
 class _CausalAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        layout = _Layout(*key.shape, group_size=query.shape[1] // key.shape[1], dtype=query.dtype)
+        rows, key_heads, length, head_size = key.shape
+        layout = _HeadLayout(rows, key_heads, length, head_size, query.shape[1] // key_heads, query.dtype)
         queries, keys, values = map(layout.by_key_head, (query, key, value))
         kept_weights = []
         with _computing(layout.dtype) as dtype:
@@ -93,7 +94,7 @@ class _Tile(NamedTuple):
     """All the keys that its queries can see."""
 
 
-class _Layout(NamedTuple):
+class _HeadLayout(NamedTuple):
     """The inputs as one matrix for each key head of each row, padded with zeros.
 
     The queries of all heads that share a key head make one matrix, ordered by position and then by head.
@@ -133,7 +134,7 @@ class _Layout(NamedTuple):
         return result
 
 
-def _iter_weights(layout: _Layout, queries: Tensor, keys: Tensor, scale: float) -> Iterator[Tensor]:
+def _iter_weights(layout: _HeadLayout, queries: Tensor, keys: Tensor, scale: float) -> Iterator[Tensor]:
     """Yield the attention weights of each tile, in the dtype of the inputs."""
     keys = keys.float()
     for tile in layout.tiles:
@@ -156,7 +157,7 @@ def _computing(dtype: torch.dtype) -> Iterator[torch.dtype]:
     oneDNN, which is twice as fast as MKL on AMD's cores.
     """
     is_native = cpu.has_instructions_for(dtype)
-    settings: Any = torch.backends.mkldnn.matmul
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     previous = settings.fp32_precision
     if is_native and dtype is torch.bfloat16:
         settings.fp32_precision = "bf16"

@@ -20,11 +20,10 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = input.float()
-        inverse_rms = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-        inverse_rms = inverse_rms.square_().div_(input.shape[-1]).add_(eps).rsqrt_()
+        squares = wide * wide
+        inverse_rms = squares.mean(-1, keepdim=True).add_(eps).rsqrt_()
         ctx.save_for_backward(input, weight, inverse_rms)
-        normalized = wide * inverse_rms if wide is input else wide.mul_(inverse_rms)
-        return normalized.mul_(weight).to(input.dtype)
+        return torch.mul(wide, inverse_rms, out=squares).mul_(weight).to(input.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:

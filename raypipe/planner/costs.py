@@ -1,5 +1,6 @@
 """What each unit costs, and the `CostModel` that holds all costs of a job on its hardware."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +12,7 @@ from raypipe.models.weight_specs import DTYPES, with_host_weights
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.partition.graph import ActivationKey, WeightSpec
 from raypipe.planner.layout import Layout
-from raypipe.schedules.plan import PassCosts, Plan
+from raypipe.schedules.plan import PassCosts, Plan, Segment
 
 FP32_BYTES = 4
 PASS_OVERHEAD_SECONDS = 5e-4
@@ -144,7 +145,7 @@ class CostModel:
     largest_counts: list[UnitCounts]
     """The counts of each unit on the largest micro-batch, with an allowance for fragmentation."""
     unit_work: list[PassCosts]
-    """The relative cost of each unit, for `Segment.work`. It is counted, never timed."""
+    """The relative cost of each unit, as it is counted. It is for `Segment.work` where no timing may have a say."""
     timings: list[DeviceTimings]
     """The timings on each stage's device."""
     memory: list[int]
@@ -209,12 +210,32 @@ class CostModel:
         """Return the size of these activations in the largest micro-batch."""
         return sum(self.largest_counts[unit].output_bytes_at(position) for unit, position in keys)
 
+    def is_order_sensitive(self, segments: Sequence[Segment]) -> bool:
+        """Return whether two segments on a stage share a trained weight. Its sum then follows their passes' order."""
+        uses: Counter[tuple[int, str]] = Counter()
+        for segment in segments:
+            shared = set().union(*self._shared_weights[segment.first : segment.end])
+            uses.update((segment.stage, name) for name in shared)
+        return any(count > 1 for count in uses.values())
+
+    @cached_property
+    def _shared_weights(self) -> list[set[str]]:
+        """For each unit, the trained weights that it uses together with another unit, or that the glue uses."""
+        graph = self.job.graph
+        uses = Counter(name for unit in graph.units for name in unit.parameters)
+        shared = {name for name, count in uses.items() if count > 1} | graph.glue_parameters
+        shared = {name for name in shared if graph.weights[name].trained}
+        return [shared & (unit.parameters | graph.glue_parameters) for unit in graph.units]
+
     def make_plan(self, schedule: str, layout: Layout) -> Plan:
         """Return the plan for a layout, as yet with no recomputation and no forecast."""
         graph = self.job.graph
+        bare_segments = graph.build_segments(layout.cuts, layout.placement)
+        is_counted = self.job.config.is_asynchronous or self.is_order_sensitive(bare_segments)
         segments = []
-        for segment in graph.build_segments(layout.cuts, layout.placement):
-            segments.append(replace(segment, work=sum_pass_costs(self.unit_work[segment.first : segment.end])))
+        for segment in bare_segments:
+            unit_work = self.unit_work if is_counted else self.timings[segment.stage].units
+            segments.append(replace(segment, work=sum_pass_costs(unit_work[segment.first : segment.end])))
         ties = graph.find_ties(segments)
         return Plan(tuple(segments), schedule, self.agg, ties, self.replicas, host_weights=self.host_weights)
 

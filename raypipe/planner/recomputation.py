@@ -1,15 +1,15 @@
 """Choosing what a plan recomputes: what the `recompute` setting asks for, and then as little as memory allows."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from raypipe.config.schema import Recompute
 from raypipe.partition.graph import ModelGraph
-from raypipe.planner.costs import CostModel, sum_pass_costs
+from raypipe.planner.costs import CostModel
 from raypipe.planner.forecast import compute_excess_bytes
-from raypipe.schedules.plan import PassCosts, Plan, Segment
+from raypipe.planner.segment_costs import compute_segment_cost
+from raypipe.schedules.plan import Plan, Segment
 
 
 class _Saving(NamedTuple):
@@ -60,24 +60,12 @@ def choose_recomputation(
 
 
 def count_recomputed_work(plan: Plan, costs: CostModel) -> Plan | None:
-    """Return `plan` with its passes ordered by their work with recomputation, or None if that could change a bit.
-
-    It could where two segments on a stage share a trained weight, since the order of their passes is that of its sum.
-    """
-    graph = costs.job.graph
-    for stage in range(plan.stages):
-        names = [name for index in plan.segments_on(stage) for name in graph.parameter_names([plan.segments[index]])]
-        if any(count > 1 and graph.weights[name].trained for name, count in Counter(names).items()):
-            return None
-
+    """Return `plan` with its passes ordered by their times with recomputation, or None if that could change a bit."""
+    if costs.is_order_sensitive(plan.segments):
+        return None
     segments = []
     for segment in plan.segments:
-        unit_work = []
-        for index in range(segment.first, segment.end):
-            work = costs.unit_work[index]
-            is_recomputed = costs.block_names[index] in segment.recomputed_blocks
-            unit_work.append(PassCosts(work.forward, sum(work), 0.0) if is_recomputed else work)
-        work = sum_pass_costs(unit_work)
+        work = compute_segment_cost(segment, costs).seconds
         if segment.nested:
             work = work._replace(input_grads=work.input_grads + work.forward)
         segments.append(replace(segment, work=work))

@@ -34,7 +34,7 @@ class Segment:
     sources: tuple[int, ...]
     """The earlier segments that send to this one: the one before it, and any whose activations skip ahead."""
     work: PassCosts = EQUAL_COSTS
-    """The relative cost of its passes. It is counted and never timed, since it decides their order."""
+    """The relative cost of its passes. It decides their order, so it is counted if that order could change a bit."""
     recompute: bool = False
     """Whether all of its blocks are recomputed."""
     recomputed_blocks: tuple[str, ...] = ()

@@ -9,7 +9,8 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import chat_peers, contenders, large_model, peer_search, peers, workloads
+from benchmarks import contenders, large_model, peer_search, peers, workloads
+from benchmarks.chat_peers import ChatPeer
 from tests import reference, zoo
 
 SIZES = {"vocab_size": 50, "num_hidden_layers": 3, "num_attention_heads": 2, "hidden_size": 16}
@@ -102,11 +103,15 @@ def test_every_peer_has_the_losses_of_the_plain_loop(tmp_path, case):
 
 
 @pytest.mark.slow
-def test_the_lora_peers_have_the_losses_of_peft_in_a_plain_loop(tmp_path):
+@pytest.mark.parametrize(("lora_rank", "is_quantized"), [(16, False), (16, True), (None, False)])
+def test_the_chat_peers_have_the_losses_of_a_plain_loop(tmp_path, lora_rank, is_quantized):
     config = transformers.Qwen2Config(intermediate_size=32, num_key_value_heads=1, initializer_range=0.5, **SIZES)
     workload = replace(large_model.make_workload(tmp_path, config, steps=3, device="cpu"), precision="fp32")
-    adapters = peft.LoraConfig(r=workload.lora_rank, lora_alpha=2 * workload.lora_rank, target_modules="all-linear")
-    model = peft.get_peft_model(peers.load_model(workload), adapters)
+    workload = replace(workload, lora_rank=lora_rank, is_quantized=is_quantized)
+    model = peers.load_model(workload)
+    if lora_rank:
+        adapters = peft.LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear")
+        model = peft.get_peft_model(model, adapters)
     optimizer = torch.optim.AdamW(model.parameters(), workloads.LEARNING_RATE, weight_decay=0)
     examples = workload.read_examples()
     expected = []
@@ -123,5 +128,7 @@ def test_the_lora_peers_have_the_losses_of_peft_in_a_plain_loop(tmp_path):
         optimizer.zero_grad()
         expected.append(loss.item())
 
-    for peer in (lora_peers.LoraPeer(processes=1, rows=4), lora_peers.LoraPeer(processes=2, rows=2, sharded=True)):
-        assert contenders.time_peer(peer, workload).losses == pytest.approx(expected, rel=1e-6), peer
+    two_process_peers = [ChatPeer("FSDP2", processes=2, rows=2), ChatPeer("DistributedDataParallel", 2, rows=2)]
+    for group in (two_process_peers, [ChatPeer("One process", processes=1, rows=4)]):
+        for peer, timing in zip(group, contenders.time_peers(group, workload), strict=True):
+            assert timing.losses == pytest.approx(expected, rel=1e-6), peer

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from raypipe.errors import SplitError
 from raypipe.models import patches
 from raypipe.models.loading import CPU, load_stage_weights
-from raypipe.models.patches import accumulate_grads_in_place, dispatch_units, fuse_gelu, make_logits_lazy, patch_model
+from raypipe.models.patches import accumulate_grads_in_place, dispatch_units, fuse_layers, make_logits_lazy, patch_model
 from raypipe.ops.cross_entropy import cross_entropy
 from raypipe.ops.lazy_logits import LazyLogits
 from raypipe.partition.segment import SegmentModel
@@ -53,7 +53,7 @@ def test_the_listed_order_gives_lazy_logits_and_the_gradients_of_plain_autograd(
 
 
 def test_logits_made_lazy_before_the_linear_layers_are_patched_are_all_computed(job, monkeypatch):
-    monkeypatch.setattr(patches, "PATCHES", (make_logits_lazy, accumulate_grads_in_place, fuse_gelu, dispatch_units))
+    monkeypatch.setattr(patches, "PATCHES", (make_logits_lazy, accumulate_grads_in_place, fuse_layers, dispatch_units))
     _, logits = run_patched(job)
     assert not isinstance(logits, LazyLogits)
     torch.testing.assert_close(logits, zoo.build("gpt2")(INPUT_IDS).logits)

@@ -41,17 +41,23 @@ def peak_memory(plan):
     return max(stage.memory for stage in plan.forecast)
 
 
-def test_cuts_follow_cost_and_not_the_layer_count(settings_for, rows):
+@pytest.fixture
+def even_rows():
+    """Rows of one length, which make the equal micro-batches that the published figures are for."""
+    return zoo.ragged_rows(40, shortest=8, longest=8)
+
+
+def test_cuts_follow_cost_and_not_the_layer_count(settings_for, even_rows):
     plan = plan_with_timings(
-        settings_for("llama", rows, alg="1f1b", agg=10, segments=2), {"layers.0": 3.0, "layers": 1.0}
+        settings_for("llama", even_rows, alg="1f1b", agg=10, segments=2), {"layers.0": 3.0, "layers": 1.0}
     )
     assert plan.cuts == ["model.layers.1"]
     # 1F1B on S equal stages idles for (S - 1) / (agg + S - 1) of a step (Narayanan et al. 2021).
     assert max(stage.idle for stage in plan.forecast) == pytest.approx(1 / 11, abs=1e-3)
 
 
-def test_mixed_pipe_balances_what_no_single_cut_can(settings_for, rows):
-    settings = settings_for("llama", rows, agg=10)
+def test_mixed_pipe_balances_what_no_single_cut_can(settings_for, even_rows):
+    settings = settings_for("llama", even_rows, agg=10)
     seconds = {"layers.1": 3.0, "layers": 1.0}
     mixed = plan_with_timings(settings, seconds)
     contiguous = plan_with_timings(settings | {"segments": 2}, seconds)
@@ -65,8 +71,15 @@ def test_over_a_slow_link_tied_weights_stay_together(settings_for, rows):
     assert plan.ties == ()
 
 
-def test_sync_takes_the_fastest_schedule(settings_for, rows):
-    settings = settings_for("llama", rows)
+def test_the_forecast_counts_the_wait_for_a_long_row(settings_for):
+    rows = zoo.ragged_rows(1, shortest=40, longest=40) + zoo.ragged_rows(3, shortest=8, longest=8)
+    settings = settings_for("llama", rows, alg="gpipe", batch=4, agg=4, cuts=["model.layers.2"])
+    # A stage takes 2 s forward and 4 s back for 16 tokens. Each stage has 64 to do, and waits for 40 in either pass.
+    assert plan_with_timings(settings, {"layers": 1.0}).step_seconds == pytest.approx(6 * (64 + 40) / 16, rel=1e-3)
+
+
+def test_sync_takes_the_fastest_schedule(settings_for, even_rows):
+    settings = settings_for("llama", even_rows, batch=8)
     seconds = {"layers": 1.0}
     times = {
         alg: plan_with_timings(settings | {"alg": alg}, seconds).step_seconds
