@@ -124,7 +124,7 @@ def compare_with_unsplit(case):
 
 
 def compare_packed(case, finding):
-    """If raypipe packs the model's longer rows unasked, return whether that is exact too. Otherwise return `finding`."""
+    """If raypipe packs the model's longer rows unasked, return whether that is exact too, or else `finding`."""
     case = case.on_long_rows()
     if case is None or case.job().auto_packed_width is None:
         return finding

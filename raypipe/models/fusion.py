@@ -26,11 +26,12 @@ from raypipe.ops.weight_grads import WeightGradQueue
 from raypipe.partition.units import set_forward
 
 
-def _describe_code(function: Any) -> tuple[Any, ...] | None:
-    """Return all that decides what a Python function does, apart from the values of its globals."""
-    function = inspect.unwrap(function)
-    if not inspect.isfunction(function):
-        return None
+def _describe_code(function: Any) -> object:
+    """Return all that decides what a function does, apart from its globals. For anything else, return a new object."""
+    if isinstance(function, nn.Module):  # if the package `kernels` is installed, it wraps functions so
+        function = inspect.getclosurevars(function.forward).nonlocals.get("func")
+    if not inspect.isfunction(function) or function.__closure__:
+        return object()
     code = function.__code__
     constants = [None if value is function.__doc__ else value for value in code.co_consts]
     return code.co_code, code.co_names, code.co_varnames, constants, function.__defaults__

@@ -69,3 +69,14 @@ def test_no_division_of_the_sorted_rows_has_a_smaller_largest_micro_batch(length
 def test_evaluation_has_every_row_once(lengths, batch):
     batching = MicroBatcher(Config(model="-", task="-", eval_batch=batch), SimpleNamespace(lengths=lengths), 1)
     assert sorted(np.concatenate(batching.split_evaluation())) == list(range(len(lengths)))
+
+
+@given(LENGTHS, st.integers(1, 10))
+def test_packed_micro_batches_are_even_and_the_smallest_come_first_and_last(lengths, agg):
+    batcher = MicroBatcher(Config(model="-", task="-"), SimpleNamespace(lengths=lengths), agg, auto_packed_width=4096)
+    groups = batcher.split_step(np.arange(len(lengths)))
+    assert sorted(np.concatenate(groups)) == list(range(len(lengths)))
+    sizes = [lengths[group].sum() for group in groups]
+    assert max(sizes) - min(sizes) <= max(lengths)
+    if len(sizes) > 1:
+        assert sorted([sizes[0], sizes[-1]]) == sorted(sizes)[:2]

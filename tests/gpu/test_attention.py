@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
-from tests import reference
-from tests.harness import assert_matches, run
+from tests import reference, zoo
+from tests.harness import assert_matches, observed, run
 from tests.models.test_attention import recorded_attention
 
 pytestmark = pytest.mark.gpu
@@ -41,3 +41,12 @@ def test_keys_are_repeated_where_flash_attention_cannot_run(settings_for, rows, 
 def test_packed_rows_give_the_plain_loop(settings_for, rows):
     settings = settings_for("llama", rows, steps=2, device="cuda", precision="fp32") | {"data.pack": True}
     assert_matches(run(settings), reference.train(settings, rows, "cuda"))
+
+
+def test_examples_that_are_packed_unasked_need_no_mask_and_give_the_plain_loop(settings_for):
+    rows = zoo.ragged_rows(10, shortest=65, longest=150)
+    settings = settings_for("qwen3", rows, steps=2, agg=5, device="cuda", precision="fp32")
+    with recorded_attention() as calls:
+        result = run(settings, observed(lambda pipeline: calls.clear()))
+    assert {(call.mask, len(call.query)) for call in calls} == {(None, 1)}
+    assert_matches(result, reference.train(settings, rows, "cuda"))

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from raypipe.ops import cpu
 from raypipe.ops.cross_entropy import CHUNK_ELEMENTS, cross_entropy
 from raypipe.ops.lazy_logits import LazyLogits
 from raypipe.ops.weight_grads import WeightGradQueue
@@ -40,3 +41,31 @@ def test_chunks_give_the_loss_of_all_the_logits(monkeypatch, post_op, chunk_elem
     loss.objective.backward()
     torch.testing.assert_close(loss.total, expected_loss.detach())
     torch.testing.assert_close((hidden.grad, weight.grad, bias.grad), expected_grads)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_half_precision_logits_in_tiles_give_the_loss_of_all_the_logits(monkeypatch, is_trained):
+    monkeypatch.setattr(cpu, "CACHED_ELEMENTS", 3 * 2500)
+    torch.manual_seed(0)
+    weight = torch.randn(2500, 32, requires_grad=is_trained)
+    queue = WeightGradQueue()
+    losses = []
+    for rows in (7, 20):  # the second loss is taken before the first goes backward, and needs more memory
+        hidden = (torch.randn(rows, 32) / 4).bfloat16().requires_grad_()
+        targets = torch.randint(2500, (rows,))
+        with queue.deferring("later"):
+            logits = LazyLogits.create(hidden, weight, None, queue)
+            losses.append((hidden, targets, cross_entropy(logits, torch.arange(rows), targets, 0.25)))
+
+    expected_grad = torch.zeros_like(weight)
+    for hidden, targets, loss in losses:
+        cast_weight = weight.detach().bfloat16().requires_grad_()
+        expected = F.cross_entropy(F.linear(hidden, cast_weight).float(), targets, reduction="sum")
+        hidden_grad, weight_grad = torch.autograd.grad(expected * 0.25, [hidden, cast_weight])
+        expected_grad += weight_grad
+        loss.objective.backward()
+        torch.testing.assert_close(loss.total, expected.detach(), rtol=1e-4, atol=0)
+        assert (hidden.grad - hidden_grad).norm() < 2**-8 * hidden_grad.norm()
+    queue.flush("later")
+    if is_trained:
+        assert (weight.grad - expected_grad).norm() < 2**-8 * expected_grad.norm()

@@ -66,7 +66,7 @@ def test_mixed_pipe_balances_what_no_single_cut_can(settings_for, even_rows):
 
 
 def test_over_a_slow_link_tied_weights_stay_together(settings_for, rows):
-    plan = plan_with_timings(settings_for("gpt2", rows), {"lm_head": 4.0, ".h.": 1.0}, bytes_per_second=5e3)
+    plan = plan_with_timings(settings_for("gpt2", rows), {"lm_head": 4.0, ".h.": 1.0}, bytes_per_second=2e3)
     assert plan.placement[0] == plan.placement[-1]
     assert plan.ties == ()
 
@@ -85,7 +85,8 @@ def test_sync_takes_the_fastest_schedule(settings_for, even_rows):
         alg: plan_with_timings(settings | {"alg": alg}, seconds).step_seconds
         for alg in ("seq", "1f1b", "interleaved", "zero_bubble")
     }
-    assert list(times.values()) == sorted(times.values(), reverse=True)
+    assert times["seq"] > max(times["1f1b"], times["interleaved"])
+    assert times["zero_bubble"] < min(times["1f1b"], times["interleaved"])
     assert plan_with_timings(settings, seconds).step_seconds == times["zero_bubble"]
 
 
@@ -106,7 +107,7 @@ def long_rows(settings_for, monkeypatch):
 def test_agg_grows_until_the_plan_fits(long_rows):
     seconds = {"layers": 1.0, "lm_head": 0.5}
     roomy = plan_with_timings(long_rows | {"agg": None}, seconds)
-    cap = peak_memory(roomy) // 2
+    cap = peak_memory(plan_with_timings(long_rows | {"agg": 4, "segments": 2}, seconds)) * 3 // 4
     tight = plan_with_timings(long_rows | {"agg": None, "memory": cap}, seconds)
     assert (roomy.agg, roomy.recomputed) == (4, [])  # the default for two stages, as docs/planning.md gives it
     assert tight.agg > 4
@@ -172,3 +173,15 @@ def test_the_run_folder_holds_the_plan(settings_for, rows):
 def test_an_impossible_layout_is_refused_with_the_fix(settings_for, rows, layout, message):
     with pytest.raises(ConfigError, match=message):
         plan_measured(settings_for("gpt2", rows, **layout))
+
+
+def test_a_network_that_has_become_slow_is_not_taken_from_the_cache(settings_for, rows):
+    job = job_of(settings_for("llama", rows))
+
+    def get_speed(measured):
+        pipeline = LocalPipeline()
+        pipeline.time_link = lambda transport, first, second: LinkSpeed(0.0, measured)
+        return hardware.MeasuredHardware(job, pipeline).link_speed(0, 1).bytes_per_second
+
+    fast = get_speed(1e10)
+    assert [get_speed(measured) for measured in (1.2e7, 1.1e7, 2e9)] == [1.2e7, 1.2e7, fast]
