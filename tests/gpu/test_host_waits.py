@@ -8,7 +8,7 @@ import torch
 
 from raypipe.engine.local_pipeline import LocalPipeline
 from tests import samples, zoo
-from tests.harness import run
+from tests.harness import job_of, run
 from tests.models.test_attention import pad_on_the_left
 
 pytestmark = pytest.mark.gpu
@@ -62,6 +62,14 @@ def test_transformers_by_itself_waits_to_choose_a_mask():
 )
 def test_a_step_on_ragged_rows_never_waits(settings_for, rows, model, changes):
     assert find_waits_in_training(settings_for(model, rows, **CUDA) | changes) == []
+
+
+@pytest.mark.parametrize("model", ["qwen3", "gemma2"])
+def test_a_step_on_examples_that_are_packed_unasked_never_waits(settings_for, model):
+    rows = zoo.ragged_rows(10, shortest=30, longest=150)
+    settings = settings_for(model, rows, **CUDA) | {"lora": {"r": 2}, "precision": "bf16", "frozen_precision": "bf16"}
+    assert job_of(settings).auto_packed_width
+    assert find_waits_in_training(settings) == []
 
 
 def test_a_step_on_rows_that_are_padded_on_the_left_never_waits(settings_for, rows):
