@@ -15,14 +15,19 @@ from benchmarks.comparison import WARMUP_STEPS, compare, describe_hardware
 from benchmarks.contenders import time_peer, time_raypipe
 from benchmarks.peer_search import find_best_chat_peer, find_best_pipelining, find_best_unsplit
 from benchmarks.peers import Peer, have_different_lengths
-from benchmarks.slow_link import limited_link
+from benchmarks.slow_link import limited_link, parse_rate
 from benchmarks.workloads import NUM_DEVICES, RECIPES, BenchmarkWorkload, Corpus, Timing
 
 Contenders = dict[str, Callable[[], Timing]]
 """The function that times each contender, by its label. raypipe comes first."""
 
-_PEERS = ("fsdp2", "pipelining", "ddp", "one")
-_CHAT_METHODS: dict[str, Method] = {"fsdp2": "FSDP2", "ddp": "DistributedDataParallel", "one": "One process"}
+_PEERS = ("fsdp2", "fsdp2-whole", "pipelining", "ddp", "one")
+_CHAT_METHODS: dict[str, Method] = {
+    "fsdp2": "FSDP2",
+    "fsdp2-whole": "FSDP2 without resharding",
+    "ddp": "DistributedDataParallel",
+    "one": "One process",
+}
 _WITHOUT_CPU_KERNELS = {"RAYPIPE_CPU_KERNELS": "0"}
 
 
@@ -50,18 +55,25 @@ def main() -> None:
 
 def _parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--workloads", nargs="+", choices=RECIPES, default=list(RECIPES), help="default: all")
     parser.add_argument(
         "--data", type=Path, help="a folder with gsm8k/, wikitext-2/ and glue/; default: Python's own manual"
     )
     parser.add_argument("--model", help="another model of the workload's kind")
     parser.add_argument("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="default: all that the workload has")
-    parser.add_argument("--link", metavar="RATE", help="hold the link between the processes to this, such as 1gbit")
+    parser.add_argument(
+        "--link",
+        type=parse_rate,
+        metavar="RATE",
+        help="hold the loopback interface to this, such as 1gbit, with tc; only as root of a network namespace",
+    )
     parser.add_argument("--batch", type=int, help="a multiple of 4; default: the workload's own")
     parser.add_argument("--length", type=int, default=128, help="the tokens in a block of running text")
     parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: the workload's own")
-    parser.add_argument("--steps", type=int, default=4, help=f"timed in each run, after {WARMUP_STEPS} to warm up")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--steps", type=int, default=4, help=f"timed in each run, after {WARMUP_STEPS} to warm up; default: 4"
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="how often each contender is timed; default: 3")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
     if args.batch is not None and args.batch % 4 != 0:
@@ -101,7 +113,7 @@ def _find_best_peer(workload: BenchmarkWorkload, is_chat: bool, kind: str) -> Pe
         return find_best_chat_peer(workload, _CHAT_METHODS[kind], processes) if kind in _CHAT_METHODS else None
     if kind == "pipelining":
         return find_best_pipelining(workload)
-    if kind == "fsdp2":
+    if kind.startswith("fsdp2"):
         return None
     return find_best_unsplit(workload, processes, sort_by_length=have_different_lengths(workload.read_examples()))
 

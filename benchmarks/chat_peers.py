@@ -12,7 +12,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from benchmarks.workloads import IGNORE_INDEX, LEARNING_RATE, MAX_GRAD_NORM, BenchmarkWorkload, Example, TrainStep
 
-Method = Literal["FSDP2", "DistributedDataParallel", "One process"]
+Method = Literal["FSDP2", "FSDP2 without resharding", "DistributedDataParallel", "One process"]
+"""Only under the first can a model be larger than a device. Without resharding, each holds all weights in a step."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,14 @@ class ChatPeer:
 
     def __str__(self) -> str:
         return f"{self.method}, micro-batches of {self.rows}"
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.method.startswith("FSDP2")
+
+    @property
+    def _reshards(self) -> bool:
+        return self.method == "FSDP2" and self.processes > 1  # one process holds every weight anyway
 
     def build_step(self, model: Any, workload: BenchmarkWorkload, rank: int, device: torch.device) -> TrainStep:
         """Add any adapters, move `model` to `device`, and return the function that trains it on this rank's rows."""
@@ -67,7 +76,7 @@ class ChatPeer:
         micro_batches = [examples[start : start + self.rows] for start in range(0, len(examples), self.rows)]
         selected = []
         for turn, start in enumerate(range(0, len(micro_batches), self.processes)):
-            is_reversed = turn % 2 == 1 and self.method != "FSDP2"
+            is_reversed = turn % 2 == 1 and not self._is_sharded
             selected.append(micro_batches[start + (self.processes - 1 - rank if is_reversed else rank)])
         return selected
 
@@ -82,15 +91,14 @@ class ChatPeer:
         dtype = torch.bfloat16 if workload.precision == "bf16" else None
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
         for block in module.model.get_decoder().layers:
-            # One process holds every weight anyway, so it keeps what it has gathered.
-            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=self.processes > 1)
+            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=self._reshards)
         fully_shard(module, mesh=mesh, mp_policy=policy)
         return module
 
     def _set_gradient_sync(self, module: Any, is_last: bool) -> None:
-        if self.method == "FSDP2":
+        if self._is_sharded:
             module.set_requires_gradient_sync(is_last)
-            module.set_reshard_after_backward(is_last or self.processes > 1)
+            module.set_reshard_after_backward(is_last or self._reshards)
         else:
             module.require_backward_grad_sync = is_last
 

@@ -1,6 +1,8 @@
 """Holding the link between the processes of one machine to the speed of a network."""
 
+import argparse
 import os
+import re
 import socket
 import subprocess
 from collections.abc import Iterator
@@ -10,6 +12,13 @@ from unittest.mock import patch
 # GPUs then talk through sockets, as they do between machines.
 _SOCKETS_ONLY = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_IB_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}
 _NAMESPACE_COMMAND = "unshare --net --map-root-user sh -c 'ip link set lo up && make bench ARGS=...'"
+
+
+def parse_rate(text: str) -> str:
+    """Return a rate from the command line as it is. `tc` would take a bare number for bytes a second."""
+    if not re.fullmatch(r"[1-9]\d*[mg]bit", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a rate. Give one such as 100mbit or 1gbit.")
+    return text
 
 
 @contextmanager
@@ -37,4 +46,4 @@ def _run_tc(action: str, *arguments: str) -> None:
     except FileNotFoundError:
         raise SystemExit("--link needs the program tc. Install iproute2.") from None
     except subprocess.CalledProcessError as error:
-        raise SystemExit(f"{' '.join(command)} failed: {error.stderr.strip()}. A rate is like 1gbit.") from None
+        raise SystemExit(f"{' '.join(command)} failed: {error.stderr.strip()}") from None

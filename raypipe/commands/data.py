@@ -21,7 +21,9 @@ _CLASSES_AT_EACH_END = 8
 
 def describe_splits(config: Config, display: Display, show: int = 0, colour: bool = False) -> str:
     """Prepare the training and evaluation data, and describe each split, with its first `show` examples."""
-    prepared = prepare(_with_packing(config, False), display, Purpose.INSPECT)
+    is_packing_asked_for = config.data.pack
+    unpacked = config.data.with_changes(pack=False, auto_pack=config.data.auto_pack and not is_packing_asked_for)
+    prepared = prepare(config.with_changes(data=unpacked), display, Purpose.INSPECT)
     workload = prepared.workload
     config = workload.config
     can_pack = "data.pack" in getattr(workload.task, "task_settings", ())
@@ -42,6 +44,8 @@ def describe_splits(config: Config, display: Display, show: int = 0, colour: boo
         if max_length:
             title += f" at {max_length}"
         lines = _length_table(examples) + _padding_table(config, examples, max_length, can_pack)
+        if examples is workload.train and workload.auto_packed_width:
+            lines.append("Training packs these examples by itself (data.auto_pack).")
         if prepared.class_names:
             lines += _class_table(examples, prepared.class_names)
         descriptions.append("\n  ".join([title, *lines]))

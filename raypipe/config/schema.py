@@ -99,6 +99,8 @@ class DataConfig(Section):
     """For the language models: join the rows' text and cut it into blocks, as plain text is."""
     pack: bool = False
     """Let several examples share a row, none attending to another. The loss stays the same."""
+    auto_pack: Annotated[bool, Trait.OPERATIONAL] = True
+    """For `causal_lm`: pack training examples even without `data.pack`, where that changes nothing but the rounding."""
     image_size: Annotated[Annotated[Count, Field(le=8192)] | None, Auto] = None
     """The side of each image, in pixels. Default: the model's."""
     augment: bool = True

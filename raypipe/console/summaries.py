@@ -20,7 +20,7 @@ def format_training_summary(result: Result) -> str:
         rated = result.steps.dropna(subset="mfu")
         if len(rated):
             mfu = (rated["mfu"] * rated["seconds"]).sum() / rated["seconds"].sum()
-            speed += f", {mfu:.0%} of the measured matrix speed"
+            speed += f", MFU {mfu:.0%} of the measured matrix speed"
         headline += f" ({speed})"
     lines = format_answers(result)
     lines += [f"{headline}: {format_metrics(result.metrics)}", f"Model:   {result.path / 'model'}"]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from raypipe.planner.forecast import compute_excess_bytes, make_forecaster
 from raypipe.planner.hardware import DescribedHardware, Hardware
 from raypipe.planner.layout import Layout, check_layout, uses_delayed_weights
 from raypipe.planner.search import PlanSearch
-from raypipe.planner.shapes import sample_shapes
+from raypipe.planner.shapes import list_costly_shapes, sample_shapes
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.algorithms import ASYNC_SCHEDULE
 from raypipe.schedules.build import build_evaluation_program, build_training_program
@@ -229,12 +230,17 @@ def _count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None 
 
 def _count_memory(job: Job, hardware: Hardware, shape: BatchShape) -> list[UnitCounts]:
     """Return each unit's counts on a micro-batch of this shape, scaled up from as many rows as can be measured."""
-    counted_shape = hardware.limit_rows(shape)
     fragmentation = choose_heap(job.config).fragmentation if job.config.device == "cpu" else 1.0
-    factor = fragmentation * shape.rows / counted_shape.rows
-    *others, head = hardware.count_units(counted_shape)
-    head_scratch_factor = fragmentation if job.task.lazy_logits else factor  # the loss takes chunks of one size
-    return [*(unit.scale_memory(factor, factor) for unit in others), head.scale_memory(factor, head_scratch_factor)]
+
+    def count(other_shape: BatchShape) -> list[UnitCounts]:
+        counted_shape = hardware.limit_rows(other_shape)
+        factor = fragmentation * shape.tokens / counted_shape.tokens
+        *others, head = hardware.count_units(counted_shape)
+        head_scratch_factor = fragmentation if job.task.lazy_logits else factor  # the loss takes chunks of one size
+        return [*(unit.scale_memory(factor, factor) for unit in others), head.scale_memory(factor, head_scratch_factor)]
+
+    counts_by_shape = map(count, [shape, *list_costly_shapes(job, shape)])
+    return [max(counts, key=attrgetter("saved_bytes")) for counts in zip(*counts_by_shape, strict=True)]
 
 
 def _add_device_timings(costs: CostModel, hardware: Hardware) -> CostModel:

@@ -115,7 +115,7 @@ class MeasuredHardware:
             key = ("link", transport, same_node, self.devices[first].description)
             measure = cache(partial(self.pipeline.time_link, transport, first, second))
             # A network may differ from run to run. The cache only keeps its noise from changing the plan.
-            speed_class = None if same_node and transport == "nccl" else _classify_link(measure())
+            speed_class = None if same_node and transport == "nccl" else _classify_link(measure(), same_node)
             self._links[same_node] = LinkSpeed._make(cached_json((*key, speed_class), measure))
         return self._links[same_node]
 
@@ -189,9 +189,10 @@ class DescribedHardware:
         return [speed.flops_per_second for speed in self.speeds] * (self.job.config.workers // len(self.speeds))
 
 
-def _classify_link(speed: LinkSpeed) -> int:
-    """Return a number that is the same for links within about a factor of three, and for all fast ones."""
-    return round(2 * math.log10(min(speed.bytes_per_second, _FAST_LINK_BYTES_PER_SECOND)))
+def _classify_link(speed: LinkSpeed, same_node: bool) -> int:
+    """Return a number that is the same for links within about a factor of three, and for all fast ones in a node."""
+    limit = _FAST_LINK_BYTES_PER_SECOND if same_node else math.inf
+    return round(2 * math.log10(min(speed.bytes_per_second, limit)))
 
 
 def _expand_per_stage(key: str, value: Any, config: ResolvedConfig) -> list[Any] | None:
@@ -227,6 +228,7 @@ def _make_job_key(job: Job) -> tuple[Any, ...]:
         config.data.pack,
         config.optimizer.name,
         job.dtype,
+        bool(job.auto_packed_width),
         SamplePadding.of(job),
         input_shapes,
     )

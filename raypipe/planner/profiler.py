@@ -23,7 +23,7 @@ from raypipe.partition.graph import WeightSpec
 from raypipe.partition.output_specs import leaves, map_leaves
 from raypipe.partition.shape_only import virtual_zeros
 from raypipe.partition.units import UnitCall, intercept_child
-from raypipe.tasks.base import MicroBatch
+from raypipe.tasks.base import CollateOptions, MicroBatch
 
 Measurement = TypeVar("Measurement")
 
@@ -55,8 +55,6 @@ class SamplePadding(NamedTuple):
     @staticmethod
     def of(job: Job) -> "SamplePadding":
         """Return what the job's training examples need."""
-        if job.auto_packed_width:
-            return SamplePadding(is_padded=False, hides_own_tokens=False)
         examples = job.train
         hides_own_tokens = bool((examples.token_counts < examples.lengths).any())
         shares_rows = job.config.data.pack and 2 * examples.max_length <= compute_packed_width(job.config, examples)
@@ -64,7 +62,14 @@ class SamplePadding(NamedTuple):
 
 
 def make_sample(job: Job, shape: BatchShape) -> MicroBatch:
-    """Return a dummy micro-batch whose attention takes a mask if that of any of the job's micro-batches may."""
+    """Return a dummy micro-batch whose attention takes a mask if that of any of the job's micro-batches may.
+
+    If the job packs its examples unasked, the rows of `shape` are examples that share one row.
+    """
+    if job.auto_packed_width:
+        task: Any = job.task
+        packed: MicroBatch = task.collate_packed([task.dummy_sequences(shape, padded=False)], CollateOptions())
+        return packed
     padding = SamplePadding.of(job)
     sample = job.task.dummy_batch(shape, padded=padding.is_padded)
     if padding.hides_own_tokens:

@@ -6,6 +6,8 @@ import numpy as np
 
 from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Job
+from raypipe.models import long_attention
+from raypipe.ops import cpu_attention
 
 _SAMPLED_STEPS = 64
 
@@ -48,6 +50,25 @@ def sample_shapes(job: Job, agg: int, replicas: int) -> SampledShapes:
     longest_example = BatchShape(rows=1, length=examples.max_length, targets=int(examples.target_counts.max()))
     largest = max([*shapes, longest_example], key=lambda shape: shape.rows * (shape.length + shape.targets))
     return SampledShapes(_make_runnable(typical), _make_runnable(largest), step_sizes)
+
+
+def list_costly_shapes(job: Job, shape: BatchShape) -> list[BatchShape]:
+    """Return shapes in which as many packed tokens as `shape` has may take more memory than they do in `shape`.
+
+    Attention that keeps its weights takes more for each token of a longer example, up to the length at which it
+    begins to compute them again. Other attention takes the same in any shape.
+    """
+    if not job.auto_packed_width:
+        return []
+    limits = [long_attention.MAX_WHOLE_LENGTH]
+    if job.config.device == "cpu":
+        limits.append(cpu_attention.MAX_KEPT_LENGTH)
+    lengths = job.train.lengths
+    shapes = []
+    for length in {int(lengths[lengths <= min(limit, shape.tokens)].max(initial=0)) for limit in limits} - {0}:
+        targets = min(shape.targets * length // shape.length, length)
+        shapes.append(_make_runnable(BatchShape(shape.tokens // length, length, targets)))
+    return shapes
 
 
 def _make_runnable(shape: BatchShape) -> BatchShape:

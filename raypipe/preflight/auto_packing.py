@@ -4,7 +4,7 @@ It may where that changes nothing but the rounding, and where attention then doe
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from raypipe.data.batching import BatchShape
 from raypipe.engine.job import Workload
 from raypipe.engine.passes import forward_context
 from raypipe.io.cache import cached_json
+from raypipe.messages import first_line
 from raypipe.models.hub import HubSource
 from raypipe.models.loading import CPU, load_skeleton
 from raypipe.models.packed_attention import MAX_SHARED_LENGTH, PackedMask
@@ -33,73 +34,92 @@ _TOLERANCE = 2e-5
 _NARROWED_SIZES = ("intermediate_size", "moe_intermediate_size", "vocab_size")
 _NARROW_SIZE = 256
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+_GROUPING_KEYS = ("output_router_logits", "capacity", "attn_temperature_tuning")
+"""Parts of the config keys for a router loss, for experts that drop tokens, and for a scale by the place in a row."""
+_DROPOUT = "packing would change what dropout draws; data.pack=true asks for it all the same"
 
 
-def choose_packed_width(workload: Workload, skeleton: Any) -> int | None:
-    """Return the most tokens in a row if the training examples are to be packed unasked, or else None."""
+def choose_packed_width(workload: Workload, skeleton: Any, say: Callable[[str], None]) -> int | None:
+    """Return the most tokens in a row if the training examples are to be packed unasked, or else None.
+
+    `say` is told why not, if they would have gained from it.
+    """
     config = workload.config
-    task = workload.task
     source = workload.model
     examples = workload.train
-    if type(task) is not CausalLMTask or not isinstance(source, HubSource) or config.data.pack or config.batch == 1:
+    if type(workload.task) is not CausalLMTask or not isinstance(source, HubSource):
         return None
-    has_own_masks = (examples.token_counts < examples.lengths).any()
-    if not examples.is_ragged or has_own_masks or examples.lengths.mean() < MIN_MEAN_LENGTH:
+    if config.data.pack or not config.data.auto_pack or config.batch == 1:
         return None
-    if task.why_unpackable() or _depends_on_grouping(source.config.get_text_config(), skeleton):
+    if not examples.is_ragged or examples.lengths.mean() < MIN_MEAN_LENGTH:
         return None
-    if config.lora is not None and config.lora.dropout:
-        return None
-    if not cached_json(("packs alike", VERSION, source.identity), partial(_gives_same_outputs, workload, skeleton)):
+    obstacle = _find_obstacle(workload, skeleton)
+    if obstacle:
+        say(f"The examples are padded and not packed, since {obstacle}.")
         return None
     return max(source.usable_positions(skeleton) or examples.max_length * config.batch, examples.max_length)
 
 
+def _find_obstacle(workload: Any, skeleton: Any) -> str | None:
+    """Return why packing could change the result of a `causal_lm` run, or None."""
+    config = workload.config
+    source = workload.model
+    if (workload.train.token_counts < workload.train.lengths).any():
+        return "they have padding of their own"
+    if workload.task.why_unpackable() or _depends_on_grouping(source.config.get_text_config(), skeleton):
+        return "the model's results depend on which of them share a row or a micro-batch"
+    try:
+        key = ("packing trial", VERSION, source.identity)
+        obstacle: str = cached_json(key, partial(_try_packing, workload, skeleton))
+    except Exception as error:
+        return f"a trial of packing them failed ({first_line(error):.100})"
+    if not obstacle and config.lora is not None and config.lora.dropout:
+        return _DROPOUT
+    return obstacle or None
+
+
 def _depends_on_grouping(text_config: Any, skeleton: nn.Module) -> bool:
     """Return whether results depend on which examples share a micro-batch, in a way that short ones would not show."""
-    if getattr(text_config, "output_router_logits", False):
-        return True
-    if any("capacity" in key and value for key, value in text_config.to_dict().items()):
+    if any(part in key and value for key, value in text_config.to_dict().items() for part in _GROUPING_KEYS):
         return True
     rope_types = leaves([getattr(module, "rope_type", "") for module in skeleton.modules()])
     return any(kind in str(rope_type) for rope_type in rope_types for kind in _LENGTH_DEPENDENT_ROPE)
 
 
 @torch.no_grad()
-def _gives_same_outputs(workload: Workload, skeleton: nn.Module) -> bool:
-    """Return whether packed examples get the logits that each gets alone, with no mask built and nothing drawn.
+def _try_packing(workload: Workload, skeleton: nn.Module) -> str:
+    """Return "" if packed examples get the logits that each gets alone, with no mask built and nothing drawn.
 
-    The model is first made small, so this takes about a second for any size.
+    Otherwise return the obstacle. The model is first made small, so this takes about a second for any size.
     """
-    try:
-        with isolated_rng():
-            small = _shrink(workload, skeleton)
-            task: Any = small.task
-            dispatcher = UnitDispatcher(
-                load_dummy_model(small, make_dummy_weight_pool(small), set(small.graph.weights))
-            )
-            long = task.dummy_sequences(BatchShape(1, MAX_SHARED_LENGTH, 1), padded=False)[-1]
-            short = task.dummy_sequences(BatchShape(2, 9, 1), padded=False)[-1]
-            masks: list[PackedMask] = []
+    masks: list[PackedMask] = []
 
-            def watch_masks(call: UnitCall) -> Any:
-                masks.extend(leaf for leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, PackedMask))
-                return call.run()
+    def watch_masks(call: UnitCall) -> Any:
+        masks.extend(leaf for leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, PackedMask))
+        return call.run()
 
-            def compute_logits(micro_batch: MicroBatch) -> Tensor:
-                with forward_context(micro_batch, CPU, torch.float32) as copied, dispatcher.handled_by(watch_masks):
-                    logits: Tensor = dispatcher.call_model(copied.inputs)["logits"][0]
-                return logits
+    def compute_logits(micro_batch: MicroBatch) -> Tensor:
+        with forward_context(micro_batch, CPU, torch.float32) as copied, dispatcher.handled_by(watch_masks):
+            logits: Tensor = dispatcher.call_model(copied.inputs)["logits"][0]
+        return logits
 
-            torch_state, python_state = torch.get_rng_state(), python_rng_state()
-            alone = [compute_logits(task.collate_padded([sequence], labelled=False)) for sequence in (long, short)]
-            packed = compute_logits(task.collate_packed([[long, short]], CollateOptions()))
-            has_drawn = not torch.equal(torch_state, torch.get_rng_state()) or python_state != python_rng_state()
-    except Exception:  # the model does not run so, and its examples are padded
-        return False
-    if has_drawn or not masks or any(mask.whole is not None for mask in masks):
-        return False
-    return all(map(partial(is_close, tolerance=_TOLERANCE), packed.split([len(alone[0]), len(alone[1])]), alone))
+    with isolated_rng():
+        small = _shrink(workload, skeleton)
+        task: Any = small.task
+        dispatcher = UnitDispatcher(load_dummy_model(small, make_dummy_weight_pool(small), set(small.graph.weights)))
+        long = task.dummy_sequences(BatchShape(1, MAX_SHARED_LENGTH, 1), padded=False)[-1]
+        short = task.dummy_sequences(BatchShape(2, 9, 1), padded=False)[-1]
+        torch_state, python_state = torch.get_rng_state(), python_rng_state()
+        alone = [compute_logits(task.collate_padded([sequence], labelled=False)) for sequence in (long, short)]
+        if not torch.equal(torch_state, torch.get_rng_state()) or python_state != python_rng_state():
+            return _DROPOUT
+        packed = compute_logits(task.collate_packed([[long, short]], CollateOptions()))
+
+    if not all(map(partial(is_close, tolerance=_TOLERANCE), packed.split([len(alone[0]), len(alone[1])]), alone)):
+        return "this model would let them affect each other"
+    if not masks or any(mask.whole is not None for mask in masks):
+        return "this model's attention would need a mask of all pairs of tokens"
+    return ""
 
 
 def _shrink(workload: Workload, skeleton: nn.Module) -> Workload:

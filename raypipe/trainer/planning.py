@@ -90,7 +90,7 @@ def describe_plan_briefly(job: Job, plan: Plan) -> str:
     schedule = f"{config.alg} with no flush" if config.is_asynchronous else f"schedule {plan.schedule}"
     parts = [devices, config.precision, schedule, f"batch {config.batch}", f"agg {plan.agg}"]
     if job.auto_packed_width or config.data.pack:
-        parts.append("packed")
+        parts.append("packed" if config.data.pack else "auto-packed")
     if plan.cuts:
         parts.append(f"cuts {_shortened_list(plan.cuts)}")
         parts.append(f"placement {_shortened_list(plan.placement)}")

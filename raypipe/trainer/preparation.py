@@ -155,7 +155,7 @@ def prepare(
     if config.data.pack:
         _check_packing(workload, task, data.examples)
     elif trains:
-        workload = replace(workload, auto_packed_width=choose_packed_width(workload, skeleton))
+        workload = replace(workload, auto_packed_width=choose_packed_width(workload, skeleton, display.info))
 
     fingerprints = {"data": data.fingerprint}
     if purpose is not Purpose.INSPECT:

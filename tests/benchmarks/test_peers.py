@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import peft
 import pytest
@@ -10,7 +11,7 @@ import torch
 import transformers
 
 from benchmarks import contenders, large_model, peer_search, peers, workloads
-from benchmarks.chat_peers import ChatPeer
+from benchmarks.chat_peers import ChatPeer, Method
 from tests import reference, zoo
 
 SIZES = {"vocab_size": 50, "num_hidden_layers": 3, "num_attention_heads": 2, "hidden_size": 16}
@@ -128,7 +129,7 @@ def test_the_chat_peers_have_the_losses_of_a_plain_loop(tmp_path, lora_rank, is_
         optimizer.zero_grad()
         expected.append(loss.item())
 
-    two_process_peers = [ChatPeer("FSDP2", processes=2, rows=2), ChatPeer("DistributedDataParallel", 2, rows=2)]
+    two_process_peers = [ChatPeer(method, 2, rows=2) for method in get_args(Method) if method != "One process"]
     for group in (two_process_peers, [ChatPeer("One process", processes=1, rows=4)]):
         for peer, timing in zip(group, contenders.time_peers(group, workload), strict=True):
             assert timing.losses == pytest.approx(expected, rel=1e-6), peer

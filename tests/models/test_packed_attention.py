@@ -5,18 +5,24 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from raypipe.console.display import Display
 from raypipe.engine.passes import forward_context
+from raypipe.engine.stage import Stage
 from raypipe.models import long_attention, packed_attention
 from raypipe.models.loading import CPU
+from raypipe.planner.choose import choose_plan
+from raypipe.planner.hardware import DescribedHardware
 from raypipe.tasks.base import MicroBatch
 from tests import reference, zoo
 from tests.engine.test_precision import flatten_update
 from tests.engine.test_qlora import assert_trains_like
-from tests.harness import assert_matches, assert_same_weights, job_of, observed, run, weights
+from tests.harness import assert_matches, assert_same_weights, job_of, observed, prepared_of, run, weights
+from tests.models import test_long_attention
 from tests.models.test_attention import pad_on_the_left, recorded_attention
 from tests.quantized import LORA, save_model
 
 LONG_ROWS = zoo.ragged_rows(20, shortest=30, longest=170)
+NO_PACKING = {"data.auto_pack": False}
 MODELS = {
     "causal": ("llama", {"num_hidden_layers": 1}),
     "eager": ("llama", {"num_hidden_layers": 1, "attn_implementation": "eager"}),
@@ -78,10 +84,9 @@ def test_adapters_train_on_packed_rows_as_peft_does(settings_for):
 
 
 @pytest.mark.extended
-def test_an_asynchronous_run_keeps_its_micro_batches(settings_for, monkeypatch):
+def test_an_asynchronous_run_keeps_its_micro_batches(settings_for):
     packed = run(settings_for("llama", LONG_ROWS, alg="pipedream", agg=2, cuts=["model.layers.2"]))
-    monkeypatch.setattr("raypipe.trainer.preparation.choose_packed_width", lambda workload, skeleton: None)
-    padded = run(settings_for("llama", LONG_ROWS, alg="pipedream", agg=2, cuts=["model.layers.2"]))
+    padded = run(settings_for("llama", LONG_ROWS, alg="pipedream", agg=2, cuts=["model.layers.2"]) | NO_PACKING)
     assert_same_weights(packed.path / "model", weights(padded.path / "model"))
 
 
@@ -107,6 +112,7 @@ _DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rop
         ("llama", _DYNAMIC_ROPE, {}),
         ("mixtral", {"output_router_logits": True}, {}),
         ("mixtral", {"router_jitter_noise": 0.1}, {}),
+        ("llama", {"attn_temperature_tuning": True}, {}),  # Llama 4's setting
         ("mamba", {}, {}),
         ("bloom", {}, {}),
     ],
@@ -116,6 +122,34 @@ def test_examples_stay_padded_where_packing_would_change_the_result(
 ):
     folder = save_model(tmp_path / "model", name, **model_changes)
     assert job_of(settings_for(folder, LONG_ROWS, **changes)).auto_packed_width is None
+
+
+@pytest.mark.parametrize("lengths", [(900, 100, 100, 100), (1000, 1000, 1400)])
+def test_the_forecast_covers_attention_that_keeps_its_scores(settings_for, tmp_path, lengths):
+    folder = test_long_attention.save_model(tmp_path / "model", "own scores", max_position_embeddings=4096)
+    rows = [{"input_ids": [5] * length} for length in lengths]
+    job = job_of(settings_for(folder, rows, batch=len(rows), agg=1, stages=1, alg="1f1b"))
+    plan = choose_plan(job, DescribedHardware(job))
+    stage = Stage(job, plan, 0, CPU, transport=None)
+    saved = {}
+
+    def record(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        list(stage.train(range(1, 2)))
+    assert job.auto_packed_width
+    assert sum(saved.values()) < plan.forecast[0].activation_memory < 4 * sum(saved.values())
+
+
+def test_packing_can_be_turned_off_and_a_run_says_why_it_is_not_packed(settings_for):
+    assert job_of(settings_for("llama", LONG_ROWS) | NO_PACKING).auto_packed_width is None
+    said = []
+    display = Display()
+    display.info = said.append
+    prepared_of(settings_for("llama-dropout", LONG_ROWS), display)
+    assert any("not packed, since packing would change what dropout draws" in line for line in said)
 
 
 def test_examples_with_masks_of_their_own_stay_padded(settings_for):
