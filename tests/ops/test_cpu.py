@@ -27,7 +27,7 @@ def test_a_large_product_in_half_precision_is_the_exact_one_rounded(dtype):
 
 def test_autocast_does_not_undo_the_upcast_of_a_product(monkeypatch):
     monkeypatch.setattr(cpu, "_should_upcast", lambda left, right: left.dtype is torch.bfloat16)
-    left, right = torch.ones(2, 4, 4, dtype=torch.bfloat16)
+    left, right = torch.ones(2, 64, 64, dtype=torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile(record_shapes=True) as profile:
         cpu.matmul(left, right)
     products = [event for event in profile.events() if event.name == "aten::mm"]
