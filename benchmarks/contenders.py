@@ -81,7 +81,10 @@ def time_peers(peers: Sequence[Peer], workload: BenchmarkWorkload) -> Iterator[T
 def _run_rank(rank: int, peers: list[Peer], workload: BenchmarkWorkload, init_method: str, results: Any) -> None:
     """Train with each peer as one of its processes. Rank 0 puts the timings on the queue `results`."""
     world_size = peers[0].processes
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // world_size))
+    cores = sorted(os.sched_getaffinity(0))
+    torch.set_num_threads(max(1, len(cores) // world_size))
+    if workload.device == "cpu" and len(cores) == world_size:  # as raypipe's stages do
+        os.sched_setaffinity(0, [cores[rank]])
     if workload.device == "cuda":
         device = torch.device("cuda", rank)
         torch.cuda.set_device(device)

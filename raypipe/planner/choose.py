@@ -26,7 +26,6 @@ from raypipe.schedules.check import check_program
 from raypipe.schedules.plan import PassCosts, Plan
 
 _MIN_DEFAULT_AGG = 4
-_AVERAGED_PASSES = 1000  # the forecast of a plan is the mean over as many steps as have this many forward passes
 _MAX_TIMED_SECONDS = 2.0  # of one unit, at the nominal speed
 _MIN_TIMED_LENGTH = 64
 _NOMINAL_LINK = LinkSpeed(latency=0.0, bytes_per_second=1e10)
@@ -49,31 +48,13 @@ def choose_plan(job: Job, hardware: Hardware) -> Plan:
         lean = _search_lean_plan(counted_costs)
         search = PlanSearch(costs, config.recompute)
         layout = Layout(tuple(segment.first for segment in lean.segments[1:]), tuple(lean.placement))
-        plan = search.pick_best([plan, search.evaluate(lean.schedule, layout)])
+        plan = search.pick_best([plan, search.finish(search.evaluate(lean.schedule, layout))])
 
     check_program(build_training_program(plan))
     check_program(build_evaluation_program(plan))
     _, simulation = make_forecaster(plan, costs).forecast(plan)
-    plan = replace(_average_over_steps(plan, costs), chart=draw_chart(simulation))
+    plan = replace(plan, chart=draw_chart(simulation))
     return _add_speeds(plan, costs, hardware)
-
-
-def _average_over_steps(plan: Plan, costs: CostModel) -> Plan:
-    """Return `plan` with the mean time of several real steps. They wait longer than a step of mean sizes would."""
-    step_sizes = sample_shapes(costs.job, costs.agg, costs.replicas).step_sizes
-    if len(set(step_sizes)) == 1 or plan.schedule == ASYNC_SCHEDULE:
-        return plan
-    step_sizes = step_sizes[: max(1, _AVERAGED_PASSES // (plan.agg * len(plan.segments)))]
-    # The total work stays that of the mean step, however few steps are simulated.
-    scale = sum(costs.micro_batch_sizes) / float(np.mean([sum(sizes) for sizes in step_sizes]))
-    seconds = []
-    for sizes in step_sizes:
-        step_costs = replace(costs, micro_batch_sizes=tuple(size * scale for size in sizes))
-        seconds.append(make_forecaster(plan, step_costs).forecast(plan)[0].step_seconds)
-    step_seconds = float(np.mean(seconds))
-    busy_ratio = plan.step_seconds / step_seconds
-    forecast = tuple(replace(stage, idle=max(0.0, 1 - (1 - stage.idle) * busy_ratio)) for stage in plan.forecast)
-    return replace(plan, step_seconds=step_seconds, forecast=forecast)
 
 
 def _add_speeds(plan: Plan, costs: CostModel, hardware: Hardware) -> Plan:
@@ -159,7 +140,7 @@ def _search_plan(
     layout = check_layout(costs.job.config, costs.job.graph, costs.stages)
     if layout is None:
         return search.run(schedules, segments, refine)
-    return search.pick_best([search.reorder(search.evaluate(schedule, layout)) for schedule in schedules])
+    return search.pick_best([search.finish(search.evaluate(schedule, layout)) for schedule in schedules])
 
 
 def _choose_agg(job: Job, hardware: Hardware) -> int:
@@ -225,6 +206,7 @@ def _count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None 
         bytes_per_link=hardware.bytes_per_link,
         link_speed=lambda first, second: _NOMINAL_LINK,
         micro_batch_sizes=tuple(np.mean(step_sizes, axis=0).tolist()),
+        sampled_step_sizes=tuple(step_sizes),
     )
 
 

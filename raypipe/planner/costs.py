@@ -160,6 +160,8 @@ class CostModel:
     """The weights that stay in host memory."""
     micro_batch_sizes: tuple[float, ...] = ()
     """The size of each of a step's micro-batches on one replica, relative to a typical one. By default all are 1."""
+    sampled_step_sizes: tuple[tuple[float, ...], ...] = ()
+    """Those sizes in some real steps, of which `micro_batch_sizes` is the mean."""
 
     @property
     def stages(self) -> int:

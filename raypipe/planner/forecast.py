@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from statistics import fmean
 
 from raypipe.engine.replicas import BUCKET_BYTES
 from raypipe.optim.optimizers import OPTIMIZERS
@@ -15,6 +16,8 @@ from raypipe.schedules.plan import Plan, Segment, StageForecast
 from raypipe.schedules.program import Instruction, MessageKey, MessageKind, Op, repeat_round
 from raypipe.schedules.simulate import Simulation, simulate
 
+_AVERAGED_MICRO_BATCHES = 128
+
 SegmentCosts = Callable[[Segment], SegmentCost]
 """`compute_segment_cost` for one cost model. A search gives one that remembers its results."""
 
@@ -23,6 +26,23 @@ def make_forecaster(plan: Plan, costs: CostModel, segment_costs: SegmentCosts | 
     """Return a forecaster for `plan`, and for any plan that differs from it only in what it recomputes."""
     forecaster_class = _AsyncForecaster if plan.schedule == ASYNC_SCHEDULE else Forecaster
     return forecaster_class(plan, costs, segment_costs or partial(compute_segment_cost, costs=costs))
+
+
+def average_over_steps(plan: Plan, costs: CostModel, segment_costs: SegmentCosts) -> Plan:
+    """Return `plan` with the mean time of several real steps. They wait longer than a step of mean sizes would."""
+    if len(set(costs.sampled_step_sizes)) <= 1 or plan.schedule == ASYNC_SCHEDULE:
+        return plan
+    step_sizes = costs.sampled_step_sizes[: max(1, _AVERAGED_MICRO_BATCHES // plan.agg)]
+    # The total work stays that of the mean step, however few steps are simulated.
+    scale = sum(costs.micro_batch_sizes) / fmean(map(sum, step_sizes))
+    forecaster = make_forecaster(plan, costs, segment_costs)
+    seconds = []
+    for sizes in step_sizes:
+        forecaster.micro_batch_sizes = tuple(size * scale for size in sizes)
+        seconds.append(forecaster.forecast(plan)[0].step_seconds)
+    busy_ratio = plan.step_seconds / fmean(seconds)
+    forecast = tuple(replace(stage, idle=max(0.0, 1 - (1 - stage.idle) * busy_ratio)) for stage in plan.forecast)
+    return replace(plan, step_seconds=fmean(seconds), forecast=forecast)
 
 
 def compute_excess_bytes(plan: Plan, memory: Sequence[int]) -> list[int]:
@@ -38,6 +58,7 @@ class Forecaster:
     def __init__(self, plan: Plan, costs: CostModel, segment_costs: SegmentCosts) -> None:
         self.plan = plan
         self.costs = costs
+        self.micro_batch_sizes = costs.micro_batch_sizes
         self._compute_segment_cost = segment_costs
         self._segment_costs: list[SegmentCost] = []
         self._activation_bytes = _compute_activation_bytes(plan, costs)
@@ -123,7 +144,7 @@ class Forecaster:
         return self._segment_costs[instruction.segment or 0]
 
     def _get_size(self, micro: int | None) -> float:
-        sizes = self.costs.micro_batch_sizes
+        sizes = self.micro_batch_sizes
         return sizes[micro] if sizes and micro is not None else 1.0
 
     def _compute_seconds(self, instruction: Instruction) -> float:

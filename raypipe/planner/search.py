@@ -9,7 +9,7 @@ from raypipe.config.schema import Recompute
 from raypipe.errors import ConfigError
 from raypipe.planner.balance import Balancer, Load
 from raypipe.planner.costs import CostModel
-from raypipe.planner.forecast import Forecaster, compute_excess_bytes, make_forecaster
+from raypipe.planner.forecast import Forecaster, average_over_steps, compute_excess_bytes, make_forecaster
 from raypipe.planner.layout import Layout
 from raypipe.planner.placements import PLACEMENT_FAMILIES, list_segment_counts
 from raypipe.planner.recomputation import choose_recomputation, count_recomputed_work
@@ -99,7 +99,7 @@ class PlanSearch:
         memory_is_tight = self.recompute is None and any(plan.recompute_setting for plan in self._plans.values())
         if memory_is_tight and segments is None:
             plans = self._refine_contiguous(ranking) + plans
-        return self.pick_best([self.reorder(plan) for plan in plans])
+        return self.pick_best([self.finish(plan) for plan in plans])
 
     def evaluate(self, schedule: str, layout: Layout) -> Plan:
         """Return the plan for a schedule and a layout, with its recomputation decided and its forecast filled in."""
@@ -110,6 +110,10 @@ class PlanSearch:
             choices = choose_recomputation(plan, costs.job.graph, self.recompute, costs.memory, forecast)
             self._plans[schedule, layout] = min(choices, key=self._score_recomputation)
         return self._plans[schedule, layout]
+
+    def finish(self, plan: Plan) -> Plan:
+        """Return a finalist in its best order, and with the mean time of real steps."""
+        return average_over_steps(self.reorder(plan), self.costs, self._segment_costs)
 
     def reorder(self, plan: Plan) -> Plan:
         """Return `plan` with its passes in an order that allows for the time of recomputing, if that is better."""

@@ -115,7 +115,7 @@ class RemotePipeline:
         groups = list_worker_groups(plan)
         self.links.open(job.config.transport, groups)
         self._open_groups = groups
-        self.supervisor.call(self._all_workers, "load", job, plan, groups)
+        self.supervisor.call(self._all_workers, "load", job, plan, groups, [device.node for device in self.devices])
 
     def unload(self) -> None:
         """Close the links and free the stages, and keep their processes for a later `load`."""

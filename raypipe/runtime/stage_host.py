@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import psutil
@@ -50,6 +50,7 @@ class StageHost:
         self._worker = worker
         self._device = _select_gpu(worker) if device_type == "cuda" else torch.device("cpu")
         torch.set_num_threads(threads)
+        self._cores = sorted(os.sched_getaffinity(0))
         self._stage: Stage | None = None
         self._connections = Connections(worker, self._device)
         self._log_files: LogFiles | None = None
@@ -116,8 +117,8 @@ class StageHost:
 
     # Loading a stage
 
-    def load(self, job: Job, plan: Plan, groups: list[WorkerGroup]) -> None:
-        """Build this worker's stage. The links of the plan's `groups` must be open."""
+    def load(self, job: Job, plan: Plan, groups: list[WorkerGroup], nodes: list[str]) -> None:
+        """Build this worker's stage. The links of the plan's `groups` must be open. `nodes` has each worker's node."""
         torch.use_deterministic_algorithms(job.config.deterministic and self._device.type == "cuda")
         transport: Transport = local_transports(1)[0]  # all that a pipeline of one stage needs
         replica_group = None
@@ -130,11 +131,22 @@ class StageHost:
                 transport = self._connections.transports[group.name]
         self._stage = Stage(job, plan, self._worker, self._device, transport, replica_group)
         release_memory(self._device)
+        self._take_a_core(nodes)
+
+    def _take_a_core(self, nodes: list[str]) -> None:
+        """Stay on one core, if the run's stages on this node have one each and leave none over.
+
+        The threads that move messages would otherwise wake on another stage's core, and push that stage aside.
+        """
+        neighbors = [worker for worker, node in enumerate(nodes) if node == nodes[self._worker]]
+        if self._device.type == "cpu" and torch.get_num_threads() == 1 and len(neighbors) == len(self._cores):
+            set_cores([self._cores[neighbors.index(self._worker)]])
 
     def unload(self) -> None:
         """Free the stage's memory, if a stage is loaded."""
         if self._stage is not None:
             self._stage = None
+            set_cores(self._cores)
             release_memory(self._device)
 
     def redirect_output(self, out: Location) -> None:
@@ -167,6 +179,13 @@ class StageHost:
     def deliver(self, channel: str, *message_parts: Any) -> None:
         """Take in a message that another worker sent with `transport=ray`."""
         self._connections.deliver(channel, *message_parts)
+
+
+def set_cores(cores: list[int]) -> None:
+    """Let the threads of this process run on these cores alone. New threads inherit that."""
+    for thread in psutil.Process().threads():
+        with suppress(OSError):  # the thread has ended
+            os.sched_setaffinity(thread.id, cores)
 
 
 def _select_gpu(worker: int) -> torch.device:

@@ -1,5 +1,6 @@
 """Real Ray actors give the weights and losses of one process, over each transport."""
 
+import os
 import subprocess
 import sys
 
@@ -53,6 +54,16 @@ def test_with_dropout_actors_give_the_one_stage_result(actors, settings_for, row
 
 def test_a_private_ray_runs_stages_at_the_priority_of_their_driver(actors, stages):
     assert actors(stages).on_device(0, lambda _: psutil.Process().nice()) == psutil.Process().nice()
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) not in (2, 3, 4), reason="it starts a stage for each core")
+def test_stages_that_fill_a_node_take_a_core_each_while_they_are_loaded(actors, settings_for, rows):
+    cores = sorted(os.sched_getaffinity(0))
+    pipeline = actors(len(cores))
+    run(settings_for("llama", rows, stages=len(cores), steps=1), pipeline)
+    assert pipeline.run_on_stages(lambda stage: os.sched_getaffinity(0)) == [{core} for core in cores]
+    pipeline.unload()
+    assert pipeline.on_device(0, lambda device: sorted(os.sched_getaffinity(0))) == cores
 
 
 def test_actors_that_serve_one_run_after_another_leak_no_threads(actors, settings_for, rows, stages):
