@@ -46,6 +46,7 @@ _PROBED_COLUMNS = 16
 # The attribute in which a weight keeps its last gradient for reuse.
 _SPARE_GRAD = "_spare_grad"
 _are_kernels_on = ContextVar("are_kernels_on", default=os.environ.get("RAYPIPE_CPU_KERNELS") != "0")
+_SCRATCH_BYTES = 32 << 20
 _scratch = threading.local()
 
 
@@ -134,16 +135,12 @@ def matmul_into_scratch(left: Tensor, right: Tensor, bias: Tensor | None) -> Ten
 
     The allocator may give a block as large as the logits back to the system, and then has to fault it in again.
     """
-    if left.element_size() != 2 or not _may_choose_kernel():
+    size = len(left) * right.shape[1] * left.element_size()
+    if left.element_size() != 2 or size > _SCRATCH_BYTES or not _may_choose_kernel():
         return matmul(left, right, bias)
-    numel = len(left) * right.shape[1]
-    buffer = getattr(_scratch, "buffer", None)
-    if buffer is None or len(buffer) < numel:
-        del buffer
-        _scratch.buffer = None
-        # Pages that are never written take no memory, so the room for longer rows is free.
-        buffer = _scratch.buffer = torch.empty(2 * numel, dtype=torch.int16)
-    return matmul(left, right, bias, out=buffer[:numel].view(left.dtype).view(len(left), right.shape[1]))
+    if not hasattr(_scratch, "buffer"):
+        _scratch.buffer = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
+    return matmul(left, right, bias, out=_scratch.buffer[:size].view(left.dtype).view(len(left), right.shape[1]))
 
 
 def _multiply_by_columns(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype, out: Tensor) -> None:

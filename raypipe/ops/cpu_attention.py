@@ -19,7 +19,7 @@ from raypipe.ops import cpu
 MAX_KEPT_LENGTH = 512
 """Rows up to this length keep their attention weights."""
 _MIN_LENGTH = 32
-_TILE_LENGTH = 64
+_TILE_LENGTH = 96
 _LENGTH_STEP = 16  # lengths are rounded up to this, since oneDNN builds a kernel for each new shape
 
 
