@@ -23,7 +23,7 @@ import transformers
 import yaml
 from safetensors.torch import load_file
 
-from raypipe.results.tables import read_table
+from raypipe.results.tables import SPEED_COLUMNS, read_table
 from tests import zoo
 from tests.cluster.nodes import Nodes
 from tests.commands import kill_tree, write_config
@@ -313,9 +313,9 @@ def assert_as_if_undisturbed(out, saved_step_tables):
     if settings["lora"]:
         adapters = [load_file(folder / "adapter/adapter_model.safetensors") for folder in (out, undisturbed)]
         torch.testing.assert_close(*adapters, rtol=0, atol=0)
-    for table, time_column in (("steps", "seconds"), ("evals", "total_time")):
-        actual = pd.read_parquet(out / f"{table}.parquet").drop(columns=time_column)
-        expected = pd.read_parquet(undisturbed / f"{table}.parquet").drop(columns=time_column)
+    for table, time_columns in (("steps", ["seconds", *SPEED_COLUMNS]), ("evals", ["total_time"])):
+        actual = pd.read_parquet(out / f"{table}.parquet").drop(columns=time_columns)
+        expected = pd.read_parquet(undisturbed / f"{table}.parquet").drop(columns=time_columns)
         pd.testing.assert_frame_equal(actual, expected, check_exact=True)
 
     final_steps = pd.read_parquet(out / "steps.parquet")

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -145,8 +146,9 @@ def _iter_weights(layout: _HeadLayout, queries: Tensor, keys: Tensor, scale: flo
 
 @cache
 def _make_causal_bias(length: int, group_size: int) -> Tensor:
-    is_later = torch.arange(length) > torch.arange(length).repeat_interleave(group_size)[:, None]
-    return torch.zeros(is_later.shape, dtype=torch.float32).masked_fill_(is_later, -math.inf)
+    """Return the bias of a tile on its own keys. NumPy makes it, since the planner skips torch's large operations."""
+    bias = np.triu(np.full((length, length), -np.inf, np.float32), 1)
+    return torch.from_numpy(bias.repeat(group_size, axis=0))
 
 
 @contextmanager

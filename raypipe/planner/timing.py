@@ -31,8 +31,9 @@ _UPDATE_REPEATS = 3
 _CPU_CACHE_BYTES = 64 << 20
 # In training, the stages compete for the memory's bandwidth, and new lengths need new kernels.
 _CPU_TRAINING_SLOWDOWN = 1.12
-_MATRIX_SIZE = {"cpu": 1024, "cuda": 4096}
-_MATRIX_REPEATS = 10
+_MATRIX_SIZES = (256, 512, 1024, 2048, 4096)
+_MATRIX_REPEATS = 8
+_SLOW_PRODUCT_SECONDS = 0.003
 
 
 def measure_timings(job: Job, shape: BatchShape, device: torch.device) -> DeviceTimings:
@@ -91,13 +92,17 @@ def _read_clock(device: torch.device) -> float:
 
 
 def measure_matrix_speed(dtype: torch.dtype, device: torch.device) -> float:
-    """Return the floating-point operations a second of the fastest of a few products of large matrices."""
-    size = _MATRIX_SIZE[device.type]
-    # Random factors make a GPU draw the power that it does in training, which lowers its clock.
-    factor = torch.empty(size, size, dtype=dtype, device=device).normal_(generator=torch.Generator(device))
-    durations: list[float] = []
-    while len(durations) < _MATRIX_REPEATS and sum(durations[1:]) < _MAX_SECONDS_PER_UNIT:
-        start = _read_clock(device)
-        matmul(factor, factor.T)
-        durations.append(_read_clock(device) - start)
-    return 2 * size**3 / min(durations)
+    """Return the most floating-point operations a second in products of ever larger matrices, until one is slow."""
+    best = 0.0
+    for size in _MATRIX_SIZES:
+        # Random factors make a GPU draw the power that it does in training, which lowers its clock.
+        factor = torch.empty(size, size, dtype=dtype, device=device).normal_(generator=torch.Generator(device))
+        durations = []
+        for _ in range(_MATRIX_REPEATS):
+            start = _read_clock(device)
+            matmul(factor, factor.T)
+            durations.append(_read_clock(device) - start)
+        best = max(best, 2 * size**3 / min(durations))
+        if min(durations) > _SLOW_PRODUCT_SECONDS:
+            break
+    return best

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raypipe.ops import cpu, cpu_attention
+from raypipe.partition.shape_only import ShapeOnlyMode
 
 
 def attend_with_torch(query, key, value, scale):
@@ -53,6 +54,16 @@ def test_scores_are_not_rounded_before_the_softmax():
     inputs = [tensor.bfloat16() for tensor in (query + 8, key / 8 + 8, value)]  # scores near 256, a step of 2 in bf16
     exact = attend_with_torch(*(tensor.double() for tensor in inputs), None)
     output = cpu_attention.causal_attention(*inputs, None, torch.bfloat16)
+    assert (output - exact).norm() < 2**-7 * exact.norm()
+
+
+def test_counting_a_layer_leaves_its_later_calls_causal():
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, 96, 8).bfloat16() for heads in (71, 1, 1)]
+    with ShapeOnlyMode():
+        cpu_attention.causal_attention(*inputs, None, torch.bfloat16)
+    output = cpu_attention.causal_attention(*inputs, None, torch.bfloat16)
+    exact = attend_with_torch(*(tensor.double() for tensor in inputs), None)
     assert (output - exact).norm() < 2**-7 * exact.norm()
 
 
