@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from raypipe.ops import cpu
-from raypipe.ops.layers import accumulate_weight_grad, add_product, arithmetic_dtype, as_rows, matmul
+from raypipe.ops.layers import NonzeroRows, accumulate_weight_grad, add_product, arithmetic_dtype, as_rows, matmul
 from raypipe.ops.weight_grads import WeightGradQueue
 
 
@@ -69,12 +68,10 @@ class _AdaptedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        rows, low_rank = (tensor.detach() for tensor in ctx.saved_tensors)
         weight, down, up = ctx.weights
-        nonzero_rows = cpu.find_nonzero_rows(grad_output, weight) if grad_output.is_cpu else None
-        num_rows = len(rows)
-        if nonzero_rows is not None:
-            grad_output, rows, low_rank = (t.index_select(0, nonzero_rows) for t in (grad_output, rows, low_rank))
+        nonzero_rows = NonzeroRows(grad_output, weight)
+        grad_output = nonzero_rows.select(grad_output)
+        rows, low_rank = (nonzero_rows.select(tensor.detach()) for tensor in ctx.saved_tensors)
 
         grad_low_rank = matmul(grad_output, up.to(rows.dtype)).mul_(ctx.scale)
         if up.requires_grad:
@@ -92,7 +89,5 @@ class _AdaptedLinear(torch.autograd.Function):
 
         input_grads = []
         for grad in (grad_input, grad_dropped):
-            if grad is not None and nonzero_rows is not None:
-                grad = grad.new_zeros(num_rows, grad.shape[1]).index_copy_(0, nonzero_rows, grad)
-            input_grads.append(None if grad is None else grad.view(ctx.input_shape))
+            input_grads.append(None if grad is None else nonzero_rows.restore(grad).view(ctx.input_shape))
         return *input_grads, None, None, None, None, None

@@ -97,18 +97,11 @@ class _LinearFunction(torch.autograd.Function):
         (rows,) = ctx.saved_tensors
         weight = ctx.weight
         out_by_in = weight.T if ctx.is_transposed else weight
-        num_rows = len(grad_output)
-
-        nonzero_rows = None
-        if grad_output.is_cpu:
-            nonzero_rows = cpu.find_nonzero_rows(grad_output, out_by_in)
-        if nonzero_rows is not None:
-            grad_output = grad_output.index_select(0, nonzero_rows)
+        nonzero_rows = NonzeroRows(grad_output, out_by_in)
+        grad_output = nonzero_rows.select(grad_output)
 
         if rows is not None:
-            rows = rows.detach()
-            if nonzero_rows is not None:
-                rows = rows.index_select(0, nonzero_rows)
+            rows = nonzero_rows.select(rows.detach())
             if ctx.is_transposed:
                 term = partial(accumulate_weight_grad, weight, rows.T, grad_output)
             else:
@@ -117,15 +110,30 @@ class _LinearFunction(torch.autograd.Function):
 
         grad_rows = None
         if ctx.needs_input_grad[0]:
-            grad_rows = matmul(grad_output, out_by_in)
-            if nonzero_rows is not None:
-                grad_rows = grad_rows.new_zeros(num_rows, out_by_in.shape[1]).index_copy_(0, nonzero_rows, grad_rows)
-            grad_rows = grad_rows.view(ctx.input_shape)
+            grad_rows = nonzero_rows.restore(matmul(grad_output, out_by_in)).view(ctx.input_shape)
 
         grad_bias = None
         if ctx.needs_input_grad[2]:
             grad_bias = grad_output.sum(0)
         return grad_rows, None, grad_bias, None, None
+
+
+class NonzeroRows:
+    """The rows of a gradient that a backward pass through `weight` computes. On a GPU those are all rows."""
+
+    def __init__(self, grad_output: Tensor, weight: Tensor) -> None:
+        self._num_rows = len(grad_output)
+        self._indices = cpu.find_nonzero_rows(grad_output, weight) if grad_output.is_cpu else None
+
+    def select(self, matrix: Tensor) -> Tensor:
+        """Return those rows of `matrix`."""
+        return matrix if self._indices is None else matrix.index_select(0, self._indices)
+
+    def restore(self, matrix: Tensor) -> Tensor:
+        """Undo `select`, with zeros in the other rows."""
+        if self._indices is None:
+            return matrix
+        return matrix.new_zeros(self._num_rows, matrix.shape[1]).index_copy_(0, self._indices, matrix)
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
