@@ -4,8 +4,6 @@ from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
-import numpy as np
-
 from raypipe.config import ResolvedConfig
 from raypipe.config.schema import Recompute
 from raypipe.data.batching import BatchShape
@@ -60,7 +58,7 @@ def choose_plan(job: Job, hardware: Hardware) -> Plan:
 def _add_speeds(plan: Plan, costs: CostModel, hardware: Hardware) -> Plan:
     """Return `plan` with the two figures from which a run tells what share of its devices' speed it reaches."""
     flops = sum(work.flops for unit in costs.typical_counts for work in unit.passes) * costs.typical_scale
-    tokens = sample_shapes(costs.job, costs.agg, costs.replicas).typical.tokens
+    tokens = costs.typical_shape.tokens
     return replace(plan, flops_per_token=flops / tokens, matrix_flops_per_second=sum(hardware.matrix_speeds()))
 
 
@@ -196,6 +194,7 @@ def _count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None 
     return CostModel(
         job=job,
         agg=agg,
+        typical_shape=typical_shape,
         typical_counts=typical_counts,
         typical_scale=typical_shape.rows / counted_typical_shape.rows,
         largest_counts=_count_memory(job, hardware, largest_shape),
@@ -205,7 +204,6 @@ def _count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None 
         baseline_bytes=hardware.baseline_bytes,
         bytes_per_link=hardware.bytes_per_link,
         link_speed=lambda first, second: _NOMINAL_LINK,
-        micro_batch_sizes=tuple(np.mean(step_sizes, axis=0).tolist()),
         sampled_step_sizes=tuple(step_sizes),
     )
 
@@ -227,7 +225,7 @@ def _count_memory(job: Job, hardware: Hardware, shape: BatchShape) -> list[UnitC
 
 def _add_device_timings(costs: CostModel, hardware: Hardware) -> CostModel:
     """Return `costs` with the hardware's own timings and links in place of the nominal ones."""
-    shape = hardware.limit_rows(sample_shapes(costs.job, costs.agg, costs.replicas).typical)
+    shape = hardware.limit_rows(costs.typical_shape)
     excess = max(map(sum, costs.unit_work)) / _MAX_TIMED_SECONDS
     length = max(_MIN_TIMED_LENGTH, round(shape.length / max(excess, 1)))
     if length >= shape.length or isinstance(hardware, DescribedHardware):

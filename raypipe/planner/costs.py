@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any, NamedTuple
 
+from raypipe.data.batching import BatchShape
 from raypipe.engine.devices import LinkSpeed
 from raypipe.engine.job import Job
 from raypipe.models.weight_specs import DTYPES, with_host_weights
@@ -138,6 +140,7 @@ class CostModel:
 
     job: Job
     agg: int
+    typical_shape: BatchShape
     typical_counts: list[UnitCounts]
     """The counts of each unit on a typical micro-batch."""
     typical_scale: float
@@ -156,12 +159,15 @@ class CostModel:
     """The bytes of a stage's `memory` that each of its links takes."""
     link_speed: Callable[[int, int], LinkSpeed]
     """Returns the speed of the link between two workers."""
+    sampled_step_sizes: tuple[tuple[float, ...], ...]
+    """For some real steps, the size of each micro-batch on one replica, relative to a typical one."""
     host_weights: tuple[str, ...] = ()
     """The weights that stay in host memory."""
-    micro_batch_sizes: tuple[float, ...] = ()
-    """The size of each of a step's micro-batches on one replica, relative to a typical one. By default all are 1."""
-    sampled_step_sizes: tuple[tuple[float, ...], ...] = ()
-    """Those sizes in some real steps, of which `micro_batch_sizes` is the mean."""
+
+    @cached_property
+    def micro_batch_sizes(self) -> tuple[float, ...]:
+        """The mean size of each of a step's micro-batches."""
+        return tuple(map(fmean, zip(*self.sampled_step_sizes, strict=True)))
 
     @property
     def stages(self) -> int:

@@ -144,8 +144,7 @@ class Forecaster:
         return self._segment_costs[instruction.segment or 0]
 
     def _get_size(self, micro: int | None) -> float:
-        sizes = self.micro_batch_sizes
-        return sizes[micro] if sizes and micro is not None else 1.0
+        return 1.0 if micro is None else self.micro_batch_sizes[micro]
 
     def _compute_seconds(self, instruction: Instruction) -> float:
         if instruction.micro is not None:

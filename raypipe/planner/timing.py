@@ -18,8 +18,9 @@ from raypipe.planner.cpu_pooling import find_pooled_units
 from raypipe.planner.profiler import IsolatedUnit, UnitProfiler
 from raypipe.schedules.plan import PassCosts
 
-# A unit is timed repeatedly, until one of these limits is reached.
-_MAX_REPEATS = 7
+# A unit is timed repeatedly, until one of these limits is reached. All blocks share one timing, so it must
+# outlast a brief disturbance.
+_MAX_REPEATS = 20
 _MAX_SECONDS_PER_UNIT = 0.7
 
 # The optimizer is timed on one matrix, which is as large as all trained weights together, within these limits.
