@@ -23,7 +23,8 @@ def compare(contenders: Mapping[str, Callable[[], Timing]], rounds: int, title: 
     baseline = next(iter(timings))
     baseline_seconds = [_mean_step_seconds(run) for run in timings[baseline]]
     print(f"\n{title}")
-    print_header("Contender", "Seconds a step", f"Speed-up of {baseline}", "Peak MiB, by device", "Mean loss")
+    speedup_column = f"Speed-up of {baseline}"
+    print_header("Contender", "Seconds a step", speedup_column, "Peak MiB, by device", "Loss", "Forecast / measured")
     for label, runs in timings.items():
         seconds = [_mean_step_seconds(run) for run in runs]
         speedup = ""
@@ -31,7 +32,10 @@ def compare(contenders: Mapping[str, Callable[[], Timing]], rounds: int, title: 
             speedup = format_spread([theirs / ours for theirs, ours in zip(seconds, baseline_seconds, strict=True)])
         peak_bytes = np.max([run.peak_bytes for run in runs], axis=0)
         mean_loss = np.mean([run.losses for run in runs])
-        print_row(label, format_spread(seconds), speedup, format_mebibytes(peak_bytes), f"{mean_loss:.2f}")
+        forecast = ""
+        if runs[0].forecast_seconds:
+            forecast = format_spread([run.forecast_seconds / _mean_step_seconds(run) for run in runs])
+        print_row(label, format_spread(seconds), speedup, format_mebibytes(peak_bytes), f"{mean_loss:.2f}", forecast)
     print()
 
 

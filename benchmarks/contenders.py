@@ -29,8 +29,8 @@ _PEER_ENVIRONMENT = {
 
 
 def time_raypipe(workload: BenchmarkWorkload, **overrides: Any) -> Timing:
-    """Time raypipe with its default `alg`, cuts and `agg`."""
-    with tempfile.TemporaryDirectory() as out:
+    """Time raypipe with its default `alg`, cuts and `agg`. Its cache is empty, so it plans as a first run does."""
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, RAYPIPE_CACHE=f"{folder}/cache"):
         config = {
             "model": workload.model,
             "task": workload.task,
@@ -41,7 +41,7 @@ def time_raypipe(workload: BenchmarkWorkload, **overrides: Any) -> Timing:
             "steps": workload.steps,
             "precision": workload.precision,
             "optimizer": {"name": "adamw", "lr": LEARNING_RATE, "clip": MAX_GRAD_NORM, "schedule": "constant"},
-            "out": out,
+            "out": f"{folder}/run",
         }
         if workload.lora_rank:
             config["lora"] = {"r": workload.lora_rank, "alpha": 2 * workload.lora_rank, "merge": False}
