@@ -115,9 +115,12 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor 
             return torch.mm(left, right, out=out)
         return _multiply(left, right, bias)
 
+    bias = None if bias is None else bias.to(dtype)
+    is_small = right.numel() * dtype.itemsize <= 4 * _CONVERTED_ELEMENTS
+    if is_small and left.dtype is dtype and dtype.itemsize == 2:
+        return _multiply(left, as_plain(right, dtype), bias)
+
     with torch.autocast("cpu", enabled=False):
-        bias = None if bias is None else bias.to(dtype)
-        is_small = right.numel() * dtype.itemsize <= 4 * _CONVERTED_ELEMENTS
         if (is_small and (left.dtype is dtype or len(left) <= _CONVERTED_ROWS)) or _is_being_traced():
             return _multiply(left.to(dtype), as_plain(right, left.dtype).to(dtype), bias).to(left.dtype)
 

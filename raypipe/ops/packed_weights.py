@@ -87,6 +87,15 @@ class PackedWeight(Tensor):
         return values.T if self.is_transposed else values
 
     @property
+    def T(self) -> Tensor:  # type: ignore[override]
+        """The transposed matrix. Every linear layer takes it, and this way is quicker than torch's dispatcher."""
+        if self.ndim != 2:
+            return super().T
+        return PackedWeight(
+            self.packed, self.shape[::-1], self.dtype, self.device, not self.is_transposed, self.first_row
+        )
+
+    @property
     def _packed_shape(self) -> tuple[int, ...]:
         return _swap_last_two(self.shape) if self.is_transposed else tuple(self.shape)
 

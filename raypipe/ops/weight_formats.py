@@ -67,26 +67,39 @@ class FourBitValues:
     """With double quantization: the value of each 8-bit code, the scales' own scales, and their mean."""
 
     def unpack(self, rows: range, columns: int, dtype: torch.dtype) -> Tensor:
-        functional = import_bitsandbytes().functional
         start = rows.start * columns
         end = rows.stop * columns
+        if start == 0 and end == 2 * len(self.codes):
+            return self._decode(dtype).view(len(rows), columns)
         first_group = start // (self.block_size * _SCALES_PER_BLOCK)
-        first_block = first_group * _SCALES_PER_BLOCK
-        end_block = math.ceil(end / self.block_size)
+        offset = first_group * _SCALES_PER_BLOCK * self.block_size
+        values = self._take_blocks(first_group, math.ceil(end / self.block_size))._decode(dtype)
+        return values.view(-1)[start - offset : end - offset].view(len(rows), columns)
 
-        scales = self.scales[first_block:end_block]
+    def _take_blocks(self, first_group: int, end_block: int) -> "FourBitValues":
+        """Return a view of some blocks, of which the first begins a group of scales."""
+        first_block = first_group * _SCALES_PER_BLOCK
+        codes = self.codes[first_block * self.block_size // 2 : end_block * self.block_size // 2]
+        scale_coding = None
         if self.scale_coding is not None:
             code, group_scales, mean = self.scale_coding
-            scales = functional.dequantize_blockwise(
-                scales, absmax=group_scales[first_group:], code=code, blocksize=_SCALES_PER_BLOCK
-            ).add_(mean)
-        # With a block in each row, no shape makes bitsandbytes fall back to code that it has to compile.
+            scale_coding = (code, group_scales[first_group:], mean)
+        return replace(self, codes=codes, scales=self.scales[first_block:end_block], scale_coding=scale_coding)
+
+    def _decode(self, dtype: torch.dtype) -> Tensor:
+        """Return all values, with a block in each row: that shape never makes bitsandbytes compile a fallback."""
+        import_bitsandbytes()
+        operators = torch.ops.bitsandbytes  # `bitsandbytes.functional` adds much Python to each call
+        scales = self.scales
+        if self.scale_coding is not None:
+            code, group_scales, mean = self.scale_coding
+            scales = operators.dequantize_blockwise.default(scales, group_scales, code, _SCALES_PER_BLOCK, code.dtype)
+            scales.add_(mean)
         shape = (len(scales), self.block_size)
-        state = functional.QuantState(scales, shape, blocksize=self.block_size, quant_type=self.code_name, dtype=dtype)
-        offset = first_block * self.block_size
-        codes = self.codes[offset // 2 : end_block * self.block_size // 2, None]
-        values: Tensor = functional.dequantize_4bit(codes, state)
-        return values.view(-1)[start - offset : end - offset].view(len(rows), columns)
+        values: Tensor = operators.dequantize_4bit.default(
+            self.codes, scales, self.block_size, self.code_name, shape, dtype
+        )
+        return values
 
     def to(self, device: torch.device) -> "FourBitValues":
         scale_coding: Any = self.scale_coding and tuple(part.to(device, copy=True) for part in self.scale_coding)
