@@ -12,7 +12,7 @@ Autograd sees none of this.
 import os
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
@@ -117,10 +117,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor 
 
     bias = None if bias is None else bias.to(dtype)
     is_small = right.numel() * dtype.itemsize <= 4 * _CONVERTED_ELEMENTS
-    if is_small and left.dtype is dtype and dtype.itemsize == 2:
-        return _multiply(left, as_plain(right, dtype), bias)
-
-    with torch.autocast("cpu", enabled=False):
+    with nullcontext() if dtype.itemsize == 2 else torch.autocast("cpu", enabled=False):
         if (is_small and (left.dtype is dtype or len(left) <= _CONVERTED_ROWS)) or _is_being_traced():
             return _multiply(left.to(dtype), as_plain(right, left.dtype).to(dtype), bias).to(left.dtype)
 

@@ -89,11 +89,11 @@ class PackedWeight(Tensor):
     @property
     def T(self) -> Tensor:  # type: ignore[override]
         """The transposed matrix. Every linear layer takes it, and this way is quicker than torch's dispatcher."""
-        if self.ndim != 2:
-            return super().T
-        return PackedWeight(
-            self.packed, self.shape[::-1], self.dtype, self.device, not self.is_transposed, self.first_row
-        )
+        return self._transpose() if self.ndim == 2 else super().T
+
+    def _transpose(self) -> "PackedWeight":
+        shape = _swap_last_two(self.shape)
+        return PackedWeight(self.packed, shape, self.dtype, self.device, not self.is_transposed, self.first_row)
 
     @property
     def _packed_shape(self) -> tuple[int, ...]:
@@ -118,14 +118,12 @@ class PackedWeight(Tensor):
 
     def _find_view(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "PackedWeight | None":
         """Return the result of `op(self, *args, **kwargs)` if it can stay packed, or else None."""
+        if self._is_transposition(op, args):
+            return self._transpose()
         shape = tuple(self.shape)
         dtype = self.dtype
-        is_transposed = self.is_transposed
         first_row = self.first_row
-        if self._is_transposition(op, args):
-            shape = _swap_last_two(shape)
-            is_transposed = not is_transposed
-        elif op is aten.select.int and self.ndim == 3 and args[0] == 0:
+        if op is aten.select.int and self.ndim == 3 and args[0] == 0:
             first_row += args[1] % shape[0] * self._packed_shape[1]
             shape = shape[1:]
         elif op is aten._to_copy.default and kwargs.get("device", self.device) == self.device:
@@ -134,7 +132,7 @@ class PackedWeight(Tensor):
                 return None
         elif op not in (aten.detach.default, aten.alias.default):
             return None
-        return PackedWeight(self.packed, shape, dtype, self.device, is_transposed, first_row)
+        return PackedWeight(self.packed, shape, dtype, self.device, self.is_transposed, first_row)
 
     def _is_transposition(self, op: Any, args: tuple[Any, ...]) -> bool:
         """Return whether an operation swaps the last two dimensions."""
