@@ -4,6 +4,7 @@ import argparse
 import os
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -50,7 +51,7 @@ def main() -> None:
             )
             if args.link:
                 title += f", over {args.link}"
-            compare(_choose_contenders(workload, recipe.is_chat, args.peers, args.link), args.rounds, title)
+            compare(_choose_contenders(workload, recipe.is_chat, args), args.rounds, title)
 
 
 def _parse_args() -> argparse.Namespace:
@@ -61,6 +62,14 @@ def _parse_args() -> argparse.Namespace:
     )
     parser.add_argument("--model", help="another model of the workload's kind")
     parser.add_argument("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="default: all that the workload has")
+    parser.add_argument(
+        "--lean-heap",
+        nargs="+",
+        choices=_PEERS,
+        default=(),
+        metavar="PEER",
+        help="on CPUs, have these peers give large blocks back to the system, if they otherwise run out of memory",
+    )
     parser.add_argument(
         "--link",
         type=parse_rate,
@@ -81,8 +90,9 @@ def _parse_args() -> argparse.Namespace:
     return args
 
 
-def _choose_contenders(workload: BenchmarkWorkload, is_chat: bool, kinds: list[str], link: str | None) -> Contenders:
-    """Search for the settings of the peers of these kinds, over the same link as they will be timed."""
+def _choose_contenders(workload: BenchmarkWorkload, is_chat: bool, args: argparse.Namespace) -> Contenders:
+    """Search for the settings of the peers that `args` names, over the same link as they will be timed."""
+    kinds, link = args.peers, args.link
     contenders: Contenders = {"raypipe": partial(time_raypipe, workload)}
     if workload.device == "cuda" and torch.cuda.device_count() < NUM_DEVICES:
         print("With one GPU, only one process can take part beside raypipe.")
@@ -93,9 +103,10 @@ def _choose_contenders(workload: BenchmarkWorkload, is_chat: bool, kinds: list[s
         }
     with limited_link(link):
         for kind in kinds:
-            peer = _find_best_peer(workload, is_chat, kind)
+            peer_workload = replace(workload, has_lean_heap=kind in args.lean_heap)
+            peer = _find_best_peer(peer_workload, is_chat, kind)
             if peer is not None:
-                contenders[str(peer)] = partial(time_peer, peer, workload)
+                contenders[str(peer)] = partial(time_peer, peer, peer_workload)
 
     if link is not None:
         label, unlimited = next(iter(contenders.items()))

@@ -16,7 +16,7 @@ import torch.multiprocessing
 import raypipe
 from benchmarks.peers import Peer, load_model
 from benchmarks.workloads import LEARNING_RATE, MAX_GRAD_NORM, NUM_DEVICES, BenchmarkWorkload, Timing, TrainStep
-from raypipe.engine.cpu_heap import FAST_HEAP
+from raypipe.engine.cpu_heap import FAST_HEAP, LEAN_HEAP
 from raypipe.engine.memory import peak_memory, release_memory
 
 _PEER_ENVIRONMENT = {
@@ -24,7 +24,6 @@ _PEER_ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",
-    **FAST_HEAP.environment,
 }
 
 
@@ -67,8 +66,9 @@ def time_peer(peer: Peer, workload: BenchmarkWorkload) -> Timing:
 def time_peers(peers: Sequence[Peer], workload: BenchmarkWorkload) -> Iterator[Timing]:
     """Yield the timing of each peer. They run in turn in the same processes, so all must use the same number."""
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    heap = LEAN_HEAP if workload.has_lean_heap else FAST_HEAP
     with tempfile.TemporaryDirectory() as folder:
-        with patch.dict(os.environ, _PEER_ENVIRONMENT):
+        with patch.dict(os.environ, _PEER_ENVIRONMENT | heap.environment):
             arguments = (list(peers), workload, f"file://{folder}/rendezvous", results)
             processes = torch.multiprocessing.spawn(_run_rank, arguments, peers[0].processes, join=False)
         finished = False

@@ -57,6 +57,8 @@ class BenchmarkWorkload:
     """The rank of the adapters, under which the model's own weights are frozen and held in `precision`."""
     is_quantized: bool = False
     """Whether the frozen weights are held in 4 bits instead, as in QLoRA."""
+    has_lean_heap: bool = False
+    """Whether a peer's allocator gives large blocks back to the system, which takes less memory and more time."""
 
     def read_examples(self) -> list[Example]:
         """Return the examples of all steps."""

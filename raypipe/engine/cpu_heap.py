@@ -27,7 +27,7 @@ _UNCACHED = _COMMON | {"GLIBC_TUNABLES": f"{_HUGE_PAGES}:glibc.malloc.tcache_cou
 
 FAST_HEAP = Heap(_COMMON | {"GLIBC_TUNABLES": _HUGE_PAGES, "MALLOC_MMAP_MAX_": "0"}, 1.15)
 """Keeps every block."""
-_LEAN_HEAP = Heap(_UNCACHED | {"MALLOC_MMAP_THRESHOLD_": str(8 << 20)}, 1.3)
+LEAN_HEAP = Heap(_UNCACHED | {"MALLOC_MMAP_THRESHOLD_": str(8 << 20)}, 1.3)
 """Gives the largest blocks back. With adapters or narrow weights, their holes could be larger than the weights."""
 _TIGHT_HEAP = Heap(_UNCACHED | {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}, 1.15)
 """Gives nearly all tensors back, for a run that gives up time for memory."""
@@ -38,5 +38,5 @@ def choose_heap(config: Config) -> Heap:
     if config.recompute or config.memory:
         return _TIGHT_HEAP
     if config.lora or config.frozen_precision != "fp32" or config.weight_precision != "fp32":
-        return _LEAN_HEAP
+        return LEAN_HEAP
     return FAST_HEAP
