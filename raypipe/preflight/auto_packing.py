@@ -30,6 +30,8 @@ from raypipe.version import VERSION
 
 MIN_MEAN_LENGTH = MAX_SHARED_LENGTH // 2
 """Shorter examples would share the pieces of a row, and so need masks, which padded rows do without."""
+_NEARLY_FULL = 0.99
+"""Examples whose mean length is this share of the longest, such as blocks of running text, have next to no padding."""
 _TOLERANCE = 2e-5
 _NARROWED_SIZES = ("intermediate_size", "moe_intermediate_size", "vocab_size")
 _NARROW_SIZE = 256
@@ -55,7 +57,8 @@ def choose_packed_width(workload: Workload, skeleton: Any, say: Callable[[str], 
         return None
     obstacle = _find_obstacle(workload, skeleton)
     if obstacle:
-        say(f"The examples are padded and not packed, since {obstacle}.")
+        if examples.lengths.mean() < _NEARLY_FULL * examples.max_length:
+            say(f"The examples are padded and not packed, since {obstacle}.")
         return None
     return max(source.usable_positions(skeleton) or examples.max_length * config.batch, examples.max_length)
 

@@ -152,5 +152,15 @@ def test_packing_can_be_turned_off_and_a_run_says_why_it_is_not_packed(settings_
     assert any("not packed, since packing would change what dropout draws" in line for line in said)
 
 
+def test_a_run_with_next_to_no_padding_says_nothing_about_packing(settings_for):
+    rows = [{"input_ids": [5] * length} for length in [80] * 15 + [70]]
+    said = []
+    display = Display()
+    display.info = said.append
+    prepared_of(settings_for("llama-dropout", rows), display)
+    assert said
+    assert not any("not packed" in line for line in said)
+
+
 def test_examples_with_masks_of_their_own_stay_padded(settings_for):
     assert job_of(settings_for("llama", pad_on_the_left(LONG_ROWS))).auto_packed_width is None
