@@ -3,7 +3,7 @@
 import codecs
 import os
 from enum import Enum, auto
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -243,6 +243,7 @@ Sources = Annotated[
 ModuleNames = Annotated[list[Text], BeforeValidator(_wrap_in_list)]
 Cuts = Annotated[list[str], BeforeValidator(_wrap_text_in_list)]
 TokenList = Annotated[list[Text], BeforeValidator(_wrap_text_in_list)]
+TrackerNames = Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(_wrap_text_in_list)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_to_name)]
 EvalSetName = Annotated[str, Field(pattern=r"^\w[\w-]*$"), BeforeValidator(_to_name)]
 ClassNameList = Annotated[list[Name], Field(min_length=2), WrapValidator(_keep_stored_labels)]

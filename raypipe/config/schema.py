@@ -35,6 +35,7 @@ from raypipe.config.fields import (
     StoredLabels,
     Text,
     TokenList,
+    TrackerNames,
     Trait,
     switch,
 )
@@ -43,6 +44,9 @@ from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 
 UNNAMED_SET = "eval"
 """The name of the evaluation set when `data.eval` is one location."""
+
+SAMPLING_OPTIONS = ("temperature", "top_p", "top_k")
+"""The keys of `generate` that only sampling reads."""
 
 DeviceType = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -59,6 +63,8 @@ class DataConfig(Section):
     """
     eval: Annotated[Text | Annotated[dict[EvalSetName, Text], Field(min_length=1)] | None, Trait.VERBATIM] = None
     """One such source, for evaluation; or several by name, each scored apart, as `data.eval.test=test.csv`."""
+    predict: Annotated[Text | None, Trait.OPERATIONAL, Trait.VERBATIM, Trait.POOLED_IN_REPORTS] = None
+    """For `raypipe predict`: one such source, whose rows need no labels."""
     eval_split: Annotated[Positive, Field(lt=1)] | None = None
     """In the place of `data.eval`: the share of the rows of `data.train` to hold out, by `seed`, as 0.05."""
     subset: Annotated[Text | None, Trait.CHANGES_SCORES, Trait.VERBATIM] = None
@@ -84,7 +90,7 @@ class DataConfig(Section):
     target_lang: Annotated[Text | None, Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES, Trait.VERBATIM] = None
     """Like `data.source_lang`, for the targets of `seq2seq`. Generation is forced to this language."""
     chat_template: Annotated[Text | None, Trait.VERBATIM] = None
-    """For `causal_lm`: a Jinja file, or a model whose chat template to take. Default: the model's own."""
+    """For chats: a Jinja file, or a model whose chat template to take. Default: the model's own."""
     as_chat: Annotated[bool | None, Auto, Trait.CHANGES_EXAMPLES] = None
     """Whether a prompt and its completion become a chat. Default: rows with an `instruction`, given a template."""
     add_tokens: TokenList = []
@@ -100,7 +106,7 @@ class DataConfig(Section):
     pack: bool = False
     """Let several examples share a row, none attending to another. The loss stays the same."""
     auto_pack: Annotated[bool, Trait.OPERATIONAL] = True
-    """For `causal_lm`: pack training examples even without `data.pack`, where that changes nothing but the rounding."""
+    """Pack the examples of `causal_lm`, `dpo`, `orpo` and `kto` wherever that changes nothing but the rounding."""
     image_size: Annotated[Annotated[Count, Field(le=8192)] | None, Auto] = None
     """The side of each image, in pixels. Default: the model's."""
     augment: bool = True
@@ -213,7 +219,10 @@ class LoraConfig(Options):
 
 
 class GenerateConfig(Options):
-    """The value of `generate`, with keys of `transformers.GenerationConfig`. Where one is None, the model's holds."""
+    """The value of `generate`, with keys of `transformers.GenerationConfig`. Where one is None, the model's holds.
+
+    The exception is `do_sample`: decoding is greedy, or a beam search, unless it is set.
+    """
 
     key = "generate"
     max_new_tokens: Count | None = None
@@ -226,11 +235,36 @@ class GenerateConfig(Options):
     no_repeat_ngram_size: NonNegativeInt | None = None
     repetition_penalty: Positive | None = None
     forced_bos_token_id: NonNegativeInt | None = None
-    do_sample: Literal[False] = False
+    do_sample: bool = False
+    temperature: Positive | None = None
+    top_p: Annotated[Positive, Field(le=1)] | None = None
+    top_k: NonNegativeInt | None = None
+
+    @model_validator(mode="after")
+    def _check_consistency(self) -> Self:
+        for name in SAMPLING_OPTIONS:
+            if getattr(self, name) is not None and not self.do_sample:
+                raise ConfigError(f"generate.{name} is for sampling. Set generate.do_sample=true, or leave it out.")
+        if self.do_sample and (self.num_beams or 1) > 1:
+            raise ConfigError("generate.do_sample=true can't be used with beams. Leave it or generate.num_beams out.")
+        return self
 
 
 OPTION_CLASSES: tuple[type[Options], ...] = (LoraConfig, GenerateConfig)
 """The values of the settings that are either a switch or a mapping of options."""
+
+
+class PreferenceConfig(Section):
+    """The `preference.*` settings, for `dpo`, `orpo` and `kto`."""
+
+    beta: Positive = 0.1
+    """For `dpo` and `kto`: how strongly the model is held to its reference. For `orpo`: the odds ratio's weight."""
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """For `dpo`: `sigmoid` or `ipo`."""
+    desirable_weight: Positive = 1.0
+    """For `kto`: the weight of a row whose label is true."""
+    undesirable_weight: Positive = 1.0
+    """For `kto`: the weight of a row whose label is false."""
 
 
 class HardwareConfig(Section):
@@ -248,8 +282,8 @@ class Config(Section):
     model: Annotated[Text, Trait.VERBATIM]
     """A hub id, a folder or a URI, of a model or of a peft LoRA adapter to train on."""
     task: str
-    """`causal_lm`, `masked_lm`, `span_corruption`, `denoising`, `classification`, `regression`, `question_answering`,
-    `seq2seq` or `image_classification`. Default: that of `data.preset`.
+    """`causal_lm`, `dpo`, `orpo`, `kto`, `reward`, `masked_lm`, `span_corruption`, `denoising`, `classification`,
+    `regression`, `question_answering`, `seq2seq` or `image_classification`. Default: that of `data.preset`.
     """
     num_labels: AtLeastTwo | None = None
     """For the classifying tasks. Default: those of the model's head, or for a new head those of the data."""
@@ -285,7 +319,7 @@ class Config(Section):
     true, false, a list of blocks by name or of segments by number, or `nested` to keep only each segment's input.
     """
     batch: Annotated[Count, Trait.TRAINING_ONLY] = 8
-    """Rows per optimizer step, over all replicas."""
+    """Rows or pairs per optimizer step, over all replicas."""
     agg: Annotated[Count | None, Auto, Trait.TRAINING_ONLY, Trait.KEPT_ON_RESUME, Trait.EVAL_MAY_CHANGE] = None
     """Micro-batches per step and replica. Default: twice `stages`, at least 4, and more if memory is short."""
     epochs: Annotated[Count | None, Trait.TRAINING_ONLY, Trait.RUN_LENGTH] = 1
@@ -298,7 +332,11 @@ class Config(Section):
     """On GPUs, use only kernels that repeat bit for bit. They are slower."""
     optimizer: Annotated[OptimizerConfig, Trait.TRAINING_ONLY] = OptimizerConfig()
     label_smoothing: Fraction = 0.0
-    """The share of each label that is spread over all classes, in training. `eval_loss` is never smoothed."""
+    """The share of each label that is spread over all classes, in training. `eval_loss` is never smoothed.
+
+    For `dpo`: the share of the pairs that are taken to be the wrong way round.
+    """
+    preference: PreferenceConfig = PreferenceConfig()
     precision: Annotated[Precision | None, Auto, Trait.KEPT_ON_RESUME, Trait.CHANGES_SCORES] = None
     """The type of the arithmetic. Default: `bf16` on GPUs that have it, else `fp32`."""
     loss_scale: Annotated[Positive, Field(ge=1, le=2**100)] = 65536.0
@@ -325,8 +363,15 @@ class Config(Section):
     """Also evaluate the untrained model, as step 0."""
     eval_batch: Annotated[Count | None, Auto, Trait.TRAINING_ONLY, Trait.EVAL_MAY_CHANGE] = None
     """As `batch`, for evaluation: it is divided into as many micro-batches. Default: `batch`."""
+    best: Annotated[Text | None, Trait.TRAINING_ONLY] = None
+    """A metric, as `eval_loss`. The evaluated step with its best value is kept and exported. Default: the last step."""
+    patience: Annotated[Count | None, Trait.TRAINING_ONLY, Trait.RUN_LENGTH] = None
+    """Stop after this many evaluations without a better value of `best`, which is then `eval_loss` by default."""
     generate: Annotated[GenerateConfig | Literal[False] | None, switch({}, False), Auto, Trait.CHANGES_SCORES] = None
-    """Score by generating: true, false, or `{num_beams: 4, max_new_tokens: 64}`. Default: for `seq2seq` on text."""
+    """Score by generating: true, false, or `{num_beams: 4, max_new_tokens: 64}`. Default: for `seq2seq` on text.
+
+    It also says how `raypipe predict` decodes, as `{do_sample: true, temperature: 0.7, top_p: 0.9, top_k: 50}`.
+    """
     doc_stride: Annotated[NonNegativeInt | None, Auto, Trait.CHANGES_SCORES] = None
     """For `question_answering`: the overlap of windows, in tokens. Default: 128, up to a third of `data.max_length`."""
     max_query_length: Annotated[Count | None, Auto, Trait.CHANGES_SCORES] = None
@@ -340,6 +385,10 @@ class Config(Section):
     checkpoint: Annotated[CheckpointConfig, Trait.TRAINING_ONLY] = CheckpointConfig()
     trace: Annotated[NonNegativeInt, switch(100, 0), Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = 0
     """Write trace.json, a Chrome trace of this many steps; true for 100."""
+    report_to: Annotated[TrackerNames, Trait.OPERATIONAL, Trait.EVAL_MAY_CHANGE, Trait.POOLED_IN_REPORTS] = [
+        "tensorboard"
+    ]
+    """Where the metrics go beside the run's tables: any of `tensorboard`, `wandb` and `mlflow`, or `[]`."""
     hardware: Annotated[HardwareConfig, Trait.OPERATIONAL] = HardwareConfig()
     retries: Annotated[NonNegativeInt, Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = 3
     """Restarts from the last checkpoint after a stage dies, freezes, runs out of memory or loses its node."""
@@ -367,9 +416,11 @@ class Config(Section):
             )
         if self.steps is None and self.epochs is None:
             raise ConfigError("Neither steps nor epochs is set. Set one of them.")
-        if not self.data.has_evaluation and (self.eval_every or self.eval_at_start):
-            key = "eval_every" if self.eval_every else "eval_at_start"
-            raise ConfigError(f"{key} is set, but there is nothing to evaluate on. Set data.eval or data.eval_split.")
+        for key in ("eval_every", "eval_at_start", "best", "patience"):
+            if getattr(self, key) and not self.data.has_evaluation:
+                raise ConfigError(
+                    f"{key} is set, but there is nothing to evaluate on. Set data.eval or data.eval_split."
+                )
         return self
 
     @property

@@ -73,6 +73,8 @@ class ProgramExecutor:
         """Messages that this stage has started to receive."""
         self._correct: dict[int | None, Tensor] = {}
         """The number of correct predictions in each step. An evaluation counts under None."""
+        self._statistics: dict[int, Tensor] = {}
+        """The sum of `LossOutput.statistics` in each step."""
         self._eval_loss = torch.zeros((), dtype=torch.float64, device=device)
         """The summed loss of the current evaluation."""
         self._eval_outputs: list[tuple[Array, Tensor]] = []
@@ -133,7 +135,8 @@ class ProgramExecutor:
         if instruction.op is Op.STEP:
             stats = self.updater.pop_step_stats(instruction)
             if stats is not None:
-                self.meter.end_step(batch.number, stats, self._correct.pop(instruction.step, None))
+                correct = self._correct.pop(instruction.step, None)
+                self.meter.end_step(batch.number, stats, correct, self._statistics.pop(instruction.step, None))
 
     def _run_forward(self, instruction: Instruction, batch: Batch, activations: list[Message]) -> list[Message]:
         """Run a micro-batch forward through one segment, and return the activations for later segments."""
@@ -157,6 +160,8 @@ class ProgramExecutor:
         with self.updater.backward_context(instruction, state):
             messages = self.runners[instruction.segment].backward(state, gradients)
         self._count_correct(instruction.step, state)
+        if state.statistics is not None:
+            self._statistics[instruction.step] = state.statistics + self._statistics.get(instruction.step, 0)
         return [messages[key.target] for key in instruction.outputs]
 
     def _run_weight_grads(self, instruction: Instruction, batch: Batch, inputs: list[Message]) -> list[Message]:

@@ -59,6 +59,8 @@ class MicroBatchState:
     """The weighted loss that is backpropagated."""
     correct: Tensor | None = None
     """The number of correct predictions, if the task counts them."""
+    statistics: Tensor | None = None
+    """The sums from which the task makes its own metrics of a step, if it has any."""
     outputs: Tensor | None = None
     """What the task keeps of each row in order to score an evaluation."""
 
@@ -191,6 +193,7 @@ class SegmentRunner:
         state.loss = result.total
         state.objective = result.objective
         state.correct = result.correct
+        state.statistics = result.statistics
         state.outputs = result.outputs
 
     def _earlier_specs(self, received: dict[int, Message]) -> list[Any]:

@@ -58,7 +58,7 @@ class _RecordedStep(NamedTuple):
 
     number: int
     scalars: Tensor
-    """The loss, gradient norm, loss scale, gap and number of correct predictions. Valid once `end` has passed."""
+    """The loss, gradient norm, loss scale, gap, correct predictions and task statistics. Valid once `end` is past."""
     has_gap: bool
     staleness: float
     start: _Event
@@ -97,12 +97,15 @@ class StepMeter:
         yield
         self._timings.append((instruction, start, self._record_event()))
 
-    def end_step(self, number: int, stats: StepStats, correct: Tensor | None) -> None:
+    def end_step(self, number: int, stats: StepStats, correct: Tensor | None, statistics: Tensor | None = None) -> None:
         """Record the end of a step, and start to copy its statistics to the host."""
         loss_scale = torch.ones_like(stats.loss) if stats.loss_scale is None else stats.loss_scale
         gap = torch.zeros_like(stats.loss) if stats.gap is None else stats.gap
         correct = torch.zeros_like(stats.loss) if correct is None else correct.to(stats.loss.dtype)
-        scalars = torch.stack([stats.loss, stats.grad_norm, loss_scale, gap, correct]).to("cpu", non_blocking=True)
+        scalars = torch.stack([stats.loss, stats.grad_norm, loss_scale, gap, correct])
+        if statistics is not None:
+            scalars = torch.cat([scalars, statistics.to(scalars.dtype)])
+        scalars = scalars.to("cpu", non_blocking=True)
         end = self._record_event()  # after the copy, so that the scalars have arrived once this event has passed
         step = _RecordedStep(
             number=number,
@@ -139,7 +142,7 @@ class StepMeter:
         self._steps_to_trace -= 1
         self._collected_seconds += step_seconds
 
-        loss, grad_norm, loss_scale, gap, correct = step.scalars.tolist()
+        loss, grad_norm, loss_scale, gap, correct, *statistics = step.scalars.tolist()
         return StageReport(
             step=step.number,
             worker=self._worker,
@@ -154,6 +157,7 @@ class StepMeter:
             peak_memory=step.peak_memory,
             spans=spans,
             correct_labels=int(correct),
+            statistics=statistics,
         )
 
     def _build_spans(self, step: _RecordedStep) -> list[TraceSpan]:

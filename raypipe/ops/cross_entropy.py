@@ -35,6 +35,8 @@ class LossOutput(NamedTuple):
     """How many labels the model predicted correctly, if the task counts that."""
     outputs: Tensor | None = None
     """When evaluating, what the task needs of each row for its scores."""
+    statistics: Tensor | None = None
+    """When training, a vector of sums over the micro-batch, from which the task makes a step's own metrics."""
 
 
 def cross_entropy(

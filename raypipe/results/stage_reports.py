@@ -54,6 +54,8 @@ class StageReport(NamedTuple):
     """The instructions that ran. The list is empty unless the step is traced."""
     correct_labels: int
     """The number of labels that were predicted correctly on this worker, if the task counts them."""
+    statistics: list[float]
+    """The sums from which the task makes its own metrics. It is empty if the task or this worker has none."""
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """The interface through which the engine and the planner use a task, and the values that cross it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -123,6 +123,9 @@ class PipelineTask(Protocol):
 
         `loss_weight` is what each label counts for in the step's loss. It is None in evaluation.
         """
+
+    def compute_step_metrics(self, statistics: Sequence[float]) -> dict[str, float | None]:
+        """Return the task's own columns of steps.parquet, given `LossOutput.statistics` summed over a step."""
 
     def generates(self, examples: ExampleTable) -> bool:
         """Return whether evaluating on `examples` includes generating text."""

@@ -173,6 +173,10 @@ class HubTask(ABC):
 
     # Evaluation.
 
+    def compute_step_metrics(self, statistics: Sequence[float]) -> dict[str, float | None]:
+        """Return no metrics."""
+        return {}
+
     def generates(self, examples: ExampleTable) -> bool:
         """Return False: by default a task generates no text."""
         return False

@@ -1,6 +1,6 @@
 """The task for a user's own `torch.nn.Module` and loss function, on rows that are pairs of (inputs, target)."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
@@ -125,6 +125,10 @@ class PlainModuleTask:
         if loss_weight is None:
             return LossOutput(total=total.detach(), objective=None)
         return LossOutput(total=total.detach(), objective=total * loss_weight)
+
+    def compute_step_metrics(self, statistics: Sequence[float]) -> dict[str, float | None]:
+        """Return no metrics."""
+        return {}
 
     def generates(self, examples: ExampleTable) -> bool:
         """Return False, since a plain module generates no text."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from raypipe.config import Config, OptimizerConfig, Trait, json_settings, keys_with
 from raypipe.config.keys import KEYS
+from raypipe.config.schema import SAMPLING_OPTIONS
 from raypipe.console.display import Display
 from raypipe.console.marked_text import CLOSING_MARK, OPENING_MARK, format_spans, shorten_spans
 from raypipe.data.examples import EXAMPLES_FORMAT, Example, ExampleTable, write_examples
@@ -105,6 +106,9 @@ class PreparedRun:
     def eval_set_fingerprints(self, config: Config) -> dict[str, str]:
         """Return a fingerprint for each evaluation set, of its data and of the settings that change its scores."""
         settings = json_settings(config)
+        if config.generate and not config.generate.do_sample:  # stored fingerprints don't have these
+            for name in SAMPLING_OPTIONS:
+                del settings["generate"][name]
         values = [settings[key] for key in _FORMAT_1_SCORE_KEYS]
         for key in keys_with(Trait.CHANGES_SCORES):
             if key not in _FORMAT_1_SCORE_KEYS and settings[key] != KEYS[key].default:
@@ -143,7 +147,7 @@ def prepare(
     has_text = any(source.kind is DataKind.TEXT for source in sources.leading)
     if purpose is Purpose.INSPECT and processor is None and has_text:  # a config.json alone is enough to plan
         no_data = config.data.with_changes(train=None, eval=None, eval_split=None)
-        config = config.with_changes(data=no_data, eval_every=None, eval_at_start=False)
+        config = config.with_changes(data=no_data, eval_every=None, eval_at_start=False, best=None, patience=None)
         sources = RunSources([], {})
 
     data = prepare_data(sources, task, processor, display, trains)

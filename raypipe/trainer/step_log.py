@@ -115,6 +115,9 @@ class StepLog:
         }
         if job.task.classifies:
             row["acc"] = 100 * sum(report.correct_labels for report in reports) / max(label_count, 1)
+        statistics = [report.statistics for report in reports if report.statistics]
+        if statistics:
+            row |= job.task.compute_step_metrics([sum(values) for values in zip(*statistics, strict=True)])
         return row
 
     def _stage_row(self, report: StageReport) -> TableRow:
