@@ -1,9 +1,10 @@
 """Pipeline-parallel fine-tuning of unmodified Hugging Face models on Ray."""
 
-from raypipe.api import evaluate, export, score, train, train_loop
+from raypipe.api import evaluate, export, predict, score, train, train_loop
 from raypipe.errors import ConfigError, RaypipeError, RunError
 from raypipe.report.api import write_report
 from raypipe.results.loading import load_evals, load_results
+from raypipe.results.prediction_folder import Predictions
 from raypipe.results.tables import Result
 from raypipe.sweep.api import run_sweep, trainable
 from raypipe.tasks.user_task import Task
@@ -12,6 +13,7 @@ from raypipe.version import VERSION
 __version__ = VERSION
 __all__ = [
     "ConfigError",
+    "Predictions",
     "RaypipeError",
     "Result",
     "RunError",
@@ -20,6 +22,7 @@ __all__ = [
     "export",
     "load_evals",
     "load_results",
+    "predict",
     "run_sweep",
     "score",
     "train",

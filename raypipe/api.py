@@ -11,18 +11,19 @@ from typing import Any
 
 from raypipe.commands.stored_run import StoredRun
 from raypipe.config import load_config
-from raypipe.config.loading import ConfigSource
+from raypipe.config.loading import ConfigSource, read_overrides
 from raypipe.console.display import Display, open_display
 from raypipe.console.log_capture import LogCapture
 from raypipe.errors import ConfigError
 from raypipe.imports import gc_disabled
 from raypipe.io.ray_job_paths import locate_output
 from raypipe.io.storage import Location, LocationName, is_location_name, is_uri
+from raypipe.results.prediction_folder import PredictionFolder, Predictions
 from raypipe.results.run_folder import RunFolder, new_folder_name
 from raypipe.results.tables import Result
 from raypipe.tasks.user_task import Task
 from raypipe.trainer.python_objects import HubObjects, ModuleObjects, extract_objects
-from raypipe.trainer.validation import validate_config, validate_settings
+from raypipe.trainer.validation import validate_config, validate_for_prediction, validate_settings
 
 
 def train(
@@ -92,7 +93,7 @@ def evaluate(
 ) -> Result:
     """Score `model` on `data.eval` through the pipeline, and write evals.parquet under `out`.
 
-    If `config` is a run folder, score its latest checkpoint, that of `step`, or all. The rows join its evals.parquet.
+    If `config` is a run folder, score its best or latest checkpoint, that of `step`, or all, into its evals.parquet.
     """
     if is_location_name(config) and _names_run_folder(config):
         if eval_data is not None or task is not None:
@@ -116,6 +117,43 @@ def evaluate(
             return evaluate_model(request.with_changes(out=str(folder.path)), objects, folder, display, log_capture)
 
 
+def predict(
+    config: ConfigSource | LocationName = None,
+    overrides: Iterable[str] = (),
+    *,
+    data: Any = None,
+    step: int | None = None,
+    quiet: bool = False,
+) -> Predictions:
+    """Run `model` on the rows of `data.predict`, which need no labels, and write predictions.jsonl under `out`.
+
+    If `config` is a run folder, use the checkpoint that it exported, or that of `step`. `data` may be a path, a
+    `datasets.Dataset`, a DataFrame or a list of dicts. The same call again goes on where it was interrupted.
+    """
+    run = None
+    if is_location_name(config) and _names_run_folder(config):
+        run = StoredRun(config)
+        (step,) = run.choose_steps(step, all_steps=False, display=Display())
+        changes, objects = extract_objects(read_overrides(overrides), {"data.predict": data})
+        request = run.config_for_prediction(changes, objects)
+    elif step is not None:
+        raise ConfigError("--step chooses among a run's checkpoints. Give its folder: raypipe predict RUN --step N.")
+    else:
+        source: Any = config  # a location that is no run folder is a YAML file
+        settings, objects = extract_objects(source, {"data.predict": data})
+        request = validate_for_prediction(load_config(settings, overrides, required_data="data.predict"), objects)
+    if request.out is not None:
+        with PredictionFolder(locate_output(request.out)):
+            pass  # which refuses a folder that holds anything else
+
+    with _open_console(quiet) as (display, log_capture):
+        with gc_disabled():
+            from raypipe.commands.predict import RunStep, predict_rows
+        log_capture.capture()
+        weights = None if run is None or step is None else RunStep(run, step)
+        return predict_rows(request, objects, weights, display, log_capture)
+
+
 def export(
     run: LocationName,
     destination: str | os.PathLike[str],
@@ -125,7 +163,7 @@ def export(
     merge: bool | None = None,
     quiet: bool = False,
 ) -> Location:
-    """Write a run's latest checkpoint, or that of `step`, as a Hugging Face folder. It must be new or empty.
+    """Write a run's best or latest checkpoint, or that of `step`, as a Hugging Face folder. It must be new or empty.
 
     `export_precision` replaces the run's own setting of that name, and `merge` its `lora.merge`.
     """

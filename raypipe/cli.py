@@ -58,7 +58,9 @@ Sweep:
   search.reduction        One trial in this many passes each rung. Default: 3.
 
 """
-Step = Annotated[int | None, typer.Option("--step", metavar="N", help="This checkpoint. Default: the latest.")]
+Step = Annotated[
+    int | None, typer.Option("--step", metavar="N", help="This checkpoint. Default: the best, or else the latest.")
+]
 _ACCEPT_UNKNOWN_FLAGS = {"ignore_unknown_options": True}  # so that our own message can say to write steps= for --steps
 
 
@@ -95,6 +97,12 @@ def evaluate(
 ) -> None:
     """Score `model` on `data.eval`; or, given a run folder in the place of a YAML file, its checkpoints."""
     _run_with_config(partial(raypipe.evaluate, step=step, all_steps=all_steps), arguments or [])
+
+
+@app.command(epilog=_SETTINGS_HELP, context_settings=_ACCEPT_UNKNOWN_FLAGS)
+def predict(arguments: Arguments = None, step: Step = None) -> None:
+    """Run `model`, or the run in a folder, on the rows of `data.predict`. The same command again resumes."""
+    _run_with_config(partial(raypipe.predict, step=step), arguments or [])
 
 
 @app.command()

@@ -29,6 +29,21 @@ TOLERANCE = 1e-5
 LOCAL = {"device": "cpu", "transport": "gloo", "stages": 2}
 
 
+class RecordingDisplay(Display):
+    """Keeps all that the user is told."""
+
+    def __init__(self):
+        self.warnings = []
+        self.text = ""
+
+    def info(self, text):
+        self.text += f"{text}\n"
+
+    def warn(self, text):
+        self.warnings.append(text)
+        self.info(text)
+
+
 def devices_of(config):
     return Devices.of(config, config.device or "cpu", config.stages or 2)
 

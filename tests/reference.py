@@ -5,13 +5,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
 from transformers import get_scheduler
 
+from tests import preference_losses
+
 AUTO = {
     "causal_lm": transformers.AutoModelForCausalLM,
+    **dict.fromkeys(["dpo", "orpo", "kto"], transformers.AutoModelForCausalLM),
+    "reward": transformers.AutoModelForSequenceClassification,
     "masked_lm": transformers.AutoModelForMaskedLM,
     "seq2seq": transformers.AutoModelForSeq2SeqLM,
     "classification": transformers.AutoModelForSequenceClassification,
@@ -43,8 +48,10 @@ class Reference:
 def summed_loss(model, rows, task="causal_lm", router_loss=0.0):
     """Return the loss summed over all labels of the tokenized `rows`, and the number of labels.
 
-    For every task but `causal_lm`, it is the loss that the model itself computes.
+    For every task but `causal_lm` and the preference tasks, it is the loss that the model itself computes.
     """
+    if task in preference_losses.TASKS:
+        return preference_losses.summed_loss(model, rows, task)
     if task in ("question_answering", "image_classification"):
         total = 0
         for row in rows:  # One row at a time, so that there is no padding.
@@ -136,7 +143,11 @@ def train(settings, rows, device="cpu", skip=(), prepare=None, autocast=None, pa
             group["lr"] = lr
         total = 0
         count = 0
-        for micro_batch in _split(batches[step % len(batches)], rows_per_pass):
+        batch = batches[step % len(batches)]
+        micro_batches = _split(batch, rows_per_pass)
+        if task == "kto":  # whose loss depends on them
+            micro_batches = [list(part) for part in np.array_split(batch, min(parts, len(batch)))]
+        for micro_batch in micro_batches:
             with torch.autocast(device, autocast, enabled=autocast is not None):
                 micro_total, micro_count = summed_loss(model, micro_batch, task, router_loss)
             total = total + micro_total

@@ -81,6 +81,8 @@ class Replay:
         cuts_passed = set()
 
         def record(path, module):
+            if not path:  # a preference loss runs the model once for each answer
+                cuts_passed.clear()
             if path.removeprefix(PEFT_PREFIX) in self.settings["cuts"]:
                 cuts_passed.add(path)
             for name, parameter in module.named_parameters(path, recurse=False):

@@ -76,7 +76,7 @@ def save_model(folder, task, kind=None, **changes):
     model_class = reference.AUTO[task]._model_mapping[transformers.CONFIG_MAPPING[model_type]]
     if task in ("classification", "image_classification") and "id2label" not in changes:
         changes["id2label"] = dict(enumerate(CLASSES))
-    if task == "regression":
+    if task in ("regression", "reward"):
         changes["num_labels"] = 1
     if isinstance(changes.get("id2label"), tuple):
         changes["id2label"] = dict(enumerate(changes["id2label"]))

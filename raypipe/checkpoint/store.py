@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from raypipe.errors import ConfigError
 from raypipe.io.atomic import make_empty_folder, write_json, write_text
-from raypipe.io.digests import file_sha256
+from raypipe.io.digests import file_sha256, fingerprint
 from raypipe.io.storage import Location, copy_file, remove_tree
 
 CHECKPOINT_FORMAT = 1
@@ -112,6 +112,10 @@ class CheckpointStore:
             if file_sha256(self.folder(step) / name) != entry.get("sha256"):
                 corrupt.append(name)
         return corrupt
+
+    def fingerprint(self, step: int) -> str:
+        """Return a fingerprint of a complete checkpoint's content."""
+        return fingerprint(self._read_manifest(step)["files"])
 
     def check_format(self) -> None:
         """Raise `ConfigError` if a newer raypipe wrote any of the checkpoints."""

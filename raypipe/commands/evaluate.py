@@ -25,6 +25,7 @@ from raypipe.trainer.evaluation import Evaluator
 from raypipe.trainer.planning import describe_plan_briefly, make_plan
 from raypipe.trainer.preparation import PreparedRun, Purpose, prepare
 from raypipe.trainer.python_objects import HubObjects
+from raypipe.trainer.reference_pass import give_reference
 from raypipe.trainer.stages import fall_back_to_gloo, load_stages, open_launcher, start_stages, warn_of_new_weights
 
 
@@ -38,11 +39,16 @@ def evaluate_model(
 ) -> Result:
     """Score the pretrained `config.model`, and record the result in `folder` as step 0."""
     config = folder.keep_stored_choices(config)
-    without_adapters = _forward_only(config).with_changes(lora=None, freeze=["*"])
+    without_adapters = forward_only(config).with_changes(lora=None, freeze=["*"])
     prepared = prepare(without_adapters, display, Purpose.EVALUATE_MODEL, objects)
     folder.check_fingerprints(prepared.fingerprints)
     with _start_evaluator(prepared, config, folder, display, log_capture, launcher) as evaluator:
         warn_of_new_weights(evaluator.job, evaluator.pipeline, display, is_training=False)
+        if evaluator.job.task.needs_reference:
+            display.warn(
+                f"With task={config.task}, a model that is scored alone is its own reference, so every reward is 0. "
+                "To score it against the model that it began as, name its run folder: raypipe eval RUN."
+            )
         for name in evaluator.job.evals:
             evaluator.evaluate(name, step=0, epoch=0, total_time=0.0)
     return _summarize(evaluator, [0])
@@ -58,7 +64,7 @@ def evaluate_checkpoints(
     launcher: Launcher | None = None,
 ) -> Result:
     """Score the checkpoints of `steps`. `folder` is the run's own, or one that holds only evaluations."""
-    prepared = prepare(_forward_only(config), display, Purpose.LOAD_CHECKPOINTS)
+    prepared = prepare(forward_only(config), display, Purpose.LOAD_CHECKPOINTS)
     run_tables = RunTables.read(run.path)
     run.check_model(prepared.fingerprints)
     if config.data.eval_split and describe_change(run.record["contents"], {"data": prepared.fingerprints["data"]}):
@@ -75,7 +81,7 @@ def evaluate_checkpoints(
     return _summarize(evaluator, steps)
 
 
-def _forward_only(config: Config) -> Config:
+def forward_only(config: Config) -> Config:
     """Return the config to plan an evaluation with. Only forward passes run, so one plain schedule serves all."""
     batch = config.eval_batch or config.batch
     return config.with_changes(
@@ -120,6 +126,7 @@ def _start_evaluator(
         except LinkSetupError as error:
             stages.close()
             job, plan, pipeline = start_and_load(fall_back_to_gloo(error, workload, display))
+        give_reference(job, plan, pipeline, prepared.fingerprints, folder, display)
 
         events_folder = "tensorboard"
         if folder.command == "train":

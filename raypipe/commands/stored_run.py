@@ -1,4 +1,4 @@
-"""A run folder as `raypipe eval RUN` and `raypipe export` see it: its checkpoints, and the config that loads them."""
+"""A run folder as `raypipe eval`, `predict` and `export` see it: its checkpoints, and the config that loads them."""
 
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -10,6 +10,7 @@ from raypipe.config import Config, Trait, json_settings, keys_with, load_config
 from raypipe.config.fields import StoredLabels
 from raypipe.config.keys import is_within
 from raypipe.config.loading import read_overrides
+from raypipe.config.schema import WITHOUT_EVALUATION
 from raypipe.console.display import Display
 from raypipe.data.files import suggest_similar_file
 from raypipe.data.sources import parse_hub_id
@@ -19,8 +20,8 @@ from raypipe.io.storage import LocationName, is_local
 from raypipe.results.changes import describe_change
 from raypipe.results.output_folder import DAMAGE_KEY
 from raypipe.results.run_folder import RunFolder, config_of_record, is_run_folder
-from raypipe.trainer.python_objects import CUSTOM_TASK
-from raypipe.trainer.validation import validate_config
+from raypipe.trainer.python_objects import CUSTOM_TASK, HubObjects
+from raypipe.trainer.validation import validate_config, validate_for_prediction
 
 _TASKS_WITH_CLASSES = ("classification", "image_classification")
 
@@ -80,12 +81,8 @@ class StoredRun:
     def config_for_evaluation(self, overrides: Iterable[str] = ()) -> Config:
         """Return the run's config without its training data, and with `overrides`."""
         changes = read_overrides(overrides)
-        _check_may_change(changes)
-        settings = self._settings_without_training()
-        if changes.keys() & keys_with(Trait.DEVICES):
-            settings |= dict.fromkeys(keys_with(Trait.LAYOUT))
-        if "device" in changes:
-            settings |= {"stages": None, "precision": None}
+        _check_may_change(changes, ["data.eval"])
+        settings = self._settings_for(changes)
         changes_data = any(is_within(key, "data.eval") for key in changes)
         if changes_data:
             settings["data.eval"] = None
@@ -99,6 +96,16 @@ class StoredRun:
             config = config.with_changes(data=config.data.with_changes(eval={_set_name(location): location}))
         return config
 
+    def config_for_prediction(self, changes: Mapping[str, Any], objects: HubObjects) -> Config:
+        """Return the run's config for `raypipe predict`, with `changes`. Its batch is not that of training."""
+        _check_may_change(changes, ["data.predict", "data.as_chat", "seed", "batch", "retries"])
+        settings = self._settings_for(changes) | {"data.eval": None, "agg": None}
+        del settings["batch"]
+        if "batch" in changes:
+            settings["eval_batch"] = None
+        config = load_config(settings | dict(changes), required_data="data.predict")
+        return self._with_classes(validate_for_prediction(config, objects))
+
     def config_for_export(self) -> Config:
         """Return the run's config without any data."""
         return self._load(self._settings_without_training() | {"data.eval": None}, required_data=None)
@@ -111,12 +118,23 @@ class StoredRun:
             raise ConfigError(f"{self.path} was trained on model={self._config.model}, and {change}. Restore it.")
 
     def _settings_without_training(self) -> dict[str, Any]:
-        unset = {"data.train": None, "data.eval_split": None, "out": None, "eval_every": None, "eval_at_start": False}
-        return json_settings(self._config) | unset
+        unset = {"data.train": None, "data.eval_split": None, "out": None}
+        return json_settings(self._config) | unset | WITHOUT_EVALUATION
+
+    def _settings_for(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the settings without training, and without the choices that `changes` to the devices outdate."""
+        settings = self._settings_without_training()
+        if changes.keys() & keys_with(Trait.DEVICES):
+            settings |= dict.fromkeys(keys_with(Trait.LAYOUT))
+        if "device" in changes:
+            settings |= {"stages": None, "precision": None}
+        return settings
 
     def _load(self, settings: dict[str, Any], required_data: str | None) -> Config:
-        """Validate `settings`. With no training data to take the classes from, they are those that the run recorded."""
-        config = validate_config(load_config(settings, required_data=required_data))
+        return self._with_classes(validate_config(load_config(settings, required_data=required_data)))
+
+    def _with_classes(self, config: Config) -> Config:
+        """With no training data to take the classes from, they are those that the run recorded."""
         labels = None if self.record["labels"] is None else StoredLabels(self.record["labels"])
         return config.with_changes(data=config.data.with_changes(labels=labels))
 
@@ -142,8 +160,8 @@ class StoredRun:
         return ConfigError(f"{name} is not a run folder: it {problem} {fix}.")
 
 
-def _check_may_change(changes: Mapping[str, Any]) -> None:
-    allowed = ["data.eval", *keys_with(Trait.CHANGES_SCORES, Trait.LAYOUT, Trait.DEVICES, Trait.EVAL_MAY_CHANGE)]
+def _check_may_change(changes: Mapping[str, Any], own_keys: list[str]) -> None:
+    allowed = [*own_keys, *keys_with(Trait.CHANGES_SCORES, Trait.LAYOUT, Trait.DEVICES, Trait.EVAL_MAY_CHANGE)]
     for key in changes:
         if not any(is_within(key, parent) for parent in allowed):
             raise ConfigError(f"{key} can't be changed for a run's checkpoints. What can is: {', '.join(allowed)}.")

@@ -8,9 +8,18 @@ from raypipe.config.fields import Trait
 from raypipe.config.keys import flatten, json_settings, keys_with
 from raypipe.config.loading import load_config
 from raypipe.config.resolved import Devices, ResolvedConfig
-from raypipe.config.schema import UNNAMED_SET, Config, DataConfig, HardwareConfig, LoraConfig, OptimizerConfig
+from raypipe.config.schema import (
+    PREFERENCE_TASKS,
+    UNNAMED_SET,
+    Config,
+    DataConfig,
+    HardwareConfig,
+    LoraConfig,
+    OptimizerConfig,
+)
 
 __all__ = [
+    "PREFERENCE_TASKS",
     "UNNAMED_SET",
     "Config",
     "DataConfig",

@@ -27,6 +27,7 @@ _EXAMPLE_VALUES = {
     "task": "causal_lm",
     "data.train": "book.txt",
     "data.eval": "dev.csv",
+    "data.predict": "questions.jsonl",
 }
 
 

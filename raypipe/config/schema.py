@@ -7,7 +7,7 @@ in trainer/preparation.py.
 """
 
 from collections import Counter
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -45,8 +45,11 @@ from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 UNNAMED_SET = "eval"
 """The name of the evaluation set when `data.eval` is one location."""
 
+PREFERENCE_TASKS = ("dpo", "orpo", "kto", "reward")
 SAMPLING_OPTIONS = ("temperature", "top_p", "top_k")
 """The keys of `generate` that only sampling reads."""
+WITHOUT_EVALUATION: dict[str, Any] = {"eval_every": None, "eval_at_start": False, "best": None, "patience": None}
+"""The settings that need something to evaluate on, with the values that turn them off."""
 
 DeviceType = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -416,7 +419,7 @@ class Config(Section):
             )
         if self.steps is None and self.epochs is None:
             raise ConfigError("Neither steps nor epochs is set. Set one of them.")
-        for key in ("eval_every", "eval_at_start", "best", "patience"):
+        for key in WITHOUT_EVALUATION:
             if getattr(self, key) and not self.data.has_evaluation:
                 raise ConfigError(
                     f"{key} is set, but there is nothing to evaluate on. Set data.eval or data.eval_split."

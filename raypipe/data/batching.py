@@ -126,7 +126,8 @@ class MicroBatcher:
 
     def split_step(self, indices: Array) -> list[Array]:
         """Return the indices in each micro-batch of a step. With fewer examples than micro-batches, each has one."""
-        if self.config.is_asynchronous:  # only a synchronous step may regroup its examples
+        # Regrouping would change an asynchronous step, and the reference points of KTO.
+        if self.config.is_asynchronous or self.config.task == "kto":
             return np.array_split(indices, min(self.micro_batch_count, len(indices)))
         lengths = self.examples.lengths[indices]
         if self.config.data.pack:
@@ -136,9 +137,11 @@ class MicroBatcher:
             return [indices[group] for group in groups]
         return group_by_length(indices, self.examples.lengths, self.micro_batch_count)
 
-    def split_evaluation(self) -> list[Array]:
-        """Return the indices in each micro-batch of an evaluation: every example once, longest first."""
-        order = np.argsort(-self.examples.lengths, kind="stable")
+    def split_evaluation(self, indices: Array | None = None) -> list[Array]:
+        """Return the indices in each micro-batch of an evaluation, longest first. By default it has every example."""
+        if indices is None:
+            indices = np.arange(len(self.examples))
+        order = indices[np.argsort(-self.examples.lengths[indices], kind="stable")]
         size = math.ceil((self.config.eval_batch or self.config.batch) / self.micro_batch_count)
         return [order[start : start + size] for start in range(0, len(order), size)]
 

@@ -8,6 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -119,6 +120,8 @@ class ExampleTable:
     """`Example.label_count` of every example."""
     truncated_count: int
     """The number of examples that were truncated."""
+    reference: Array | None = None
+    """For a task that needs one: a row for each example, from the reference pass. Only the stages have it."""
 
     @staticmethod
     def open(*paths: Path) -> "ExampleTable":
@@ -133,6 +136,12 @@ class ExampleTable:
             label_counts=table["#labels"].to_numpy(),
             truncated_count=int(table["#truncated"].to_numpy().sum()),
         )
+
+    @staticmethod
+    def empty() -> "ExampleTable":
+        """Return a table of no examples, which has no file."""
+        counts = np.zeros(0, np.int32)
+        return ExampleTable((), None, counts, counts, counts, counts, truncated_count=0)
 
     @staticmethod
     def concatenate(tables: Sequence["ExampleTable"]) -> "ExampleTable":
@@ -186,7 +195,12 @@ class ExampleTable:
 
     def read_metadata(self) -> list[Any]:
         """Return `Example.metadata` of every example."""
-        return [None if text is None else json.loads(text) for text in self.table[_METADATA_COLUMN].to_pylist()]
+        return list(self.iterate_metadata())
+
+    def iterate_metadata(self) -> Iterator[Any]:
+        """Yield the same, and hold only a few at a time."""
+        for chunk in self.table[_METADATA_COLUMN].chunks:
+            yield from (None if text is None else json.loads(text) for text in chunk.to_pylist())
 
     def read_example(self, index: int, columns: Iterable[str]) -> dict[str, Array]:
         """Return one example's arrays by column, leaving out the columns in which it has none."""

@@ -51,6 +51,12 @@ class NoteCounts:
         for note, (count, where) in later._counts.items():
             self.add(note, where, count)
 
+    def add_either(self, first: "NoteCounts", second: "NoteCounts") -> None:
+        """Add the counts of two readings of one row, each note as often as the reading with more of it has it."""
+        for note, (count, where) in (first._counts | second._counts).items():
+            self.add(note, where, max(count, first._counts.get(note, (0, ""))[0]))
+        self._last_dropped = first._last_dropped or second._last_dropped or self._last_dropped
+
     def describe(self) -> list[CountedNote]:
         """Return each note that applies, in the order in which they first did."""
         counted = []

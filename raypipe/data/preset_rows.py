@@ -29,11 +29,11 @@ _RECORD_HIGHLIGHT_AFTER_PUNCTUATION = re.compile(rf"(?<=[.?!\"']){_RECORD_HIGHLI
 _Values = dict[str, Any]
 
 
-def flatten_records(records: Iterable[Record]) -> Iterator[Record]:
+def flatten_records(records: Iterable[Record], is_labelled: bool = True) -> Iterator[Record]:
     """Yield a record for each question of a nested SQuAD, MultiRC or ReCoRD record, and any other record as it is."""
     for record in records:
         try:
-            questions = _flatten(record.columns)
+            questions = _flatten(record.columns, is_labelled)
         except (KeyError, TypeError, AttributeError) as error:
             cause = f"lacks {error}" if isinstance(error, KeyError) else "has a part of the wrong kind"
             raise ConfigError(
@@ -46,12 +46,12 @@ def flatten_records(records: Iterable[Record]) -> Iterator[Record]:
             yield Record(f"{record.where}, question {columns.get('id') or number}", columns)
 
 
-def _flatten(columns: _Values) -> list[_Values] | None:
+def _flatten(columns: _Values, is_labelled: bool) -> list[_Values] | None:
     """Return the columns of each question in a nested record, or None if the record is flat."""
     is_squad_article = isinstance(columns.get("paragraphs"), list)
     is_squad_paragraph = isinstance(columns.get("qas"), list) and "context" in columns
     if is_squad_article or is_squad_paragraph:
-        return list(_flatten_squad(columns.get("paragraphs", [columns])))
+        return list(_flatten_squad(columns.get("paragraphs", [columns]), is_labelled))
     passage = columns.get("passage")
     if not isinstance(passage, dict):
         return None
@@ -60,10 +60,10 @@ def _flatten(columns: _Values) -> list[_Values] | None:
     return list(_flatten_record_benchmark(columns))
 
 
-def _flatten_squad(paragraphs: list[Any]) -> Iterator[_Values]:
+def _flatten_squad(paragraphs: list[Any], is_labelled: bool) -> Iterator[_Values]:
     for paragraph in paragraphs:
         for question in paragraph["qas"]:
-            answers = [] if question.get("is_impossible") else question["answers"]
+            answers = [] if question.get("is_impossible") or not is_labelled else question["answers"]
             yield {
                 "id": question.get("id"),
                 "question": question["question"],

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from raypipe.config import Config
 from raypipe.data.cells import as_number, find_decimal_mark, is_missing
@@ -9,9 +10,15 @@ from raypipe.data.preset_rows import convert_preset_rows, flatten_records, get_p
 from raypipe.data.presets import PRESETS, Preset
 from raypipe.data.records import ReadOptions
 from raypipe.data.roles import ColumnMatcher, Row, RowFormat
-from raypipe.data.sources import DataSource
+from raypipe.data.sources import DataSource, is_read_by_line
 from raypipe.errors import ConfigError
 from raypipe.messages import did_you_mean
+
+_NO_LABELS: dict[str, Any] = {"label": None, "answers": []}
+"""What a preset's conversion is given in the place of a row's labels."""
+_LABEL_ROLES = {"label", "target", "answers", "answer_start", "start_positions", "end_positions"}
+_ANSWER_ROLES = {"completion", "chosen", "rejected", "labels", "completion_ids", "chosen_ids", "rejected_ids"}
+"""These are labels too, except to a reward model, which scores them."""
 
 
 @dataclass(frozen=True)
@@ -21,12 +28,14 @@ class RowReader:
     config: Config
     task_formats: Sequence[RowFormat]
     """The formats that the task accepts, in order of preference."""
+    is_labelled: bool = True
+    """False for rows to predict for. `data.columns` may then name columns of labels, which the rows need not have."""
 
     def __post_init__(self) -> None:
         roles: dict[str, Sequence[str]] = {}
         for row_format in self._formats:
             roles |= row_format.roles
-        for role in self.config.data.columns:
+        for role in self._user_columns:
             if role not in roles:
                 raise ConfigError(
                     f"data.columns: {role} is not a role.{did_you_mean(role, roles)} Write "
@@ -36,7 +45,11 @@ class RowReader:
     def read_rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
         """Return the rows of a source, lazily. Reading them adds to `remarks` what the user should know."""
         rows = self._read_rows_by_role(source, remarks)
-        if "regression" in (self.config.task, self._preset.task):
+        if not self.is_labelled:
+            rows = (
+                Row(where, values | _NO_LABELS) if self._preset_format else Row(where, values) for where, values in rows
+            )
+        elif "regression" in (self.config.task, self._preset.task):
             # The decimal mark belongs to the whole column, so finding it takes a pass of its own.
             labels = ((row.where, row.values["label"]) for row in self._read_rows_by_role(source, remarks=[]))
             rows = _parse_numeric_labels(rows, find_decimal_mark(labels))
@@ -53,10 +66,13 @@ class RowReader:
             known_columns=matcher.known_columns,
             header=options.header or preset.header,
             unquoted=preset.unquoted,
+            is_labelled=self.is_labelled,
         )
+        if is_read_by_line(source.kind, options):
+            matcher = replace(matcher, user_columns={})
         records = source.read_records(options)
         if preset.task == "question_answering" or preset.text_roles:
-            records = flatten_records(records)
+            records = flatten_records(records, self.is_labelled)
         return matcher.make_rows(records, remarks)
 
     @property
@@ -66,7 +82,19 @@ class RowReader:
 
     @property
     def _preset_format(self) -> RowFormat | None:
-        return get_preset_format(self._preset, self.config.task)
+        preset_format = get_preset_format(self._preset, self.config.task)
+        if preset_format is None or self.is_labelled:
+            return preset_format
+        return preset_format.with_optional(_NO_LABELS)
+
+    @property
+    def _user_columns(self) -> dict[str, str | None]:
+        columns = self.config.data.columns
+        if self.is_labelled:
+            return columns
+        roles = {role for row_format in self._formats for role in row_format.roles}
+        unused = _LABEL_ROLES | (_ANSWER_ROLES - roles)
+        return {role: column for role, column in columns.items() if role not in unused}
 
     @property
     def _formats(self) -> Sequence[RowFormat]:
@@ -75,8 +103,8 @@ class RowReader:
 
     @property
     def _matcher(self) -> ColumnMatcher:
-        columns = {role: column for role, column in self.config.data.columns.items() if column is not None}
-        unused = self.config.data.columns.keys() - columns.keys()
+        columns = {role: column for role, column in self._user_columns.items() if column is not None}
+        unused = self._user_columns.keys() - columns.keys()
         formats = [each.without(unused) for each in self._formats if not unused & each.required_roles.keys()]
         if not formats:
             raise ConfigError(f"data.columns.{min(unused)} is null, but task={self.config.task} needs that column.")

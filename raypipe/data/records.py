@@ -48,6 +48,8 @@ class ReadOptions:
     """The column names of a file that has no header."""
     unquoted: bool = False
     """Whether a quote in a TSV file is always plain text."""
+    is_labelled: bool = True
+    """False for rows to predict for. Each line of plain text is then a row, and images need no folders of classes."""
     encoding: str | None = None
     """The encoding of a text file, or None to detect it."""
     delimiter: str | None = None

@@ -56,6 +56,12 @@ class RowFormat:
         """The column names for every role, required or optional."""
         return {**self.required_roles, **self.optional_roles}
 
+    def with_optional(self, roles: Collection[str]) -> "RowFormat":
+        """Return this format with some of its required roles as optional ones."""
+        required = {role: names for role, names in self.required_roles.items() if role not in roles}
+        moved = {role: names for role, names in self.required_roles.items() if role in roles}
+        return replace(self, required_roles=required, optional_roles={**self.optional_roles, **moved})
+
     def without(self, roles: Collection[str]) -> "RowFormat":
         """Return this format without some of its optional roles."""
         kept = {role: names for role, names in self.optional_roles.items() if role not in roles}
@@ -169,7 +175,7 @@ class ColumnMatcher:
             "set data.header, and for one that is split in the wrong places, data.delimiter."
         )
         if missing == ["label"]:
-            message += " To predict for rows with no label, load the model in transformers."
+            message += " To predict for rows with no label, use raypipe predict."
         return ConfigError(message)
 
 
@@ -207,7 +213,8 @@ def _match_by_elimination(
     match = _match_by_name(row_format, record, fixed_columns)
     open_roles = row_format.required_roles.keys() - match.keys()
     free_columns = record.columns.keys() - match.values() - _ID_COLUMNS
-    if row_format.by_elimination and match and len(open_roles) == 1 and len(free_columns) == 1:
+    is_anchored = bool(match) or len(row_format.required_roles) == 1
+    if row_format.by_elimination and is_anchored and len(open_roles) == 1 and len(free_columns) == 1:
         return match | {open_roles.pop(): free_columns.pop()}
     return None
 

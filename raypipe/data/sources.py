@@ -19,7 +19,7 @@ from raypipe.data.json_files import read_json
 from raypipe.data.records import ClassNames, ReadOptions, Record, make_record
 from raypipe.errors import ConfigError
 from raypipe.io.digests import file_sha256, fingerprint
-from raypipe.io.text import open_bytes
+from raypipe.io.text import open_bytes, open_text
 from raypipe.messages import first_line
 
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<split>.+))?")
@@ -93,7 +93,7 @@ class FileSource:
 
     def read_records(self, options: ReadOptions) -> Iterator[Record]:
         if self.kind is DataKind.IMAGES:
-            yield from self._list_images()
+            yield from self._list_images(options.is_labelled)
             return
         for path in self.paths:
             folder = path.parent
@@ -109,11 +109,14 @@ class FileSource:
     def _common_folder(self) -> Path:
         return Path(os.path.commonpath([path.parent for path in self.paths]))
 
-    def _list_images(self) -> Iterator[Record]:
+    def _list_images(self, is_labelled: bool) -> Iterator[Record]:
         """Yield a record for each image. Its class is the outermost folder in which the images' paths differ."""
         root = self._common_folder
         has_one_class = all(path.parent == root for path in self.paths)
         for path in self.paths:
+            if not is_labelled:
+                yield Record(str(path), {"image": str(path)})
+                continue
             if path.parent == root and not has_one_class:
                 raise ConfigError(f"{path} lies beside the folders of the classes. Move it into the one of its class.")
             label = root.name if has_one_class else path.relative_to(root).parts[0]
@@ -139,11 +142,27 @@ def is_saved_dataset(location: str) -> bool:
 def _read_file(path: Path, options: ReadOptions) -> Iterator[Record]:
     """Return the records of one file. Plain text that is asked for records is read as a table, most likely a TSV."""
     suffix = get_format_suffix(path)
+    if is_read_by_line(get_data_kind(path), options):
+        return _read_lines(path, options)
     if suffix in DELIMITER_BY_SUFFIX or get_data_kind(path) is DataKind.TEXT:
         return read_csv(path, DELIMITER_BY_SUFFIX.get(suffix, "\t"), options)
     if suffix == ".parquet":
         return _read_parquet(path)
     return read_json(path, options)
+
+
+def is_read_by_line(kind: DataKind, options: ReadOptions) -> bool:
+    """Return whether each line of a file is one text: plain text to predict for, unless it is said to be a table."""
+    return kind is DataKind.TEXT and not (
+        options.is_labelled or options.header or options.delimiter or options.unquoted
+    )
+
+
+def _read_lines(path: Path, options: ReadOptions) -> Iterator[Record]:
+    options.remarks.append("Reading each line as one text. For a table, set data.delimiter.")
+    with open_text(path, options.encoding, options.remarks) as file:
+        for number, line in enumerate(file, start=1):
+            yield Record(f"{path}, line {number}", {"text": line.removesuffix("\n")})
 
 
 def _read_parquet(path: Path) -> Iterator[Record]:

@@ -70,9 +70,11 @@ class BatchLoader:
 
         return _prefetch(load, steps)
 
-    def evaluation_batches(self, examples: ExampleTable, micro_batches_per_round: int) -> Iterator[Batch]:
-        """Yield a batch for each round of an evaluation on `examples`."""
-        index_lists = self._make_batcher(examples).split_evaluation()
+    def evaluation_batches(
+        self, examples: ExampleTable, micro_batches: list[Array] | None, micro_batches_per_round: int
+    ) -> Iterator[Batch]:
+        """Yield a batch for each round of an evaluation on the examples of `micro_batches`, or with None on all."""
+        index_lists = micro_batches or self._make_batcher(examples).split_evaluation()
         round_size = micro_batches_per_round * self.plan.replicas
 
         def load(start: int) -> Batch:
@@ -80,9 +82,9 @@ class BatchLoader:
 
         return _prefetch(load, range(0, len(index_lists), round_size))
 
-    def generation_micro_batches(self, examples: ExampleTable) -> list[Array]:
-        """Return the row indices of each micro-batch for which this replica generates."""
-        index_lists = self._make_batcher(examples).split_evaluation()
+    def generation_micro_batches(self, examples: ExampleTable, micro_batches: list[Array] | None) -> list[Array]:
+        """Return this replica's share of `micro_batches`, or with None of those of all the examples."""
+        index_lists = micro_batches or self._make_batcher(examples).split_evaluation()
         return index_lists[self.replica :: self.plan.replicas]
 
     def _make_batcher(self, examples: ExampleTable) -> MicroBatcher:

@@ -57,6 +57,10 @@ class Workload:
             return self.config.steps
         return (self.config.epochs or 1) * self.order.steps_per_epoch
 
+    def get_examples(self, name: str | None) -> ExampleTable:
+        """Return the evaluation set `name`, or with None the training set."""
+        return self.train if name is None else self.evals[name]
+
     def make_batcher(self, micro_batch_count: int) -> MicroBatcher:
         """Return what divides each training step into that many micro-batches."""
         return MicroBatcher(self.config, self.train, micro_batch_count, self.auto_packed_width)

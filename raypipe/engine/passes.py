@@ -226,7 +226,9 @@ class ForwardPass:
 
     def __init__(self, micro_batch: MicroBatch, device: torch.device, dtype: torch.dtype) -> None:
         self.micro_batch = micro_batch.to(device)
-        self._masks = HostMasks(micro_batch.inputs, self.micro_batch.inputs, micro_batch.padding_is_unread)
+        self._masks = HostMasks(
+            micro_batch.inputs, self.micro_batch.inputs, micro_batch.padding_is_unread, self.micro_batch.shared_prompts
+        )
         self._device = device
         self._dtype = dtype
 

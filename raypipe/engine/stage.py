@@ -1,10 +1,12 @@
 """One stage of the pipeline: it trains and evaluates its part of the model, on its own device."""
 
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from raypipe.data.examples import Array
 from raypipe.engine.asynchronous import AsynchronousUpdater
 from raypipe.engine.batches import BatchLoader, StepGate
 from raypipe.engine.executor import ProgramExecutor
@@ -16,6 +18,7 @@ from raypipe.engine.step_meter import StepMeter
 from raypipe.engine.synchronous import SynchronousUpdater, TiedWeights
 from raypipe.engine.updater import Updater
 from raypipe.io.tensor_files import WrittenFile
+from raypipe.models.loading import set_training_mode
 from raypipe.models.patches import patch_model
 from raypipe.optim.optimizers import LossScaler, StageOptimizer
 from raypipe.optim.weight_decay import find_biases_and_norms
@@ -93,7 +96,7 @@ class Stage:
 
     def train(self, steps: range) -> StageCoroutine:
         """Run a stretch of optimizer steps. The pipeline is empty before it and after it."""
-        self.model.train()
+        set_training_mode(self.model, self.job.config)
         self.updater.begin_stretch()
         self.meter.begin_stretch()
         batches = self.gate.admit(self.loader.training_batches(steps))
@@ -101,14 +104,24 @@ class Stage:
         self.updater.end_stretch()
         self.meter.end_stretch()
 
-    def evaluate(self, name: str) -> StageCoroutine:
-        """Run the evaluation set `name` forward, and return this stage's part of the `EvalOutput`."""
+    def evaluate(self, name: str | None, micro_batches: list[Array] | None = None) -> StageCoroutine:
+        """Run the evaluation set `name` forward, and return this stage's part of the `EvalOutput`.
+
+        None names the training set. `micro_batches` has the indices of the examples to run, if not of all.
+        """
         self.model.eval()
         if self.reducer is not None:
             yield from self.reducer.broadcast_buffers(self.weights.buffers().values())
-        batches = self.loader.evaluation_batches(self.job.evals[name], self._evaluation_program.micro_batches_per_round)
+        round_size = self._evaluation_program.micro_batches_per_round
+        batches = self.loader.evaluation_batches(self.job.get_examples(name), micro_batches, round_size)
         yield from self.executor.run(self._evaluation_program, batches)
         return self.executor.pop_eval_output()
+
+    def set_reference(self, train: Array | None, evals: dict[str, Array]) -> None:
+        """Give the training set and each evaluation set its `ExampleTable.reference`."""
+        tables = {name: replace(self.job.evals[name], reference=values) for name, values in evals.items()}
+        self.job = replace(self.job, train=replace(self.job.train, reference=train), evals=tables)
+        self.loader = replace(self.loader, job=self.job)
 
     def progress(self) -> StageProgress:
         """Return what has been done since the last call. Another thread may call this at any time."""

@@ -29,8 +29,10 @@ from torch import Tensor
 from raypipe.data.examples import Array, ExampleTable
 from raypipe.engine.executor import ProgramExecutor
 from raypipe.engine.job import Job
-from raypipe.generation.search import TokenSearch, build_generation_config
+from raypipe.generation.sampling import RowSampler
+from raypipe.generation.search import TokenSearch, build_generation_config, find_default_new_tokens
 from raypipe.generation.segment_decoder import DecodeRequest, SegmentDecoder
+from raypipe.ops.randomness import derive_seed
 from raypipe.schedules.plan import Plan
 from raypipe.transports.base import Message, PendingTransfer, StageCoroutine, wait_for
 
@@ -65,7 +67,7 @@ class PipelinedDecoder:
         self._stream_count = len(plan.segments)
         self._last_segment = len(plan.segments) - 1
         self._model = next(iter(executor.runners.values())).segment_model.dispatcher.model
-        self._max_target_length = job.config.data.max_target_length or int(examples.target_counts.max())
+        self._max_target_length = find_default_new_tokens(job.config, examples)
 
         self._micro_batches: list[Array] = []
         for group in groups:
@@ -181,9 +183,19 @@ class PipelinedDecoder:
             return None
         prompts = self._get_prompts(next_index)
         generation_config = self._build_generation_config(max(map(len, prompts)))
-        search = TokenSearch(self._model, prompts, generation_config, self._executor.device)
+        search = TokenSearch(
+            self._model, prompts, generation_config, self._make_sampler(next_index), self._executor.device
+        )
         self._searches[stream] = (next_index, search)
         return DecodeRequest(new_micro_batch=next_index, tokens=search.start_tokens, parent_beams=None)
+
+    def _make_sampler(self, micro_batch_index: int) -> RowSampler | None:
+        """Return what draws a micro-batch's tokens, if they are sampled. A row's seed follows from its number."""
+        config = self._job.config
+        if not config.generate or not config.generate.do_sample:
+            return None
+        seeds = [derive_seed(config.seed, "sample", row) for row in self._micro_batches[micro_batch_index].tolist()]
+        return RowSampler(config.generate, self._model.generation_config, seeds, self._executor.device)
 
     def _closing_pass(self, pass_index: int) -> float:
         """Return the pass that closed the stream of `pass_index`, or infinity while that stream is open."""

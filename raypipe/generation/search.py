@@ -1,4 +1,4 @@
-"""Choosing tokens, by greedy or beam search, with the `generate` of transformers.
+"""Choosing tokens, by greedy search, beam search or sampling, with the `generate` of transformers.
 
 `generate` expects to call a model, but the logits come from the pipeline, one pass at a time. So it runs on a thread of
 its own, with a proxy model whose `forward` hands the sequences so far to the stage's thread and waits for their logits.
@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
 from raypipe.config import Config
-from raypipe.data.examples import Array
+from raypipe.data.examples import Array, ExampleTable
+from raypipe.generation.sampling import RowSampler
 from raypipe.generation.segment_decoder import DecodeRequest, pad_prompts
 
 _FIXED_SETTINGS = {
@@ -31,7 +32,12 @@ _FIXED_SETTINGS = {
     "top_p": None,
     "top_k": None,
 }
-"""These hold whatever the model's own generation config says."""
+"""These hold whatever the model's own generation config says. To `generate`, sampling looks like a greedy search."""
+
+
+def find_default_new_tokens(config: Config, examples: ExampleTable) -> int:
+    """Return the most new tokens, if neither the user nor the model limits them."""
+    return config.data.max_target_length or int(examples.target_counts.max())
 
 
 def build_generation_config(model: Any, config: Config, max_target_length: int, prompt_length: int) -> Any:
@@ -40,7 +46,7 @@ def build_generation_config(model: Any, config: Config, max_target_length: int, 
     If neither gives a limit, it is `max_target_length`. It is lowered to what the model's positions leave free.
     """
     user_settings = config.generate.model_dump(exclude_none=True) if config.generate else {}
-    generation_config = copy.deepcopy(model.generation_config)
+    generation_config = copy.deepcopy(model.generation_config) or GenerationConfig()
     settings = vars(generation_config)
     # A limit has two spellings. If the user gives one, the model's must not win by being the other.
     for spellings in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
@@ -48,6 +54,8 @@ def build_generation_config(model: Any, config: Config, max_target_length: int, 
             settings.update(dict.fromkeys(spellings))
     settings.update(user_settings)
     settings.update(_FIXED_SETTINGS)
+    if user_settings.get("do_sample"):
+        settings["num_beams"] = 1
 
     is_encoder_decoder = model.config.is_encoder_decoder
     start_length = 1 if is_encoder_decoder else prompt_length  # the decoder's tokens before the first new one
@@ -71,8 +79,11 @@ def build_generation_config(model: Any, config: Config, max_target_length: int, 
 class TokenSearch:
     """The search for the continuations of one micro-batch of prompts. Call `advance` until it returns None."""
 
-    def __init__(self, model: Any, prompts: list[Array], generation_config: Any, device: torch.device) -> None:
+    def __init__(
+        self, model: Any, prompts: list[Array], generation_config: Any, sampler: RowSampler | None, device: torch.device
+    ) -> None:
         self._generation_config = generation_config
+        self._sampler = sampler
         self._prompt_count = len(prompts)
         self._sequence_queue: SimpleQueue[tuple[Tensor, bool] | BaseException] = SimpleQueue()
         """From the search's thread: the sequences so far and whether they are final, or the error that ended it."""
@@ -128,6 +139,8 @@ class TokenSearch:
         inputs: dict[str, Any] = {"input_ids": input_ids, "attention_mask": attention_mask}
         if model_config.is_encoder_decoder:  # a placeholder, or `generate` would look for an encoder to run
             inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=attention_mask[:, :1, None].float())
+        if self._sampler is not None:
+            inputs["logits_processor"] = LogitsProcessorList([self._sampler])  # it comes after those of `generate`
         threading.Thread(target=self._generate, args=(proxy, inputs), name="raypipe-search", daemon=True).start()
 
     def _wait_for_sequences(self) -> tuple[Array, bool]:

@@ -15,6 +15,7 @@ from raypipe.io.storage import cache_root, remove_tree
 CONTENTS_BY_FOLDER = {
     "rows": "tokenized examples",
     "labels": "the classes of data sets",
+    "reference": "the log-probabilities of reference models",
     "archives": "unpacked archives",
     "downloads": "files from object stores",
     "copies": "files that a driver sent to this node",
@@ -29,7 +30,7 @@ CONTENTS_BY_FOLDER = {
 """Every name that is passed to `cache_folder`, and what that folder holds."""
 FORMER_FOLDERS = dict.fromkeys(["fetched", "spools", "meetings"], "left by an earlier raypipe")
 
-_HASHED_NAME = r"[0-9a-f]{24}([0-9a-f]{8})?(\.(arrow|json|checksum))?"
+_HASHED_NAME = r"[0-9a-f]{24}([0-9a-f]{8})?(\.(arrow|json|parquet|checksum))?"
 _ATOMIC_WRITE_NAME = r"\..+\.[0-9a-f]{8}\.partial"
 _TEMPORARY_NAME = r"tmp[a-z0-9_]{8}(\.partial)?"
 _OWN_NAME = re.compile(f"{_HASHED_NAME}|{_ATOMIC_WRITE_NAME}|{_TEMPORARY_NAME}")

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from raypipe.models.shared_prompts import SharedPrompts
 from raypipe.ops.layers import arithmetic_dtype
 
 _FLASH_MIN_CAPABILITY = (8, 0)
@@ -36,10 +37,17 @@ class _MirroredTensor(NamedTuple):
 class HostMasks:
     """Answers transformers' questions about the inputs of one forward pass.
 
-    `inputs` are the model's copies of `host_inputs`. `padding_is_unread` is that of their `MicroBatch`.
+    `inputs` are the model's copies of `host_inputs`. The other arguments are those of their `MicroBatch`.
     """
 
-    def __init__(self, host_inputs: Mapping[Any, Any], inputs: Mapping[Any, Any], padding_is_unread: bool) -> None:
+    def __init__(
+        self,
+        host_inputs: Mapping[Any, Any],
+        inputs: Mapping[Any, Any],
+        padding_is_unread: bool,
+        shared_prompts: SharedPrompts | None,
+    ) -> None:
+        self.shared_prompts = shared_prompts
         self._mirrored: list[_MirroredTensor] = []
         for name, tensor in inputs.items():
             if type(tensor) is Tensor and tensor.ndim == 2:

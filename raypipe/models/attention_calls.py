@@ -1,4 +1,4 @@
-"""Deciding how each call of attention is made: in the pieces of packed rows, in chunks, by our CPU kernel, or as it is.
+"""Deciding how each call of attention is made: in the pieces of a row, in chunks, by our CPU kernel, or as it is.
 
 models/overrides.py puts `make_mask` and `choose_attention` in the place of transformers' functions, which each takes
 as its first argument.
@@ -10,10 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
+from raypipe.errors import SplitError
 from raypipe.models import long_attention
 from raypipe.models.attention import HostMasks
 from raypipe.models.long_attention import AttentionCall, LazyMask
 from raypipe.models.packed_attention import PackedMask, attend_in_pieces, make_packed_mask
+from raypipe.models.shared_prompts import SharedPromptMask, attend_in_blocks, make_shared_prompt_mask
 from raypipe.ops import cpu_attention
 from raypipe.ops.layers import arithmetic_dtype
 
@@ -21,7 +23,9 @@ _MASK_POSITION = 4  # among the arguments of an attention function: the module, 
 
 
 def make_mask(masks: HostMasks, is_sdpa: bool, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Return what `original` does, but as a lazy mask if the rows are packed or long."""
+    """Return what `original` does, but as a lazy mask if the rows are packed or long, or share prompts."""
+    if masks.shared_prompts is not None:
+        return make_shared_prompt_mask(original, masks.shared_prompts, options)
     mask = None if args else make_packed_mask(original, masks.get_on_host, options, is_sdpa)
     if mask is None:
         return long_attention.make_mask(original, *args, **options)
@@ -44,6 +48,11 @@ def _attend(function: Callable[..., Any], is_sdpa: bool, *args: Any, **kwargs: A
     options = dict(kwargs)
     mask = args[_MASK_POSITION] if len(args) > _MASK_POSITION else options.pop("attention_mask", None)
     call = AttentionCall(function, is_sdpa, module, args[_MASK_POSITION + 1 :], options)
+
+    if isinstance(mask, SharedPromptMask):
+        if mask.whole is not None or call.has_own_bias:
+            raise SplitError("This model's attention can't share prompts. Set data.auto_pack=false.")
+        return attend_in_blocks(partial(_attend_to_piece, call), query, key, value, mask), None
 
     # Dropout would draw other numbers for the pieces than it does for the whole rows.
     if isinstance(mask, PackedMask) and mask.whole is None and not call.has_own_bias and not options.get("dropout"):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from raypipe.config import Config
+from raypipe.config import PREFERENCE_TASKS, Config
 from raypipe.io.cache import FileManifest
 from raypipe.models import lora, token_rows
 from raypipe.models.saved_adapter import SavedAdapter
@@ -95,7 +95,7 @@ def load_skeleton(
     set_weights(model, weights, lambda name, _: make_ghost_parameter(model.get_parameter(name), device))
     if source.adapter is not None:
         source.adapter.load_lora_weights(model, source.towers)
-    model.train()
+    set_training_mode(model, config)
     _copy_buffers_to(model, device)
     return model, weights
 
@@ -126,10 +126,21 @@ def load_stage_weights(
     _initialize_adapters(model, {name: weights[name] for name in names if lora.is_adapter(name)}, config.seed, device)
     if source.adapter is not None:
         source.adapter.load_lora_weights(model, source.towers)
-    model.train()
+    set_training_mode(model, config)
     _copy_buffers_to(model, device)
     base_names = {lora.base_name(name) for name in names}
     return model, sorted(base_names.intersection(missing))
+
+
+def set_training_mode(model: nn.Module, config: Config) -> None:
+    """Make the model ready to train. A preference task has no dropout but that of the adapters.
+
+    Its loss compares two answers, and the model with its reference, and dropout's noise would outweigh both.
+    """
+    model.train(config.task not in PREFERENCE_TASKS)
+    for name, module in model.named_modules():
+        if name.endswith(".lora_dropout"):
+            module.train()
 
 
 def _split_into_parts(

@@ -88,9 +88,11 @@ class LazyLogits(Tensor):
 
     def at_last_position(self) -> Tensor:
         """Return the logits at the last position of each sequence, without computing the others."""
-        if self.materialized is not None:
-            return self.materialized[:, -1]
-        return self._compute((slice(None), -1))
+        return self.at_positions((slice(None), -1))
+
+    def at_positions(self, positions: Any) -> Tensor:
+        """Return the logits at an index into the leading dimensions, without computing the others."""
+        return self._compute(positions) if self.materialized is None else self.materialized[positions]
 
     def _compute(self, positions: Any) -> Tensor:
         """Return the logits at `positions`, which is an index into the leading dimensions."""

@@ -13,6 +13,7 @@ from raypipe.engine.job import Job
 from raypipe.models.weight_specs import DTYPES, with_host_weights
 from raypipe.optim.optimizers import OPTIMIZERS
 from raypipe.partition.graph import ActivationKey, WeightSpec
+from raypipe.planner.kv_cache import CacheSizes
 from raypipe.planner.layout import Layout
 from raypipe.schedules.plan import PassCosts, Plan, Segment
 
@@ -188,6 +189,11 @@ class CostModel:
     def bytes_per_gradient(self) -> int:
         """The size of one element of a trained matrix's gradient."""
         return DTYPES[self.job.config.weight_precision].itemsize
+
+    @cached_property
+    def cache_sizes(self) -> CacheSizes:
+        """The memory of the key-value caches, if the job generates."""
+        return CacheSizes(self.job, self.agg * self.replicas)
 
     @cached_property
     def weight_bytes(self) -> dict[str, WeightBytes]:

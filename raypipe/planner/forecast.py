@@ -90,6 +90,11 @@ class Forecaster:
         for stage, sizes in enumerate(self._weight_bytes):
             copy_bytes = self._compute_copy_bytes(stage)
             activation_bytes = round(simulation.peak_bytes[stage])
+            cache_bytes = self.costs.cache_sizes.count_stage_bytes(plan, stage)
+            if self.costs.job.graph.units_needing_grad:  # the caches take the room of what training saves
+                activation_bytes = max(activation_bytes, cache_bytes)
+            else:
+                activation_bytes += cache_bytes
             stage_forecasts.append(
                 StageForecast(
                     parameters=self._numel[stage],

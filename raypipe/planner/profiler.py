@@ -23,7 +23,7 @@ from raypipe.partition.graph import WeightSpec
 from raypipe.partition.output_specs import leaves, map_leaves
 from raypipe.partition.shape_only import virtual_zeros
 from raypipe.partition.units import UnitCall, intercept_child
-from raypipe.tasks.base import CollateOptions, MicroBatch
+from raypipe.tasks.base import MicroBatch
 
 Measurement = TypeVar("Measurement")
 
@@ -68,7 +68,7 @@ def make_sample(job: Job, shape: BatchShape) -> MicroBatch:
     """
     if job.auto_packed_width:
         task: Any = job.task
-        packed: MicroBatch = task.collate_packed([task.dummy_sequences(shape, padded=False)], CollateOptions())
+        packed: MicroBatch = task.dummy_packed_batch(shape)
         return packed
     padding = SamplePadding.of(job)
     sample = job.task.dummy_batch(shape, padded=padding.is_padded)

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raypipe.config import Config
 from raypipe.data.batching import BatchShape
+from raypipe.data.examples import ExampleTable
 from raypipe.engine.job import Workload
 from raypipe.engine.passes import forward_context
 from raypipe.io.cache import cached_json
@@ -21,6 +23,7 @@ from raypipe.models.hub import HubSource
 from raypipe.models.loading import CPU, load_skeleton
 from raypipe.models.packed_attention import MAX_SHARED_LENGTH, PackedMask
 from raypipe.ops.randomness import isolated_rng, python_rng_state
+from raypipe.partition.graph import ModelGraph
 from raypipe.partition.output_specs import leaves
 from raypipe.partition.units import UnitCall, UnitDispatcher, is_block_name
 from raypipe.preflight.dummy_weights import is_close, load_dummy_model, make_dummy_weight_pool
@@ -32,7 +35,7 @@ MIN_MEAN_LENGTH = MAX_SHARED_LENGTH // 2
 """Shorter examples would share the pieces of a row, and so need masks, which padded rows do without."""
 _NEARLY_FULL = 0.99
 """Examples whose mean length is this share of the longest, such as blocks of running text, have next to no padding."""
-_TOLERANCE = 2e-5
+TOLERANCE = 2e-5
 _NARROWED_SIZES = ("intermediate_size", "moe_intermediate_size", "vocab_size")
 _NARROW_SIZE = 256
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
@@ -69,7 +72,7 @@ def _find_obstacle(workload: Any, skeleton: Any) -> str | None:
     source = workload.model
     if (workload.train.token_counts < workload.train.lengths).any():
         return "they have padding of their own"
-    if workload.task.why_unpackable() or _depends_on_grouping(source.config.get_text_config(), skeleton):
+    if workload.task.why_unpackable() or depends_on_grouping(source.config.get_text_config(), skeleton):
         return "the model's results depend on which of them share a row or a micro-batch"
     try:
         key = ("packing trial", VERSION, source.identity)
@@ -81,7 +84,7 @@ def _find_obstacle(workload: Any, skeleton: Any) -> str | None:
     return obstacle or None
 
 
-def _depends_on_grouping(text_config: Any, skeleton: nn.Module) -> bool:
+def depends_on_grouping(text_config: Any, skeleton: nn.Module) -> bool:
     """Return whether results depend on which examples share a micro-batch, in a way that short ones would not show."""
     if any(part in key and value for key, value in text_config.to_dict().items() for part in _GROUPING_KEYS):
         return True
@@ -107,7 +110,7 @@ def _try_packing(workload: Workload, skeleton: nn.Module) -> str:
         return logits
 
     with isolated_rng():
-        small = _shrink(workload, skeleton)
+        small = shrink(workload.config, workload.task, workload.graph, skeleton)
         task: Any = small.task
         dispatcher = UnitDispatcher(load_dummy_model(small, make_dummy_weight_pool(small), set(small.graph.weights)))
         long = task.dummy_sequences(BatchShape(1, MAX_SHARED_LENGTH, 1), padded=False)[-1]
@@ -118,16 +121,16 @@ def _try_packing(workload: Workload, skeleton: nn.Module) -> str:
             return _DROPOUT
         packed = compute_logits(task.collate_packed([[long, short]], CollateOptions()))
 
-    if not all(map(partial(is_close, tolerance=_TOLERANCE), packed.split([len(alone[0]), len(alone[1])]), alone)):
+    if not all(map(partial(is_close, tolerance=TOLERANCE), packed.split([len(alone[0]), len(alone[1])]), alone)):
         return "this model would let them affect each other"
     if not masks or any(mask.whole is not None for mask in masks):
         return "this model's attention would need a mask of all pairs of tokens"
     return ""
 
 
-def _shrink(workload: Workload, skeleton: nn.Module) -> Workload:
-    """Return the workload with no adapters, a small vocabulary, narrow MLPs, and no blocks after the last new kind."""
-    source: Any = workload.model
+def shrink(config: Config, task: Any, graph: ModelGraph, skeleton: nn.Module) -> Workload:
+    """Return a workload with no examples, no adapters, a small vocabulary, narrow MLPs, and each kind of block."""
+    source = task.model
     model_config = copy.deepcopy(source.config)
     text_config = model_config.get_text_config()
     for key in _NARROWED_SIZES:
@@ -135,7 +138,7 @@ def _shrink(workload: Workload, skeleton: nn.Module) -> Workload:
             setattr(text_config, key, min(getattr(text_config, key), _NARROW_SIZE))
     text_config.pad_token_id = None
 
-    kinds = list(_describe_blocks(workload, skeleton, getattr(text_config, "layer_types", None)))
+    kinds = list(_describe_blocks(graph, skeleton, getattr(text_config, "layer_types", None)))
     if len(kinds) == getattr(text_config, "num_hidden_layers", None):
         count = max(map(kinds.index, kinds)) + 1
         for key, value in vars(text_config).items():
@@ -146,16 +149,16 @@ def _shrink(workload: Workload, skeleton: nn.Module) -> Workload:
     source = replace(
         source, config=model_config, weightless=True, quantization=None, growth=None, trained_tokens={}, adapter=None
     )
-    config = workload.config.with_changes(lora=None, freeze=[], frozen_precision="fp32", weight_precision="fp32")
-    task: Any = copy.copy(workload.task)
+    config = config.with_changes(lora=None, freeze=[], frozen_precision="fp32", weight_precision="fp32")
+    task = copy.copy(task)
     task.model = source
-    graph = replace(workload.graph, weights=load_skeleton(source, config)[1])
-    return replace(workload, config=config, model=source, graph=graph, task=task)
+    graph = replace(graph, weights=load_skeleton(source, config)[1])
+    return Workload(config, source, graph, task, ExampleTable.empty(), evals={})
 
 
-def _describe_blocks(workload: Workload, skeleton: nn.Module, layer_types: list[str] | None) -> Iterator[Any]:
+def _describe_blocks(graph: ModelGraph, skeleton: nn.Module, layer_types: list[str] | None) -> Iterator[Any]:
     """Yield a value for each block that is the same for blocks of one kind."""
-    names = dict.fromkeys(unit.module for unit in workload.graph.units if is_block_name(unit.module))
+    names = dict.fromkeys(unit.module for unit in graph.units if is_block_name(unit.module))
     for index, name in enumerate(names):
         classes = [type(module) for module in skeleton.get_submodule(name).modules()]
         yield classes, layer_types[index] if layer_types else None

@@ -7,6 +7,8 @@ _LOWER_IS_BETTER = {
     "loss": "Training loss",
     "ppl": "Perplexity",
     "mse": "Mean squared error",
+    "rejected_reward": "Reward of the rejected answers",
+    "kl": "KL divergence from the reference",
     "total_time": "Training time (s)",
 }
 _HIGHER_IS_BETTER = {
@@ -22,6 +24,8 @@ _HIGHER_IS_BETTER = {
     "rougeLsum": "ROUGE-Lsum (%)",
     "bleu": "BLEU",
     "top5": "Top-5 accuracy (%)",
+    "margin": "Reward margin",
+    "chosen_reward": "Reward of the chosen answers",
 }
 _AXIS_LABELS = _HIGHER_IS_BETTER | _LOWER_IS_BETTER
 KNOWN_METRICS = tuple(_AXIS_LABELS)

@@ -1,6 +1,7 @@
 """Writing the predictions of an evaluation into the run folder."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from raypipe.io.atomic import write_text
@@ -20,11 +21,14 @@ def write_predictions(run_folder: Location, step: int, set_name: str, contents: 
     folder = run_folder / "predictions" / f"step-{step}"
     folder.mkdir(parents=True, exist_ok=True)
     for suffix, content in contents.items():
-        records = content if suffix == ".jsonl" else [content]
-        text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-        # A record may quote a file's name, and that need not be valid Unicode.
-        write_text(folder / f"{set_name}{suffix}", text.encode(errors="replace").decode())
+        write_text(folder / f"{set_name}{suffix}", format_lines(content if suffix == ".jsonl" else [content]))
     write_text(folder.parent / "FORMAT", f"{PREDICTIONS_FORMAT}\n")
+
+
+def format_lines(records: Iterable[Any]) -> str:
+    """Return records as JSON Lines."""
+    text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    return text.encode(errors="replace").decode()  # a record may quote a file's name, which need not be valid Unicode
 
 
 def read_first_prediction(run_folder: Location, step: int, set_name: str) -> dict[str, Any] | None:

@@ -69,6 +69,7 @@ class RunFolder(OutputFolder):
         self.logs = LogFiles(path)
         self.model = path / "model"
         self.adapter = path / "adapter"
+        self.reference = path / "reference"
         self._existed_before = not is_local(path) or os.path.lexists(path)
         self._is_new_run = False
 

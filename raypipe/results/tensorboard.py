@@ -14,7 +14,18 @@ from tensorboardX.proto.summary_pb2 import Summary
 from raypipe.io.log_files import LogFiles
 from raypipe.results.tables import SPEED_COLUMNS, TableRow, extract_metrics
 
-_STEP_COLUMNS = ("loss", "acc", "lr", "grad_norm", "seconds", *SPEED_COLUMNS)
+_STEP_COLUMNS = (
+    "loss",
+    "acc",
+    "margin",
+    "chosen_reward",
+    "rejected_reward",
+    "kl",
+    "lr",
+    "grad_norm",
+    "seconds",
+    *SPEED_COLUMNS,
+)
 _STAGE_COLUMNS = ("grad_norm", "gap", "idle", "peak_memory")
 
 

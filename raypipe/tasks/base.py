@@ -9,6 +9,7 @@ from torch import Tensor
 
 from raypipe.data.batching import BatchShape
 from raypipe.data.examples import Array, ExampleTable
+from raypipe.models.shared_prompts import SharedPrompts
 from raypipe.ops.cross_entropy import LossOutput, LossWeight
 from raypipe.partition.ghost import Ghost
 
@@ -26,6 +27,8 @@ class MicroBatch:
 
     Causal attention then runs without a mask. It must be the same on every stage, with or without the labels.
     """
+    shared_prompts: SharedPrompts | None = None
+    """Where the sequences lie, if the inputs are one row in which pairs of them share their first tokens."""
 
     def to(self, device: torch.device) -> "MicroBatch":
         """Return a copy on `device`, even if the tensors are there already.
@@ -34,7 +37,8 @@ class MicroBatch:
         """
         inputs = {key: _copy_to(value, device) for key, value in self.inputs.items()}
         labels = {key: _copy_to(value, device) for key, value in self.labels.items()}
-        return MicroBatch(inputs, labels, self.padding_is_unread)
+        shared = self.shared_prompts and SharedPrompts(*(_copy_to(value, device) for value in self.shared_prompts))
+        return MicroBatch(inputs, labels, self.padding_is_unread, shared)
 
 
 def _copy_to(value: Any, device: torch.device) -> Any:
@@ -98,6 +102,8 @@ class PipelineTask(Protocol):
     """The label smoothing of the training loss. Evaluation uses none."""
     classifies: bool
     """Whether each example has one class. If so, `compute_loss` counts correct predictions in training too."""
+    needs_reference: bool
+    """Whether the loss reads `ExampleTable.reference`, which is `LossOutput.outputs` of the model as the run starts."""
 
     @property
     def generation_settings(self) -> Mapping[str, Any]:

@@ -79,6 +79,7 @@ class HubTask(ABC):
     peft_type: str | None = None
     large_inputs: tuple[str, ...] = ()
     classifies = False
+    needs_reference = False
     generation_settings: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, config: Config, inputs: TaskInputs) -> None:
@@ -113,6 +114,10 @@ class HubTask(ABC):
     @abstractmethod
     def encode_row(self, row: Row, options: EncodeOptions) -> Iterable[Example]:
         """Check and tokenize a row, and yield its examples. A row that lacks its input or its label yields none."""
+
+    def combine_examples(self, examples: Iterator[Example], options: EncodeOptions) -> Iterator[Example]:
+        """Return a source's examples as they are to be stored. A task whose rows need one another does that here."""
+        return examples
 
     def require_tokenizer(self, tokenizer: Any) -> Any:
         """Return `tokenizer`, or raise a `ConfigError` if it is None."""

@@ -59,6 +59,7 @@ class PlainModuleTask:
     large_inputs: tuple[str, ...] = ()
     label_smoothing = 0.0
     classifies = False
+    needs_reference = False
     generation_settings: ClassVar[Mapping[str, Any]] = MappingProxyType({})
 
     @staticmethod

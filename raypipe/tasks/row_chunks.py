@@ -11,7 +11,8 @@ from raypipe.tasks.hub_task import EncodeOptions, HubTask
 # A chunk ends at whichever limit it reaches first.
 _MAX_CHUNK_ROWS = 256
 _MAX_CHUNK_CHARACTERS = 1 << 20
-_EMPTY_ROW = Note("Dropped {count} with no input or no label, first {where}.", "row", is_warning=True)
+EMPTY_REASON = "with no input or no label"
+_EMPTY_ROW = Note(f"Dropped {{count}} {EMPTY_REASON}, first {{where}}.", "row", is_warning=True)
 
 
 class EncodedChunk(NamedTuple):

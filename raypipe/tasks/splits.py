@@ -35,7 +35,8 @@ from raypipe.messages import plural
 from raypipe.tasks.common.language_model import LanguageModelTask
 from raypipe.tasks.common.token_task import parse_token_ids
 from raypipe.tasks.hub_task import EncodeOptions, HubTask
-from raypipe.tasks.row_chunks import encode_chunk, split_into_chunks
+from raypipe.tasks.predict.base import Predictor
+from raypipe.tasks.row_chunks import EMPTY_REASON, encode_chunk, split_into_chunks
 
 _PROGRESS_EVERY_EXAMPLES = 500
 _MAX_REMARKS_SHOWN = 5
@@ -142,6 +143,7 @@ class SplitPreparer:
         # Truncating changes a tokenizer's state, and the run's tokenizer is exported later, so work on a copy.
         self.options = self.options._replace(tokenizer=copy.deepcopy(self.options.tokenizer))
         examples = self._encode_running_text() if is_running_text(self.task, self.source) else self._encode_rows()
+        examples = self.task.combine_examples(examples, self.options._replace(notes=self._note_counts))
         try:
             write_examples(path, self.task.columns, self._show_progress(examples))
         except ConfigError:
@@ -218,10 +220,17 @@ class SplitPreparer:
 
     def _check_has_labels(self, examples: ExampleTable) -> None:
         setting = f"{self.key}: {self.source.name}"
+        if isinstance(self.task, Predictor) and not examples.label_counts.any():
+            raise ConfigError(f"{setting} has no row that the model can be run on. Check the file and data.columns.")
         if self.selection is not None and not examples.label_counts.any() and not examples.truncated_count:
             raise ConfigError(
                 f"{setting} has nothing to predict in the {self.selection.sum():,} of its {len(self.selection):,} rows "
                 "or lines that go to this split. Check the data, or change data.eval_split or seed."
+            )
+        reasons = [note for note in self.notes if note.text.startswith(_DROPPED) and EMPTY_REASON not in note.text]
+        if not len(examples) and reasons:
+            raise ConfigError(
+                f"{setting} has nothing to learn from, since every row was dropped, for the reasons above."
             )
         if not examples.token_counts.any():
             raise ConfigError(

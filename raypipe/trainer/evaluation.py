@@ -9,6 +9,7 @@ from raypipe.config import UNNAMED_SET
 from raypipe.console.display import Display
 from raypipe.console.summaries import format_metrics
 from raypipe.data.batching import MicroBatcher
+from raypipe.data.examples import Array
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage, StageProgress
@@ -50,7 +51,7 @@ class Evaluator:
             output.correct += stage_output.correct
             output.outputs |= stage_output.outputs
         if task.generates(examples):
-            generate = partial(_generate_on_stage, name=name, use_cache=self._can_use_kv_cache)
+            generate = partial(generate_on_stage, name=name, use_cache=self._can_use_kv_cache)
             for generated in self._run_with_progress("Generating", name, generate):
                 output.generated |= generated
 
@@ -80,18 +81,23 @@ class Evaluator:
 
     @cached_property
     def _can_use_kv_cache(self) -> bool:
-        """Whether the model generates correctly when each segment keeps a key-value cache of its own."""
-        key = ("caches", VERSION, self.job.model.identity, self.job.config.lora, self.plan.cuts, self.plan.placement)
-        is_supported = bool(cached_json(key, partial(supports_segment_caches, self.job, self.plan)))
-        if not is_supported:
-            self.display.warn(
-                "This model's cache can't be divided, so each new token repeats the work on all before it."
-            )
-        return is_supported
+        return can_use_kv_cache(self.job, self.plan, self.display)
 
 
-def _generate_on_stage(stage: Stage, name: str, use_cache: bool) -> StageCoroutine:
-    """Generate for the set `name`, after `Stage.evaluate`. The stage that chose the tokens returns them, by example."""
+def can_use_kv_cache(job: Job, plan: Plan, display: Display) -> bool:
+    """Return whether the model generates correctly when each segment keeps a key-value cache of its own."""
+    key = ("caches", VERSION, job.model.identity, job.config.lora, plan.cuts, plan.placement)
+    is_supported = bool(cached_json(key, partial(supports_segment_caches, job, plan)))
+    if not is_supported:
+        display.warn("This model's cache can't be divided, so each new token repeats the work on all before it.")
+    return is_supported
+
+
+def generate_on_stage(
+    stage: Stage, name: str, use_cache: bool, micro_batches: list[Array] | None = None
+) -> StageCoroutine:
+    """Generate for the set `name`, or for its `micro_batches`. The stage that chose the tokens returns them."""
+    stage.model.eval()
     examples = stage.job.evals[name]
-    micro_batches = stage.loader.generation_micro_batches(examples)
-    return PipelinedDecoder(stage.job, stage.plan, stage.executor, examples, micro_batches, use_cache).run()
+    own_micro_batches = stage.loader.generation_micro_batches(examples, micro_batches)
+    return PipelinedDecoder(stage.job, stage.plan, stage.executor, examples, own_micro_batches, use_cache).run()

@@ -16,6 +16,7 @@ from raypipe.models.checkpoint_files import has_local_weights
 from raypipe.models.finding import find_model
 from raypipe.models.hub import HubSource
 from raypipe.models.saved_adapter import CONFIG_FILE, SavedAdapter, find_adapter
+from raypipe.tasks.builtin.causal_lm import CausalLMTask
 from raypipe.tasks.hub_task import HubTask
 from raypipe.tasks.registry import TASKS
 from raypipe.trainer.python_objects import HubObjects
@@ -63,7 +64,7 @@ def _find_for_task(name: str, config: Config, objects: HubObjects) -> HubSource:
     if objects.task is not None:
         classes = transformers_internals.model_classes_by_config(objects.task.model_class)
         return find_model(name, classes, config.task, classes_by_task)
-    is_causal_lm = config.task == "causal_lm"
+    is_causal_lm = issubclass(TASKS[config.task], CausalLMTask)
     return find_model(name, classes_by_task[config.task], config.task, classes_by_task, allow_towers=is_causal_lm)
 
 

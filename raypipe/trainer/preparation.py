@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -10,7 +11,7 @@ from typing import Any
 
 from raypipe.config import Config, OptimizerConfig, Trait, json_settings, keys_with
 from raypipe.config.keys import KEYS
-from raypipe.config.schema import SAMPLING_OPTIONS
+from raypipe.config.schema import SAMPLING_OPTIONS, WITHOUT_EVALUATION
 from raypipe.console.display import Display
 from raypipe.console.marked_text import CLOSING_MARK, OPENING_MARK, format_spans, shorten_spans
 from raypipe.data.examples import EXAMPLES_FORMAT, Example, ExampleTable, write_examples
@@ -34,9 +35,12 @@ from raypipe.partition.units import UnitDispatcher
 from raypipe.planner.layout import check_layout
 from raypipe.preflight.auto_packing import choose_packed_width
 from raypipe.preflight.packing import find_packing_obstacle
+from raypipe.preflight.prompt_sharing import find_sharing_obstacle
 from raypipe.tasks.base import PipelineTask
 from raypipe.tasks.common.language_model import LanguageModelTask
 from raypipe.tasks.hub_task import HubTask, TaskInputs
+from raypipe.tasks.predict.registry import PREDICTORS
+from raypipe.tasks.preference.policy_task import PolicyTask
 from raypipe.tasks.registry import TASKS
 from raypipe.tasks.splits import is_running_text
 from raypipe.tasks.user_task_wrapper import UserTaskWrapper
@@ -117,12 +121,21 @@ class PreparedRun:
 
 
 def prepare(
-    config: Config, display: Display, purpose: Purpose = Purpose.TRAIN, objects: HubObjects = NO_OBJECTS
+    config: Config,
+    display: Display,
+    purpose: Purpose = Purpose.TRAIN,
+    objects: HubObjects = NO_OBJECTS,
+    predicts: bool = False,
 ) -> PreparedRun:
-    """Trace a Hugging Face model and tokenize its data. The workload's config has `data.max_length` filled in."""
+    """Trace a Hugging Face model and tokenize its data. The workload's config has `data.max_length` filled in.
+
+    With `predicts`, its one evaluation set is `data.predict`, and its task a `Predictor`.
+    """
     check_optimizer_and_transport(config, display)
     task_class = TASKS[config.task] if objects.task is None else UserTaskWrapper
-    _warn_of_unused_settings(config, task_class, display)
+    _warn_of_unused_settings(config, task_class, display, predicts)
+    if predicts:
+        task_class = PREDICTORS[config.task]
 
     # The task may adapt the model to the data, as a classifier does with its head.
     display.start_phase(f"Reading {config.model}")
@@ -143,11 +156,16 @@ def prepare(
     model = task.model.pin_files().with_generation_config_of(skeleton)
     config = _fill_in_max_length(config, task, model.usable_positions(skeleton), sources.leading)
     task.config = config
+    if isinstance(task, PolicyTask) and config.data.auto_pack:
+        obstacle = find_sharing_obstacle(config, task, graph, skeleton)
+        task.shares_prompts = obstacle is None
+        if obstacle is not None and purpose is not Purpose.LOAD_CHECKPOINTS:
+            display.info(f"The two answers of an example each repeat the work on its prompt, since {obstacle}.")
 
     has_text = any(source.kind is DataKind.TEXT for source in sources.leading)
     if purpose is Purpose.INSPECT and processor is None and has_text:  # a config.json alone is enough to plan
         no_data = config.data.with_changes(train=None, eval=None, eval_split=None)
-        config = config.with_changes(data=no_data, eval_every=None, eval_at_start=False, best=None, patience=None)
+        config = config.with_changes(data=no_data, **WITHOUT_EVALUATION)
         sources = RunSources([], {})
 
     data = prepare_data(sources, task, processor, display, trains)
@@ -158,6 +176,8 @@ def prepare(
     workload = Workload(config, model, graph, task, train, data.evals, data.shares)
     if config.data.pack:
         _check_packing(workload, task, data.examples)
+    elif isinstance(task, PolicyTask) and task.shares_prompts:
+        workload = replace(workload, auto_packed_width=sys.maxsize)  # every micro-batch is one row
     elif trains:
         workload = replace(workload, auto_packed_width=choose_packed_width(workload, skeleton, display.info))
 
@@ -259,11 +279,13 @@ def source_code(function_or_class: Any) -> str | None:
         return None
 
 
-def _warn_of_unused_settings(config: Config, task_class: type[HubTask], display: Display) -> None:
+def _warn_of_unused_settings(config: Config, task_class: type[HubTask], display: Display, predicts: bool) -> None:
     unused: set[str] = set()
     for other_class in TASKS.values():
         unused.update(other_class.task_settings)
     unused.difference_update(task_class.task_settings)
+    if predicts and "generate" in PREDICTORS[config.task].task_settings:
+        unused.discard("generate")
     for key in sorted(unused):
         if config.get(key) not in (KEYS[key].default, False):
             display.warn(f"{key} has no effect on task={config.task}.")

@@ -80,7 +80,7 @@ def extract_objects(
             settings[key] = [replace_data_set(f"{key}[{index}]", source) for index, source in enumerate(value)]
         elif key == "data.train" and _is_mapping_of_weights(value):
             continue
-        elif key == "data.train" or is_within(key, "data.eval"):
+        elif key in ("data.train", "data.predict") or is_within(key, "data.eval"):
             settings[key] = replace_data_set(key, value)
 
     task = settings.get("task")

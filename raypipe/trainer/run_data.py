@@ -21,10 +21,13 @@ from raypipe.io.cache import cached_json
 from raypipe.io.digests import fingerprint
 from raypipe.messages import plural
 from raypipe.tasks.hub_task import EncodeOptions, HubTask
+from raypipe.tasks.predict.base import Predictor
 from raypipe.tasks.splits import SplitPreparer, is_running_text, open_source
 
 TRAIN_KEY = "data.train"
 HELD_OUT_KEY = "data.eval_split"
+PREDICT_KEY = "data.predict"
+"""The rows to predict for are prepared as the one evaluation set, which has this name too."""
 
 
 class RunSources(NamedTuple):
@@ -70,6 +73,9 @@ def open_sources(config: Config, task_class: type[HubTask], objects: Mapping[str
             raise ConfigError(f"{key}: {source.name} holds images. Use task=image_classification, or name other data.")
         return source
 
+    if issubclass(task_class, Predictor):
+        assert config.data.predict is not None
+        return RunSources([], {PREDICT_KEY: open_checked(PREDICT_KEY, config.data.predict)})
     train = []
     if trains or config.data.eval_split:
         for location in config.data.train_weights:
@@ -125,6 +131,8 @@ def prepare_data(sources: RunSources, task: HubTask, processor: Any | None, disp
 
 def _eval_key(config: Config, name: str) -> str:
     """Return the setting that gives the evaluation set of this name."""
+    if name == PREDICT_KEY:
+        return PREDICT_KEY
     if config.data.eval_split:
         return HELD_OUT_KEY
     return "data.eval" if isinstance(config.data.eval, str) else f"data.eval.{name}"

@@ -77,7 +77,7 @@ def warn_of_new_weights(job: Job, pipeline: Pipeline, display: Display, is_train
     names = sorted(new_weights)
     lack = f"The model's checkpoint lacks {first_few(names, 3)}."
     if not is_training:
-        display.warn(f"{lack} They are random, so the scores mean little.")
+        display.warn(f"{lack} They are random, so its results mean little.")
         return
     display.warn(f"{lack} They start from random values, as is usual for a new head.")
     frozen = [name for name in names if name in job.graph.weights and not job.graph.weights[name].trained]

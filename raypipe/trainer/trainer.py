@@ -29,6 +29,7 @@ from raypipe.trainer.planning import check_fit, describe_plan_briefly, make_plan
 from raypipe.trainer.preparation import PreparedRun, Purpose, prepare
 from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects, ModuleObjects
 from raypipe.trainer.recovery import FailedStep, RestartPolicy
+from raypipe.trainer.reference_pass import give_reference
 from raypipe.trainer.resizing import Resizer
 from raypipe.trainer.stages import fall_back_to_gloo, load_stages, open_launcher, start_stages, warn_of_new_weights
 
@@ -148,6 +149,7 @@ class Trainer:
             load_stages(pipeline, job, plan, self.folder, self.display, self.log_capture)
             self._restart_policy.note_open_links()
             self.display.info(f"Writing to out={self.folder.path}")
+            give_reference(job, plan, pipeline, prepared.fingerprints, self.folder, self.display)
             checkpoints = CheckpointManager(job.config.checkpoint, pipeline, self.folder, self.display)
             restored_step = checkpoints.restore(self.start_from)
             if restored_step == 0:

@@ -3,7 +3,8 @@
 import os
 import re
 
-from raypipe.config import Config, DataConfig
+from raypipe.config import PREFERENCE_TASKS, Config, DataConfig
+from raypipe.config.schema import WITHOUT_EVALUATION
 from raypipe.data.files import find_files
 from raypipe.data.presets import PRESETS, get_preset_tasks
 from raypipe.data.sources import is_saved_dataset, parse_hub_id
@@ -16,8 +17,16 @@ from raypipe.schedules.algorithms import ASYNC_ALGORITHMS, ASYNC_SCHEDULE
 from raypipe.trainer.python_objects import MODULE_DATA, NO_OBJECTS, HubObjects
 
 PACKING_TASKS = ("causal_lm", "masked_lm", "span_corruption", "denoising", "seq2seq")
-TASK_NAMES = (*PACKING_TASKS, "classification", "regression", "question_answering", "image_classification")
+TASK_NAMES = (
+    *PACKING_TASKS,
+    *PREFERENCE_TASKS,
+    "classification",
+    "regression",
+    "question_answering",
+    "image_classification",
+)
 """The keys of `tasks.registry.TASKS`, which can't be imported without torch."""
+_DEFAULT_PREDICTION_BATCH = 32
 
 
 def validate_config(config: Config, objects: HubObjects = NO_OBJECTS) -> Config:
@@ -44,9 +53,21 @@ def validate_config(config: Config, objects: HubObjects = NO_OBJECTS) -> Config:
     return config.with_changes(model=_locate_model(config.model), data=data)
 
 
+def validate_for_prediction(config: Config, objects: HubObjects) -> Config:
+    """Do what `validate_config` does for `raypipe predict`, and drop the settings that only training uses."""
+    if objects.task is not None:
+        raise ConfigError("raypipe.predict runs the built-in tasks. A task of your own is run by raypipe.evaluate.")
+    location = _locate_data("data.predict", config.data.predict, objects)
+    data = config.data.with_changes(predict=location, train=None, eval=None, eval_split=None)
+    batch = config.eval_batch or (config.batch if "batch" in config.model_fields_set else _DEFAULT_PREDICTION_BATCH)
+    config = validate_config(config.with_changes(data=data, eval_batch=batch, **WITHOUT_EVALUATION), objects)
+    return config.with_changes(data=config.data.with_changes(join=False, pack=False))
+
+
 def validate_settings(config: Config) -> Config:
     """Do the part of `validate_config` that looks at no file, and at no task's name."""
     config = _apply_preset(config)
+    _check_preference_settings(config)
     if config.data.pack and config.task not in PACKING_TASKS:
         raise ConfigError(
             f"task={config.task} has one output for each row, so its examples can't share one. Leave data.pack out."
@@ -83,7 +104,23 @@ def validate_settings(config: Config) -> Config:
     return config
 
 
+def _check_preference_settings(config: Config) -> None:
+    if config.data.pack and config.task in PREFERENCE_TASKS and config.task != "reward":
+        raise ConfigError(f"task={config.task} packs its examples by itself wherever it can. Leave data.pack out.")
+    if config.task != "dpo" or not config.label_smoothing:
+        return
+    if config.preference.loss == "ipo":
+        raise ConfigError("label_smoothing is for preference.loss=sigmoid, and IPO has none. Leave one of them out.")
+    if config.label_smoothing >= 0.5:
+        raise ConfigError(
+            f"label_smoothing={config.label_smoothing} would take half the pairs or more to be the wrong way round. "
+            "Set it below 0.5."
+        )
+
+
 def _check_task(task: str) -> None:
+    if task == "ipo":
+        raise ConfigError("task=ipo is not available. Use task=dpo with preference.loss=ipo.")
     if task in ("chat", "sft", "instruct"):
         raise ConfigError(f"task={task} is not available. Use task=causal_lm, which also reads chats.")
     if task not in TASK_NAMES:

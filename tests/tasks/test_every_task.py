@@ -17,7 +17,7 @@ from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
 from raypipe.tasks.base import CollateOptions
 from raypipe.tasks.registry import TASKS
 from raypipe.trainer.validation import PACKING_TASKS, TASK_NAMES
-from tests import reference, samples
+from tests import preference_losses, reference, samples
 from tests.harness import assert_matches, assert_same_weights, job_of, predictions, run, weights
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -101,11 +101,11 @@ def compute_logits(model, row):
 
 
 def test_the_names_that_are_checked_early_are_those_of_the_tasks():
-    assert set(TASK_NAMES) == set(TASKS) == set(samples.KINDS)
+    assert set(TASK_NAMES) == set(TASKS) == {*samples.KINDS, *preference_losses.TASKS}
     assert set(PACKING_TASKS) == {name for name, task in TASKS.items() if "data.pack" in task.task_settings}
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", samples.KINDS)
 def test_two_stages_give_the_plain_loop(tiny, tmp_path, task):
     settings = samples.settings(tmp_path, tiny(task), task, **{"data.augment": task != "image_classification"})
     expected = reference.train(settings, reference_rows(settings, "data.train"))
@@ -135,7 +135,7 @@ ALGS = ["seq", "gpipe", "interleaved", "ddp", *sorted(ASYNC_NAMES.values())]
 
 
 @pytest.mark.sampled(4)
-@pytest.mark.parametrize(("task", "alg"), list(zip(itertools.cycle(TASKS), ALGS)))
+@pytest.mark.parametrize(("task", "alg"), list(zip(itertools.cycle(samples.KINDS), ALGS)))
 def test_every_alg_takes_the_plain_first_step(tiny, tmp_path, task, alg):
     """Nothing is stale yet, so the algorithms agree."""
     changes = {"alg": alg, "steps": 1, "data.augment": task != "image_classification", "data.eval": None}
@@ -219,6 +219,17 @@ def rows_for_example_config(task):
     """Return a few rows with the columns of the data set that the task's example config names."""
     if task == "question_answering":
         return samples.records(task, 6)
+    if task in preference_losses.TASKS:
+        rows = []
+        for index, record in enumerate(samples.records("seq2seq", 6)):
+            chosen, rejected = (
+                [{"role": "user", "content": "Go on."}, {"role": "assistant", "content": text}]
+                for text in record.values()
+            )
+            rows.append(
+                {"messages": chosen, "label": index > 2} if task == "kto" else {"chosen": chosen, "rejected": rejected}
+            )
+        return rows
     if task == "image_classification":
         return [{"img": Image.new("RGB", (9, 9), (index,) * 3), "label": index} for index in range(6)]
     if task not in ("seq2seq", "classification", "regression"):
@@ -238,8 +249,9 @@ def rows_for_example_config(task):
 def test_the_example_config_runs(tiny, tmp_path, task):
     example = flatten(yaml.safe_load((EXAMPLES / f"{task}.yaml").read_text()))
     rows = rows_for_example_config(task)
-    changes = {"model": tiny(task), "data.train": rows, "data.eval": rows, "steps": 1, "out": tmp_path / "a"}
+    model = tiny(task, samples.KINDS.get(task, "llama"))
+    changes = {"model": model, "data.train": rows, "data.eval": rows, "steps": 1, "out": tmp_path / "a"}
     result = run(example | changes)
     assert np.isfinite(result.metrics["eval_loss"])
     auto_class = transformers.AutoImageProcessor if task == "image_classification" else transformers.AutoTokenizer
-    assert type(auto_class.from_pretrained(result.path / "model")) is type(auto_class.from_pretrained(tiny(task)))
+    assert type(auto_class.from_pretrained(result.path / "model")) is type(auto_class.from_pretrained(model))

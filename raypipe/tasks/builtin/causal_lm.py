@@ -1,12 +1,11 @@
 """`task=causal_lm`: next-token prediction on running text, rows of text, the answers of chats, or tokenized rows."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AddedToken
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from raypipe.config import Config
 from raypipe.console.marked_text import TextSpan
 from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text
@@ -14,36 +13,26 @@ from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.labels import IGNORE_INDEX
 from raypipe.data.notes import Note
 from raypipe.data.roles import Row, RowFormat
-from raypipe.errors import ConfigError
-from raypipe.models.hub import HubSource
 from raypipe.tasks.base import CollateOptions, EvalOutput, MicroBatch, Scores
-from raypipe.tasks.chat.encoding import ChatEncoder, EncodedDialogue
+from raypipe.tasks.chat.dialogues import DIALOGUE_SETTINGS, DialogueEncoder, load_chat_tokenizer
+from raypipe.tasks.chat.encoding import EncodedDialogue
 from raypipe.tasks.chat.layouts import (
-    CHAT_COLUMNS,
     DIALOGUE_FORMATS,
     LATE_FORMATS,
     LONE_MESSAGE_FORMAT,
-    PlainCompletion,
     is_marked_bad,
     read_dialogue,
     refuse_lone_message,
 )
-from raypipe.tasks.chat.plain_text import PlainTextEncoder
-from raypipe.tasks.chat.template_files import set_chat_template
 from raypipe.tasks.common.decoding import decode_spans
 from raypipe.tasks.common.generation_scores import score_generations
 from raypipe.tasks.common.language_model import TEXT_ROLE, LanguageModelTask, packed_position_ids
-from raypipe.tasks.common.token_task import require_offsets, trim_sequence
+from raypipe.tasks.common.token_task import trim_sequence
 from raypipe.tasks.hub_task import Columns, EncodeOptions
 
-_CUT_ANSWER = Note(
+CUT_ANSWER = Note(
     "The maximum length cuts off some of the answers of {count}, first {where}, so their stop tokens are not learnt. "
     "To keep them, raise data.max_length if the model allows it, or divide those rows.",
-    "row",
-    is_warning=True,
-)
-_TEMPLATE_UNUSED = Note(
-    "data.chat_template is not used for {count} of a prompt and a completion. Set data.as_chat=true to use it.",
     "row",
     is_warning=True,
 )
@@ -56,7 +45,7 @@ class CausalLMTask(LanguageModelTask):
     """
 
     model_classes = MODEL_FOR_CAUSAL_LM_MAPPING
-    row_formats = (
+    row_formats: ClassVar[Sequence[RowFormat]] = (
         RowFormat.parse("input_ids", optional=["attention_mask", "labels"]),
         *DIALOGUE_FORMATS,
         RowFormat.parse("text"),
@@ -65,59 +54,33 @@ class CausalLMTask(LanguageModelTask):
         *LATE_FORMATS,
     )
     columns = dict.fromkeys(("input_ids", "attention_mask", "labels"), np.int32)
-    task_settings = (*LanguageModelTask.task_settings, "generate", "data.chat_template", "data.as_chat")
+    task_settings = (*LanguageModelTask.task_settings, "generate", *DIALOGUE_SETTINGS)
     causal_input = "input_ids"
     peft_type = "CAUSAL_LM"
     reports_accuracy = False
     default_block_length = 1024
 
-    _plain_encoder: PlainTextEncoder
-    _chat_encoder: ChatEncoder | None = None
-    """None if the tokenizer has no chat template."""
-    _untrained_stops: Sequence[str] = ()
-    """The template's stop tokens that the model did not stop at, and whose embeddings this run does not train."""
+    load_processor = staticmethod(load_chat_tokenizer)
 
-    @staticmethod
-    def load_processor(model: HubSource, config: Config) -> Any | None:
-        """Load the model's tokenizer, with the template of `data.chat_template`."""
-        tokenizer = model.load_tokenizer()
-        if config.data.chat_template is not None:
-            if tokenizer is None:
-                raise ConfigError(
-                    f"data.chat_template is set, but model={model.name} has no tokenizer that loads. Save its "
-                    "tokenizer beside it."
-                )
-            set_chat_template(tokenizer, config.data.chat_template)
-        return tokenizer
+    _dialogues: DialogueEncoder | None = None
+    """None if the model has no tokenizer."""
 
     def inspect_model(self, skeleton: Any, processor: Any | None) -> None:
         """Find out how the template ends an answer, and make the model's generation stop there."""
-        if processor is None:
-            return
-        generation_config = getattr(skeleton, "generation_config", None)
-        known = getattr(generation_config, "eos_token_id", None)
-        model_stop_ids = [known] if isinstance(known, int) else list(known or ())
-        if not processor.chat_template:
-            self._plain_encoder = PlainTextEncoder.probe(processor, ())
-            return
-        self._chat_encoder = ChatEncoder.probe(processor, model_stop_ids)
-        stops = self._chat_encoder.stops
-        self._plain_encoder = PlainTextEncoder.probe(processor, stops.ids)
+        if processor is not None:
+            self._dialogues = DialogueEncoder.probe(
+                self.config, getattr(skeleton, "generation_config", None), processor
+            )
 
-        new_stops = [token for token in stops.written if token in self.config.data.add_tokens]
-        if not all(processor.added_tokens_decoder[stops.ids[token]].special for token in new_stops):
-            # Decoding leaves a special token out of an answer.
-            processor.add_tokens([AddedToken(token, normalized=False, special=True) for token in new_stops])
-
-        added = {token: stops.ids[token] for token in stops.written if stops.ids[token] not in model_stop_ids}
-        if added and generation_config is not None:
-            generation_config.eos_token_id = [*added.values(), *model_stop_ids]
-        if self.config.lora and not self.config.lora.train:
-            self._untrained_stops = sorted(added.keys() - {*self.config.data.add_tokens, processor.eos_token})
+    def get_dialogues(self, options: EncodeOptions) -> DialogueEncoder:
+        """Return the encoder of texts and chats, or raise `ConfigError` if the model has no tokenizer."""
+        self.require_tokenizer(options.tokenizer)
+        assert self._dialogues is not None
+        return self._dialogues
 
     def cache_key(self) -> Any:
         """Return the model's limits, and what is known of its stop tokens."""
-        return [super().cache_key(), self._chat_encoder and self._chat_encoder.stops.ids, self._untrained_stops]
+        return [super().cache_key(), self._dialogues and self._dialogues.cache_key()]
 
     @property
     def model_kwargs(self) -> dict[str, Any]:
@@ -150,7 +113,7 @@ class CausalLMTask(LanguageModelTask):
         sequence = trim_sequence(columns, options.max_length)
         num_targets = _count_targets(sequence.columns)
         all_targets = _count_targets(columns) + omitted_labels
-        options.notes.add(_CUT_ANSWER, row.where, dialogue is not None and num_targets < all_targets)
+        options.notes.add(CUT_ANSWER, row.where, dialogue is not None and num_targets < all_targets)
         yield Example(
             columns=sequence.columns,
             length=sequence.length,
@@ -221,65 +184,51 @@ class CausalLMTask(LanguageModelTask):
         scores = super().compute_scores(examples, eval_output, tokenizer)
         if not eval_output.generated:
             return scores
+        generated = self.score_generated(examples, eval_output, tokenizer)
+        return Scores(scores.metrics | generated.metrics, generated.files)
+
+    def score_generated(self, examples: ExampleTable, eval_output: EvalOutput, tokenizer: Any) -> Scores:
+        """Return how well the generated text matches the last answers, and a line for each example."""
         prompts = []
         answers = []
         for index in range(len(examples)):
             prompt, answer = self._split_at_last_answer(examples, index)
             prompts.append(prompt)
             answers.append(answer)
-        generated = score_generations(self.config, examples, eval_output, tokenizer, prompts=prompts, targets=answers)
-        return Scores(scores.metrics | generated.metrics, generated.files)
+        return score_generations(self.config, examples, eval_output, tokenizer, prompts=prompts, targets=answers)
 
     def _encode_text(self, row: Row, options: EncodeOptions) -> tuple[list[int], int]:
         """Return the ids of the row's text, or none if it is blank, and how many a very long one has beyond those."""
         refuse_lone_message(row, options.notes)
         text = as_text(row.values["text"], row.where, "text")
-        tokenizer = self.require_tokenizer(options.tokenizer)
+        encoder = self.get_dialogues(options).plain
         if not text.strip():
             return [], 0
-        return self._plain_encoder.encode_text(text, tokenizer, options.max_length, row.where, options.notes)
+        return encoder.encode_text(text, options.tokenizer, options.max_length, row.where, options.notes)
 
     def _encode_dialogue(self, row: Row, options: EncodeOptions) -> EncodedDialogue | None:
         """Tokenize a chat, or a prompt with its completion. Return None if the row has no answer to learn."""
-        tokenizer = self.require_tokenizer(options.tokenizer)
+        dialogues = self.get_dialogues(options)
         if is_marked_bad(row, options.notes):
             return None
-        as_chat = self.config.data.as_chat
-        if as_chat is None:
-            as_chat = self._chat_encoder is not None and row.values.get("prompt_column") in CHAT_COLUMNS
-        dialogue = read_dialogue(row, as_chat, options.notes)
-        context = (tokenizer, options.max_length, row.where, options.notes)
-        if isinstance(dialogue, PlainCompletion):
-            has_template = self.config.data.chat_template is not None and self.config.data.as_chat is None
-            options.notes.add(_TEMPLATE_UNUSED, row.where, has_template)
-            return self._plain_encoder.encode_completion(dialogue, *context)
-        if self._chat_encoder is None:
-            raise ConfigError(
-                f"{row.where} is a chat, but this model's tokenizer has no chat template. Set data.chat_template to a "
-                "Jinja file or to a model that has one, or use a model that is made for chat."
-            )
-        require_offsets(tokenizer, row.where)
-        for token in self._untrained_stops:
-            options.notes.add(_untrained_stop_note(token), row.where)
-        return self._chat_encoder.encode(dialogue, *context)
+        return dialogues.encode(read_dialogue(row, dialogues.reads_as_chat(row), options.notes), row.where, options)
 
     def _split_at_last_answer(self, examples: ExampleTable, index: int) -> tuple[Array, Array]:
         """Return the ids of an example's prompt and of its last answer. A fully labelled example is all prompt."""
-        columns = examples.read_example(index, self.columns)
-        is_real = columns.get("attention_mask", np.ones(len(columns["input_ids"]))) == 1
-        ids = columns["input_ids"][is_real]
-        is_labelled = _aligned_labels(columns)[is_real] != IGNORE_INDEX
-        start = _find_last_answer(is_labelled)
-        return ids[:start], ids[start:][is_labelled[start:]]
+        return _split_columns(examples.read_example(index, self.columns))
 
 
-def _untrained_stop_note(token: str) -> Note:
-    return Note(
-        f"The answers of {{count}} end in {token}, at which this model has not learnt to stop, and LoRA leaves that "
-        f"token's embedding as it is. To train it, set 'data.add_tokens=[\"{token}\"]'.",
-        "chat",
-        is_warning=True,
-    )
+def find_prompt(columns: Columns) -> Array:
+    """Return the real tokens of a row before its last answer, or all of them if its labels mark none."""
+    return _split_columns(columns)[0]
+
+
+def _split_columns(columns: Columns) -> tuple[Array, Array]:
+    is_real = columns.get("attention_mask", np.ones(len(columns["input_ids"]))) == 1
+    ids = columns["input_ids"][is_real]
+    is_labelled = _aligned_labels(columns)[is_real] != IGNORE_INDEX
+    start = _find_last_answer(is_labelled)
+    return ids[:start], ids[start:][is_labelled[start:]]
 
 
 def _aligned_labels(columns: Columns) -> Array:

@@ -4,8 +4,8 @@ raypipe resizes, crops and normalizes images itself. The model's image processor
 """
 
 import inspect
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ from raypipe.tasks.common.class_labels import LABEL_ROLE, choose_labels, compute
 from raypipe.tasks.common.token_task import find_labelled_positions
 from raypipe.tasks.hub_task import EncodeOptions, HubTask, TaskInputs
 
-_IMAGE_ROLE = "image|img|picture|path|file|file_name|filename|image_path"
+IMAGE_ROLE = "image|img|picture|path|file|file_name|filename|image_path"
 _DEFAULT_IMAGE_SIZE = 224
 _DEFAULT_PATCH_SIZE = 16
 _MIN_UNCROPPED_SIZE = 384
@@ -43,9 +43,9 @@ class ImageClassificationTask(HubTask):
     """Trains a head with one output for each class. An example holds its image still encoded, as in a file."""
 
     model_classes = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-    row_formats = (RowFormat.parse(_IMAGE_ROLE, LABEL_ROLE, by_elimination=True),)
+    row_formats: ClassVar[Sequence[RowFormat]] = (RowFormat.parse(IMAGE_ROLE, LABEL_ROLE, by_elimination=True),)
     columns = {"image": np.uint8, "labels": np.int32}  # noqa: RUF012
-    data_kinds = (DataKind.IMAGES, DataKind.ROWS)
+    data_kinds: ClassVar[Sequence[DataKind]] = (DataKind.IMAGES, DataKind.ROWS)
     task_settings = ("num_labels", "data.labels", "data.image_size", "data.augment", "label_smoothing")
     large_inputs = ("pixel_values",)
     classifies = True

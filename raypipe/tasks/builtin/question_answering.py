@@ -4,7 +4,7 @@ A long context is cut into overlapping windows, and each window with the questio
 windows of each question again.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -257,30 +257,11 @@ def _score_questions(config: Config, metadata_list: list[Any], logits: Mapping[i
     references = [metadata_list[index]["answers"] for index in first_windows]
     may_abstain = config.data.preset == "squad_v2" or not all(references)
 
-    best_texts = []
-    null_odds = []
-    predictions = []
-    nbest_lists = []
+    answers = []
     for first, end in pairwise([*first_windows, len(metadata_list)]):
-        spans = []
-        null_spans = []
-        for index in range(first, end):
-            spans += _find_best_spans(config, metadata_list[first]["context"], metadata_list[index], logits[index])
-            start_logit, end_logit = logits[index][:, metadata_list[index]["null"]].tolist()
-            null_spans.append(_AnswerSpan("", start_logit, end_logit))
-        nbest = _rank_spans(spans)[: config.n_best] or [_AnswerSpan("", start_logit=-1e9, end_logit=0.0)]
-        best = nbest[0]
-        # The window that is surest of having an answer speaks for the question.
-        null_span = min(null_spans, key=_AnswerSpan.score)
-        odds = null_span.score() - best.score()
-        is_answered = not may_abstain or odds <= config.null_threshold
-        if may_abstain:
-            nbest = _rank_spans([*nbest, null_span])
-
-        best_texts.append(best.text)
-        null_odds.append(odds)
-        predictions.append(best.text if is_answered else "")
-        nbest_lists.append(_format_nbest(nbest))
+        windows = [(metadata_list[index], logits[index]) for index in range(first, end)]
+        answers.append(choose_answer(config, windows, may_abstain))
+    predictions, best_texts, null_odds, nbest_lists = map(list, zip(*answers, strict=True))
 
     metrics = compute_answer_metrics(predictions, references)
     if may_abstain:
@@ -292,6 +273,37 @@ def _score_questions(config: Config, metadata_list: list[Any], logits: Mapping[i
         ".null_odds.json": dict(zip(ids, null_odds, strict=True)),
     }
     return Scores(metrics, files)
+
+
+class ChosenAnswer(NamedTuple):
+    """What the model answers to one question."""
+
+    text: str
+    """Empty if it abstains."""
+    best_text: str
+    """The best span, even if it abstains."""
+    null_odds: float
+    """By how much "no answer" outscores that span."""
+    nbest: list[dict[str, Any]]
+
+
+def choose_answer(config: Config, windows: Sequence[tuple[Any, Array]], may_abstain: bool) -> ChosenAnswer:
+    """Return the answer to a question, given the metadata and the logits of each of its windows."""
+    spans = []
+    null_spans = []
+    for metadata, logits in windows:
+        spans += _find_best_spans(config, windows[0][0]["context"], metadata, logits)
+        start_logit, end_logit = logits[:, metadata["null"]].tolist()
+        null_spans.append(_AnswerSpan("", start_logit, end_logit))
+    nbest = _rank_spans(spans)[: config.n_best] or [_AnswerSpan("", start_logit=-1e9, end_logit=0.0)]
+    best = nbest[0]
+    # The window that is surest of having an answer speaks for the question.
+    null_span = min(null_spans, key=_AnswerSpan.score)
+    odds = null_span.score() - best.score()
+    is_answered = not may_abstain or odds <= config.null_threshold
+    if may_abstain:
+        nbest = _rank_spans([*nbest, null_span])
+    return ChosenAnswer(best.text if is_answered else "", best.text, odds, _format_nbest(nbest))
 
 
 def _find_best_spans(config: Config, context: str, metadata: Any, logits: Array) -> list[_AnswerSpan]:

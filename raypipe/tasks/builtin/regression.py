@@ -9,11 +9,9 @@ from torch import Tensor
 from raypipe.config import Config
 from raypipe.data.examples import Array, ExampleTable
 from raypipe.data.roles import Row
-from raypipe.errors import ConfigError
 from raypipe.metrics.labels import compute_regression_metrics
 from raypipe.ops.cross_entropy import LossOutput, LossWeight
 from raypipe.tasks.base import EvalOutput, Scores
-from raypipe.tasks.common.class_labels import configure_head
 from raypipe.tasks.common.sequence_task import SequenceTask, sequence_row_formats
 from raypipe.tasks.common.token_task import TOKEN_INPUTS
 from raypipe.tasks.hub_task import TaskInputs
@@ -27,12 +25,7 @@ class RegressionTask(SequenceTask):
 
     def __init__(self, config: Config, inputs: TaskInputs) -> None:
         super().__init__(config, inputs)
-        if not inputs.will_train and self.model.pretrained_has_head and self.model.config.num_labels != 1:
-            raise ConfigError(
-                f"model={config.model} has {self.model.config.num_labels} classes, and gives no number. "
-                "Use task=classification, or train it on this data first."
-            )
-        self.set_model(configure_head(self.model, ["LABEL_0"], "regression"), inputs.processor)
+        self.set_scoring_head(inputs, "regression")
 
     def encode_label(self, row: Row) -> Array:
         """Return the row's number, which the reader has parsed already."""

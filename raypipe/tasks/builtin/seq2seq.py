@@ -1,7 +1,7 @@
 """`task=seq2seq`: from a source to a target, given as text or as token ids."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -28,23 +28,20 @@ from raypipe.tasks.common.languages import (
 from raypipe.tasks.common.token_task import length_through_last, parse_token_ids, trim_sequence
 from raypipe.tasks.hub_task import Columns, EncodeOptions, TaskInputs
 
+SOURCE_ROLE = "source|input|document|article|text|prompt|question|dialogue|src"
 _LANGUAGE_CODES = Note("Giving {count} the codes of the named languages.", "row", is_correction=True, is_shown=False)
 
 
 class Seq2SeqTask(EncoderDecoderTask):
     """Trains an encoder-decoder on pairs of a source and a target, as for translation or summarization."""
 
-    row_formats = (
+    row_formats: ClassVar[Sequence[RowFormat]] = (
         RowFormat.parse("input_ids", "labels", optional=["attention_mask", "decoder_input_ids"]),
         RowFormat.parse("source=instruction", "target|output|response", optional=["input|context"]),
-        RowFormat.parse(
-            "source|input|document|article|text|prompt|question|dialogue|src",
-            "target|output|summary|highlights|completion|answer|tgt",
-            by_elimination=True,
-        ),
+        RowFormat.parse(SOURCE_ROLE, "target|output|summary|highlights|completion|answer|tgt", by_elimination=True),
     )
     columns = dict.fromkeys(("input_ids", "attention_mask", "decoder_input_ids", "labels"), np.int32)
-    data_kinds = (DataKind.ROWS,)
+    data_kinds: ClassVar[Sequence[DataKind]] = (DataKind.ROWS,)
     task_settings = (
         "data.pack",
         "data.prefix",
@@ -88,19 +85,10 @@ class Seq2SeqTask(EncoderDecoderTask):
         if "input_ids" in row.values:
             yield self._build_example(self.parse_token_columns(row), row, options.max_length)
             return
-        source = as_text(row.values.get("source"), row.where, "source")
-        options.notes.add(_LANGUAGE_CODES, row.where, any(map(self.config.get, LANGUAGE_KEYS)))
-        extra_input = as_text(row.values.get("input"), row.where, "input")
         target = as_text(row.values.get("target"), row.where, "target")
-        if extra_input.strip():
-            source = f"{source}\n\n{extra_input}"
-        if not source.strip() or not target.strip():
+        source = self.read_source(row, options)
+        if source is None or not target.strip():
             return
-        source = (self.config.data.prefix or "") + source
-        missing_keys = [key for key, language in self._languages.items() if language is None]
-        if missing_keys and has_language_codes(options.tokenizer):
-            raise ConfigError(describe_missing_languages(options.tokenizer, self.config, missing_keys))
-
         columns, full_source_length = self.tokenize(row.where, options.tokenizer, options.max_length, source)
         labels, full_target_length = self._tokenize_target(target, options.tokenizer)
         target_row = Row(row.where, {"labels": labels})
@@ -110,6 +98,20 @@ class Seq2SeqTask(EncoderDecoderTask):
             untruncated=(full_source_length, full_target_length),
             metadata=None if options.is_training else _generation_metadata(row, source, target),
         )
+
+    def read_source(self, row: Row, options: EncodeOptions) -> str | None:
+        """Return the text that the encoder reads, or None if the row's source is blank."""
+        source = as_text(row.values.get("source"), row.where, "source")
+        options.notes.add(_LANGUAGE_CODES, row.where, any(map(self.config.get, LANGUAGE_KEYS)))
+        extra_input = as_text(row.values.get("input"), row.where, "input")
+        if extra_input.strip():
+            source = f"{source}\n\n{extra_input}"
+        if not source.strip():
+            return None
+        missing_keys = [key for key, language in self._languages.items() if language is None]
+        if missing_keys and has_language_codes(options.tokenizer):
+            raise ConfigError(describe_missing_languages(options.tokenizer, self.config, missing_keys))
+        return (self.config.data.prefix or "") + source
 
     def generates(self, examples: ExampleTable) -> bool:
         """Follow the `generate` setting. By default, generate if the rows were given as text."""

@@ -7,5 +7,5 @@
 5. `encoding` tokenizes the text and labels those spans.
 
 A whole chat is rendered a fixed number of times, however many turns it has. `plain_text` tokenizes the rows that don't
-go through the template.
+go through the template, and `dialogues` chooses between the two for a task.
 """

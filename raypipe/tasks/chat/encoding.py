@@ -1,6 +1,7 @@
 """Tokenizing a conversation, with labels on the answers that are learnt."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -75,13 +76,9 @@ class ChatEncoder:
             conversation = separate_reasoning(conversation)
 
         template = ChatTemplate(tokenizer, self.dialect)
-        try:
+        with _explaining_refusal(where):
             text = template.render(conversation)
             pieces = locate_pieces(conversation, template, text)
-        except TemplateRefusal as error:
-            raise ConfigError(
-                f"{where}: the chat template refuses it: {error}. Correct the row, or set data.chat_template."
-            ) from None
         note_ignored_keys(conversation, template, text, where, notes)
         text, pieces = restore_last_reasoning(text, pieces, len(conversation.turns) - 1, template)
         check_pieces(conversation, pieces, self.dialect, where, notes)
@@ -96,6 +93,23 @@ class ChatEncoder:
         reference = text[last.start : last.stop_position] if last_turn.calls else last_turn.content
         input_ids, labels, omitted = self._tokenize(text, answers, tokenizer, max_length, where)
         return EncodedDialogue(input_ids, labels, text[: last.start], reference, omitted)
+
+    def render_prompt(self, conversation: Conversation, tokenizer: Any, where: str, notes: NoteCounts) -> str:
+        """Return the text after which the model answers a conversation, or "" if that has no message."""
+        if not conversation.turns:
+            return ""
+        template = ChatTemplate(tokenizer, self.dialect)
+        with _explaining_refusal(where):
+            pieces = locate_pieces(conversation, template, template.render(conversation))
+            # A template that leaves out earlier reasoning does so by design.
+            check_pieces(
+                conversation,
+                [piece for piece in pieces if piece.kind is not PieceKind.REASONING],
+                self.dialect,
+                where,
+                notes,
+            )
+            return template.render(conversation, add_generation_prompt=True)
 
     def _count(
         self,
@@ -140,3 +154,13 @@ class ChatEncoder:
                     "would not learn to stop. Set normalized to false for that token in its tokenizer.json."
                 )
         return input_ids, labels, (omitted_tokens, omitted_labels)
+
+
+@contextmanager
+def _explaining_refusal(where: str) -> Iterator[None]:
+    try:
+        yield
+    except TemplateRefusal as error:
+        raise ConfigError(
+            f"{where}: the chat template refuses it: {error}. Correct the row, or set data.chat_template."
+        ) from None

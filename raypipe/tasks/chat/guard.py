@@ -44,7 +44,7 @@ def check_pieces(
     conversation: Conversation, pieces: list[Piece], dialect: Dialect, where: str, notes: NoteCounts
 ) -> None:
     """Refuse a chat of which the template has dropped a message, a call or a tool, and count its lesser changes."""
-    last_turn = max(index for index, turn in enumerate(conversation.turns) if turn.role == ASSISTANT)
+    last_turn = max((index for index, turn in enumerate(conversation.turns) if turn.role == ASSISTANT), default=None)
     lists_tools = any(piece.is_present for piece in pieces if piece.kind is PieceKind.TOOL)
     # A dropped call comes first, as it explains why its result and the tools are dropped too.
     for piece in sorted(pieces, key=lambda piece: piece.kind is not PieceKind.CALL):

@@ -11,17 +11,21 @@ from raypipe.errors import ConfigError
 from raypipe.tasks.chat.conversation import ASSISTANT, SYSTEM, USER, Conversation, Turn
 from raypipe.tasks.chat.messages import MessageReader, as_flag, holds_messages
 
-_PROMPT = "prompt|instruction|question"
-_INPUT = "input|context"
-_CONTEXT = ("system|system_prompt", "history", "tools", "functions", "label|kto_tag")
+MESSAGES_ROLE = "messages|conversations|conversation"
+PROMPT_ROLE = "prompt|instruction|question"
+COMPLETION_ROLE = "completion|response|output|answer"
+INPUT_ROLE = "input|context"
+LABEL_ROLE = "label|kto_tag"
+CONTEXT_ROLES = ("system|system_prompt", "history", "tools", "functions")
+_OPTIONAL = (*CONTEXT_ROLES, LABEL_ROLE)
 DIALOGUE_FORMATS = (
-    RowFormat.parse("messages|conversations|conversation", optional=[*_CONTEXT, "chosen"]),
-    RowFormat.parse(_PROMPT, "completion|response|output|answer", optional=[*_CONTEXT, _INPUT, "chosen"]),
+    RowFormat.parse(MESSAGES_ROLE, optional=[*_OPTIONAL, "chosen"]),
+    RowFormat.parse(PROMPT_ROLE, COMPLETION_ROLE, optional=[*_OPTIONAL, INPUT_ROLE, "chosen"]),
 )
 LATE_FORMATS = (
-    RowFormat.parse("prompt=user", "completion=assistant", optional=_CONTEXT),
-    replace(RowFormat.parse(_PROMPT, "chosen", optional=[*_CONTEXT, _INPUT]), is_suggested=False),
-    replace(RowFormat.parse("chosen", optional=_CONTEXT), is_suggested=False),
+    RowFormat.parse("prompt=user", "completion=assistant", optional=_OPTIONAL),
+    replace(RowFormat.parse(PROMPT_ROLE, "chosen", optional=[*_OPTIONAL, INPUT_ROLE]), is_suggested=False),
+    replace(RowFormat.parse("chosen", optional=_OPTIONAL), is_suggested=False),
 )
 """The formats that give way to a column of text: pairs by their speakers, and preference data."""
 LONE_MESSAGE_FORMAT = RowFormat.parse("role", "text=content")
@@ -44,6 +48,7 @@ _UNKNOWN_LABEL = Note(
 )
 _IGNORED_ROLE = Note("Ignored the column 'role' of {count}.", "row")
 _CHOSEN = Note("Learning only the chosen answer of {count}.", "row", is_correction=True)
+_REPLACED_ANSWER = Note("Predicting the last answer anew for {count} with one already.", "chat")
 _CONTEXT_COLUMNS = Note("Put the system or history column into {count}.", "chat", is_correction=True)
 
 
@@ -75,18 +80,32 @@ def refuse_lone_message(row: Row, notes: NoteCounts) -> None:
     notes.add(_IGNORED_ROLE, row.where, "role" in row.values)
 
 
-def read_dialogue(row: Row, as_chat: bool, notes: NoteCounts) -> Conversation | PlainCompletion:
-    """Return what a row holds. `as_chat` says whether a prompt and a completion of plain text become two turns."""
+def unwrap_request(row: Row) -> Row:
+    """Return the row with its messages and tools as cells of their own, if its prompt is a request to OpenAI's API."""
+    request = parse_nested(row.values.get("prompt"))
+    if not isinstance(request, dict) or "messages" not in request:
+        return row
+    return Row(row.where, row.values | {"prompt": request["messages"], "tools": request.get("tools")})
+
+
+def read_dialogue(
+    row: Row, as_chat: bool, notes: NoteCounts, answer_role: str | None = None
+) -> Conversation | PlainCompletion:
+    """Return what a row holds. `as_chat` says whether a prompt and a completion of plain text become two turns.
+
+    `answer_role` picks one answer of a pair. By default the answer is the completion, or else the chosen one.
+    """
     where, values = row
     reader = MessageReader(where, notes, has_filled_keys=values["is_from_arrow"])
-    answer_role = "completion" if "completion" in values else "chosen"
+    leaves_out_rejected = answer_role is None and "completion" not in values
+    answer_role = answer_role or ("completion" if "completion" in values else "chosen")
     answer = values.get(answer_role)
 
     if answer_role == "completion":
         _note_unused(row, ["chosen"], "Set data.columns.completion=chosen to learn it instead", notes)
     is_chat = "messages" in values or holds_messages(values.get("prompt"))
     # After a prompt of plain text, a completion that only looks like messages is text too.
-    may_be_messages = is_chat or answer_role == "chosen" or not isinstance(answer, str)
+    may_be_messages = is_chat or answer_role != "completion" or not isinstance(answer, str)
     turns = reader.read_turns(values.get("messages", values.get("prompt"))) if is_chat else []
     answer_turns = reader.read_turns(answer) if may_be_messages and holds_messages(answer) else None
 
@@ -103,7 +122,7 @@ def read_dialogue(row: Row, as_chat: bool, notes: NoteCounts) -> Conversation | 
         turns = [Turn(USER, prompt)] if prompt.strip() else []
     else:
         _note_unused(row, ["system", "history", "tools", "functions"], "Set data.as_chat=true to use it", notes)
-        notes.add(_CHOSEN, where, answer_role == "chosen")
+        notes.add(_CHOSEN, where, leaves_out_rejected)
         return PlainCompletion(_read_prompt(row), as_text(answer, where, answer_role))
 
     if answer_turns is None and not is_missing(answer):
@@ -112,12 +131,35 @@ def read_dialogue(row: Row, as_chat: bool, notes: NoteCounts) -> Conversation | 
     if answer_turns and answer_role == "completion":
         turns = (_without_labels(turns) if is_chat else turns) + answer_turns
     elif answer_turns and not _repeats_the_end(turns, answer_turns):
-        turns = _add_chosen(turns, answer_turns, where)
-        notes.add(_CHOSEN, where)
+        turns = _add_chosen(turns, answer_turns, where, answer_role)
+        notes.add(_CHOSEN, where, leaves_out_rejected)
     elif "messages" not in values:
         turns = []  # there is no answer
-    tools = [tool for role in ("tools", "functions") for tool in reader.read_tools(values.get(role))]
-    return Conversation(tuple(turns), tuple(tools))
+    return Conversation(tuple(turns), _read_tools(row, reader))
+
+
+def read_prompt(row: Row, as_chat: bool, notes: NoteCounts) -> Conversation | str:
+    """Return what a row asks, for the model to answer. An answer at the end of its messages is left out."""
+    where, values = row
+    reader = MessageReader(where, notes, has_filled_keys=values["is_from_arrow"])
+    if "messages" in values or holds_messages(values["prompt"]):
+        _note_unused(row, ["input"], "Put it into a message", notes)
+        turns = reader.read_turns(values.get("messages", values.get("prompt")))
+    elif as_chat:
+        prompt = _read_prompt(row)
+        turns = [Turn(USER, prompt)] if prompt.strip() else []
+    else:
+        _note_unused(row, ["system", "history", "tools", "functions"], "Set data.as_chat=true to use it", notes)
+        return _read_prompt(row)
+
+    notes.add(_REPLACED_ANSWER, where, bool(turns) and turns[-1].role == ASSISTANT)
+    while turns and turns[-1].role == ASSISTANT:
+        turns.pop()
+    return Conversation(tuple(turns and _add_context(turns, row, reader)), _read_tools(row, reader))
+
+
+def _read_tools(row: Row, reader: MessageReader) -> tuple[dict[str, Any], ...]:
+    return tuple(tool for role in ("tools", "functions") for tool in reader.read_tools(row.values.get(role)))
 
 
 def _read_prompt(row: Row) -> str:
@@ -141,14 +183,14 @@ def _repeats_the_end(turns: list[Turn], chosen: list[Turn]) -> bool:
     return turns[-len(chosen) :] == chosen
 
 
-def _add_chosen(prompt: list[Turn], chosen: list[Turn], where: str) -> list[Turn]:
-    """Return the turns of a prompt and its chosen answer, of which only the answer is learnt."""
+def _add_chosen(prompt: list[Turn], chosen: list[Turn], where: str, role: str) -> list[Turn]:
+    """Return the turns of a prompt and its answer in the column of `role`, of which only the answer is learnt."""
     prompt = _without_labels(prompt)
     if chosen[0].role == ASSISTANT:
         if prompt and prompt[-1].role == ASSISTANT:
             raise ConfigError(
-                f"{where} has a chosen answer, but its messages already end in another. Remove one of them, or set "
-                "data.columns.chosen=null."
+                f"{where} has a {role} answer, but its messages already end in another. Remove one of them, or set "
+                f"data.columns.{'chosen' if role == 'chosen' else 'messages'}=null."
             )
         return prompt + chosen
 
@@ -161,7 +203,7 @@ def _add_chosen(prompt: list[Turn], chosen: list[Turn], where: str) -> list[Turn
     if _repeats_the_end(prompt, repeated):
         return prompt + chosen[answer_start:]
     if not all(turn in repeated for turn in prompt[len(system) :]):
-        raise ConfigError(f"{where}: the chosen chat does not repeat the row's prompt. Correct one, or remove it.")
+        raise ConfigError(f"{where}: the {role} chat does not repeat the row's prompt. Correct one, or remove it.")
     return system + repeated + chosen[answer_start:]
 
 

@@ -174,7 +174,7 @@ class MessageReader:
         text = part.get(kind) if part.get("text") is None else part["text"]
         if kind not in types or text is None:
             raise ConfigError(
-                f"{self.where}: a message has the part {_drop_nulls(part)!r:.60}, but task=causal_lm reads only text. "
+                f"{self.where}: a message has the part {_drop_nulls(part)!r:.60}, but this task reads only text. "
                 "Remove that part, or the row."
             )
         return as_text(text, self.where, "messages")

@@ -2,8 +2,10 @@
 
 HubTask                             image_classification
   TokenTask                         question_answering
-    SequenceTask                    classification, regression
+    SequenceHeadTask                reward
+      SequenceTask                  classification, regression
     LanguageModelTask               causal_lm, masked_lm
+      PolicyTask (in preference/)   dpo, orpo, kto
       EncoderDecoderTask            seq2seq
         CorruptionTask              span_corruption, denoising
 """

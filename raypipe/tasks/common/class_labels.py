@@ -44,7 +44,7 @@ def compute_class_loss(
     return loss._replace(outputs=outputs)
 
 
-def configure_head(model: HubSource, class_names: Iterable[str], problem_type: str) -> HubSource:
+def configure_head(model: HubSource, class_names: Iterable[str], problem_type: str | None) -> HubSource:
     """Return a copy of `model` whose head has one output for each class name."""
     model = model.with_labels(class_names).with_model_config(problem_type=problem_type)
     return replace(model, has_task_head=True)

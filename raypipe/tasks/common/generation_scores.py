@@ -36,7 +36,7 @@ def score_generations(
     predictions = []
     lines = []
     for index, metadata in enumerate(examples.read_metadata()):
-        if not metadata:
+        if "references" not in (metadata or {}):
             metadata = {"input": _decode(prompts[index], tokenizer), "references": [_decode(targets[index], tokenizer)]}
         generated = eval_output.generated[index]
         prediction = _decode(generated, tokenizer)

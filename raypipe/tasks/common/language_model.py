@@ -112,6 +112,10 @@ class LanguageModelTask(TokenTask):
         groups = [[sequence] for sequence in self.dummy_sequences(shape, padded=False)]
         return self.collate_packed(groups, CollateOptions())
 
+    def dummy_packed_batch(self, shape: BatchShape) -> MicroBatch:
+        """Return a micro-batch of one row, which holds `shape.rows` examples of random tokens."""
+        return self.collate_packed([self.dummy_sequences(shape, padded=False)], CollateOptions())
+
     def collate_packed(self, groups: Sequence[Sequence[Columns]], options: CollateOptions) -> MicroBatch:
         """Return a micro-batch in which the sequences of each group are joined into one row."""
         all_sequences = list(chain.from_iterable(groups))

@@ -1,4 +1,4 @@
-"""The base class of the tasks that give one output for a text or a pair of texts."""
+"""The base classes of the tasks that give one output for a text or a pair of texts."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -17,9 +17,10 @@ from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 from raypipe.models.hub import HubSource
 from raypipe.tasks.base import MicroBatch
+from raypipe.tasks.common.class_labels import configure_head
 from raypipe.tasks.common.decoding import decode_spans
 from raypipe.tasks.common.token_task import OPTIONAL_INPUTS, TokenTask, trim_sequence
-from raypipe.tasks.hub_task import Columns, EncodeOptions
+from raypipe.tasks.hub_task import Columns, EncodeOptions, TaskInputs
 
 _SINGLE_TEXT_ROLE = "text|sentence|review|content|document|tweet|message|comment|utterance|question"
 _TEXT_PAIR_COLUMNS = (
@@ -45,8 +46,8 @@ def sequence_row_formats(label_role: str) -> tuple[RowFormat, ...]:
     return tuple(formats)
 
 
-class SequenceTask(TokenTask):
-    """A task for a `...ForSequenceClassification` model, with one label for each example."""
+class SequenceHeadTask(TokenTask):
+    """A task for a `...ForSequenceClassification` model."""
 
     model_classes = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     peft_type = "SEQ_CLS"
@@ -62,6 +63,15 @@ class SequenceTask(TokenTask):
         if is_decoder and tokenizer is not None:
             self._pad_alike(text_config, tokenizer)
 
+    def set_scoring_head(self, inputs: TaskInputs, problem_type: str | None) -> None:
+        """Switch to the model with a head of one output. Unless it is to be trained, it must have that already."""
+        if not inputs.will_train and self.model.pretrained_has_head and self.model.config.num_labels != 1:
+            raise ConfigError(
+                f"model={self.config.model} has {self.model.config.num_labels} classes, and gives no number. "
+                "Use task=classification, or train it on this data first."
+            )
+        self.set_model(configure_head(self.model, ["LABEL_0"], problem_type), inputs.processor)
+
     def _pad_alike(self, text_config: Any, tokenizer: Any) -> None:
         """Make the tokenizer pad as training does, so that the exported model's scores don't depend on the batch."""
         if text_config.pad_token_id in tokenizer.all_special_ids:
@@ -71,6 +81,38 @@ class SequenceTask(TokenTask):
             text_config.pad_token_id = tokenizer.pad_token_id
         if tokenizer.padding_side != "right":
             tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+
+    def dummy_ids(self, num_rows: int, length: int) -> Array:
+        """Return random ids, with an end token in each row if the model needs one."""
+        ids = super().dummy_ids(num_rows, length)
+        if self._needs_eos:
+            ids[:, -2] = self._eos_id
+        return ids
+
+    @property
+    def _eos_id(self) -> int | None:
+        eos_id = getattr(self.model.config.get_text_config(), "eos_token_id", None)
+        return eos_id[0] if isinstance(eos_id, list) else eos_id
+
+    @property
+    def _needs_eos(self) -> bool:
+        """Whether the model classifies at the end token, as encoder-decoders do."""
+        return bool(self.model.config.is_encoder_decoder) and self._eos_id is not None
+
+    def _restore_eos(self, trimmed_ids: Array, all_ids: Array, where: str) -> None:
+        """If truncation removed the end token, write it over the last of `trimmed_ids`."""
+        if self._eos_id in trimmed_ids:
+            return
+        if self._eos_id not in all_ids:
+            raise ConfigError(
+                f"{where} has no end token ({self._eos_id}), at which this model classifies. Tokenize "
+                "with the special tokens."
+            )
+        trimmed_ids[-1] = self._eos_id
+
+
+class SequenceTask(SequenceHeadTask):
+    """A task with one label for each example."""
 
     @abstractmethod
     def encode_label(self, row: Row) -> Array:
@@ -109,13 +151,6 @@ class SequenceTask(TokenTask):
             metadata=None if options.is_training else _scoring_metadata(row, texts),
         )
 
-    def dummy_ids(self, num_rows: int, length: int) -> Array:
-        """Return random ids, with an end token in each row if the model needs one."""
-        ids = super().dummy_ids(num_rows, length)
-        if self._needs_eos:
-            ids[:, -2] = self._eos_id
-        return ids
-
     def show_example(self, examples: ExampleTable, index: int, tokenizer: Any | None) -> list[TextSpan]:
         """Return the text, and on a new line its label."""
         columns = examples.read_example(index, self.columns)
@@ -131,27 +166,6 @@ class SequenceTask(TokenTask):
     def labels_for_model_loss(self, batch: MicroBatch) -> Tensor | None:
         """Return the label of each row."""
         return batch.labels["targets"]
-
-    @property
-    def _eos_id(self) -> int | None:
-        eos_id = getattr(self.model.config.get_text_config(), "eos_token_id", None)
-        return eos_id[0] if isinstance(eos_id, list) else eos_id
-
-    @property
-    def _needs_eos(self) -> bool:
-        """Whether the model classifies at the end token, as encoder-decoders do."""
-        return bool(self.model.config.is_encoder_decoder) and self._eos_id is not None
-
-    def _restore_eos(self, trimmed_ids: Array, all_ids: Array, where: str) -> None:
-        """If truncation removed the end token, write it over the last of `trimmed_ids`."""
-        if self._eos_id in trimmed_ids:
-            return
-        if self._eos_id not in all_ids:
-            raise ConfigError(
-                f"{where} has no end token ({self._eos_id}), at which this model classifies. Tokenize "
-                "with the special tokens."
-            )
-        trimmed_ids[-1] = self._eos_id
 
 
 def _scoring_metadata(row: Row, texts: dict[str, str]) -> dict[str, Any]:

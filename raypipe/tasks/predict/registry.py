@@ -1,0 +1,22 @@
+"""The predictor of each built-in task, by the value of the `task` setting."""
+
+from raypipe.tasks.predict.base import Predictor
+from raypipe.tasks.predict.generating import CausalPredictor, CorruptionPredictor, Seq2SeqPredictor
+from raypipe.tasks.predict.heads import ClassPredictor, ImagePredictor, NumberPredictor, RewardPredictor
+from raypipe.tasks.predict.spans import AnswerPredictor, MaskPredictor
+
+PREDICTORS: dict[str, type[Predictor]] = {
+    "causal_lm": CausalPredictor,
+    "dpo": CausalPredictor,
+    "orpo": CausalPredictor,
+    "kto": CausalPredictor,
+    "reward": RewardPredictor,
+    "masked_lm": MaskPredictor,
+    "span_corruption": CorruptionPredictor,
+    "denoising": CorruptionPredictor,
+    "classification": ClassPredictor,
+    "regression": NumberPredictor,
+    "question_answering": AnswerPredictor,
+    "seq2seq": Seq2SeqPredictor,
+    "image_classification": ImagePredictor,
+}
