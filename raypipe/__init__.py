@@ -8,15 +8,18 @@ from raypipe.results.prediction_folder import Predictions
 from raypipe.results.tables import Result
 from raypipe.sweep.api import run_sweep, trainable
 from raypipe.tasks.user_task import Task
+from raypipe.trainer.callbacks import Callback, RunState
 from raypipe.version import VERSION
 
 __version__ = VERSION
 __all__ = [
+    "Callback",
     "ConfigError",
     "Predictions",
     "RaypipeError",
     "Result",
     "RunError",
+    "RunState",
     "Task",
     "evaluate",
     "export",

@@ -22,6 +22,7 @@ from raypipe.results.prediction_folder import PredictionFolder, Predictions
 from raypipe.results.run_folder import RunFolder, new_folder_name
 from raypipe.results.tables import Result
 from raypipe.tasks.user_task import Task
+from raypipe.trainer.callbacks import Callback, check_callbacks
 from raypipe.trainer.python_objects import HubObjects, ModuleObjects, extract_objects
 from raypipe.trainer.validation import validate_config, validate_for_prediction, validate_settings
 
@@ -35,6 +36,7 @@ def train(
     data: Any = None,
     eval_data: Any = None,
     task: Task | None = None,
+    callbacks: Iterable[Callback] = (),
     quiet: bool = False,
 ) -> Result:
     """Fine-tune a model through a pipeline of Ray actors. The same call again resumes the run in `out`.
@@ -43,12 +45,13 @@ def train(
     progress bar and the summary. Raises `ConfigError` for a bad config or bad data, and `RunError` if the run fails.
 
     `data` and `eval_data`, like `data.train` and `data.eval` in a dict, may be a `datasets.Dataset`, a DataFrame or a
-    list of dicts. `task` may be a `raypipe.Task` of your own.
+    list of dicts. `task` may be a `raypipe.Task` of your own. Each of `callbacks` is a `raypipe.Callback`.
 
     To train any `torch.nn.Module`, leave `model`, `task` and the data paths out of the config, and pass the `model`,
     `data` as a sequence of (inputs, target) pairs, and `loss(output, targets)`, which returns the mean over the rows.
     `model` ends up with the trained weights.
     """
+    callbacks = check_callbacks(callbacks)
     objects: ModuleObjects | HubObjects
     if model is not None or loss is not None:
         objects = ModuleObjects(model, loss, data, eval_data)
@@ -64,7 +67,7 @@ def train(
                 from raypipe.trainer.trainer import Trainer
             log_capture.capture()
             try:
-                return Trainer(request, folder, display, log_capture, objects=objects).train()
+                return Trainer(request, folder, display, log_capture, objects=objects, callbacks=callbacks).train()
             except KeyboardInterrupt as interrupt:
                 if folder.record is not None:
                     interrupt.add_note(f"The same settings, with out={folder.path}, resume from the last checkpoint.")

@@ -11,6 +11,7 @@ import transformers
 
 from raypipe.commands.evaluate import evaluate_checkpoints, evaluate_model
 from raypipe.commands.export import export_step
+from raypipe.commands.predict import predict_rows
 from raypipe.commands.stored_run import StoredRun
 from raypipe.config import Devices, load_config
 from raypipe.config.resolved import resolve
@@ -23,7 +24,7 @@ from raypipe.runtime.launcher import start_actor_pipeline
 from raypipe.trainer.preparation import prepare
 from raypipe.trainer.python_objects import ModuleObjects, extract_objects
 from raypipe.trainer.trainer import Trainer
-from raypipe.trainer.validation import validate_config, validate_settings
+from raypipe.trainer.validation import validate_config, validate_for_prediction, validate_settings
 
 TOLERANCE = 1e-5
 LOCAL = {"device": "cpu", "transport": "gloo", "stages": 2}
@@ -82,9 +83,9 @@ def job_of(settings):
     return workload.to_job(resolve(workload.config, devices_of(workload.config)))
 
 
-def run(settings, pipeline=None):
+def run(settings, pipeline=None, callbacks=()):
     """Train as `raypipe.train` does, with all stages in this thread unless `pipeline` is given."""
-    return _train(*config_of(LOCAL | settings), launcher_of(pipeline))
+    return _train(*config_of(LOCAL | settings), launcher_of(pipeline), callbacks)
 
 
 def run_with_restarts(settings, start):
@@ -98,9 +99,11 @@ def run_module(settings, model, loss, data, eval_data=None):
     return _train(config, objects, launcher_of())
 
 
-def _train(config, objects, launcher):
+def _train(config, objects, launcher, callbacks=()):
     with RunFolder(locate(config.out)) as folder, LogCapture() as log_capture:
-        return Trainer(config, folder, Display(), log_capture, objects=objects, launcher=launcher).train()
+        return Trainer(
+            config, folder, Display(), log_capture, objects=objects, launcher=launcher, callbacks=callbacks
+        ).train()
 
 
 def observed(hook):
@@ -162,6 +165,14 @@ def evaluate(settings, pipeline=None):
     with RunFolder(locate(config.out), "eval") as folder, LogCapture() as log_capture:
         log_capture.capture()
         return evaluate_model(config, objects, folder, Display(), log_capture, launcher_of(pipeline))
+
+
+def predict(settings):
+    """As `raypipe.predict` does with a config, with all stages in this thread."""
+    settings, objects = extract_objects(LOCAL | settings)
+    config = validate_for_prediction(load_config(settings, required_data="data.predict"), objects)
+    with LogCapture() as log_capture:
+        return list(predict_rows(config, objects, None, Display(), log_capture, launcher_of()))
 
 
 def evaluate_run(path, overrides=(), step=None, every=False):

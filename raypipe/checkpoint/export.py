@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from raypipe.checkpoint.exported_tensors import ExportedStage, adapter_tensors, find_trained_tokens, tower_tensors
+from raypipe.checkpoint.model_card import ModelCard
 from raypipe.checkpoint.shards import load_weights
 from raypipe.console.display import Display
 from raypipe.engine.job import Workload
@@ -22,7 +23,7 @@ from raypipe.engine.memory import release_memory
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
 from raypipe.engine.stage_weights import StageWeights
-from raypipe.io.atomic import atomic_folder, write_json
+from raypipe.io.atomic import atomic_folder, write_json, write_text
 from raypipe.io.storage import Location
 from raypipe.io.tensor_files import ComputeParts, write_tensors
 from raypipe.models import lora
@@ -94,6 +95,7 @@ class Exporter:
     """The tokenizer or the image processor."""
     class_names: list[str] | None
     """The names of the classes, if the task has any."""
+    card: ModelCard | None = None
 
     def export_pipeline(self, pipeline: Pipeline, plan: Plan, folder: RunFolder) -> None:
         """Write model/ of a run folder, and with LoRA adapter/ too, from the weights that the stages hold."""
@@ -129,6 +131,7 @@ class Exporter:
             if file_count > 1:
                 _write_index(local_folder, files)
             source.write_configs(self.skeleton, local_folder, dtype or torch.float32)
+            self._write_card(local_folder, is_adapter=False)
             self.write_processor(local_folder)
 
     def _find_model_dtype(self) -> torch.dtype | None:
@@ -143,7 +146,6 @@ class Exporter:
         """An adapter is one small file, so the driver puts it together."""
         config = self.workload.config
         source = self.workload.model
-        base_model = config.model if source.adapter is None else source.adapter.base_model
         full_modules = modules_to_save(self.skeleton, config, source.find_head_modules(self.skeleton), source.towers)
         trained_tokens = find_trained_tokens(self.skeleton)
         gather = partial(adapter_tensors, source=source, full_modules=full_modules, token_layers=set(trained_tokens))
@@ -153,13 +155,28 @@ class Exporter:
         with atomic_folder(folder) as (_, local_folder):
             write_tensors(tensors, local_folder / WEIGHTS_FILE)
             lora.write_adapter_config(
-                self.skeleton, local_folder, base_model, self.workload.task.peft_type, full_modules, trained_tokens
+                self.skeleton,
+                local_folder,
+                self._base_model,
+                self.workload.task.peft_type,
+                full_modules,
+                trained_tokens,
             )
             if isinstance(source, HubSource):
                 write_generation_config(self.skeleton, local_folder)
             if self.class_names:  # an adapter's own config has no place for them
                 write_json(local_folder / LABELS_FILE, self.class_names)
+            self._write_card(local_folder, is_adapter=True)
             self.write_processor(local_folder)
+
+    @property
+    def _base_model(self) -> str:
+        adapter = self.workload.model.adapter
+        return self.workload.config.model if adapter is None else adapter.base_model
+
+    def _write_card(self, folder: Path, is_adapter: bool) -> None:
+        if self.card is not None:
+            write_text(folder / "README.md", self.card.render(self._base_model, is_adapter))
 
     def write_processor(self, folder: Path) -> None:
         """Write the tokenizer or the image processor as the run has left it, and the files of any other processor."""

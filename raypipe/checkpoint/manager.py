@@ -1,21 +1,28 @@
 """The driver's side of checkpoints: restoring the latest sound one, and committing one once every stage has written."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from raypipe.checkpoint.shards import find_corrupt_shards, poll_shard, restore_stage, start_shard_write
+from raypipe.checkpoint.shards import (
+    find_corrupt_shards,
+    load_stage_for_evaluation,
+    poll_shard,
+    restore_stage,
+    start_shard_write,
+)
 from raypipe.checkpoint.store import CheckpointStore
-from raypipe.config.schema import CheckpointConfig
+from raypipe.config import Config
 from raypipe.console.display import Display
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage
 from raypipe.errors import RunError, StageLostError
 from raypipe.io.storage import Location
 from raypipe.messages import first_line
+from raypipe.results.best_step import find_best_step, rank_steps
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import RunTables
 
@@ -43,8 +50,19 @@ class CheckpointManager:
     When all files are written, `poll` commits the checkpoint by writing its manifest.
     """
 
-    def __init__(self, config: CheckpointConfig, pipeline: Pipeline, folder: RunFolder, display: Display) -> None:
-        self._config = config
+    def __init__(
+        self,
+        config: Config,
+        pipeline: Pipeline,
+        folder: RunFolder,
+        display: Display,
+        on_commit: Callable[[Location], None],
+    ) -> None:
+        """`on_commit` is given the folder of each checkpoint once it is complete."""
+        self._config = config.checkpoint
+        self._best_metric = config.best_metric
+        self._on_commit = on_commit
+        self._tables = RunTables(folder.path)
         self._pipeline = pipeline
         self._folder = folder
         self._display = display
@@ -75,7 +93,7 @@ class CheckpointManager:
     def save(self, step: int, tables: RunTables, in_background: bool) -> None:
         """Write the tables, and begin the checkpoint of `step`. No stage may be training during this call."""
         self.wait()
-        if step != 0 and step == self.latest_step:
+        if step == self.latest_step and (step != 0 or 0 in self._store.complete_steps()):
             return
         if not all(self._pipeline.run_on_control_threads(Stage.has_finite_weights)):
             raise RunError(
@@ -91,6 +109,7 @@ class CheckpointManager:
                 partial(start_shard_write, folder=folder, in_background=in_background)
             )
         self.latest_step = step
+        self._tables = tables
         self._is_writing = True
         self._last_save_time = time.monotonic()
         self.poll()
@@ -108,8 +127,32 @@ class CheckpointManager:
                     return
                 files += stage_files
             self._folder.lock.ensure_held()
-            self._store.commit(self.latest_step, files, self._config.keep)
+            # A later step that is better has no checkpoint yet, and does not displace the best that has one.
+            best_step = find_best_step(self._tables.up_to_step(self.latest_step), self._best_metric)
+            self._store.commit(self.latest_step, files, self._config.keep, best_step)
         self._folder.logs.upload()
+        self._on_commit(self._store.folder(self.latest_step))
+
+    def load_best(self, tables: RunTables, current_step: int) -> int | None:
+        """Give the stages the best step's weights to export, and return that step. They can't train after this."""
+        ranked = rank_steps(tables, self._best_metric)
+        saved_steps = self._store.complete_steps()
+        for step in ranked:
+            if step != current_step and (step not in saved_steps or not self._passes_checksums(step)):
+                continue
+            if step != current_step:
+                self._pipeline.run_on_stages(partial(load_stage_for_evaluation, folder=self._store.folder(step)))
+            if step != ranked[0]:
+                self._display.warn(
+                    f"Step {ranked[0]} had the best {self._best_metric}, but it has no checkpoint that is whole. "
+                    f"Step {step} is the best that has one, and is exported."
+                )
+            self._folder.lock.ensure_held()
+            self._store.prune(current_step, self._config.keep, step)
+            return step
+        if self._best_metric is not None:
+            self._display.warn(f"No saved step has a value of {self._best_metric}, so the last step is exported.")
+        return None
 
     def wait(self) -> None:
         """Return once no checkpoint is being written."""

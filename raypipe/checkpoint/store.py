@@ -62,20 +62,25 @@ class CheckpointStore:
         self.discard(step)
         return make_empty_folder(self.folder(step))
 
-    def commit(self, step: int, files: Iterable[tuple[str, int, str]], keep: int | Literal["all"]) -> None:
-        """Write the manifest of `step`, and delete all but the newest `keep` checkpoints.
+    def commit(
+        self, step: int, files: Iterable[tuple[str, int, str]], keep: int | Literal["all"], best: int | None = None
+    ) -> None:
+        """Write the manifest of `step`, and delete all but the newest `keep` checkpoints and that of the `best` step.
 
         `files` has the name, the size and the SHA-256 of each file. Any later checkpoint is deleted too: the run went
         back past it because it was damaged.
         """
         entries = {name: {"bytes": size, "sha256": sha256} for name, size, sha256 in files}
         write_json(self.folder(step) / _MANIFEST_FILE, {"format": CHECKPOINT_FORMAT, "step": step, "files": entries})
+        self.prune(step, keep, best)
 
+    def prune(self, step: int, keep: int | Literal["all"], best: int | None) -> None:
+        """Delete what `commit` does, once `step` is the latest checkpoint."""
         kept = [saved for saved in self.complete_steps() if saved <= step]
         if keep != "all":
             kept = kept[-keep:]
         for other in self._all_steps():
-            if other in kept:
+            if other in kept or other == best:
                 continue
             if other > step or not (self.folder(other) / _PIN_FILE).exists():
                 self.discard(other)

@@ -18,7 +18,6 @@ from raypipe.errors import ConfigError, LinkSetupError
 from raypipe.results.changes import describe_change
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import Result, RunTables
-from raypipe.results.tensorboard import TensorBoardLogger
 from raypipe.runtime.launcher import Launcher
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.evaluation import Evaluator
@@ -26,6 +25,7 @@ from raypipe.trainer.planning import describe_plan_briefly, make_plan
 from raypipe.trainer.preparation import PreparedRun, Purpose, prepare
 from raypipe.trainer.python_objects import HubObjects
 from raypipe.trainer.reference_pass import give_reference
+from raypipe.trainer.reporting import Reporter
 from raypipe.trainer.stages import fall_back_to_gloo, load_stages, open_launcher, start_stages, warn_of_new_weights
 
 
@@ -133,8 +133,8 @@ def _start_evaluator(
             # TensorBoard takes an earlier step for a restart, so each scoring of checkpoints is a run of its own.
             events_folder += f"/checkpoints-{time.strftime('%Y%m%d-%H%M%S')}"
         tables = RunTables.read(folder.path)
-        with closing(TensorBoardLogger(folder.logs, events_folder, 0)) as tensorboard:
-            yield Evaluator(job, plan, pipeline, prepared.processor, tables, display, tensorboard)
+        with closing(Reporter(job.config, folder.logs, events_folder, first_step=0)) as reporter:
+            yield Evaluator(job, plan, pipeline, prepared.processor, tables, display, reporter)
 
 
 def _summarize(evaluator: Evaluator, steps: list[int]) -> Result:

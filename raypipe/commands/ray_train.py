@@ -51,7 +51,7 @@ def _run_trainer(source: ConfigSource, launcher: RayTrainLauncher) -> None:
                 if pause.is_saved:
                     run.send(SAVE_NOW)  # waits until the checkpoint is complete
                 _report(launcher, path, pause.tables, pause.is_saved)
-        _report(launcher, path, RunTables.read(path), is_saved=True, with_model=True)
+        _report(launcher, path, RunFolder.read_tables(path), is_saved=True, with_model=True)
 
 
 def _latest_checkpoint(launcher: RayTrainLauncher) -> SourceCheckpoint | None:

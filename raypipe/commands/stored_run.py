@@ -17,9 +17,11 @@ from raypipe.data.sources import parse_hub_id
 from raypipe.errors import ConfigError
 from raypipe.io.ray_job_paths import locate_output
 from raypipe.io.storage import LocationName, is_local
+from raypipe.results.best_step import rank_steps
 from raypipe.results.changes import describe_change
 from raypipe.results.output_folder import DAMAGE_KEY
 from raypipe.results.run_folder import RunFolder, config_of_record, is_run_folder
+from raypipe.results.tables import RunTables
 from raypipe.trainer.python_objects import CUSTOM_TASK, HubObjects
 from raypipe.trainer.validation import validate_config, validate_for_prediction
 
@@ -48,7 +50,7 @@ class StoredRun:
             )
 
     def choose_steps(self, step: int | None, all_steps: bool, display: Display) -> list[int]:
-        """Return the checkpoints to use: that of `step`, all of them, or by default the latest that is sound."""
+        """Return the checkpoints to use: that of `step`, all of them, or by default the best or latest sound one."""
         if step is not None and all_steps:
             raise ConfigError("--all and --step exclude each other. Give one of them.")
         if DAMAGE_KEY in self.record:
@@ -59,7 +61,7 @@ class StoredRun:
 
         damaged = self.checkpoints.damaged_steps()
         chosen = []
-        for candidate in reversed(self.checkpoints.complete_steps()):
+        for candidate in self._list_by_preference():
             if self.checkpoints.corrupt_files(candidate):
                 damaged.append(candidate)
                 continue
@@ -118,7 +120,8 @@ class StoredRun:
             raise ConfigError(f"{self.path} was trained on model={self._config.model}, and {change}. Restore it.")
 
     def _settings_without_training(self) -> dict[str, Any]:
-        unset = {"data.train": None, "data.eval_split": None, "out": None}
+        unset: dict[str, Any] = {"data.train": None, "data.eval_split": None, "out": None}
+        unset["report_to"] = [name for name in self._config.report_to if name == "tensorboard"]  # the others only train
         return json_settings(self._config) | unset | WITHOUT_EVALUATION
 
     def _settings_for(self, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,6 +140,18 @@ class StoredRun:
         """With no training data to take the classes from, they are those that the run recorded."""
         labels = None if self.record["labels"] is None else StoredLabels(self.record["labels"])
         return config.with_changes(data=config.data.with_changes(labels=labels))
+
+    def _list_by_preference(self) -> list[int]:
+        """Return the steps that have a checkpoint: with `best` from the best to the worst, or else the latest first."""
+        saved = self.checkpoints.complete_steps()[::-1]
+        if self._config.best_metric is None:
+            return saved
+        ranked = rank_steps(RunTables.read(self.path, ["evals"]), self._config.best_metric)
+        return [
+            step
+            for step in dict.fromkeys([self.record.get("best_step"), *ranked, *saved])
+            if step is not None and step in saved
+        ]
 
     def _check_step(self, step: int) -> None:
         complete = self.checkpoints.complete_steps()

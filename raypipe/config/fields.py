@@ -35,6 +35,8 @@ class Trait(Enum):
     """It says where and how the run executes, and not which run it is. A resumed run may change it."""
     RUN_LENGTH = auto()
     """A resumed run may raise it."""
+    STOPPING = auto()
+    """It chooses the step at which the run stops, or that it exports. A resumed run may change it."""
     KEPT_ON_RESUME = auto()
     """Its default depends on the model or the hardware. A resumed run that leaves it unset keeps the stored value."""
     DEVICES = auto()

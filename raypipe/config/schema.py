@@ -366,9 +366,9 @@ class Config(Section):
     """Also evaluate the untrained model, as step 0."""
     eval_batch: Annotated[Count | None, Auto, Trait.TRAINING_ONLY, Trait.EVAL_MAY_CHANGE] = None
     """As `batch`, for evaluation: it is divided into as many micro-batches. Default: `batch`."""
-    best: Annotated[Text | None, Trait.TRAINING_ONLY] = None
+    best: Annotated[Text | None, Trait.TRAINING_ONLY, Trait.STOPPING] = None
     """A metric, as `eval_loss`. The evaluated step with its best value is kept and exported. Default: the last step."""
-    patience: Annotated[Count | None, Trait.TRAINING_ONLY, Trait.RUN_LENGTH] = None
+    patience: Annotated[Count | None, Trait.TRAINING_ONLY, Trait.STOPPING] = None
     """Stop after this many evaluations without a better value of `best`, which is then `eval_loss` by default."""
     generate: Annotated[GenerateConfig | Literal[False] | None, switch({}, False), Auto, Trait.CHANGES_SCORES] = None
     """Score by generating: true, false, or `{num_beams: 4, max_new_tokens: 64}`. Default: for `seq2seq` on text.
@@ -425,6 +425,11 @@ class Config(Section):
                     f"{key} is set, but there is nothing to evaluate on. Set data.eval or data.eval_split."
                 )
         return self
+
+    @property
+    def best_metric(self) -> str | None:
+        """The metric that chooses the step to export, or None for the last step."""
+        return self.best or ("eval_loss" if self.patience else None)
 
     @property
     def is_asynchronous(self) -> bool:

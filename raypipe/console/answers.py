@@ -13,7 +13,8 @@ def format_answers(result: Result) -> list[str]:
     if result.evals.empty or result.evals["step"].max() == 0:
         return []
     set_name = result.evals["set"].iloc[0]
-    before, after = (read_first_prediction(result.path, step, set_name) for step in (0, result.evals["step"].max()))
+    exported_step = int(result.metrics.get("best_step", result.evals["step"].max()))
+    before, after = (read_first_prediction(result.path, step, set_name) for step in (0, exported_step))
     if before is None or after is None or "target" not in after:
         return []
     texts = {

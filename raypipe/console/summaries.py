@@ -23,7 +23,8 @@ def format_training_summary(result: Result) -> str:
             speed += f", MFU {mfu:.0%} of the measured matrix speed"
         headline += f" ({speed})"
     lines = format_answers(result)
-    lines += [f"{headline}: {format_metrics(result.metrics)}", f"Model:   {result.path / 'model'}"]
+    which = f" (step {result.metrics['best_step']}, the best)" if "best_step" in result.metrics else ""
+    lines += [f"{headline}: {format_metrics(result.metrics)}", f"Model:   {result.path / 'model'}{which}"]
     if (result.path / "adapter").is_dir():
         lines.append(f"Adapter: {result.path / 'adapter'}")
     lines.append(f"Results: {result.path} (steps.parquet, evals.parquet, config.yaml, logs/)")
@@ -44,8 +45,10 @@ def format_evaluation_summary(result: Result) -> str:
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
-    """Return the metrics in one line, without the training time."""
-    return ", ".join(f"{name} {value:.5g}" for name, value in metrics.items() if name != "total_time")
+    """Return the metrics in one line, without the training time and the best step."""
+    return ", ".join(
+        f"{name} {value:.5g}" for name, value in metrics.items() if name not in ("total_time", "best_step")
+    )
 
 
 def format_duration(seconds: float) -> str:

@@ -3,6 +3,8 @@
 import os
 import time
 import uuid
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, Literal
 
 import yaml
@@ -17,12 +19,14 @@ from raypipe.io.storage import Location, is_local, remove_tree
 from raypipe.messages import format_json_value
 from raypipe.results.changes import describe_change
 from raypipe.results.output_folder import DAMAGE_KEY, RECORD_ERRORS, OutputFolder, backup_name
+from raypipe.results.tables import TABLE_NAMES, RunTables
 from raypipe.schedules.plan import Plan
 
 RUN_FORMAT = 2
 """Format 2 adds the fingerprints of the model's parts and `data.as_chat`, and counts steps by the corrected labels."""
 RECORD_FILE = "run.json"
 _BACKUP_FILE = backup_name("run")
+_TRACKER_KEY = "tracker_id"
 
 _GUESSED_ENCODINGS = ("cp1252", "utf-16-le", "utf-16-be")
 """A run stored without `data.encoding` may have read a file in one of these that is now refused until it is named."""
@@ -53,6 +57,8 @@ class _RunRecord(BaseModel):
     contents: dict[str, str]
     labels: list[str] | None
     sets: dict[str, str]
+    best_step: int | None = None
+    stopped: int | None = None
 
 
 class RunFolder(OutputFolder):
@@ -116,7 +122,7 @@ class RunFolder(OutputFolder):
         if "target_lang" not in self.record["config"]["data"]:  # it began before its languages had to be named
             stored |= {key: config.get(key) for key in ("data.source_lang", "data.target_lang")}
         for key, value in json_settings(self.keep_stored_choices(config)).items():
-            if key in keys_with(Trait.OPERATIONAL, Trait.RUN_LENGTH):
+            if key in keys_with(Trait.OPERATIONAL, Trait.RUN_LENGTH, Trait.STOPPING):
                 continue
             if value is None and key in keys_with(Trait.KEPT_ON_RESUME):
                 continue
@@ -164,6 +170,10 @@ class RunFolder(OutputFolder):
         """Return whether the folder holds a run of this length, with its exported model."""
         if self.record is None or self.record["finished"] is None or not self.model.is_dir():
             return False
+        before = config_of_record(self.record)
+        was_stopped = self.record.get("stopped") is not None
+        if before.best_metric != config.best_metric or (was_stopped and before.patience != config.patience):
+            return False
         stored, requested = self._epochs_to_compare(config) or (self.record["finished"], steps)
         return bool(stored == requested)
 
@@ -193,6 +203,8 @@ class RunFolder(OutputFolder):
             "labels": class_names,
             "sets": {} if self.record is None else self.record["sets"],
         }
+        if self.record is not None and _TRACKER_KEY in self.record:
+            record[_TRACKER_KEY] = self.record[_TRACKER_KEY]
         self.claim(record)
         write_text(self.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
         write_json(self.path / "plan.json", plan.to_json())
@@ -227,10 +239,27 @@ class RunFolder(OutputFolder):
         if not self._existed_before:
             remove_tree(self.path)
 
-    def mark_finished(self) -> None:
-        """Record that the run has trained its last step and exported its model."""
+    def mark_exported(self, step: int, best_step: int | None, is_finished: bool) -> None:
+        """Record that the run has exported its model after `step`. If a callback stopped it, it isn't finished."""
         assert self.record is not None
-        self.write_record(self.record | {"finished": self.record["steps"]})
+        record = self.record | {"finished": self.record["steps"] if is_finished else None}
+        if best_step is not None:
+            record["best_step"] = best_step
+        if step < self.record["steps"]:
+            record["stopped"] = step
+        self.write_record(record)
+
+    def tracker_id(self) -> str:
+        """Return the id by which trackers know the run. The first call chooses it."""
+        assert self.record is not None
+        if _TRACKER_KEY not in self.record:
+            self.write_record(self.record | {_TRACKER_KEY: uuid.uuid4().hex[:16]})
+        return str(self.record[_TRACKER_KEY])
+
+    @classmethod
+    def read_tables(cls, folder: Location, names: Collection[str] = TABLE_NAMES) -> RunTables:
+        """Return a run's tables, whose metrics are those of the step that it has exported."""
+        return replace(RunTables.read(folder, names), best_step=cls.read_record(folder).get("best_step"))
 
     @classmethod
     def _rebuild_record(cls, folder: Location, damage: str) -> dict[str, Any]:

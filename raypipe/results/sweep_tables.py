@@ -37,6 +37,7 @@ _BOOKKEEPING_TYPES = {
     "set": pa.string(),
     "folder": pa.string(),
     "steps_done": pa.int64(),
+    "best_step": pa.int64(),
     "step": pa.int64(),
     "epoch": pa.int64(),
 }
@@ -117,7 +118,7 @@ def make_trial_rows(
     tables = RunTables(folder)
     if status != "skipped" and is_run_folder(folder):
         record = RunFolder.read_record(folder)
-        tables = RunTables.read(folder, names=("steps", "evals"))
+        tables = RunFolder.read_tables(folder, names=("steps", "evals"))
         settings = json_settings(config_of_record(record))
         if status is None:
             status = _infer_status(record, tables)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -34,7 +35,7 @@ _COLUMNS = {
 """The columns that each table always has. Tasks add their metrics after these."""
 STEP_SECONDS_COLUMN = "step_seconds"
 """The column of the stages' table that repeats `seconds`, so that the time outlasts the loss of either table."""
-_TABLE_NAMES = tuple(_COLUMNS)
+TABLE_NAMES = tuple(_COLUMNS)
 _COLUMN_TYPES = {
     "step": pa.int64(),
     "epoch": pa.int64(),
@@ -61,7 +62,7 @@ class Result:
     """The last evaluation's `eval_loss` and task metrics, the last finite training `loss`, and `total_time`.
 
     With several evaluation sets, those names hold the first set's metrics, and every set's are also there under a
-    prefix, such as `test_acc`.
+    prefix, such as `test_acc`. With `best`, the evaluation is that of `best_step`, which is the step that was exported.
     """
     steps: "pd.DataFrame" = field(repr=False)
     """The content of steps.parquet: a row for each optimizer step."""
@@ -81,9 +82,11 @@ class RunTables:
     """A row for each step and worker."""
     evals: list[TableRow] = field(default_factory=list)
     """A row for each evaluation and set, in the order of their steps."""
+    best_step: int | None = None
+    """The step that `best` has chosen, once the run has exported it."""
 
     @staticmethod
-    def read(folder: Location, names: Collection[str] = _TABLE_NAMES) -> "RunTables":
+    def read(folder: Location, names: Collection[str] = TABLE_NAMES) -> "RunTables":
         """Read the tables with these names from `folder`. The others, and any that has no file, are empty.
 
         If steps are missing from their table, that of the stages is read as well, for their times.
@@ -99,7 +102,7 @@ class RunTables:
             tables.stages = RunTables.read(folder, ["stages"]).stages
         return tables
 
-    def write(self, names: Iterable[str] = _TABLE_NAMES) -> None:
+    def write(self, names: Iterable[str] = TABLE_NAMES) -> None:
         """Write the tables with these names to the run folder."""
         for name in names:
             write_table(self._to_arrow(name), self.folder / f"{name}.parquet")
@@ -157,8 +160,11 @@ class RunTables:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The run's latest metrics, as `Result.metrics` describes them."""
-        metrics = self._collect_last_evaluation()
+        """The run's metrics, as `Result.metrics` describes them."""
+        evaluations = self.evaluations_by_step()
+        metrics = evaluations.get(max(evaluations, default=0) if self.best_step is None else self.best_step, {})
+        if self.best_step is not None:
+            metrics["best_step"] = self.best_step
         metrics["total_time"] = self.total_time
         for row in reversed(self.steps):
             if row["labels"] and math.isfinite(row["loss"]):
@@ -175,18 +181,17 @@ class RunTables:
             evals=self._to_arrow("evals").to_pandas(),
         )
 
-    def _collect_last_evaluation(self) -> dict[str, float]:
-        """Return the metrics of the last step that was evaluated, on all of its sets."""
-        if not self.evals:
-            return {}
-        last_step = self.evals[-1]["step"]
-        rows = [row for row in self.evals if row["step"] == last_step]
-        metrics = extract_metrics(rows[0])
-        if len(rows) > 1:
-            for row in rows:
-                for name, value in extract_metrics(row).items():
-                    metrics[f"{row['set']}_{name}"] = value
-        return metrics
+    def evaluations_by_step(self) -> dict[int, dict[str, float]]:
+        """Return the metrics of each evaluated step on all of its sets, named as in `Result.metrics`."""
+        by_step = {}
+        for step, group in groupby(self.evals, key=lambda row: row["step"]):
+            rows = list(group)
+            metrics = extract_metrics(rows[0])
+            if len(rows) > 1:
+                for row in rows:
+                    metrics |= {f"{row['set']}_{name}": value for name, value in extract_metrics(row).items()}
+            by_step[step] = metrics
+        return by_step
 
     def _to_arrow(self, name: str) -> pa.Table:
         rows = getattr(self, name)

@@ -1,9 +1,7 @@
 """Writing a run's scalars for TensorBoard."""
 
-import math
 import time
 import uuid
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,21 +10,8 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
 from raypipe.io.log_files import LogFiles
-from raypipe.results.tables import SPEED_COLUMNS, TableRow, extract_metrics
-
-_STEP_COLUMNS = (
-    "loss",
-    "acc",
-    "margin",
-    "chosen_reward",
-    "rejected_reward",
-    "kl",
-    "lr",
-    "grad_norm",
-    "seconds",
-    *SPEED_COLUMNS,
-)
-_STAGE_COLUMNS = ("grad_norm", "gap", "idle", "peak_memory")
+from raypipe.results.scalars import Scalars, describe_evaluation, describe_step
+from raypipe.results.tables import TableRow
 
 
 class _NoSyncRecordWriter(RecordWriter):
@@ -52,29 +37,19 @@ class TensorBoardLogger:
 
     def add_step(self, step_row: TableRow, stage_rows: list[TableRow]) -> None:
         """Log a step's row of the `steps` table, and the first replica's rows of the `stages` table."""
-        scalars = {f"train/{column}": step_row[column] for column in _STEP_COLUMNS if column in step_row}
-        for stage_row in stage_rows:
-            if stage_row["replica"] == 0:
-                for column in _STAGE_COLUMNS:
-                    scalars[f"{column}/stage_{stage_row['stage']}"] = stage_row[column]
-        self._write_scalars(step_row["step"], scalars)
+        self._write_scalars(step_row["step"], describe_step(step_row, stage_rows))
 
     def add_evaluation(self, row: TableRow) -> None:
         """Log a row of the `evals` table, under the name of its evaluation set."""
-        scalars = {f"{row['set']}/{metric}": value for metric, value in extract_metrics(row).items()}
-        self._write_scalars(row["step"], scalars)
+        self._write_scalars(row["step"], describe_evaluation(row))
 
     def close(self) -> None:
         """Close the file. Closing it again does nothing."""
         with suppress(OSError):  # Only an event whose write has already raised can still be in the buffer.
             self._writer.close()
 
-    def _write_scalars(self, step: int, scalars: Mapping[str, float | None]) -> None:
-        """Write one event with the scalars that are finite."""
-        values = []
-        for tag, value in scalars.items():
-            if value is not None and math.isfinite(value):
-                values.append(Summary.Value(tag=tag, simple_value=value))
+    def _write_scalars(self, step: int, scalars: Scalars) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self._write_event(step=step, summary=Summary(value=values))
 
     def _write_event(self, **fields: Any) -> None:

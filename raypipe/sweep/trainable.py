@@ -32,6 +32,7 @@ from raypipe.runtime.reservation import check_capacity
 from raypipe.runtime.resources import choose_trial_resources
 from raypipe.sweep.space import to_python_value
 from raypipe.sweep.stop_request import StopRequest
+from raypipe.trackers.sender import TrackerGroup
 from raypipe.trainer.validation import validate_config
 
 if TYPE_CHECKING:
@@ -47,11 +48,21 @@ _INHERITED_VARIABLES = (
     "HF_DATASETS_CACHE",
     "AWS_ENDPOINT_URL",
     "AWS_REGION",
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_EXPERIMENT_ID",
+    "MLFLOW_EXPERIMENT_NAME",
+    "WANDB_BASE_URL",
+    "WANDB_DIR",
+    "WANDB_ENTITY",
+    "WANDB_MODE",
+    "WANDB_PROJECT",
 )
 
 
 def _inherited_environment() -> dict[str, str]:
     environment = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
+    if "@" in environment.get("MLFLOW_TRACKING_URI", ""):  # it holds a password
+        del environment["MLFLOW_TRACKING_URI"]
     environment["RAYPIPE_CACHE"] = str(cache_folder("rows").parent)
     return environment
 
@@ -210,7 +221,8 @@ class PipelineTrainable(tune.Trainable):
             _stage_bundles(config)  # raises the fault that `default_resource_request` met, if it still holds
             raise RunError("The cluster had no room for this trial when it was listed. Run it again.")
         start_from = None if self._start_from is None else SourceCheckpoint(*self._start_from)
-        return TrialRun(config, self._root / self._name, self._launcher, start_from, self._on_warning)
+        group = TrackerGroup(str(self._root), self.template.working_directory)
+        return TrialRun(config, self._root / self._name, self._launcher, start_from, group, self._on_warning)
 
     def _on_warning(self, text: str) -> None:
         unshown = self.template.handle_warning(text)

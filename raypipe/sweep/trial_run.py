@@ -18,9 +18,9 @@ from raypipe.engine.pipeline import Notify, Pipeline
 from raypipe.errors import RunError
 from raypipe.io.storage import Location
 from raypipe.results.run_folder import RunFolder
-from raypipe.results.tables import RunTables
 from raypipe.runtime.launcher import start_actors_in_group
 from raypipe.runtime.remote_pipeline import RemotePipeline
+from raypipe.trackers.sender import TrackerGroup
 from raypipe.trainer.loop import SAVE_NOW
 from raypipe.trainer.trainer import Trainer
 
@@ -100,6 +100,7 @@ class TrialRun:
         out: Location,
         launcher: TrialLauncher,
         start_from: SourceCheckpoint | None,
+        group: TrackerGroup,
         on_warning: Callable[[str], None],
     ) -> None:
         self._out = out
@@ -111,7 +112,9 @@ class TrialRun:
             log_capture = stack.enter_context(LogCapture())
             log_capture.capture()
             display = _LoggingDisplay(on_warning)
-            self.trainer = Trainer(config, folder, display, log_capture, launcher=launcher, start_from=start_from)
+            self.trainer = Trainer(
+                config, folder, display, log_capture, launcher=launcher, start_from=start_from, group=group
+            )
             self._run = stack.enter_context(closing(self.trainer.run()))
             self._resources = stack.pop_all()
 
@@ -123,7 +126,7 @@ class TrialRun:
                 break
         else:
             self._is_done = True
-            tables = RunTables.read(self._out, names=("steps", "evals"))
+            tables = RunFolder.read_tables(self._out, names=("steps", "evals"))
         self._step = tables.position["step"]
 
         evaluated_steps = {row["step"] for row in tables.evals} - {0}

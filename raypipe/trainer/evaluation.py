@@ -18,9 +18,9 @@ from raypipe.io.cache import cached_json
 from raypipe.preflight.caching import supports_segment_caches
 from raypipe.results.predictions import write_predictions
 from raypipe.results.tables import RunTables
-from raypipe.results.tensorboard import TensorBoardLogger
 from raypipe.schedules.plan import Plan
 from raypipe.tasks.base import EvalOutput
+from raypipe.trainer.reporting import Reporter
 from raypipe.transports.base import StageCoroutine
 from raypipe.version import VERSION
 
@@ -36,7 +36,7 @@ class Evaluator:
     """The tokenizer, with which generated tokens become text."""
     tables: RunTables
     display: Display
-    tensorboard: TensorBoardLogger
+    reporter: Reporter
     on_progress: Callable[[], None] | None = None
     """Called from time to time while the stages work."""
 
@@ -61,10 +61,10 @@ class Evaluator:
         row = {"step": step, "epoch": epoch, "total_time": total_time, "set": name, **metrics}
         self.tables.add_evaluation(row)
         self.tables.write(["evals"])
-        self.tensorboard.add_evaluation(row)
 
         title = "Evaluation" if name == UNNAMED_SET else f"Evaluation of {name}"
         self.display.info(f"{title} at step {step}: {format_metrics(metrics)}")
+        self.reporter.add_evaluation(row)
 
     def _run_with_progress(self, phase: str, name: str, function: Callable[[Stage], Any]) -> list[Any]:
         batcher = MicroBatcher(self.job.config, self.job.evals[name], self.plan.agg * self.plan.replicas)

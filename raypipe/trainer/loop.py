@@ -14,13 +14,16 @@ from raypipe.console.display import Display
 from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage, StageProgress
-from raypipe.errors import RaypipeError, StageLostError, Terminated
+from raypipe.errors import ConfigError, RaypipeError, StageLostError, Terminated
+from raypipe.results.best_step import count_evaluations_since_best, find_best_step
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import RunTables
-from raypipe.results.tensorboard import TensorBoardLogger
 from raypipe.schedules.plan import Plan
+from raypipe.trainer.callbacks import CallbackList
 from raypipe.trainer.evaluation import Evaluator
+from raypipe.trainer.reporting import Reporter
 from raypipe.trainer.step_log import StepLog
+from raypipe.trainer.tracking import RunTrackers
 
 _DEFAULT_CHECKPOINT_STEPS = 500
 
@@ -59,6 +62,8 @@ class TrainingLoop:
         folder: RunFolder,
         display: Display,
         signals: "DeferredSignals",
+        callbacks: CallbackList,
+        trackers: RunTrackers,
         should_leave: Callable[[], bool],
     ) -> None:
         self.job = job
@@ -67,6 +72,7 @@ class TrainingLoop:
         self.folder = folder
         self.display = display
         self.signals = signals
+        self.callbacks = callbacks
         self.should_leave = should_leave
         """This is asked after each checkpoint. If it returns True, the loop ends, for the run to go on elsewhere."""
 
@@ -83,15 +89,16 @@ class TrainingLoop:
         else:
             self.tables = RunTables.read(folder.path).up_to_step(self.step)
             first_new_step = self.step + 1
-        self.tensorboard = TensorBoardLogger(folder.logs, "tensorboard", first_new_step)
-        self.step_log = StepLog(job, plan, self.tables, display, self.tensorboard)
+        trackers.start(job.config.with_plan(plan), self.tables)
+        self.reporter = Reporter(job.config, folder.logs, "tensorboard", first_new_step, trackers.senders, callbacks)
+        self.step_log = StepLog(job, plan, self.tables, display, self.reporter)
         self.evaluator = Evaluator(
-            job, plan, pipeline, processor, self.tables, display, self.tensorboard, self._during_evaluation
+            job, plan, pipeline, processor, self.tables, display, self.reporter, self._during_evaluation
         )
 
     def run(self) -> PausableRun[None]:
-        """Train to the last step. Whatever ends the loop, the tables are written first."""
-        with closing(self.tensorboard):
+        """Train to the last step, or until the run is stopped early. Whatever ends it, the tables are written first."""
+        with closing(self.reporter):
             try:
                 yield from self._train()
             except BaseException as error:
@@ -102,12 +109,30 @@ class TrainingLoop:
                 raise
             self._write_tables()
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the run is to be exported, and not trained further."""
+        return self.step >= self.job.steps or self.callbacks.run.is_stopping or self.is_out_of_patience
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        """Whether `patience` evaluations have passed since the best one."""
+        config = self.job.config
+        return (
+            config.patience is not None
+            and count_evaluations_since_best(self.tables, config.best_metric) >= config.patience
+        )
+
     def _train(self) -> PausableRun[None]:
+        self.callbacks.run.step, self.callbacks.run.steps = self.step, self.job.steps
         with self.signals.deferred():
+            if not self.callbacks.has_started:
+                self.callbacks.has_started = True
+                self.callbacks.call("on_start")
             is_evaluated = self._evaluate_if_due()
         should_pause = is_evaluated and self.step > 0
 
-        while self.step < self.job.steps:
+        while not self.has_ended:
             if should_pause:
                 yield from self._pause(is_evaluated)
             with self.signals.deferred():
@@ -117,9 +142,25 @@ class TrainingLoop:
                 self._stop_if_signalled()
                 is_evaluated = self._evaluate_if_due()
             should_pause = is_evaluated or not ended_early
-            if self.step == self.checkpoints.latest_step < self.job.steps and self.should_leave():
+            if self.step == self.checkpoints.latest_step and not self.has_ended and self.should_leave():
                 break
+        if self.has_ended and self.step < self.job.steps:
+            self._end_early()
         self.checkpoints.wait()
+        self.callbacks.raise_error()
+
+    def _end_early(self) -> None:
+        """Save and evaluate this step, as the last step is."""
+        with self.signals.deferred():
+            self._save()
+            if self.callbacks.error is not None:
+                return
+            self._evaluate_if_due()
+        config = self.job.config
+        reason = "a callback has asked for that"
+        if self.is_out_of_patience:
+            reason = f"{config.best_metric} has not improved within patience={config.patience} evaluations"
+        self.display.info(f"Stopping after step {self.step} of {self.job.steps}, since {reason}.")
 
     def _pause(self, is_evaluated: bool) -> PausableRun[None]:
         while True:
@@ -186,8 +227,22 @@ class TrainingLoop:
         for name in names:
             self._write_tables()
             self.evaluator.evaluate(name, self.step, self.job.order.epoch(self.step), self.tables.total_time)
+        if self.job.config.best_metric is not None and self._is_evaluation_due():
+            self._save_if_best(self.job.config.best_metric)
         self._stop_if_signalled()
         return bool(names)
+
+    def _save_if_best(self, metric: str) -> None:
+        """Save this step if it is the best so far. If the task has no such metric, save it and raise `ConfigError`."""
+        metrics = self.tables.evaluations_by_step().get(self.step, {})
+        is_best = find_best_step(self.tables, metric) == self.step
+        if is_best or (self.step > 0 and metric not in metrics):
+            self.checkpoints.save(self.step, self.tables, in_background=self.step < self.job.steps)
+        if metric not in metrics:
+            raise ConfigError(
+                f"best={metric} is not among this run's metrics. Choose from: {', '.join(metrics)}. The run resumes "
+                f"with out={self.folder.path}."
+            )
 
     def _save(self) -> None:
         is_last_step = self.step == self.job.steps
@@ -205,7 +260,9 @@ class TrainingLoop:
         self.step_log.trace.write(self.folder.path / "trace.json")
 
     def _next_stop(self) -> int:
-        """Return the next step that has an evaluation or a checkpoint."""
+        """Return the next step that has an evaluation or a checkpoint, or after which a callback may stop the run."""
+        if self.callbacks.follows_steps and not self.job.config.is_asynchronous:
+            return self.step + 1
         periods = self._checkpoint_periods()
         if self.job.evals:
             periods.append(self._evaluation_period())
@@ -218,6 +275,8 @@ class TrainingLoop:
     def _is_evaluation_due(self) -> bool:
         if self.step >= self.job.steps:  # with corrected labels, a resumed run may be past its new end
             return True
+        if self.callbacks.run.is_stopping:
+            return self.callbacks.error is None
         if self.step == 0:
             return self.job.config.eval_at_start
         return self.step % self._evaluation_period() == 0

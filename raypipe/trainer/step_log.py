@@ -11,8 +11,8 @@ from raypipe.errors import RunError, StageLostError
 from raypipe.optim.lr_schedules import compute_lr
 from raypipe.results.stage_reports import ChromeTrace, StageReport
 from raypipe.results.tables import STEP_SECONDS_COLUMN, RunTables, TableRow
-from raypipe.results.tensorboard import TensorBoardLogger
 from raypipe.schedules.plan import Plan
+from raypipe.trainer.reporting import Reporter
 
 _MAX_SKIPPED_STEPS = 10
 _RECENT_STEPS = 10
@@ -20,16 +20,14 @@ _RECENT_STEPS = 10
 
 
 class StepLog:
-    """Records each step in the tables, in TensorBoard and on the progress bar, once every worker has reported it."""
+    """Records each step in the tables, with the reporter and on the progress bar, once every worker has reported it."""
 
-    def __init__(
-        self, job: Job, plan: Plan, tables: RunTables, display: Display, tensorboard: TensorBoardLogger
-    ) -> None:
+    def __init__(self, job: Job, plan: Plan, tables: RunTables, display: Display, reporter: Reporter) -> None:
         self._job = job
         self._plan = plan
         self._tables = tables
         self._display = display
-        self._tensorboard = tensorboard
+        self._reporter = reporter
         self.trace = ChromeTrace(job.config.stages)
 
         self._pending_reports: dict[int, list[StageReport]] = defaultdict(list)
@@ -76,7 +74,7 @@ class StepLog:
         self._stretch_seconds = max(report.elapsed_seconds for report in reports)
         self._tables.steps.append(step_row)
         self._tables.stages += stage_rows
-        self._tensorboard.add_step(step_row, stage_rows)
+        self._reporter.add_step(step_row, stage_rows)
         self.trace.reports += [report for report in reports if report.spans]
 
         if math.isfinite(step_row["grad_norm"]):

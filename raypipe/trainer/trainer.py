@@ -1,12 +1,13 @@
 """The `Trainer`, which takes a run from its config to the exported model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from raypipe.checkpoint.export import Exporter
 from raypipe.checkpoint.manager import CheckpointManager, SourceCheckpoint
+from raypipe.checkpoint.model_card import ModelCard
 from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config import Config, Devices
 from raypipe.console.display import Display, ProgressOnlyDisplay
@@ -22,6 +23,8 @@ from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import Result, RunTables
 from raypipe.runtime.launcher import ClusterLauncher, Launcher
 from raypipe.schedules.plan import Plan
+from raypipe.trackers.sender import TrackerGroup
+from raypipe.trainer.callbacks import Callback, CallbackList
 from raypipe.trainer.loop import DeferredSignals, PausableRun, TrainingLoop
 from raypipe.trainer.opened_model import must_download_weights
 from raypipe.trainer.plain_module import prepare_module
@@ -32,6 +35,7 @@ from raypipe.trainer.recovery import FailedStep, RestartPolicy
 from raypipe.trainer.reference_pass import give_reference
 from raypipe.trainer.resizing import Resizer
 from raypipe.trainer.stages import fall_back_to_gloo, load_stages, open_launcher, start_stages, warn_of_new_weights
+from raypipe.trainer.tracking import RunTrackers
 
 _MIN_NUMEL_TO_CHECK_FIRST = 500_000_000
 """A smaller model is downloaded sooner than the stages could be started to check that it fits."""
@@ -50,6 +54,8 @@ class Trainer:
         objects: What the user passed as Python objects, in the place of names in the config.
         launcher: Where the stages come from. By default, the Ray cluster, or a private Ray if there is none.
         start_from: A checkpoint of another run to start from.
+        callbacks: The user's callbacks.
+        group: The sweep that the run is a trial of, for the trackers.
     """
 
     def __init__(
@@ -62,6 +68,8 @@ class Trainer:
         objects: HubObjects | ModuleObjects = NO_OBJECTS,
         launcher: Launcher | None = None,
         start_from: SourceCheckpoint | None = None,
+        callbacks: Iterable[Callback] = (),
+        group: TrackerGroup | None = None,
     ) -> None:
         self.config = folder.keep_stored_choices(config).with_changes(out=str(folder.path))
         self.folder = folder
@@ -71,6 +79,8 @@ class Trainer:
         self.launcher = launcher
         self.start_from = start_from
         self._store = CheckpointStore.of_run(folder.path)
+        self._callbacks = CallbackList(callbacks, folder.path)
+        self._trackers = RunTrackers(folder, display, group)
         self._signals = DeferredSignals()
         self._is_training = False
         self._was_warned_of_memory = False
@@ -96,7 +106,7 @@ class Trainer:
 
         This is a generator that pauses between stretches of steps, where Ray Tune and Ray Train report their metrics.
         """
-        with self._explaining_full_disk(), ExitStack() as stack:
+        with self._explaining_full_disk(), self._trackers, ExitStack() as stack:
             get_launcher = cache(lambda: stack.enter_context(open_launcher(self.launcher, self.display)))
             self._check_fit_before_download(get_launcher)
             prepared = stack.enter_context(self._prepare())  # trace the model and tokenize the data
@@ -107,6 +117,8 @@ class Trainer:
             result = yield from self._attempt_until_done(prepared, get_launcher())
 
         self.display.show_summary(format_training_summary(result))
+        self._callbacks.call("on_end", result)
+        self._callbacks.raise_error()
         return result
 
     def request_stop(self) -> bool:
@@ -150,7 +162,9 @@ class Trainer:
             self._restart_policy.note_open_links()
             self.display.info(f"Writing to out={self.folder.path}")
             give_reference(job, plan, pipeline, prepared.fingerprints, self.folder, self.display)
-            checkpoints = CheckpointManager(job.config.checkpoint, pipeline, self.folder, self.display)
+            checkpoints = CheckpointManager(
+                job.config, pipeline, self.folder, self.display, partial(self._callbacks.call, "on_save")
+            )
             restored_step = checkpoints.restore(self.start_from)
             if restored_step == 0:
                 warn_of_new_weights(job, pipeline, self.display, is_training=True)
@@ -164,6 +178,8 @@ class Trainer:
                 self.folder,
                 self.display,
                 self._signals,
+                self._callbacks,
+                self._trackers,
                 should_leave=lambda: self._resizer is not None and self._resizer.should_grow(),
             )
             self._warn_of_gap(loop.tables, restored_step)
@@ -174,14 +190,19 @@ class Trainer:
                 self._is_training = False
                 if loop.is_in_stretch:
                     self._failed_step = FailedStep(job, plan)
-            if loop.step < job.steps:
+            if not loop.has_ended:
                 return None
 
             self.display.start_phase("Writing the model")
-            exporter = Exporter(job, prepared.skeleton, prepared.processor, prepared.class_names)
+            best_step = checkpoints.load_best(loop.tables, loop.step)
+            tables = replace(loop.tables, best_step=best_step)
+            card = ModelCard(job.config.with_plan(plan), tables, loop.step if best_step is None else best_step)
+            exporter = Exporter(job, prepared.skeleton, prepared.processor, prepared.class_names, card)
             exporter.export_pipeline(pipeline, plan, self.folder)
-            self.folder.mark_finished()
-        return loop.tables.to_result()
+            self.folder.mark_exported(
+                loop.step, best_step, is_finished=loop.step >= job.steps or loop.is_out_of_patience
+            )
+        return tables.to_result()
 
     def _check_fit_before_download(self, get_launcher: Callable[[], Launcher]) -> None:
         """If the weights have yet to be downloaded, first plan without them, and report a plan that does not fit."""
@@ -255,8 +276,8 @@ class Trainer:
 
     def _report_finished_run(self) -> Result:
         assert self.folder.record is not None
-        tables = RunTables.read(self.folder.path)
-        self._warn_of_gap(tables, self.folder.record["steps"])
+        tables = RunFolder.read_tables(self.folder.path)
+        self._warn_of_gap(tables, self.folder.record.get("stopped", self.folder.record["steps"]))
         if DAMAGE_KEY in self.folder.record:
             self.folder.write_record(self.folder.record)
         result = tables.to_result()

@@ -2,6 +2,7 @@
 
 import os
 import re
+from importlib.util import find_spec
 
 from raypipe.config import PREFERENCE_TASKS, Config, DataConfig
 from raypipe.config.schema import WITHOUT_EVALUATION
@@ -10,10 +11,13 @@ from raypipe.data.presets import PRESETS, get_preset_tasks
 from raypipe.data.sources import is_saved_dataset, parse_hub_id
 from raypipe.errors import ConfigError, unknown_name_error
 from raypipe.io.storage import is_uri, locate
+from raypipe.messages import did_you_mean
 from raypipe.optim.lr_schedules import LR_SCHEDULES
+from raypipe.results.metric_names import find_base_metric
 from raypipe.results.run_folder import RECORD_FILE
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS, ASYNC_SCHEDULE
+from raypipe.trackers.protocol import PACKAGES
 from raypipe.trainer.python_objects import MODULE_DATA, NO_OBJECTS, HubObjects
 
 PACKING_TASKS = ("causal_lm", "masked_lm", "span_corruption", "denoising", "seq2seq")
@@ -27,6 +31,19 @@ TASK_NAMES = (
 )
 """The keys of `tasks.registry.TASKS`, which can't be imported without torch."""
 _DEFAULT_PREDICTION_BATCH = 32
+_TEXT_METRICS = ("rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "em")
+_REWARD_METRICS = ("acc", "margin", "chosen_reward", "rejected_reward")
+_METRICS_BY_TASK = {
+    "causal_lm": ("ppl",),
+    **dict.fromkeys(("dpo", "orpo", "reward"), _REWARD_METRICS),
+    "kto": (*_REWARD_METRICS, "kl"),
+    **dict.fromkeys(("masked_lm", "span_corruption", "denoising"), ("ppl", "acc")),
+    "classification": ("acc", "f1", "mcc", "em"),
+    "regression": ("pearson", "spearman", "mse"),
+    "question_answering": ("em", "f1"),
+    "seq2seq": ("ppl", *_TEXT_METRICS, "acc", "f1", "mcc", "pearson", "spearman", "mse"),
+    "image_classification": ("acc", "top5"),
+}
 
 
 def validate_config(config: Config, objects: HubObjects = NO_OBJECTS) -> Config:
@@ -68,6 +85,8 @@ def validate_settings(config: Config) -> Config:
     """Do the part of `validate_config` that looks at no file, and at no task's name."""
     config = _apply_preset(config)
     _check_preference_settings(config)
+    _check_best(config)
+    _check_trackers(config)
     if config.data.pack and config.task not in PACKING_TASKS:
         raise ConfigError(
             f"task={config.task} has one output for each row, so its examples can't share one. Leave data.pack out."
@@ -116,6 +135,26 @@ def _check_preference_settings(config: Config) -> None:
             f"label_smoothing={config.label_smoothing} would take half the pairs or more to be the wrong way round. "
             "Set it below 0.5."
         )
+
+
+def _check_best(config: Config) -> None:
+    """Refuse a metric that the task can't have. Whether it has one in this run shows at the first evaluation."""
+    if config.best is None or config.task not in _METRICS_BY_TASK:
+        return
+    names = ["eval_loss", *_METRICS_BY_TASK[config.task]]
+    if config.generate and config.task in ("causal_lm", "dpo", "orpo", "kto"):
+        names += _TEXT_METRICS
+    if find_base_metric(config.best) not in names:
+        raise ConfigError(
+            f"best={config.best} is no evaluation metric of task={config.task}.{did_you_mean(config.best, names)} "
+            f"Choose from: {', '.join(names)}."
+        )
+
+
+def _check_trackers(config: Config) -> None:
+    for name in PACKAGES:
+        if name in config.report_to and find_spec(name) is None:
+            raise ConfigError(f"report_to names {name}, which is not installed. Run: pip install 'raypipe[{name}]'")
 
 
 def _check_task(task: str) -> None:

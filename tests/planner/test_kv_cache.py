@@ -1,19 +1,18 @@
 """The planner counts the key-value caches that generating fills."""
 
 import pytest
-import torch
 
 from raypipe.generation.segment_decoder import SegmentDecoder
 from raypipe.planner.kv_cache import CacheSizes
-from tests import reference, zoo
+from tests import zoo
 from tests.harness import evaluate, observed
 
 
-def cache_bytes(decoder):
+def list_layer_bytes(decoder):
     cache = decoder._cache
     caches = [cache.self_attention_cache, cache.cross_attention_cache] if decoder._has_encoder else [cache]
-    tensors = [tensor for each in caches for layer in each.layers for tensor in (layer.keys, layer.values)]
-    return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor))
+    layers = zip(*(each.layers for each in caches), strict=True)
+    return [sum(2 * part.keys.untyped_storage().nbytes() for part in layer) for layer in layers]
 
 
 @pytest.mark.parametrize(("model", "beams"), [("llama", 1), ("gpt2", 3), ("gemma2", 1), ("t5", 2)])
@@ -23,21 +22,21 @@ def test_the_count_is_close_above_the_real_caches(settings_for, monkeypatch, mod
     generate = {"min_new_tokens": 40, "max_new_tokens": 40, "num_beams": beams}
     settings = settings_for(model, rows, rows, task=task, generate=generate, batch=6, agg=2, stages=1)
 
-    largest = []
+    sizes = []
     advance = SegmentDecoder.advance
 
     def measure(decoder, *arguments):
         result = advance(decoder, *arguments)
         if decoder._cache is not None:
-            largest.append(cache_bytes(decoder))
+            sizes.append(list_layer_bytes(decoder))
         return result
 
     monkeypatch.setattr(SegmentDecoder, "advance", measure)
     stages = []
     evaluate(settings, observed(lambda pipeline: stages.extend(pipeline.stages)))
     counted = CacheSizes(stages[0].job, 2).count_stage_bytes(stages[0].plan, 0)
-    layers = reference.load(settings["model"], task).config.num_hidden_layers
-    assert max(largest) <= counted <= 1.35 * max(largest) * (1 + 1 / layers)
+    peaks = [max(layer) for layer in zip(*sizes, strict=True)]
+    assert 1 <= counted / (sum(peaks) + max(peaks)) <= 1.05
 
 
 def test_a_plan_that_generates_needs_more_memory_and_takes_smaller_micro_batches_to_fit(settings_for):

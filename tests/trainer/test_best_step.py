@@ -1,0 +1,122 @@
+"""`best` exports and keeps the best evaluated step, and `patience` stops the run, with or without a resume."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import raypipe
+from raypipe import Callback, ConfigError
+from raypipe.checkpoint.store import CheckpointStore
+from raypipe.results.best_step import count_evaluations_since_best, find_best_step
+from raypipe.results.tables import RunTables
+from tests import reference, zoo
+from tests.harness import assert_same_weights, evaluate_run, export_run, job_of, run, snapshot, weights
+
+
+@pytest.fixture
+def overfitting(settings_for):
+    """Settings whose evaluation loss falls and then rises, and the plain loop's weights and that loss by step."""
+    rows = [{"input_ids": [5, 6, 7, 8, 9, 10, 11, 12]}] * 4
+    eval_rows = [{"input_ids": [5, 6, 7, 8, 20, 21, 22, 23, 24, 25, 26]}]
+    optimizer = {"name": "adam", "lr": 0.03, "eps": 1e-4, "clip": None}
+    settings = settings_for("llama", rows, eval_rows, optimizer, batch=4, steps=24, eval_every=2)
+    settings["checkpoint"] = {"every": 5, "keep": 1}
+    models = {step: reference.train(settings | {"steps": step}, rows).model for step in range(2, 25, 2)}
+    losses = {step: reference.evaluation_loss(model, eval_rows) for step, model in models.items()}
+    best = min(losses, key=losses.get)
+    assert 2 < best < 16 and best % 5
+    return settings, best, models[best].state_dict(), losses
+
+
+def saved_steps(result):
+    return CheckpointStore.of_run(result.path).complete_steps()
+
+
+class Interrupt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_evaluation(self, run, metrics):
+        if run.step == self.step:
+            raise KeyboardInterrupt
+
+
+def test_the_best_step_is_exported_and_kept_through_a_resume(overfitting, tmp_path):
+    settings, best, best_weights, losses = overfitting
+    settings |= {"best": "eval_loss"}
+    with pytest.raises(KeyboardInterrupt):
+        run(settings, callbacks=[Interrupt(22)])
+    result = run(settings)
+    assert saved_steps(result) == [best, 24]
+    assert_same_weights(result.path / "model", best_weights, tolerance=1e-4)
+    assert_same_weights(export_run(result.path, tmp_path / "again"), weights(result.path / "model"), tolerance=0)
+    for metrics in (result.metrics, run(settings).metrics, raypipe.load_results(result.path).iloc[0]):
+        assert (metrics["best_step"], metrics["eval_loss"]) == (best, pytest.approx(losses[best], rel=1e-4))
+    assert list(evaluate_run(result.path).evals["step"]) == [best]
+    card = (result.path / "model/README.md").read_text()
+    assert f"step {best}, which had the best `eval_loss`" in card and f"{result.metrics['eval_loss']:.5g}" in card
+
+
+def test_patience_counts_on_after_a_resume_and_can_be_raised(overfitting):
+    settings, best, best_weights, _ = overfitting
+    settings |= {"patience": 3, "checkpoint": {"every": 2}}
+    with pytest.raises(KeyboardInterrupt):
+        run(settings, callbacks=[Interrupt(best + 4)])
+    result = run(settings)
+    assert result.steps["step"].max() == best + 6
+    assert_same_weights(result.path / "model", best_weights, tolerance=1e-4)
+    assert raypipe.load_results(result.path)["status"][0] == "done"
+
+    before = snapshot(result.path)
+    run(settings)
+    assert snapshot(result.path) == before
+    assert run(settings | {"patience": 4}).steps["step"].max() == best + 8
+
+
+def test_a_damaged_best_checkpoint_gives_way_to_the_next_best_with_a_warning(overfitting, capsys):
+    settings, best, _, losses = overfitting
+    settings |= {"best": "ppl", "checkpoint": {"every": 2, "keep": "all"}}
+    folder = run(settings | {"steps": 20}).path
+    (folder / f"checkpoints/step-{best}/stage-0.safetensors").write_bytes(b"")
+    assert run(settings).metrics["best_step"] == sorted(losses, key=losses.get)[1]
+    assert f"Step {best} had the best ppl, but it has no checkpoint" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("alg", ["sync", "stale"])
+def test_the_untrained_model_may_be_the_best_on_the_named_set(settings_for, tmp_path, alg):
+    rows = [{"input_ids": [5, 6, 7]}] * 4
+    settings = settings_for("llama", rows, alg=alg, batch=4, eval_at_start=True, best="other_eval_loss")
+    other = zoo.write_rows(tmp_path / "other.jsonl", [{"input_ids": list(range(30, 90))}])
+    settings["data"]["eval"] = {"same": settings["data"]["train"], "other": other}
+    result = run(settings)
+    assert result.metrics["best_step"] == 0 and saved_steps(result) == [0, 4, 5]
+    assert_same_weights(result.path / "model", weights(settings["model"]), tolerance=0)
+
+
+def test_a_metric_that_the_run_lacks_is_refused_early_or_costs_no_step(settings_for, rows):
+    for metric in ("acc", "loss", "eval-loss"):
+        with pytest.raises(ConfigError, match="Choose from: eval_loss, ppl"):
+            job_of(settings_for("llama", rows, rows, best=metric))
+    with pytest.raises(ConfigError, match="patience is set, but there is nothing to evaluate on"):
+        job_of(settings_for("llama", rows, patience=2))
+
+    settings = settings_for("llama", rows, rows, eval_every=3)
+    with pytest.raises(ConfigError, match="best=test_ppl is not among this run's metrics"):
+        run(settings | {"best": "test_ppl"})
+    assert CheckpointStore.of_run(Path(settings["out"])).complete_steps() == [3]
+    result = run(settings | {"best": "ppl"})
+    assert json.loads((result.path / "run.json").read_text())["best_step"] == result.metrics["best_step"]
+
+
+@given(st.lists(st.sampled_from([0.0, 1.0, 2.0, math.inf, math.nan]), max_size=8), st.sampled_from(["acc", "mse"]))
+def test_the_best_is_the_first_of_equals_and_never_nan(values, metric):
+    tables = RunTables(None, evals=[{"step": step, "set": "eval", metric: value} for step, value in enumerate(values)])
+    best, waited = None, 0
+    for step, value in enumerate(values):
+        is_better = best is None or (value > values[best] if metric == "acc" else value < values[best])
+        best, waited = (step, 0) if is_better and not math.isnan(value) else (best, waited + 1)
+    assert (find_best_step(tables, metric), count_evaluations_since_best(tables, metric)) == (best, waited)
