@@ -133,7 +133,7 @@ class Case:
         pipeline.load(job, plan, self.folder)
         for stage in pipeline.stages:
             stage.model.train(self.training)
-            stage.model.train = lambda: None  # so that the stage leaves the mode as it is
+            stage.model.train = lambda mode: None  # so that the stage leaves the mode as it is
             stage.optimizer.step = partial(record_gradients, stage.weights.trained)
         pipeline.run_on_stages(lambda stage: stage.train(range(1, 2)))
         return gradients

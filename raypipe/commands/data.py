@@ -11,6 +11,7 @@ from raypipe.data.batching import MicroBatcher, sample_steps
 from raypipe.data.examples import ExampleTable
 from raypipe.messages import plural
 from raypipe.tasks.hub_task import HubTask
+from raypipe.tasks.preference.policy_task import PolicyTask
 from raypipe.trainer.preparation import Purpose, prepare
 
 _PERCENTILES = (50, 75, 90, 99, 100)
@@ -27,6 +28,7 @@ def describe_splits(config: Config, display: Display, show: int = 0, colour: boo
     workload = prepared.workload
     config = workload.config
     can_pack = "data.pack" in getattr(workload.task, "task_settings", ())
+    shares_prompts = isinstance(workload.task, PolicyTask) and workload.task.shares_prompts
 
     splits = []
     if config.data.train:
@@ -43,8 +45,13 @@ def describe_splits(config: Config, display: Display, show: int = 0, colour: boo
         )
         if max_length:
             title += f" at {max_length}"
-        lines = _length_table(examples) + _padding_table(config, examples, max_length, can_pack)
-        if examples is workload.train and workload.auto_packed_width:
+        lines = _length_table(examples)
+        if shares_prompts:
+            saved = 1 - examples.lengths.sum() / examples.token_counts.sum()
+            lines.append(f"There is no padding, and sharing the prompts spares {saved:.0%} of the tokens.")
+        else:
+            lines += _padding_table(config, examples, max_length, can_pack)
+        if examples is workload.train and workload.auto_packed_width and not shares_prompts:
             lines.append("Training packs these examples by itself (data.auto_pack).")
         if prepared.class_names:
             lines += _class_table(examples, prepared.class_names)

@@ -30,7 +30,7 @@ from raypipe.results.prediction_folder import PREDICTIONS_FILE, PredictionFolder
 from raypipe.results.run_folder import RECORD_FILE
 from raypipe.runtime.launcher import Launcher
 from raypipe.schedules.plan import Plan
-from raypipe.tasks.predict.base import ExampleResult, Predictor
+from raypipe.tasks.predict.base import ExampleResult, RowPredictor
 from raypipe.trainer.evaluation import can_use_kv_cache, generate_on_stage
 from raypipe.trainer.planning import describe_plan_briefly, make_plan
 from raypipe.trainer.preparation import PreparedRun, Purpose, prepare
@@ -116,7 +116,7 @@ class _PredictionRun:
     def __init__(
         self, prepared: PreparedRun, weights: RunStep | None, folder: PredictionFolder, display: Display
     ) -> None:
-        assert isinstance(prepared.workload.task, Predictor)
+        assert isinstance(prepared.workload.task, RowPredictor)
         self._prepared = prepared
         self._task = prepared.workload.task
         self._examples = prepared.workload.evals[PREDICT_KEY]
@@ -198,7 +198,7 @@ class _PredictionRun:
         return {"where": row[0][1]["where"]} | line
 
 
-def _iterate_rows(task: Predictor, examples: ExampleTable) -> Iterator[_ExampleRow]:
+def _iterate_rows(task: RowPredictor, examples: ExampleTable) -> Iterator[_ExampleRow]:
     row: _ExampleRow = []
     for index, metadata in enumerate(examples.iterate_metadata()):
         if row and task.starts_row(row[-1][1], metadata):

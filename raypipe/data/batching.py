@@ -140,7 +140,7 @@ class MicroBatcher:
     def split_evaluation(self, indices: Array | None = None) -> list[Array]:
         """Return the indices in each micro-batch of an evaluation, longest first. By default it has every example."""
         if indices is None:
-            indices = np.arange(len(self.examples))
+            indices = np.arange(len(self.examples.lengths))
         order = indices[np.argsort(-self.examples.lengths[indices], kind="stable")]
         size = math.ceil((self.config.eval_batch or self.config.batch) / self.micro_batch_count)
         return [order[start : start + size] for start in range(0, len(order), size)]

@@ -22,6 +22,7 @@ from raypipe.schedules.algorithms import ASYNC_SCHEDULE
 from raypipe.schedules.build import build_evaluation_program, build_training_program
 from raypipe.schedules.check import check_program
 from raypipe.schedules.plan import PassCosts, Plan
+from raypipe.tasks.preference.policy_task import PolicyTask
 
 _MIN_DEFAULT_AGG = 4
 _MAX_TIMED_SECONDS = 2.0  # of one unit, at the nominal speed
@@ -184,7 +185,8 @@ def _count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None 
     stages = config.pipeline_stages
     typical_shape, largest_shape, step_sizes = sample_shapes(job, agg, config.workers // stages)
     if max_length is not None:
-        length = min(largest_shape.length, max_length)
+        shares_prompts = isinstance(job.task, PolicyTask) and job.task.shares_prompts  # a row then has both answers
+        length = min(largest_shape.length, max_length * (2 if shares_prompts else 1))
         typical_shape = largest_shape = BatchShape(largest_shape.rows, length, min(largest_shape.targets, length))
 
     counted_typical_shape = hardware.limit_rows(typical_shape)

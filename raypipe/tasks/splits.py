@@ -35,7 +35,7 @@ from raypipe.messages import plural
 from raypipe.tasks.common.language_model import LanguageModelTask
 from raypipe.tasks.common.token_task import parse_token_ids
 from raypipe.tasks.hub_task import EncodeOptions, HubTask
-from raypipe.tasks.predict.base import Predictor
+from raypipe.tasks.predict.base import RowPredictor
 from raypipe.tasks.row_chunks import EMPTY_REASON, encode_chunk, split_into_chunks
 
 _PROGRESS_EVERY_EXAMPLES = 500
@@ -220,7 +220,7 @@ class SplitPreparer:
 
     def _check_has_labels(self, examples: ExampleTable) -> None:
         setting = f"{self.key}: {self.source.name}"
-        if isinstance(self.task, Predictor) and not examples.label_counts.any():
+        if isinstance(self.task, RowPredictor) and not examples.label_counts.any():
             raise ConfigError(f"{setting} has no row that the model can be run on. Check the file and data.columns.")
         if self.selection is not None and not examples.label_counts.any() and not examples.truncated_count:
             raise ConfigError(

@@ -129,7 +129,7 @@ def prepare(
 ) -> PreparedRun:
     """Trace a Hugging Face model and tokenize its data. The workload's config has `data.max_length` filled in.
 
-    With `predicts`, its one evaluation set is `data.predict`, and its task a `Predictor`.
+    With `predicts`, its one evaluation set is `data.predict`, and its task a `RowPredictor`.
     """
     check_optimizer_and_transport(config, display)
     task_class = TASKS[config.task] if objects.task is None else UserTaskWrapper

@@ -21,7 +21,7 @@ from raypipe.io.cache import cached_json
 from raypipe.io.digests import fingerprint
 from raypipe.messages import plural
 from raypipe.tasks.hub_task import EncodeOptions, HubTask
-from raypipe.tasks.predict.base import Predictor
+from raypipe.tasks.predict.base import RowPredictor
 from raypipe.tasks.splits import SplitPreparer, is_running_text, open_source
 
 TRAIN_KEY = "data.train"
@@ -73,7 +73,7 @@ def open_sources(config: Config, task_class: type[HubTask], objects: Mapping[str
             raise ConfigError(f"{key}: {source.name} holds images. Use task=image_classification, or name other data.")
         return source
 
-    if issubclass(task_class, Predictor):
+    if issubclass(task_class, RowPredictor):
         assert config.data.predict is not None
         return RunSources([], {PREDICT_KEY: open_checked(PREDICT_KEY, config.data.predict)})
     train = []

@@ -21,8 +21,8 @@ from tests.harness import assert_same_weights, evaluate_run, export_run, job_of,
 def overfitting(settings_for):
     """Settings whose evaluation loss falls and then rises, and the plain loop's weights and that loss by step."""
     rows = [{"input_ids": [5, 6, 7, 8, 9, 10, 11, 12]}] * 4
-    eval_rows = [{"input_ids": [5, 6, 7, 8, 20, 21, 22, 23, 24, 25, 26]}]
-    optimizer = {"name": "adam", "lr": 0.03, "eps": 1e-4, "clip": None}
+    eval_rows = [{"input_ids": [5, 6, 7, 9, 8, 12, 10, 6]}]
+    optimizer = {"name": "adam", "lr": 0.05, "eps": 1e-4, "clip": None}
     settings = settings_for("llama", rows, eval_rows, optimizer, batch=4, steps=24, eval_every=2)
     settings["checkpoint"] = {"every": 5, "keep": 1}
     models = {step: reference.train(settings | {"steps": step}, rows).model for step in range(2, 25, 2)}
@@ -88,9 +88,11 @@ def test_a_damaged_best_checkpoint_gives_way_to_the_next_best_with_a_warning(ove
 
 @pytest.mark.parametrize("alg", ["sync", "stale"])
 def test_the_untrained_model_may_be_the_best_on_the_named_set(settings_for, tmp_path, alg):
+    known = [{"input_ids": [5, 30, 31]}]
+    model = run(settings_for("llama", known, steps=20)).path / "model"
     rows = [{"input_ids": [5, 6, 7]}] * 4
-    settings = settings_for("llama", rows, alg=alg, batch=4, eval_at_start=True, best="other_eval_loss")
-    other = zoo.write_rows(tmp_path / "other.jsonl", [{"input_ids": list(range(30, 90))}])
+    settings = settings_for(model, rows, alg=alg, batch=4, eval_at_start=True, best="other_eval_loss")
+    other = zoo.write_rows(tmp_path / "other.jsonl", known)
     settings["data"]["eval"] = {"same": settings["data"]["train"], "other": other}
     result = run(settings)
     assert result.metrics["best_step"] == 0 and saved_steps(result) == [0, 4, 5]

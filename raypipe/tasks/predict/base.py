@@ -31,7 +31,7 @@ class ExampleResult(NamedTuple):
     """The generated tokens, or else the example's entry of `LossOutput.outputs`."""
 
 
-class Predictor(HubTask):
+class RowPredictor(HubTask):
     """Gives every row at least one example, so that the output has a line for each. It goes first among the bases.
 
     An example with a `label_count` of 0 stands for a row that the model is not run on.

@@ -26,7 +26,7 @@ from raypipe.tasks.chat.layouts import (
 from raypipe.tasks.common.language_model import TEXT_ROLE
 from raypipe.tasks.common.token_task import trim_sequence
 from raypipe.tasks.hub_task import EncodeOptions, TaskInputs
-from raypipe.tasks.predict.base import ExampleResult, PredictionLine, Predictor, make_input_example
+from raypipe.tasks.predict.base import ExampleResult, PredictionLine, RowPredictor, make_input_example
 
 _TOO_LONG = Note(
     "Predicting null for {count} too long for the model or for data.eval_max_length, first {where}.",
@@ -40,7 +40,7 @@ _PLAIN_PROMPT = Note(
 )
 
 
-class GeneratingPredictor(Predictor):
+class GeneratingPredictor(RowPredictor):
     """Predicts the text that the model generates from a row's one example."""
 
     _stop_ids: Sequence[int] = ()

@@ -26,7 +26,7 @@ from raypipe.tasks.common.language_model import TEXT_ROLE
 from raypipe.tasks.common.sequence_task import SequenceTask, sequence_row_formats
 from raypipe.tasks.common.token_task import TokenTask, trim_sequence
 from raypipe.tasks.hub_task import EncodeOptions, TaskInputs
-from raypipe.tasks.predict.base import ExampleResult, PredictionLine, Predictor, make_input_example
+from raypipe.tasks.predict.base import ExampleResult, PredictionLine, RowPredictor, make_input_example
 from raypipe.tasks.preference.pairs import ANSWER_ROLES, PAIR_FORMATS, PairEncoder
 
 
@@ -43,7 +43,7 @@ def _describe_classes(output: Array, names: Sequence[str]) -> PredictionLine:
     return {"prediction": names[int(classes[0])], "probability": float(probabilities[0]), "top5": likeliest}
 
 
-class ClassPredictor(Predictor, ClassificationTask):
+class ClassPredictor(RowPredictor, ClassificationTask):
     """Predicts one of the classes that the model has."""
 
     row_formats = _make_label_optional(sequence_row_formats(LABEL_ROLE))
@@ -72,7 +72,7 @@ class ClassPredictor(Predictor, ClassificationTask):
         return {"prediction": results[best].metadata["candidate"], "probability": probabilities[best]}
 
 
-class NumberPredictor(Predictor, RegressionTask):
+class NumberPredictor(RowPredictor, RegressionTask):
     """Predicts a number."""
 
     row_formats = _make_label_optional(RegressionTask.row_formats)
@@ -86,7 +86,7 @@ class NumberPredictor(Predictor, RegressionTask):
         return {"prediction": float(results[0].output)}
 
 
-class ImagePredictor(Predictor, ImageClassificationTask):
+class ImagePredictor(RowPredictor, ImageClassificationTask):
     """Predicts the class of an image."""
 
     row_formats = _make_label_optional([RowFormat.parse(IMAGE_ROLE, LABEL_ROLE, by_elimination=True)])
@@ -105,7 +105,7 @@ class ImagePredictor(Predictor, ImageClassificationTask):
         return _describe_classes(results[0].output, self.labels.names)
 
 
-class RewardPredictor(Predictor, RewardTask):
+class RewardPredictor(RowPredictor, RewardTask):
     """Scores a chat, a prompt with its completion, a text, or both answers of a pair."""
 
     row_formats = (

@@ -1,11 +1,11 @@
 """The predictor of each built-in task, by the value of the `task` setting."""
 
-from raypipe.tasks.predict.base import Predictor
+from raypipe.tasks.predict.base import RowPredictor
 from raypipe.tasks.predict.generating import CausalPredictor, CorruptionPredictor, Seq2SeqPredictor
 from raypipe.tasks.predict.heads import ClassPredictor, ImagePredictor, NumberPredictor, RewardPredictor
 from raypipe.tasks.predict.spans import AnswerPredictor, MaskPredictor
 
-PREDICTORS: dict[str, type[Predictor]] = {
+PREDICTORS: dict[str, type[RowPredictor]] = {
     "causal_lm": CausalPredictor,
     "dpo": CausalPredictor,
     "orpo": CausalPredictor,

@@ -22,12 +22,12 @@ from raypipe.tasks.builtin.question_answering import QuestionAnsweringTask, choo
 from raypipe.tasks.common.language_model import TEXT_ROLE
 from raypipe.tasks.common.token_task import OPTIONAL_INPUTS, pad_and_stack
 from raypipe.tasks.hub_task import EncodeOptions
-from raypipe.tasks.predict.base import ExampleResult, PredictionLine, Predictor
+from raypipe.tasks.predict.base import ExampleResult, PredictionLine, RowPredictor
 
 _TOKENIZED_FORMAT = replace(RowFormat.parse("input_ids", optional=OPTIONAL_INPUTS), is_suggested=False)
 
 
-class MaskPredictor(Predictor, MaskedLMTask):
+class MaskPredictor(RowPredictor, MaskedLMTask):
     """Fills each mask token of a text with the likeliest token."""
 
     row_formats = (_TOKENIZED_FORMAT, RowFormat.parse(TEXT_ROLE, by_elimination=True))
@@ -88,7 +88,7 @@ class MaskPredictor(Predictor, MaskedLMTask):
         }
 
 
-class AnswerPredictor(Predictor, QuestionAnsweringTask):
+class AnswerPredictor(RowPredictor, QuestionAnsweringTask):
     """Finds the span of a context that answers a question."""
 
     row_formats = (_TOKENIZED_FORMAT, QUESTION_FORMAT.with_optional(["answers"]))

@@ -75,16 +75,14 @@ def count_shared_tokens(first: Array, second: Array) -> int:
 def make_example(sides: Sides, shares_prompt: bool, metadata: Any) -> Example:
     """Return the example of two sides. Its length is that of the longer, or of all that the two don't share."""
     first, second = sides
-    shared = count_shared_tokens(first.ids, second.ids)
-
-    def measure(first_length: int, second_length: int) -> int:
-        return first_length + second_length - shared if shares_prompt else max(first_length, second_length)
-
+    length = max(len(first.ids), len(second.ids))
+    if shares_prompt:
+        length = len(first.ids) + len(second.ids) - count_shared_tokens(first.ids, second.ids)
     target_count = len(first.target_positions) + len(second.target_positions)
-    full_length = measure(len(first.ids) + first.omitted[0], len(second.ids) + second.omitted[0])
+    full_length = max(len(side.ids) + side.omitted[0] for side in sides)  # which `data.max_length` limits
     return Example(
         columns=dict(zip(SIDE_COLUMNS, (first.ids, first.labels, second.ids, second.labels), strict=True)),
-        length=measure(len(first.ids), len(second.ids)),
+        length=length,
         target_count=target_count,
         token_count=len(first.ids) + len(second.ids),
         label_count=1,
