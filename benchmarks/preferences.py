@@ -140,9 +140,10 @@ def _time_trl(pairs_file: Path, precision: str, setup: TrlSetup) -> Timing:
         f"--nproc-per-node={setup.processes}",
     ]
     environment = os.environ | FAST_HEAP.environment | {"OMP_NUM_THREADS": str(_CORES // setup.processes)}
-    process = subprocess.run(
-        [*launcher, "-m", "benchmarks.trl_dpo", arguments], capture_output=True, text=True, env=environment
-    )
+    with tempfile.TemporaryDirectory() as cache:  # TRL keeps the reference's values there
+        command = [*launcher, "-m", "benchmarks.trl_dpo", arguments]
+        environment |= {"HF_DATASETS_CACHE": cache, "HF_HUB_OFFLINE": "1"}
+        process = subprocess.run(command, capture_output=True, text=True, env=environment)
     if process.returncode:
         sys.exit(process.stderr)
     result = json.loads(next(line for line in process.stdout.splitlines() if line.startswith('{"seconds"')))

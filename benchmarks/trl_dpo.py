@@ -6,7 +6,6 @@ import resource
 import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -36,7 +35,6 @@ class TokenizedDPOTrainer(trl.DPOTrainer):
 
 def main(model_name: str, pairs_file: str, batch: int, precision: str, rows: int, precompute: bool) -> None:
     """Train for one epoch, with `rows` pairs in a micro-batch. torchrun says how many processes share it."""
-    pairs = [json.loads(line) for line in Path(pairs_file).read_text().splitlines()]
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     with tempfile.TemporaryDirectory() as out:
         settings = trl.DPOConfig(
@@ -61,7 +59,7 @@ def main(model_name: str, pairs_file: str, batch: int, precision: str, rows: int
         trainer = TokenizedDPOTrainer(
             transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=dtype),
             args=settings,
-            train_dataset=datasets.Dataset.from_list(pairs),
+            train_dataset=datasets.load_dataset("json", data_files=pairs_file, split="train"),
             processing_class=transformers.AutoTokenizer.from_pretrained(model_name),
             peft_config=peft.LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear"),
         )

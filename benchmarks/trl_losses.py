@@ -95,7 +95,7 @@ def _compute_orpo_losses(trainer: Any, rows: list[Any]) -> dict[str, float]:
     """Return TRL's loss, and the same with the answers' own mean in the place of its term over the prompts too."""
     features = []
     for row in rows:
-        feature = {}
+        feature: dict[str, list[int]] = {}
         for side in ("chosen", "rejected"):
             ids = row["prompt_ids"] + row[f"{side}_ids"]
             labels = [-100] * len(row["prompt_ids"]) + row[f"{side}_ids"]

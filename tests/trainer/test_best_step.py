@@ -19,7 +19,7 @@ from tests.harness import assert_same_weights, evaluate_run, export_run, job_of,
 
 @pytest.fixture
 def overfitting(settings_for):
-    """Settings whose evaluation loss falls and then rises, and the plain loop's weights and that loss by step."""
+    """Settings whose evaluation loss falls and then rises, the best step, its weights, and the plain loop's losses."""
     rows = [{"input_ids": [5, 6, 7, 8, 9, 10, 11, 12]}] * 4
     eval_rows = [{"input_ids": [5, 6, 7, 9, 8, 12, 10, 6]}]
     optimizer = {"name": "adam", "lr": 0.05, "eps": 1e-4, "clip": None}
@@ -29,7 +29,8 @@ def overfitting(settings_for):
     losses = {step: reference.evaluation_loss(model, eval_rows) for step, model in models.items()}
     best = min(losses, key=losses.get)
     assert 2 < best < 16 and best % 5
-    return settings, best, models[best].state_dict(), losses
+    up_to_best = run(settings | {"steps": best, "out": f"{settings['out']}-short"})
+    return settings, best, weights(up_to_best.path / "model"), losses
 
 
 def saved_steps(result):
@@ -52,7 +53,7 @@ def test_the_best_step_is_exported_and_kept_through_a_resume(overfitting, tmp_pa
         run(settings, callbacks=[Interrupt(22)])
     result = run(settings)
     assert saved_steps(result) == [best, 24]
-    assert_same_weights(result.path / "model", best_weights, tolerance=1e-4)
+    assert_same_weights(result.path / "model", best_weights, tolerance=0)
     assert_same_weights(export_run(result.path, tmp_path / "again"), weights(result.path / "model"), tolerance=0)
     for metrics in (result.metrics, run(settings).metrics, raypipe.load_results(result.path).iloc[0]):
         assert (metrics["best_step"], metrics["eval_loss"]) == (best, pytest.approx(losses[best], rel=1e-4))
@@ -68,7 +69,7 @@ def test_patience_counts_on_after_a_resume_and_can_be_raised(overfitting):
         run(settings, callbacks=[Interrupt(best + 4)])
     result = run(settings)
     assert result.steps["step"].max() == best + 6
-    assert_same_weights(result.path / "model", best_weights, tolerance=1e-4)
+    assert_same_weights(result.path / "model", best_weights, tolerance=0)
     assert raypipe.load_results(result.path)["status"][0] == "done"
 
     before = snapshot(result.path)
