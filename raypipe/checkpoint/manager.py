@@ -60,7 +60,7 @@ class CheckpointManager:
     ) -> None:
         """`on_commit` is given the folder of each checkpoint once it is complete."""
         self._config = config.checkpoint
-        self._best_metric = config.best_metric
+        self._run_config = config
         self._on_commit = on_commit
         self._tables = RunTables(folder.path)
         self._pipeline = pipeline
@@ -127,15 +127,23 @@ class CheckpointManager:
                     return
                 files += stage_files
             self._folder.lock.ensure_held()
-            # A later step that is better has no checkpoint yet, and does not displace the best that has one.
-            best_step = find_best_step(self._tables.up_to_step(self.latest_step), self._best_metric)
+            best_step = self.find_best(self._tables, self.latest_step)
             self._store.commit(self.latest_step, files, self._config.keep, best_step)
         self._folder.logs.upload()
         self._on_commit(self._store.folder(self.latest_step))
 
+    def find_best(self, tables: RunTables, step: int) -> int | None:
+        """Return the best of `step` and the earlier steps that have a checkpoint, or whose checkpoint is begun."""
+        if self._run_config.best_metric is None:
+            return None
+        begun = [self.latest_step] * self._is_writing
+        saved_steps = [saved for saved in (*self._store.complete_steps(), *begun) if saved <= step]
+        return find_best_step(tables, self._run_config, among={*saved_steps, step})
+
     def load_best(self, tables: RunTables, current_step: int) -> int | None:
         """Give the stages the best step's weights to export, and return that step. They can't train after this."""
-        ranked = rank_steps(tables, self._best_metric)
+        metric = self._run_config.best_metric
+        ranked = rank_steps(tables, self._run_config)
         saved_steps = self._store.complete_steps()
         for step in ranked:
             if step != current_step and (step not in saved_steps or not self._passes_checksums(step)):
@@ -144,14 +152,14 @@ class CheckpointManager:
                 self._pipeline.run_on_stages(partial(load_stage_for_evaluation, folder=self._store.folder(step)))
             if step != ranked[0]:
                 self._display.warn(
-                    f"Step {ranked[0]} had the best {self._best_metric}, but it has no checkpoint that is whole. "
+                    f"Step {ranked[0]} had the best {metric}, but it has no checkpoint that is whole. "
                     f"Step {step} is the best that has one, and is exported."
                 )
             self._folder.lock.ensure_held()
             self._store.prune(current_step, self._config.keep, step)
             return step
-        if self._best_metric is not None:
-            self._display.warn(f"No saved step has a value of {self._best_metric}, so the last step is exported.")
+        if metric is not None:
+            self._display.warn(f"No saved step has a value of {metric}, so the last step is exported.")
         return None
 
     def wait(self) -> None:

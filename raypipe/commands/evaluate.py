@@ -128,6 +128,8 @@ def _start_evaluator(
             job, plan, pipeline = start_and_load(fall_back_to_gloo(error, workload, display))
         give_reference(job, plan, pipeline, prepared.fingerprints, folder, display)
 
+        if set(request.report_to) - {"tensorboard"}:
+            display.warn("Of report_to, an evaluation uses only tensorboard. The other trackers follow training runs.")
         events_folder = "tensorboard"
         if folder.command == "train":
             # TensorBoard takes an earlier step for a restart, so each scoring of checkpoints is a run of its own.

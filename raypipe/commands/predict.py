@@ -64,12 +64,12 @@ def predict_rows(
 ) -> Predictions:
     """Write a line for each row of `data.predict` that has none yet. Without `weights`, the model is used as it is."""
     prepared = _prepare(config, objects, weights, display)
-    inputs = _describe_inputs(prepared, weights)
+    inputs = _describe_inputs(prepared, weights, config.seed)
     default_out = Path("runs", f"predictions-{fingerprint(inputs)[:8]}")  # the same command finds it again
     with PredictionFolder(locate_output(config.out or default_out)) as folder:
         folder.start(inputs)
         log_capture.write_to(folder.logs.local_path("logs/driver.log"))
-        prediction = _PredictionRun(prepared, weights, folder, display)
+        prediction = _PredictionRun(prepared, weights, config.seed, folder, display)
         if folder.line_count < prediction.row_count:
             try:
                 with open_launcher(launcher, display) as launcher:
@@ -85,6 +85,8 @@ def predict_rows(
 def _prepare(config: Config, objects: HubObjects, weights: RunStep | None, display: Display) -> PreparedRun:
     if weights is None:
         config = config.with_changes(lora=None, freeze=["*"])
+    else:
+        config = config.with_changes(seed=weights.run.seed)  # another seed is only for sampling
     purpose = Purpose.EVALUATE_MODEL if weights is None else Purpose.LOAD_CHECKPOINTS
     prepared = prepare(forward_only(config), display, purpose, objects, predicts=True)
     if weights is not None:
@@ -97,10 +99,10 @@ def _prepare(config: Config, objects: HubObjects, weights: RunStep | None, displ
     return replace(prepared, workload=replace(workload, config=config, graph=workload.graph.with_frozen_weights()))
 
 
-def _describe_inputs(prepared: PreparedRun, weights: RunStep | None) -> dict[str, Any]:
+def _describe_inputs(prepared: PreparedRun, weights: RunStep | None, seed: int) -> dict[str, Any]:
     """Return all that decides the predictions, by the name that a message gives it."""
     config = prepared.workload.config
-    settings = json_settings(config)
+    settings = json_settings(config) | {"seed": seed}
     keys = ["task", "data.max_length", "data.add_tokens", "frozen_precision"]
     keys += keys_with(Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES)
     if config.generate and config.generate.do_sample:
@@ -114,13 +116,14 @@ class _PredictionRun:
     """Starts the stages, again after a fault, and takes the rows that have no line yet through them."""
 
     def __init__(
-        self, prepared: PreparedRun, weights: RunStep | None, folder: PredictionFolder, display: Display
+        self, prepared: PreparedRun, weights: RunStep | None, seed: int, folder: PredictionFolder, display: Display
     ) -> None:
         assert isinstance(prepared.workload.task, RowPredictor)
         self._prepared = prepared
         self._task = prepared.workload.task
         self._examples = prepared.workload.evals[PREDICT_KEY]
         self._weights = weights
+        self._seed = seed
         self._folder = folder
         self._display = display
         self.row_count = sum(1 for _ in _iterate_rows(self._task, self._examples))
@@ -177,7 +180,7 @@ class _PredictionRun:
             indices = np.array([index for index, _ in chain.from_iterable(chunk)])
             micro_batches = batcher.split_evaluation(indices[self._examples.label_counts[indices] > 0])
             outputs = self._run_model(pipeline, micro_batches, use_cache) if micro_batches else {}
-            self._folder.append([self._write_line(row, outputs) for row in chunk])
+            self._folder.append([self._make_line(row, outputs) for row in chunk])
             done = self._folder.line_count
             seconds_left = (time.monotonic() - start_time) * (self.row_count - done) / (done - first_row)
             self._display.show_progress("Predicting", done, self.row_count, seconds_left=seconds_left)
@@ -185,16 +188,18 @@ class _PredictionRun:
     def _run_model(self, pipeline: Pipeline, micro_batches: list[Array], use_cache: bool) -> dict[int, Array]:
         """Return each example's generated tokens or outputs, by its index."""
         if self._task.generates(self._examples):
-            generate = partial(generate_on_stage, name=PREDICT_KEY, use_cache=use_cache, micro_batches=micro_batches)
+            generate = partial(
+                generate_on_stage, name=PREDICT_KEY, use_cache=use_cache, seed=self._seed, micro_batches=micro_batches
+            )
             by_stage = pipeline.run_on_stages(generate)
         else:
             evaluate = partial(Stage.evaluate, name=PREDICT_KEY, micro_batches=micro_batches)
             by_stage = [result.outputs for result in pipeline.run_on_stages(evaluate)]
         return dict(chain.from_iterable(outputs.items() for outputs in by_stage))
 
-    def _write_line(self, row: _ExampleRow, outputs: dict[int, Array]) -> dict[str, Any]:
+    def _make_line(self, row: _ExampleRow, outputs: dict[int, Array]) -> dict[str, Any]:
         results = [ExampleResult(metadata, outputs[index]) for index, metadata in row if index in outputs]
-        line = self._task.write_line(results, self._prepared.processor) if results else {"prediction": None}
+        line = self._task.make_line(results, self._prepared.processor) if results else {"prediction": None}
         return {"where": row[0][1]["where"]} | line
 
 

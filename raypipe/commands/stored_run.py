@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -146,12 +147,15 @@ class StoredRun:
         saved = self.checkpoints.complete_steps()[::-1]
         if self._config.best_metric is None:
             return saved
-        ranked = rank_steps(RunTables.read(self.path, ["evals"]), self._config.best_metric)
-        return [
-            step
-            for step in dict.fromkeys([self.record.get("best_step"), *ranked, *saved])
-            if step is not None and step in saved
-        ]
+        preferred = [self.record.get("best_step")]
+        with suppress(ConfigError):  # with a damaged table, the record still says what was exported
+            preferred += rank_steps(RunTables.read(self.path, ["evals"]), self._config)
+        return [step for step in dict.fromkeys([*preferred, *saved]) if step is not None and step in saved]
+
+    @property
+    def seed(self) -> int:
+        """The seed of the run, from which any new weights that it left frozen are made again."""
+        return self._config.seed
 
     def _check_step(self, step: int) -> None:
         complete = self.checkpoints.complete_steps()

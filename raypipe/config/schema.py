@@ -141,6 +141,11 @@ class DataConfig(Section):
             return {UNNAMED_SET: self.eval}
         return dict(self.eval or {})
 
+    @property
+    def evaluation_names(self) -> list[str]:
+        """The names of the evaluation sets, with that of any rows that are held out."""
+        return [UNNAMED_SET] if self.eval_split is not None else list(self.evaluation_sets)
+
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
         if self.eval_split is not None and self.eval is not None:

@@ -48,6 +48,7 @@ class PipelinedDecoder:
     """Generates from the prompts of `examples`. Every stage of a replica runs one of these at the same time.
 
     `groups` holds the row indices of each micro-batch. Without `use_cache`, every pass reads the whole sequence again.
+    `seed` is for sampling.
     """
 
     def __init__(
@@ -58,12 +59,14 @@ class PipelinedDecoder:
         examples: ExampleTable,
         groups: list[Array],
         use_cache: bool,
+        seed: int,
     ) -> None:
         self._job = job
         self._plan = plan
         self._executor = executor
         self._examples = examples
         self._with_cache = use_cache
+        self._seed = seed
         self._stream_count = len(plan.segments)
         self._last_segment = len(plan.segments) - 1
         self._model = next(iter(executor.runners.values())).segment_model.dispatcher.model
@@ -194,7 +197,7 @@ class PipelinedDecoder:
         config = self._job.config
         if not config.generate or not config.generate.do_sample:
             return None
-        seeds = [derive_seed(config.seed, "sample", row) for row in self._micro_batches[micro_batch_index].tolist()]
+        seeds = [derive_seed(self._seed, "sample", row) for row in self._micro_batches[micro_batch_index].tolist()]
         return RowSampler(config.generate, self._model.generation_config, seeds, self._executor.device)
 
     def _closing_pass(self, pass_index: int) -> float:

@@ -4,12 +4,13 @@ import json
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
 
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, RunError
 from raypipe.io.log_files import LogFiles
 from raypipe.io.storage import Location, copy_file, is_local
 from raypipe.results.output_folder import OutputFolder
@@ -61,7 +62,9 @@ class PredictionFolder(OutputFolder):
 
     def __exit__(self, *_: object) -> None:
         if self.record is not None:
-            self.logs.upload()
+            with suppress(RunError, OSError):  # another command may have taken over
+                self.lock.ensure_held()
+                self.logs.upload()
         super().__exit__()
 
     def start(self, inputs: Mapping[str, Any]) -> None:
@@ -94,6 +97,7 @@ class PredictionFolder(OutputFolder):
     def finish(self) -> Predictions:
         """Return the predictions, once all of them are in the folder."""
         if not is_local(self.path):  # unlike a log, these must not be lost in silence
+            self.lock.ensure_held()
             copy_file(self.logs.local_path(PREDICTIONS_FILE), self.path / PREDICTIONS_FILE)
         return Predictions(self.path, self.line_count)
 

@@ -32,6 +32,7 @@ from raypipe.runtime.reservation import check_capacity
 from raypipe.runtime.resources import choose_trial_resources
 from raypipe.sweep.space import to_python_value
 from raypipe.sweep.stop_request import StopRequest
+from raypipe.trackers.protocol import WITHHELD_URI_VARIABLE
 from raypipe.trackers.sender import TrackerGroup
 from raypipe.trainer.validation import validate_config
 
@@ -61,8 +62,9 @@ _INHERITED_VARIABLES = (
 
 def _inherited_environment() -> dict[str, str]:
     environment = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
-    if "@" in environment.get("MLFLOW_TRACKING_URI", ""):  # it holds a password
+    if {"@", "?"} & set(environment.get("MLFLOW_TRACKING_URI", "")):  # it may hold a password
         del environment["MLFLOW_TRACKING_URI"]
+        environment[WITHHELD_URI_VARIABLE] = "1"
     environment["RAYPIPE_CACHE"] = str(cache_folder("rows").parent)
     return environment
 

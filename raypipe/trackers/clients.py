@@ -7,10 +7,11 @@ from itertools import chain
 from pathlib import PurePath
 from typing import Any, Protocol
 
+from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint
 from raypipe.io.locks import cache_lock
 from raypipe.messages import format_json_value
-from raypipe.trackers.protocol import Ending, Entry, TrackedRun
+from raypipe.trackers.protocol import WITHHELD_URI_VARIABLE, Ending, Entry, TrackedRun
 
 _DEFAULT_PROJECT = "raypipe"
 _MLFLOW_STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
@@ -63,6 +64,8 @@ class MlflowClient:
     """A run in MLflow. The trials of a sweep are the children of one run."""
 
     def __init__(self, run: TrackedRun) -> None:
+        if WITHHELD_URI_VARIABLE in os.environ and "MLFLOW_TRACKING_URI" not in os.environ:
+            raise ConfigError("MLFLOW_TRACKING_URI may hold a password, so set it where this node's Ray is started")
         os.environ.update(_MLFLOW_DEFAULTS | dict(os.environ))
         import mlflow
 

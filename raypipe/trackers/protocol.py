@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 Ending = Literal["finished", "stopped", "failed"]
 PACKAGES = ("wandb", "mlflow")
 """The values of `report_to` that have a process. Each is also the name of its package, and of raypipe's extra."""
+WITHHELD_URI_VARIABLE = "RAYPIPE_MLFLOW_URI_WITHHELD"
+"""Set for a trial whose sweep has an `MLFLOW_TRACKING_URI` that it does not pass on."""
 
 
 class TrackedRun(NamedTuple):

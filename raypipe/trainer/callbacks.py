@@ -19,11 +19,13 @@ class RunState:
     """The last step that has ended."""
     steps: int = 0
     """The number of steps in the whole run."""
-    is_stopping: bool = False
+    stop_step: int | None = None
+    """The step at which `stop` was first called."""
 
     def stop(self) -> None:
         """End the run early. It saves, evaluates and exports the step that it has reached, and can be resumed."""
-        self.is_stopping = True
+        if self.stop_step is None:
+            self.stop_step = self.step
 
 
 class Callback:

@@ -51,7 +51,9 @@ class Evaluator:
             output.correct += stage_output.correct
             output.outputs |= stage_output.outputs
         if task.generates(examples):
-            generate = partial(generate_on_stage, name=name, use_cache=self._can_use_kv_cache)
+            generate = partial(
+                generate_on_stage, name=name, use_cache=self._can_use_kv_cache, seed=self.job.config.seed
+            )
             for generated in self._run_with_progress("Generating", name, generate):
                 output.generated |= generated
 
@@ -94,10 +96,10 @@ def can_use_kv_cache(job: Job, plan: Plan, display: Display) -> bool:
 
 
 def generate_on_stage(
-    stage: Stage, name: str, use_cache: bool, micro_batches: list[Array] | None = None
+    stage: Stage, name: str, use_cache: bool, seed: int, micro_batches: list[Array] | None = None
 ) -> StageCoroutine:
     """Generate for the set `name`, or for its `micro_batches`. The stage that chose the tokens returns them."""
     stage.model.eval()
     examples = stage.job.evals[name]
     own_micro_batches = stage.loader.generation_micro_batches(examples, micro_batches)
-    return PipelinedDecoder(stage.job, stage.plan, stage.executor, examples, own_micro_batches, use_cache).run()
+    return PipelinedDecoder(stage.job, stage.plan, stage.executor, examples, own_micro_batches, use_cache, seed).run()

@@ -15,7 +15,7 @@ from raypipe.engine.job import Job
 from raypipe.engine.pipeline import Pipeline
 from raypipe.engine.stage import Stage, StageProgress
 from raypipe.errors import ConfigError, RaypipeError, StageLostError, Terminated
-from raypipe.results.best_step import count_evaluations_since_best, find_best_step
+from raypipe.results.best_step import count_evaluations_since_best, list_own_evaluations
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import RunTables
 from raypipe.schedules.plan import Plan
@@ -112,16 +112,19 @@ class TrainingLoop:
     @property
     def has_ended(self) -> bool:
         """Whether the run is to be exported, and not trained further."""
-        return self.step >= self.job.steps or self.callbacks.run.is_stopping or self.is_out_of_patience
+        return self.step >= self.job.steps or self._was_stopped or self.is_out_of_patience
+
+    @property
+    def _was_stopped(self) -> bool:
+        """Whether a callback has stopped the run. After a restart, that holds once the run is as far again."""
+        stop_step = self.callbacks.run.stop_step
+        return stop_step is not None and self.step >= stop_step
 
     @property
     def is_out_of_patience(self) -> bool:
         """Whether `patience` evaluations have passed since the best one."""
         config = self.job.config
-        return (
-            config.patience is not None
-            and count_evaluations_since_best(self.tables, config.best_metric) >= config.patience
-        )
+        return config.patience is not None and count_evaluations_since_best(self.tables, config) >= config.patience
 
     def _train(self) -> PausableRun[None]:
         self.callbacks.run.step, self.callbacks.run.steps = self.step, self.job.steps
@@ -147,7 +150,8 @@ class TrainingLoop:
         if self.has_ended and self.step < self.job.steps:
             self._end_early()
         self.checkpoints.wait()
-        self.callbacks.raise_error()
+        if self.has_ended:
+            self.callbacks.raise_error()
 
     def _end_early(self) -> None:
         """Save and evaluate this step, as the last step is."""
@@ -234,8 +238,8 @@ class TrainingLoop:
 
     def _save_if_best(self, metric: str) -> None:
         """Save this step if it is the best so far. If the task has no such metric, save it and raise `ConfigError`."""
-        metrics = self.tables.evaluations_by_step().get(self.step, {})
-        is_best = find_best_step(self.tables, metric) == self.step
+        metrics = list_own_evaluations(self.tables, self.job.config).get(self.step, {})
+        is_best = self.checkpoints.find_best(self.tables, self.step) == self.step
         if is_best or (self.step > 0 and metric not in metrics):
             self.checkpoints.save(self.step, self.tables, in_background=self.step < self.job.steps)
         if metric not in metrics:
@@ -245,7 +249,7 @@ class TrainingLoop:
             )
 
     def _save(self) -> None:
-        is_last_step = self.step == self.job.steps
+        is_last_step = self.has_ended
         if not is_last_step and self.step_log.last_step_was_skipped:
             # These weights may be the cause, and must not push good checkpoints out. If they are not even finite,
             # `save` ends the run with that message.
@@ -275,7 +279,7 @@ class TrainingLoop:
     def _is_evaluation_due(self) -> bool:
         if self.step >= self.job.steps:  # with corrected labels, a resumed run may be past its new end
             return True
-        if self.callbacks.run.is_stopping:
+        if self._was_stopped:
             return self.callbacks.error is None
         if self.step == 0:
             return self.job.config.eval_at_start

@@ -1,9 +1,11 @@
 """The trackers of one run, from its first attempt to its end."""
 
+import os
 from typing import Self
 
 from raypipe.config import Config, json_settings
 from raypipe.console.display import Display
+from raypipe.io.storage import is_local
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.scalars import describe_history
 from raypipe.results.tables import RunTables
@@ -45,7 +47,7 @@ class RunTrackers:
                 self._folder.path.name,
                 json_settings(config),
                 group_folder,
-                str(log.parent.parent),
+                str(self._folder.path) if is_local(self._folder.path) else os.curdir,
             )
             try:
                 self.senders.append(TrackerSender(name, run, log, directory, self._display.warn))

@@ -18,6 +18,7 @@ from raypipe.engine.pipeline import Pipeline
 from raypipe.errors import LinkSetupError, MemoryShortageError, RunError, StageLostError, StageMemoryError, Terminated
 from raypipe.io.storage import is_disk_full
 from raypipe.models.plain_module import load_exported
+from raypipe.results.best_step import find_best_step
 from raypipe.results.output_folder import DAMAGE_KEY
 from raypipe.results.run_folder import RunFolder
 from raypipe.results.tables import Result, RunTables
@@ -253,6 +254,7 @@ class Trainer:
         if self._store.complete_steps():
             RunTables.read(self.folder.path)  # which refuses a damaged table before any stage starts
         self.folder.lock.ensure_held()  # through any wait for nodes
+        self._keep_former_best()
 
         old_steps, new_steps = record["steps"], prepared.workload.steps
         lr_schedule = self.config.optimizer.schedule
@@ -268,6 +270,19 @@ class Trainer:
             )
         elif new_steps < old_steps or (self.folder.has_first_format and 0 < old_steps < new_steps):
             self.display.warn(f"The run now has {new_steps} steps, in the place of {old_steps}.")
+
+    def _keep_former_best(self) -> None:
+        """If the run is resumed without its `best` or with another, exempt the step that was best from pruning."""
+        stored = self.folder.stored_config
+        if stored is None or stored.best_metric in (None, self.config.best_metric):
+            return
+        step = find_best_step(RunTables.read(self.folder.path, ["evals"]), stored, among=self._store.complete_steps())
+        if step is not None:
+            self._store.pin(step)
+            self.display.warn(
+                f"The run had best={stored.best_metric}, and has it no longer. It keeps the checkpoint of step "
+                f"{step}, which was the best, for `raypipe export --step {step}`."
+            )
 
     def _warn_of_gap(self, tables: RunTables, last_step: int) -> None:
         gap = tables.describe_gap(last_step)

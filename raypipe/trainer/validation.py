@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 from raypipe.config import PREFERENCE_TASKS, Config, DataConfig
@@ -13,7 +14,6 @@ from raypipe.errors import ConfigError, unknown_name_error
 from raypipe.io.storage import is_uri, locate
 from raypipe.messages import did_you_mean
 from raypipe.optim.lr_schedules import LR_SCHEDULES
-from raypipe.results.metric_names import find_base_metric
 from raypipe.results.run_folder import RECORD_FILE
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS, ASYNC_SCHEDULE
@@ -33,14 +33,16 @@ TASK_NAMES = (
 _DEFAULT_PREDICTION_BATCH = 32
 _TEXT_METRICS = ("rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "em")
 _REWARD_METRICS = ("acc", "margin", "chosen_reward", "rejected_reward")
-_METRICS_BY_TASK = {
+_METRICS_BY_TASK: dict[str, Sequence[str]] = {
     "causal_lm": ("ppl",),
     **dict.fromkeys(("dpo", "orpo", "reward"), _REWARD_METRICS),
     "kto": (*_REWARD_METRICS, "kl"),
     **dict.fromkeys(("masked_lm", "span_corruption", "denoising"), ("ppl", "acc")),
     "classification": ("acc", "f1", "mcc", "em"),
     "regression": ("pearson", "spearman", "mse"),
-    "question_answering": ("em", "f1"),
+    "question_answering": [
+        prefix + name for prefix in ("", "has_answer_", "no_answer_", "best_") for name in ("em", "f1")
+    ],
     "seq2seq": ("ppl", *_TEXT_METRICS, "acc", "f1", "mcc", "pearson", "spearman", "mse"),
     "image_classification": ("acc", "top5"),
 }
@@ -144,9 +146,12 @@ def _check_best(config: Config) -> None:
     names = ["eval_loss", *_METRICS_BY_TASK[config.task]]
     if config.generate and config.task in ("causal_lm", "dpo", "orpo", "kto"):
         names += _TEXT_METRICS
-    if find_base_metric(config.best) not in names:
+    set_names = config.data.evaluation_names
+    prefixed = [f"{set_name}_{name}" for set_name in set_names for name in names] if len(set_names) > 1 else []
+    if config.best not in names + prefixed:
+        suggestion = did_you_mean(config.best.removeprefix("eval_"), names + prefixed)
         raise ConfigError(
-            f"best={config.best} is no evaluation metric of task={config.task}.{did_you_mean(config.best, names)} "
+            f"best={config.best} is no evaluation metric of task={config.task}.{suggestion} "
             f"Choose from: {', '.join(names)}."
         )
 

@@ -15,6 +15,7 @@ def list_layer_bytes(decoder):
     return [sum(2 * part.keys.untyped_storage().nbytes() for part in layer) for layer in layers]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("model", "beams"), [("llama", 1), ("gpt2", 3), ("gemma2", 1), ("t5", 2)])
 def test_the_count_is_close_above_the_real_caches(settings_for, monkeypatch, model, beams):
     task = "seq2seq" if model == "t5" else "causal_lm"

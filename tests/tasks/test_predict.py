@@ -102,6 +102,7 @@ def test_a_sampled_row_depends_on_the_seed_and_not_on_the_cuts_the_batch_or_othe
     assert sum(a != b for a, b in zip(first, other_seed, strict=True)) > 8
 
 
+@pytest.mark.extended
 def test_draws_have_the_distribution_that_generate_samples_from(tmp_path):
     folder = save_varied_model(tmp_path, "causal_lm", "llama")
     settings = {"do_sample": True, "max_new_tokens": 1, "temperature": 0.6, "top_k": 9, "top_p": 0.8}
@@ -128,6 +129,7 @@ def test_a_classifier_gives_the_labels_and_scores_of_pipeline(tiny, tmp_path):
         assert [line["probability"] for line in lines] == pytest.approx([each["score"] for each in expected], abs=1e-5)
 
 
+@pytest.mark.extended
 def test_images_numbers_and_masks_are_those_of_pipeline(tiny, tmp_path):
     samples.write_images(tmp_path / "images", 6, size=(32, 32))
     paths = sorted(map(str, (tmp_path / "images").glob("*/*")))
@@ -149,6 +151,7 @@ def test_images_numbers_and_masks_are_those_of_pipeline(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(("task", "text"), [("span_corruption", "one <extra_id_0> three"), ("denoising", "a <mask> c")])
+@pytest.mark.extended
 def test_corrupted_text_is_restored_as_generate_does(tmp_path, task, text):
     folder = save_varied_model(tmp_path, task, samples.KINDS[task])
     ids = samples.tokenizer(samples.KINDS[task])(text, return_tensors="pt").input_ids
@@ -174,6 +177,7 @@ def test_a_reward_model_scores_chats_and_pairs(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["question_answering", "classification", "regression"])
+@pytest.mark.extended
 def test_a_run_predicts_for_rows_without_labels_what_its_evaluation_did(tiny, tmp_path, task):
     columns = (
         {"data.max_length": 24, "doc_stride": 4} if task == "question_answering" else {"data.columns.label": "label"}
@@ -189,6 +193,7 @@ def test_a_run_predicts_for_rows_without_labels_what_its_evaluation_did(tiny, tm
     assert snapshot(result.path) == before
 
 
+@pytest.mark.extended
 def test_a_preset_needs_no_labels(tiny):
     rows = [{"sentence1": "One thing.", "sentence2": "Another.", "idx": 0}]
     (line,) = predict(tiny("regression"), "regression", rows, **{"data.preset": "glue/stsb"})
@@ -256,6 +261,7 @@ def test_an_interrupted_command_goes_on_where_it_stopped(tmp_path, failing_chunk
             predict(model, "causal_lm", **{"rows": rows, "generate": SAMPLING, "out": path.parent} | changes)
 
 
+@pytest.mark.extended
 def test_a_lost_stage_is_replaced_as_often_as_retries_allows(tiny, failing_chunks):
     errors, _ = failing_chunks
     errors |= dict.fromkeys([2, 5, 6], StageLostError("Stage 1 died."))

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 import raypipe
 from raypipe import Callback, ConfigError
 from raypipe.checkpoint.store import CheckpointStore
+from raypipe.config import load_config
 from raypipe.results.best_step import count_evaluations_since_best, find_best_step
 from raypipe.results.tables import RunTables
-from tests import reference, zoo
+from tests import reference, samples, zoo
 from tests.harness import assert_same_weights, evaluate_run, export_run, job_of, run, snapshot, weights
 
 
@@ -78,6 +79,7 @@ def test_patience_counts_on_after_a_resume_and_can_be_raised(overfitting):
     assert run(settings | {"patience": 4}).steps["step"].max() == best + 8
 
 
+@pytest.mark.extended
 def test_a_damaged_best_checkpoint_gives_way_to_the_next_best_with_a_warning(overfitting, capsys):
     settings, best, _, losses = overfitting
     settings |= {"best": "ppl", "checkpoint": {"every": 2, "keep": "all"}}
@@ -88,6 +90,7 @@ def test_a_damaged_best_checkpoint_gives_way_to_the_next_best_with_a_warning(ove
 
 
 @pytest.mark.parametrize("alg", ["sync", "stale"])
+@pytest.mark.extended
 def test_the_untrained_model_may_be_the_best_on_the_named_set(settings_for, tmp_path, alg):
     known = [{"input_ids": [5, 30, 31]}]
     model = run(settings_for("llama", known, steps=20)).path / "model"
@@ -100,18 +103,39 @@ def test_the_untrained_model_may_be_the_best_on_the_named_set(settings_for, tmp_
     assert_same_weights(result.path / "model", weights(settings["model"]), tolerance=0)
 
 
-def test_a_metric_that_the_run_lacks_is_refused_early_or_costs_no_step(settings_for, rows):
-    for metric in ("acc", "loss", "eval-loss"):
+def test_scores_on_other_data_play_no_part_and_a_dropped_best_keeps_its_checkpoint(overfitting, capsys):
+    settings, best, _, _ = overfitting
+    chosen = settings | {"best": "eval_loss"}
+    with pytest.raises(KeyboardInterrupt):
+        run(chosen, callbacks=[Interrupt(16)])
+    easier = evaluate_run(settings["out"], [f"data.eval={settings['data']['train']}"], step=15)
+    result = run(chosen)
+    assert easier.metrics["eval_loss"] < result.metrics["eval_loss"] and result.metrics["best_step"] == best
+
+    assert saved_steps(run(settings | {"steps": 26})) == [best, 26]
+    assert f"It keeps the checkpoint of step {best}" in capsys.readouterr().err
+
+
+@pytest.mark.extended
+def test_best_that_is_added_on_a_resume_keeps_the_best_step_from_then_on(overfitting):
+    settings, best, _, losses = overfitting
+    run(settings | {"steps": best + 2})
+    result = run(settings | {"best": "eval_loss"})
+    assert result.metrics["best_step"] == min((step for step in losses if step > best), key=losses.get) < 24
+
+
+def test_a_metric_that_the_run_lacks_is_refused_early_or_costs_no_step(settings_for, rows, tiny, tmp_path):
+    for metric in ("acc", "loss", "eval-loss", "eval_ppl"):
         with pytest.raises(ConfigError, match="Choose from: eval_loss, ppl"):
             job_of(settings_for("llama", rows, rows, best=metric))
     with pytest.raises(ConfigError, match="patience is set, but there is nothing to evaluate on"):
         job_of(settings_for("llama", rows, patience=2))
 
-    settings = settings_for("llama", rows, rows, eval_every=3)
-    with pytest.raises(ConfigError, match="best=test_ppl is not among this run's metrics"):
-        run(settings | {"best": "test_ppl"})
+    settings = samples.settings(tmp_path, tiny("classification"), "classification", eval_every=3)
+    with pytest.raises(ConfigError, match="best=em is not among this run's metrics"):
+        run(settings | {"best": "em"})
     assert CheckpointStore.of_run(Path(settings["out"])).complete_steps() == [3]
-    result = run(settings | {"best": "ppl"})
+    result = run(settings | {"best": "acc"})
     assert json.loads((result.path / "run.json").read_text())["best_step"] == result.metrics["best_step"]
 
 
@@ -122,4 +146,5 @@ def test_the_best_is_the_first_of_equals_and_never_nan(values, metric):
     for step, value in enumerate(values):
         is_better = best is None or (value > values[best] if metric == "acc" else value < values[best])
         best, waited = (step, 0) if is_better and not math.isnan(value) else (best, waited + 1)
-    assert (find_best_step(tables, metric), count_evaluations_since_best(tables, metric)) == (best, waited)
+    config = load_config({"model": "m", "task": "t", "data": {"train": "a", "eval": "b"}, "best": metric})
+    assert (find_best_step(tables, config, range(8)), count_evaluations_since_best(tables, config)) == (best, waited)

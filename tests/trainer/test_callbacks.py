@@ -6,6 +6,8 @@ import pytest
 
 import raypipe
 from raypipe import Callback, ConfigError
+from raypipe.checkpoint.manager import CheckpointManager
+from raypipe.errors import StageLostError
 from tests import reference
 from tests.harness import assert_matches, assert_same_weights, run, weights
 
@@ -57,6 +59,18 @@ def test_an_asynchronous_run_is_unchanged_by_a_callback_and_stops_when_it_next_d
     result = run(settings_for("llama", rows, steps=9, **changes), callbacks=[Recorder(stop_at=2)])
     expected = run(settings_for("llama", rows, steps=4, **changes))
     assert_same_weights(result.path / "model", weights(expected.path / "model"), tolerance=0)
+
+
+def test_a_stage_that_is_lost_after_the_stop_does_not_end_the_run_any_earlier(settings_for, rows, monkeypatch):
+    save = CheckpointManager.save
+
+    def lose_stage_once(*arguments, **options):
+        monkeypatch.setattr(CheckpointManager, "save", save)
+        raise StageLostError("Stage 1 died.")
+
+    monkeypatch.setattr(CheckpointManager, "save", lose_stage_once)
+    settings = settings_for("llama", rows)
+    assert_matches(run(settings, callbacks=[Recorder(stop_at=3)]), reference.train(settings | {"steps": 3}, rows))
 
 
 def test_an_error_in_a_callback_is_raised_after_the_step_is_saved(settings_for, rows):

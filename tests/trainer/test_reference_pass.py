@@ -56,6 +56,7 @@ def test_a_resumed_run_needs_no_cache_and_survives_the_loss_of_both_copies(setti
     assert len(computed) == 62
 
 
+@pytest.mark.extended
 def test_an_interrupted_pass_goes_on_from_its_last_save(settings_for, computed, monkeypatch):
     settings, rows = case(settings_for, "kto")
     monkeypatch.setattr(reference_pass, "_MICRO_BATCHES_PER_SAVE", 4)
@@ -73,6 +74,7 @@ def test_an_interrupted_pass_goes_on_from_its_last_save(settings_for, computed, 
     assert sorted(computed) == list(range(31))
 
 
+@pytest.mark.extended
 def test_a_run_is_scored_against_its_start_and_a_lone_model_against_itself(settings_for, computed, tmp_path, capsys):
     settings, _ = case(settings_for, "dpo")
     result = run(settings)

@@ -66,7 +66,7 @@ class RowPredictor(HubTask):
         return bool(metadata["starts_row"])
 
     @abstractmethod
-    def write_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
+    def make_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
         """Return the line of one row, from the results of its examples. This runs on the driver."""
 
 

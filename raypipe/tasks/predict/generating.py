@@ -59,7 +59,7 @@ class GeneratingPredictor(RowPredictor):
         """Return each example's tokens."""
         return [examples.read_example(index, ["input_ids"])["input_ids"] for index in indices]
 
-    def write_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
+    def make_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
         """Return the text, its tokens, and whether the model stopped or reached the limit."""
         tokens = results[0].output.tolist()
         text = " ".join(map(str, tokens)) if tokenizer is None else self.decode(tokens, tokenizer).strip()

@@ -63,7 +63,7 @@ class ClassPredictor(RowPredictor, ClassificationTask):
         """Keep the candidate answers to one question of ReCoRD together."""
         return "candidate" not in metadata or metadata["group"] != previous.get("group")
 
-    def write_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
+    def make_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
         """Return the likeliest class, or of candidate answers the likeliest to be true."""
         if "candidate" not in results[0].metadata:
             return _describe_classes(results[0].output, self.labels.names)
@@ -81,7 +81,7 @@ class NumberPredictor(RowPredictor, RegressionTask):
         """Return the example of an evaluation, with any label."""
         return SequenceTask.encode_row(self, Row(row.where, row.values | {"label": 0.0}), options)
 
-    def write_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
+    def make_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
         """Return the number."""
         return {"prediction": float(results[0].output)}
 
@@ -100,7 +100,7 @@ class ImagePredictor(RowPredictor, ImageClassificationTask):
         labelled = Row(row.where, row.values | {"label": ClassValue(0, self.labels.names)})
         return ImageClassificationTask.encode_row(self, labelled, options)
 
-    def write_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
+    def make_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
         """Return the likeliest class."""
         return _describe_classes(results[0].output, self.labels.names)
 
@@ -153,7 +153,7 @@ class RewardPredictor(RowPredictor, RewardTask):
         objective = None if loss_weight is None else scores.sum() * loss_weight
         return LossOutput(scores.sum().detach(), objective, outputs=scores.detach())
 
-    def write_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
+    def make_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
         """Return the score, or those of both answers."""
         scores = [float(result.output) for result in results]
         return {"prediction": scores[0] if len(scores) == 1 else dict(zip(ANSWER_ROLES, scores, strict=True))}

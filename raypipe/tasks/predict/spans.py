@@ -73,7 +73,7 @@ class MaskPredictor(RowPredictor, MaskedLMTask):
             probabilities.new_zeros(()), None, outputs=torch.stack([tokens.float(), probabilities], dim=1)
         )
 
-    def write_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
+    def make_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
         """Return the text with its masks filled, and each mask's token with its probability."""
         ((metadata, output),) = results
         ids = np.array(metadata["ids"])
@@ -99,7 +99,7 @@ class AnswerPredictor(RowPredictor, QuestionAnsweringTask):
         for example in QuestionAnsweringTask.encode_row(self, Row(row.where, row.values | unanswered), options):
             yield example._replace(metadata=example.metadata or {"length": example.length})
 
-    def write_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
+    def make_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
         """Return the answer's text, or for a row of tokens the positions of its first and last."""
         first = results[0].metadata
         if "question" not in first:

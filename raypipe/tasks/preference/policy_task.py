@@ -119,7 +119,7 @@ class PolicyTask(CausalLMTask):
     def compute_loss_of_log_ratios(
         self, log_ratios: Tensor, labels: dict[Any, Tensor], loss_weight: LossWeight
     ) -> LossOutput:
-        """Return what `compute_loss` does, given the two log-probabilities of each example, less the reference's."""
+        """Return what `compute_loss` does, given the two log-probabilities of each example, less any reference's."""
 
     # Evaluation.
 

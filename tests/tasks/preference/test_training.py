@@ -81,6 +81,7 @@ def test_a_resumed_run_with_tied_weights_gives_the_plain_loop(settings_for, task
 
 
 @pytest.mark.parametrize("task", ["orpo", "reward"])
+@pytest.mark.extended
 def test_a_step_logs_the_rewards_of_its_own_pairs(settings_for, task):
     settings, rows = case(settings_for, task, optimizer={"lr": 0}, replicas=2, agg=2, steps=4)
     model = reference.load(settings["model"], task)
@@ -183,6 +184,7 @@ def test_lora_and_qlora_give_the_loop_of_peft(settings_for, tmp_path, task, prec
     quantized.assert_same_adapter(result, expected.model)
 
 
+@pytest.mark.extended
 def test_the_reference_of_an_adapter_that_is_trained_on_is_that_adapter(settings_for, rows):
     tuned = run(settings_for("llama", rows, lora={"r": 2})).path / "adapter"
     settings, pairs = case(settings_for, "dpo", tuned)
@@ -194,6 +196,7 @@ def test_the_reference_of_an_adapter_that_is_trained_on_is_that_adapter(settings
 
 
 @pytest.mark.parametrize("changes", [{"precision": "bf16"}, {"precision": "fp16", "loss_scale": 64}])
+@pytest.mark.extended
 def test_half_precision_starts_at_ln_2_and_follows_full_precision(settings_for, changes):
     settings, _ = case(settings_for, "dpo", lora={"r": 2}, steps=3)
     exact = run(settings | {"out": f"{settings['out']}-exact"})
@@ -202,6 +205,7 @@ def test_half_precision_starts_at_ln_2_and_follows_full_precision(settings_for, 
     assert list(result.steps["grad_norm"]) == pytest.approx(list(exact.steps["grad_norm"]), rel=0.03)
 
 
+@pytest.mark.extended
 def test_sharing_prompts_can_be_turned_off_and_changes_nothing(settings_for):
     settings, _ = case(settings_for, "kto")
     padded = settings | {"data.auto_pack": False, "out": f"{settings['out']}-padded"}
@@ -209,6 +213,7 @@ def test_sharing_prompts_can_be_turned_off_and_changes_nothing(settings_for):
     assert_same_weights(run(padded).path / "model", weights(run(settings).path / "model"))
 
 
+@pytest.mark.extended
 def test_the_adapters_keep_their_dropout(settings_for):
     losses = [run(case(settings_for, "dpo", lora={"dropout": rate}, steps=2)[0]).steps["loss"] for rate in (0, 0.5)]
     assert losses[0][0] == pytest.approx(losses[1][0]) and abs(losses[0][1] - losses[1][1]) > 1e-5
