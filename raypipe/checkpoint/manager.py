@@ -152,8 +152,8 @@ class CheckpointManager:
                 self._pipeline.run_on_stages(partial(load_stage_for_evaluation, folder=self._store.folder(step)))
             if step != ranked[0]:
                 self._display.warn(
-                    f"Step {ranked[0]} had the best {metric}, but it has no checkpoint that is whole. "
-                    f"Step {step} is the best that has one, and is exported."
+                    f"Step {ranked[0]} had the best {metric}, but its checkpoint is missing or damaged. "
+                    f"Step {step} is the best saved step, and is exported."
                 )
             self._folder.lock.ensure_held()
             self._store.prune(current_step, self._config.keep, step)

@@ -14,6 +14,7 @@ import yaml
 from raypipe.config import Config, Trait, json_settings, keys_with
 from raypipe.config.keys import default_settings, nest
 from raypipe.io.storage import is_uri
+from raypipe.results.best_step import rank_steps
 from raypipe.results.tables import RunTables, extract_metrics
 from raypipe.version import VERSION
 
@@ -53,11 +54,11 @@ class ModelCard:
             kind = f"A LoRA adapter for {_as_code(base_name)}, trained"
         else:
             kind = f"{_as_code(base_name)}, fine-tuned{' with LoRA and merged,' if config.lora else ''}"
-        chosen = (
-            f", which had the best {_as_code(config.best_metric)}"
-            if self.step == self.tables.best_step and config.best_metric
-            else ""
-        )
+        chosen = ""
+        if self.step == self.tables.best_step and config.best_metric:
+            chosen = f", which had the best {_as_code(config.best_metric)}"
+            if rank_steps(self.tables, config)[:1] != [self.step]:
+                chosen += " of the saved steps"
         parts = [
             f"---\n{_to_yaml(header)}---",
             f"# {'Adapter' if is_adapter else 'Fine-tuned model'}",

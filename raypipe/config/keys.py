@@ -16,9 +16,13 @@ OPTION_KEYS = tuple(options.key for options in OPTION_CLASSES)
 _MAPPING_KEYS = ("data.columns", "data.eval", *OPTION_KEYS)
 """The settings whose value is a mapping, which a dotted key may reach into."""
 _NAMES_IN_OTHER_TRAINERS = {
+    "early_stopping_patience": "patience",
     "gradient_checkpointing": "recompute",
+    "load_best_model_at_end": "best=METRIC",
     "load_in_4bit": "frozen_precision=nf4",
     "load_in_8bit": "frozen_precision=int8",
+    "loss_type": "preference.loss",
+    "metric_for_best_model": "best",
 }
 
 
@@ -120,6 +124,8 @@ def _suggest_key(key: str) -> str:
     if key in ("data.test", "data.dev", "data.val", "data.valid", "data.validation"):
         return " Did you mean data.eval?"
     name = key.rpartition(".")[2].strip().lower().replace("-", "_")
+    if name == "ref_model":
+        return " The reference is always the model as the run starts."
     if name in _NAMES_IN_OTHER_TRAINERS:
         return f" Did you mean {_NAMES_IN_OTHER_TRAINERS[name]}?"
     in_another_section = [known for known in KEYS if known.rpartition(".")[2] == name]

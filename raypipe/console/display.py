@@ -58,7 +58,7 @@ class _LineDisplay(Display):
 
     def start_phase(self, text: str) -> None:
         self._phase = text
-        self._last_line_time = time.monotonic()
+        self._phase_start_time = self._last_line_time = time.monotonic()
         self.info(text)
 
     def update_phase(self, text: str) -> None:
@@ -119,6 +119,7 @@ class _BarDisplay(_LineDisplay):
 
     def start_phase(self, text: str) -> None:
         self._phase = text
+        self._phase_start_time = time.monotonic()
         self.bar.remove_task(self._task)  # a task that has had a total never goes back to pulsing
         self._task = self.bar.add_task(text, total=None, text="")
 

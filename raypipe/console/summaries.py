@@ -23,7 +23,7 @@ def format_training_summary(result: Result) -> str:
             speed += f", MFU {mfu:.0%} of the measured matrix speed"
         headline += f" ({speed})"
     lines = format_answers(result)
-    which = f" (step {result.metrics['best_step']}, the best)" if "best_step" in result.metrics else ""
+    which = f" (step {result.metrics['best_step']}, the best saved step)" if "best_step" in result.metrics else ""
     lines += [f"{headline}: {format_metrics(result.metrics)}", f"Model:   {result.path / 'model'}{which}"]
     if (result.path / "adapter").is_dir():
         lines.append(f"Adapter: {result.path / 'adapter'}")

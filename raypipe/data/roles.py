@@ -174,6 +174,11 @@ class ColumnMatcher:
             f"{_list_columns(record)}. Add what is missing, or set {settings}; for a CSV or TSV file with no header, "
             "set data.header, and for one that is split in the wrong places, data.delimiter."
         )
+        if self.task == "kto" and {"chosen", "rejected"} <= set(record.columns):
+            return ConfigError(
+                f"{record.where} is a pair of answers, but task=kto needs one answer and a label in each row. "
+                "For pairs, use task=dpo, orpo or reward."
+            )
         if missing == ["label"]:
             message += " To predict for rows with no label, use raypipe predict."
         return ConfigError(message)

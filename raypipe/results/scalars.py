@@ -28,6 +28,13 @@ def describe_evaluation(row: TableRow) -> Scalars:
     return _keep_finite({f"{row['set']}/{metric}": value for metric, value in extract_metrics(row).items()})
 
 
+def describe_best(tables: RunTables) -> Scalars:
+    """Return the number and the scores of the step that `best` has chosen."""
+    assert tables.best_step is not None
+    scores = tables.evaluations_by_step()[tables.best_step] | {"step": tables.best_step}
+    return _keep_finite({f"best/{metric}": value for metric, value in scores.items()})
+
+
 def describe_history(tables: RunTables) -> list[tuple[int, Scalars]]:
     """Return every step that the tables have, in order, with its scalars."""
     stage_rows = defaultdict(list)

@@ -105,9 +105,12 @@ class SweepProgress(tune.Callback):
 
     def _describe_score(self, trial: Trial, result: dict[str, Any]) -> str:
         metric = self._stopping_metric
+        if metric not in result:
+            metric = trial.settings["best"]
         if metric is None or metric not in result:
             metric = choose_primary_metric(result, trial.settings["data.preset"])
-        return f"{metric} {result[metric]:.5g} at step {result['step']}, after {result['total_time']:.1f} s of training"
+        step = result.get("best_step", result["step"])
+        return f"{metric} {result[metric]:.5g} at step {step}, after {result['total_time']:.1f} s of training"
 
     def _announce_end(self, trial: Trial, text: str) -> None:
         self._ended_count += 1

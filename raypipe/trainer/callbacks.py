@@ -59,7 +59,7 @@ def check_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
     known = [name for name in vars(Callback) if name.startswith("on_")]
     for callback in checked:
         if not isinstance(callback, Callback):
-            raise ConfigError(f"callbacks holds {callback!r:.60}. Pass an instance of a subclass of raypipe.Callback.")
+            raise ConfigError(f"callbacks holds {callback!r:.200}. Pass an instance of a subclass of raypipe.Callback.")
         for name in dir(type(callback)):
             if name.startswith("on_") and name not in known:
                 raise ConfigError(

@@ -20,6 +20,8 @@ from raypipe.version import VERSION
 MAX_LISTED_SEGMENTS = 9
 """A longer list of cuts or stages is shortened on the screen."""
 
+_MIN_KTO_ROWS = 4
+
 
 def make_plan(job: Job, pipeline: Pipeline, display: Display, must_fit: bool = False, was_warned: bool = False) -> Plan:
     """Measure the devices of `pipeline`, and return a verified plan for them.
@@ -75,6 +77,18 @@ def _check_cuts(job: Job, plan: Plan, display: Display) -> None:
         verified = cached_json(key, lambda: verify_cuts(job, plan) or None)  # None is not cached
     if not verified:
         display.warn("The model does not run on dummy weights, so only its dry run vouches for these cuts.")
+
+
+def warn_of_small_micro_batches(job: Job, plan: Plan, display: Display) -> None:
+    """Warn if `agg` leaves KTO few rows for its reference point."""
+    config = job.config
+    micro_batches = plan.agg * plan.replicas
+    if config.task == "kto" and config.batch < _MIN_KTO_ROWS * micro_batches:
+        display.warn(
+            f"task=kto estimates its reference point in each micro-batch, and batch={config.batch} with agg={plan.agg} "
+            f"gives it fewer than {_MIN_KTO_ROWS} rows. For a steadier one, set batch={_MIN_KTO_ROWS * micro_batches} "
+            "or a lower agg."
+        )
 
 
 def describe_plan_briefly(job: Job, plan: Plan) -> str:

@@ -7,7 +7,7 @@ from raypipe.config import Config, json_settings
 from raypipe.console.display import Display
 from raypipe.io.storage import is_local
 from raypipe.results.run_folder import RunFolder
-from raypipe.results.scalars import describe_history
+from raypipe.results.scalars import describe_best, describe_history
 from raypipe.results.tables import RunTables
 from raypipe.trackers.protocol import PACKAGES, Ending, TrackedRun
 from raypipe.trackers.sender import TrackerGroup, TrackerSender, close_all
@@ -56,3 +56,9 @@ class RunTrackers:
         for step, scalars in describe_history(tables):
             for sender in self.senders:
                 sender.send(step, scalars, is_history=True)
+
+    def send_best(self, last_step: int, tables: RunTables) -> None:
+        """Send the scores of the exported step, if `best` has chosen it. A tracker shows each name's last value."""
+        if tables.best_step is not None:
+            for sender in self.senders:
+                sender.send(last_step, describe_best(tables))

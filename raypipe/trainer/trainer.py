@@ -29,7 +29,7 @@ from raypipe.trainer.callbacks import Callback, CallbackList
 from raypipe.trainer.loop import DeferredSignals, PausableRun, TrainingLoop
 from raypipe.trainer.opened_model import must_download_weights
 from raypipe.trainer.plain_module import prepare_module
-from raypipe.trainer.planning import check_fit, describe_plan_briefly, make_plan
+from raypipe.trainer.planning import check_fit, describe_plan_briefly, make_plan, warn_of_small_micro_batches
 from raypipe.trainer.preparation import PreparedRun, Purpose, prepare
 from raypipe.trainer.python_objects import NO_OBJECTS, HubObjects, ModuleObjects
 from raypipe.trainer.recovery import FailedStep, RestartPolicy
@@ -197,6 +197,7 @@ class Trainer:
             self.display.start_phase("Writing the model")
             best_step = checkpoints.load_best(loop.tables, loop.step)
             tables = replace(loop.tables, best_step=best_step)
+            self._trackers.send_best(loop.step, tables)
             card = ModelCard(job.config.with_plan(plan), tables, loop.step if best_step is None else best_step)
             exporter = Exporter(job, prepared.skeleton, prepared.processor, prepared.class_names, card)
             exporter.export_pipeline(pipeline, plan, self.folder)
@@ -344,6 +345,7 @@ class Trainer:
     def _record_run(self, prepared: PreparedRun, job: Job, plan: Plan) -> None:
         """Show the plan, and write run.json, config.yaml and plan.json."""
         self.display.info(describe_plan_briefly(job, plan))
+        warn_of_small_micro_batches(job, plan, self.display)
         self.folder.start(job.config.with_plan(plan), plan, prepared.fingerprints, job.steps, prepared.class_names)
         self.folder.register_eval_sets(prepared.eval_set_fingerprints(job.config))
 

@@ -57,6 +57,8 @@ def test_a_config_survives_being_written_out():
     [
         ("bacth=4", "Did you mean batch?"),
         ("gradient_checkpointing=true", "Did you mean recompute?"),
+        ("loss_type=ipo", "Did you mean preference.loss?"),
+        ("ref_model=other", "The reference is always the model as the run starts"),
         ("load_in_4bit=true", "Did you mean frozen_precision=nf4?"),
         ("memory=24", "Add the unit, as in 24GiB"),
         ("memory=[12GiB,24]", "Add the unit, as in 24GiB"),

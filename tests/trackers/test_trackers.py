@@ -65,7 +65,7 @@ def read_wandb(folder):
 
 
 def test_a_resumed_run_continues_the_same_tracked_run_with_each_step_once(settings_for, rows, stores, tmp_path, capsys):
-    settings = settings_for("llama", rows, rows, eval_every=2, report_to=["wandb", "mlflow"])
+    settings = settings_for("llama", rows, rows, eval_every=2, best="ppl", report_to=["wandb", "mlflow"])
     run(settings | {"steps": 2})
     result = run(settings)
     losses = list(enumerate(result.steps["loss"], start=1))
@@ -75,12 +75,15 @@ def test_a_resumed_run_continues_the_same_tracked_run_with_each_step_once(settin
     (tracked,) = list_mlflow_runs(stores)
     assert (read_mlflow(stores, tracked, "train/loss"), read_mlflow(stores, tracked, "eval/ppl")) == (losses, scores)
     assert (tracked.info.status, tracked.info.run_name) == ("FINISHED", result.path.name)
+    best = (result.metrics["best_step"], result.metrics["ppl"])
+    assert (tracked.data.metrics["best/step"], tracked.data.metrics["best/ppl"]) == best
     assert (tracked.data.params["optimizer.lr"], tracked.data.params["task"]) == ("0.5", "causal_lm")
 
     (first, early), (second, late) = read_wandb(tmp_path)
     assert first.run_id == second.run_id and first.project == "raypipe"
     assert [(row["_step"], row["train/loss"]) for row in early + late] == losses
     assert [(row["_step"], row["eval/ppl"]) for row in early + late if "eval/ppl" in row] == scores
+    assert (late[-1]["best/step"], late[-1]["best/ppl"]) == best
     assert {item.key: item.value_json for item in first.config.update}["batch"] == "10"
 
 

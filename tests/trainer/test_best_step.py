@@ -12,6 +12,7 @@ import raypipe
 from raypipe import Callback, ConfigError
 from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config import load_config
+from raypipe.report.trials import TrialSet
 from raypipe.results.best_step import count_evaluations_since_best, find_best_step
 from raypipe.results.tables import RunTables
 from tests import reference, samples, zoo
@@ -59,6 +60,7 @@ def test_the_best_step_is_exported_and_kept_through_a_resume(overfitting, tmp_pa
     for metrics in (result.metrics, run(settings).metrics, raypipe.load_results(result.path).iloc[0]):
         assert (metrics["best_step"], metrics["eval_loss"]) == (best, pytest.approx(losses[best], rel=1e-4))
     assert list(evaluate_run(result.path).evals["step"]) == [best]
+    assert TrialSet.load([result.path], ["alg"], [], None).score == "eval_loss"
     card = (result.path / "model/README.md").read_text()
     assert f"step {best}, which had the best `eval_loss`" in card and f"{result.metrics['eval_loss']:.5g}" in card
 
@@ -86,7 +88,8 @@ def test_a_damaged_best_checkpoint_gives_way_to_the_next_best_with_a_warning(ove
     folder = run(settings | {"steps": 20}).path
     (folder / f"checkpoints/step-{best}/stage-0.safetensors").write_bytes(b"")
     assert run(settings).metrics["best_step"] == sorted(losses, key=losses.get)[1]
-    assert f"Step {best} had the best ppl, but it has no checkpoint" in capsys.readouterr().err
+    assert "the best `ppl` of the saved steps" in (folder / "model/README.md").read_text()
+    assert f"Step {best} had the best ppl, but its checkpoint is missing or damaged" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("alg", ["sync", "stale"])

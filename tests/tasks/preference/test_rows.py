@@ -205,3 +205,8 @@ def test_the_public_data_sets_load_as_they_stand(tmp_path, task, name, count, to
     display = RecordingDisplay()
     prepared = prepared_of({"model": model, "task": task, "data.train": str(DATA / name)}, display)
     assert len(prepared.workload.train) == count and told in display.text
+
+
+def test_pairs_are_refused_as_feedback_with_the_tasks_that_take_them(read):
+    with pytest.raises(ConfigError, match="For pairs, use task=dpo, orpo or reward"):
+        read([{"prompt": ASK, "chosen": GOOD, "rejected": BAD}], "kto")

@@ -232,3 +232,11 @@ def test_the_adapters_keep_their_dropout(settings_for):
 def test_bad_settings_are_refused(settings_for, changes, message):
     with pytest.raises(ConfigError, match=message):
         job_of(case(settings_for, "dpo")[0] | changes)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("agg", "is_warned"), [(2, False), (3, True)])
+def test_kto_warns_of_micro_batches_of_fewer_than_four_rows(settings_for, capsys, agg, is_warned):
+    settings, _ = case(settings_for, "kto")
+    run(settings | {"steps": 1, "batch": 8, "agg": agg})
+    assert ("set batch=12 or a lower agg" in capsys.readouterr().err) == is_warned
