@@ -67,7 +67,7 @@ class TrialSet:
         _check_names("--metrics", metrics, available, metric_fix)
         if score:
             _check_names("--score", [score], available, metric_fix)
-        elif trials["best"].nunique(dropna=False) == 1 and trials["best"].isin(available).all():
+        elif "best" in trials and trials["best"].nunique() == 1 and trials["best"].isin(available).all():
             score = str(trials["best"].iloc[0])
         else:
             score = choose_primary_metric(available, trials["data.preset"].iloc[0])

@@ -106,7 +106,7 @@ class SweepProgress(tune.Callback):
     def _describe_score(self, trial: Trial, result: dict[str, Any]) -> str:
         metric = self._stopping_metric
         if metric not in result:
-            metric = trial.settings["best"]
+            metric = trial.settings.get("best")
         if metric is None or metric not in result:
             metric = choose_primary_metric(result, trial.settings["data.preset"])
         step = result.get("best_step", result["step"])
