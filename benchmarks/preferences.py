@@ -91,7 +91,8 @@ def _compare(scratch: Path, pairs: list[Any], precision: str, rounds: int) -> No
     dpo = partial(_time_raypipe, scratch, precision, "task=dpo", f"data.train={files['pairs']}", f"batch={_BATCH}")
     measurements = {"raypipe": dpo, "raypipe without shared prompts": partial(dpo, "data.auto_pack=false")}
     for processes in (_CORES, 1):
-        setups = [TrlSetup(processes, *choice) for choice in product((2, 4, 8)[: 4 - processes], (False, True))]
+        sizes = [rows for rows in (1, 2, 4, 8) if rows * processes <= _BATCH]
+        setups = [TrlSetup(processes, *choice) for choice in product(sizes, (False, True))]
         fastest = min(setups, key=lambda setup: _time_trl(files["trial"], precision, setup).seconds)
         measurements[str(fastest)] = partial(_time_trl, files["pairs"], precision, fastest)
     results = run_in_rounds(measurements, rounds)
