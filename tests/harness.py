@@ -83,9 +83,9 @@ def job_of(settings):
     return workload.to_job(resolve(workload.config, devices_of(workload.config)))
 
 
-def run(settings, pipeline=None, callbacks=()):
+def run(settings, pipeline=None, **options):
     """Train as `raypipe.train` does, with all stages in this thread unless `pipeline` is given."""
-    return _train(*config_of(LOCAL | settings), launcher_of(pipeline), callbacks)
+    return _train(*config_of(LOCAL | settings), launcher_of(pipeline), **options)
 
 
 def run_with_restarts(settings, start):
@@ -99,11 +99,9 @@ def run_module(settings, model, loss, data, eval_data=None):
     return _train(config, objects, launcher_of())
 
 
-def _train(config, objects, launcher, callbacks=()):
+def _train(config, objects, launcher, **options):
     with RunFolder(locate(config.out)) as folder, LogCapture() as log_capture:
-        return Trainer(
-            config, folder, Display(), log_capture, objects=objects, launcher=launcher, callbacks=callbacks
-        ).train()
+        return Trainer(config, folder, Display(), log_capture, objects=objects, launcher=launcher, **options).train()
 
 
 def observed(hook):

@@ -36,11 +36,17 @@ class SourceCheckpoint(NamedTuple):
     """That run's folder."""
     step: int
 
-    def copy_to(self, target: Location) -> None:
-        """Copy the checkpoint, and the tables up to its step, into the run folder `target`."""
+    def copy_to(self, target: Location, config: Config) -> None:
+        """Copy the checkpoint, the best one before it, and the tables up to its step, into the run folder `target`."""
         tables = RunTables.read(self.folder).up_to_step(self.step)
         replace(tables, folder=target).write()
-        CheckpointStore.of_run(self.folder).copy(self.step, CheckpointStore.of_run(target))
+        store = CheckpointStore.of_run(self.folder)
+        best_step = find_best_step(tables, config, among=store.complete_steps())
+        if best_step is not None and best_step != self.step:
+            store.copy(best_step, CheckpointStore.of_run(target))
+        store.copy(
+            self.step, CheckpointStore.of_run(target)
+        )  # last, since a resume takes it as the sign of a whole copy
 
 
 class CheckpointManager:
@@ -78,7 +84,7 @@ class CheckpointManager:
         `source` is copied in first, unless the run has already come as far.
         """
         if source is not None and max(self._store.complete_steps(), default=0) < source.step:
-            source.copy_to(self._folder.path)
+            source.copy_to(self._folder.path, self._run_config)
         for step in self._store.damaged_steps():
             self._display.warn(f"{self._store.folder(step)} is damaged, and is not used.")
         for step in reversed(self._store.complete_steps()):

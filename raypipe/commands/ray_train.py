@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from raypipe.checkpoint.manager import SourceCheckpoint
 from raypipe.checkpoint.store import CheckpointStore
-from raypipe.config import load_config
+from raypipe.config import Config, load_config
 from raypipe.config.loading import ConfigSource
 from raypipe.console.display import open_display
 from raypipe.console.log_capture import LogCapture
@@ -50,8 +50,8 @@ def _run_trainer(source: ConfigSource, launcher: RayTrainLauncher) -> None:
             for pause in run:
                 if pause.is_saved:
                     run.send(SAVE_NOW)  # waits until the checkpoint is complete
-                _report(launcher, path, pause.tables, pause.is_saved)
-        _report(launcher, path, RunFolder.read_tables(path), is_saved=True, with_model=True)
+                _report(launcher, config, path, pause.tables, pause.is_saved)
+        _report(launcher, config, path, RunFolder.read_tables(path), is_saved=True, with_model=True)
 
 
 def _latest_checkpoint(launcher: RayTrainLauncher) -> SourceCheckpoint | None:
@@ -66,9 +66,14 @@ def _latest_checkpoint(launcher: RayTrainLauncher) -> SourceCheckpoint | None:
 
 
 def _report(
-    launcher: RayTrainLauncher, run_folder: Location, tables: RunTables, is_saved: bool, with_model: bool = False
+    launcher: RayTrainLauncher,
+    config: Config,
+    run_folder: Location,
+    tables: RunTables,
+    is_saved: bool,
+    with_model: bool = False,
 ) -> None:
-    """Report the metrics to Ray Train, and if the step is saved, a copy of the run folder with that one checkpoint."""
+    """Report the metrics to Ray Train, and if the step is saved, a copy of the run folder from which to go on."""
     step = tables.position["step"]
     metrics = tables.metrics | tables.position | {"out": str(run_folder)}
     if not is_saved or step not in CheckpointStore.of_run(run_folder).complete_steps():
@@ -76,7 +81,7 @@ def _report(
         return
     with TemporaryDirectory(dir=cache_folder("uploads")) as scratch:
         copy = Path(scratch)
-        SourceCheckpoint(run_folder, step).copy_to(copy)
+        SourceCheckpoint(run_folder, step).copy_to(copy, config)
         for name in (RECORD_FILE, "config.yaml", "plan.json"):
             copy_file(run_folder / name, copy / name)
         for name in ("model", "adapter"):

@@ -170,6 +170,10 @@ class StoredRun:
     def _not_a_run_error(self, name: str) -> ConfigError:
         problem = "has no run.json." if self.path.exists() else f"does not exist.{suggest_similar_file(name)}"
         fix = "Name the out of a training run"
+        if (self.path / "sweep.json").exists():
+            fix = "It holds a sweep. Name the folder of one of its trials"
+        elif any((self.path / file).exists() for file in ("config.json", "adapter_config.json")):
+            fix = f"To evaluate or predict with the weights in it, write model={name}, and set task"
         # In an object store each look is a request, so only the two levels above a checkpoint are tried.
         parents = self.path.parents if is_local(self.path) else [self.path.parent, self.path.parent.parent]
         for parent in parents:

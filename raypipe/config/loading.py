@@ -140,6 +140,11 @@ def _read_file(path: Path) -> Mapping[str, Any]:
 
 def _read_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
+    if not equals and os.path.isfile(override):
+        raise ConfigError(
+            f"{override} is a file, not a setting. A YAML file goes first, and data needs its key: data.train, "
+            "data.eval or data.predict, as in data.train=FILE."
+        )
     if not equals or not key:
         raise ConfigError(f"{override} is not a setting. Write settings as key=value with no spaces, as in batch=8.")
     if text.startswith("{") and text.count("{") > text.count("}") and key != "data.prefix":

@@ -287,3 +287,19 @@ def test_bad_input_is_refused_and_leaves_no_folder(tiny, tmp_path, changes, mess
     with pytest.raises(ConfigError, match=message):
         predict(tiny("causal_lm"), "causal_lm", **{"rows": [{"prompt": "a"}]} | changes)
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "fix"), [("adapter_config.json", "write model=given, and set task"), ("sweep.json", "one of its trials")]
+)
+def test_a_folder_that_is_no_run_is_refused_with_what_to_write(tmp_path, file, fix):
+    (tmp_path / "given").mkdir()
+    (tmp_path / "given" / file).write_text("{}")
+    with pytest.raises(ConfigError, match=fix):
+        raypipe.predict("given", data=[{"prompt": "a"}])
+
+
+def test_a_file_without_its_key_is_refused_with_the_key(tmp_path):
+    (tmp_path / "rows.txt").write_text("a")
+    with pytest.raises(ConfigError, match=r"rows\.txt is a file, not a setting.*data\.predict"):
+        raypipe.predict(None, ["model=gpt2", "rows.txt"])

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import raypipe
 from raypipe import Callback, ConfigError
+from raypipe.checkpoint.manager import SourceCheckpoint
 from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config import load_config
 from raypipe.report.trials import TrialSet
@@ -63,6 +64,16 @@ def test_the_best_step_is_exported_and_kept_through_a_resume(overfitting, tmp_pa
     assert TrialSet.load([result.path], ["alg"], [], None).score == "eval_loss"
     card = (result.path / "model/README.md").read_text()
     assert f"step {best}, which had the best `eval_loss`" in card and f"{result.metrics['eval_loss']:.5g}" in card
+
+
+@pytest.mark.extended
+def test_a_run_that_starts_from_anothers_checkpoint_takes_its_best_step_along(overfitting, tmp_path):
+    settings, best, best_weights, _ = overfitting
+    settings |= {"best": "eval_loss"}
+    source = SourceCheckpoint(run(settings | {"steps": 20}).path, 20)
+    result = run(settings | {"out": str(tmp_path / "clone")}, start_from=source)
+    assert saved_steps(result) == [best, 24]
+    assert_same_weights(result.path / "model", best_weights, tolerance=0)
 
 
 def test_patience_counts_on_after_a_resume_and_can_be_raised(overfitting):
