@@ -61,7 +61,7 @@ class ImageTransform:
         width = image.width * shorter_side // min(image.size)
         height = image.height * shorter_side // min(image.size)
         spare = np.array([width, height]) - self.size
-        left, top = spare // 2 if rng is None else rng.integers(spare + 1)
+        left, top = (spare // 2 if rng is None else rng.integers(spare + 1)).tolist()  # PIL refuses NumPy's integers
         if max(width, height) <= _MAX_ASPECT_RATIO * shorter_side:
             return image.resize((width, height), self.resample).crop((left, top, left + self.size, top + self.size))
 
@@ -71,7 +71,7 @@ class ImageTransform:
         margin = math.ceil(_FILTER_REACH * max(1, *scale))
         start = np.maximum(box[:2].astype(int) - margin, 0)
         end = np.minimum(box[2:].astype(int) + margin + 1, image.size)
-        surroundings = image.crop((*start, *end))
+        surroundings = image.crop((*start.tolist(), *end.tolist()))
         box = np.minimum(box - np.tile(start, 2), np.tile(surroundings.size, 2))
         return surroundings.resize((self.size, self.size), self.resample, tuple(box))
 
