@@ -41,12 +41,11 @@ class SourceCheckpoint(NamedTuple):
         tables = RunTables.read(self.folder).up_to_step(self.step)
         replace(tables, folder=target).write()
         store = CheckpointStore.of_run(self.folder)
+        target_store = CheckpointStore.of_run(target)
         best_step = find_best_step(tables, config, among=store.complete_steps())
         if best_step is not None and best_step != self.step:
-            store.copy(best_step, CheckpointStore.of_run(target))
-        store.copy(
-            self.step, CheckpointStore.of_run(target)
-        )  # last, since a resume takes it as the sign of a whole copy
+            store.copy(best_step, target_store)
+        store.copy(self.step, target_store)  # last, since a resume takes it as the sign of a whole copy
 
 
 class CheckpointManager:
