@@ -27,6 +27,8 @@ RUN_FORMAT = 2
 RECORD_FILE = "run.json"
 _BACKUP_FILE = backup_name("run")
 _TRACKER_KEY = "tracker_id"
+SHARED_KEY = "shared"
+"""The record has this key, set to true, once the run has been on stages that it shared with other trials."""
 
 _GUESSED_ENCODINGS = ("cp1252", "utf-16-le", "utf-16-be")
 """A run stored without `data.encoding` may have read a file in one of these that is now refused until it is named."""
@@ -203,8 +205,9 @@ class RunFolder(OutputFolder):
             "labels": class_names,
             "sets": {} if self.record is None else self.record["sets"],
         }
-        if self.record is not None and _TRACKER_KEY in self.record:
-            record[_TRACKER_KEY] = self.record[_TRACKER_KEY]
+        for key in (_TRACKER_KEY, SHARED_KEY):
+            if self.record is not None and key in self.record:
+                record[key] = self.record[key]
         self.claim(record)
         write_text(self.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
         write_json(self.path / "plan.json", plan.to_json())
@@ -248,6 +251,11 @@ class RunFolder(OutputFolder):
         if step < self.record["steps"]:
             record["stopped"] = step
         self.write_record(record)
+
+    def mark_shared(self) -> None:
+        """Record that the run shares its stages, so that its times are not those of a run alone."""
+        assert self.record is not None
+        self.write_record(self.record | {SHARED_KEY: True})
 
     def tracker_id(self) -> str:
         """Return the id by which trackers know the run. The first call chooses it."""

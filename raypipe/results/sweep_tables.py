@@ -18,7 +18,7 @@ from raypipe.config.keys import KEYS, default_settings
 from raypipe.config.schema import OPTION_CLASSES
 from raypipe.io.locks import cache_lock
 from raypipe.io.storage import Location
-from raypipe.results.run_folder import RunFolder, config_of_record, is_run_folder
+from raypipe.results.run_folder import SHARED_KEY, RunFolder, config_of_record, is_run_folder
 from raypipe.results.tables import RunTables, TableRow, read_table, write_table
 
 RESULTS_FILE = "results.parquet"
@@ -36,6 +36,7 @@ _BOOKKEEPING_TYPES = {
     "error": pa.string(),
     "set": pa.string(),
     "folder": pa.string(),
+    "shared": pa.bool_(),
     "steps_done": pa.int64(),
     "best_step": pa.int64(),
     "step": pa.int64(),
@@ -116,14 +117,17 @@ def make_trial_rows(
     If the run has started, the settings that it recorded replace `settings`, and its record gives a missing `status`.
     """
     tables = RunTables(folder)
+    is_shared = False
     if status != "skipped" and is_run_folder(folder):
         record = RunFolder.read_record(folder)
         tables = RunFolder.read_tables(folder, names=("steps", "evals"))
         settings = json_settings(config_of_record(record))
+        is_shared = record.get(SHARED_KEY, False)
         if status is None:
             status = _infer_status(record, tables)
 
     result: TableRow = {"trial": name, "status": status, "error": error, "steps_done": tables.position["step"]}
+    result["shared"] = is_shared
     if status in ("done", "stopped"):
         result.update(tables.metrics)
     result.update(_settings_to_cells(settings))
@@ -150,6 +154,7 @@ def find_changed_settings(result: TableRow, settings: Mapping[str, Any], keys: I
 
 def make_results_table(rows: list[TableRow]) -> pa.Table:
     """Return trials' rows as an Arrow table with the columns of results.parquet."""
+    rows = [row | {"shared": bool(row.get("shared"))} for row in rows]  # a stored table may lack the column
     return _make_table(rows, ("trial", "status", "error", *MAIN_SETTINGS, "total_time", "loss", "eval_loss"))
 
 
