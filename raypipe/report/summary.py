@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 
 from raypipe.config import Trait, keys_with
+from raypipe.config.keys import OPTION_KEYS
 from raypipe.messages import first_few
 from raypipe.report.formats import ReportTable
+from raypipe.report.key_scores import KeyScores
 from raypipe.report.trials import (
     LAYOUT_KEYS,
     PER_TRIAL_KEYS,
@@ -64,7 +66,8 @@ def make_settings_table(trial_set: TrialSet, varied_only: bool) -> ReportTable:
 def make_trials_table(trial_set: TrialSet) -> ReportTable:
     """Return a row for every trial, compared or not, with its status, its varied settings and its metrics."""
     settings = [*trial_set.group_keys, "seed", *trial_set.varied_settings]
-    columns = dict.fromkeys(["status", *settings, "steps_done", *trial_set.metrics, "error"])
+    shared = ["shared"] if trial_set.all_trials["shared"].any() else []
+    columns = dict.fromkeys(["status", *shared, *settings, "steps_done", *trial_set.metrics, "error"])
     columns.pop("trial", None)
     frame = trial_set.all_trials.set_index("trial")[list(columns)]
     return ReportTable(name="trials", title="Trials", note="", frame=frame)
@@ -76,12 +79,25 @@ def mixed_groups_warning(trial_set: TrialSet) -> str | None:
     if mixed.empty:
         return None
     # The plan follows from the other settings, so it is named only if nothing else differs.
-    causes = [key for key in mixed.columns if key not in _PLANNER_KEYS] or list(mixed.columns)
-    return (
+    causes = [key for key in mixed.columns if key not in _PLANNER_KEYS and not _repeats_option(trial_set, key)]
+    causes = causes or list(mixed.columns)
+    warning = (
         f"{len(mixed)} of {trial_set.groups.ngroups} groups mix trials that differ in more than the seed, first "
-        f"{format_first_group(mixed)}. They differ in {', '.join(causes)}. "
-        f"To keep them apart, use --by {','.join([*trial_set.group_keys, *causes])}."
+        f"{format_first_group(mixed)}. They differ in {', '.join(causes)}."
     )
+    by_option = f"--by {','.join([*trial_set.group_keys, *causes])}"
+    swept_causes = [key for key in causes if key in trial_set.swept_keys]
+    if not swept_causes:
+        return f"{warning} To keep them apart, use {by_option}."
+    warning += f" The summary pools them, so see the {trial_set.score} by each swept key."
+    if any(KeyScores(trial_set, key).has_ranges for key in swept_causes):
+        return warning  # Grouping by a random key would give each trial a row.
+    return f"{warning} To keep them apart, use {by_option}."
+
+
+def _repeats_option(trial_set: TrialSet, key: str) -> bool:
+    """Return whether `key` only repeats a swept key, as `lora` repeats `lora.r`, or `lora.r` a swept `lora`."""
+    return key.partition(".")[0] in OPTION_KEYS and key not in trial_set.swept_keys
 
 
 def unfair_comparison_warning(trial_set: TrialSet) -> str | None:

@@ -8,11 +8,10 @@ import pandas as pd
 from raypipe.errors import ConfigError
 from raypipe.messages import did_you_mean
 from raypipe.report.formats import ReportTable
-from raypipe.report.trials import PER_TRIAL_KEYS, TrialSet, format_first_group, format_settings
+from raypipe.report.trials import PER_TRIAL_KEYS, TrialSet, format_first_group
 from raypipe.results.metric_names import get_axis_label, is_higher_better
 
 _DEFAULT_BASELINES = ("gpipe", "1f1b", "sync", "seq")
-_MAX_SETTINGS_OF_BEST_TRIAL = 6
 
 
 @dataclass(frozen=True)
@@ -70,11 +69,10 @@ class TimeToTarget:
         return ReportTable(name="speed", title="Time to target, and speed-up", note=note, frame=self.groups[columns])
 
     def make_advice(self) -> list[str]:
-        """Return the lines that say which settings did best."""
-        lines = []
-        if len(self.groups) > 1:
-            lines += [self._describe_soonest_group(), self._describe_best_group(), self._describe_fastest_group()]
-        lines.append(self._describe_best_trial())
+        """Return the lines that say which groups did best."""
+        if len(self.groups) < 2:
+            return []
+        lines = [self._describe_soonest_group(), self._describe_best_group(), self._describe_fastest_group()]
         return [line for line in lines if line is not None]
 
     def easy_target_warning(self) -> str | None:
@@ -89,6 +87,24 @@ class TimeToTarget:
         if self.target <= 1 and "%" in get_axis_label(score):
             warning += " Scores are percentages."
         return f"{warning} Set --target."
+
+    def shared_times_warning(self) -> str | None:
+        """Return a warning if the times of trials that shared their stages are compared where they can't be."""
+        trials = self.trial_set.trials
+        shared = trials[trials["shared"]]
+        sentences = []
+        if 0 < len(shared) < len(trials):
+            sentences.append(
+                f"{len(shared)} of {len(trials)} trials shared their stages with others. Such a trial's time is its "
+                "share of the pipeline's, so it can't be compared with the time of a trial that ran alone."
+            )
+        if shared["alg"].nunique() > 1:
+            sentences.append(
+                "Trials that share their stages all run one combined schedule, so their times say nothing about alg."
+            )
+        if not sentences:
+            return None
+        return " ".join([*sentences, "To compare times, sweep with search.share=false."])
 
     @property
     def _target_text(self) -> str:
@@ -134,17 +150,6 @@ class TimeToTarget:
     def _describe_fastest_group(self) -> str:
         ranked = self.groups.sort_values("total_time")
         return f"Least training time: {format_first_group(ranked)}, with {ranked['total_time'].iloc[0]:.4g} s."
-
-    def _describe_best_trial(self) -> str | None:
-        """Name the best single trial, but only if more varies than the groups show, as in a learning rate search."""
-        score = self.trial_set.score
-        varied = self.trial_set.varied_settings
-        scored = self.trial_set.trials.dropna(subset=score)
-        if set(varied) <= {"seed", *self.trial_set.group_keys} or scored.empty:
-            return None
-        best = scored.sort_values(score, ascending=not is_higher_better(score)).iloc[0]
-        keys = varied[:_MAX_SETTINGS_OF_BEST_TRIAL]
-        return f"Best trial: {best['trial']} ({format_settings(keys, best[keys])}), with {score} {best[score]:.4g}."
 
 
 def _choose_baseline(trial_set: TrialSet, requested: str | None) -> str:

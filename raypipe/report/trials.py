@@ -6,15 +6,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from raypipe.errors import ConfigError
 from raypipe.io.storage import Location
 from raypipe.messages import did_you_mean
+from raypipe.report.swept_keys import find_swept_keys, read_settings_columns
 from raypipe.results.loading import LoadedTrial, load_trials
-from raypipe.results.metric_names import choose_primary_metric
+from raypipe.results.metric_names import choose_primary_metric, is_higher_better
 from raypipe.results.sweep_tables import (
+    MAIN_SETTINGS,
     TRIAL_STATUSES,
     get_setting_types,
     make_evals_table,
@@ -102,6 +105,33 @@ class TrialSet:
         ignored = ("out", "recompute", *PER_TRIAL_KEYS)
         keys = [key for key in get_setting_types() if key in trials and key not in ignored]
         return select_varied_columns(trials, keys)
+
+    @cached_property
+    def settings(self) -> pd.DataFrame:
+        """The settings of the compared trials and of those that were stopped early, indexed as in `all_trials`."""
+        trials = self.all_trials
+        is_stopped = (trials["status"] == "stopped") & (trials["steps_done"].fillna(0) > 0)
+        return read_settings_columns(trials[trials["folder"].isin(self.trials["folder"]) | is_stopped])
+
+    @cached_property
+    def swept_keys(self) -> list[str]:
+        """The keys that were swept, other than `alg`, `batch`, `agg` and `seed`."""
+        # A sweep gives its evaluations a column for each key under `sweep`.
+        return find_swept_keys(self.settings, declared=self.evals.columns)
+
+    @cached_property
+    def varied_keys(self) -> list[str]:
+        """`swept_keys`, and then those of `alg`, `batch`, `agg` and `seed` that vary."""
+        return [*self.swept_keys, *select_varied_columns(self.settings, MAIN_SETTINGS)]
+
+    @cached_property
+    def best_trial(self) -> pd.Series | None:
+        """The row of `all_trials` of the first compared trial with the best finite score, or None if none has one."""
+        scores = self.all_trials.loc[self.all_trials["folder"].isin(self.trials["folder"]), self.score]
+        scores = scores[np.isfinite(scores)]
+        if scores.empty:
+            return None
+        return self.all_trials.loc[scores.idxmax() if is_higher_better(self.score) else scores.idxmin()]
 
     @property
     def has_score_curves(self) -> bool:

@@ -11,6 +11,7 @@ from raypipe.results.tables import RunTables
 STEP_SECONDS = {"gpipe": 1.0, "zero_bubble": 0.8, "stale": 0.5, "pipedream": 0.6, "msnag": 0.7}
 ACTIVITY_SHARES = {"forward": 0.3, "backward": 0.5, "update": 0.1, "idle": 0.1}
 EPOCHS = 3
+METRICS = ("acc", "ppl", "loss", "total_time")
 
 
 def write_sweep(folder, algs=("gpipe", "stale"), batches=(16, 32), aggs=(2,), seeds=range(2), steps=12, settings=()):
@@ -47,3 +48,27 @@ def write_run_tables(folder, alg, batch, seed, steps, rng):
     folder.mkdir(parents=True)
     tables.write()
     return tables
+
+
+def write_trials(folder, trials, swept=()):
+    """Write a sweep with a trial for each dict, and return its folder. The trials have no tables of their own.
+
+    A dict holds settings by dotted key, any of `METRICS`, and perhaps a `status` and `shared`. If `swept` names the
+    swept keys, each trial gets an evaluation, in whose table a real sweep records them.
+    """
+    all_rows = []
+    for number, trial in enumerate(trials):
+        name = f"trial-{number}"
+        settings = {"model": "m", "task": "classification", "agg": 2} | trial
+        result = make_trial_rows(name, folder / name, settings, trial.get("status", "done")).result
+        result |= {"steps_done": 10, "total_time": 1.0, "shared": trial.get("shared", False)}
+        result |= {metric: trial[metric] for metric in METRICS if metric in trial}
+        evaluation = {"step": 10, "epoch": 1, "total_time": 1.0, "set": "eval", "eval_loss": 1.0}
+        all_rows.append(TrialRows(result, [evaluation] if swept else []))
+    SweepTables(folder).record_trials(all_rows, swept)
+    return folder
+
+
+def grid(axes):
+    """Return a dict for each combination of the values that `axes` gives for each key."""
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]

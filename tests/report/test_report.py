@@ -87,7 +87,8 @@ def test_a_group_that_mixes_more_than_seeds_is_warned_of(tmp_path):
     folders = [write_sweep(tmp_path / str(lr), settings={"optimizer.lr": lr}) for lr in (0.1, 0.2)]
     assert "Warning" not in report(folders[0], "--plots=none").stderr
     warnings = report(*folders, "--plots=none").stderr
-    assert "They differ in optimizer.lr. To keep them apart, use --by alg,batch,agg,optimizer.lr" in warnings
+    assert "They differ in optimizer.lr. The summary pools them, so see the acc by each swept key." in warnings
+    assert "To keep them apart, use --by alg,batch,agg,optimizer.lr" in warnings
     assert "Best trial" not in report(folders[0], "--plots=none").stdout
     assert re.search(r"Best trial: .*optimizer\.lr=0\.\d.*with acc 81", report(*folders, "--plots=none").stdout)
     assert "Scores are percentages" in report(folders[0], "--plots=none", "--target=0.7").stderr
