@@ -52,6 +52,7 @@ Sweep:
   search.samples          How often the random keys are drawn; each draw goes with the whole grid. Default: 1.
   search.seed             The seed of those draws. Default: 0.
   search.parallel         The most trials at once. Default: as many as fit.
+  search.share            true runs trials with lora on one pipeline, which holds their frozen model once.
   search.scheduler        asha stops poor trials early.
   search.metric           What asha ranks by. Default: eval_loss.
   search.grace            The evaluations that every trial gets. Default: 1.

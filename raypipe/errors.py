@@ -48,6 +48,10 @@ class StageMemoryError(StageLostError):
         """The worker whose device was full. None if it was a whole node."""
 
 
+class SharingError(StageLostError):
+    """A trial can't go on with the stages that it was to share. It may well run alone."""
+
+
 class StageDiedError(StageLostError):
     """The process of `worker` died, and its node did not, as far as Ray knows."""
 

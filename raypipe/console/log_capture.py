@@ -5,15 +5,22 @@ import logging
 import shutil
 import sys
 import warnings
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 _LOGGERS = ("raypipe", "ray", "ray.tune", "transformers", "huggingface_hub", "py.warnings")
+_thread_handler: ContextVar[logging.Handler | None] = ContextVar("thread_handler", default=None)
 
 
 class _LogHandler(logging.StreamHandler[Any]):
     """Drops a message that can't be written, as on a full disk. `logging` would print a traceback for each."""
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        handler = _thread_handler.get() or self
+        return super().handle(record) if handler is self else handler.handle(record)
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):
@@ -46,6 +53,15 @@ class LogCapture(ExitStack):
         if transformers_logging.is_progress_bar_enabled():
             transformers_logging.disable_progress_bar()
             self.callback(transformers_logging.enable_progress_bar)
+
+    @contextmanager
+    def taking_this_thread(self) -> Iterator[None]:
+        """In the place of `capture`: take this thread's messages from the `LogCapture` that captures the process."""
+        token = _thread_handler.set(self._handler)
+        try:
+            yield
+        finally:
+            _thread_handler.reset(token)
 
     @property
     def unwritten_text(self) -> str:

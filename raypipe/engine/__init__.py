@@ -8,5 +8,5 @@ Read in this order:
 4. `synchronous` ends a step: it reduces the gradients and steps the optimizer.
 
 `asynchronous` takes the place of `synchronous` when the pipeline is not flushed between steps. `updater` is the
-interface that the two share.
+interface that the two share. `shared_stage` runs the stages of several trials on one device.
 """

@@ -31,6 +31,10 @@ _PassKey = tuple[int | None, int, int | None]
 """The (segment, step, micro-batch) that a forward pass shares with its backward pass."""
 
 
+class SkippedWorkError(Exception):
+    """Another stage has skipped the instruction that was to produce a message. The cause is on that stage."""
+
+
 class ProgramExecutor:
     """Runs the instructions of one stage, for training or for evaluation.
 
@@ -91,11 +95,8 @@ class ProgramExecutor:
             recent_batches.append(newest_batch)
             for instruction in program.stages[self.stage]:
                 batch = recent_batches[instruction.step - 1]  # step 0 is the newest, and -1 the one before it
-                if batch is None:
-                    continue
-                if instruction.micro is not None and instruction.micro >= len(batch.micro_batches):
-                    continue  # a short batch has fewer micro-batches than the program
-                yield from self._execute(instruction.shifted(round_index), batch)
+                if batch is not None:
+                    yield from self.execute(instruction.shifted(round_index), batch)
         yield from self.outbox.finish()
 
     def pop_eval_output(self) -> EvalOutput:
@@ -108,8 +109,10 @@ class ProgramExecutor:
             result.outputs.update(zip(example_indices.tolist(), outputs.numpy(), strict=True))
         return result
 
-    def _execute(self, instruction: Instruction, batch: Batch) -> StageCoroutine:
+    def execute(self, instruction: Instruction, batch: Batch) -> StageCoroutine:
         """Wait for an instruction's input messages, call its handler, and keep its output messages."""
+        if instruction.micro is not None and instruction.micro >= len(batch.micro_batches):
+            return  # a short batch has fewer micro-batches than the program
         if instruction.peer is not None:
             self._start_transfer(instruction, instruction.peer)
             return
@@ -137,6 +140,19 @@ class ProgramExecutor:
             if stats is not None:
                 correct = self._correct.pop(instruction.step, None)
                 self.meter.end_step(batch.number, stats, correct, self._statistics.pop(instruction.step, None))
+
+    def skip(self, instruction: Instruction) -> StageCoroutine:
+        """Do no work, but keep the links in order. A stage that needs what is sent raises `SkippedWorkError`."""
+        self._in_flight.clear()
+        self._produced.clear()
+        if instruction.peer is None:
+            for key in instruction.inputs:
+                if key in self._incoming:
+                    yield from wait_for(self._incoming.pop(key))
+        elif instruction.op is Op.RECEIVE:
+            self._start_transfer(instruction, instruction.peer)
+        else:
+            self.outbox.send(instruction.peer, Message({}, (None, None)))
 
     def _run_forward(self, instruction: Instruction, batch: Batch, activations: list[Message]) -> list[Message]:
         """Run a micro-batch forward through one segment, and return the activations for later segments."""
@@ -204,6 +220,8 @@ class ProgramExecutor:
             with self.meter.measure(Instruction(Op.WEIGHT_GRADS, self.stage, 0, micro, segment), enabled=True):
                 self.grad_queue.run_oldest()
         tensors, (received_key, metadata) = yield from wait_for(transfer)
+        if received_key is None:
+            raise SkippedWorkError(f"Stage {self.stage} got no {key}, since the step has failed on another stage")
         if received_key != key:
             raise RuntimeError(f"Stage {self.stage} expected {key} and received {received_key}")
         return Message(tensors, metadata)

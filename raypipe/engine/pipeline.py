@@ -1,15 +1,19 @@
 """The stages of a run as the driver sees them.
 
-`RemotePipeline` implements this with Ray actors, and `LocalPipeline` in the caller's thread.
+`RemotePipeline` implements this with Ray actors, and `LocalPipeline` in the caller's thread. On stages that
+trials share, each trial has a `TrialPipeline`.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
 
+from raypipe.config import ResolvedConfig
 from raypipe.engine.devices import DeviceInfo, LinkSpeed
 from raypipe.engine.job import Job
+from raypipe.engine.shared_stage import SharedStage
 from raypipe.engine.stage import Stage, StageProgress
 from raypipe.io.cache import FileManifest
 from raypipe.io.storage import Location
@@ -50,6 +54,29 @@ class Pipeline(Protocol):
 
     def run_on_control_threads(self, function: Callable[[Stage], Any]) -> list[Any]:
         """Call `function` in a second thread of every stage. This works during `run_on_stages`."""
+
+    def train(self, steps: range, on_progress: ProgressCallback) -> None:
+        """Run a stretch of steps."""
+        self.run_on_stages(partial(Stage.train, steps=steps), on_progress)
+
+    def hold_steps(self) -> int:
+        """During `train`, begin no further step until `release_steps`. Return the latest that any stage has begun."""
+        last_begun: int = max(self.run_on_control_threads(Stage.hold_steps))
+        return last_begun
+
+    def release_steps(self, last_step: float) -> None:
+        """Let steps begin again, and end any stretch after `last_step` at the latest."""
+        self.run_on_control_threads(partial(Stage.release_steps, last_step=last_step))
+
+
+class SharablePipeline(Pipeline, Protocol):
+    """Workers that can hold the stages of several trials at once."""
+
+    def share(self, config: ResolvedConfig, plans: Sequence[Plan], out: Location | None) -> None:
+        """In the place of `load`: open the links of all `plans`, and give each worker a `SharedStage` with no trial."""
+
+    def run_on_shared(self, function: Callable[[SharedStage], Any]) -> list[Any]:
+        """Call `function` on every `SharedStage`, while those go on with their work."""
 
 
 def run_blocking(result: Any) -> Any:

@@ -1,5 +1,6 @@
 """One stage of the pipeline: it trains and evaluates its part of the model, on its own device."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,12 +9,12 @@ import torch
 
 from raypipe.data.examples import Array
 from raypipe.engine.asynchronous import AsynchronousUpdater
-from raypipe.engine.batches import BatchLoader, StepGate
+from raypipe.engine.batches import Batch, BatchLoader, StepGate
 from raypipe.engine.executor import ProgramExecutor
 from raypipe.engine.job import Job
 from raypipe.engine.passes import SegmentRunner
 from raypipe.engine.replicas import ReplicaReducer
-from raypipe.engine.stage_weights import StageWeights
+from raypipe.engine.stage_weights import FrozenWeights, StageWeights
 from raypipe.engine.step_meter import StepMeter
 from raypipe.engine.synchronous import SynchronousUpdater, TiedWeights
 from raypipe.engine.updater import Updater
@@ -54,8 +55,12 @@ class Stage:
         device: torch.device,
         transport: Transport,
         replica_group: ReplicaGroup | None = None,
+        frozen_weights: FrozenWeights | None = None,
     ) -> None:
-        """Load the stage. `transport` reaches the other stages of its replica, and `replica_group` its own copies."""
+        """Load the stage. `transport` reaches the other stages of its replica, and `replica_group` its own copies.
+
+        `frozen_weights` are shared with the stages of other trials on this device.
+        """
         self.job = job
         self.plan = plan
         self.worker = worker
@@ -64,7 +69,7 @@ class Stage:
         self.pending_write: Future[WrittenFile] | None = None
         """The stage's file of the latest checkpoint, which may still be being written."""
 
-        self.weights = StageWeights(job, plan.segments, self.index, device, plan.host_weights)
+        self.weights = StageWeights(job, plan.segments, self.index, device, plan.host_weights, frozen_weights)
         self.model = self.weights.model
         patched = patch_model(self.model, job.graph, job.task.lazy_logits)
         grad_queue = patched.grad_queue
@@ -96,11 +101,18 @@ class Stage:
 
     def train(self, steps: range) -> StageCoroutine:
         """Run a stretch of optimizer steps. The pipeline is empty before it and after it."""
+        yield from self.executor.run(self._training_program, self.gate.admit(self.begin_stretch(steps)))
+        self.end_stretch()
+
+    def begin_stretch(self, steps: range) -> Iterator[Batch]:
+        """Get ready to train, and return the batches of `steps`."""
         set_training_mode(self.model, self.job.config)
         self.updater.begin_stretch()
         self.meter.begin_stretch()
-        batches = self.gate.admit(self.loader.training_batches(steps))
-        yield from self.executor.run(self._training_program, batches)
+        return self.loader.training_batches(steps)
+
+    def end_stretch(self) -> None:
+        """Wait until the steps that have run can all be reported."""
         self.updater.end_stretch()
         self.meter.end_stretch()
 

@@ -1,14 +1,31 @@
 """The part of the model that one stage holds. Training, checkpoints and export all start from it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from raypipe.engine.job import Workload
+from raypipe.models import lora
 from raypipe.models.loading import load_stage_weights
+from raypipe.models.token_rows import is_token_rows
 from raypipe.models.weight_specs import with_host_weights
+from raypipe.partition.graph import ModelGraph
 from raypipe.schedules.plan import Segment
+
+FrozenWeights = dict[Hashable, Tensor]
+"""The weights that several trials' stages on one device have in common, by their key from `find_sharable_weights`."""
+
+
+def find_sharable_weights(graph: ModelGraph, host_weights: Collection[str]) -> dict[str, Hashable]:
+    """Return a key for each pretrained weight that never changes. Adapters rename weights, but don't change the key."""
+    keys: dict[str, Any] = {}
+    for name, weight in with_host_weights(graph.weights, host_weights).items():
+        is_added = lora.is_adapter(name) or is_token_rows(name)
+        if not weight.trained and not is_added and name not in graph.written_weights:
+            keys[name] = (lora.base_name(name), weight.shape, weight.dtype, weight.packing)
+    return keys
 
 
 class StageWeights:
@@ -24,15 +41,25 @@ class StageWeights:
         stage: int,
         device: torch.device,
         host_weights: Collection[str] = (),
+        frozen_weights: FrozenWeights | None = None,
     ) -> None:
-        """Load the weights of `stage`. `segments` are those of all stages, and `host_weights` stay in host memory."""
+        """Load the weights of `stage`. `segments` are those of all stages, and `host_weights` stay in host memory.
+
+        What `frozen_weights` has is not loaded again, and what it lacks is added to it.
+        """
         self.stage = stage
         self._graph = workload.graph
         self._segments = segments
 
         names = self._graph.parameter_names(segment for segment in segments if segment.stage == stage)
         weights = with_host_weights(self._graph.weights, host_weights)
-        model, missing = load_stage_weights(workload.model, workload.config, weights, names, device)
+        shared = {} if frozen_weights is None else frozen_weights
+        keys = {name: key for name, key in find_sharable_weights(self._graph, host_weights).items() if name in names}
+        loaded = {name: shared[key] for name, key in keys.items() if key in shared}
+        model, missing = load_stage_weights(workload.model, workload.config, weights, names, device, loaded)
+        for name, key in keys.items():
+            if lora.base_name(name) not in missing:  # those are drawn from each run's own seed
+                shared[key] = model.get_parameter(name)
         self.model = model
         self.newly_initialized = missing
         """The names of the weights that the pretrained model lacks, and that were drawn from the seed."""

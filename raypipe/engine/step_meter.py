@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -20,6 +20,13 @@ _Event = Any
 """A `torch.cuda.Event` or a `_HostEvent`."""
 _Timing = tuple[Instruction, _Event, _Event]
 """An instruction, with the events at its start and its end."""
+
+
+class Period(NamedTuple):
+    """The time between two events on a device."""
+
+    start: _Event
+    end: _Event
 
 
 class StepStats(NamedTuple):
@@ -64,6 +71,7 @@ class _RecordedStep(NamedTuple):
     start: _Event
     end: _Event
     timings: list[_Timing]
+    other_work: list[Period]
     peak_memory: int
 
 
@@ -71,6 +79,9 @@ class StepMeter:
     """Records steps on the stage's thread, for another thread to collect once the device has finished them.
 
     The reports of the first `steps_to_trace` steps also list every instruction with its time.
+
+    On a stage that several trials share, each has a meter. A step's seconds are then the time that the stage worked on
+    it, plus a share of the stage's idle time in proportion to that. So the seconds of all trials add up to the clock's.
     """
 
     def __init__(self, worker: int, device: torch.device, steps_to_trace: int) -> None:
@@ -78,14 +89,17 @@ class StepMeter:
         self._device = device
         self._steps_to_trace = steps_to_trace
         self._recorded_steps: deque[_RecordedStep] = deque()
+        self.on_work: Callable[[Period], None] | None = None
+        """Is told of each period that is measured."""
         self.begin_stretch()
 
     def begin_stretch(self) -> None:
         """Begin a stretch of steps. All earlier reports must have been collected."""
-        self._step_start = self._record_event()
-        self._stretch_start_time = time.time()
+        self._step_start = record_event(self._device)
+        self._collected_until = time.time()
         self._collected_seconds = 0.0
         self._timings: list[_Timing] = []
+        self._other_work: list[Period] = []
 
     @contextmanager
     def measure(self, instruction: Instruction, enabled: bool) -> Iterator[None]:
@@ -93,9 +107,16 @@ class StepMeter:
         if not enabled:
             yield
             return
-        start = self._record_event()
+        start = record_event(self._device)
         yield
-        self._timings.append((instruction, start, self._record_event()))
+        end = record_event(self._device)
+        self._timings.append((instruction, start, end))
+        if self.on_work is not None:
+            self.on_work(Period(start, end))
+
+    def add_other_work(self, period: Period) -> None:
+        """Note a period of this step in which the stage worked for another trial."""
+        self._other_work.append(period)
 
     def end_step(self, number: int, stats: StepStats, correct: Tensor | None, statistics: Tensor | None = None) -> None:
         """Record the end of a step, and start to copy its statistics to the host."""
@@ -106,7 +127,7 @@ class StepMeter:
         if statistics is not None:
             scalars = torch.cat([scalars, statistics.to(scalars.dtype)])
         scalars = scalars.to("cpu", non_blocking=True)
-        end = self._record_event()  # after the copy, so that the scalars have arrived once this event has passed
+        end = record_event(self._device)  # after the copy, so that the scalars have arrived once this event has passed
         step = _RecordedStep(
             number=number,
             scalars=scalars,
@@ -115,11 +136,13 @@ class StepMeter:
             start=self._step_start,
             end=end,
             timings=self._timings,
+            other_work=self._other_work,
             peak_memory=peak_memory(self._device),
         )
         self._recorded_steps.append(step)
         self._step_start = end
         self._timings = []
+        self._other_work = []
 
     def end_stretch(self) -> None:
         """Wait until every recorded step can be collected."""
@@ -133,14 +156,18 @@ class StepMeter:
         return reports
 
     def _build_report(self, step: _RecordedStep) -> StageReport:
-        step_seconds = _seconds_between(step.start, step.end)
-        time_shares = dict.fromkeys(ACTIVITIES, 0.0)
+        own_seconds = dict.fromkeys(ACTIVITIES, 0.0)
         for instruction, start, end in step.timings:
-            activity = _ACTIVITY_OF_OP.get(instruction.op, "update")
-            time_shares[activity] += _seconds_between(start, end) / step_seconds
+            own_seconds[_ACTIVITY_OF_OP.get(instruction.op, "update")] += _seconds_between(start, end)
+        step_seconds = clock_seconds = _seconds_between(step.start, step.end)
+        if step.other_work:
+            other_seconds = sum(_seconds_between(*period) for period in step.other_work)
+            step_seconds *= 1 - other_seconds / (other_seconds + sum(own_seconds.values()))
+        time_shares = {activity: seconds / step_seconds for activity, seconds in own_seconds.items()}
         spans = self._build_spans(step) if self._steps_to_trace > 0 else []
         self._steps_to_trace -= 1
         self._collected_seconds += step_seconds
+        self._collected_until += clock_seconds
 
         loss, grad_norm, loss_scale, gap, correct, *statistics = step.scalars.tolist()
         return StageReport(
@@ -162,18 +189,19 @@ class StepMeter:
 
     def _build_spans(self, step: _RecordedStep) -> list[TraceSpan]:
         """Return the wall-clock time of each instruction of the step that is being collected."""
-        step_start_time = self._stretch_start_time + self._collected_seconds
         spans = []
         for instruction, start, end in step.timings:
-            start_time = step_start_time + _seconds_between(step.start, start)
+            start_time = self._collected_until + _seconds_between(step.start, start)
             seconds = _seconds_between(start, end)
             spans.append(TraceSpan(instruction.op, instruction.segment, instruction.micro, start_time, seconds))
         return spans
 
-    def _record_event(self) -> _Event:
-        if self._device.type == "cpu":
-            return _HostEvent()
-        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+
+def record_event(device: torch.device) -> _Event:
+    """Return an event at the end of all that has been issued to `device`."""
+    if device.type == "cpu":
+        return _HostEvent()
+    return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
 
 
 def _seconds_between(start: _Event, end: _Event) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import torch
@@ -101,17 +102,25 @@ def load_skeleton(
 
 
 def load_stage_weights(
-    source: ModelSource, config: Config, weights: Mapping[str, WeightSpec], names: Collection[str], device: torch.device
+    source: ModelSource,
+    config: Config,
+    weights: Mapping[str, WeightSpec],
+    names: Collection[str],
+    device: torch.device,
+    loaded: Mapping[str, Tensor] = MappingProxyType({}),
 ) -> tuple[nn.Module, list[str]]:
     """Return the model with the parameters `names` on `device`, and those of them that the checkpoint lacks.
 
-    `weights` describes all the model's parameters. Those that are not in `names` become ghosts.
+    `weights` describes all the model's parameters. Those that are not in `names` become ghosts. `loaded` has frozen
+    parameters that are on the device already. The model gets those very tensors.
     """
-    first_part, *other_parts = _split_into_parts(weights, names, source.trained_tokens)
+    first_part, *other_parts = _split_into_parts(weights, names, source.trained_tokens, loaded)
     model, missing = _read_part(source, config, weights, first_part)
     _select_trainable(model, source, config)
 
     def make_parameter(name: str, weight: WeightSpec) -> Tensor:
+        if name in loaded:
+            return loaded[name]
         if name in names and lora.is_adapter(name):
             return nn.Parameter(torch.zeros(weight.shape), requires_grad=weight.trained)
         if name in first_part or (name in names and token_rows.is_token_rows(name)):
@@ -144,12 +153,13 @@ def set_training_mode(model: nn.Module, config: Config) -> None:
 
 
 def _split_into_parts(
-    weights: Mapping[str, WeightSpec], names: Collection[str], token_layers: Collection[str]
+    weights: Mapping[str, WeightSpec], names: Collection[str], token_layers: Collection[str], loaded: Collection[str]
 ) -> list[list[str]]:
     """Divide the pretrained weights among `names` into parts, so that the host never holds more than one of them.
 
     A module's weights stay together. Those of `token_layers` are in the first part, from which their rows are taken.
-    The largest of the other parts come next, since a part is in memory twice while it is copied.
+    Any others that are `loaded` are in no part. The largest parts come after the first, since a part is in memory twice
+    while it is copied.
     """
     first_part = []
     names_by_module: dict[str, list[str]] = {}
@@ -159,7 +169,7 @@ def _split_into_parts(
         modules = [alias.rpartition(".")[0] for alias in weight.names]
         if any(module in token_layers for module in modules):
             first_part.append(name)
-        else:
+        elif name not in loaded:
             names_by_module.setdefault(modules[0], []).append(name)
 
     max_numel = max(_MIN_PART_NUMEL, sum(weights[name].numel for name in names) // _MAX_PARTS)

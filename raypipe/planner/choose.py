@@ -36,13 +36,13 @@ def choose_plan(job: Job, hardware: Hardware) -> Plan:
     The plan's programs are checked for deadlocks before it is returned.
     """
     config = job.config
-    agg = config.agg or _choose_agg(job, hardware)
+    agg = config.agg or choose_agg(job, hardware)
     check_layout(config.with_changes(agg=agg), job.graph, config.pipeline_stages)
 
-    counted_costs = costs = _offload_as_needed(_count_costs(job, hardware, agg))
+    counted_costs = costs = offload_as_needed(count_costs(job, hardware, agg))
     if costs.weights_fit:  # otherwise even a single unit may be too large to time
-        costs = _add_device_timings(costs, hardware)
-    plan = _search_plan(costs, _list_schedules(config), config.recompute, config.segments, refine=costs.weights_fit)
+        costs = add_device_timings(costs, hardware)
+    plan = search_plan(costs, _list_schedules(config), config.recompute, config.segments, refine=costs.weights_fit)
     if costs.weights_fit and not _fits(plan, costs):  # the search for speed may have missed what `can_fit` finds
         lean = _search_lean_plan(counted_costs)
         search = PlanSearch(costs, config.recompute)
@@ -53,10 +53,10 @@ def choose_plan(job: Job, hardware: Hardware) -> Plan:
     check_program(build_evaluation_program(plan))
     _, simulation = make_forecaster(plan, costs).forecast(plan)
     plan = replace(plan, chart=draw_chart(simulation))
-    return _add_speeds(plan, costs, hardware)
+    return add_speeds(plan, costs, hardware)
 
 
-def _add_speeds(plan: Plan, costs: CostModel, hardware: Hardware) -> Plan:
+def add_speeds(plan: Plan, costs: CostModel, hardware: Hardware) -> Plan:
     """Return `plan` with the two figures from which a run tells what share of its devices' speed it reaches."""
     flops = sum(work.flops for unit in costs.typical_counts for work in unit.passes) * costs.typical_scale
     tokens = costs.typical_shape.tokens
@@ -76,7 +76,7 @@ def can_fit(job: Job, hardware: Hardware, max_length: int | None = None) -> bool
         return False
     agg = config.agg or _list_agg_candidates(config)[-1]
     check_layout(config.with_changes(agg=agg), graph, config.pipeline_stages)
-    costs = _offload_as_needed(_count_costs(job, hardware, agg, max_length))
+    costs = offload_as_needed(count_costs(job, hardware, agg, max_length))
     return _fits(_search_lean_plan(costs), costs)
 
 
@@ -87,7 +87,7 @@ def _fits(plan: Plan, costs: CostModel) -> bool:
 def _search_lean_plan(costs: CostModel) -> Plan:
     """Return a plan that fits, if a short search finds one, under the schedule that takes the least memory."""
     config = costs.job.config
-    search = partial(_search_plan, costs, _list_schedules(config)[:1], config.recompute, _count_lean_segments(config))
+    search = partial(search_plan, costs, _list_schedules(config)[:1], config.recompute, _count_lean_segments(config))
     plan = search(refine=False)
     is_near = sum(stage.memory for stage in plan.forecast) < sum(costs.memory)
     return search(refine=True) if is_near and not _fits(plan, costs) else plan
@@ -107,12 +107,12 @@ def list_offloadable_weights(job: Job) -> tuple[str, ...]:
     return tuple(name for name, weight in weights.items() if weight.may_stay_on_host and not weight.trained)
 
 
-def _offload_as_needed(costs: CostModel) -> CostModel:
+def offload_as_needed(costs: CostModel) -> CostModel:
     """Return `costs` with a frozen embedding in host memory, if that is asked for or would spare recomputation."""
     config = costs.job.config
     host_weights = list_offloadable_weights(costs.job)
     if host_weights and config.offload_embedding is None:
-        plan = _search_plan(costs, _list_schedules(config)[:1], False, _count_lean_segments(config), refine=False)
+        plan = search_plan(costs, _list_schedules(config)[:1], False, _count_lean_segments(config), refine=False)
         if _fits(plan, costs):
             return costs
     return replace(costs, host_weights=host_weights)
@@ -131,7 +131,7 @@ def _list_schedules(config: ResolvedConfig) -> list[str]:
     return [name for name, schedule in SCHEDULES.items() if schedule.pipelined]
 
 
-def _search_plan(
+def search_plan(
     costs: CostModel, schedules: list[str], recompute: Recompute | None, segments: int | None, refine: bool
 ) -> Plan:
     """Return the best plan under any of `schedules`, on the user's layout if there is one."""
@@ -142,7 +142,7 @@ def _search_plan(
     return search.pick_best([search.finish(search.evaluate(schedule, layout)) for schedule in schedules])
 
 
-def _choose_agg(job: Job, hardware: Hardware) -> int:
+def choose_agg(job: Job, hardware: Hardware) -> int:
     """Return the smallest candidate for `agg` that fits with no more recomputation than is asked for, or the largest.
 
     No timing has a say in this, because `agg` decides what dropout draws.
@@ -152,10 +152,10 @@ def _choose_agg(job: Job, hardware: Hardware) -> int:
     schedules = _list_schedules(config)
     schedule = schedules[0] if config.recompute else schedules[-1]
     for agg in candidates:
-        costs = _count_costs(job, hardware, agg)
+        costs = count_costs(job, hardware, agg)
         if not costs.weights_fit:
             break
-        plan = _search_plan(costs, [schedule], config.recompute or False, _count_lean_segments(config), refine=False)
+        plan = search_plan(costs, [schedule], config.recompute or False, _count_lean_segments(config), refine=False)
         is_forced_to_nest = config.recompute != "nested" and any(segment.nested for segment in plan.segments)
         if _fits(plan, costs) and not (is_forced_to_nest and job.graph.recomputable_units):
             return agg
@@ -179,7 +179,7 @@ def _list_agg_candidates(config: ResolvedConfig) -> list[int]:
     return [*candidates, max_agg]
 
 
-def _count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None = None) -> CostModel:
+def count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None = None) -> CostModel:
     """Return a cost model that rests on counts alone: its devices and links run at nominal speeds."""
     config = job.config
     stages = config.pipeline_stages
@@ -197,6 +197,7 @@ def _count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None 
         job=job,
         agg=agg,
         typical_shape=typical_shape,
+        largest_shape=largest_shape,
         typical_counts=typical_counts,
         typical_scale=typical_shape.rows / counted_typical_shape.rows,
         largest_counts=_count_memory(job, hardware, largest_shape),
@@ -225,7 +226,7 @@ def _count_memory(job: Job, hardware: Hardware, shape: BatchShape) -> list[UnitC
     return [max(counts, key=attrgetter("saved_bytes")) for counts in zip(*counts_by_shape, strict=True)]
 
 
-def _add_device_timings(costs: CostModel, hardware: Hardware) -> CostModel:
+def add_device_timings(costs: CostModel, hardware: Hardware) -> CostModel:
     """Return `costs` with the hardware's own timings and links in place of the nominal ones."""
     shape = hardware.limit_rows(costs.typical_shape)
     excess = max(map(sum, costs.unit_work)) / _MAX_TIMED_SECONDS
@@ -238,11 +239,12 @@ def _add_device_timings(costs: CostModel, hardware: Hardware) -> CostModel:
     short_work = NOMINAL_SPEEDS[costs.job.config.device].estimate_timings(hardware.count_units(shape)).units
     timings = []
     for measured in hardware.time_units(shape):
-        units = list(map(_scale_timing, measured.units, short_work, costs.unit_work))
+        units = list(map(scale_timing, measured.units, short_work, costs.unit_work))
         timings.append(measured._replace(units=units))
     return replace(costs, timings=timings, link_speed=hardware.link_speed)
 
 
-def _scale_timing(seconds: PassCosts, timed_work: PassCosts, work: PassCosts) -> PassCosts:
+def scale_timing(seconds: PassCosts, timed_work: PassCosts, work: PassCosts) -> PassCosts:
+    """Return the time that `work` would take, given that `timed_work` took `seconds`."""
     passes = zip(seconds, timed_work, work, strict=True)
     return PassCosts._make(measured * full / timed if timed else measured for measured, timed, full in passes)

@@ -142,6 +142,7 @@ class CostModel:
     job: Job
     agg: int
     typical_shape: BatchShape
+    largest_shape: BatchShape
     typical_counts: list[UnitCounts]
     """The counts of each unit on a typical micro-batch."""
     typical_scale: float

@@ -141,7 +141,7 @@ class Forecaster:
             instructions,
             self.plan.stages,
             seconds=self._compute_seconds,
-            transfer_seconds=self._compute_transfer_seconds,
+            transfer_seconds=self.compute_transfer_seconds,
             memory=self._compute_memory,
         )
 
@@ -176,7 +176,8 @@ class Forecaster:
         next_replica = stage + self.plan.stages
         return self.costs.link_speed(stage, next_replica).seconds(sent_bytes)
 
-    def _compute_transfer_seconds(self, key: MessageKey, sender: int, receiver: int) -> float:
+    def compute_transfer_seconds(self, key: MessageKey, sender: int, receiver: int) -> float:
+        """Return the time that a message spends on its link."""
         if key.kind is MessageKind.ACTIVATIONS:
             size = self._activation_bytes.get((key.source, key.target), 0.0)
         elif key.kind is MessageKind.GRADIENTS:

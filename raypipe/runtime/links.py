@@ -39,12 +39,16 @@ class _JointCall(NamedTuple):
     args: tuple[Any, ...]
 
 
-def list_worker_groups(plan: Plan) -> list[WorkerGroup]:
-    """Return the groups in which a plan's workers connect: those of each replica, and then those of each stage."""
+def list_worker_groups(plan: Plan, *others: Plan) -> list[WorkerGroup]:
+    """Return the groups in which a plan's workers connect: those of each replica, and then those of each stage.
+
+    They also have the links of `others`, which are plans with the same layout.
+    """
     workers = tuple(range(plan.workers))
     groups = []
     if plan.stages > 1:
         links = build_training_program(plan).links | build_evaluation_program(plan).links | find_generation_links(plan)
+        links = links.union(*(build_training_program(other).links for other in others))
         for replica in range(plan.replicas):
             same_replica = workers[replica * plan.stages : (replica + 1) * plan.stages]
             groups.append(WorkerGroup(f"replica {replica}", same_replica, frozenset(links)))

@@ -1,7 +1,7 @@
 """The driver's side of a pipeline whose stages are other processes. `stage_host.py` has the other side."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from raypipe.config import Config, Devices
+from raypipe.config import Config, Devices, ResolvedConfig
 from raypipe.engine.devices import DeviceInfo, LinkSpeed
 from raypipe.engine.job import Job
-from raypipe.engine.pipeline import Notify, ProgressCallback
+from raypipe.engine.pipeline import Notify, ProgressCallback, SharablePipeline
+from raypipe.engine.shared_stage import SharedStage
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError
 from raypipe.io.cache import FileManifest
@@ -36,7 +37,7 @@ def make_rendezvous_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-class RemotePipeline:
+class RemotePipeline(SharablePipeline):
     """A `Pipeline` in which each method is a remote call to the `StageHost` of some or all workers.
 
     Creating it waits until every worker has imported torch and reported its device.
@@ -109,13 +110,20 @@ class RemotePipeline:
             )
 
     def load(self, job: Job, plan: Plan, out: Location | None) -> None:
+        self._connect(job.config.transport, [plan], out)
+        self.supervisor.call(self._all_workers, "load", job, plan, self._open_groups, self.links.nodes)
+
+    def share(self, config: ResolvedConfig, plans: Sequence[Plan], out: Location | None) -> None:
+        self._connect(config.transport, plans, out)
+        self.supervisor.call(self._all_workers, "share", config, plans[0].stages, self._open_groups, self.links.nodes)
+
+    def _connect(self, transport: str, plans: Sequence[Plan], out: Location | None) -> None:
         self.unload()
         if out is not None:
             self.supervisor.call(self._all_workers, "redirect_output", out)
-        groups = list_worker_groups(plan)
-        self.links.open(job.config.transport, groups)
+        groups = list_worker_groups(*plans)
+        self.links.open(transport, groups)
         self._open_groups = groups
-        self.supervisor.call(self._all_workers, "load", job, plan, groups, [device.node for device in self.devices])
 
     def unload(self) -> None:
         """Close the links and free the stages, and keep their processes for a later `load`."""
@@ -134,6 +142,9 @@ class RemotePipeline:
 
     def run_on_control_threads(self, function: Callable[[Stage], Any]) -> list[Any]:
         return self.supervisor.call(self._all_workers, "run_on_control_thread", function, thread=CallThread.CONTROL)
+
+    def run_on_shared(self, function: Callable[[SharedStage], Any]) -> list[Any]:
+        return self.supervisor.call(self._all_workers, "run_on_shared", function)
 
 
 def _divide_shared_memory(worker_devices: list[WorkerDevice]) -> list[DeviceInfo]:

@@ -3,18 +3,21 @@
 import gc
 import os
 import sys
+import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import psutil
 import ray
 import torch
 
+from raypipe.config import ResolvedConfig
 from raypipe.engine.devices import DeviceInfo, describe_device
 from raypipe.engine.job import Job
 from raypipe.engine.memory import release_memory, usable_gpu_memory, use_expandable_segments
 from raypipe.engine.pipeline import run_blocking
+from raypipe.engine.shared_stage import SharedStage
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError, PeerLostError
 from raypipe.io.atomic import atomic_write
@@ -27,6 +30,7 @@ from raypipe.schedules.plan import Plan
 from raypipe.transports.advice import summarize_link_error
 from raypipe.transports.base import Transport
 from raypipe.transports.local import local_transports
+from raypipe.transports.replica_groups import ReplicaGroup
 
 
 class WorkerDevice(NamedTuple):
@@ -52,6 +56,7 @@ class StageHost:
         torch.set_num_threads(threads)
         self._cores = sorted(os.sched_getaffinity(0))
         self._stage: Stage | None = None
+        self._shared: SharedStage | None = None
         self._connections = Connections(worker, self._device)
         self._log_files: LogFiles | None = None
         self._incoming_file: BinaryIO | None = None
@@ -120,6 +125,27 @@ class StageHost:
     def load(self, job: Job, plan: Plan, groups: list[WorkerGroup], nodes: list[str]) -> None:
         """Build this worker's stage. The links of the plan's `groups` must be open. `nodes` has each worker's node."""
         torch.use_deterministic_algorithms(job.config.deterministic and self._device.type == "cuda")
+        self._stage = Stage(job, plan, self._worker, self._device, *self._find_connections(groups))
+        release_memory(self._device)
+        self._take_a_core(nodes)
+
+    def share(self, config: ResolvedConfig, stages: int, groups: list[WorkerGroup], nodes: list[str]) -> None:
+        """In the place of `load`: start a `SharedStage`, in a thread of its own. It lasts as long as this process."""
+        torch.use_deterministic_algorithms(config.deterministic and self._device.type == "cuda")
+        self._shared = SharedStage(self._worker, stages, self._device, *self._find_connections(groups))
+        threading.Thread(target=self._work_on, args=[self._shared], name="raypipe-shared", daemon=True).start()
+        release_memory(self._device)
+        self._take_a_core(nodes)
+
+    def _work_on(self, shared: SharedStage) -> None:
+        with self._on_own_device():
+            while True:
+                shared.wait_for_work()
+                run_blocking(shared.work())
+                if self._log_files is not None and not shared.trials:
+                    self._log_files.upload()
+
+    def _find_connections(self, groups: list[WorkerGroup]) -> tuple[Transport, ReplicaGroup | None]:
         transport: Transport = local_transports(1)[0]  # all that a pipeline of one stage needs
         replica_group = None
         for group in groups:
@@ -129,9 +155,7 @@ class StageHost:
                 replica_group = self._connections.replica_groups[group.name]
             else:
                 transport = self._connections.transports[group.name]
-        self._stage = Stage(job, plan, self._worker, self._device, transport, replica_group)
-        release_memory(self._device)
-        self._take_a_core(nodes)
+        return transport, replica_group
 
     def _take_a_core(self, nodes: list[str]) -> None:
         """Stay on one core, if the run's stages on this node have one each and leave none over.
@@ -171,10 +195,18 @@ class StageHost:
     def run_on_control_thread(self, function: Callable[[Stage], Any]) -> Any:
         """Return `function(stage)`. This runs in a side thread, perhaps during `run_on_stage`."""
         assert self._stage is not None
-        if self._device.type != "cuda":
+        with self._on_own_device():
             return function(self._stage)
-        with torch.cuda.device(self._device):  # each thread has its own current device
-            return function(self._stage)
+
+    def run_on_shared(self, function: Callable[[SharedStage], Any]) -> Any:
+        """Return `function(shared_stage)`, while that goes on with its work."""
+        assert self._shared is not None
+        with self._on_own_device():
+            return function(self._shared)
+
+    def _on_own_device(self) -> AbstractContextManager[Any]:
+        """Each thread has its own current GPU."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
     def deliver(self, channel: str, *message_parts: Any) -> None:
         """Take in a message that another worker sent with `transport=ray`."""

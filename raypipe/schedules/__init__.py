@@ -4,6 +4,7 @@ Start with `synchronous.py`, which has GPipe, 1F1B and the others, each with its
 schedule that never flushes, and `algorithms.py` the algorithms that run on it.
 
 `build.py` turns a `Plan` (`plan.py`) into a `Program` (`program.py`), with `merge.py` to order each stage's passes.
+`combined.py` orders the passes of several trials that share a pipeline.
 `check.py` proves that a program cannot deadlock, and `simulate.py` predicts its time and memory.
 
 The config imports this package, so it must import neither the config nor torch.

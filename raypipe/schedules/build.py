@@ -240,6 +240,13 @@ def _make_stage_instruction(op: Op, stage: int, inputs: list[MessageKey], output
     )
 
 
+def make_transfer(producer: Instruction, key: MessageKey, receiver: int) -> tuple[Instruction, Instruction]:
+    """Return the send and the receive that take one of an instruction's outputs to the stage `receiver`."""
+    send = Instruction(Op.SEND, producer.stage, producer.step, producer.micro, peer=receiver, inputs=(key,))
+    receive = Instruction(Op.RECEIVE, receiver, producer.step, producer.micro, peer=producer.stage, outputs=(key,))
+    return send, receive
+
+
 class _ProgramEntry(NamedTuple):
     """An instruction with its place in the global sequence. At equal times, transfers come before other work."""
 
@@ -269,10 +276,8 @@ def _add_transfers(timeline: list[TimedInstruction], stages: int) -> tuple[tuple
             receiver = consuming_stage[key._replace(step=0)]
             if receiver == sender:
                 continue
-            send = Instruction(Op.SEND, sender, instruction.step, instruction.micro, peer=receiver, inputs=(key,))
-            receive = Instruction(Op.RECEIVE, receiver, send.step, send.micro, peer=sender, outputs=(key,))
-            entries.append(_ProgramEntry(end, is_work=False, instruction=send))
-            entries.append(_ProgramEntry(end, is_work=False, instruction=receive))
+            for transfer in make_transfer(instruction, key, receiver):
+                entries.append(_ProgramEntry(end, is_work=False, instruction=transfer))
     entries.sort(key=attrgetter("time", "is_work"))
 
     by_stage: list[list[Instruction]] = [[] for _ in range(stages)]

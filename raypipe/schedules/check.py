@@ -1,6 +1,7 @@
 """Proves that a program runs to its end on any transport."""
 
 from collections import deque
+from collections.abc import Sequence
 
 from raypipe.schedules.program import Instruction, MessageKey, Op, Program, ProgramError
 
@@ -15,19 +16,33 @@ def check_program(program: Program) -> None:
     if program.lag:
         # This many steps fill the pipeline, go round once more, and drain it.
         program = program.unroll(program.lag + 2)
-    queues = [deque(instructions) for instructions in program.stages]
-    held_messages: list[set[MessageKey]] = [set() for _ in queues]
+    checker = ProgramChecker(len(program.stages))
+    checker.check_part(program.stages)
+    checker.check_end()
 
-    while any(queues):
-        made_progress = False
-        for stage, queue in enumerate(queues):
-            if queue and _try_next_instruction(stage, queues, held_messages):
-                made_progress = True
-        if not made_progress:
-            positions = "; ".join(f"stage {stage} at {queue[0]}" for stage, queue in enumerate(queues) if queue)
-            raise ProgramError(f"Deadlock: {positions}")
-    if any(held_messages):
-        raise ProgramError(f"Messages are never consumed: {[sorted(keys) for keys in held_messages]}")
+
+class ProgramChecker:
+    """Checks a program that is written a part at a time. A message may wait on a stage from one part to a later one."""
+
+    def __init__(self, stages: int) -> None:
+        self._held_messages: list[set[MessageKey]] = [set() for _ in range(stages)]
+
+    def check_part(self, instructions_by_stage: Sequence[Sequence[Instruction]]) -> None:
+        """Raise ProgramError unless the next part runs to its end."""
+        queues = [deque(instructions) for instructions in instructions_by_stage]
+        while any(queues):
+            made_progress = False
+            for stage, queue in enumerate(queues):
+                if queue and _try_next_instruction(stage, queues, self._held_messages):
+                    made_progress = True
+            if not made_progress:
+                positions = "; ".join(f"stage {stage} at {queue[0]}" for stage, queue in enumerate(queues) if queue)
+                raise ProgramError(f"Deadlock: {positions}")
+
+    def check_end(self) -> None:
+        """Raise ProgramError if the parts so far have left a message behind."""
+        if any(self._held_messages):
+            raise ProgramError(f"Messages are never consumed: {[sorted(keys) for keys in self._held_messages]}")
 
 
 def _try_next_instruction(stage: int, queues: list[deque[Instruction]], held_messages: list[set[MessageKey]]) -> bool:

@@ -11,6 +11,7 @@ from raypipe.results.metric_names import choose_primary_metric
 from raypipe.results.sweep_tables import TrialStatus, make_trial_rows
 from raypipe.runtime.reservation import MAX_REMINDER_SECONDS, describe_wait
 from raypipe.sweep.folder import SweepFolder
+from raypipe.sweep.shared_trainable import UNSHARED_KEY
 from raypipe.sweep.trainable import trial_placement_groups
 from raypipe.sweep.trials import Trial
 from raypipe.trainer.recovery import RESTART_NOTICE
@@ -55,6 +56,8 @@ class SweepProgress(tune.Callback):
             if RESTART_NOTICE in warning:  # other warnings are alike for all trials, and are shown once
                 warning = f"{listed.name}: {warning}"
             self._display.warn(warning)
+        if UNSHARED_KEY in result:
+            return
         if self._stopping_metric is not None and self._stopping_metric not in result:
             self._display.warn(
                 f"search.metric={self._stopping_metric} is not among this task's metrics, so no trial is stopped."
@@ -64,6 +67,8 @@ class SweepProgress(tune.Callback):
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         listed = self._listed_trial(trial)
+        if UNSHARED_KEY in trial.last_result:
+            return
         ending = "done"
         if not trial.last_result["finished"]:
             self._record(listed, "stopped")

@@ -37,6 +37,7 @@ class SearchConfig(Options):
     samples: Count = 1
     seed: NonNegativeInt = 0
     parallel: Count | None = None
+    share: bool = False
     scheduler: Literal["asha"] | None = None
     metric: str = "eval_loss"
     grace: Count = 1

@@ -11,14 +11,14 @@ import threading
 from collections.abc import Mapping
 from contextlib import chdir
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import ray
 from ray import tune
 
-from raypipe.config import Config, flatten, load_config
+from raypipe.config import Config, flatten, json_settings, load_config
 from raypipe.config.loading import merge_settings
 from raypipe.errors import ConfigError, RunError, Terminated
 from raypipe.imports import gc_disabled
@@ -32,12 +32,13 @@ from raypipe.runtime.reservation import check_capacity
 from raypipe.runtime.resources import choose_trial_resources
 from raypipe.sweep.space import to_python_value
 from raypipe.sweep.stop_request import StopRequest
+from raypipe.sweep.trials import Trial
 from raypipe.trackers.protocol import WITHHELD_URI_VARIABLE
 from raypipe.trackers.sender import TrackerGroup
 from raypipe.trainer.validation import validate_config
 
 if TYPE_CHECKING:
-    from raypipe.sweep.trial_run import TrialLauncher, TrialRun
+    from raypipe.sweep.trial_run import TrialLauncher
 
 _DRIVER_RESOURCE_SHARE = 0.001
 """A trial's driver reserves this much of the resource that names its node, which pins it there."""
@@ -108,6 +109,44 @@ class TrialTemplate:
         return ""
 
 
+@dataclass(frozen=True)
+class ListedTrials(TrialTemplate):
+    """The trials of a sweep file. Tune gets only each one's index: it would run a value like `{eval: ...}` as code."""
+
+    records_stops = False  # only the scheduler's stops are final, and `SweepProgress` records those
+    trials: list[Trial] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)
+
+    def name(self, parameters: Mapping[str, Any], trial_id: str) -> str:
+        return self.trials[parameters["trial"]].name
+
+    def swept_keys(self, parameters: Mapping[str, Any]) -> list[str]:
+        return self.keys
+
+    def settings(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        return json_settings(self.config(parameters))
+
+    def config(self, parameters: Mapping[str, Any]) -> Config:
+        config = self.trials[parameters["trial"]].config
+        assert config is not None
+        return config
+
+    def handle_warning(self, text: str) -> str:
+        return text  # `SweepProgress` shows it
+
+
+class _Run(Protocol):
+    """What a trainable needs of a `TrialRun`."""
+
+    def advance(self) -> dict[str, Any]: ...
+
+    def request_stop(self) -> bool: ...
+
+    def save(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class PipelineTrainable(tune.Trainable):
     """A Tune trainable whose `step` trains up to the next evaluation. `make_trainable` gives it its template."""
 
@@ -116,17 +155,21 @@ class PipelineTrainable(tune.Trainable):
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> Any:
         """Reserve a bundle for the driver, and one for each stage."""
-        try:
-            stage_bundles = _stage_bundles(load_config(cls.template.settings(config)))
-        except ConfigError:
-            stage_bundles = []  # the trial will find the same fault, and report it
         driver_bundle = {_node_resource(_current_session()): _DRIVER_RESOURCE_SHARE}
-        return tune.PlacementGroupFactory([driver_bundle, *stage_bundles], strategy="PACK")
+        return tune.PlacementGroupFactory([driver_bundle, *cls.request_stage_bundles(config)], strategy="PACK")
+
+    @classmethod
+    def request_stage_bundles(cls, config: dict[str, Any]) -> list[dict[str, float]]:
+        """Return the resources of each stage that a trial with these parameters reserves."""
+        try:
+            return _stage_bundles(load_config(cls.template.settings(config)))
+        except ConfigError:
+            return []  # the trial will find the same fault, and report it
 
     def setup(self, config: dict[str, Any]) -> None:
         os.environ.update(self.template.environment)
         self._launcher: TrialLauncher | None = None
-        self._run: TrialRun | None = None
+        self._run: _Run | None = None
         self._warnings: list[str] = []
         self.reset_config(config)
         if self.template.stop_request is not None:
@@ -158,9 +201,7 @@ class PipelineTrainable(tune.Trainable):
             self._record_error(error)
             self._end_run(None)
             raise
-        self._reported_step = result["step"]
-        if result["done"]:
-            self._end_run("done")
+        self._take_result(result)
         result["warnings"] = "\n".join(self._warnings)
         self._warnings = []
         return result
@@ -198,11 +239,16 @@ class PipelineTrainable(tune.Trainable):
         """Identifies this trial with its current parameters."""
         return fingerprint(self.trial_id, self._parameters)
 
+    def _take_result(self, result: dict[str, Any]) -> None:
+        self._reported_step = result["step"]
+        if result["done"]:
+            self._end_run("done")
+
     def _stop_on_request(self, request: StopRequest) -> None:
         """Wait for the request, and pass it to the run. A trial that has no steps to save answers at once."""
         request.wait()
         run = self._run
-        if run is None or not run.trainer.request_stop():
+        if run is None or not run.request_stop():
             request.answer(self._name, [])
 
     def _halt_if_requested(self, notes: list[str]) -> None:
@@ -212,11 +258,12 @@ class PipelineTrainable(tune.Trainable):
             request.answer(self._name, notes)
             threading.Event().wait()
 
-    def _start_run(self) -> "TrialRun":
+    def _start_run(self) -> _Run:
         config = self.template.config(self._parameters)
         with gc_disabled():
             from raypipe.checkpoint.manager import SourceCheckpoint
             from raypipe.sweep.trial_run import TrialLauncher, TrialRun
+            from raypipe.trainer.trainer import Trainer
         if self._launcher is None:
             self._launcher = TrialLauncher()
         if not self._launcher.stage_bundles:
@@ -224,7 +271,8 @@ class PipelineTrainable(tune.Trainable):
             raise RunError("The cluster had no room for this trial when it was listed. Run it again.")
         start_from = None if self._start_from is None else SourceCheckpoint(*self._start_from)
         group = TrackerGroup(str(self._root), self.template.working_directory)
-        return TrialRun(config, self._root / self._name, self._launcher, start_from, group, self._on_warning)
+        make_trainer = partial(Trainer, config, launcher=self._launcher, start_from=start_from, group=group)
+        return TrialRun(self._root / self._name, make_trainer, self._on_warning)
 
     def _on_warning(self, text: str) -> None:
         unshown = self.template.handle_warning(text)

@@ -8,7 +8,6 @@ from typing import Any
 
 import ray
 
-from raypipe.checkpoint.manager import SourceCheckpoint
 from raypipe.checkpoint.store import CheckpointStore
 from raypipe.config import Config, Devices
 from raypipe.config.schema import DeviceType
@@ -20,7 +19,6 @@ from raypipe.io.storage import Location
 from raypipe.results.run_folder import RunFolder
 from raypipe.runtime.launcher import start_actors_in_group
 from raypipe.runtime.remote_pipeline import RemotePipeline
-from raypipe.trackers.sender import TrackerGroup
 from raypipe.trainer.loop import SAVE_NOW
 from raypipe.trainer.trainer import Trainer
 
@@ -92,36 +90,38 @@ class _LoggingDisplay(Display):
 
 
 class TrialRun:
-    """A run that Tune advances step by step. It holds its folder until `close`."""
+    """A run that Tune advances step by step. It holds its folder until `close`.
+
+    Without `has_own_process`, the caller has to direct log messages to `log_capture`.
+    """
 
     def __init__(
         self,
-        config: Config,
         out: Location,
-        launcher: TrialLauncher,
-        start_from: SourceCheckpoint | None,
-        group: TrackerGroup,
+        make_trainer: Callable[[RunFolder, Display, LogCapture], Trainer],
         on_warning: Callable[[str], None],
+        has_own_process: bool = True,
     ) -> None:
         self._out = out
-        self._has_eval_data = config.data.has_evaluation
         self._step = 0
         self._is_done = False
         with ExitStack() as stack:
             folder = stack.enter_context(RunFolder(out))
-            log_capture = stack.enter_context(LogCapture())
-            log_capture.capture()
-            display = _LoggingDisplay(on_warning)
-            self.trainer = Trainer(
-                config, folder, display, log_capture, launcher=launcher, start_from=start_from, group=group
-            )
-            self._run = stack.enter_context(closing(self.trainer.run()))
+            self.log_capture = stack.enter_context(LogCapture())
+            if has_own_process:
+                self.log_capture.capture()
+            self._trainer = make_trainer(folder, _LoggingDisplay(on_warning), self.log_capture)
+            self._run = stack.enter_context(closing(self._trainer.run()))
             self._resources = stack.pop_all()
+
+    def request_stop(self) -> bool:
+        """From another thread, have the run save and raise `Terminated`. Return whether it may have steps to save."""
+        return self._trainer.request_stop()
 
     def advance(self) -> dict[str, Any]:
         """Train up to the next evaluation, or with no `data.eval` the next checkpoint, and return Tune's result."""
         for pause in self._run:
-            if pause.is_evaluated or not self._has_eval_data:
+            if pause.is_evaluated or not self._trainer.config.data.has_evaluation:
                 tables = pause.tables
                 break
         else:

@@ -1,9 +1,9 @@
 """Running the listed trials of a sweep on Tune."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,20 +13,28 @@ import ray
 from ray import tune
 from ray.util.placement_group import PlacementGroup
 
-from raypipe.config import Config, json_settings
 from raypipe.console.display import Display
+from raypipe.engine.pipeline import Notify
 from raypipe.io.storage import cache_folder
+from raypipe.messages import first_few
 from raypipe.results.sweep_tables import make_trial_rows
-from raypipe.runtime.cluster import connect
+from raypipe.runtime.cluster import Cluster, connect
+from raypipe.runtime.reservation import count_stages_on_nodes
+from raypipe.runtime.resources import choose_trial_resources
 from raypipe.sweep.early_stopping import ResumableAsha
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.preflight import TrialChecker
 from raypipe.sweep.progress import SweepProgress
+from raypipe.sweep.shared_trainable import make_shared_trainable
+from raypipe.sweep.shared_trials import RunServer, SharedTrials, open_shared_stages, plan_group
+from raypipe.sweep.sharing import SharingGroup, describe_gain, group_trials
 from raypipe.sweep.space import SearchSpace
 from raypipe.sweep.stop_request import StopRequest
-from raypipe.sweep.trainable import TrialTemplate, make_trainable, trial_placement_groups
+from raypipe.sweep.trainable import ListedTrials, make_trainable, trial_placement_groups
 from raypipe.sweep.trials import Trial, check_any_can_run, shared_settings
+from raypipe.trackers.sender import TrackerGroup
 from raypipe.trainer.loop import DeferredSignals
+from raypipe.trainer.shared_stages import SharedStages
 
 # raypipe writes its own logs and progress, and handles Ctrl-C itself.
 _TUNE_ENVIRONMENT = {
@@ -36,32 +44,7 @@ _TUNE_ENVIRONMENT = {
     "RAY_AIR_NEW_OUTPUT": "0",
 }
 _MAX_SKIP_WARNINGS = 10
-
-
-@dataclass(frozen=True)
-class _ListedTrials(TrialTemplate):
-    """The trials of a sweep file. Tune gets only each one's index: it would run a value like `{eval: ...}` as code."""
-
-    records_stops = False  # only the scheduler's stops are final, and `SweepProgress` records those
-    trials: list[Trial] = field(default_factory=list)
-    keys: list[str] = field(default_factory=list)
-
-    def name(self, parameters: Mapping[str, Any], trial_id: str) -> str:
-        return self.trials[parameters["trial"]].name
-
-    def swept_keys(self, parameters: Mapping[str, Any]) -> list[str]:
-        return self.keys
-
-    def settings(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        return json_settings(self.config(parameters))
-
-    def config(self, parameters: Mapping[str, Any]) -> Config:
-        config = self.trials[parameters["trial"]].config
-        assert config is not None
-        return config
-
-    def handle_warning(self, text: str) -> str:
-        return text  # `SweepProgress` shows it
+_MAX_NAMES_IN_WARNING = 3
 
 
 class _SaveOnSignal(tune.Callback):
@@ -86,6 +69,11 @@ class _SaveOnSignal(tune.Callback):
                 if self._signals.caught is None:  # Otherwise that is raised: Ray would hide which signal it was.
                     raise
 
+    def raise_any_signal(self) -> None:
+        """Raise the interrupt that has been caught, if there is one."""
+        if self._signals.caught is not None:
+            raise self._signals.caught
+
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         if self._signals.caught is None:
             return
@@ -99,6 +87,27 @@ class _SaveOnSignal(tune.Callback):
                 for note in notes:
                     self._display.warn(f"{name}: {note}")
             raise self._signals.caught
+
+
+class _KeepSharedStages(tune.Callback):
+    """Ends the run of each shared trial that Tune has ended, and starts the stages again when they are lost."""
+
+    def __init__(self, trials: list[Trial], stages: SharedStages, server: RunServer, notify: Notify) -> None:
+        self._trials = trials
+        self._stages = stages
+        self._server = server
+        self._notify = notify
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tune.Callback, ()  # as for `SweepProgress`
+
+    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self._server.end_in_background(self._trials[trial.config["trial"]].name)
+
+    on_trial_error = on_trial_complete
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        self._stages.restart_if_needed(self._notify)
 
 
 def run_trials(
@@ -116,13 +125,47 @@ def run_trials(
     display.start_phase("Starting Ray")
     with connect() as cluster, TemporaryDirectory(dir=cache_folder("tune"), ignore_cleanup_errors=True) as scratch:
         checker.check_devices(cluster)
+        checker.check_memory(cluster)
         check_any_can_run(trials)
         _start_sweep(space, trials, pending, folder, display)
         runnable = [trial for trial in pending if trial.skip_reason is None]
-        if runnable:
-            stopper = _SaveOnSignal(runnable, StopRequest(Path(scratch)), display)
-            with patch.dict(os.environ, _TUNE_ENVIRONMENT), _ending_trials_on_interrupt(), stopper.catching_signals():
-                _make_tuner(space, runnable, folder, scratch, display, stopper).fit()
+        groups, reasons = group_trials(runnable, checker.get_workload)
+        runner = _TuneRunner(space, runnable, folder, scratch, display)
+        with patch.dict(os.environ, _TUNE_ENVIRONMENT):
+            if space.search.share:
+                _say_why_alone(reasons, display)
+                for group in groups:
+                    left_out = runner.run_shared(group, cluster)
+                    _say_why_alone(left_out, display)
+                    reasons |= left_out
+                runner.run_alone(reasons)
+            else:
+                if groups and "share" not in space.search.model_fields_set:
+                    _suggest_sharing(groups, space.search.parallel, checker, cluster, display)
+                runner.run_alone({trial.name for trial in runnable})
+
+
+def _say_why_alone(reasons: dict[str, str], display: Display) -> None:
+    names_by_reason: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        names_by_reason.setdefault(reason, []).append(name)
+    for reason, names in names_by_reason.items():
+        display.warn(f"{first_few(names, _MAX_NAMES_IN_WARNING)} will run alone. {reason}")
+
+
+def _suggest_sharing(
+    groups: list[SharingGroup], parallel: int | None, checker: TrialChecker, cluster: Cluster, display: Display
+) -> None:
+    """Say what the largest group would gain, unless its trials run side by side on more devices than it would use."""
+    group = max(groups, key=lambda group: len(group.trials))
+    devices, resources = choose_trial_resources(group.workloads[0].config, cluster)
+    runs_side_by_side = parallel != 1 and count_stages_on_nodes(resources) >= 2 * devices.workers
+    if devices.stages == 1 or runs_side_by_side:
+        return
+    display.start_phase("Simulating the trials")
+    hint = describe_gain(group, devices, checker.get_measured_devices(group.trials[0]))
+    if hint is not None:
+        display.info(hint if parallel is None else f"{hint} That also takes leaving search.parallel out.")
 
 
 def _start_sweep(
@@ -146,29 +189,71 @@ def _start_sweep(
     }
     summary = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
     display.info(f"Trials: {summary}. Writing to out={folder.path}")
-    display.start_phase("Running the trials")
 
 
-def _make_tuner(
-    space: SearchSpace, trials: list[Trial], folder: SweepFolder, scratch: str, display: Display, stopper: _SaveOnSignal
-) -> Any:
-    scheduler = None
-    stopping_metric = None
-    if space.search.scheduler:
-        scheduler = ResumableAsha(space.search, folder.tables, trials)
-        stopping_metric = space.search.metric
-    progress = SweepProgress(trials, space.swept_keys, folder, stopping_metric, display)
-    template = _ListedTrials(
-        base={}, out=str(folder.path), stop_request=stopper.request, trials=trials, keys=space.swept_keys
-    )
-    return tune.Tuner(
-        make_trainable(template),
-        param_space={"trial": tune.grid_search(list(range(len(trials))))},
-        tune_config=tune.TuneConfig(
-            scheduler=scheduler, max_concurrent_trials=space.search.parallel, reuse_actors=True
-        ),
-        run_config=tune.RunConfig(storage_path=scratch, verbose=0, callbacks=[progress, stopper]),
-    )
+class _TuneRunner:
+    """Runs the trials of a sweep, some at a time, with a `Tuner` for each such lot."""
+
+    def __init__(
+        self, space: SearchSpace, trials: list[Trial], folder: SweepFolder, scratch: str, display: Display
+    ) -> None:
+        self._search = space.search
+        self._trials = trials
+        self._folder = folder
+        self._scratch = scratch
+        self._display = display
+        stopping_metric = space.search.metric if space.search.scheduler else None
+        self._progress = SweepProgress(trials, space.swept_keys, folder, stopping_metric, display)
+        self._stopper = _SaveOnSignal(trials, StopRequest(Path(scratch)), display)
+        self._template = ListedTrials(
+            base={}, out=str(folder.path), stop_request=self._stopper.request, trials=trials, keys=space.swept_keys
+        )
+
+    def run_alone(self, names: Collection[str]) -> None:
+        """Run the trials with these names, each on stages of its own."""
+        self._fit(make_trainable(self._template), names, self._search.parallel)
+
+    def run_shared(self, group: SharingGroup, cluster: Cluster) -> dict[str, str]:
+        """Run a group's trials on one set of stages. Return the reason for each that has to go on alone."""
+        stages = open_shared_stages(group, cluster, self._folder.path, self._display)
+        tracker_group = TrackerGroup(str(self._folder.path), self._template.working_directory)
+        runs = SharedTrials(group, stages, self._folder.path, tracker_group)
+        server = RunServer(runs)
+        try:
+            with stages, server.listening() as address:
+                reasons = plan_group(group, stages, self._search.parallel, self._display)
+                if stages.plan is not None and len(reasons) < len(group.trials):
+                    keeper = _KeepSharedStages(self._trials, stages, server, self._notify_while_waiting)
+                    trainable = make_shared_trainable(self._template, address)
+                    self._fit(trainable, group.kinds.keys() - reasons.keys(), stages.plan.trials_at_once, keeper)
+                    server.join(partial(stages.restart_if_needed, self._display.info))
+        finally:
+            server.join()
+            for trial in group.trials:
+                runs.end(trial.name)
+        return reasons | runs.unshared
+
+    def _notify_while_waiting(self, text: str) -> None:
+        """With no stages there is nothing to save, so a signal need not wait for them."""
+        self._stopper.raise_any_signal()
+        self._display.info(text)
+
+    def _fit(self, trainable: type, names: Collection[str], parallel: int | None, *callbacks: tune.Callback) -> None:
+        indices = [index for index, trial in enumerate(self._trials) if trial.name in names]
+        if not indices:
+            return
+        self._display.start_phase("Running the trials")
+        scheduler = ResumableAsha(self._search, self._folder.tables, self._trials) if self._search.scheduler else None
+        tuner = tune.Tuner(
+            trainable,
+            param_space={"trial": tune.grid_search(indices)},
+            tune_config=tune.TuneConfig(scheduler=scheduler, max_concurrent_trials=parallel, reuse_actors=True),
+            run_config=tune.RunConfig(
+                storage_path=self._scratch, verbose=0, callbacks=[self._progress, self._stopper, *callbacks]
+            ),
+        )
+        with _ending_trials_on_interrupt(), self._stopper.catching_signals():
+            tuner.fit()
 
 
 @contextmanager

@@ -102,4 +102,5 @@ def generate_on_stage(
     stage.model.eval()
     examples = stage.job.evals[name]
     own_micro_batches = stage.loader.generation_micro_batches(examples, micro_batches)
-    return PipelinedDecoder(stage.job, stage.plan, stage.executor, examples, own_micro_batches, use_cache, seed).run()
+    decoder = PipelinedDecoder(stage.job, stage.plan, stage.executor, examples, own_micro_batches, use_cache, seed)
+    return (yield from decoder.run())

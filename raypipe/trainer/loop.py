@@ -5,7 +5,6 @@ import signal
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -180,13 +179,13 @@ class TrainingLoop:
         self._early_stop_step = None
         self.step_log.begin_stretch()
         self.is_in_stretch = True
-        self.pipeline.run_on_stages(partial(Stage.train, steps=range(self.step + 1, last_step + 1)), self._during_steps)
+        self.pipeline.train(range(self.step + 1, last_step + 1), self._during_steps)
         self.is_in_stretch = False
 
         if self._early_stop_step is None:
             self.step = last_step
             return False
-        self.pipeline.run_on_control_threads(partial(Stage.release_steps, last_step=math.inf))
+        self.pipeline.release_steps(math.inf)
         self.step = self._early_stop_step
         return True
 
@@ -201,9 +200,8 @@ class TrainingLoop:
 
     def _end_stretch_early(self) -> None:
         """Hold every stage before its next step, then let all finish the latest step that any has begun."""
-        begun_steps = self.pipeline.run_on_control_threads(Stage.hold_steps)
-        self._early_stop_step = max(self.step + 1, *begun_steps)
-        self.pipeline.run_on_control_threads(partial(Stage.release_steps, last_step=self._early_stop_step))
+        self._early_stop_step = max(self.step + 1, self.pipeline.hold_steps())
+        self.pipeline.release_steps(self._early_stop_step)
         if self.signals.caught:
             self.display.info(
                 f"Stopping after step {self._early_stop_step}, to save it. A second signal stops at once."

@@ -32,7 +32,7 @@ def make_plan(job: Job, pipeline: Pipeline, display: Display, must_fit: bool = F
     hardware = MeasuredHardware(job, pipeline)
     is_known = was_warned and not must_fit
     plan = choose_plan(job, hardware) if is_known else plan_for_hardware(job, hardware, display, must_fit)
-    _check_cuts(job, plan, display)
+    check_cuts(job, plan, display)
     return plan
 
 
@@ -62,7 +62,7 @@ def plan_for_hardware(job: Job, hardware: Hardware, display: Display, must_fit: 
     return plan
 
 
-def _check_cuts(job: Job, plan: Plan, display: Display) -> None:
+def check_cuts(job: Job, plan: Plan, display: Display) -> None:
     """Raise `ConfigError` if, on dummy weights, the split model differs from the whole one."""
     if not is_small_enough_to_verify(job):
         display.info("The model is too large to check on dummy weights, so only its dry run vouches for these cuts.")
@@ -72,7 +72,8 @@ def _check_cuts(job: Job, plan: Plan, display: Display) -> None:
     if config.task == CUSTOM_TASK:  # a user's own code may have changed since the last time
         verified = verify_cuts(job, plan)
     else:
-        model = (job.model.identity, config.lora, config.freeze, bool(job.graph.units_needing_grad))
+        lora = None if config.lora is None else config.lora.model_dump(exclude={"r", "alpha", "merge"})
+        model = (job.model.identity, lora, config.freeze, bool(job.graph.units_needing_grad))
         key = ("verified split", VERSION, model, plan.cuts, plan.placement, config.task, config.data.pack)
         verified = cached_json(key, lambda: verify_cuts(job, plan) or None)  # None is not cached
     if not verified:

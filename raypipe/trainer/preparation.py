@@ -126,10 +126,12 @@ def prepare(
     purpose: Purpose = Purpose.TRAIN,
     objects: HubObjects = NO_OBJECTS,
     predicts: bool = False,
+    known_graph: ModelGraph | None = None,
 ) -> PreparedRun:
     """Trace a Hugging Face model and tokenize its data. The workload's config has `data.max_length` filled in.
 
-    With `predicts`, its one evaluation set is `data.predict`, and its task a `RowPredictor`.
+    With `predicts`, its one evaluation set is `data.predict`, and its task a `RowPredictor`. `known_graph` is the
+    result of an earlier trace of the same model, with the same adapters.
     """
     check_optimizer_and_transport(config, display)
     task_class = TASKS[config.task] if objects.task is None else UserTaskWrapper
@@ -149,7 +151,10 @@ def prepare(
     inputs = TaskInputs(model, processor, first_source, will_train, other_sources=sources.leading[1:])
     task = task_class(config, inputs) if objects.task is None else UserTaskWrapper(config, inputs, objects.task)
 
-    skeleton, graph = trace_and_check_model(task.model, task, config, will_train)
+    if known_graph is None:
+        skeleton, graph = trace_and_check_model(task.model, task, config, will_train)
+    else:
+        skeleton, graph = load_skeleton(task.model, config)[0], known_graph
     if trains:
         _warn_of_trained_quantizable_layers(config, skeleton, graph, display)
     task.inspect_model(skeleton, processor)

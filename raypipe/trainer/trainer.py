@@ -162,7 +162,7 @@ class Trainer:
             load_stages(pipeline, job, plan, self.folder, self.display, self.log_capture)
             self._restart_policy.note_open_links()
             self.display.info(f"Writing to out={self.folder.path}")
-            give_reference(job, plan, pipeline, prepared.fingerprints, self.folder, self.display)
+            self._give_reference(prepared, job, plan, pipeline)
             checkpoints = CheckpointManager(
                 job.config, pipeline, self.folder, self.display, partial(self._callbacks.call, "on_save")
             )
@@ -205,6 +205,9 @@ class Trainer:
                 loop.step, best_step, is_finished=loop.step >= job.steps or loop.is_out_of_patience
             )
         return tables.to_result()
+
+    def _give_reference(self, prepared: PreparedRun, job: Job, plan: Plan, pipeline: Pipeline) -> None:
+        give_reference(job, plan, pipeline, prepared.fingerprints, self.folder, self.display)
 
     def _check_fit_before_download(self, get_launcher: Callable[[], Launcher]) -> None:
         """If the weights have yet to be downloaded, first plan without them, and report a plan that does not fit."""

@@ -1,0 +1,286 @@
+"""Planning for trials that share a pipeline: one layout for all, how many run at once, and what each recomputes.
+
+Other trials fill a step's bubbles, so the best layout is that of one very long step: it only has to balance the stages.
+"""
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+
+from raypipe.engine.job import Job
+from raypipe.engine.stage_weights import find_sharable_weights
+from raypipe.planner.choose import (
+    add_device_timings,
+    add_speeds,
+    choose_agg,
+    count_costs,
+    offload_as_needed,
+    scale_timing,
+    search_plan,
+)
+from raypipe.planner.costs import CostModel
+from raypipe.planner.forecast import compute_excess_bytes, make_forecaster
+from raypipe.planner.hardware import Hardware
+from raypipe.planner.layout import Layout
+from raypipe.planner.search import PlanSearch
+from raypipe.planner.segment_costs import compute_segment_cost
+from raypipe.schedules import SCHEDULES
+from raypipe.schedules.combined import CombinedSchedule, SegmentLoad, TrialPlan, TrialStep
+from raypipe.schedules.plan import Plan
+from raypipe.schedules.program import Instruction, Op
+from raypipe.schedules.simulate import simulate
+
+_SCHEDULE = "1f1b"
+_MICRO_BATCHES_PER_STAGE = 16
+"""The long step has this many micro-batches for each stage, so its one bubble counts for little."""
+_RUN_AHEAD = 2.0
+"""Where there is room, a segment holds this many times the micro-batches that 1F1B needs if all are of one size."""
+_SIMULATED_MICRO_BATCHES_PER_STAGE = 96
+_REQUIRED_TIME_RATIO = 0.98  # fewer trials at once must beat this fraction of the time of more
+
+
+@dataclass(frozen=True)
+class SharedPlan:
+    """How trials share a pipeline."""
+
+    trials_at_once: int
+    plans: tuple[TrialPlan, ...]
+    """A plan for each of the jobs. They all have the same layout."""
+    byte_limits: tuple[float, ...]
+    """For each segment, the most that the micro-batches of all trials may hold between their passes."""
+    memory: tuple[int, ...]
+    """The predicted peak of each stage."""
+    step_seconds: float = 0.0
+    """The predicted time of the pipeline for each step of a trial."""
+    idle: tuple[float, ...] = ()
+    """The predicted share of that time that each stage spends waiting."""
+
+    @property
+    def placement(self) -> list[int]:
+        """The stage of each segment."""
+        return self.plans[0].plan.placement
+
+
+class SharingPlanner:
+    """Plans for trials whose jobs have the same frozen model, devices and layout settings.
+
+    Args:
+        jobs: A job for each kind of trial. Trials of one kind differ in nothing that changes their costs.
+        hardware: The same devices, once for each job.
+    """
+
+    def __init__(self, jobs: Sequence[Job], hardware: Sequence[Hardware]) -> None:
+        self._hardware = hardware
+        self._costs = []
+        for job, devices in zip(jobs, hardware, strict=True):
+            self._costs.append(count_costs(job, devices, job.config.agg or choose_agg(job, devices)))
+        self.largest = max(range(len(jobs)), key=lambda index: _estimate_bytes(self._costs[index]))
+        """The index of the job that needs the most memory. It is timed, and the layout is made for it."""
+
+    def plan(self, max_trials: int, min_trials: int) -> SharedPlan | None:
+        """Return the fastest plan for at most `max_trials` at once, or None if not even `min_trials` fit."""
+        if not self._costs[self.largest].weights_fit:
+            return None
+        all_costs = self._add_timings()
+        best = None
+        for count in _list_trial_counts(max_trials, min_trials):
+            plan = self._plan_for(count, all_costs)
+            if plan is None:
+                continue
+            if best is None or plan.step_seconds < best.step_seconds * _REQUIRED_TIME_RATIO:
+                best = plan
+            is_short_of_memory = any(trial.plan.recompute_setting for trial in plan.plans)
+            if plan is not best or not is_short_of_memory:
+                break
+        return best
+
+    def _add_timings(self) -> list[CostModel]:
+        """Time the largest job, and scale its timings by counted work for the others."""
+        timed = add_device_timings(offload_as_needed(self._costs[self.largest]), self._hardware[self.largest])
+        all_costs = []
+        for costs in self._costs:
+            timings = []
+            for measured in timed.timings:
+                units = list(map(scale_timing, measured.units, timed.unit_work, costs.unit_work))
+                timings.append(measured._replace(units=units))
+            host_weights = _rename_weights(timed.host_weights, timed.job, costs.job)
+            all_costs.append(replace(costs, timings=timings, link_speed=timed.link_speed, host_weights=host_weights))
+        return all_costs
+
+    def _plan_for(self, count: int, all_costs: list[CostModel]) -> SharedPlan | None:
+        """Return the plan for `count` trials at once, or None if they don't fit."""
+        largest = all_costs[self.largest]
+        config = largest.job.config
+        micro_batches = count * max(costs.agg for costs in all_costs)
+        if micro_batches >= largest.stages:
+            micro_batches = _MICRO_BATCHES_PER_STAGE * largest.stages
+
+        # Until there is a layout, the other trials' adapters are taken to be spread evenly.
+        own_bytes = max(_count_own_bytes(costs, costs.job.graph.weights) for costs in all_costs)
+        reserved = [(count - 1) * own_bytes // largest.stages] * largest.stages
+        long_step = _with_long_step(_with_reserve(largest, reserved), micro_batches)
+        found = search_plan(long_step, [_SCHEDULE], config.recompute, config.segments or largest.stages, refine=True)
+        layout = Layout(tuple(segment.first for segment in found.segments[1:]), tuple(found.placement))
+
+        resident = [_count_resident_bytes(all_costs, found, stage, count) for stage in range(found.stages)]
+        plans = []
+        for costs, hardware in zip(all_costs, self._hardware, strict=True):
+            alone = [_count_resident_bytes([costs], found, stage, 1) for stage in range(found.stages)]
+            costs = _with_reserve(costs, [total - own for total, own in zip(resident, alone, strict=True)])
+            streaming = PlanSearch(_with_long_step(costs, micro_batches), config.recompute).evaluate(_SCHEDULE, layout)
+            plan = replace(streaming, agg=costs.agg)
+            plan, _ = make_forecaster(plan, costs).forecast(plan)  # with the trial's own micro-batches for generating
+            if any(compute_excess_bytes(streaming, costs.memory) + compute_excess_bytes(plan, costs.memory)):
+                return None
+            schedule = costs.job.config.alg if costs.job.config.alg in SCHEDULES else _SCHEDULE
+            plans.append(add_speeds(replace(plan, schedule=schedule), costs, hardware))
+
+        trial_plans = tuple(map(_add_loads, plans, all_costs))
+        byte_limits, memory = _divide_memory(trial_plans, all_costs, resident)
+        return _add_forecast(SharedPlan(count, trial_plans, byte_limits, memory), all_costs)
+
+
+def _list_trial_counts(most: int, fewest: int) -> list[int]:
+    """Return the numbers of trials to try, each about three quarters of the one before."""
+    counts = [most]
+    while counts[-1] > fewest:
+        counts.append(max(fewest, counts[-1] * 3 // 4))
+    return counts
+
+
+def _estimate_bytes(costs: CostModel) -> int:
+    return sum(costs.resident_bytes.values()) + sum(unit.saved_bytes for unit in costs.largest_counts)
+
+
+def _rename_weights(names: Collection[str], source: Job, target: Job) -> tuple[str, ...]:
+    """Return the names in `target` of some frozen weights of `source`, which other adapters may have renamed."""
+    keys = {key for name, key in find_sharable_weights(source.graph, ()).items() if name in names}
+    return tuple(name for name, key in find_sharable_weights(target.graph, ()).items() if key in keys)
+
+
+def _with_reserve(costs: CostModel, reserved: Sequence[int]) -> CostModel:
+    """Return `costs` with some bytes of each stage taken by other trials."""
+    return replace(costs, baseline_bytes=[sum(pair) for pair in zip(costs.baseline_bytes, reserved, strict=True)])
+
+
+def _with_long_step(costs: CostModel, micro_batches: int) -> CostModel:
+    return replace(costs, agg=micro_batches, sampled_step_sizes=((1.0,) * micro_batches,))
+
+
+def _count_own_bytes(costs: CostModel, names: Collection[str]) -> int:
+    """Return the bytes of those of the named weights that a trial does not share, with their optimizer state."""
+    shared = find_sharable_weights(costs.job.graph, costs.host_weights)
+    return costs.sum_resident_bytes(name for name in names if name not in shared)
+
+
+def _count_resident_bytes(all_costs: Sequence[CostModel], plan: Plan, stage: int, count: int) -> int:
+    """Return the most that the weights of any `count` trials take on a stage, with their gradients and optimizers."""
+    frozen_bytes: dict[Hashable, int] = {}
+    own_bytes = 0
+    for costs in all_costs:
+        names = costs.job.graph.parameter_names(segment for segment in plan.segments if segment.stage == stage)
+        for name, key in find_sharable_weights(costs.job.graph, costs.host_weights).items():
+            if name in names:
+                frozen_bytes[key] = costs.resident_bytes[name]
+        own_bytes = max(own_bytes, _count_own_bytes(costs, names))
+    return sum(frozen_bytes.values()) + count * own_bytes
+
+
+def _measure_passes(plan: Plan, costs: CostModel, index: int) -> tuple[float, float]:
+    """Return the bytes that the largest micro-batch holds in a segment between its passes, and the most they add."""
+    cost = compute_segment_cost(plan.segments[index], costs)
+    forward_peak, held = cost.compute_memory(Instruction(Op.FORWARD, 0))
+    backward_peak, _ = cost.compute_memory(Instruction(Op.BACKWARD, 0))
+    return held, max(forward_peak - held, backward_peak)
+
+
+def _add_loads(plan: Plan, costs: CostModel) -> TrialPlan:
+    loads = []
+    for index, segment in enumerate(plan.segments):
+        cost = compute_segment_cost(segment, costs)
+        held_bytes, _ = _measure_passes(plan, costs, index)
+        loads.append(
+            SegmentLoad(
+                forward_seconds=cost.compute_seconds(Instruction(Op.FORWARD, segment.stage)),
+                backward_seconds=cost.compute_seconds(Instruction(Op.BACKWARD, segment.stage)),
+                held_bytes=held_bytes * costs.typical_shape.tokens / costs.largest_shape.tokens,
+            )
+        )
+    update_seconds = []
+    for stage, timings in enumerate(costs.timings):
+        names = costs.job.graph.parameter_names(plan.segments[index] for index in plan.segments_on(stage))
+        update_seconds.append(costs.count_trained(names) * timings.update_seconds)
+    return TrialPlan(plan, tuple(loads), tuple(update_seconds), costs.typical_shape.tokens)
+
+
+def _divide_memory(
+    trials: Sequence[TrialPlan], all_costs: Sequence[CostModel], resident: Sequence[int]
+) -> tuple[tuple[float, ...], tuple[int, ...]]:
+    """Return the byte limit of each segment, within the room that its stage has, and the peak of each stage."""
+    layout = trials[0].plan
+    hardware = all_costs[0]
+    limits = [0.0] * len(layout.segments)
+    memory = []
+    for stage in range(layout.stages):
+        largest_held, wanted, added = {}, {}, 0.0
+        for index in layout.segments_on(stage):
+            passes = [_measure_passes(trial.plan, costs, index) for trial, costs in zip(trials, all_costs, strict=True)]
+            largest_held[index] = max(held for held, _ in passes)
+            added = max(added, *(peak for _, peak in passes))
+            sends_on = any(other != stage for other in layout.placement[index:])
+            in_flight = _RUN_AHEAD * (layout.depth(index) + 1) if sends_on else 0
+            wanted[index] = in_flight * max(trial.loads[index].held_bytes for trial in trials)
+
+        # One micro-batch may always enter, however large. What is wanted beyond the largest has to find room.
+        least = hardware.baseline_bytes[stage] + resident[stage] + added + sum(largest_held.values())
+        room = max(0.0, hardware.memory[stage] - layout.forecast[stage].link_memory - least)
+        extra = sum(max(0.0, wanted[index] - held) for index, held in largest_held.items())
+        share = min(1.0, room / extra) if extra else 0.0
+        for index, held in largest_held.items():
+            limits[index] = min(wanted[index], held + share * max(0.0, wanted[index] - held))
+        memory.append(round(max(least + share * extra, *(trial.plan.forecast[stage].memory for trial in trials))))
+    return tuple(limits), tuple(memory)
+
+
+def _add_forecast(shared: SharedPlan, all_costs: Sequence[CostModel]) -> SharedPlan:
+    """Simulate some steps of as many trials as run at once, and put the result into `shared` and into its plans."""
+    kinds = list(islice(cycle(range(len(all_costs))), shared.trials_at_once))
+    stages = all_costs[0].stages
+    step_count = max(2, _SIMULATED_MICRO_BATCHES_PER_STAGE * stages // sum(all_costs[kind].agg for kind in kinds))
+    begun = dict.fromkeys(range(len(kinds)), 0)
+    steps: list[TrialStep] = []
+
+    def take_step(index: int, waiting: Collection[Hashable]) -> TrialStep | None:
+        ready = [trial for trial, count in begun.items() if count < step_count and trial not in waiting]
+        if not ready:
+            return None
+        trial = min(ready, key=begun.__getitem__)
+        samples = all_costs[kinds[trial]].sampled_step_sizes
+        sizes = [size for size in samples[index % len(samples)] if size]
+        begun[trial] += 1
+        steps.append(TrialStep(trial, shared.plans[kinds[trial]], sizes))
+        return steps[-1]
+
+    program = CombinedSchedule(shared.placement, shared.byte_limits, take_step).write_part(float("inf"))
+    forecasters = [make_forecaster(trial.plan, costs) for trial, costs in zip(shared.plans, all_costs, strict=True)]
+    kind_of_plan = {id(trial): kind for kind, trial in enumerate(shared.plans)}
+    simulation = simulate(
+        [instruction for instruction in program if instruction.peer is None],
+        stages,
+        seconds=lambda instruction: steps[instruction.step].compute_seconds(instruction),
+        transfer_seconds=lambda key, sender, receiver: forecasters[
+            kind_of_plan[id(steps[key.step].plan)]
+        ].compute_transfer_seconds(key, sender, receiver),
+    )
+
+    plans = []
+    for trial, costs in zip(shared.plans, all_costs, strict=True):
+        step = TrialStep(None, trial, costs.micro_batch_sizes)
+        busy_seconds = sum(map(step.compute_seconds, trial.instructions))
+        forecast = []
+        for stage, memory, idle in zip(trial.plan.forecast, shared.memory, simulation.idle, strict=True):
+            forecast.append(replace(stage, memory=memory, idle=idle))
+        step_seconds = busy_seconds / sum(1 - idle for idle in simulation.idle)
+        plans.append(replace(trial, plan=replace(trial.plan, forecast=tuple(forecast), step_seconds=step_seconds)))
+    mean_seconds = sum(plans[kind].plan.step_seconds for kind in kinds) / len(kinds)
+    return replace(shared, plans=tuple(plans), step_seconds=mean_seconds, idle=simulation.idle)
