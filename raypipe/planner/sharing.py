@@ -3,6 +3,7 @@
 Other trials fill a step's bubbles, so the best layout is that of one very long step: it only has to balance the stages.
 """
 
+import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -25,7 +26,7 @@ from raypipe.planner.layout import Layout
 from raypipe.planner.search import PlanSearch
 from raypipe.planner.segment_costs import compute_segment_cost
 from raypipe.schedules import SCHEDULES
-from raypipe.schedules.combined import CombinedSchedule, SegmentLoad, TrialPlan, TrialStep
+from raypipe.schedules.combined import CombinedSchedule, SegmentLimit, SegmentLoad, TrialPlan, TrialStep
 from raypipe.schedules.plan import Plan
 from raypipe.schedules.program import Instruction, Op
 from raypipe.schedules.simulate import simulate
@@ -33,8 +34,8 @@ from raypipe.schedules.simulate import simulate
 _SCHEDULE = "1f1b"
 _MICRO_BATCHES_PER_STAGE = 16
 """The long step has this many micro-batches for each stage, so its one bubble counts for little."""
-_RUN_AHEAD = 2.0
-"""Where there is room, a segment holds this many times the micro-batches that 1F1B needs if all are of one size."""
+_RUN_AHEAD = 1.5
+"""Where there is room, a segment holds this many times the micro-batches of 1F1B, which absorbs their uneven sizes."""
 _SIMULATED_MICRO_BATCHES_PER_STAGE = 96
 _REQUIRED_TIME_RATIO = 0.98  # fewer trials at once must beat this fraction of the time of more
 
@@ -46,8 +47,8 @@ class SharedPlan:
     trials_at_once: int
     plans: tuple[TrialPlan, ...]
     """A plan for each of the jobs. They all have the same layout."""
-    byte_limits: tuple[float, ...]
-    """For each segment, the most that the micro-batches of all trials may hold between their passes."""
+    limits: tuple[SegmentLimit, ...]
+    """How far each segment may run ahead, with the micro-batches of all trials together."""
     memory: tuple[int, ...]
     """The predicted peak of each stage."""
     step_seconds: float = 0.0
@@ -136,8 +137,8 @@ class SharingPlanner:
             plans.append(add_speeds(replace(plan, schedule=schedule), costs, hardware))
 
         trial_plans = tuple(map(_add_loads, plans, all_costs))
-        byte_limits, memory = _divide_memory(trial_plans, all_costs, resident)
-        return _add_forecast(SharedPlan(count, trial_plans, byte_limits, memory), all_costs)
+        limits, memory = _divide_memory(trial_plans, all_costs, resident)
+        return _add_forecast(SharedPlan(count, trial_plans, limits, memory), all_costs)
 
 
 def _list_trial_counts(most: int, fewest: int) -> list[int]:
@@ -215,31 +216,38 @@ def _add_loads(plan: Plan, costs: CostModel) -> TrialPlan:
 
 def _divide_memory(
     trials: Sequence[TrialPlan], all_costs: Sequence[CostModel], resident: Sequence[int]
-) -> tuple[tuple[float, ...], tuple[int, ...]]:
-    """Return the byte limit of each segment, within the room that its stage has, and the peak of each stage."""
+) -> tuple[tuple[SegmentLimit, ...], tuple[int, ...]]:
+    """Return the limit of each segment, within the room that its stage has, and the peak of each stage."""
     layout = trials[0].plan
     hardware = all_costs[0]
-    limits = [0.0] * len(layout.segments)
+    limits: dict[int, SegmentLimit] = {}
     memory = []
     for stage in range(layout.stages):
-        largest_held, wanted, added = {}, {}, 0.0
+        largest = {}
+        added_by_pass = 0.0
         for index in layout.segments_on(stage):
             passes = [_measure_passes(trial.plan, costs, index) for trial, costs in zip(trials, all_costs, strict=True)]
-            largest_held[index] = max(held for held, _ in passes)
-            added = max(added, *(peak for _, peak in passes))
-            sends_on = any(other != stage for other in layout.placement[index:])
-            in_flight = _RUN_AHEAD * (layout.depth(index) + 1) if sends_on else 0
-            wanted[index] = in_flight * max(trial.loads[index].held_bytes for trial in trials)
+            largest[index] = max(held for held, _ in passes)
+            added_by_pass = max(added_by_pass, *(peak for _, peak in passes))
+            count = _count_in_flight(layout, index)
+            limits[index] = SegmentLimit(count, count * largest[index])
 
-        # One micro-batch may always enter, however large. What is wanted beyond the largest has to find room.
-        least = hardware.baseline_bytes[stage] + resident[stage] + added + sum(largest_held.values())
+        # One micro-batch may always enter, however large. What is wished for beyond that has to find room.
+        least = hardware.baseline_bytes[stage] + resident[stage] + added_by_pass + sum(largest.values())
         room = max(0.0, hardware.memory[stage] - layout.forecast[stage].link_memory - least)
-        extra = sum(max(0.0, wanted[index] - held) for index, held in largest_held.items())
-        share = min(1.0, room / extra) if extra else 0.0
-        for index, held in largest_held.items():
-            limits[index] = min(wanted[index], held + share * max(0.0, wanted[index] - held))
-        memory.append(round(max(least + share * extra, *(trial.plan.forecast[stage].memory for trial in trials))))
-    return tuple(limits), tuple(memory)
+        wished = sum(limits[index].max_bytes - held for index, held in largest.items())
+        granted = min(1.0, room / wished) if wished else 0.0
+        for index, held in largest.items():
+            limits[index] = limits[index]._replace(max_bytes=held + granted * (limits[index].max_bytes - held))
+        memory.append(round(max(least + granted * wished, *(trial.plan.forecast[stage].memory for trial in trials))))
+    return tuple(limits[index] for index in sorted(limits)), tuple(memory)
+
+
+def _count_in_flight(layout: Plan, index: int) -> int:
+    """Return the micro-batches that a segment would hold with ample memory."""
+    if set(layout.placement[index:]) == {layout.placement[index]}:  # its backward pass waits for no other stage
+        return 1
+    return math.ceil(_RUN_AHEAD * (layout.depth(index) + 1))
 
 
 def _add_forecast(shared: SharedPlan, all_costs: Sequence[CostModel]) -> SharedPlan:
@@ -261,7 +269,7 @@ def _add_forecast(shared: SharedPlan, all_costs: Sequence[CostModel]) -> SharedP
         steps.append(TrialStep(trial, shared.plans[kinds[trial]], sizes))
         return steps[-1]
 
-    program = CombinedSchedule(shared.placement, shared.byte_limits, take_step).write_part(float("inf"))
+    program = CombinedSchedule(shared.placement, shared.limits, take_step).write_part(float("inf"))
     forecasters = [make_forecaster(trial.plan, costs) for trial, costs in zip(shared.plans, all_costs, strict=True)]
     kind_of_plan = {id(trial): kind for kind, trial in enumerate(shared.plans)}
     simulation = simulate(

@@ -35,6 +35,14 @@ class SegmentLoad(NamedTuple):
     """The memory that it holds from its forward pass to its backward pass."""
 
 
+class SegmentLimit(NamedTuple):
+    """How many micro-batches may be between their forward and backward passes in one segment. One always may."""
+
+    micro_batches: int
+    max_bytes: float
+    """The most that they may hold."""
+
+
 @dataclass(frozen=True)
 class TrialPlan:
     """One trial's plan on the shared stages, with its predicted costs."""
@@ -103,16 +111,15 @@ class CombinedSchedule:
 
     Args:
         placement: The stage of each segment, which all trials have in common.
-        byte_limits: For each segment, the most that its micro-batches may hold between their passes. One micro-batch
-            may always enter. Segments run ahead up to this limit, which absorbs errors in the predicted costs.
+        limits: How far each segment may run ahead.
         source: Where the steps come from.
     """
 
-    def __init__(self, placement: Sequence[int], byte_limits: Sequence[float], source: StepSource) -> None:
+    def __init__(self, placement: Sequence[int], limits: Sequence[SegmentLimit], source: StepSource) -> None:
         self.seconds = 0.0
         """The predicted time up to which the program has been written."""
         self._placement = placement
-        self._byte_limits = byte_limits
+        self._limits = limits
         self._source = source
         self._stages = max(placement) + 1
         self._checker = ProgramChecker(self._stages)
@@ -217,8 +224,9 @@ class CombinedSchedule:
 
     def _has_room(self, segment: int, forward: Instruction) -> bool:
         held = self._held_bytes[segment]
-        added = self._open_steps[forward.step].step.compute_held_bytes(forward)
-        return not held or sum(held) + added < self._byte_limits[segment]
+        limit = self._limits[segment]
+        total = sum(held) + self._open_steps[forward.step].step.compute_held_bytes(forward)
+        return not held or (len(held) < limit.micro_batches and total <= limit.max_bytes)
 
     def _finish_instructions(self, part: list[Instruction]) -> None:
         """Go on to the time at which the next instructions end, and send their messages."""

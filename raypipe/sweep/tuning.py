@@ -140,7 +140,7 @@ def run_trials(
                     reasons |= left_out
                 runner.run_alone(reasons)
             else:
-                if groups and "share" not in space.search.model_fields_set:
+                if groups:
                     _suggest_sharing(groups, space.search.parallel, checker, cluster, display)
                 runner.run_alone({trial.name for trial in runnable})
 

@@ -92,7 +92,7 @@ class SharedPipeline:
         self.failure: StageLostError | None = None
         self._pipeline = pipeline
         self._workers = plan.plans[0].plan.workers
-        self._schedule = CombinedSchedule(plan.placement, plan.byte_limits, self._take_step)
+        self._schedule = CombinedSchedule(plan.placement, plan.limits, self._take_step)
         longest_pass = max(load.backward_seconds for trial in plan.plans for load in trial.loads)
         self._part_seconds = max(PART_SECONDS, longest_pass)
         self._numbers = itertools.count()
