@@ -1,5 +1,6 @@
 """The `raypipe` command. Each subcommand parses its arguments and calls the Python API."""
 
+import gc
 import os
 import signal
 import sys
@@ -248,4 +249,7 @@ def _terminate(*_: object) -> None:
 
 def main() -> None:
     """Run the command line."""
-    app(prog_name="raypipe")
+    try:
+        app(prog_name="raypipe")
+    finally:
+        gc.freeze()  # or the exit would spend a second collecting the objects of torch and transformers

@@ -4,9 +4,10 @@ Other trials fill a step's bubbles, so the best layout is that of one very long 
 """
 
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from typing import Any
 
 from raypipe.engine.job import Job
 from raypipe.engine.stage_weights import find_sharable_weights
@@ -67,14 +68,15 @@ class SharingPlanner:
 
     Args:
         jobs: A job for each kind of trial. Trials of one kind differ in nothing that changes their costs.
-        hardware: The same devices, once for each job.
+        get_hardware: Returns the devices, as they measure one job.
     """
 
-    def __init__(self, jobs: Sequence[Job], hardware: Sequence[Hardware]) -> None:
-        self._hardware = hardware
+    def __init__(self, jobs: Sequence[Job], get_hardware: Callable[[Job], Hardware]) -> None:
+        self._hardware = [get_hardware(_find_highest_rank(job, jobs)) for job in jobs]
         self._costs = []
-        for job, devices in zip(jobs, hardware, strict=True):
-            self._costs.append(count_costs(job, devices, job.config.agg or choose_agg(job, devices)))
+        for job, hardware in zip(jobs, self._hardware, strict=True):
+            agg = job.config.agg or choose_agg(job, get_hardware(job))  # as it would be alone
+            self._costs.append(count_costs(job, hardware, agg))
         self.largest = max(range(len(jobs)), key=lambda index: _estimate_bytes(self._costs[index]))
         """The index of the job that needs the most memory. It is timed, and the layout is made for it."""
 
@@ -139,6 +141,20 @@ class SharingPlanner:
         trial_plans = tuple(map(_add_loads, plans, all_costs))
         limits, memory = _divide_memory(trial_plans, all_costs, resident)
         return _add_forecast(SharedPlan(count, trial_plans, limits, memory), all_costs)
+
+
+def _find_highest_rank(job: Job, jobs: Sequence[Job]) -> Job:
+    """Return the job of the highest rank among those that are otherwise like `job`. Its measurements serve them all."""
+
+    def describe(other: Job) -> Any:
+        config = other.config
+        dropout = config.lora is not None and config.lora.dropout > 0
+        layout = config.task, config.data, other.auto_packed_width, config.weight_precision, config.optimizer.name
+        return layout, dropout, [(name, weight.trained) for name, weight in other.graph.weights.items()]
+
+    description = describe(job)
+    alike = [other for other in jobs if describe(other) == description]
+    return max(alike, key=lambda other: sum(weight.numel for weight in other.graph.weights.values()))
 
 
 def _list_trial_counts(most: int, fewest: int) -> list[int]:

@@ -125,7 +125,9 @@ def describe_gain(group: SharingGroup, devices: Devices, measured: Sequence[Devi
     hardware = DescribedHardware(job)
     if measured and job.config.memory is None:
         hardware.memory = [device.memory for device in measured[: len(hardware.memory)]]
-    shared = SharingPlanner([job], [hardware]).plan(group.limit_trials_at_once(devices.stages, None), min_trials=2)
+    shared = SharingPlanner([job], lambda _: hardware).plan(
+        group.limit_trials_at_once(devices.stages, None), min_trials=2
+    )
     if shared is None:
         return None
     gain = choose_plan(job, hardware).step_seconds / shared.step_seconds

@@ -121,6 +121,12 @@ class SharedPipeline:
         """Return a number that stands for one trial on these stages."""
         return next(self._numbers)
 
+    def preload(self, job: Job, plan: Plan) -> None:
+        """Have the stages read the frozen weights while the trials get ready. An error is left for those to meet."""
+        trial = self.new_trial()
+        self.call(methodcaller("add_trial", trial, job, plan))
+        self.call(methodcaller("remove_trial", trial))
+
     def submit(self, function: Callable[[SharablePipeline], Any]) -> Future[Any]:
         """Have `function` called on the pipeline itself."""
         with self._lock:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from raypipe.config import Config, Devices
@@ -173,21 +174,22 @@ class SharedStages:
         self._display.start_phase("Planning")
         while self.jobs:
             jobs = list(self.jobs.values())
-            planner = SharingPlanner(jobs, [MeasuredHardware(job, pipeline) for job in jobs])
+            planner = SharingPlanner(jobs, partial(MeasuredHardware, pipeline=pipeline))
             self.plan = planner.plan(max_trials, min_trials)
             if self.plan is not None:
+                self._share(pipeline).preload(jobs[0], self.plan.plans[0].plan)
                 for job, trial in zip(jobs, self.plan.plans, strict=True):
                     check_cuts(job, trial.plan, self._display)
-                self._share(pipeline)
                 return
             del self.jobs[list(self.jobs)[planner.largest]]
 
-    def _share(self, pipeline: SharablePipeline) -> None:
+    def _share(self, pipeline: SharablePipeline) -> SharedPipeline:
         assert self.plan is not None
         pipeline.share(next(iter(self.jobs.values())).config, [trial.plan for trial in self.plan.plans], self._out)
         with self._changed:
             self._pipeline = SharedPipeline(pipeline, self.plan)
             self._changed.notify_all()
+        return self._pipeline
 
     def _give_up(self, error: SharingError) -> None:
         with self._changed:
