@@ -42,16 +42,22 @@ def main() -> None:
 
     print_header("Simulated tokens a second, with the idle time", *LINKS)
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "rows.jsonl")
-        lengths = np.random.default_rng(0).integers(SHORTEST_ROW, LONGEST_ROW + 1, _ROWS).tolist()
-        write_jsonl(
-            path, ({"input_ids": [1] * n, "labels": [IGNORE_INDEX] * (n // 2) + [1] * (n - n // 2)} for n in lengths)
-        )
+        path = write_rows(Path(folder))
         for name, (model, changes) in CASES.items():
             settings = SETTINGS | changes | {"model": CONFIGS / model, "data.train": path}
             config = validate_config(load_config(settings, args.overrides))
             workload = prepare(config, Display(), Purpose.INSPECT).workload
             print_row(name, *(_simulate(workload, link) for link in LINKS.values()))
+
+
+def write_rows(folder: Path) -> Path:
+    """Write rows of uneven lengths, with labels on the second half of each, and return their file."""
+    path = folder / "rows.jsonl"
+    lengths = np.random.default_rng(0).integers(SHORTEST_ROW, LONGEST_ROW + 1, _ROWS).tolist()
+    write_jsonl(
+        path, ({"input_ids": [1] * n, "labels": [IGNORE_INDEX] * (n // 2) + [1] * (n - n // 2)} for n in lengths)
+    )
+    return path
 
 
 def _simulate(workload: Workload, link: str) -> str:

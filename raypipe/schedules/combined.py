@@ -145,7 +145,7 @@ class CombinedSchedule:
         deadline = self.seconds + seconds
         while True:
             self._start_instructions(part)
-            if not self._running or self.seconds >= deadline:
+            if not self._running or (part and self.seconds >= deadline):
                 break
             self._finish_instructions(part)
 

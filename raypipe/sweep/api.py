@@ -52,7 +52,7 @@ def run_sweep(config: ConfigSource = None, overrides: Iterable[str] = (), *, qui
         if any(trial.skip_reason is None or trial.settings_hash not in stored_rows for trial in pending):
             display.start_phase("Loading torch and transformers")
             with gc_disabled():
-                from raypipe.sweep.tuning import run_trials
+                from raypipe.sweep.running import run_trials
             try:
                 with LogCapture() as log_capture:
                     log_capture.capture()
@@ -78,7 +78,8 @@ def trainable(config: ConfigSource = None, overrides: Iterable[str] = ()) -> typ
     if out is not None:
         out = str(locate_output(out))
 
-    from raypipe.sweep.trainable import TrialTemplate, make_trainable
+    from raypipe.sweep.templates import TrialTemplate
+    from raypipe.sweep.trainable import make_trainable
 
     return make_trainable(TrialTemplate(base, out))
 

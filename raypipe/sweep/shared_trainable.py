@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Client
 from typing import Any
 
-from raypipe.sweep.trainable import PipelineTrainable, TrialTemplate
+from raypipe.sweep.templates import TrialTemplate
+from raypipe.sweep.trainable import PipelineTrainable
 
 UNSHARED_KEY = "unshared"
 """A trial's last result has this key if the trial is to go on alone. Its value is the reason."""

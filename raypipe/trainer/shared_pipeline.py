@@ -4,31 +4,24 @@ Each trial has a `Trainer` in a thread of its own, and a `TrialPipeline` that lo
 more thread does all the talking to the stages. It writes their combined program a little ahead of them.
 """
 
-import inspect
 import itertools
 import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Hashable
-from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, suppress
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from operator import methodcaller
 from typing import Any, TypeVar
 
-import torch
-
 from raypipe.data.batching import MicroBatcher
-from raypipe.engine.devices import LinkSpeed
 from raypipe.engine.job import Job
-from raypipe.engine.pipeline import Notify, Pipeline, ProgressCallback, SharablePipeline
+from raypipe.engine.pipeline import SharablePipeline
 from raypipe.engine.shared_stage import Call, SharedProgress, SharedStage
-from raypipe.engine.stage import Stage, StageProgress
+from raypipe.engine.stage import StageProgress
 from raypipe.errors import SharingError, StageLostError, StageMemoryError
-from raypipe.io.cache import FileManifest
-from raypipe.io.storage import Location
 from raypipe.planner.sharing import SharedPlan
 from raypipe.schedules.combined import CombinedSchedule, TrialPlan, TrialStep
 from raypipe.schedules.plan import Plan
@@ -42,7 +35,6 @@ _PARTS_AHEAD = 6
 # Each exchange takes time from the stages, so they become rarer while nothing happens.
 _MIN_POLL_SECONDS = 0.005
 _MAX_POLL_SECONDS = 0.4
-_PROGRESS_SECONDS = 0.5
 
 
 @dataclass
@@ -317,85 +309,3 @@ class SharedPipeline:
 
 def _do_nothing(stage: SharedStage) -> None:
     pass
-
-
-class TrialPipeline(Pipeline):
-    """One trial's `Pipeline` on shared stages.
-
-    Args:
-        shared: The stages.
-        plan: The trial's plan on them.
-        waiting: Returns the context in which this trial's thread waits for the stages.
-    """
-
-    def __init__(
-        self, shared: SharedPipeline, plan: TrialPlan, waiting: Callable[[], AbstractContextManager[None]]
-    ) -> None:
-        self.devices = shared.devices
-        self._shared = shared
-        self._plan = plan
-        self._waiting = waiting
-        self._trial = shared.new_trial()
-        self._job: Job | None = None
-        self._last_step = 0
-
-    def on_device(self, worker: int, function: Callable[[torch.device], T]) -> T:
-        result: T = self._wait(self._shared.submit(methodcaller("on_device", worker, function)))
-        return result
-
-    def time_link(self, transport: str, first: int, second: int) -> LinkSpeed:
-        speed: LinkSpeed = self._wait(self._shared.submit(methodcaller("time_link", transport, first, second)))
-        return speed
-
-    def send_files(self, manifests: list[FileManifest], notify: Notify) -> None:
-        self._wait(self._shared.submit(methodcaller("send_files", manifests, notify)))
-
-    def check_visible(self, file: Location) -> None:
-        self._wait(self._shared.submit(methodcaller("check_visible", file)))
-
-    def load(self, job: Job, plan: Plan, out: Location | None) -> None:
-        self._job = job
-        self._wait(self._shared.call(methodcaller("add_trial", self._trial, job, plan)))
-
-    def unload(self) -> None:
-        """Take the trial off the stages, if those are still there."""
-        with suppress(StageLostError):
-            self._wait(self._shared.call(methodcaller("remove_trial", self._trial)))
-        self._shared.pop_progress(self._trial)
-
-    def run_on_stages(self, function: Callable[[Stage], Any], on_progress: ProgressCallback | None = None) -> list[Any]:
-        call = methodcaller("call_on_trial", self._trial, function)
-        return self._wait(self._shared.call(call, uses_links=inspect.isgeneratorfunction(function)), on_progress)
-
-    def run_on_control_threads(self, function: Callable[[Stage], Any]) -> list[Any]:
-        call = methodcaller("call_on_trial", self._trial, function)
-        results: list[Any] = self._wait(self._shared.submit(methodcaller("run_on_shared", call)))
-        return results
-
-    def train(self, steps: range, on_progress: ProgressCallback) -> None:
-        assert self._job is not None
-        self._last_step = steps[-1]
-        outcome = self._shared.train(self._trial, steps, self._job, self._plan)
-        try:
-            self._wait(outcome, on_progress)
-        except BaseException:
-            self._shared.release_steps(self._trial, last_step=0)
-            with self._waiting():
-                wait([outcome])  # the steps that have begun must end, or the links would hold their messages
-            raise
-
-    def hold_steps(self) -> int:
-        last_begun = self._shared.hold_steps(self._trial)
-        return self._last_step if last_begun is None else last_begun
-
-    def release_steps(self, last_step: float) -> None:
-        self._shared.release_steps(self._trial, last_step)
-
-    def _wait(self, outcome: Future[T], on_progress: ProgressCallback | None = None) -> T:
-        while True:
-            with self._waiting():
-                is_done = bool(wait([outcome], None if on_progress is None else _PROGRESS_SECONDS).done)
-            if on_progress is not None and not (is_done and outcome.exception()):
-                on_progress(self._shared.pop_progress(self._trial))
-            if is_done:
-                return outcome.result()

@@ -22,9 +22,10 @@ from raypipe.schedules.combined import TrialPlan
 from raypipe.schedules.plan import Plan
 from raypipe.trainer.planning import check_cuts
 from raypipe.trainer.preparation import PreparedRun, prepare
-from raypipe.trainer.shared_pipeline import SharedPipeline, TrialPipeline
+from raypipe.trainer.shared_pipeline import SharedPipeline
 from raypipe.trainer.stages import fall_back_to_gloo
 from raypipe.trainer.trainer import Trainer
+from raypipe.trainer.trial_pipeline import TrialPipeline
 
 StartWorkers = Callable[[Config, Devices, Notify], AbstractContextManager[SharablePipeline]]
 """Starts the processes of all stages, as `Launcher.start` does."""

@@ -11,6 +11,7 @@ import pytest
 
 from tests.commands import finish, start, write_config
 from tests.harness import assert_same_weights, run, snapshot, wait_until, weights
+from tests.sharing import assert_same_run
 
 
 @pytest.mark.extended
@@ -73,3 +74,35 @@ def test_a_killed_sweep_keeps_its_finished_trials_and_resumes_the_one_under_way(
     assert "3 done" in finish(start("sweep", "sweep.yaml", cwd=tmp_path))
     assert "its batch is 10, not 5" in finish(start("sweep", "sweep.yaml", "batch=5", cwd=tmp_path), 2)
     assert snapshot(out) == whole
+
+
+@pytest.mark.slow
+def test_shared_trials_save_on_sigterm_and_resume_after_a_kill_to_the_weights_of_lone_runs(
+    settings_for, rows, tmp_path
+):
+    common = {"lora": {"r": 2, "dropout": 0.2, "merge": False}, "steps": 400, "batch": 2, "agg": 2, "device": "cpu"}
+    common["checkpoint"] = {"every": 200}
+    settings = settings_for("gpt2-dropout", rows, sweep={"seed": [0, 1]}, search={"share": True}, **common)
+    out, config = Path(settings["out"]), write_config(tmp_path / "sweep.yaml", settings)
+
+    process = start("sweep", config)
+    wait_until(lambda: process.poll() is not None or len(list(out.glob("*/tensorboard/*"))) == 2)
+    os.killpg(process.pid, signal.SIGTERM)
+    output = finish(process, 143)
+    assert "Traceback" not in output and f"with out={out}, resumes the sweep" in output
+    for trial in out.glob("seed*"):
+        saved = [json.loads(path.read_text())["step"] for path in trial.glob("checkpoints/*/manifest.json")]
+        assert max(saved, default=0) == len(pd.read_parquet(trial / "steps.parquet"))
+    assert any(out.glob("*/checkpoints/*/manifest.json"))
+
+    process = start("sweep", config)
+    wait_until(lambda: process.poll() is not None or any(out.glob("*/checkpoints/step-200/manifest.json")))
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.communicate()
+    wait_until(lambda: not [child for child in family if child.is_running() and child.status() != "zombie"], 60)
+
+    assert "2 trials on 2 stages" in finish(start("sweep", config))
+    for row in pd.read_parquet(out / "results.parquet").to_dict("records"):
+        assert (row["status"], row["shared"]) == ("done", True)
+        assert_same_run(out / row["trial"], run(settings_for("gpt2-dropout", rows, seed=row["seed"], **common)).path)

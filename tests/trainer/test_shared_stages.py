@@ -1,0 +1,202 @@
+"""Trials on shared stages give what they give alone, whatever runs beside them."""
+
+import json
+from itertools import groupby
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from raypipe import RunError
+from raypipe.engine.passes import SegmentRunner
+from raypipe.engine.shared_stage import SharedStage
+from raypipe.errors import StageDiedError, StageMemoryError
+from raypipe.models.hub import HubSource
+from raypipe.sweep.shared_trainable import UNSHARED_KEY
+from tests import samples, zoo
+from tests.harness import predictions, run
+from tests.sharing import SharedRun, assert_as_alone, assert_same_run
+from tests.tasks.preference.cases import case
+
+ADAMW = {"name": "adamw", "lr": 0.01, "eps": 1e-4, "schedule": "linear"}
+LORA = {"r": 2, "dropout": 0.2, "merge": False}
+
+
+@pytest.fixture
+def step_order(monkeypatch):
+    """The trial of each step that begins on stage 0."""
+    order = []
+    begin_step = SharedStage.begin_step
+
+    def record(stage, trial, index):
+        if stage.trials[trial].worker == 0:
+            order.append(Path(stage.trials[trial].job.config.out).name)
+        begin_step(stage, trial, index)
+
+    monkeypatch.setattr(SharedStage, "begin_step", record)
+    return order
+
+
+def count_turns(order):
+    return len(list(groupby(order)))
+
+
+def assert_all_done(endings):
+    assert all(isinstance(ending, dict) and ending.get("finished") for ending in endings.values()), endings
+
+
+def test_unlike_trials_join_and_leave_on_one_copy_of_the_model(settings_for, rows, tmp_path, step_order, monkeypatch):
+    other_rows = zoo.write_rows(tmp_path / "other.jsonl", zoo.ragged_rows(17, seed=3))
+    trials = [
+        settings_for("llama-dropout", rows, rows[:7], lora=LORA, optimizer=ADAMW, steps=16, eval_every=6),
+        settings_for("llama-dropout", rows, lora={"r": 4, "alpha": 3, "targets": ["v_proj"]}, batch=3, agg=1, seed=1),
+        settings_for("llama-dropout", rows, lora=LORA | {"dora": True}, agg=None, alg="gpipe", steps=9),
+        settings_for("llama-dropout", rows, lora=LORA, data={"train": other_rows}, checkpoint={"every": 2}, steps=7),
+    ]
+    shared = SharedRun(trials)
+    wanted_names, storages, counts = [], set(), []
+    load = HubSource.load
+    monkeypatch.setattr(
+        HubSource, "load", lambda source, wanted, seed: wanted_names.extend(wanted or ()) or load(source, wanted, seed)
+    )
+
+    def look_at_stages(pipeline):
+        counts.append(len(pipeline.shared_stages[1].trials))
+        storages.update(stage.model.lm_head.weight.data_ptr() for stage in pipeline.shared_stages[1].trials.values())
+
+    shared.on_exchange = look_at_stages
+    assert_all_done(shared.run(parallel=3))
+    assert max(counts) == 3 and len(storages) == 1 and count_turns(step_order) > 12
+    assert "lm_head.weight" in wanted_names and len(wanted_names) == len(set(wanted_names))
+    for settings in trials:
+        assert_as_alone(settings)
+        assert json.loads(Path(settings["out"], "run.json").read_text())["shared"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [
+        ("llama", {"frozen_precision": "nf4"}),
+        ("mixtral", {"frozen_precision": "int8", "lora": {"r": 2}}),
+        ("gpt2-dropout", {"stages": 3, "recompute": True}),
+        ("gpt2-dropout", {"cuts": ["transformer.h.0", "transformer.h.2", "lm_head"], "recompute": "nested"}),
+        ("qwen3", {"stages": 3, "lora": LORA | {"train": ["lm_head"]}}),
+        ("llama-dropout", {"replicas": 2}),
+        ("llama", {"alg": "ddp"}),
+        ("llama", {"stages": 1}),
+        ("llama", {"precision": "fp16", "frozen_precision": "fp16"}),
+    ],
+)
+def test_sharing_works_on_any_layout_and_with_any_weights(settings_for, rows, step_order, model, changes):
+    changes = {"lora": LORA, "steps": 8} | changes
+    trials = [
+        settings_for(model, rows, rows[:5], optimizer=ADAMW, **changes),
+        settings_for(model, rows, **changes | {"lora": {"r": 3, "merge": False}, "agg": 2, "seed": 2}),
+    ]
+    assert_all_done(SharedRun(trials).run())
+    assert count_turns(step_order) > 4
+    for settings in trials:
+        assert_as_alone(settings)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("task", ["dpo", "orpo", "kto", "reward"])
+def test_the_preference_tasks_share_a_quantized_model(settings_for, task):
+    first, _ = case(settings_for, task, lora={"r": 2, "merge": False}, frozen_precision="nf4")
+    second = first | {"out": f"{first['out']}-b", "lora": LORA, "seed": 1, "agg": 2, "preference.beta": 0.5}
+    assert_all_done(SharedRun([first, second]).run())
+    assert_as_alone(first)
+    assert_as_alone(second)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("task", "changes"),
+    [
+        ("seq2seq", {"generate": {"max_new_tokens": 4}}),
+        ("classification", {"best": "eval_loss"}),
+        ("causal_lm", {"data.add_tokens": ["<|note|>"]}),
+    ],
+)
+def test_generating_new_heads_and_new_tokens_stay_apart(tiny, tmp_path, task, changes):
+    common = samples.settings(tmp_path, tiny(task), task, lora={"r": 2}, eval_every=2, steps=6, **changes)
+    trials = [common | {"seed": seed, "out": str(tmp_path / f"seed{seed}")} for seed in (0, 1)]
+    assert_all_done(SharedRun(trials).run())
+    for settings in trials:
+        alone = assert_as_alone(settings)
+        if task == "seq2seq":
+            assert predictions(run(settings)) == predictions(alone)
+
+
+@pytest.mark.parametrize("failing_segment", [0, pytest.param(1, marks=pytest.mark.extended)])
+def test_trials_that_diverge_or_raise_leave_the_others_untouched(settings_for, rows, monkeypatch, failing_segment):
+    common = {"lora": LORA, "steps": 12}
+    sound = settings_for("llama", rows, **common)
+    diverging = settings_for("llama", rows, optimizer={"lr": 1e38, "clip": None}, **common)
+    raising = settings_for("llama", rows, label_smoothing=0.25, **common)
+    backward = SegmentRunner.backward
+    passes = []
+
+    def fail_in_the_third_step(runner, state, gradients):
+        if runner.task.label_smoothing == 0.25 and runner.index == failing_segment:
+            passes.append(state)
+            if len(passes) == 10:
+                raise ValueError("a fault of this trial")
+        return backward(runner, state, gradients)
+
+    monkeypatch.setattr(SegmentRunner, "backward", fail_in_the_third_step)
+    shared = SharedRun([raising, diverging, sound])
+    raised, diverged, done = shared.run().values()
+    assert str(raised) == "a fault of this trial" and len(passes) == 10
+    assert list(pd.read_parquet(Path(raising["out"], "steps.parquet"))["step"]) == [1, 2]
+    assert isinstance(diverged, RunError) and "NaN or infinite" in str(diverged)
+    assert done["finished"] and not done["warnings"] and len(shared.pipelines) == 1
+    assert_as_alone(sound)
+
+
+def lose_stages_once(shared, error):
+    """Have the first stages raise `error` once some trial has a checkpoint."""
+
+    def raise_in_time(pipeline):
+        if pipeline is shared.pipelines[0] and any(shared.folder.glob("*/checkpoints/*/manifest.json")):
+            raise error
+
+    shared.on_exchange = raise_in_time
+
+
+@pytest.mark.extended
+def test_all_trials_go_on_from_their_checkpoints_when_a_stage_is_lost(settings_for, rows):
+    common = {"lora": LORA, "steps": 12, "optimizer": ADAMW}
+    trials = [settings_for("gpt2-dropout", rows, checkpoint={"every": every}, **common) for every in (3, 5, 12)]
+    shared = SharedRun(trials)
+    lose_stages_once(shared, StageDiedError("The process of stage 1 died.", 1))
+    endings = shared.run(parallel=2)
+    assert_all_done(endings)
+    restarts = [warning for ending in endings.values() for warning in ending["warnings"]]
+    assert restarts == ["The process of stage 1 died. Restarting from the last checkpoint (1 of 3)."] * 2
+    assert len(shared.pipelines) == 2
+    for settings in trials:
+        assert_as_alone(settings)
+
+
+@pytest.mark.extended
+def test_trials_go_on_alone_when_the_shared_stages_run_out_of_memory(settings_for, rows):
+    trials = [settings_for("llama", rows, lora=LORA, steps=12, checkpoint={"every": 3}, seed=seed) for seed in range(3)]
+    shared = SharedRun(trials)
+    lose_stages_once(shared, StageMemoryError("Stage 0 ran out of memory.", 0))
+    endings = shared.run(parallel=2)
+    assert [ending[UNSHARED_KEY] for ending in endings.values()] == ["Stage 0 ran out of memory."] * 3
+    for settings in trials:
+        assert_same_run(run(settings).path, run(settings | {"out": f"{settings['out']}-alone"}).path)
+
+
+@pytest.mark.extended
+def test_a_timed_checkpoint_ends_one_trials_stretch_and_changes_nothing(settings_for, rows):
+    common = {"lora": LORA, "steps": 100, "batch": 2, "agg": 2}
+    timed = settings_for("gpt2-dropout", rows, checkpoint={"minutes": 1e-6, "every": 1000, "keep": "all"}, **common)
+    other = settings_for("gpt2-dropout", rows, checkpoint={"every": 1000, "keep": "all"}, **common)
+    assert_all_done(SharedRun([timed, other]).run())
+    counts = [len(list(Path(settings["out"]).glob("checkpoints/*/manifest.json"))) for settings in (timed, other)]
+    assert counts[0] > counts[1] == 1
+    assert_same_run(timed["out"], other["out"], tolerance=0)
