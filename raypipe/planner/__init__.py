@@ -12,5 +12,7 @@ Start with `choose_plan` in `choose.py`. A plan is found in this order:
    For each candidate, `recomputation.py` finds the fewest blocks to recompute, at the costs of `segment_costs.py`.
 5. `describe.py` draws the chosen step.
 
+`sharing.py` plans for trials that share a pipeline, with `shared_memory.py` and `shared_balance.py`.
+
 `cpu_pooling.py` only corrects the timings on CPUs, and can be skipped on a first reading.
 """

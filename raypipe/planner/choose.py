@@ -46,8 +46,7 @@ def choose_plan(job: Job, hardware: Hardware) -> Plan:
     if costs.weights_fit and not _fits(plan, costs):  # the search for speed may have missed what `can_fit` finds
         lean = _search_lean_plan(counted_costs)
         search = PlanSearch(costs, config.recompute)
-        layout = Layout(tuple(segment.first for segment in lean.segments[1:]), tuple(lean.placement))
-        plan = search.pick_best([plan, search.finish(search.evaluate(lean.schedule, layout))])
+        plan = search.pick_best([plan, search.finish(search.evaluate(lean.schedule, Layout.of(lean)))])
 
     check_program(build_training_program(plan))
     check_program(build_evaluation_program(plan))

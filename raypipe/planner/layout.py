@@ -14,6 +14,7 @@ from raypipe.messages import did_you_mean, format_list_setting, plural
 from raypipe.partition.graph import ModelGraph
 from raypipe.partition.units import is_block_name
 from raypipe.schedules.algorithms import ASYNC_ALGORITHMS
+from raypipe.schedules.plan import Plan
 
 
 class Layout(NamedTuple):
@@ -23,6 +24,11 @@ class Layout(NamedTuple):
     """The indices of the units at which segments 1, 2, ... begin."""
     placement: tuple[int, ...]
     """The stage of each segment."""
+
+    @staticmethod
+    def of(plan: Plan) -> "Layout":
+        """Return the layout of a plan."""
+        return Layout(tuple(segment.first for segment in plan.segments[1:]), tuple(plan.placement))
 
     def stage_of(self, unit: int) -> int:
         """Return the stage that holds the unit with this index."""

@@ -3,7 +3,6 @@
 Other trials fill a step's bubbles, so the best layout is that of one very long step: it only has to balance the stages.
 """
 
-import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -26,6 +25,8 @@ from raypipe.planner.hardware import Hardware
 from raypipe.planner.layout import Layout
 from raypipe.planner.search import PlanSearch
 from raypipe.planner.segment_costs import compute_segment_cost
+from raypipe.planner.shared_balance import even_out
+from raypipe.planner.shared_memory import count_own_bytes, count_resident_bytes, divide_memory, measure_passes
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.combined import CombinedSchedule, SegmentLimit, SegmentLoad, TrialPlan, TrialStep
 from raypipe.schedules.plan import Plan
@@ -35,8 +36,6 @@ from raypipe.schedules.simulate import simulate
 _SCHEDULE = "1f1b"
 _MICRO_BATCHES_PER_STAGE = 16
 """The long step has this many micro-batches for each stage, so its one bubble counts for little."""
-_RUN_AHEAD = 1.5
-"""Where there is room, a segment holds this many times the micro-batches of 1F1B, which absorbs their uneven sizes."""
 _SIMULATED_MICRO_BATCHES_PER_STAGE = 96
 _REQUIRED_TIME_RATIO = 0.98  # fewer trials at once must beat this fraction of the time of more
 
@@ -119,16 +118,18 @@ class SharingPlanner:
             micro_batches = _MICRO_BATCHES_PER_STAGE * largest.stages
 
         # Until there is a layout, the other trials' adapters are taken to be spread evenly.
-        own_bytes = max(_count_own_bytes(costs, costs.job.graph.weights) for costs in all_costs)
+        own_bytes = max(count_own_bytes(costs, costs.job.graph.weights) for costs in all_costs)
         reserved = [(count - 1) * own_bytes // largest.stages] * largest.stages
         long_step = _with_long_step(_with_reserve(largest, reserved), micro_batches)
         found = search_plan(long_step, [_SCHEDULE], config.recompute, config.segments or largest.stages, refine=True)
-        layout = Layout(tuple(segment.first for segment in found.segments[1:]), tuple(found.placement))
+        if config.cuts is None and found.recompute_setting:
+            found = even_out(found, _with_long_step(long_step, min(micro_batches, 2 * len(found.segments))))
+        layout = Layout.of(found)
 
-        resident = [_count_resident_bytes(all_costs, found, stage, count) for stage in range(found.stages)]
+        resident = [count_resident_bytes(all_costs, found, stage, count) for stage in range(found.stages)]
         plans = []
         for costs, hardware in zip(all_costs, self._hardware, strict=True):
-            alone = [_count_resident_bytes([costs], found, stage, 1) for stage in range(found.stages)]
+            alone = [count_resident_bytes([costs], found, stage, 1) for stage in range(found.stages)]
             costs = _with_reserve(costs, [total - own for total, own in zip(resident, alone, strict=True)])
             streaming = PlanSearch(_with_long_step(costs, micro_batches), config.recompute).evaluate(_SCHEDULE, layout)
             plan = replace(streaming, agg=costs.agg)
@@ -139,7 +140,7 @@ class SharingPlanner:
             plans.append(add_speeds(replace(plan, schedule=schedule), costs, hardware))
 
         trial_plans = tuple(map(_add_loads, plans, all_costs))
-        limits, memory = _divide_memory(trial_plans, all_costs, resident)
+        limits, memory = divide_memory(trial_plans, all_costs, resident)
         return _add_forecast(SharedPlan(count, trial_plans, limits, memory), all_costs)
 
 
@@ -184,38 +185,11 @@ def _with_long_step(costs: CostModel, micro_batches: int) -> CostModel:
     return replace(costs, agg=micro_batches, sampled_step_sizes=((1.0,) * micro_batches,))
 
 
-def _count_own_bytes(costs: CostModel, names: Collection[str]) -> int:
-    """Return the bytes of those of the named weights that a trial does not share, with their optimizer state."""
-    shared = find_sharable_weights(costs.job.graph, costs.host_weights)
-    return costs.sum_resident_bytes(name for name in names if name not in shared)
-
-
-def _count_resident_bytes(all_costs: Sequence[CostModel], plan: Plan, stage: int, count: int) -> int:
-    """Return the most that the weights of any `count` trials take on a stage, with their gradients and optimizers."""
-    frozen_bytes: dict[Hashable, int] = {}
-    own_bytes = 0
-    for costs in all_costs:
-        names = costs.job.graph.parameter_names(segment for segment in plan.segments if segment.stage == stage)
-        for name, key in find_sharable_weights(costs.job.graph, costs.host_weights).items():
-            if name in names:
-                frozen_bytes[key] = costs.resident_bytes[name]
-        own_bytes = max(own_bytes, _count_own_bytes(costs, names))
-    return sum(frozen_bytes.values()) + count * own_bytes
-
-
-def _measure_passes(plan: Plan, costs: CostModel, index: int) -> tuple[float, float]:
-    """Return the bytes that the largest micro-batch holds in a segment between its passes, and the most they add."""
-    cost = compute_segment_cost(plan.segments[index], costs)
-    forward_peak, held = cost.compute_memory(Instruction(Op.FORWARD, 0))
-    backward_peak, _ = cost.compute_memory(Instruction(Op.BACKWARD, 0))
-    return held, max(forward_peak - held, backward_peak)
-
-
 def _add_loads(plan: Plan, costs: CostModel) -> TrialPlan:
     loads = []
     for index, segment in enumerate(plan.segments):
         cost = compute_segment_cost(segment, costs)
-        held_bytes, _ = _measure_passes(plan, costs, index)
+        held_bytes, _ = measure_passes(plan, costs, index)
         loads.append(
             SegmentLoad(
                 forward_seconds=cost.compute_seconds(Instruction(Op.FORWARD, segment.stage)),
@@ -228,42 +202,6 @@ def _add_loads(plan: Plan, costs: CostModel) -> TrialPlan:
         names = costs.job.graph.parameter_names(plan.segments[index] for index in plan.segments_on(stage))
         update_seconds.append(costs.count_trained(names) * timings.update_seconds)
     return TrialPlan(plan, tuple(loads), tuple(update_seconds), costs.typical_shape.tokens)
-
-
-def _divide_memory(
-    trials: Sequence[TrialPlan], all_costs: Sequence[CostModel], resident: Sequence[int]
-) -> tuple[tuple[SegmentLimit, ...], tuple[int, ...]]:
-    """Return the limit of each segment, within the room that its stage has, and the peak of each stage."""
-    layout = trials[0].plan
-    hardware = all_costs[0]
-    limits: dict[int, SegmentLimit] = {}
-    memory = []
-    for stage in range(layout.stages):
-        largest = {}
-        added_by_pass = 0.0
-        for index in layout.segments_on(stage):
-            passes = [_measure_passes(trial.plan, costs, index) for trial, costs in zip(trials, all_costs, strict=True)]
-            largest[index] = max(held for held, _ in passes)
-            added_by_pass = max(added_by_pass, *(peak for _, peak in passes))
-            count = _count_in_flight(layout, index)
-            limits[index] = SegmentLimit(count, count * largest[index])
-
-        # One micro-batch may always enter, however large. What is wished for beyond that has to find room.
-        least = hardware.baseline_bytes[stage] + resident[stage] + added_by_pass + sum(largest.values())
-        room = max(0.0, hardware.memory[stage] - layout.forecast[stage].link_memory - least)
-        wished = sum(limits[index].max_bytes - held for index, held in largest.items())
-        granted = min(1.0, room / wished) if wished else 0.0
-        for index, held in largest.items():
-            limits[index] = limits[index]._replace(max_bytes=held + granted * (limits[index].max_bytes - held))
-        memory.append(round(max(least + granted * wished, *(trial.plan.forecast[stage].memory for trial in trials))))
-    return tuple(limits[index] for index in sorted(limits)), tuple(memory)
-
-
-def _count_in_flight(layout: Plan, index: int) -> int:
-    """Return the micro-batches that a segment would hold with ample memory."""
-    if set(layout.placement[index:]) == {layout.placement[index]}:  # its backward pass waits for no other stage
-        return 1
-    return math.ceil(_RUN_AHEAD * (layout.depth(index) + 1))
 
 
 def _add_forecast(shared: SharedPlan, all_costs: Sequence[CostModel]) -> SharedPlan:
