@@ -17,7 +17,7 @@ from raypipe.sweep.sharing import group_trials
 from raypipe.sweep.trials import Trial
 from raypipe.trackers.sender import TrackerGroup
 from raypipe.trainer import shared_pipeline
-from raypipe.trainer.shared_stages import SharedStages
+from raypipe.trainer.sharing_coordinator import SharingCoordinator
 from tests.harness import LOCAL, RecordingDisplay, config_of, devices_of, prepared_of, run
 
 
@@ -40,7 +40,7 @@ class SharedRun:
         self.display = RecordingDisplay()
         self.pipelines = []
         self.on_exchange = lambda pipeline: None
-        self.stages = SharedStages(
+        self.stages = SharingCoordinator(
             self.group.workloads, devices_of(config), start_workers or self._start_here, None, self.display
         )
         self.runs = SharedTrials(self.group, self.stages, self.folder, TrackerGroup(str(self.folder), "."))

@@ -49,7 +49,8 @@ class Pipeline(Protocol):
     def run_on_stages(self, function: Callable[[Stage], Any], on_progress: ProgressCallback | None = None) -> list[Any]:
         """Call `function` on all stages at once, and return their results.
 
-        If it returns a generator, that is run to its end. `on_progress` is called meanwhile, and once afterwards.
+        One that uses the links has to be a generator function, and is run to its end. `on_progress` is called
+        meanwhile, and once afterwards.
         """
 
     def run_on_control_threads(self, function: Callable[[Stage], Any]) -> list[Any]:

@@ -4,6 +4,7 @@ Each trial has a `Stage` of its own, with its adapters, optimizer and data. Thos
 and use the same links. The driver writes their combined program (schedules/combined.py), and hands it over in parts.
 """
 
+import gc
 import logging
 import threading
 from collections import deque
@@ -28,7 +29,7 @@ from raypipe.transports.replica_groups import ReplicaGroup
 
 _log = logging.getLogger(__name__)
 
-_STAGE_FAULTS = (PeerLostError, torch.AcceleratorError)
+_STAGE_FAULTS = (PeerLostError, torch.distributed.DistError, torch.AcceleratorError)
 """After these, no trial can go on: a link is broken, or the GPU's context is."""
 
 
@@ -130,7 +131,11 @@ class SharedStage:
         """Do all that has been handed over."""
         try:
             while self._local_calls or self._program:
-                item = (self._local_calls or self._program).popleft()
+                if self._local_calls:
+                    if next(self._run_call(self._local_calls.popleft()), None) is not None:
+                        raise RuntimeError("A call that was to use no link waits for a transfer")
+                    continue
+                item = self._program.popleft()
                 yield from self._run_call(item) if isinstance(item, Call) else self._execute(item)
         except Exception as error:
             self._fault = error
@@ -145,6 +150,7 @@ class SharedStage:
     def remove_trial(self, trial: int) -> None:
         """Let go of a trial's stage. The frozen weights stay."""
         self.trials.pop(trial, None)
+        gc.collect()  # a stage has reference cycles, and the next trial needs its memory
 
     def begin_stretch(self, trial: int, steps: range) -> None:
         """Prepare a trial for some of `steps`, from the first on."""
@@ -174,7 +180,8 @@ class SharedStage:
                     stretch.begun[index] = next(stretch.batches)
                 yield from executor.execute(instruction, stretch.begun[index])
             except Exception as error:
-                if isinstance(error, _STAGE_FAULTS) or self._has_replicas:  # an all-reduce can't be skipped
+                # A transfer may have failed halfway, and an all-reduce can't be skipped.
+                if isinstance(error, _STAGE_FAULTS) or instruction.peer is not None or self._has_replicas:
                     raise
                 _log.exception("A trial has failed at %s", instruction)
                 stretch.error = error

@@ -3,7 +3,6 @@
 import copy
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -33,6 +32,7 @@ T = TypeVar("T")
 
 _COPIES_OF_TRAINED = 4  # a weight, its gradient, and AdamW's state
 _FORECAST_MARGIN = 1.2
+_MEMORY_CHECK_ATTEMPTS = 3
 
 
 class _Prepared(NamedTuple):
@@ -72,11 +72,9 @@ class TrialChecker:
                 trials_by_devices.setdefault(choose_trial_resources(trial.config, cluster)[0], []).append(trial)
         for devices, trials in trials_by_devices.items():
             self._display.start_phase("Checking that the trials fit")
-            config = self.get_workload(trials[0]).config
-            _, resources = choose_trial_resources(config, cluster)
-            # If the stages fail, the trials will find that out for themselves, and know how to go on.
-            with suppress(RunError), start_actor_pipeline(config, devices, resources, self._display.info) as pipeline:
-                self._check_all(partial(self._check_memory, devices, pipeline), trials)
+            for _ in range(_MEMORY_CHECK_ATTEMPTS):
+                if trials:
+                    self._check_on_stages(trials, devices, cluster)
 
     def get_workload(self, trial: Trial) -> Workload:
         """Return a checked trial's workload, for planning. Its task may be that of a trial with the same costs."""
@@ -141,6 +139,17 @@ class TrialChecker:
             weight.nbytes * (_COPIES_OF_TRAINED if weight.trained else 1) for weight in workload.graph.weights.values()
         )
         return weight_bytes * workload.config.replicas > cluster.memory / 2
+
+    def _check_on_stages(self, trials: list[Trial], devices: Devices, cluster: Cluster) -> None:
+        """Check trials and take them off the list, until the stages fail. A trial knows how to go on after that."""
+        config = self.get_workload(trials[0]).config
+        _, resources = choose_trial_resources(config, cluster)
+        try:
+            with start_actor_pipeline(config, devices, resources, self._display.info) as pipeline:
+                while trials:
+                    self._check_all(partial(self._check_memory, devices, pipeline), [trials.pop(0)])
+        except RunError as error:
+            self._display.warn(f"Not every trial's memory could be checked beforehand. {error}")
 
     def _check_memory(self, devices: Devices, pipeline: Pipeline, trial: Trial, config: Config) -> None:
         workload = self.get_workload(trial)

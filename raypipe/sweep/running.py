@@ -6,12 +6,11 @@ from raypipe.console.display import Display
 from raypipe.io.storage import cache_folder
 from raypipe.messages import first_few
 from raypipe.results.sweep_tables import make_trial_rows
-from raypipe.runtime.cluster import Cluster, connect
-from raypipe.runtime.reservation import count_stages_on_nodes
-from raypipe.runtime.resources import choose_trial_resources
+from raypipe.runtime.cluster import connect
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.preflight import TrialChecker
-from raypipe.sweep.sharing import SharingGroup, describe_gain, group_trials
+from raypipe.sweep.sharing import group_trials
+from raypipe.sweep.sharing_hint import suggest_sharing
 from raypipe.sweep.space import SearchSpace
 from raypipe.sweep.trials import Trial, check_any_can_run, shared_settings
 from raypipe.sweep.tuning import TuneRunner
@@ -50,7 +49,9 @@ def run_trials(
             runner.run_alone(reasons)
         else:
             if groups:
-                _suggest_sharing(groups, space.search.parallel, checker, cluster, display)
+                largest = max(groups, key=lambda group: len(group.trials))
+                measured = checker.get_measured_devices(largest.trials[0])
+                suggest_sharing(largest, space.search.parallel, measured, cluster, display)
             runner.run_alone({trial.name for trial in runnable})
 
 
@@ -60,21 +61,6 @@ def _say_why_alone(reasons: dict[str, str], display: Display) -> None:
         names_by_reason.setdefault(reason, []).append(name)
     for reason, names in names_by_reason.items():
         display.warn(f"{first_few(names, _MAX_NAMES_IN_WARNING)} will run alone. {reason}")
-
-
-def _suggest_sharing(
-    groups: list[SharingGroup], parallel: int | None, checker: TrialChecker, cluster: Cluster, display: Display
-) -> None:
-    """Say what the largest group would gain, unless its trials run side by side on more devices than it would use."""
-    group = max(groups, key=lambda group: len(group.trials))
-    devices, resources = choose_trial_resources(group.workloads[0].config, cluster)
-    runs_side_by_side = parallel != 1 and count_stages_on_nodes(resources) >= 2 * devices.workers
-    if devices.stages == 1 or runs_side_by_side:
-        return
-    display.start_phase("Simulating the trials")
-    hint = describe_gain(group, devices, checker.get_measured_devices(group.trials[0]))
-    if hint is not None:
-        display.info(hint if parallel is None else f"{hint} That also takes leaving search.parallel out.")
 
 
 def _start_sweep(

@@ -1,37 +1,34 @@
 """The runs of trials that share stages. They live in the sweep's process, where Tune's actors call them."""
 
-import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from multiprocessing.connection import Client, Connection, Listener
 from statistics import fmean
 from typing import Any
 
 from raypipe.config import Config, Devices
 from raypipe.console.display import Display
 from raypipe.engine.pipeline import Notify, SharablePipeline
-from raypipe.errors import ConfigError, RaypipeError, RunError, SharingError, Terminated
+from raypipe.errors import RaypipeError, SharingError, Terminated
 from raypipe.io.storage import Location
 from raypipe.messages import plural
 from raypipe.planner.describe import format_bytes
 from raypipe.runtime.cluster import Cluster
 from raypipe.runtime.launcher import start_actor_pipeline
 from raypipe.runtime.resources import choose_devices, choose_stage_resources
+from raypipe.schedules.program import ProgramError
 from raypipe.sweep.shared_trainable import UNSHARED_KEY
 from raypipe.sweep.sharing import SharingGroup
 from raypipe.sweep.trial_run import TrialRun
 from raypipe.trackers.sender import TrackerGroup
-from raypipe.trainer.shared_stages import SharedStages, SharedTrainer
-
-_log = logging.getLogger(__name__)
-_BACKLOG = 128
-_POLL_SECONDS = 0.1
+from raypipe.trainer.shared_trainer import SharedTrainer
+from raypipe.trainer.sharing_coordinator import SharingCoordinator
 
 
-def open_shared_stages(group: SharingGroup, cluster: Cluster, out: Location, display: Display) -> SharedStages:
+def open_shared_stages(group: SharingGroup, cluster: Cluster, out: Location, display: Display) -> SharingCoordinator:
     """Return a group's stages, not yet started. They take as many cores as those of a single run would."""
     request = group.workloads[0].config.with_changes(cpus_per_stage=group.trials[0].settings["cpus_per_stage"])
     devices = choose_devices(request, cluster)
@@ -40,15 +37,19 @@ def open_shared_stages(group: SharingGroup, cluster: Cluster, out: Location, dis
     def start_workers(config: Config, devices: Devices, notify: Notify) -> AbstractContextManager[SharablePipeline]:
         return start_actor_pipeline(config, devices, resources, notify)
 
-    return SharedStages(group.workloads, replace(devices, cpus_per_stage=resources["CPU"]), start_workers, out, display)
+    return SharingCoordinator(
+        group.workloads, replace(devices, cpus_per_stage=resources["CPU"]), start_workers, out, display
+    )
 
 
-def plan_group(group: SharingGroup, stages: SharedStages, parallel: int | None, display: Display) -> dict[str, str]:
+def plan_group(
+    group: SharingGroup, stages: SharingCoordinator, parallel: int | None, display: Display
+) -> dict[str, str]:
     """Start and plan the stages, and show the plan. Return the reason for each trial that they can't take."""
     max_trials = group.limit_trials_at_once(stages.devices.stages, parallel)
     try:
-        stages.open(max_trials, min_trials=min(2, max_trials))
-    except RaypipeError as error:
+        stages.open(Counter(group.kinds.values()), max_trials)
+    except (RaypipeError, ProgramError) as error:
         return dict.fromkeys(group.kinds, f"The shared stages could not be started. {error}")
     no_room = "The stages are predicted to have no room for two such trials at once."
     reasons = {name: no_room for name, kind in group.kinds.items() if kind not in stages.jobs}
@@ -76,7 +77,9 @@ class _SharedRun:
 class SharedTrials:
     """Starts, advances and ends the runs of a group's trials. Any thread may call this, and calls may overlap."""
 
-    def __init__(self, group: SharingGroup, stages: SharedStages, out: Location, tracker_group: TrackerGroup) -> None:
+    def __init__(
+        self, group: SharingGroup, stages: SharingCoordinator, out: Location, tracker_group: TrackerGroup
+    ) -> None:
         self.unshared: dict[str, str] = {}
         """For the name of each trial that is to go on alone, the reason."""
         self._kinds = group.kinds
@@ -133,70 +136,3 @@ class SharedTrials:
         state.has_ended = True
         if run is not None:
             run.close()
-
-
-class RunServer:
-    """Takes the calls of Tune's actors at a Unix socket, in a folder that only this user can open."""
-
-    def __init__(self, trials: SharedTrials) -> None:
-        self._trials = trials
-        self._threads: list[threading.Thread] = []
-
-    @contextmanager
-    def listening(self) -> Iterator[str]:
-        """Yield the socket's address. Each call runs in a thread of its own, which may outlast the block."""
-        with Listener(family="AF_UNIX", backlog=_BACKLOG) as listener:
-            address = str(listener.address)
-            is_closing = threading.Event()
-
-            def accept_calls() -> None:
-                while True:
-                    connection = listener.accept()
-                    if is_closing.is_set():
-                        connection.close()
-                        return
-                    self._start_thread(self._answer, connection)
-
-            acceptor = threading.Thread(target=accept_calls, name="raypipe-trials", daemon=True)
-            acceptor.start()
-            try:
-                yield address
-            finally:
-                is_closing.set()
-                Client(address).close()
-                acceptor.join()
-
-    def end_in_background(self, name: str) -> None:
-        """Begin to end a trial's run."""
-        self._start_thread(self._trials.end, name)
-
-    def join(self, while_waiting: Callable[[], None] = lambda: None) -> None:
-        """Wait for all calls."""
-        for thread in self._threads:
-            while thread.is_alive():
-                while_waiting()
-                thread.join(_POLL_SECONDS)
-
-    def _start_thread(self, function: Any, argument: Any) -> None:
-        thread = threading.Thread(target=function, args=[argument], name="raypipe-trial", daemon=True)
-        thread.start()
-        self._threads.append(thread)
-
-    def _answer(self, connection: Connection) -> None:
-        with connection, suppress(EOFError, OSError):  # the actor has died, which Tune notices
-            method, name = connection.recv()
-            connection.send(self._call(method, name))
-
-    def _call(self, method: str, name: str) -> Any:
-        """Return the result of a call, or its error in a form that can be pickled."""
-        try:
-            return self._trials.advance(name) if method == "advance" else self._trials.request_stop(name)
-        except Terminated as stop:
-            return stop
-        except ConfigError as error:
-            return ConfigError(str(error))
-        except RunError as error:
-            return RunError(str(error))
-        except Exception as error:
-            _log.exception("The trial %s has failed", name)
-            return RunError(f"{type(error).__name__}: {error}")

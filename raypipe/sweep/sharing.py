@@ -1,25 +1,18 @@
-"""Which trials of a sweep can share a pipeline, and what they would gain from it."""
+"""Which trials of a sweep can share a pipeline, and why the others can't."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from raypipe.config import Config, Devices, Trait, json_settings, keys_with
-from raypipe.config.resolved import resolve
-from raypipe.engine.devices import DeviceInfo
+from raypipe.config import Config, Trait, json_settings, keys_with
 from raypipe.engine.job import Workload
-from raypipe.planner.choose import choose_plan
-from raypipe.planner.hardware import DescribedHardware
-from raypipe.planner.sharing import SharingPlanner
 from raypipe.sweep.trials import Trial
 
 _MIN_TRIALS_AT_ONCE_LIMIT = 8
-_MIN_GAIN_TO_MENTION = 1.05
 _MODEL_KEYS = ("model", "frozen_precision", "precision", "deterministic", "data.add_tokens", "data.image_size")
 """Beside the devices and the layout, the settings in which trials on the same stages can't differ."""
-_COSTLESS_KEYS = ("steps", "epochs", "eval_every", "eval_at_start", "best", "patience", "label_smoothing")
+_COSTLESS_KEYS = ("steps", "epochs", "eval_every", "eval_at_start", "best", "patience", "label_smoothing", "out")
 _COSTLESS_SECTIONS = ("optimizer", "checkpoint", "preference")
 
 
@@ -112,29 +105,3 @@ def describe_costs(config: Config) -> str:
     if config.lora is not None:
         costs["lora"] = settings["lora"] | {"alpha": None, "merge": None, "dropout": bool(config.lora.dropout)}
     return json.dumps(costs)
-
-
-def describe_gain(group: SharingGroup, devices: Devices, measured: Sequence[DeviceInfo]) -> str | None:
-    """Return a hint of what `search.share` would gain for a group, if that is worth saying.
-
-    It is simulated for the commonest kind of trial, from counted arithmetic. `measured` has the devices, if known.
-    """
-    ((kind, _),) = Counter(group.kinds.values()).most_common(1)
-    workload = group.workloads[kind]
-    job = workload.to_job(resolve(workload.config, devices, all(device.has_bf16 for device in measured)))
-    hardware = DescribedHardware(job)
-    if measured and job.config.memory is None:
-        hardware.memory = [device.memory for device in measured[: len(hardware.memory)]]
-    shared = SharingPlanner([job], lambda _: hardware).plan(
-        group.limit_trials_at_once(devices.stages, None), min_trials=2
-    )
-    if shared is None:
-        return None
-    gain = choose_plan(job, hardware).step_seconds / shared.step_seconds
-    if gain < _MIN_GAIN_TO_MENTION:
-        return None
-    return (
-        f"With search.share=true, {len(group.trials)} of these trials would load their model once and run "
-        f"{shared.trials_at_once} at a time on one pipeline. By simulation they would train {gain:.2f} times as fast, "
-        "to the same results."
-    )

@@ -18,8 +18,9 @@ from raypipe.runtime.cluster import Cluster
 from raypipe.sweep.early_stopping import ResumableAsha
 from raypipe.sweep.folder import SweepFolder
 from raypipe.sweep.progress import SweepProgress
+from raypipe.sweep.run_calls import RunServer
 from raypipe.sweep.shared_trainable import make_shared_trainable
-from raypipe.sweep.shared_trials import RunServer, SharedTrials, open_shared_stages, plan_group
+from raypipe.sweep.shared_trials import SharedTrials, open_shared_stages, plan_group
 from raypipe.sweep.sharing import SharingGroup
 from raypipe.sweep.space import SearchSpace
 from raypipe.sweep.stop_request import StopRequest
@@ -28,7 +29,7 @@ from raypipe.sweep.trainable import make_trainable, trial_placement_groups
 from raypipe.sweep.trials import Trial
 from raypipe.trackers.sender import TrackerGroup
 from raypipe.trainer.loop import DeferredSignals
-from raypipe.trainer.shared_stages import SharedStages
+from raypipe.trainer.sharing_coordinator import SharingCoordinator
 
 # raypipe writes its own logs and progress, and handles Ctrl-C itself.
 _TUNE_ENVIRONMENT = {
@@ -84,7 +85,7 @@ class _SaveOnSignal(tune.Callback):
 class _KeepSharedStages(tune.Callback):
     """Ends the run of each shared trial that Tune has ended, and starts the stages again when they are lost."""
 
-    def __init__(self, trials: list[Trial], stages: SharedStages, server: RunServer, notify: Notify) -> None:
+    def __init__(self, trials: list[Trial], stages: SharingCoordinator, server: RunServer, notify: Notify) -> None:
         self._trials = trials
         self._stages = stages
         self._server = server

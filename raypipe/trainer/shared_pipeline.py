@@ -136,6 +136,14 @@ class SharedPipeline:
             (self._exclusive_calls if uses_links else self._local_calls).append(self._make_call(function, outcome))
         return outcome
 
+    def withdraw(self, outcome: Future[Any]) -> None:
+        """Drop the call that uses links and has this outcome, unless the stages have been sent it."""
+        with self._lock:
+            for call in list(self._exclusive_calls):
+                if call.number is not None and self._sent_calls[call.number].outcome is outcome:
+                    self._exclusive_calls.remove(call)
+                    self._settle(self._sent_calls.pop(call.number).outcome)
+
     def train(self, trial: int, steps: range, job: Job, plan: TrialPlan) -> Future[Any]:
         """Have a trial's steps join the program."""
         stretch = _StretchRequest(steps, job, plan, job.make_batcher(plan.plan.agg * plan.plan.replicas))

@@ -43,6 +43,7 @@ class TrialPipeline(Pipeline):
         self._trial = shared.new_trial()
         self._job: Job | None = None
         self._last_step = 0
+        self._last_call: Future[Any] | None = None
 
     def on_device(self, worker: int, function: Callable[[torch.device], T]) -> T:
         result: T = self._wait(self._shared.submit(methodcaller("on_device", worker, function)))
@@ -64,13 +65,21 @@ class TrialPipeline(Pipeline):
 
     def unload(self) -> None:
         """Take the trial off the stages, if those are still there."""
-        with suppress(StageLostError):
-            self._wait(self._shared.call(methodcaller("remove_trial", self._trial)))
+        remove = methodcaller("remove_trial", self._trial)
+        if self._last_call is not None:
+            self._shared.withdraw(self._last_call)
+        if self._last_call is None or self._last_call.done():
+            with suppress(StageLostError):
+                self._wait(self._shared.call(remove))
+        else:  # The trial has left an evaluation, which every stage has to finish first.
+            self._shared.call(remove, uses_links=True)
         self._shared.pop_progress(self._trial)
 
     def run_on_stages(self, function: Callable[[Stage], Any], on_progress: ProgressCallback | None = None) -> list[Any]:
         call = methodcaller("call_on_trial", self._trial, function)
-        return self._wait(self._shared.call(call, uses_links=inspect.isgeneratorfunction(function)), on_progress)
+        self._last_call = self._shared.call(call, uses_links=inspect.isgeneratorfunction(function))
+        results: list[Any] = self._wait(self._last_call, on_progress)
+        return results
 
     def run_on_control_threads(self, function: Callable[[Stage], Any]) -> list[Any]:
         call = methodcaller("call_on_trial", self._trial, function)

@@ -1,37 +1,34 @@
-"""The stages that several trials share, from their plan to their end, and the `Trainer` of one such trial."""
+"""The stages that several trials share: their plan, their restarts, and which trials are on them."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from raypipe.config import Config, Devices
 from raypipe.config.resolved import resolve
 from raypipe.console.display import Display
 from raypipe.engine.job import Job, Workload
-from raypipe.engine.pipeline import Notify, Pipeline, SharablePipeline
-from raypipe.errors import LinkSetupError, RunError, SharingError, StageLostError
+from raypipe.engine.pipeline import Notify, SharablePipeline
+from raypipe.errors import LinkSetupError, RunError, SharingError
 from raypipe.io.storage import Location
 from raypipe.messages import plural
 from raypipe.planner.hardware import MeasuredHardware
 from raypipe.planner.layout import check_layout
 from raypipe.planner.sharing import SharedPlan, SharingPlanner
 from raypipe.schedules.combined import TrialPlan
-from raypipe.schedules.plan import Plan
 from raypipe.trainer.planning import check_cuts
-from raypipe.trainer.preparation import PreparedRun, prepare
 from raypipe.trainer.shared_pipeline import SharedPipeline
 from raypipe.trainer.stages import fall_back_to_gloo
-from raypipe.trainer.trainer import Trainer
 from raypipe.trainer.trial_pipeline import TrialPipeline
 
 StartWorkers = Callable[[Config, Devices, Notify], AbstractContextManager[SharablePipeline]]
 """Starts the processes of all stages, as `Launcher.start` does."""
 
 
-class SharedStages:
+class SharingCoordinator:
     """Starts and plans one set of stages for several trials, and starts it again after a loss.
 
     The thread that opens this must go on calling `restart_if_needed`. Each trial runs in another thread, within `turn`.
@@ -76,15 +73,18 @@ class SharedStages:
         self._give_up(SharingError("The sweep is stopping."))
         self._end_workers()
 
-    def open(self, max_trials: int, min_trials: int) -> None:
-        """Start the stages and plan. Kinds of trials are left out, largest first, until `min_trials` fit at once."""
+    def open(self, trial_counts: Mapping[int, int], max_trials: int) -> None:
+        """Start the stages and plan. `trial_counts` has the number of trials of each kind.
+
+        Kinds are left out, largest first, until two trials fit at once.
+        """
         try:
-            self._start_and_plan(max_trials, min_trials)
+            self._start_and_plan(trial_counts, max_trials)
         except LinkSetupError as error:
             self._end_workers()
             self.workloads[0] = fall_back_to_gloo(error, self.workloads[0], self._display)
             self.devices = replace(self.devices, transport="gloo")
-            self._start_and_plan(max_trials, min_trials)
+            self._start_and_plan(trial_counts, max_trials)
 
     def restart_if_needed(self, notify: Notify) -> None:
         """If the stages are lost and a trial waits for new ones, start those."""
@@ -162,7 +162,7 @@ class SharedStages:
     def _start(self, notify: Notify) -> SharablePipeline:
         return self._workers.enter_context(self._start_workers(self.workloads[0].config, self.devices, notify))
 
-    def _start_and_plan(self, max_trials: int, min_trials: int) -> None:
+    def _start_and_plan(self, trial_counts: Mapping[int, int], max_trials: int) -> None:
         first = self.workloads[0]
         check_layout(first.config, first.graph, self.devices.stages)
         self._display.start_phase(f"Starting {plural(self.devices.workers, 'stage')}")
@@ -176,7 +176,8 @@ class SharedStages:
         while self.jobs:
             jobs = list(self.jobs.values())
             planner = SharingPlanner(jobs, partial(MeasuredHardware, pipeline=pipeline))
-            self.plan = planner.plan(max_trials, min_trials)
+            max_trials = min(max_trials, sum(trial_counts[kind] for kind in self.jobs))
+            self.plan = planner.plan(max_trials, min_trials=min(2, max_trials))
             if self.plan is not None:
                 self._share(pipeline).preload(jobs[0], self.plan.plans[0].plan)
                 for job, trial in zip(jobs, self.plan.plans, strict=True):
@@ -205,58 +206,3 @@ class SharedStages:
         self._workers.close()
         if pipeline is not None:
             pipeline.join()
-
-
-@dataclass(frozen=True)
-class _SharedLauncher:
-    """The `Launcher` of one trial on shared stages."""
-
-    stages: SharedStages
-    kind: int
-
-    def choose_devices(self, config: Config) -> Devices:
-        return self.stages.devices
-
-    def start(self, config: Config, devices: Devices, notify: Notify) -> AbstractContextManager[Pipeline]:
-        return self.stages.join(self.kind)
-
-
-class SharedTrainer(Trainer):
-    """Trains one trial on shared stages. It raises `SharingError` if the trial has to go on alone.
-
-    `kind` is the index of the trial's workload among those of `stages`. The other arguments are those of `Trainer`.
-    """
-
-    def __init__(self, stages: SharedStages, kind: int, config: Config, *args: Any, **options: Any) -> None:
-        config = config.with_changes(**asdict(stages.devices))
-        super().__init__(config, *args, launcher=_SharedLauncher(stages, kind), **options)
-        self._stages = stages
-        self._kind = kind
-
-    @contextmanager
-    def _prepare(self) -> Iterator[PreparedRun]:
-        """Take the graph that was planned for. A new trace could take another thread's random draw for the model's."""
-        yield prepare(self.config, self.display, known_graph=self._stages.workloads[self._kind].graph)
-
-    def _make_plan(self, job: Job, pipeline: Pipeline) -> Plan:
-        plan = self._stages.get_plan(self._kind).plan
-        planned = self._stages.jobs[self._kind].config.with_changes(agg=plan.agg)
-        for key in ("agg", "precision"):
-            if job.config.get(key) not in (None, planned.get(key)):
-                raise SharingError(
-                    f"It began with {key}={job.config.get(key)}, and the others have {planned.get(key)}."
-                )
-        return plan
-
-    def _record_run(self, prepared: PreparedRun, job: Job, plan: Plan) -> None:
-        super()._record_run(prepared, job, plan)
-        self.folder.mark_shared()
-
-    def _give_reference(self, prepared: PreparedRun, job: Job, plan: Plan, pipeline: Pipeline) -> None:
-        with self._stages.alone_in_reference_pass():
-            super()._give_reference(prepared, job, plan, pipeline)
-
-    def _handle_lost_stage(self, error: StageLostError) -> None:
-        if isinstance(error, SharingError):
-            raise error
-        super()._handle_lost_stage(error)

@@ -1,7 +1,8 @@
 """Trials on shared stages give what they give alone, whatever runs beside them."""
 
+import itertools
 import json
-from itertools import groupby
+import weakref
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +14,8 @@ from raypipe.engine.shared_stage import SharedStage
 from raypipe.errors import StageDiedError, StageMemoryError
 from raypipe.models.hub import HubSource
 from raypipe.sweep.shared_trainable import UNSHARED_KEY
+from raypipe.trainer import shared_pipeline
+from raypipe.transports.local import LocalTransport
 from tests import samples, zoo
 from tests.harness import predictions, run
 from tests.sharing import SharedRun, assert_as_alone, assert_same_run
@@ -38,7 +41,7 @@ def step_order(monkeypatch):
 
 
 def count_turns(order):
-    return len(list(groupby(order)))
+    return len(list(itertools.groupby(order)))
 
 
 def assert_all_done(endings):
@@ -55,13 +58,15 @@ def test_unlike_trials_join_and_leave_on_one_copy_of_the_model(settings_for, row
     ]
     shared = SharedRun(trials)
     wanted_names, storages, counts = [], set(), []
+    optimizers = weakref.WeakSet()
     load = HubSource.load
     monkeypatch.setattr(
         HubSource, "load", lambda source, wanted, seed: wanted_names.extend(wanted or ()) or load(source, wanted, seed)
     )
 
     def look_at_stages(pipeline):
-        counts.append(len(pipeline.shared_stages[1].trials))
+        optimizers.update(stage.optimizer for stage in pipeline.shared_stages[1].trials.values())
+        counts.append(len(optimizers))
         storages.update(stage.model.lm_head.weight.data_ptr() for stage in pipeline.shared_stages[1].trials.values())
 
     shared.on_exchange = look_at_stages
@@ -181,9 +186,61 @@ def test_all_trials_go_on_from_their_checkpoints_when_a_stage_is_lost(settings_f
 
 
 @pytest.mark.extended
+def test_stages_that_keep_dying_send_their_trials_on_alone(settings_for, rows):
+    shared = SharedRun([settings_for("llama", rows, lora=LORA, retries=1, seed=seed) for seed in range(2)])
+
+    def die_with_both_trials(pipeline):
+        if len(pipeline.shared_stages[0].trials) == 2:
+            raise StageDiedError("The process of stage 0 died.")
+
+    shared.on_exchange = die_with_both_trials
+    assert all("have had their 1 retries" in ending[UNSHARED_KEY] for ending in shared.run().values())
+
+
+@pytest.mark.extended
+def test_a_failed_receive_ends_the_sharing_and_is_not_repeated(settings_for, rows, monkeypatch):
+    shared = SharedRun([settings_for("llama", rows, lora=LORA, seed=seed) for seed in range(2)])
+    receive, calls = LocalTransport.receive, itertools.count()
+
+    def fail_once_after_posting(transport, peer):
+        transfer = receive(transport, peer)
+        if next(calls) == 5:
+            raise MemoryError("no room for a message")
+        return transfer
+
+    monkeypatch.setattr(LocalTransport, "receive", fail_once_after_posting)
+    assert [ending[UNSHARED_KEY] for ending in shared.run().values()] == ["no room for a message"] * 2
+
+
+@pytest.mark.extended
+def test_a_trial_that_leaves_during_its_evaluation_stays_on_the_stages_until_that_ends(settings_for, rows, monkeypatch):
+    leaving = settings_for("llama", rows, rows, lora=LORA, steps=1)
+    staying = settings_for("llama", rows, lora=LORA, steps=12, checkpoint={"every": 1})
+    shared = SharedRun([leaving, staying])
+    exchange = SharedStage.exchange
+    held_back = {}
+
+    def hold_back_from_the_evaluation_on(stage, program, calls):
+        """The stages lag, as if busy with a long call, until the trial has ended."""
+        if "Stage.evaluate" in repr(program) or stage in held_back:
+            shared.runs.request_stop("run-0")
+            program = held_back[stage] = held_back.get(stage, []) + program
+            assert "remove_trial" not in repr(calls)
+            program = held_back.pop(stage) if "remove_trial" in repr(program) else []
+        return exchange(stage, program, calls)
+
+    monkeypatch.setattr(SharedStage, "exchange", hold_back_from_the_evaluation_on)
+    monkeypatch.setattr(shared_pipeline, "_PARTS_AHEAD", 10**6)
+    left, stayed = shared.run().values()
+    assert isinstance(left, KeyboardInterrupt) and stayed["finished"]
+    assert_as_alone(staying)
+
+
+@pytest.mark.extended
 def test_trials_go_on_alone_when_the_shared_stages_run_out_of_memory(settings_for, rows):
     trials = [settings_for("llama", rows, lora=LORA, steps=12, checkpoint={"every": 3}, seed=seed) for seed in range(3)]
     shared = SharedRun(trials)
+    assert len(shared.group.workloads) == 1
     lose_stages_once(shared, StageMemoryError("Stage 0 ran out of memory.", 0))
     endings = shared.run(parallel=2)
     assert [ending[UNSHARED_KEY] for ending in endings.values()] == ["Stage 0 ran out of memory."] * 3
