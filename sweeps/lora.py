@@ -10,7 +10,7 @@ FULL = {
     "model": "meta-llama/Llama-3.1-8B-Instruct",
     "task": "causal_lm",
     "data.train": "openai/gsm8k:train",
-    "data.eval": "openai/gsm8k:test",
+    "data.eval_split": 0.05,
     "data.subset": "main",
     "data.columns": {"prompt": "question", "completion": "answer"},
     "data.as_chat": True,
@@ -19,7 +19,7 @@ FULL = {
     "batch": 8,
     "eval_every": 100,
     "sweep": {
-        "optimizer.lr": tune.grid_search([3e-5, 1e-4, 3e-4, 1e-3]),
+        "optimizer.lr": tune.grid_search([3e-4, 1e-4, 1e-3, 3e-5]),
         "lora.r": tune.grid_search([8, 16, 64]),
     },
     "search": {"share": True, "scheduler": "asha", "grace": 2},
@@ -27,7 +27,7 @@ FULL = {
 }
 SMALL = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "data.eval": "openai/gsm8k:test[:32]",
+    "data.eval_split": 0.01,
     "frozen_precision": "fp32",
     "batch": 2,
     "steps": 24,

@@ -6,6 +6,7 @@ import shlex
 from typing import NamedTuple
 
 from raypipe.io.storage import Location, is_local
+from raypipe.report.swept_keys import find_swept_keys, read_settings_columns
 from raypipe.report.trials import TrialSet, format_settings
 from raypipe.trainer.python_objects import CUSTOM_TASK
 
@@ -26,13 +27,19 @@ def describe_best_trial(trial_set: TrialSet) -> str | None:
     """Name the best single trial, but only if the groups don't say it all, as in a learning rate search."""
     best = trial_set.best_trial
     has_ungrouped_settings = not set(trial_set.varied_settings) <= {"seed", *trial_set.group_keys}
-    if best is None or not (trial_set.swept_keys or has_ungrouped_settings):
+    # A swept key may have just one value left, if the trials with the others have failed.
+    tried = trial_set.all_trials[trial_set.all_trials["status"].isin(["done", "failed"])]
+    has_swept_failures = (tried["status"] == "failed").any() and find_swept_keys(read_settings_columns(tried))
+    if best is None or not (trial_set.swept_keys or has_ungrouped_settings or has_swept_failures):
         return None
     keys = trial_set.varied_keys[:_MAX_SETTINGS]
     name = best["trial"]
     if keys:
         name += f" ({format_settings(keys, [trial_set.settings.at[best.name, key] for key in keys])})"
-    return f"Best trial: {name}, with {trial_set.score} {best[trial_set.score]:.4g}."
+    text = f"Best trial: {name}, with {trial_set.score} {best[trial_set.score]:.5g}."
+    if len(trial_set.best_trials) > 1:
+        text += f" Of the {len(trial_set.best_trials)} trials with that score, none has a lower loss."
+    return text
 
 
 def make_repeat_command(trial_set: TrialSet) -> RepeatCommand | None:

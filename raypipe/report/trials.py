@@ -125,13 +125,17 @@ class TrialSet:
         return [*self.swept_keys, *select_varied_columns(self.settings, MAIN_SETTINGS)]
 
     @cached_property
+    def best_trials(self) -> pd.DataFrame:
+        """The rows of `all_trials` of the compared trials that tie for the best finite score, lowest loss first."""
+        trials = self.all_trials[self.all_trials["folder"].isin(self.trials["folder"])]
+        scores = trials[self.score].where(np.isfinite(trials[self.score]))
+        best_score = scores.max() if is_higher_better(self.score) else scores.min()
+        return trials[scores == best_score].sort_values(["eval_loss", "loss"], kind="stable")
+
+    @property
     def best_trial(self) -> pd.Series | None:
-        """The row of `all_trials` of the first compared trial with the best finite score, or None if none has one."""
-        scores = self.all_trials.loc[self.all_trials["folder"].isin(self.trials["folder"]), self.score]
-        scores = scores[np.isfinite(scores)]
-        if scores.empty:
-            return None
-        return self.all_trials.loc[scores.idxmax() if is_higher_better(self.score) else scores.idxmin()]
+        """The first of `best_trials`, or None if no trial has a finite score."""
+        return None if self.best_trials.empty else self.best_trials.iloc[0]
 
     @property
     def has_score_curves(self) -> bool:

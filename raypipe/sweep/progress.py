@@ -1,12 +1,15 @@
 """What the user sees of a running sweep."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ray import tune
 
+from raypipe.checkpoint.store import CheckpointStore
 from raypipe.console.display import Display
+from raypipe.errors import RaypipeError
 from raypipe.results.metric_names import choose_primary_metric
 from raypipe.results.sweep_tables import TrialStatus, make_trial_rows
 from raypipe.runtime.reservation import MAX_REMINDER_SECONDS, describe_wait
@@ -46,7 +49,11 @@ class SweepProgress(tune.Callback):
         return tune.Callback, ()
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self._display.info(f"{self._listed_trial(trial).name}: started")
+        name = self._listed_trial(trial).name
+        saved_steps = []
+        with suppress(RaypipeError, OSError):  # the trial reports what is wrong with its folder
+            saved_steps = CheckpointStore.of_run(self._folder.path / name).complete_steps()
+        self._display.info(f"{name}: started" + (f", after step {max(saved_steps)}" if saved_steps else ""))
 
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any

@@ -35,7 +35,8 @@ def suggest_sharing(
         _log.exception("Sharing could not be simulated")
         return
     if hint is not None:
-        display.info(hint if parallel is None else f"{hint} For that, also leave search.parallel out.")
+        is_limited = parallel is not None and parallel < group.limit_trials_at_once(devices.stages, None)
+        display.info(f"{hint} For that, also leave search.parallel out." if is_limited else hint)
 
 
 def _describe_gain(group: SharingGroup, devices: Devices, measured: Sequence[DeviceInfo]) -> str | None:

@@ -133,6 +133,14 @@ def test_a_key_that_only_follows_from_another_is_not_swept(tmp_path, trials, exp
     assert find_swept_keys(read_settings_columns(table.to_pandas())) == expected
 
 
+def test_a_tie_goes_to_the_lowest_loss_and_a_lone_survivor_is_named(tmp_path):
+    trials = [{LR: lr, "acc": acc, "eval_loss": loss} for lr, acc, loss in [(1, 50, 0.7), (2, 50, 0.6), (3, 40, 0.1)]]
+    printed = report(write_trials(tmp_path / "tie", trials), "--plots=none").stdout
+    assert "Best trial: trial-1 (optimizer.lr=2), with acc 50. Of the 2 trials with that score" in printed
+    trials = [{LR: 1e30, "status": "failed"}, {LR: 1, "acc": 50}]
+    assert "Best trial: trial-1" in report(write_trials(tmp_path / "failed", trials), "--plots=none").stdout
+
+
 def test_an_operational_key_that_was_drawn_at_random_is_swept(tmp_path):
     trials = [{LR: 0.1, "stages": 2, "acc": 1}, {LR: 0.2, "stages": 4, "acc": 2}]
     assert load(write_trials(tmp_path, trials, swept=[LR, "stages"])).swept_keys == ["stages", LR]

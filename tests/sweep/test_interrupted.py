@@ -102,7 +102,8 @@ def test_shared_trials_save_on_sigterm_and_resume_after_a_kill_to_the_weights_of
     process.communicate()
     wait_until(lambda: not [child for child in family if child.is_running() and child.status() != "zombie"], 60)
 
-    assert "2 trials on 2 stages" in finish(start("sweep", config))
+    output = finish(start("sweep", config))
+    assert "2 trials on 2 stages" in output and "started, after step 200" in output
     for row in pd.read_parquet(out / "results.parquet").to_dict("records"):
         assert (row["status"], row["shared"]) == ("done", True)
         assert_same_run(out / row["trial"], run(settings_for("gpt2-dropout", rows, seed=row["seed"], **common)).path)
