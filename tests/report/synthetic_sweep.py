@@ -11,7 +11,7 @@ from raypipe.results.tables import RunTables
 STEP_SECONDS = {"gpipe": 1.0, "zero_bubble": 0.8, "stale": 0.5, "pipedream": 0.6, "msnag": 0.7}
 ACTIVITY_SHARES = {"forward": 0.3, "backward": 0.5, "update": 0.1, "idle": 0.1}
 EPOCHS = 3
-METRICS = ("acc", "ppl", "loss", "total_time")
+METRICS = ("acc", "ppl", "loss", "eval_loss", "total_time")
 
 
 def write_sweep(folder, algs=("gpipe", "stale"), batches=(16, 32), aggs=(2,), seeds=range(2), steps=12, settings=()):

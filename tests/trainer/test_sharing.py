@@ -3,6 +3,7 @@
 import itertools
 import json
 import weakref
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -16,7 +17,7 @@ from raypipe.models.hub import HubSource
 from raypipe.sweep.shared_trainable import UNSHARED_KEY
 from raypipe.trainer import shared_pipeline
 from raypipe.transports.local import LocalTransport
-from tests import samples, zoo
+from tests import quantized, reference, samples, zoo
 from tests.harness import predictions, run
 from tests.sharing import SharedRun, assert_as_alone, assert_same_run
 from tests.tasks.preference.cases import case
@@ -257,3 +258,18 @@ def test_a_timed_checkpoint_ends_one_trials_stretch_and_changes_nothing(settings
     counts = [len(list(Path(settings["out"]).glob("checkpoints/*/manifest.json"))) for settings in (timed, other)]
     assert counts[0] > counts[1] == 1
     assert_same_run(timed["out"], other["out"], tolerance=0)
+
+
+@pytest.mark.extended
+def test_shared_trials_give_the_adapters_of_a_plain_loop_with_peft(settings_for, rows):
+    trials = [
+        settings_for("llama", rows, lora={"r": 2}, optimizer=ADAMW),
+        settings_for("llama", rows, lora={"r": 3, "targets": ["q_proj"]}, batch=7, agg=2, steps=6),
+    ]
+    assert_all_done(SharedRun(trials).run())
+    for settings in trials:
+        untrained = run(settings | {"steps": 0, "out": f"{settings['out']}-start"}).path / "adapter"
+        expected = reference.train(settings, rows, prepare=partial(quantized.with_adapter, folder=untrained))
+        result = run(settings)  # which only reads the finished run
+        quantized.assert_same_adapter(result, expected.model)
+        assert list(result.steps["loss"]) == pytest.approx(expected.losses, rel=1e-5)
