@@ -20,6 +20,7 @@ from raypipe.engine.pipeline import run_blocking
 from raypipe.engine.shared_stage import SharedStage
 from raypipe.engine.stage import Stage
 from raypipe.errors import ConfigError, PeerLostError
+from raypipe.imports import gc_disabled, import_peft
 from raypipe.io.atomic import atomic_write
 from raypipe.io.cache import FileManifest
 from raypipe.io.log_files import LogFiles
@@ -133,6 +134,10 @@ class StageHost:
         """In the place of `load`: start a `SharedStage`, in a thread of its own. It lasts as long as this process."""
         torch.use_deterministic_algorithms(config.deterministic and self._device.type == "cuda")
         self._shared = SharedStage(self._worker, stages, self._device, *self._find_connections(groups))
+        with gc_disabled():
+            import_peft()
+        gc.collect()
+        gc.freeze()  # as at the start: each trial that leaves, or exports, has garbage collected while the others wait
         threading.Thread(target=self._work_on, args=[self._shared], name="raypipe-shared", daemon=True).start()
         release_memory(self._device)
         self._take_a_core(nodes)
