@@ -83,15 +83,15 @@ def test_unlike_trials_join_and_leave_on_one_copy_of_the_model(settings_for, row
 @pytest.mark.parametrize(
     ("model", "changes"),
     [
-        ("llama", {"frozen_precision": "nf4"}),
-        ("mixtral", {"frozen_precision": "int8", "lora": {"r": 2}}),
-        ("gpt2-dropout", {"stages": 3, "recompute": True}),
+        pytest.param("llama", {"frozen_precision": "nf4"}, marks=pytest.mark.slow),
+        pytest.param("mixtral", {"frozen_precision": "int8", "lora": {"r": 2}}, marks=pytest.mark.slow),
+        pytest.param("gpt2-dropout", {"stages": 3, "recompute": True}, marks=pytest.mark.slow),
         ("gpt2-dropout", {"cuts": ["transformer.h.0", "transformer.h.2", "lm_head"], "recompute": "nested"}),
         ("qwen3", {"stages": 3, "lora": LORA | {"train": ["lm_head"]}}),
         ("llama-dropout", {"replicas": 2}),
-        ("llama", {"alg": "ddp"}),
-        ("llama", {"stages": 1}),
-        ("llama", {"precision": "fp16", "frozen_precision": "fp16"}),
+        pytest.param("llama", {"alg": "ddp"}, marks=pytest.mark.slow),
+        pytest.param("llama", {"stages": 1}, marks=pytest.mark.slow),
+        pytest.param("llama", {"precision": "fp16", "frozen_precision": "fp16"}, marks=pytest.mark.slow),
     ],
 )
 def test_sharing_works_on_any_layout_and_with_any_weights(settings_for, rows, step_order, model, changes):
@@ -107,7 +107,9 @@ def test_sharing_works_on_any_layout_and_with_any_weights(settings_for, rows, st
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("task", ["dpo", "orpo", "kto", "reward"])
+@pytest.mark.parametrize(
+    "task", ["dpo", *(pytest.param(task, marks=pytest.mark.slow) for task in ("orpo", "kto")), "reward"]
+)
 def test_the_preference_tasks_share_a_quantized_model(settings_for, task):
     first, _ = case(settings_for, task, lora={"r": 2, "merge": False}, frozen_precision="nf4")
     second = first | {"out": f"{first['out']}-b", "lora": LORA, "seed": 1, "agg": 2, "preference.beta": 0.5}
