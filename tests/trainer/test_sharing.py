@@ -123,7 +123,7 @@ def test_the_preference_tasks_share_a_quantized_model(settings_for, task):
     ("task", "changes"),
     [
         ("seq2seq", {"generate": {"max_new_tokens": 4}}),
-        ("classification", {"best": "eval_loss"}),
+        pytest.param("classification", {"best": "eval_loss"}, marks=pytest.mark.slow),
         ("causal_lm", {"data.add_tokens": ["<|note|>"]}),
     ],
 )
@@ -137,7 +137,8 @@ def test_generating_new_heads_and_new_tokens_stay_apart(tiny, tmp_path, task, ch
             assert predictions(run(settings)) == predictions(alone)
 
 
-@pytest.mark.parametrize("failing_segment", [0, pytest.param(1, marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("failing_segment", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_trials_that_diverge_or_raise_leave_the_others_untouched(settings_for, rows, monkeypatch, failing_segment):
     common = {"lora": LORA, "steps": 12}
     sound = settings_for("llama", rows, **common)
@@ -173,7 +174,7 @@ def lose_stages_once(shared, error):
     shared.on_exchange = raise_in_time
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_all_trials_go_on_from_their_checkpoints_when_a_stage_is_lost(settings_for, rows):
     common = {"lora": LORA, "steps": 12, "optimizer": ADAMW}
     trials = [settings_for("gpt2-dropout", rows, checkpoint={"every": every}, **common) for every in (3, 5, 12)]
