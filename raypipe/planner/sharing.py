@@ -30,7 +30,7 @@ from raypipe.planner.shared_memory import count_own_bytes, count_resident_bytes,
 from raypipe.schedules import SCHEDULES
 from raypipe.schedules.combined import CombinedSchedule, SegmentLimit, SegmentLoad, TrialPlan, TrialStep
 from raypipe.schedules.plan import Plan
-from raypipe.schedules.program import Instruction, Op
+from raypipe.schedules.program import Instruction, MessageKey, Op
 from raypipe.schedules.simulate import simulate
 
 _SCHEDULE = "1f1b"
@@ -211,6 +211,7 @@ def _add_forecast(shared: SharedPlan, all_costs: Sequence[CostModel]) -> SharedP
     step_count = max(2, _SIMULATED_MICRO_BATCHES_PER_STAGE * stages // sum(all_costs[kind].agg for kind in kinds))
     begun = dict.fromkeys(range(len(kinds)), 0)
     steps: list[TrialStep] = []
+    step_kinds: list[int] = []
 
     def take_step(index: int, waiting: Collection[Hashable]) -> TrialStep | None:
         ready = [trial for trial, count in begun.items() if count < step_count and trial not in waiting]
@@ -221,18 +222,20 @@ def _add_forecast(shared: SharedPlan, all_costs: Sequence[CostModel]) -> SharedP
         sizes = [size for size in samples[index % len(samples)] if size]
         begun[trial] += 1
         steps.append(TrialStep(trial, shared.plans[kinds[trial]], sizes))
+        step_kinds.append(kinds[trial])
         return steps[-1]
 
     program = CombinedSchedule(shared.placement, shared.limits, take_step).write_part(float("inf"))
     forecasters = [make_forecaster(trial.plan, costs) for trial, costs in zip(shared.plans, all_costs, strict=True)]
-    kind_of_plan = {id(trial): kind for kind, trial in enumerate(shared.plans)}
+
+    def compute_transfer_seconds(key: MessageKey, sender: int, receiver: int) -> float:
+        return forecasters[step_kinds[key.step]].compute_transfer_seconds(key, sender, receiver)
+
     simulation = simulate(
         [instruction for instruction in program if instruction.peer is None],
         stages,
         seconds=lambda instruction: steps[instruction.step].compute_seconds(instruction),
-        transfer_seconds=lambda key, sender, receiver: forecasters[
-            kind_of_plan[id(steps[key.step].plan)]
-        ].compute_transfer_seconds(key, sender, receiver),
+        transfer_seconds=compute_transfer_seconds,
     )
 
     plans = []

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from raypipe.config import Config, Devices, Trait, keys_with
-from raypipe.config.resolved import resolve
 from raypipe.console.display import Display
 from raypipe.engine.devices import DeviceInfo
 from raypipe.engine.job import Workload
@@ -27,6 +26,7 @@ from raypipe.sweep.sharing import describe_costs
 from raypipe.sweep.trials import Trial
 from raypipe.trainer.planning import plan_for_hardware
 from raypipe.trainer.preparation import check_optimizer_and_transport, prepare
+from raypipe.trainer.stages import send_workload
 
 T = TypeVar("T")
 
@@ -159,8 +159,7 @@ class TrialChecker:
 
     def _check_plan(self, workload: Workload, devices: Devices, pipeline: Pipeline) -> None:
         """Raise `MemoryShortageError` if no plan fits. Without `memory`, a trial that nearly fits is tried."""
-        pipeline.send_files(workload.files_to_send, self._display.info)
-        job = workload.to_job(resolve(workload.config, devices, all(device.has_bf16 for device in pipeline.devices)))
+        job = send_workload(workload, devices, pipeline, self._display)
         hardware = MeasuredHardware(job, pipeline)
         generous = copy.copy(hardware)
         if job.config.memory is None:

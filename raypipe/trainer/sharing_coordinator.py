@@ -8,7 +8,6 @@ from functools import partial
 from typing import Self
 
 from raypipe.config import Config, Devices
-from raypipe.config.resolved import resolve
 from raypipe.console.display import Display
 from raypipe.engine.job import Job, Workload
 from raypipe.engine.pipeline import Notify, SharablePipeline
@@ -16,12 +15,11 @@ from raypipe.errors import LinkSetupError, RunError, SharingError
 from raypipe.io.storage import Location
 from raypipe.messages import plural
 from raypipe.planner.hardware import MeasuredHardware
-from raypipe.planner.layout import check_layout
 from raypipe.planner.sharing import SharedPlan, SharingPlanner
 from raypipe.schedules.combined import TrialPlan
 from raypipe.trainer.planning import check_cuts
 from raypipe.trainer.shared_pipeline import SharedPipeline
-from raypipe.trainer.stages import fall_back_to_gloo
+from raypipe.trainer.stages import fall_back_to_gloo, send_workload
 from raypipe.trainer.trial_pipeline import TrialPipeline
 
 StartWorkers = Callable[[Config, Devices, Notify], AbstractContextManager[SharablePipeline]]
@@ -163,14 +161,10 @@ class SharingCoordinator:
         return self._workers.enter_context(self._start_workers(self.workloads[0].config, self.devices, notify))
 
     def _start_and_plan(self, trial_counts: Mapping[int, int], max_trials: int) -> None:
-        first = self.workloads[0]
-        check_layout(first.config, first.graph, self.devices.stages)
         self._display.start_phase(f"Starting {plural(self.devices.workers, 'stage')}")
         pipeline = self._start(self._display.info)
-        gpus_have_bf16 = all(device.has_bf16 for device in pipeline.devices)
         for kind, workload in enumerate(self.workloads):
-            pipeline.send_files(workload.files_to_send, self._display.info)
-            self.jobs[kind] = workload.to_job(resolve(workload.config, self.devices, gpus_have_bf16))
+            self.jobs[kind] = send_workload(workload, self.devices, pipeline, self._display)
 
         self._display.start_phase("Planning")
         while self.jobs:

@@ -38,9 +38,14 @@ def start_stages(
     check_layout(workload.config, workload.graph, devices.stages)  # before any wait for nodes
     display.start_phase(f"Starting {plural(devices.workers, 'stage')}")
     with launcher.start(workload.config, devices, display.info) as pipeline:
-        pipeline.send_files(workload.files_to_send, display.info)
-        gpus_have_bf16 = all(device.has_bf16 for device in pipeline.devices)
-        yield workload.to_job(resolve(workload.config, devices, gpus_have_bf16)), pipeline
+        yield send_workload(workload, devices, pipeline, display), pipeline
+
+
+def send_workload(workload: Workload, devices: Devices, pipeline: Pipeline, display: Display) -> Job:
+    """Send a workload's files to stages that have started, and return its job for them."""
+    pipeline.send_files(workload.files_to_send, display.info)
+    gpus_have_bf16 = all(device.has_bf16 for device in pipeline.devices)
+    return workload.to_job(resolve(workload.config, devices, gpus_have_bf16))
 
 
 def fall_back_to_gloo(error: LinkSetupError, workload: Workload, display: Display) -> Workload:
