@@ -3,9 +3,11 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import PurePath
 from typing import Any, Protocol
+from urllib.parse import urlparse
 
 from raypipe.errors import ConfigError
 from raypipe.io.digests import fingerprint
@@ -78,16 +80,17 @@ class MlflowClient:
                 parent = self._open_run(fingerprint(run.group), PurePath(run.group).name, {})
                 self._client.set_terminated(parent.info.run_id)
                 tags["mlflow.parentRunId"] = parent.info.run_id
-        opened = self._open_run(run.id, run.name, tags)
-        self._id = opened.info.run_id
-        self._client.update_run(self._id, status="RUNNING")
+        with self._lock_folder():
+            opened = self._open_run(run.id, run.name, tags)
+            self._id = opened.info.run_id
+            self._client.update_run(self._id, status="RUNNING")
 
-        params = []
-        for key, value in run.settings.items():
-            if key not in opened.data.params:  # a parameter can't be changed
-                text = value if isinstance(value, str) else format_json_value(value)
-                params.append(self._entities.Param(key, text[:_MLFLOW_MAX_VALUE_CHARACTERS]))
-        self._client.log_batch(self._id, params=params)
+            params = []
+            for key, value in run.settings.items():
+                if key not in opened.data.params:  # a parameter can't be changed
+                    text = value if isinstance(value, str) else format_json_value(value)
+                    params.append(self._entities.Param(key, text[:_MLFLOW_MAX_VALUE_CHARACTERS]))
+            self._client.log_batch(self._id, params=params)
         self._last_steps = {}
         for key in opened.data.metrics:
             self._last_steps[key] = max(metric.step for metric in self._client.get_metric_history(self._id, key))
@@ -102,11 +105,18 @@ class MlflowClient:
             if step > last_steps.get(key, -1):
                 last_steps[key] = step
                 metrics.append(self._entities.Metric(key, value, milliseconds, step))
-        self._client.log_batch(self._id, metrics=metrics)
+        with self._lock_folder():
+            self._client.log_batch(self._id, metrics=metrics)
         self._last_steps = last_steps
 
     def finish(self, ending: Ending) -> None:
-        self._client.set_terminated(self._id, _MLFLOW_STATUSES[ending])
+        with self._lock_folder():
+            self._client.set_terminated(self._id, _MLFLOW_STATUSES[ending])
+
+    def _lock_folder(self) -> AbstractContextManager[None]:
+        """Take turns at a store in a folder. A search reads every run there, and raises at a half-written file."""
+        is_folder = urlparse(self._client.tracking_uri).scheme in ("", "file")
+        return cache_lock("mlflow") if is_folder else nullcontext()
 
     def _open_experiment(self) -> str:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _DEFAULT_PROJECT)

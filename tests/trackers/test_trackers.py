@@ -1,15 +1,20 @@
 """What the real clients of MLflow and of Weights & Biases record, and that their failures leave training alone."""
 
 import json
+import os
 import socket
 import struct
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from raypipe import Callback, ConfigError
 from raypipe.trackers import sender
+from raypipe.trackers.clients import MlflowClient
+from raypipe.trackers.protocol import Entry, TrackedRun
 from tests import reference
 from tests.harness import assert_matches, job_of, run, wait_until
 
@@ -88,11 +93,14 @@ def test_a_resumed_run_continues_the_same_tracked_run_with_each_step_once(settin
 
 
 @pytest.mark.extended
-def test_a_tracker_that_is_added_later_gets_the_earlier_steps_and_repeated_steps_count_once(settings_for, rows, stores):
+def test_a_tracker_that_is_added_later_gets_the_earlier_steps_and_repeated_steps_count_once(
+    settings_for, rows, stores, tmp_path
+):
     class InterruptAt3(Callback):
         def on_step(self, run, metrics):
             if run.step == 3:
-                wait_until(lambda: stores.get_experiment_by_name("raypipe") and list_mlflow_runs(stores))
+                # MLflow's client raises if it reads a folder while another process writes there.
+                wait_until(lambda: any(tmp_path.glob("mlruns/*/*/metrics/train/loss")))
                 raise KeyboardInterrupt
 
     settings = settings_for("llama", rows, checkpoint={"every": 2})
@@ -103,6 +111,33 @@ def test_a_tracker_that_is_added_later_gets_the_earlier_steps_and_repeated_steps
     result = run(settings | {"report_to": "mlflow"})
     (tracked,) = list_mlflow_runs(stores)
     assert read_mlflow(stores, tracked, "train/loss") == list(enumerate(result.steps["loss"], start=1))
+
+
+@pytest.mark.extended
+def test_a_trial_opens_its_run_in_an_mlflow_folder_while_another_is_halfway_through_a_write(
+    stores, tmp_path, monkeypatch
+):
+    from mlflow.store.tracking import file_store
+
+    def append_slowly(path, text):
+        with open(path, "a") as file:
+            time.sleep(1)
+            file.write(text)
+
+    def track(name):
+        client = MlflowClient(TrackedRun(name, name, {"batch": 2}, "sweep", str(tmp_path)))
+        client.log([Entry(1, {"loss": 0.5}, False)])
+        client.finish("finished")
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # the client sets defaults there
+    monkeypatch.setattr(file_store, "append_to", append_slowly)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(track, "first")
+        wait_until(lambda: first.done() or any(tmp_path.glob("mlruns/*/*/metrics/loss")))
+        track("second")
+        first.result()
+    metrics = {tracked.info.run_name: tracked.data.metrics for tracked in list_mlflow_runs(stores)}
+    assert metrics == {"sweep": {}, "first": {"loss": 0.5}, "second": {"loss": 0.5}}
 
 
 @pytest.mark.sampled(3)
