@@ -52,10 +52,7 @@ class _RunningStages:
 
 
 def _call_on_first_replica(stage: Stage, function: Callable[[StageWeights], Any]) -> Any:
-    if stage.replica != 0:
-        return None
-    release_memory(stage.device)  # what the activations took is room for merging
-    return function(stage.weights)
+    return function(stage.weights) if stage.replica == 0 else None
 
 
 @dataclass(frozen=True)
@@ -196,6 +193,7 @@ class _ModelFile(NamedTuple):
 def _write_stage_file(
     weights: StageWeights, source: ModelSource, dtype: torch.dtype | None, folder: Location, file_count: int
 ) -> _ModelFile:
+    release_memory(weights.device)  # what the activations took is room for merging
     stage = ExportedStage(weights, source, dtype)
     return _write_model_file(stage.layout, folder, weights.stage, file_count, stage.compute_parts)
 
