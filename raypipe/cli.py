@@ -19,6 +19,7 @@ from raypipe.config.keys import KEYS, describe_key
 from raypipe.console.display import print_result
 from raypipe.doctor.command import DOCTOR_KEYS, run_doctor
 from raypipe.errors import RaypipeError, Terminated
+from raypipe.imports import freezing_imports
 
 app = typer.Typer(
     help=raypipe.__doc__,
@@ -250,6 +251,7 @@ def _terminate(*_: object) -> None:
 def main() -> None:
     """Run the command line."""
     try:
-        app(prog_name="raypipe")
+        with freezing_imports():
+            app(prog_name="raypipe")
     finally:
         gc.freeze()  # or the exit would spend a second collecting the objects of torch and transformers

@@ -6,10 +6,12 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 _KERNEL_HUB_CLIENT = "kernels"
+_freezes_imports = ContextVar("freezes_imports", default=False)
 
 
 @contextmanager
@@ -20,8 +22,24 @@ def gc_disabled() -> Iterator[None]:
     try:
         yield
     finally:
+        if _freezes_imports.get():
+            gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def freezing_imports() -> Iterator[None]:
+    """Have each `gc_disabled` in this block hide all objects so far from garbage collection, for good.
+
+    A full collection would go through those of the imports for half a second. This is only for raypipe's own processes:
+    in a user's, their objects with reference cycles would never be freed.
+    """
+    token = _freezes_imports.set(True)
+    try:
+        yield
+    finally:
+        _freezes_imports.reset(token)
 
 
 @cache

@@ -4,6 +4,7 @@ Each trial's driver is an actor on the node where the sweep was started. So it f
 and outlives the loss of a stage's node. This file uses one private name of Tune, `Trainable._storage`.
 """
 
+import gc
 import json
 import os
 import threading
@@ -166,6 +167,7 @@ class PipelineTrainable(tune.Trainable):
             from raypipe.sweep.trial_run import TrialLauncher, TrialRun
             from raypipe.trainer.trainer import Trainer
         if self._launcher is None:
+            gc.freeze()  # the imports' objects, which every full collection would otherwise go through
             self._launcher = TrialLauncher()
         if not self._launcher.stage_bundles:
             _stage_bundles(config)  # raises the fault that `default_resource_request` met, if it still holds
