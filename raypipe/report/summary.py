@@ -114,6 +114,21 @@ def unfair_comparison_warning(trial_set: TrialSet) -> str | None:
     return f"The trials that are compared also differ in {', '.join(causes)}, so no comparison is of alg alone."
 
 
+def unlike_eval_data_warning(trial_set: TrialSet) -> str | None:
+    """Return a warning if the trials that are compared were scored on different data."""
+    trials = trial_set.trials
+    keys = ["data.eval", "data.eval_split"]
+    if "data.eval_split" in trials and trials["data.eval_split"].notna().any():
+        keys.append("data.train")
+    causes = select_varied_columns(trials, [key for key in keys if key in trials])
+    if not causes:
+        return None
+    return (
+        f"The trials differ in what chooses their evaluation rows: {', '.join(causes)}. "
+        "Their scores can be compared only if those rows are the same."
+    )
+
+
 def _find_differences(trials: pd.DataFrame, group_keys: list[str]) -> pd.DataFrame:
     """Return a table of booleans that says, by group and setting, whether the setting differs within the group.
 

@@ -69,6 +69,7 @@ class Report:
             trial_set.left_out_warning(),
             summary.mixed_groups_warning(trial_set),
             summary.unfair_comparison_warning(trial_set),
+            summary.unlike_eval_data_warning(trial_set),
             time_to_target.shared_times_warning(),
             time_to_target.easy_target_warning(),
         ]

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 import shutil
 import subprocess
 
@@ -280,3 +281,18 @@ def test_times_of_shared_trials_are_compared_in_silence_only_with_their_like(tmp
     assert [phrase for phrase in ("a trial that ran alone", "say nothing about alg") if phrase in warnings] == phrases
     shared = [is_shared for _, is_shared in trials]
     assert list(pd.read_csv(tmp_path / "report/trials.csv").get("shared", [])) == (shared if any(shared) else [])
+
+
+@pytest.mark.parametrize(
+    ("axes", "cause"),
+    [
+        ({"data.train": ["a.csv", "b.csv"], "data.eval_split": [0.1]}, "data.train"),
+        ({"data.train": ["a.csv"], "data.eval_split": [0.1, 0.2]}, "data.eval_split"),
+        ({"data.train": ["a.csv"], "data.eval": ["b.csv", "c.csv"]}, "data.eval"),
+        ({"data.train": ["a.csv", "b.csv"], "data.eval": ["c.csv"]}, None),
+    ],
+)
+def test_a_report_warns_if_its_trials_were_scored_on_different_rows(tmp_path, axes, cause):
+    printed = report(write_trials(tmp_path, grid(axes | {"acc": [50.0]})), "--plots=none")
+    causes = re.findall(r"their evaluation rows: (.*?)\. ", printed.stderr)
+    assert causes == ([cause] if cause else [])
