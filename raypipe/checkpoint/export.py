@@ -44,11 +44,13 @@ class _RunningStages:
 
     pipeline: Pipeline
     count: int
+    needs_room: bool
+    """Whether the work needs the memory that activations take, as merging does."""
 
     def map(self, function: Callable[[StageWeights], Any]) -> list[Any]:
         """Call `function` on the weights of every stage of the first replica."""
-        results = self.pipeline.run_on_stages(partial(_call_on_first_replica, function=function))
-        return results[: self.count]
+        run = self.pipeline.run_on_idle_stages if self.needs_room else self.pipeline.run_on_stages
+        return run(partial(_call_on_first_replica, function=function))[: self.count]
 
 
 def _call_on_first_replica(stage: Stage, function: Callable[[StageWeights], Any]) -> Any:
@@ -96,9 +98,9 @@ class Exporter:
 
     def export_pipeline(self, pipeline: Pipeline, plan: Plan, folder: RunFolder) -> None:
         """Write model/ of a run folder, and with LoRA adapter/ too, from the weights that the stages hold."""
-        stages = _RunningStages(pipeline, plan.stages)
         if self.workload.config.lora is not None:
-            self._write_adapter(stages, folder.adapter)
+            self._write_adapter(_RunningStages(pipeline, plan.stages, needs_room=False), folder.adapter)
+        stages = _RunningStages(pipeline, plan.stages, needs_room=self._exports_whole_model)
         self._write_model_or_adapter(stages, folder.model)
 
     def export_checkpoint(self, checkpoint: Location, destination: Location, display: Display) -> None:
@@ -108,9 +110,13 @@ class Exporter:
         segments = graph.build_segments(graph.find_cuts(config.cuts or []), config.placement or [0])
         self._write_model_or_adapter(_SavedStages(self.workload, segments, checkpoint, display), destination)
 
-    def _write_model_or_adapter(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
+    @property
+    def _exports_whole_model(self) -> bool:
         lora_config = self.workload.config.lora
-        if lora_config is None or lora_config.merge:
+        return lora_config is None or lora_config.merge
+
+    def _write_model_or_adapter(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
+        if self._exports_whole_model:
             self._write_model(stages, folder)
         else:
             self._write_adapter(stages, folder)

@@ -53,6 +53,10 @@ class Pipeline(Protocol):
         meanwhile, and once afterwards.
         """
 
+    def run_on_idle_stages(self, function: Callable[[Stage], Any]) -> list[Any]:
+        """As `run_on_stages`, for a function that needs the memory that activations take in training."""
+        return self.run_on_stages(function)
+
     def run_on_control_threads(self, function: Callable[[Stage], Any]) -> list[Any]:
         """Call `function` in a second thread of every stage. This works during `run_on_stages`."""
 

@@ -126,18 +126,18 @@ class SharedPipeline:
             self._driver_calls.append((function, outcome))
         return outcome
 
-    def call(self, function: Callable[[SharedStage], Any], uses_links: bool = False) -> Future[list[Any]]:
+    def call(self, function: Callable[[SharedStage], Any], is_exclusive: bool = False) -> Future[list[Any]]:
         """Have every stage call `function` between two instructions.
 
-        One that `uses_links` waits until no step is under way, since it also needs the memory of the activations.
+        One that `is_exclusive` waits until no step is under way, and so may use the links and the activations' memory.
         """
         with self._lock:
             outcome: Future[list[Any]] = self._track(Future())
-            (self._exclusive_calls if uses_links else self._local_calls).append(self._make_call(function, outcome))
+            (self._exclusive_calls if is_exclusive else self._local_calls).append(self._make_call(function, outcome))
         return outcome
 
     def withdraw(self, outcome: Future[Any]) -> None:
-        """Drop the call that uses links and has this outcome, unless the stages have been sent it."""
+        """Drop the exclusive call that has this outcome, unless the stages have been sent it."""
         with self._lock:
             for call in list(self._exclusive_calls):
                 if call.number is not None and self._sent_calls[call.number].outcome is outcome:

@@ -72,14 +72,15 @@ class TrialPipeline(Pipeline):
             with suppress(StageLostError):
                 self._wait(self._shared.call(remove))
         else:  # The trial has left an evaluation, which every stage has to finish first.
-            self._shared.call(remove, uses_links=True)
+            self._shared.call(remove, is_exclusive=True)
         self._shared.pop_progress(self._trial)
 
     def run_on_stages(self, function: Callable[[Stage], Any], on_progress: ProgressCallback | None = None) -> list[Any]:
-        call = methodcaller("call_on_trial", self._trial, function)
-        self._last_call = self._shared.call(call, uses_links=inspect.isgeneratorfunction(function))
-        results: list[Any] = self._wait(self._last_call, on_progress)
-        return results
+        uses_links = inspect.isgeneratorfunction(function)
+        return self._wait(self._call_on_trial(function, is_exclusive=uses_links), on_progress)
+
+    def run_on_idle_stages(self, function: Callable[[Stage], Any]) -> list[Any]:
+        return self._wait(self._call_on_trial(function, is_exclusive=True))
 
     def run_on_control_threads(self, function: Callable[[Stage], Any]) -> list[Any]:
         call = methodcaller("call_on_trial", self._trial, function)
@@ -104,6 +105,10 @@ class TrialPipeline(Pipeline):
 
     def release_steps(self, last_step: float) -> None:
         self._shared.release_steps(self._trial, last_step)
+
+    def _call_on_trial(self, function: Callable[[Stage], Any], is_exclusive: bool) -> Future[list[Any]]:
+        self._last_call = self._shared.call(methodcaller("call_on_trial", self._trial, function), is_exclusive)
+        return self._last_call
 
     def _wait(self, outcome: Future[T], on_progress: ProgressCallback | None = None) -> T:
         while True:

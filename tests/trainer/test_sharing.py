@@ -8,8 +8,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from raypipe import RunError
+from raypipe.checkpoint import export
+from raypipe.checkpoint.exported_tensors import ExportedStage
 from raypipe.engine.passes import SegmentRunner
 from raypipe.engine.shared_stage import SharedStage
 from raypipe.errors import StageDiedError, StageMemoryError
@@ -238,6 +242,27 @@ def test_a_trial_that_leaves_during_its_evaluation_stays_on_the_stages_until_tha
     left, stayed = shared.run().values()
     assert isinstance(left, KeyboardInterrupt) and stayed["finished"]
     assert_as_alone(staying)
+
+
+@pytest.mark.extended
+def test_a_trial_merges_its_adapter_while_no_other_holds_activations(settings_for, rows, monkeypatch):
+    merging = settings_for("llama", rows, lora=LORA | {"merge": True}, steps=3)
+    others = [settings_for("llama", rows, lora=LORA, steps=20, seed=seed) for seed in (1, 2)]
+    shared = SharedRun([merging, *others])
+    open_steps = []
+
+    def note_open_steps(weights, *arguments):
+        stretches = shared.pipelines[0].shared_stages[weights.stage]._stretches
+        open_steps.append(sum(len(stretch.begun) for stretch in stretches.values()))
+        return ExportedStage(weights, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(export, "ExportedStage", note_open_steps)
+        assert_all_done(shared.run())
+    assert open_steps == [0, 0]
+    folders = Path(merging["out"]), assert_as_alone(merging).path
+    weights, expected = (AutoModelForCausalLM.from_pretrained(path / "model").state_dict() for path in folders)
+    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.extended
