@@ -44,17 +44,22 @@ class _RunningStages:
 
     pipeline: Pipeline
     count: int
-    needs_room: bool
-    """Whether the work needs the memory that activations take, as merging does."""
 
-    def map(self, function: Callable[[StageWeights], Any]) -> list[Any]:
-        """Call `function` on the weights of every stage of the first replica."""
-        run = self.pipeline.run_on_idle_stages if self.needs_room else self.pipeline.run_on_stages
-        return run(partial(_call_on_first_replica, function=function))[: self.count]
+    def map(self, function: Callable[[StageWeights], Any], needs_room: bool = False) -> list[Any]:
+        """Call `function` on the weights of every stage of the first replica.
+
+        One that `needs_room`, as merging does, gets the memory that activations take in training.
+        """
+        run = self.pipeline.run_on_idle_stages if needs_room else self.pipeline.run_on_stages
+        return run(partial(_call_on_first_replica, function=function, needs_room=needs_room))[: self.count]
 
 
-def _call_on_first_replica(stage: Stage, function: Callable[[StageWeights], Any]) -> Any:
-    return function(stage.weights) if stage.replica == 0 else None
+def _call_on_first_replica(stage: Stage, function: Callable[[StageWeights], Any], needs_room: bool) -> Any:
+    if stage.replica != 0:
+        return None
+    if needs_room:
+        release_memory(stage.device)
+    return function(stage.weights)
 
 
 @dataclass(frozen=True)
@@ -70,8 +75,8 @@ class _SavedStages:
     def count(self) -> int:
         return 1 + max(segment.stage for segment in self.segments)
 
-    def map(self, function: Callable[[StageWeights], Any]) -> list[Any]:
-        """Call `function` on the weights of every stage."""
+    def map(self, function: Callable[[StageWeights], Any], needs_room: bool = False) -> list[Any]:
+        """Call `function` on the weights of every stage. There are no activations here, so it always has room."""
         results = []
         for stage in range(self.count):
             self.display.start_phase(f"Exporting stage {stage}")
@@ -98,9 +103,9 @@ class Exporter:
 
     def export_pipeline(self, pipeline: Pipeline, plan: Plan, folder: RunFolder) -> None:
         """Write model/ of a run folder, and with LoRA adapter/ too, from the weights that the stages hold."""
+        stages = _RunningStages(pipeline, plan.stages)
         if self.workload.config.lora is not None:
-            self._write_adapter(_RunningStages(pipeline, plan.stages, needs_room=False), folder.adapter)
-        stages = _RunningStages(pipeline, plan.stages, needs_room=self._exports_whole_model)
+            self._write_adapter(stages, folder.adapter)
         self._write_model_or_adapter(stages, folder.model)
 
     def export_checkpoint(self, checkpoint: Location, destination: Location, display: Display) -> None:
@@ -110,13 +115,9 @@ class Exporter:
         segments = graph.build_segments(graph.find_cuts(config.cuts or []), config.placement or [0])
         self._write_model_or_adapter(_SavedStages(self.workload, segments, checkpoint, display), destination)
 
-    @property
-    def _exports_whole_model(self) -> bool:
-        lora_config = self.workload.config.lora
-        return lora_config is None or lora_config.merge
-
     def _write_model_or_adapter(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
-        if self._exports_whole_model:
+        lora_config = self.workload.config.lora
+        if lora_config is None or lora_config.merge:
             self._write_model(stages, folder)
         else:
             self._write_adapter(stages, folder)
@@ -127,7 +128,7 @@ class Exporter:
         file_count = stages.count + 1 if source.towers else stages.count
         with atomic_folder(folder) as (shared_folder, local_folder):
             write = partial(_write_stage_file, source=source, dtype=dtype, folder=shared_folder, file_count=file_count)
-            files = stages.map(write)
+            files = stages.map(write, needs_room=True)
             if isinstance(source, HubSource) and source.towers:
                 tensors = tower_tensors(source, self.skeleton, dtype)
                 files.append(_write_model_file(tensors, local_folder, stages.count, file_count))
@@ -199,7 +200,6 @@ class _ModelFile(NamedTuple):
 def _write_stage_file(
     weights: StageWeights, source: ModelSource, dtype: torch.dtype | None, folder: Location, file_count: int
 ) -> _ModelFile:
-    release_memory(weights.device)  # what the activations took is room for merging
     stage = ExportedStage(weights, source, dtype)
     return _write_model_file(stage.layout, folder, weights.stage, file_count, stage.compute_parts)
 

@@ -48,7 +48,6 @@ class StageWeights:
         What `frozen_weights` has is not loaded again, and what it lacks is added to it.
         """
         self.stage = stage
-        self.device = device
         self._graph = workload.graph
         self._segments = segments
 
