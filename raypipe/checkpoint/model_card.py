@@ -26,6 +26,7 @@ _PIPELINE_TAGS = {
     "masked_lm": "fill-mask",
     "question_answering": "question-answering",
     "image_classification": "image-classification",
+    "image_text_to_text": "image-text-to-text",
 }
 
 

@@ -12,6 +12,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    JsonValue,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -247,6 +248,7 @@ Cuts = Annotated[list[str], BeforeValidator(_wrap_text_in_list)]
 TokenList = Annotated[list[Text], BeforeValidator(_wrap_text_in_list)]
 TrackerNames = Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(_wrap_text_in_list)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_to_name)]
+ProcessorSettings = dict[Text, JsonValue]
 EvalSetName = Annotated[str, Field(pattern=r"^\w[\w-]*$"), BeforeValidator(_to_name)]
 ClassNameList = Annotated[list[Name], Field(min_length=2), WrapValidator(_keep_stored_labels)]
 Encoding = Annotated[str, BeforeValidator(_to_encoding)]

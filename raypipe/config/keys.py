@@ -13,7 +13,7 @@ from raypipe.messages import did_you_mean, format_json_value, format_setting
 
 OPTION_KEYS = tuple(options.key for options in OPTION_CLASSES)
 """The settings that are either a switch or a mapping of options, such as `lora`."""
-_MAPPING_KEYS = ("data.columns", "data.eval", *OPTION_KEYS)
+_MAPPING_KEYS = ("data.columns", "data.eval", "data.processor", *OPTION_KEYS)
 """The settings whose value is a mapping, which a dotted key may reach into."""
 _NAMES_IN_OTHER_TRAINERS = {
     "early_stopping_patience": "patience",

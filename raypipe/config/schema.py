@@ -29,6 +29,7 @@ from raypipe.config.fields import (
     NonNegativeInt,
     Options,
     Positive,
+    ProcessorSettings,
     Real,
     Section,
     Sources,
@@ -112,6 +113,8 @@ class DataConfig(Section):
     """Pack the examples of `causal_lm`, `dpo`, `orpo` and `kto` wherever that changes nothing but the rounding."""
     image_size: Annotated[Annotated[Count, Field(le=8192)] | None, Auto] = None
     """The side of each image, in pixels. Default: the model's."""
+    processor: Annotated[ProcessorSettings, Trait.CHANGES_EXAMPLES] = {}
+    """For `image_text_to_text`: settings of the model's processor, as `{do_image_splitting: false}`."""
     augment: bool = True
     """Crop and flip training images at random."""
     shuffle: bool = True
@@ -291,7 +294,8 @@ class Config(Section):
     """A hub id, a folder or a URI, of a model or of a peft LoRA adapter to train on."""
     task: str
     """`causal_lm`, `dpo`, `orpo`, `kto`, `reward`, `masked_lm`, `span_corruption`, `denoising`, `classification`,
-    `regression`, `question_answering`, `seq2seq` or `image_classification`. Default: that of `data.preset`.
+    `regression`, `question_answering`, `seq2seq`, `image_classification` or `image_text_to_text`.
+    Default: that of `data.preset`.
     """
     num_labels: AtLeastTwo | None = None
     """For the classifying tasks. Default: those of the model's head, or for a new head those of the data."""
@@ -353,6 +357,8 @@ class Config(Section):
     """Train adapters: true, or a mapping with any of r, alpha, dropout, targets, train, merge, rslora and dora."""
     freeze: ModuleNames = []
     """Modules or parameters that are not trained, by name or glob: `[transformer.wte, transformer.h.0]`."""
+    train_towers: bool | ModuleNames = False
+    """For `image_text_to_text`: also train the vision tower and its projector. True, or the modules to train."""
     frozen_precision: Literal["fp32", "bf16", "fp16", "nf4", "int8"] = "fp32"
     """How frozen matrices are held: `fp32`, `bf16` or `fp16`, or quantized as `int8` or as `nf4`, which is QLoRA."""
     weight_precision: Literal["fp32", "bf16"] = "fp32"

@@ -5,6 +5,7 @@ from raypipe.tasks.builtin.classification import ClassificationTask
 from raypipe.tasks.builtin.denoising import DenoisingTask
 from raypipe.tasks.builtin.dpo import DPOTask
 from raypipe.tasks.builtin.image_classification import ImageClassificationTask
+from raypipe.tasks.builtin.image_text_to_text import ImageTextTask
 from raypipe.tasks.builtin.kto import KTOTask
 from raypipe.tasks.builtin.masked_lm import MaskedLMTask
 from raypipe.tasks.builtin.orpo import ORPOTask
@@ -29,4 +30,5 @@ TASKS: dict[str, type[HubTask]] = {
     "question_answering": QuestionAnsweringTask,
     "seq2seq": Seq2SeqTask,
     "image_classification": ImageClassificationTask,
+    "image_text_to_text": ImageTextTask,
 }

@@ -28,6 +28,7 @@ TASK_NAMES = (
     "regression",
     "question_answering",
     "image_classification",
+    "image_text_to_text",
 )
 """The keys of `tasks.registry.TASKS`, which can't be imported without torch."""
 _DEFAULT_PREDICTION_BATCH = 32
@@ -45,6 +46,7 @@ _METRICS_BY_TASK: dict[str, Sequence[str]] = {
     ],
     "seq2seq": ("ppl", *_TEXT_METRICS, "acc", "f1", "mcc", "pearson", "spearman", "mse"),
     "image_classification": ("acc", "top5"),
+    "image_text_to_text": ("ppl",),
 }
 
 
@@ -89,6 +91,8 @@ def validate_settings(config: Config) -> Config:
     _check_preference_settings(config)
     _check_best(config)
     _check_trackers(config)
+    if config.data.pack and config.task == "image_text_to_text":
+        raise ConfigError("task=image_text_to_text can't pack, since models find images by row. Leave data.pack out.")
     if config.data.pack and config.task not in PACKING_TASKS:
         raise ConfigError(
             f"task={config.task} has one output for each row, so its examples can't share one. Leave data.pack out."
@@ -144,7 +148,7 @@ def _check_best(config: Config) -> None:
     if config.best is None or config.task not in _METRICS_BY_TASK:
         return
     names = ["eval_loss", *_METRICS_BY_TASK[config.task]]
-    if config.generate and config.task in ("causal_lm", "dpo", "orpo", "kto"):
+    if config.generate and config.task in ("causal_lm", "dpo", "orpo", "kto", "image_text_to_text"):
         names += _TEXT_METRICS
     set_names = config.data.evaluation_names
     prefixed = [f"{set_name}_{name}" for set_name in set_names for name in names] if len(set_names) > 1 else []

@@ -3,6 +3,7 @@
 from raypipe.tasks.predict.base import RowPredictor
 from raypipe.tasks.predict.generating import CausalPredictor, CorruptionPredictor, Seq2SeqPredictor
 from raypipe.tasks.predict.heads import ClassPredictor, ImagePredictor, NumberPredictor, RewardPredictor
+from raypipe.tasks.predict.image_chats import ImageChatPredictor
 from raypipe.tasks.predict.spans import AnswerPredictor, MaskPredictor
 
 PREDICTORS: dict[str, type[RowPredictor]] = {
@@ -19,4 +20,5 @@ PREDICTORS: dict[str, type[RowPredictor]] = {
     "question_answering": AnswerPredictor,
     "seq2seq": Seq2SeqPredictor,
     "image_classification": ImagePredictor,
+    "image_text_to_text": ImageChatPredictor,
 }
