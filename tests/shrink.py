@@ -56,7 +56,7 @@ def tiny_models(model_class, model_type, start=None, **changes):
     config_class = CONFIG_MAPPING[model_type]
     for kept_keys in _KEPT_KEYS_BY_ATTEMPT:
         with suppress(Exception):
-            config = config_class(**_shrink_settings(config_class(**deepcopy(start or {})), kept_keys) | changes)
+            config = config_class(**shrink_settings(config_class(**deepcopy(start or {})), kept_keys) | changes)
             with torch.device("meta"):
                 num_parameters = model_class._from_config(config).num_parameters()
             if num_parameters <= _MAX_PARAMETERS:
@@ -74,14 +74,14 @@ def build_with_noise(model_class, config):
     return model
 
 
-def _shrink_settings(config, kept_keys):
+def shrink_settings(config, kept_keys):
     """Return the settings that make `config` small and turn its dropout off."""
     settings = {}
     num_layers = getattr(config, "num_hidden_layers", None)
     for key, value in vars(config).items():
         size = _find_size(key)
         if isinstance(value, PreTrainedConfig):
-            inner_settings = _shrink_settings(value, kept_keys)
+            inner_settings = shrink_settings(value, kept_keys)
             if key == "decoder":
                 inner_settings |= _DECODER_SETTINGS
             settings[key] = type(value)(**inner_settings).to_dict()

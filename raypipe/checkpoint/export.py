@@ -125,13 +125,15 @@ class Exporter:
     def _write_model(self, stages: _RunningStages | _SavedStages, folder: Location) -> None:
         source = self.workload.model
         dtype = self._find_model_dtype()
-        file_count = stages.count + 1 if source.towers else stages.count
+        unloaded: dict[str, Tensor] = {}
+        if isinstance(source, HubSource) and (source.towers or source.image_towers):
+            unloaded = tower_tensors(source, self.skeleton, dtype)
+        file_count = stages.count + 1 if source.towers or unloaded else stages.count
         with atomic_folder(folder) as (shared_folder, local_folder):
             write = partial(_write_stage_file, source=source, dtype=dtype, folder=shared_folder, file_count=file_count)
             files = stages.map(write, needs_room=True)
-            if isinstance(source, HubSource) and source.towers:
-                tensors = tower_tensors(source, self.skeleton, dtype)
-                files.append(_write_model_file(tensors, local_folder, stages.count, file_count))
+            if unloaded:
+                files.append(_write_model_file(unloaded, local_folder, stages.count, file_count))
             if file_count > 1:
                 _write_index(local_folder, files)
             source.write_configs(self.skeleton, local_folder, dtype or torch.float32)
@@ -150,7 +152,7 @@ class Exporter:
         """An adapter is one small file, so the driver puts it together."""
         config = self.workload.config
         source = self.workload.model
-        full_modules = modules_to_save(self.skeleton, config, source.find_head_modules(self.skeleton), source.towers)
+        full_modules = modules_to_save(self.skeleton, config, source.find_head_modules(self.skeleton), source)
         trained_tokens = find_trained_tokens(self.skeleton)
         gather = partial(adapter_tensors, source=source, full_modules=full_modules, token_layers=set(trained_tokens))
         tensors: dict[str, Tensor] = {}

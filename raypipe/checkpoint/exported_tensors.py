@@ -128,7 +128,7 @@ def tower_tensors(source: HubSource, skeleton: Any, dtype: torch.dtype | None) -
     They are the towers', and any that transformers itself leaves out, such as layers for speculative decoding.
     """
     if source.quantization is not None:
-        return _dequantize_towers(source, dtype)
+        return _dequantize_towers(source, dtype) if source.towers else {}
     names = dict.fromkeys(map(lora.base_name, skeleton.state_dict(keep_vars=True)), True)
 
     def is_left_out(key: str) -> bool:

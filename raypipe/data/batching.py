@@ -18,6 +18,15 @@ from raypipe.data.examples import Array, ExampleTable
 _MAX_PACKED_WIDTH = 1024  # attention costs the square of the width, so only a longer example makes rows longer
 
 
+class RowImages(NamedTuple):
+    """The images of one row."""
+
+    tokens: int
+    """The number of tokens that they become. A vision tower's work grows with it."""
+    sizes: tuple[tuple[int, int], ...]
+    """The width and the height of each, in pixels."""
+
+
 class BatchShape(NamedTuple):
     """The size of a micro-batch, padding included."""
 
@@ -26,6 +35,13 @@ class BatchShape(NamedTuple):
     """The number of tokens in each row."""
     targets: int
     """The number of positions in each row at which the model's head has work."""
+    images: tuple[RowImages, ...] = ()
+    """The images of the rows that have any, those with the most tokens first. Any beyond `rows` don't count."""
+
+    @property
+    def image_tokens(self) -> int:
+        """The number of tokens that stand for images."""
+        return sum(row.tokens for row in self.images[: self.rows])
 
     @property
     def tokens(self) -> int:

@@ -1,9 +1,12 @@
 """Images, which are cached as the bytes of their files and turned into pixels for each micro-batch."""
 
+import base64
 import io
 import math
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -11,12 +14,14 @@ from PIL import Image, ImageOps, ImageStat
 
 from raypipe.data.examples import Array
 from raypipe.errors import ConfigError
+from raypipe.io.digests import file_sha256, fingerprint
 from raypipe.messages import first_line
 
 _MIN_TRAINING_RESIZE_RATIO = 8 / 7  # as when 224 pixels are cropped from 256
 _MAX_ASPECT_RATIO = 16
 """A longer image is cropped before it is resized. That may change a pixel's last bit, so others are not."""
 _FILTER_REACH = 4  # in pixels; the widest filter, Lanczos, reads 3 on each side
+_DATA_URI = "data:"
 _WHITE_16_BIT = 65535
 _OVERSHOOT = 0.1  # resampling leaves values a little outside their range
 _NEARLY_WHITE = 224
@@ -44,7 +49,7 @@ class ImageTransform:
 
         Without `rng` the centre is cropped. With it, as in training, the crop is anywhere and may be mirrored.
         """
-        image = _decode_image(content).convert("L" if len(self.mean) == 1 else "RGB")
+        image = decode_image(content).convert("L" if len(self.mean) == 1 else "RGB")
         image = self._resize_and_crop(image, rng)
         if rng is not None and rng.random() < 0.5:
             image = ImageOps.mirror(image)
@@ -80,20 +85,41 @@ def get_image_path(cell: Any, folder: Path | None) -> Path | None:
     """Return the file that a cell names, relative to `folder`, or None if the cell holds the image itself."""
     if isinstance(cell, dict) and not cell.get("bytes"):
         cell = cell.get("path")
-    if not isinstance(cell, str):
+    if isinstance(cell, PurePath):
+        cell = str(cell)
+    if not isinstance(cell, str) or cell.startswith(_DATA_URI):
         return None
-    return Path(folder or "", Path(cell.strip()).expanduser())
+    name = cell.strip().removeprefix("file://")
+    path = Path(folder or "", os.path.expanduser(name))
+    if "\\" in name and not os.path.exists(path):  # as Windows writes it
+        return Path(folder or "", name.replace("\\", "/"))
+    return path
+
+
+def fingerprint_image_files(cells: Iterable[tuple[Any, Path | None]]) -> str:
+    """Return a fingerprint of the files that some cells name, each given with its folder."""
+    digests = []
+    known: dict[Path, str | bool] = {}
+    for cell, folder in cells:
+        path = get_image_path(cell, folder)
+        if path:
+            if path not in known:
+                known[path] = os.path.isfile(path) and file_sha256(path)
+            digests.append(known[path])
+    return fingerprint(digests)
 
 
 def read_image_bytes(cell: Any, folder: Path | None, where: str) -> bytes:
-    """Return the image file for a cell that holds a path, bytes, a PIL image, or the dict that `datasets` stores.
+    """Return the image file for a cell that holds a path, bytes, a data URI, a PIL image, or a dict of `datasets`.
 
     The image is decoded once, so that any damage is found now and not in the middle of a run.
     """
+    if isinstance(cell, str) and cell.strip().startswith(("http://", "https://")):
+        raise ConfigError(f"{where}: the image {cell:.80} is on the web. Download it, and give the path of the file.")
     path = get_image_path(cell, folder)
     try:
         content = path.read_bytes() if path else _get_embedded_bytes(cell)
-        _decode_image(content)
+        decode_image(content)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
         raise ConfigError(f"{where}: this is not a readable image ({reason}). Replace or remove it.") from None
@@ -106,13 +132,15 @@ def _get_embedded_bytes(cell: Any) -> bytes:
         buffer = io.BytesIO()
         cell.save(buffer, "TIFF" if cell.mode in ("CMYK", "I", "F") else "PNG")
         return buffer.getvalue()
+    if isinstance(cell, str):
+        return base64.b64decode(cell.partition(",")[2])
     content = cell.get("bytes") if isinstance(cell, dict) else cell
     if not isinstance(content, bytes):
         raise ValueError(f"it is {cell!r:.40}")
     return content
 
 
-def _decode_image(content: bytes) -> Image.Image:
+def decode_image(content: bytes) -> Image.Image:
     """Return the image upright and opaque, with 8 bits a channel."""
     opened = Image.open(io.BytesIO(content))
     image = ImageOps.exif_transpose(opened)

@@ -1,5 +1,6 @@
 """What the driver sends to every stage: the settings, the model's description, the task and the examples."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +12,7 @@ from raypipe.io.cache import FileManifest
 from raypipe.models.loading import ModelSource
 from raypipe.models.weight_specs import DTYPES, for_precision
 from raypipe.partition.graph import ModelGraph
+from raypipe.schedules.plan import Segment
 from raypipe.tasks.base import PipelineTask
 
 PROBE_SHAPE = BatchShape(rows=2, length=8, targets=5)
@@ -64,6 +66,10 @@ class Workload:
     def make_batcher(self, micro_batch_count: int) -> MicroBatcher:
         """Return what divides each training step into that many micro-batches."""
         return MicroBatcher(self.config, self.train, micro_batch_count, self.auto_packed_width)
+
+    def find_unread_inputs(self, segments: Iterable[Segment]) -> frozenset[str]:
+        """Return the task's large inputs of which `segments` need only the shapes."""
+        return frozenset(self.task.large_inputs) - self.graph.large_inputs_read(segments)
 
     def to_job(self, config: ResolvedConfig) -> "Job":
         """Return this workload on the devices that `config` names."""

@@ -48,7 +48,7 @@ class MicroBatchState:
     activations: dict[ActivationKey, Tensor] = field(default_factory=dict)
     """The outputs of this segment that later segments need."""
     computed_units: set[int] = field(default_factory=set)
-    """The units that ran. LayerDrop may skip some."""
+    """The units that ran. LayerDrop may skip some, and a micro-batch without images skips the vision tower."""
     saved_buffers: Buffers | None = None
     """The buffers as the forward pass found them, if the backward pass has to repeat it. Otherwise None."""
 
@@ -157,10 +157,7 @@ class SegmentRunner:
             activations.update(message.tensors)
         with torch.no_grad(), autocast(self.device, self.dtype):
             output = self.segment_model(inputs, self._earlier_specs(received), activations, 0, entry_unit)
-        keys_to_send = {}
-        for target, keys in self._keys_to_send.items():
-            keys_to_send[target] = [key for key in keys if key in output.activations]
-        return self._build_messages(keys_to_send, output.activations, output.specs), output.result
+        return self._build_messages(self._keys_to_send, output.activations, output.specs), output.result
 
     def _run_model(self, state: MicroBatchState, with_grad: bool) -> None:
         """Run the segment's units, followed by the loss in the last segment, and store the results in `state`."""
@@ -213,10 +210,13 @@ class SegmentRunner:
     def _build_messages(
         self, keys_to_send: dict[int, list[ActivationKey]], activations: dict[ActivationKey, Tensor], specs: list[Any]
     ) -> dict[int, Message]:
-        """Return a message of detached activations for each later segment. Only the next one needs the specs."""
+        """Return a message of detached activations for each later segment. Only the next one needs the specs.
+
+        The keys of units that did not run are left out.
+        """
         messages = {}
         for target, keys in keys_to_send.items():
-            tensors = {key: activations[key].detach() for key in keys}
+            tensors = {key: activations[key].detach() for key in keys if key in activations}
             messages[target] = Message(tensors, specs if target == self.index + 1 else None)
         return messages
 

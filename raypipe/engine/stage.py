@@ -163,5 +163,4 @@ class Stage:
         """A stage prepares labels only if it takes the loss, and large inputs only if it reads them."""
         segments = [self.plan.segments[index] for index in self.plan.segments_on(self.index)]
         takes_loss = self.plan.segments[-1].stage == self.index
-        unused_inputs = frozenset(self.job.task.large_inputs) - self.job.graph.large_inputs_read(segments)
-        return CollateOptions(labelled=takes_loss, unused_inputs=unused_inputs)
+        return CollateOptions(labelled=takes_loss, unused_inputs=self.job.find_unread_inputs(segments))

@@ -29,11 +29,13 @@ from torch import Tensor
 from raypipe.data.examples import Array, ExampleTable
 from raypipe.engine.executor import ProgramExecutor
 from raypipe.engine.job import Job
+from raypipe.generation.image_prompts import LoadPrompts
 from raypipe.generation.sampling import RowSampler
 from raypipe.generation.search import TokenSearch, build_generation_config, find_default_new_tokens
 from raypipe.generation.segment_decoder import DecodeRequest, SegmentDecoder
 from raypipe.ops.randomness import derive_seed
 from raypipe.schedules.plan import Plan
+from raypipe.tasks.builtin.image_text_to_text import ImageTextTask
 from raypipe.transports.base import Message, PendingTransfer, StageCoroutine, wait_for
 
 
@@ -147,7 +149,8 @@ class PipelinedDecoder:
             if request.new_micro_batch is not None:
                 runner = self._executor.runners[segment]
                 prompts = self._get_prompts(request.new_micro_batch)
-                self._decoders[segment, stream] = SegmentDecoder(runner, prompts, self._with_cache)
+                load_images = self._make_image_loader(segment, request.new_micro_batch)
+                self._decoders[segment, stream] = SegmentDecoder(runner, prompts, self._with_cache, load_images)
             messages, logits = self._decoders[segment, stream].advance(request, received)
         for target, (tensors, specs) in messages.items():
             self._messages[_SegmentLink(segment, target), pass_index] = Message(tensors, (request, specs))
@@ -214,6 +217,20 @@ class PipelinedDecoder:
         settings = build_generation_config(self._model, self._job.config, self._max_target_length, prompt_length)
         vars(settings).update(self._job.task.generation_settings)
         return settings
+
+    def _make_image_loader(self, segment: int, micro_batch_index: int) -> LoadPrompts | None:
+        """Return what gives a segment the inputs of a micro-batch's prompts, if the task has images."""
+        task = self._job.task
+        if not isinstance(task, ImageTextTask):
+            return None
+        indices = self._micro_batches[micro_batch_index]
+        unread = self._job.find_unread_inputs([self._plan.segments[segment]])
+
+        def load(positions: Array, needs_pixels: bool) -> dict[str, Any]:
+            unused = unread if needs_pixels else task.large_inputs
+            return task.load_prompt_inputs(self._examples, indices[positions], unused)
+
+        return load
 
     def _get_prompts(self, micro_batch_index: int) -> list[Array]:
         return self._job.task.load_prompts(self._examples, self._micro_batches[micro_batch_index])

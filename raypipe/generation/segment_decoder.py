@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from raypipe.data.examples import Array
 from raypipe.engine.passes import SegmentRunner, autocast
+from raypipe.generation.image_prompts import ImagePrompts, LoadPrompts
 from raypipe.ops.lazy_logits import LazyLogits
 from raypipe.transports.base import Message
 
@@ -31,7 +32,9 @@ class DecodeRequest(NamedTuple):
 class SegmentDecoder:
     """One micro-batch in one segment while it is being generated: its sequences so far, and its key-value cache."""
 
-    def __init__(self, runner: SegmentRunner, prompts: list[Array], use_cache: bool) -> None:
+    def __init__(
+        self, runner: SegmentRunner, prompts: list[Array], use_cache: bool, load_images: LoadPrompts | None = None
+    ) -> None:
         self._runner = runner
         model: Any = runner.segment_model.dispatcher.model  # a model of transformers, which has no usable types
         self._model = model
@@ -54,6 +57,9 @@ class SegmentDecoder:
         self._encoder_outputs: Any = None
         self._first_unit = 0
         """The unit at which a pass begins. Only the first pass runs the encoder."""
+        self._image_prompts = None
+        if load_images is not None:
+            self._image_prompts = ImagePrompts(model, load_images, len(prompts), self._cache_inputs(), runner.device)
 
     def advance(self, request: DecodeRequest, received: dict[int, Message]) -> tuple[dict[int, Message], Tensor | None]:
         """Append the request's tokens, and run this segment on them with the `received` activations.
@@ -83,10 +89,7 @@ class SegmentDecoder:
     def _build_model_inputs(self) -> dict[str, Any]:
         """Return the model's keyword arguments for the tokens that are not in the cache."""
         uncached_tokens = self._sequences[:, self._cached_length :]
-        inputs: dict[str, Any] = {"use_cache": self._cache is not None}
-        if self._cache is not None:
-            inputs[_cache_argument_name(self._forward_arguments)] = self._cache
-
+        inputs = self._cache_inputs()
         if self._has_encoder:
             if self._first_unit == 0:
                 inputs["input_ids"] = self._prompt_ids
@@ -96,15 +99,23 @@ class SegmentDecoder:
             inputs["decoder_input_ids"] = uncached_tokens
             return inputs
 
+        if "logits_to_keep" in self._forward_arguments:
+            inputs["logits_to_keep"] = 1
+        if self._image_prompts is not None:
+            return self._image_prompts.build_inputs(self._sequences, self._cached_length) | inputs
+
         generated_length = self._sequences.shape[1] - self._prompt_mask.shape[1]
         attention_mask = F.pad(self._prompt_mask, (0, generated_length), value=1)
         if "position_ids" in self._forward_arguments:
             inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, self._cached_length :]
-        if "logits_to_keep" in self._forward_arguments:
-            inputs["logits_to_keep"] = 1
         inputs["input_ids"] = uncached_tokens
         inputs["attention_mask"] = attention_mask
         return inputs
+
+    def _cache_inputs(self) -> dict[str, Any]:
+        if self._cache is None:
+            return {"use_cache": False}
+        return {"use_cache": True, _cache_argument_name(self._forward_arguments): self._cache}
 
     def _reorder_beams(self, parent_beams: Tensor) -> None:
         """Put each sequence, with its cache, in the place of the beams that continue it.
@@ -121,6 +132,8 @@ class SegmentDecoder:
         if self._cache is not None:
             self._cache.reorder_cache(parent_beams)
         self._prompt_mask = self._prompt_mask[parent_beams]
+        if self._image_prompts is not None:
+            self._image_prompts.expand(parent_beams)
         if self._encoder_outputs is not None:
             hidden_states = self._encoder_outputs[0].index_select(0, parent_beams)
             self._encoder_outputs = type(self._encoder_outputs)(last_hidden_state=hidden_states)

@@ -92,7 +92,8 @@ def _adapts_same_layers(requested: LoraConfig, source: HubSource) -> bool:
     names = []
     for saved_settings in (None, source.adapter.settings):
         model = source.build_on_meta()
-        lora.add_adapters(model, requested, [], source.towers, saved_settings)
+        unadapted = source.towers + source.image_towers
+        lora.add_adapters(model, requested, [], unadapted, saved_settings)
         layers = {name.partition(".lora_")[0] for name, _ in model.named_parameters() if lora.is_adapter(name)}
         names.append({layer for layer in layers if not any(f".{module}." in f".{layer}." for module in excluded)})
     return names[0] == names[1]

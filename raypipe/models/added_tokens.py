@@ -29,7 +29,7 @@ def with_added_tokens(source: HubSource, tokenizer: Any | None, tokens: Sequence
     model = source.build_on_meta()
     token_axes = {}
     for name, axis in find_token_axes(model, source.build_on_meta).items():
-        if not is_in_tower(name, source.towers):
+        if not is_in_tower(name, source.towers + source.image_towers):
             token_axes[name] = axis
     known_size = _size_with_adapter(source, model, token_axes)
 

@@ -13,7 +13,7 @@ from raypipe.messages import first_line
 from raypipe.models.hub import HubSource
 from raypipe.models.processor_files import read_processor_files
 from raypipe.models.quantized_checkpoints import take_saved_quantization
-from raypipe.models.towers import find_towers, find_wrapper_class
+from raypipe.models.towers import find_towers, find_wrapper_class, is_for_sound
 
 
 def find_model(
@@ -47,6 +47,20 @@ def find_model(
     if isinstance(model_class, tuple):
         model_class = model_class[0]
     return HubSource(name, config, model_class, quantization)
+
+
+def find_image_text_model(name: str, classes: Any, task: str, others: Mapping[str, Any]) -> HubSource:
+    """Do what `find_model` does, for a language model whose towers for images are to run."""
+    source = find_model(name, classes, task, others)
+    if source.config.is_encoder_decoder:
+        raise ConfigError(
+            f"model={name} is an encoder-decoder, and task={task} trains chat models. Choose another model."
+        )
+    towers = find_towers(source.build_on_meta())
+    image_towers = tuple(tower for tower in towers if not is_for_sound(tower))
+    if not image_towers:
+        raise ConfigError(f"model={name} has no vision tower beside its language model. Choose another model.")
+    return replace(source, towers=tuple(filter(is_for_sound, towers)), image_towers=image_towers)
 
 
 def _load_model_config(name: str) -> Any:

@@ -18,9 +18,10 @@ from huggingface_hub import try_to_load_from_cache
 from raypipe.io.cache import remembered_digest
 from raypipe.io.digests import file_sha256, fingerprint, sampled_digest
 from raypipe.models.hub import HubSource
+from raypipe.models.processor_files import IMAGE_PROCESSOR_FILE, PROCESSOR_FILE
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_IMAGE_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_IMAGE_PROCESSOR_FILES = (IMAGE_PROCESSOR_FILE, PROCESSOR_FILE)
 _PROVENANCE_KEYS = ("transformers_version", "_name_or_path", "name_or_path", "is_local", "local_files_only")
 """The keys of a config that only say how it came to be saved."""
 _HASHING_THREADS = 8
@@ -48,12 +49,13 @@ def fingerprint_model(model: HubSource, processor: Any | None, notify: Callable[
             str(model.adapter.manifest.folder), [name for name, _ in model.adapter.manifest.digests]
         )
 
-    if processor is None or hasattr(processor, "get_vocab"):
+    is_for_text = processor is None or hasattr(processor, "get_vocab")
+    if is_for_text:
         # Only the files that loading it asks for: the hub's cache may gain others at any time.
         names = [*_TOKENIZER_FILES, *getattr(processor, "vocab_files_names", {}).values(), "chat_template.jinja"]
         location = getattr(processor, "name_or_path", None) or model.location
         fingerprints["model/tokenizer"] = _fingerprint_files(location, [] if processor is None else names)
-    else:
+    if model.image_towers or not is_for_text:
         fingerprints["model/image processor"] = _fingerprint_files(model.location, _IMAGE_PROCESSOR_FILES)
 
     template = getattr(processor, "chat_template", None)  # from `data.chat_template`, or from any of several files

@@ -26,6 +26,7 @@ from raypipe.models.vocabulary import VocabularyGrowth, set_vocab_size
 from raypipe.models.weight_specs import find_quantizable_layers
 from raypipe.ops.randomness import derive_seed, isolated_rng
 from raypipe.ops.weight_formats import WeightFormat
+from raypipe.partition.image_features import add_image_features_unit
 
 _MAX_POSITIONS_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
@@ -51,7 +52,9 @@ class HubSource:
     before_resizing: "HubSource | None" = None
     """The model as it is saved, if this one takes images of another size."""
     towers: tuple[str, ...] = ()
-    """The parts for images or sound of a model that is trained on text. They are never loaded."""
+    """The parts for images or sound that the task does not reach. They are never loaded."""
+    image_towers: tuple[str, ...] = ()
+    """The parts for images, if the task does reach them."""
     processor_files: Mapping[str, str] = field(default_factory=dict)
     """The text of the processor's files, if the model has towers."""
     growth: VocabularyGrowth | None = None
@@ -67,7 +70,7 @@ class HubSource:
     def identity(self) -> Any:
         """Plain data that changes whenever the model's structure does."""
         adapter_settings = None if self.adapter is None else self.adapter.settings
-        changes = (self.towers, self.trained_tokens, adapter_settings)
+        changes = (self.towers, self.image_towers, self.trained_tokens, adapter_settings)
         return self.model_class.__name__, self.config.to_json_string(use_diff=False), changes, transformers.__version__
 
     @property
@@ -204,6 +207,8 @@ class HubSource:
             missing = sorted(set(missing).difference(self.adapter.whole_weights))
         if self.generation_config is not None:
             model.generation_config = copy.deepcopy(self.generation_config)
+        if self.image_towers:
+            add_image_features_unit(model)
         return model, missing
 
     def find_saved_formats(self, model: Any) -> dict[str, WeightFormat]:

@@ -52,6 +52,10 @@ class ModelSource(Protocol):
         """The parts of the model that the task never runs. They have no `WeightSpec`, and no stage loads them."""
 
     @property
+    def image_towers(self) -> tuple[str, ...]:
+        """The parts for images that the task runs beside a language model. They are frozen by default."""
+
+    @property
     def trained_tokens(self) -> Mapping[str, Sequence[int]]:
         """The tokens whose rows are trained even in a frozen layer, by the name of that layer."""
 
@@ -240,7 +244,7 @@ def make_ghost_parameter(like: Tensor | WeightSpec, device: torch.device) -> Ten
 def _select_trainable(model: nn.Module, source: ModelSource, config: Config) -> None:
     adapter_settings = None if source.adapter is None else source.adapter.settings
     with isolated_rng():
-        select_trainable(model, config, source.find_head_modules(model), source.towers, adapter_settings)
+        select_trainable(model, config, source.find_head_modules(model), source, adapter_settings)
         token_rows.add_token_rows(model, source.trained_tokens)
 
 

@@ -35,6 +35,7 @@ class ModuleSource:
     manifest: FileManifest
     """The file that holds the weights."""
     towers: tuple[str, ...] = ()
+    image_towers: tuple[str, ...] = ()
     trained_tokens: Mapping[str, Sequence[int]] = field(default_factory=dict)
     adapter: None = None
     saved_dtype: None = None

@@ -11,12 +11,13 @@ from typing import Any
 from raypipe.errors import ConfigError
 from raypipe.models.checkpoint_files import find_file
 
+PROCESSOR_FILE = "processor_config.json"
+IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
 _TEMPLATE_FILE = "chat_template.json"
-_PROCESSOR_FILE = "processor_config.json"
 _FILES = (
     _TEMPLATE_FILE,
-    _PROCESSOR_FILE,
-    "preprocessor_config.json",
+    PROCESSOR_FILE,
+    IMAGE_PROCESSOR_FILE,
     "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
 )
@@ -40,7 +41,7 @@ def read_processor_files(model: str) -> dict[str, str]:
 
 def find_chat_template(files: Mapping[str, str]) -> Any | None:
     """Return the chat template in a processor's `files`. The tokenizer reads chat_template.jinja by itself."""
-    for name in (_PROCESSOR_FILE, _TEMPLATE_FILE):
+    for name in (PROCESSOR_FILE, _TEMPLATE_FILE):
         template = json.loads(files.get(name, "{}")).get(_TEMPLATE_KEY)
         if template:
             return template

@@ -1,6 +1,7 @@
 """Checkpoints that wrap a language model together with towers: encoders of images or sound, and their projectors.
 
-Text never reaches a tower. So no stage loads one, and the export copies its tensors from the pretrained checkpoint.
+Text never reaches a tower, and images never reach one for sound. No stage loads a tower that the task does not reach,
+and the export copies its tensors from the pretrained checkpoint.
 """
 
 from collections.abc import Iterable, Iterator
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from raypipe.partition.ghost import Ghost
 
@@ -22,9 +23,12 @@ def find_wrapper_class(config: Any) -> Any | None:
     return model_class if model_class.can_generate() else None
 
 
-def find_towers(model: Any) -> tuple[str, ...]:
-    """Return the names of the largest modules, and of the loose parameters, that lie outside the language model."""
-    language_weights: set[int] = set()
+def find_towers(model: Any, spared: Iterable[Tensor] = ()) -> tuple[str, ...]:
+    """Return the names of the largest modules, and of the loose parameters, that lie outside the language model.
+
+    The parameters in `spared` count as a part of the language model.
+    """
+    language_weights = set(map(id, spared))
     for module in (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()):
         if module is not None:
             language_weights.update(map(id, module.parameters()))
@@ -41,6 +45,11 @@ def _find_parts_without(parent: nn.Module, prefix: str, weight_ids: set[int]) ->
             yield from _find_parts_without(child, f"{prefix}{name}.", weight_ids)
         elif child_ids:
             yield prefix + name
+
+
+def is_for_sound(tower: str) -> bool:
+    """Return whether a tower's name says that it takes sound."""
+    return "audio" in tower
 
 
 def is_in_tower(name: str, towers: Iterable[str]) -> bool:

@@ -1,8 +1,8 @@
 """Which of a model's weights are trained."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Protocol
 
 from torch import nn
 
@@ -10,46 +10,84 @@ from raypipe.config import Config
 from raypipe.errors import ConfigError
 from raypipe.messages import did_you_mean
 from raypipe.models import lora
-from raypipe.models.towers import is_in_tower
+from raypipe.models.towers import find_towers, is_in_tower
 from raypipe.partition.graph import WeightSpec
 
 _MAX_MODULES_LISTED = 10
+
+
+class HasTowers(Protocol):
+    """The part of a `ModelSource` that names its towers."""
+
+    @property
+    def towers(self) -> tuple[str, ...]: ...
+
+    @property
+    def image_towers(self) -> tuple[str, ...]: ...
 
 
 def select_trainable(
     model: nn.Module,
     config: Config,
     heads: list[str],
-    towers: Sequence[str],
+    source: HasTowers,
     adapter_settings: Mapping[str, Any] | None,
 ) -> None:
-    """Apply the `lora` and `freeze` settings to `model`.
+    """Apply the `lora`, `train_towers` and `freeze` settings to `model`.
 
     `heads` names the task's own modules. They may be newly drawn, so they are trained in full even with LoRA.
     `adapter_settings` are those of a saved adapter that is trained on.
     """
-    if config.lora is not None:
-        lora.add_adapters(model, config.lora, modules_to_save(model, config, heads, towers), towers, adapter_settings)
+    frozen_towers = find_frozen_towers(model, config, source)
+    if config.lora is None:
+        for name, parameter in model.named_parameters():
+            if is_in_tower(name, frozen_towers):
+                parameter.requires_grad_(False)
+    else:
+        unadapted = source.towers
+        if adapter_settings is None:  # a saved adapter says itself which layers it is in
+            unadapted += frozen_towers
+        full_modules = modules_to_save(model, config, heads, source)
+        lora.add_adapters(model, config.lora, full_modules, unadapted, adapter_settings)
 
-    parameters = dict(model.named_parameters(remove_duplicate=False))
     for pattern in config.freeze:
-        names = [name for name in parameters if _is_within(lora.base_name(name), pattern)]
-        if not names:
-            raise _unknown_module_error("freeze", pattern, _find_modules_with_parameters(model))
-        for name in names:
-            parameters[name].requires_grad_(False)
+        for parameter in _find_parameters(model, "freeze", pattern):
+            parameter.requires_grad_(False)
 
 
-def modules_to_save(model: nn.Module, config: Config, heads: list[str], towers: Sequence[str]) -> list[str]:
-    """Return the names of the modules that are trained in full beside the adapters: `heads` and `lora.train`."""
+def find_frozen_towers(model: nn.Module, config: Config, source: HasTowers) -> tuple[str, ...]:
+    """Return the largest parts of the image towers that `train_towers` leaves frozen."""
+    if not source.image_towers or config.train_towers is True:
+        return ()
+    trained = []
+    for pattern in config.train_towers or ():
+        trained += _find_parameters(model, "train_towers", pattern)
+    return tuple(name for name in find_towers(model, trained) if is_in_tower(name, source.image_towers))
+
+
+def _find_parameters(model: nn.Module, setting: str, pattern: str) -> list[nn.Parameter]:
+    """Return the parameters that an entry of `setting` names. Refuse one that names none."""
+    named = model.named_parameters(remove_duplicate=False)
+    parameters = [parameter for name, parameter in named if _is_within(lora.base_name(name), pattern)]
+    if not parameters:
+        raise _unknown_module_error(setting, pattern, _find_modules_with_parameters(model))
+    return parameters
+
+
+def modules_to_save(model: nn.Module, config: Config, heads: list[str], source: HasTowers) -> list[str]:
+    """Return the names of the modules that are trained in full beside the adapters: `heads` and `lora.train`.
+
+    A name that fits modules both in a frozen tower and outside it, as `norm` may, means those outside.
+    """
     assert config.lora is not None
-    candidates = [name for name in _find_modules_with_parameters(model) if not is_in_tower(name, towers)]
+    candidates = [name for name in _find_modules_with_parameters(model) if not is_in_tower(name, source.towers)]
+    frozen_towers = find_frozen_towers(model, config, source)
     selected = set(heads)
     for pattern in config.lora.train:
         matches = [name for name in candidates if fnmatchcase(name, pattern) or name.endswith(f".{pattern}")]
         if not matches:
             raise _unknown_module_error("lora.train", pattern, candidates)
-        selected.update(matches)
+        selected.update([name for name in matches if not is_in_tower(name, frozen_towers)] or matches)
 
     # An adapter file must hold every use of a tied weight, since peft loads these modules as separate copies.
     trained_ids: set[int] = set()
@@ -69,7 +107,8 @@ def check_trainable(weights: dict[str, WeightSpec], config: Config) -> None:
     if not any(weight.trained for weight in weights.values()):
         raise ConfigError("Every weight is frozen, so there is nothing to train. Take some modules out of freeze.")
     # This waits until the model is open, because an adapter as `model` implies `lora`.
-    if config.frozen_precision != "fp32" and config.lora is None and not config.freeze:
+    has_frozen_tower = config.task == "image_text_to_text" and config.train_towers is not True
+    if config.frozen_precision != "fp32" and config.lora is None and not config.freeze and not has_frozen_tower:
         raise ConfigError(
             "frozen_precision is set, but no weight is frozen. Add lora=true to train adapters, or name layers in "
             "freeze. To train all weights in less memory, set weight_precision=bf16 instead."

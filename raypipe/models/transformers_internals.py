@@ -3,6 +3,7 @@
 partition/units.py uses one more such name.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
@@ -148,3 +150,16 @@ def to_checkpoint_layout(model: Any, tensors: dict[str, Tensor]) -> dict[str, Te
     left_out.update(model._keys_to_ignore_on_save or ())
     kept = {key: tensor for key, tensor in tensors.items() if key not in left_out}
     return revert_weight_conversion(model, kept)
+
+
+def start_generation_inputs(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return a prompt's other `arguments` with the positions that `generate` would give the model."""
+    if "position_ids" in arguments or "position_ids" not in inspect.signature(model.forward).parameters:
+        return arguments
+    return arguments | {"position_ids": model._prepare_position_ids_for_generation(input_ids, dict(arguments))}
+
+
+def extend_generation_inputs(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return `arguments` for one more token, as `generate` would extend the masks and the positions."""
+    extended: dict[str, Any] = model._update_model_kwargs_for_generation(CausalLMOutputWithPast(), dict(arguments))
+    return extended

@@ -68,6 +68,8 @@ class Ghost(Tensor):
         mutated = find_mutated_inputs(op, args, kwargs)
         if mutated:
             return _skip_mutation(op, mutated)
+        if op is aten.index.Tensor:
+            args = (args[0], _masks_to_positions(args[1]))
         return _make_ghost_result(op, args, kwargs)
 
 
@@ -106,6 +108,15 @@ def run_on_meta(op: Any, args: Any, kwargs: Any) -> Any:
     if "device" in kwargs:
         kwargs = kwargs | {"device": "meta"}
     return op(*args, **kwargs)
+
+
+def _masks_to_positions(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Return indices that pick the same elements, and whose shapes alone give the shape of the result."""
+    positions: list[Tensor | None] = []
+    for index in indices:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        positions += index.nonzero().unbind(1) if index is not None and is_mask else [index]
+    return positions
 
 
 def _meta_like(tensor: Tensor) -> Tensor:

@@ -78,6 +78,8 @@ class Unit:
     """The floating-point operations of its forward pass in the dry run."""
     droppable: bool = False
     """Whether LayerDrop may skip it. What would have read its output then gets its input."""
+    needs_images: bool = False
+    """Whether the model skips it on a micro-batch that has no image, as it does the units of its vision tower."""
     large_inputs: frozenset[str] = frozenset()
     """The task's large inputs, such as images, whose data it needs."""
     ends_with: str | None = None
@@ -88,6 +90,11 @@ class Unit:
     """Whether transformers vouches that it gives the same again on the same arguments, whatever state it shares."""
     has_overwritten_input: bool = False
     """Whether the model changes one of its arguments in place, during the call or after it."""
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether some forward passes leave it out."""
+        return self.droppable or self.needs_images
 
     @property
     def name(self) -> str:
@@ -131,11 +138,14 @@ class ModelGraph:
     """The parameters that the model changes in place."""
     borrowed_weights: frozenset[str] = frozenset()
     """The parameters that go into a product outside their own layers, and so are not cast first."""
+    tower_end: int | None = None
+    """The unit that returns the features of the images, if the tower before it is made of units of its own."""
 
     @property
     def cut_points(self) -> list[int]:
         """The units, other than the first, at which a segment can begin."""
-        return [index for index in range(1, len(self.units)) if index not in self.forbidden_cuts]
+        excluded = {self.tower_end, *self.forbidden_cuts}
+        return [index for index in range(1, len(self.units)) if index not in excluded]
 
     @cached_property
     def drops_layers(self) -> bool:

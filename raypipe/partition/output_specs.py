@@ -14,7 +14,12 @@ from torch import Tensor
 
 from raypipe.partition.units import UnitCall
 
-_PLAIN_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.Size)
+
+class Constant:
+    """The base class of objects that hold no tensor, and that a spec holds as they are."""
+
+
+_PLAIN_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.Size, Constant)
 _NESTING_TYPES = (tuple, list, dict)
 
 

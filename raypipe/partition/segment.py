@@ -25,7 +25,7 @@ from raypipe.partition.ghost import Ghost
 from raypipe.partition.graph import ActivationKey, ModelGraph
 from raypipe.partition.output_specs import TensorSpec, leaves, rebuild_output, run_and_describe
 from raypipe.partition.recomputation import recomputing
-from raypipe.partition.units import UnitCall, UnitDispatcher, intercept_child
+from raypipe.partition.units import UnitCall, UnitDispatcher, WrapperModule, intercept_child
 
 
 @dataclass
@@ -33,7 +33,7 @@ class SegmentOutput:
     """What one segment produced from one micro-batch."""
 
     specs: list[Any]
-    """The output spec of every unit up to the segment's end. It is None for a unit that LayerDrop skipped."""
+    """The output spec of every unit up to the segment's end. It is None for a unit that the model skipped."""
     activations: dict[ActivationKey, Tensor] = field(default_factory=dict)
     """The tensors that later segments need."""
     computed_units: set[int] = field(default_factory=set)
@@ -147,6 +147,9 @@ class _SegmentPass:
     def _handle_unit(self, call: UnitCall) -> Any:
         """Skip or compute a module that the model calls, and return its output to the model."""
         segment = self.segment
+        tower_end = segment.graph.tower_end
+        if isinstance(call.module, WrapperModule) and tower_end is not None and segment.first <= tower_end:
+            call = segment.dispatcher.open(call, self._handle_unit)
         called = self._find_next_unit(call.name)
         self.index = called
         self._mark_dropped_units(min(called, segment.end))
@@ -271,11 +274,11 @@ class _SegmentPass:
     def _find_next_unit(self, module_name: str | None) -> int:
         """Return the unit that the model has reached by calling `module_name`, or with None by returning.
 
-        That must be the next unit of the dry run, apart from any that LayerDrop may skip.
+        That must be the next unit of the dry run, apart from any that LayerDrop may skip, or that need images.
         """
         units = self.units
         index = self.index + 1
-        while index < len(units) and units[index].droppable and units[index].module != module_name:
+        while index < len(units) and units[index].is_optional and units[index].module != module_name:
             index += 1
         expected = units[index].module if index < len(units) else None
         if module_name != expected:

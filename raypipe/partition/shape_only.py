@@ -5,11 +5,12 @@ The meta device is not enough for this, since models branch on the values of the
 
 import mmap
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
@@ -57,6 +58,11 @@ class ShapeOnlyMode(TorchDispatchMode):
         if meta_result is None:
             return op(*args, **kwargs)
         return tree_map_only(Tensor, _virtual_zeros_like, meta_result)
+
+
+def computing_in_full() -> AbstractContextManager[Any]:
+    """Return a context in which no operation is skipped."""
+    return _disable_current_modes()
 
 
 def _is_worth_skipping(op: Any, args: Any, kwargs: Any) -> bool:

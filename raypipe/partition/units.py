@@ -47,6 +47,21 @@ class UnitCall(NamedTuple):
         return self.forward(*self.args, **self.kwargs)
 
 
+class WrapperModule(nn.Module):
+    """A unit without weights around a part of the model's code, which it is given as a function to call.
+
+    That code is a part of the unit, unless a handler opens the unit with `UnitDispatcher.open`.
+    """
+
+    def forward(self, code: Callable[[], Any]) -> Any:
+        """Run the code, and return the unit's output."""
+        return self.finish(code())
+
+    def finish(self, result: Any) -> Any:
+        """Return the unit's output, given the result of the code."""
+        raise NotImplementedError
+
+
 UnitHandler = Callable[[UnitCall], Any]
 """A function that is given a call in place of the module. The model takes what it returns as the module's output."""
 
@@ -78,9 +93,9 @@ class UnitDispatcher:
         """Call the model and return its output. Inputs whose keys are integers are passed by position."""
         args = [value for key, value in inputs.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in inputs.items() if isinstance(key, str)}
-        cross_mask = kwargs.pop(CROSS_ATTENTION_MASK, None)
-        if cross_mask is None:
+        if "decoder_input_ids" not in kwargs or CROSS_ATTENTION_MASK not in kwargs:
             return self.model(*args, **kwargs)
+        cross_mask = kwargs.pop(CROSS_ATTENTION_MASK)
 
         def use_cross_mask(_: nn.Module, decoder_args: Any, decoder_kwargs: dict[str, Any]) -> tuple[Any, Any]:
             return decoder_args, decoder_kwargs | {"encoder_attention_mask": cross_mask}
@@ -98,6 +113,16 @@ class UnitDispatcher:
             yield
         finally:
             self._handler = previous
+
+    def open(self, call: UnitCall, handler: UnitHandler) -> UnitCall:
+        """Run the code in a `WrapperModule`, and give its unit calls to `handler`. Return what is left of `call`."""
+        assert isinstance(call.module, WrapperModule)
+        with self.handled_by(handler):
+            result = call.args[0]()
+        finish = call.module.finish
+        if _get_collected_router_logits() is not None:
+            finish = partial(_take_router_logits, finish)
+        return call._replace(forward=finish, args=(result,))
 
     def _intercept(self, name: str, module: nn.Module) -> None:
         forward = module.forward
@@ -166,7 +191,7 @@ def _find_unit_modules(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn
         list_types = (nn.ModuleList,)  # unless that list is the model itself
 
     for name, child in parent.named_children():
-        if not child.state_dict(keep_vars=True):
+        if not child.state_dict(keep_vars=True) and not isinstance(child, WrapperModule):
             continue
         if isinstance(child, _CONTAINERS) or any(isinstance(inner, list_types) for inner in child.modules()):
             yield from _find_unit_modules(child, f"{prefix}{name}.")

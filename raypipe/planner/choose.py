@@ -14,6 +14,13 @@ from raypipe.planner.costs import NOMINAL_SPEEDS, CostModel, UnitCounts, count_w
 from raypipe.planner.describe import draw_chart
 from raypipe.planner.forecast import compute_excess_bytes, make_forecaster
 from raypipe.planner.hardware import DescribedHardware, Hardware
+from raypipe.planner.images import (
+    compute_tower_factor,
+    make_measurable,
+    scale_tower_timings,
+    scale_tower_work,
+    take_tower,
+)
 from raypipe.planner.layout import Layout, check_layout, uses_delayed_weights
 from raypipe.planner.search import PlanSearch
 from raypipe.planner.shapes import list_costly_shapes, sample_shapes
@@ -182,14 +189,19 @@ def count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None =
     """Return a cost model that rests on counts alone: its devices and links run at nominal speeds."""
     config = job.config
     stages = config.pipeline_stages
-    typical_shape, largest_shape, step_sizes = sample_shapes(job, agg, config.workers // stages)
+    shapes = sample_shapes(job, agg, config.workers // stages)
+    typical_shape, largest_shape = shapes.typical, shapes.largest
     if max_length is not None:
         shares_prompts = isinstance(job.task, PolicyTask) and job.task.shares_prompts  # a row then has both answers
         length = min(largest_shape.length, max_length * (2 if shares_prompts else 1))
-        typical_shape = largest_shape = BatchShape(largest_shape.rows, length, min(largest_shape.targets, length))
+        typical_shape = largest_shape = largest_shape._replace(
+            length=length, targets=min(largest_shape.targets, length)
+        )
 
-    counted_typical_shape = hardware.limit_rows(typical_shape)
-    typical_counts = hardware.count_units(counted_typical_shape)
+    counted_typical_shape = _limit_shape(job, hardware, typical_shape)
+    typical_scale = typical_shape.tokens / counted_typical_shape.tokens
+    tower_scale = compute_tower_factor(shapes.mean_image_tokens / typical_scale, counted_typical_shape)
+    typical_counts = scale_tower_work(job, hardware.count_units(counted_typical_shape), tower_scale)
     nominal_timings = NOMINAL_SPEEDS[config.device].estimate_timings(typical_counts)
 
     return CostModel(
@@ -198,43 +210,58 @@ def count_costs(job: Job, hardware: Hardware, agg: int, max_length: int | None =
         typical_shape=typical_shape,
         largest_shape=largest_shape,
         typical_counts=typical_counts,
-        typical_scale=typical_shape.rows / counted_typical_shape.rows,
-        largest_counts=_count_memory(job, hardware, largest_shape),
+        typical_scale=typical_scale,
+        tower_scale=tower_scale,
+        largest_counts=_count_memory(job, hardware, largest_shape, shapes.most_images),
         unit_work=nominal_timings.units,
         timings=[nominal_timings] * stages,
         memory=hardware.memory,
         baseline_bytes=hardware.baseline_bytes,
         bytes_per_link=hardware.bytes_per_link,
         link_speed=lambda first, second: _NOMINAL_LINK,
-        sampled_step_sizes=tuple(step_sizes),
+        sampled_step_sizes=tuple(shapes.step_sizes),
     )
 
 
-def _count_memory(job: Job, hardware: Hardware, shape: BatchShape) -> list[UnitCounts]:
-    """Return each unit's counts on a micro-batch of this shape, scaled up from as many rows as can be measured."""
+def _limit_shape(job: Job, hardware: Hardware, shape: BatchShape) -> BatchShape:
+    """Return the shape that is measured in the place of `shape`."""
+    return hardware.limit_rows(make_measurable(job, shape))
+
+
+def _count_memory(job: Job, hardware: Hardware, shape: BatchShape, most_images: BatchShape | None) -> list[UnitCounts]:
+    """Return each unit's counts on a micro-batch of this shape, scaled up from as many rows as can be measured.
+
+    Those of a vision tower are for the shape `most_images`.
+    """
     fragmentation = choose_heap(job.config).fragmentation if job.config.device == "cpu" else 1.0
 
     def count(other_shape: BatchShape) -> list[UnitCounts]:
-        counted_shape = hardware.limit_rows(other_shape)
+        counted_shape = _limit_shape(job, hardware, other_shape)
         factor = fragmentation * shape.tokens / counted_shape.tokens
         *others, head = hardware.count_units(counted_shape)
         head_scratch_factor = fragmentation if job.task.lazy_logits else factor  # the loss takes chunks of one size
         return [*(unit.scale_memory(factor, factor) for unit in others), head.scale_memory(factor, head_scratch_factor)]
 
     counts_by_shape = map(count, [shape, *list_costly_shapes(job, shape)])
-    return [max(counts, key=attrgetter("saved_bytes")) for counts in zip(*counts_by_shape, strict=True)]
+    largest = [max(counts, key=attrgetter("saved_bytes")) for counts in zip(*counts_by_shape, strict=True)]
+    if most_images is None:
+        return scale_tower_work(job, largest, 0.0)
+    counted_shape = _limit_shape(job, hardware, most_images)
+    factor = fragmentation * compute_tower_factor(most_images.image_tokens, counted_shape)
+    return take_tower(job, largest, scale_tower_work(job, hardware.count_units(counted_shape), factor))
 
 
 def add_device_timings(costs: CostModel, hardware: Hardware) -> CostModel:
     """Return `costs` with the hardware's own timings and links in place of the nominal ones."""
-    shape = hardware.limit_rows(costs.typical_shape)
+    shape = _limit_shape(costs.job, hardware, costs.typical_shape)
     excess = max(map(sum, costs.unit_work)) / _MAX_TIMED_SECONDS
     length = max(_MIN_TIMED_LENGTH, round(shape.length / max(excess, 1)))
     if length >= shape.length or isinstance(hardware, DescribedHardware):
-        return replace(costs, timings=hardware.time_units(shape), link_speed=hardware.link_speed)
+        timings = [scale_tower_timings(costs.job, device, costs.tower_scale) for device in hardware.time_units(shape)]
+        return replace(costs, timings=timings, link_speed=hardware.link_speed)
 
     # Long rows would take minutes to time. Shorter ones are timed, and scaled by the counted work.
-    shape = BatchShape(shape.rows, length, max(1, shape.targets * length // shape.length))
+    shape = BatchShape(shape.rows, length, max(1, shape.targets * length // shape.length), shape.images[-1:])
     short_work = NOMINAL_SPEEDS[costs.job.config.device].estimate_timings(hardware.count_units(shape)).units
     timings = []
     for measured in hardware.time_units(shape):

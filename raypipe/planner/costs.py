@@ -165,6 +165,8 @@ class CostModel:
     """For some real steps, the size of each micro-batch on one replica, relative to a typical one."""
     host_weights: tuple[str, ...] = ()
     """The weights that stay in host memory."""
+    tower_scale: float = 1.0
+    """The factor in a vision tower's `typical_counts` and `timings` that makes up for the images that were measured."""
 
     @cached_property
     def micro_batch_sizes(self) -> tuple[float, ...]:

@@ -231,4 +231,5 @@ def _make_job_key(job: Job) -> tuple[Any, ...]:
         bool(job.auto_packed_width),
         SamplePadding.of(job),
         input_shapes,
+        config.data.processor,
     )

@@ -50,7 +50,8 @@ def _count_bytes_per_row(job: Job, examples: ExampleTable) -> list[int]:
     sizes = []
     for unit in job.graph.units:
         tokens = 0
-        if is_block_name(unit.module) and not unit.begins_with and (not has_encoder or "decoder" in unit.module):
+        is_in_decoder = not unit.needs_images and (not has_encoder or "decoder" in unit.module)
+        if is_block_name(unit.module) and not unit.begins_with and is_in_decoder:
             layer_type = next(layer_types, default_type)
             if layer_type == "sliding_attention" and window:
                 tokens = min(length, max(examples.max_length, window))  # the first pass keeps the whole prompt

@@ -61,8 +61,8 @@ def _count_unit(unit: IsolatedUnit) -> UnitCounts:
         saved_bytes=saved_bytes,
         split_saved_bytes=split_saved_bytes,
         deferred_bytes=deferred_bytes,
-        scratch_bytes=whole_run.peak_bytes - saved_bytes,
-        split_scratch_bytes=split_run.peak_bytes - split_saved_bytes,
+        scratch_bytes=whole_run.peak_bytes - saved_bytes + unit.held_bytes,
+        split_scratch_bytes=split_run.peak_bytes - split_saved_bytes + unit.held_bytes,
         output_bytes=[leaf.nbytes if type(leaf) is Tensor else 0 for leaf in leaves(unit.output)],
     )
 

@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from raypipe.data.batching import BatchShape, compute_packed_width
 from raypipe.engine.job import Job
-from raypipe.engine.passes import forward_context
+from raypipe.engine.passes import ForwardPass
 from raypipe.models.loading import load_skeleton, make_ghost_parameter, set_weights
 from raypipe.models.long_attention import LazyMask
 from raypipe.models.patches import patch_model
@@ -21,8 +21,8 @@ from raypipe.ops.packed_weights import PackedWeight
 from raypipe.ops.randomness import FixedLayerDrop, isolated_rng
 from raypipe.partition.graph import WeightSpec
 from raypipe.partition.output_specs import leaves, map_leaves
-from raypipe.partition.shape_only import virtual_zeros
-from raypipe.partition.units import UnitCall, intercept_child
+from raypipe.partition.shape_only import computing_in_full, virtual_zeros
+from raypipe.partition.units import UnitCall, WrapperModule, intercept_child
 from raypipe.tasks.base import MicroBatch
 
 Measurement = TypeVar("Measurement")
@@ -42,6 +42,8 @@ class IsolatedUnit(NamedTuple):
     """
     output: Any
     """What the unit returns."""
+    held_bytes: int = 0
+    """For a unit of a vision tower, the size of its arguments and of the pixels. A frozen one saves none of them."""
 
 
 class SamplePadding(NamedTuple):
@@ -101,8 +103,9 @@ class UnitProfiler(Generic[Measurement]):
         self.pooled_units = pooled_units
         self.model, _ = load_skeleton(job.model, job.config, device)
         self.dispatcher, self.grad_queue = patch_model(self.model, job.graph, job.task.lazy_logits)
-        self.sample = make_sample(job, shape)
-        self.labels = self.sample.to(device).labels
+        with computing_in_full():  # a model may branch on its pixels
+            self.forward_pass = ForwardPass(make_sample(job, shape), device, job.dtype)
+        self.labels = self.forward_pass.micro_batch.labels
         self._measurements: list[Measurement] = []
         self._measured_calls: dict[Hashable, tuple[list[Measurement], Any]] = {}  # with the output, by signature
 
@@ -111,15 +114,14 @@ class UnitProfiler(Generic[Measurement]):
         keep_all_layers = FixedLayerDrop(keep=True) if self.graph.drops_layers else nullcontext()
         with isolated_rng(), torch.enable_grad(), keep_all_layers:
             self._set_weights(self.graph.glue_parameters, self._make_dummy_weight)
-            with (
-                forward_context(self.sample, self.device, self.job.dtype) as micro_batch,
-                self.dispatcher.handled_by(self._handle_call),
-            ):
+            with self.forward_pass.context() as micro_batch, self.dispatcher.handled_by(self._handle_call):
                 self.dispatcher.call_model(micro_batch.inputs)
         return self._measurements
 
     def _handle_call(self, call: UnitCall) -> Any:
         """Take the place of the model's call of a module: measure it unless its like is known, and return an output."""
+        if isinstance(call.module, WrapperModule) and self.graph.tower_end is not None:
+            call = self.dispatcher.open(call, self._handle_call)
         first = len(self._measurements)
         is_halved_block = bool(self.graph.units[first].ends_with)
         indices = range(first, first + (2 if is_halved_block else 1))
@@ -155,10 +157,14 @@ class UnitProfiler(Generic[Measurement]):
         first_half_end = self.graph.units[indices.start].ends_with
         if first_half_end:
             unit_calls = _split_block_call(call, first_half_end, output)
+        held_bytes = 0
+        if self.graph.units[indices.start].needs_images:
+            held = _list_tensors((call.args, call.kwargs, self.forward_pass.micro_batch.inputs))
+            held_bytes = sum(tensor.untyped_storage().nbytes() for tensor in held if type(tensor) is Tensor)
         measurements = []
         for index, (unit_call, unit_output) in zip(indices, unit_calls, strict=True):
             run_passes = partial(self._run_passes, unit_call, index in self.pooled_units)
-            measurements.append(self.measure(IsolatedUnit(run_passes, unit_output)))
+            measurements.append(self.measure(IsolatedUnit(run_passes, unit_output, held_bytes)))
 
         if indices.stop < len(self.graph.units):  # the last unit keeps its weights, which lazy logits may still read
             self._set_weights(names, lambda name, weight: make_ghost_parameter(weight, self.device))

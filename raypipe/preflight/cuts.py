@@ -14,6 +14,7 @@ from raypipe.messages import first_line
 from raypipe.models import token_rows
 from raypipe.models.loading import CPU
 from raypipe.ops.randomness import isolated_rng
+from raypipe.partition.ghost import Ghost
 from raypipe.partition.output_specs import leaves
 from raypipe.partition.segment import SegmentModel
 from raypipe.partition.units import UnitDispatcher
@@ -169,8 +170,11 @@ def _run_split(job: Job, plan: Plan, pool: Tensor) -> _Results:
         _record_outputs(runner.segment_model, results)
 
     states = []
-    for _ in plan.segments:
-        micro_batch = job.task.dummy_batch(PROBE_SHAPE, padded=True)
+    whole = job.task.dummy_batch(PROBE_SHAPE, padded=True)
+    for segment in plan.segments:
+        unread = whole.inputs.keys() & job.find_unread_inputs([segment])
+        ghosts = {name: Ghost(whole.inputs[name].shape, whole.inputs[name].dtype, CPU) for name in unread}
+        micro_batch = replace(whole, inputs=whole.inputs | ghosts)
         states.append(MicroBatchState(micro_batch, _SEED, loss_weight=1.0, received={}))
     for index, state in enumerate(states):
         for target, message in runners[index].forward(state).items():

@@ -10,7 +10,15 @@ from raypipe.engine.job import Workload
 from raypipe.sweep.trials import Trial
 
 _MIN_TRIALS_AT_ONCE_LIMIT = 8
-_MODEL_KEYS = ("model", "frozen_precision", "precision", "deterministic", "data.add_tokens", "data.image_size")
+_MODEL_KEYS = (
+    "model",
+    "frozen_precision",
+    "precision",
+    "deterministic",
+    "data.add_tokens",
+    "data.image_size",
+    "data.processor",
+)
 """Beside the devices and the layout, the settings in which trials on the same stages can't differ."""
 _COSTLESS_KEYS = ("steps", "epochs", "eval_every", "eval_at_start", "best", "patience", "label_smoothing", "out")
 _COSTLESS_SECTIONS = ("optimizer", "checkpoint", "preference")

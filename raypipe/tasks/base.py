@@ -42,6 +42,8 @@ class MicroBatch:
 
 
 def _copy_to(value: Any, device: torch.device) -> Any:
+    if type(value) is list:  # some processors give a tensor for each image
+        return [_copy_to(item, device) for item in value]
     if not isinstance(value, Tensor):
         return value
     if isinstance(value, Ghost):

@@ -73,6 +73,8 @@ class HubTask(ABC):
     """The task-specific settings that this task uses. A user who sets another task's gets a warning."""
     fixed_length: int | None = None
     """How many tokens every example counts as, if all have the same size."""
+    preparation_cost = 1
+    """How many times longer a byte of its data takes to prepare than a byte of text."""
 
     lazy_logits = False
     causal_input: str | None = None

@@ -159,7 +159,9 @@ class SplitPreparer:
 
     @property
     def _num_workers(self) -> int:
-        return self.task.config.data.workers or choose_process_count(self.source.size_bytes)
+        return self.task.config.data.workers or choose_process_count(
+            self.source.size_bytes * self.task.preparation_cost
+        )
 
     def _read_rows(self) -> Iterator[Row]:
         """Yield the source's rows and count them. Rows that come from the same place count as one."""

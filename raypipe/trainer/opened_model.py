@@ -13,10 +13,11 @@ from raypipe.models import lora, transformers_internals
 from raypipe.models.adapter_settings import adopt_lora_settings, with_adapter
 from raypipe.models.added_tokens import with_added_tokens
 from raypipe.models.checkpoint_files import has_local_weights
-from raypipe.models.finding import find_model
+from raypipe.models.finding import find_image_text_model, find_model
 from raypipe.models.hub import HubSource
 from raypipe.models.saved_adapter import CONFIG_FILE, SavedAdapter, find_adapter
 from raypipe.tasks.builtin.causal_lm import CausalLMTask
+from raypipe.tasks.builtin.image_text_to_text import ImageTextTask
 from raypipe.tasks.hub_task import HubTask
 from raypipe.tasks.registry import TASKS
 from raypipe.trainer.python_objects import HubObjects
@@ -45,6 +46,8 @@ def open_model(
     else:
         source = with_adapter(source, adapter, task_class.peft_type)
         config = config.with_changes(lora=adopt_lora_settings(config, source))
+        if source.image_towers and config.train_towers:
+            warn("train_towers adds nothing to a saved adapter, which trains on in the layers that it has.")
 
     processor = task_class.load_processor(source, config)
     return OpenedModel(config, with_added_tokens(source, processor, config.data.add_tokens), processor)
@@ -64,6 +67,8 @@ def _find_for_task(name: str, config: Config, objects: HubObjects) -> HubSource:
     if objects.task is not None:
         classes = transformers_internals.model_classes_by_config(objects.task.model_class)
         return find_model(name, classes, config.task, classes_by_task)
+    if TASKS[config.task] is ImageTextTask:
+        return find_image_text_model(name, classes_by_task[config.task], config.task, classes_by_task)
     is_causal_lm = issubclass(TASKS[config.task], CausalLMTask)
     return find_model(name, classes_by_task[config.task], config.task, classes_by_task, allow_towers=is_causal_lm)
 

@@ -18,7 +18,7 @@ from raypipe.data.examples import EXAMPLES_FORMAT, Example, ExampleTable, write_
 from raypipe.data.files import DataKind
 from raypipe.data.sources import DataSource
 from raypipe.engine.job import PROBE_SHAPE, Workload
-from raypipe.errors import ConfigError, RaypipeError, unknown_name_error
+from raypipe.errors import ConfigError, RaypipeError, SplitError, unknown_name_error
 from raypipe.io.cache import cached_json
 from raypipe.io.digests import fingerprint
 from raypipe.io.storage import cache_folder
@@ -37,6 +37,7 @@ from raypipe.preflight.auto_packing import choose_packed_width
 from raypipe.preflight.packing import find_packing_obstacle
 from raypipe.preflight.prompt_sharing import find_sharing_obstacle
 from raypipe.tasks.base import PipelineTask
+from raypipe.tasks.builtin.image_text_to_text import ImageTextTask
 from raypipe.tasks.common.language_model import LanguageModelTask
 from raypipe.tasks.hub_task import HubTask, TaskInputs
 from raypipe.tasks.predict.registry import PREDICTORS
@@ -256,7 +257,11 @@ def trace_and_check_model(
         trainable.check_trainable(weights, config)
     try:
         inputs = task.dummy_batch(PROBE_SHAPE, padded=True).inputs
-        graph = trace_model(UnitDispatcher(skeleton), weights, inputs, task.select_prediction, task.large_inputs)
+        other_inputs = task.make_other_inputs() if isinstance(task, ImageTextTask) else None
+        dispatcher = UnitDispatcher(skeleton)
+        graph = trace_model(dispatcher, weights, inputs, task.select_prediction, task.large_inputs, other_inputs)
+    except SplitError as error:
+        raise ConfigError(f"model={model.name} can't be split, because {error}. Choose another model.") from error
     except RaypipeError:
         raise
     except Exception as error:

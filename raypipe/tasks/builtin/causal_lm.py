@@ -72,6 +72,10 @@ class CausalLMTask(LanguageModelTask):
                 self.config, getattr(skeleton, "generation_config", None), processor
             )
 
+    @property
+    def _token_columns(self) -> list[str]:
+        return [name for name in CausalLMTask.columns if name in self.columns]
+
     def get_dialogues(self, options: EncodeOptions) -> DialogueEncoder:
         """Return the encoder of texts and chats, or raise `ConfigError` if the model has no tokenizer."""
         self.require_tokenizer(options.tokenizer)
@@ -127,7 +131,7 @@ class CausalLMTask(LanguageModelTask):
 
     def show_example(self, examples: ExampleTable, index: int, tokenizer: Any | None) -> list[TextSpan]:
         """Return the text, with the tokens that are predicted marked."""
-        columns = examples.read_example(index, self.columns)
+        columns = examples.read_example(index, self._token_columns)
         labels = np.append(IGNORE_INDEX, _aligned_labels(columns)[1:])  # nothing predicts the first token
         return decode_spans(columns["input_ids"], labels, tokenizer)
 
@@ -215,7 +219,7 @@ class CausalLMTask(LanguageModelTask):
 
     def _split_at_last_answer(self, examples: ExampleTable, index: int) -> tuple[Array, Array]:
         """Return the ids of an example's prompt and of its last answer. A fully labelled example is all prompt."""
-        return _split_columns(examples.read_example(index, self.columns))
+        return _split_columns(examples.read_example(index, self._token_columns))
 
 
 def find_prompt(columns: Columns) -> Array:

@@ -19,11 +19,10 @@ from raypipe.data.batching import BatchShape
 from raypipe.data.cells import is_missing
 from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.files import DataKind
-from raypipe.data.images import ImageTransform, get_image_path, read_image_bytes
+from raypipe.data.images import ImageTransform, fingerprint_image_files, read_image_bytes
 from raypipe.data.roles import Row, RowFormat
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
-from raypipe.io.digests import file_sha256, fingerprint
 from raypipe.models.hub import HubSource
 from raypipe.ops.cross_entropy import LossOutput, LossWeight
 from raypipe.partition.ghost import Ghost
@@ -86,12 +85,7 @@ class ImageClassificationTask(HubTask):
         """Fingerprint the image files that a table names. Those in a folder of images are in its own fingerprint."""
         if source.kind is DataKind.IMAGES:
             return None
-        digests = []
-        for _, values in self.read_rows(source, []):
-            path = get_image_path(values["image"], values["folder"])
-            if path:
-                digests.append(file_sha256(path) if path.is_file() else False)
-        return fingerprint(digests)
+        return fingerprint_image_files((values["image"], values["folder"]) for _, values in self.read_rows(source, []))
 
     def encode_row(self, row: Row, options: EncodeOptions) -> Iterator[Example]:
         """Yield the bytes of the row's image and the index of its class, unless either is missing."""

@@ -1,7 +1,280 @@
-"""Chats with images, for a model that has a vision tower."""
+"""`task=image_text_to_text`: the answers of chats with images, which the model's own processor prepares."""
 
-from raypipe.tasks.builtin.causal_lm import CausalLMTask
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import transformers
+
+from raypipe.config import Config
+from raypipe.console.marked_text import TextSpan
+from raypipe.data.batching import BatchShape, RowImages
+from raypipe.data.examples import Array, Example, ExampleTable
+from raypipe.data.files import DataKind
+from raypipe.data.images import fingerprint_image_files, read_image_bytes
+from raypipe.data.labels import IGNORE_INDEX
+from raypipe.data.notes import Note
+from raypipe.data.roles import Row, RowFormat
+from raypipe.data.sources import DataSource
+from raypipe.errors import ConfigError
+from raypipe.messages import first_line
+from raypipe.models.hub import HubSource
+from raypipe.models.processors import describe_processor, load_image_text_processor
+from raypipe.partition.image_paths import OtherInputs
+from raypipe.tasks.base import CollateOptions, MicroBatch
+from raypipe.tasks.builtin.causal_lm import CUT_ANSWER, CausalLMTask, find_prompt
+from raypipe.tasks.chat.dialogues import DialogueEncoder
+from raypipe.tasks.chat.encoding import EncodedDialogue
+from raypipe.tasks.chat.layouts import is_marked_bad, read_dialogue
+from raypipe.tasks.chat.template import ChatTemplate, find_dialect
+from raypipe.tasks.chat.template_files import set_chat_template
+from raypipe.tasks.common.token_task import find_labelled_positions, pad_and_stack, parse_token_ids
+from raypipe.tasks.hub_task import EncodeOptions, TaskInputs
+from raypipe.tasks.images.dummies import PROBE_SIZES, DummyRows, Size, make_chat
+from raypipe.tasks.images.examples import IMAGE_COLUMNS, read_row, read_row_images, to_columns, to_rgb
+from raypipe.tasks.images.inputs import InputBuilder, ProcessedRow
+from raypipe.tasks.images.labels import count_placeholders, transfer_labels
+from raypipe.tasks.images.rows import TRAINING_FORMATS, ImageChat, separate_images
+
+_REPEATED_TOKEN = re.compile(r"(<[^<>\s]+>|\[[A-Z_]+\])\1{3,}")
+_NO_ROOM = Note(
+    "Dropped {count} in which the images and the prompt leave no room for an answer, first {where}. Raise "
+    "data.max_length if the model allows it, or make the images smaller with data.processor.",
+    "row",
+    is_warning=True,
+)
+_NO_IMAGES = Note(
+    "Found no image in {count}. If a column has them, set data.columns.image=NAME.", "row", is_warning=True
+)
 
 
 class ImageTextTask(CausalLMTask):
     """Learns the answers of chats in which images stand among the text."""
+
+    model_classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    row_formats: ClassVar[Sequence[RowFormat]] = TRAINING_FORMATS
+    columns = {"input_ids": np.int32, "labels": np.int32} | IMAGE_COLUMNS
+    data_kinds: ClassVar[Sequence[DataKind]] = (DataKind.ROWS,)
+    task_settings = ("label_smoothing", "generate", "data.chat_template", "data.processor", "train_towers")
+    preparation_cost = 200
+
+    def __init__(self, config: Config, inputs: TaskInputs) -> None:
+        super().__init__(config, inputs)
+        tokenizer: Any = inputs.processor
+        processor = load_image_text_processor(self.model, config.data.processor, tokenizer)
+        self.model = replace(self.model, processor_files=describe_processor(processor))
+        self.image_token = str(processor.image_token)
+        self._placeholder = tokenizer(self.image_token, add_special_tokens=False)["input_ids"]
+
+        template = ChatTemplate(tokenizer, find_dialect(tokenizer, self.image_token))
+        try:
+            probes = [make_chat(template, sizes) for sizes in (PROBE_SIZES[:1], (), PROBE_SIZES[::-1])]
+            self.builder = InputBuilder.probe(processor, probes)
+            self.dummies = DummyRows.probe(self.builder, template, self.model.vocab_size)
+        except Exception as error:
+            fix = "Check data.processor" if config.data.processor else "Check its processor and its chat template"
+            raise ConfigError(
+                f"The processor of model={self.model.name} fails on a question about an image: "
+                f"{first_line(error):.200}. {fix}."
+            ) from None
+        if "labels" in self.builder.kinds:
+            raise ConfigError(
+                f"model={self.model.name} is trained on a prefix and a suffix, and not on chats. Choose another model."
+            )
+        self.large_inputs = self.builder.large_inputs
+
+    @staticmethod
+    def load_processor(model: HubSource, config: Config) -> Any:
+        """Load the tokenizer of the model's processor, with that one's chat template or `data.chat_template`."""
+        processor = load_image_text_processor(model, config.data.processor)
+        tokenizer = processor.tokenizer
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+        if config.data.chat_template is not None:
+            set_chat_template(tokenizer, config.data.chat_template)
+        if not tokenizer.chat_template:
+            raise ConfigError(
+                f"model={model.name} has no chat template. Set data.chat_template to a Jinja file or to a model that "
+                "has one, or use a model that is made for chat."
+            )
+        return tokenizer
+
+    def inspect_model(self, skeleton: Any, processor: Any | None) -> None:
+        """Find out how the template ends an answer, and make the model's generation stop there."""
+        self._dialogues = DialogueEncoder.probe(self.config, skeleton.generation_config, processor, self.image_token)
+
+    def cache_key(self) -> Any:
+        """Add the processor's settings."""
+        kinds = {name: kind.name for name, kind in self.builder.kinds.items()}
+        return [super().cache_key(), dict(self.model.processor_files), kinds]
+
+    def fingerprint_linked_files(self, source: DataSource) -> Any:
+        """Fingerprint the image files that the rows name."""
+        chats = (separate_images(row, self.image_token) for row in self.read_rows(source, []))
+        return fingerprint_image_files((cell, chat.row.values["folder"]) for chat in chats for cell in chat.images)
+
+    # From a row to an example.
+
+    def encode_row(self, row: Row, options: EncodeOptions) -> Iterator[Example]:
+        """Yield the example of a chat. One that is too long ends at the last label that fits, outside any image."""
+        if is_marked_bad(row, options.notes):
+            return
+        chat = separate_images(row, self.image_token)
+        conversation = read_dialogue(chat.row, as_chat=True, notes=options.notes)
+        dialogue = self.get_dialogues(options).encode(conversation, row.where, options)
+        if dialogue is None:
+            return
+        files = self.read_files(chat)
+        processed = self.process(dialogue.text, files, row.where)
+        full_length = len(processed.input_ids)
+        labels = self._label(dialogue, processed, options.max_length, row.where)
+        labelled = np.flatnonzero(labels != IGNORE_INDEX)
+        if not len(labelled):
+            options.notes.drop(_NO_ROOM, row.where)
+            return
+
+        # Images after the last label would cost work, and change nothing.
+        plain_labelled = np.flatnonzero(dialogue.labels != IGNORE_INDEX)
+        plain_length = plain_labelled[len(labelled) - 1] + 1
+        image_count = count_placeholders(dialogue.input_ids[:plain_length], self._placeholder)
+        is_truncated = full_length > len(labels)
+        length = labelled[-1] + 1 if is_truncated or image_count < len(files) else full_length
+        if image_count < len(files):
+            files = files[:image_count]
+            text = self.image_token.join(dialogue.text.split(self.image_token)[: image_count + 1])
+            processed = self.process(text, files, row.where)
+
+        all_targets = len(plain_labelled) + dialogue.omitted[1]
+        options.notes.add(CUT_ANSWER, row.where, len(labelled) < all_targets)
+        processed = processed._replace(input_ids=processed.input_ids[:length])
+        yield Example(
+            columns=to_columns(processed, files, labelled[-1] + 1 - plain_length + image_count)
+            | {"labels": labels[:length]},
+            length=length,
+            target_count=len(labelled),
+            token_count=length,
+            label_count=len(labelled),
+            truncated=is_truncated,
+            untruncated=(full_length, all_targets),
+            metadata=None if options.is_training else _generation_metadata(dialogue, plain_length),
+        )
+
+    def read_files(self, chat: ImageChat) -> list[bytes]:
+        """Return the file of each of a row's images."""
+        return [read_image_bytes(cell, chat.row.values["folder"], chat.row.where) for cell in chat.images]
+
+    def process(self, text: str, files: Sequence[bytes], where: str) -> ProcessedRow:
+        """Return what the processor makes of a rendered chat and its images, or refuse the row."""
+        if text.count(self.image_token) != len(files):
+            raise ConfigError(
+                f"{where} has the token {self.image_token} where no image can stand, such as in an answer or in the "
+                "system or history column. Move it to a user's message, or remove it."
+            )
+        if not files and not self.builder.takes_text:
+            raise ConfigError(f"{where} has no image, but this model's processor needs one in every row. Remove it.")
+        try:
+            processed = self.builder.process_row(text, [to_rgb(content) for content in files])
+        except Exception as error:  # a processor can raise anything
+            raise ConfigError(
+                f"{where}: the model's processor refuses it: {first_line(error):.200}. Correct the row, or remove it."
+            ) from None
+        return processed
+
+    def _label(self, dialogue: EncodedDialogue, row: ProcessedRow, max_length: int | None, where: str) -> Array:
+        """Return the labels of the row's first `max_length` tokens."""
+        ids = dialogue.input_ids[:max_length]
+        parse_token_ids(ids[ids != self._placeholder[0]], where, "the text", self.model.vocab_size)
+        labels = transfer_labels(ids, dialogue.labels[:max_length], self._placeholder, row.input_ids)
+        if labels is None:
+            raise ConfigError(
+                f"{where}: the model's processor changes the text of an answer, so its tokens can't be labelled. "
+                "Remove the row, or choose another model."
+            )
+        return labels[:max_length]
+
+    def combine_examples(self, examples: Iterator[Example], options: EncodeOptions) -> Iterator[Example]:
+        """Warn of a source without a single image, whose column of images may have an unknown name."""
+        count = 0
+        has_images = False
+        for example in examples:
+            count += 1
+            has_images |= bool(np.size(example.columns.get("file_sizes", ())))
+            yield example
+        options.notes.add(_NO_IMAGES, "", 0 if has_images else count)
+
+    def show_example(self, examples: ExampleTable, index: int, tokenizer: Any | None) -> list[TextSpan]:
+        """Return the text, with a count in the place of each run of an image's tokens."""
+
+        def count(run: re.Match[str]) -> str:
+            return f"{run[1]}\N{MULTIPLICATION SIGN}{len(run[0]) // len(run[1])}"
+
+        spans = super().show_example(examples, index, tokenizer)
+        return [span if span.is_learnt else TextSpan(_REPEATED_TOKEN.sub(count, span.text)) for span in spans]
+
+    # From examples to a micro-batch.
+
+    def collate(self, examples: ExampleTable, indices: Array, options: CollateOptions) -> MicroBatch:
+        """Pad the examples at `indices`. Only a stage that reads their pixels decodes their images."""
+        rows = [read_row(examples, index) for index in indices]
+        labels = examples.take("labels", indices) if options.labelled else None
+        return self._collate_rows(rows, labels, options.unused_inputs)
+
+    def _collate_rows(
+        self, rows: Sequence[ProcessedRow], labels: Sequence[Any] | None, unused: Collection[str]
+    ) -> MicroBatch:
+        inputs = self.builder.build(rows, self.pad_id, unused) | self.model_kwargs
+        label_tensors = {}
+        if labels is not None:
+            shifted = [np.append(row_labels[1:], IGNORE_INDEX) for row_labels in labels]
+            label_tensors = find_labelled_positions(pad_and_stack(shifted, IGNORE_INDEX))
+        return MicroBatch(inputs, label_tensors, padding_is_unread=True)
+
+    def load_prompt_inputs(self, examples: ExampleTable, indices: Array, unused: Collection[str]) -> dict[str, Any]:
+        """Return the model's inputs for the prompts of `load_prompts` and their images, padded on the left."""
+        prompts = self.load_prompts(examples, indices)
+        rows = [read_row(examples, index)._replace(input_ids=ids) for index, ids in zip(indices, prompts, strict=True)]
+        inputs = self.builder.build(rows, self.pad_id, unused)
+        for name in inputs.keys() & set(self.builder.token_inputs):
+            rolled = [values.roll(-len(ids), 0) for values, ids in zip(inputs[name], prompts, strict=True)]
+            inputs[name] = torch.stack(rolled)
+        return inputs
+
+    # For the dry run and the planner.
+
+    def list_images(self, examples: ExampleTable, indices: Array) -> tuple[RowImages, ...]:
+        """Return `BatchShape.images` for these examples. With no data to plan for, each row has a small image."""
+        if "image_sizes" not in examples.table.column_names:
+            return self.dummies.probe_images[:1] * len(indices)
+        return tuple(sorted(filter(None, (read_row_images(examples, index) for index in indices)), reverse=True))
+
+    def dummy_batch(self, shape: BatchShape, padded: bool) -> MicroBatch:
+        """Return a micro-batch of the shape that `DummyRows.complete_shape` makes of `shape`."""
+        shape = self.dummies.complete_shape(shape)
+        sizes = [row.sizes for row in shape.images[: shape.rows]]
+        return self._make_dummy(sizes + [()] * (shape.rows - len(sizes)), shape.length, shape.targets, padded)
+
+    def make_other_inputs(self) -> OtherInputs:
+        """Return the inputs of further dry runs."""
+        fewer_images = self._make_dummy([PROBE_SIZES[:1]]).inputs
+        return OtherInputs(fewer_images, self._make_dummy([(), ()]).inputs if self.builder.takes_text else None)
+
+    def _make_dummy(
+        self, sizes_by_row: Sequence[Sequence[Size]], length: int = 0, targets: int = 1, padded: bool = True
+    ) -> MicroBatch:
+        rows, filler_length = self.dummies.make_rows(sizes_by_row, length)
+        first_label = len(rows[0].input_ids) - min(targets, filler_length)
+        labels = [np.where(np.arange(len(row.input_ids)) >= first_label, row.input_ids, IGNORE_INDEX) for row in rows]
+        micro_batch = self._collate_rows(rows, labels, unused=())
+        if padded:
+            micro_batch.inputs["attention_mask"][-1, -1] = 0
+        return micro_batch
+
+
+def _generation_metadata(dialogue: EncodedDialogue, kept_length: int) -> dict[str, Any] | None:
+    """Return the texts against which a generated answer is scored, or None if truncation removes the last answer."""
+    prompt = find_prompt({"input_ids": dialogue.input_ids, "labels": dialogue.labels})
+    if len(prompt) >= kept_length:
+        return None
+    return {"input": dialogue.prompt, "references": [dialogue.answer.strip()]}

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from raypipe.errors import ConfigError
-from raypipe.tasks.chat.conversation import ASSISTANT, SYSTEM, TOOL, Conversation, Turn
+from raypipe.tasks.chat.conversation import ASSISTANT, IMAGE, SYSTEM, TOOL, Conversation, Turn
 from raypipe.tasks.chat.pieces import NO_TURN, Piece, PieceKind
 from raypipe.tasks.chat.stops import StopTokens, match_any
 from raypipe.tasks.chat.template import PROBE_ANSWER, PROBE_QUESTION, ChatTemplate, TemplateRefusal, match_length
@@ -79,7 +79,8 @@ class AnswerFinder:
             first -= 1
         window = [replace(turn, content=PROBE_ANSWER.content, reasoning="") for turn in turns[first:index]]
         window = [replace(turn, content="") if turn.calls else turn for turn in window]
-        window.append(Turn(turns[index].role, _STUB, call_id=turns[index].call_id, extras=turns[index].extras))
+        last = turns[index]
+        window.append(Turn(last.role, self._make_stub(last), call_id=last.call_id, extras=last.extras))
         if window[0].role not in (SYSTEM, PROBE_QUESTION.role):
             window.insert(0, PROBE_QUESTION)
 
@@ -88,12 +89,20 @@ class AnswerFinder:
             self._bridges[key] = self._render_bridge(window) or self._render_bridge([Turn(PROBE_QUESTION.role, _STUB)])
         return self._bridges[key]
 
+    def _make_stub(self, turn: Turn) -> str:
+        """Return what stands for a turn's content. Where that has images, it keeps their places among the text."""
+        if self.template.dialect.image_token is None or IMAGE not in turn.content:
+            return _STUB
+        return IMAGE.join(_STUB if part.strip() else part for part in turn.content.split(IMAGE))
+
     def _render_bridge(self, window: list[Turn]) -> str:
         try:
             text = self.template.render(Conversation(tuple(window), self.conversation.tools), True)
         except TemplateRefusal:
             return ""
-        return text.partition(_STUB)[2]
+        if not self.template.dialect.image_token or IMAGE not in window[-1].content:
+            return text.partition(_STUB)[2]
+        return match_any([_STUB, self.template.dialect.image_token]).split(text)[-1]
 
     def _find_end(self, start: int, run: list[Piece], following: Piece | None) -> RenderedAnswer:
         """Return the answer that begins at `start` and has the pieces `run`."""

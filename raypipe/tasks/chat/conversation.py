@@ -9,6 +9,8 @@ ASSISTANT = "assistant"
 TOOL = "tool"
 START_OF_THOUGHT = "<think>"
 END_OF_THOUGHT = "</think>"
+IMAGE = "\ufdd0"
+"""Stands for an image in the text of a turn. Unicode keeps this character for a program's own use."""
 
 
 class ToolCall(NamedTuple):

@@ -52,13 +52,15 @@ class DialogueEncoder:
     """The template's stop tokens that the model did not stop at, and whose embeddings this run does not train."""
 
     @staticmethod
-    def probe(config: Config, generation_config: Any | None, tokenizer: Any) -> "DialogueEncoder":
+    def probe(
+        config: Config, generation_config: Any | None, tokenizer: Any, image_token: str | None = None
+    ) -> "DialogueEncoder":
         """Find out how the template ends an answer, and make `generation_config` stop there."""
         if not tokenizer.chat_template:
             return DialogueEncoder(config, PlainTextEncoder.probe(tokenizer, ()))
         known = getattr(generation_config, "eos_token_id", None)
         model_stop_ids = [known] if isinstance(known, int) else list(known or ())
-        chat = ChatEncoder.probe(tokenizer, model_stop_ids)
+        chat = ChatEncoder.probe(tokenizer, model_stop_ids, image_token)
         stops = chat.stops
         plain = PlainTextEncoder.probe(tokenizer, stops.ids)
 

@@ -46,6 +46,8 @@ class EncodedDialogue(NamedTuple):
     """The last answer."""
     omitted: tuple[int, int] = (0, 0)
     """How many more tokens and labels a very long row has, far beyond the maximum length."""
+    text: str = ""
+    """The whole of a chat, as the template has rendered it."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,9 @@ class ChatEncoder:
     stops: StopTokens
 
     @staticmethod
-    def probe(tokenizer: Any, model_stop_ids: Collection[int]) -> "ChatEncoder":
+    def probe(tokenizer: Any, model_stop_ids: Collection[int], image_token: str | None = None) -> "ChatEncoder":
         """Return the encoder for the tokenizer's template. `model_stop_ids` are those of the generation config."""
-        dialect = find_dialect(tokenizer)
+        dialect = find_dialect(tokenizer, image_token)
         return ChatEncoder(dialect, find_stop_tokens(ChatTemplate(tokenizer, dialect), model_stop_ids))
 
     def encode(
@@ -92,7 +94,7 @@ class ChatEncoder:
         last_turn = conversation.turns[last.turn]
         reference = text[last.start : last.stop_position] if last_turn.calls else last_turn.content
         input_ids, labels, omitted = self._tokenize(text, answers, tokenizer, max_length, where)
-        return EncodedDialogue(input_ids, labels, text[: last.start], reference, omitted)
+        return EncodedDialogue(input_ids, labels, text[: last.start], reference, omitted, text)
 
     def render_prompt(self, conversation: Conversation, tokenizer: Any, where: str, notes: NoteCounts) -> str:
         """Return the text after which the model answers a conversation, or "" if that has no message."""

@@ -71,6 +71,9 @@ def _dropped_error(conversation: Conversation, piece: Piece, where: str) -> Conf
         what = f"the call of {piece.text!r:.60}"
         if len(conversation.turns[piece.turn].calls) > 1:
             fix = "one that has tools and takes several calls in a message"
+    elif piece.kind is PieceKind.IMAGE:
+        what = "an image"
+        fix = "one that writes it, or move it to a user's message"
     else:
         what = f"the {role!r:.40} message {piece.text!r:.40}"
         if role != TOOL:

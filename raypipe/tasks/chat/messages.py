@@ -32,6 +32,7 @@ _CALL_KEYS = ("name", "id", "type", "index")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _WEIGHT_KEYS = ("weight", "train", "training", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text", None)
+IMAGE_PARTS = ("image", "image_url", "input_image")
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 _ZERO_WEIGHT = Note("Gave no labels to {count} of weight 0.", "answer", is_correction=True)
@@ -57,6 +58,12 @@ def holds_messages(value: Any) -> bool:
     return bool(items) and all(map(_is_message, items))
 
 
+def find_role(message: dict[str, Any]) -> str:
+    """Return the role of a message in any layout, or "" if it names none."""
+    speaker = str(message.get("role") or message.get("from") or "").strip().lower()
+    return _ROLES.get(speaker, speaker)
+
+
 def _is_message(item: Any) -> bool:
     return isinstance(item, dict) and any(item.keys() >= keys for keys in _MESSAGE_KEYS)
 
@@ -78,7 +85,7 @@ class MessageReader:
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
             raise self._not_messages_error(items)
         # A JSON file that was exported from Parquet shows it by nulls where nobody writes any.
-        self.has_filled_keys |= any(self._role(item) == USER and None in item.values() for item in items)
+        self.has_filled_keys |= any(find_role(item) == USER and None in item.values() for item in items)
         return [self._read_turn(item) for item in items]
 
     def read_tools(self, cell: Any) -> list[dict[str, Any]]:
@@ -100,14 +107,10 @@ class MessageReader:
             raise ConfigError(f'{self.where}: a message has no role: {item!r:.60}. Give it one, such as "user".')
         return speaker.strip().lower()
 
-    def _role(self, item: dict[str, Any]) -> str:
-        speaker = self._speaker(item)
-        return _ROLES.get(speaker, speaker)
-
     def _read_turn(self, item: dict[str, Any]) -> Turn:
         """Take the keys that raypipe knows out of a message. What is left becomes the turn's `extras`."""
         speaker = self._speaker(item)
-        role = self._role(item)
+        role = find_role(item)
         keys = {key: value for key, value in item.items() if isinstance(value, str) or not is_missing(value)}
         _pop_first(keys, "role", "from")
         content = _pop_first(keys, "content", "value")
@@ -173,9 +176,11 @@ class MessageReader:
         kind = part.get("type")
         text = part.get(kind) if part.get("text") is None else part["text"]
         if kind not in types or text is None:
+            fix = "Remove that part, or the row"
+            if kind in IMAGE_PARTS:
+                fix += ", or use task=image_text_to_text"
             raise ConfigError(
-                f"{self.where}: a message has the part {_drop_nulls(part)!r:.60}, but this task reads only text. "
-                "Remove that part, or the row."
+                f"{self.where}: a message has the part {_drop_nulls(part)!r:.60}, but this task reads only text. {fix}."
             )
         return as_text(text, self.where, "messages")
 

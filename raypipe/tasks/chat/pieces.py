@@ -14,7 +14,15 @@ from itertools import accumulate
 
 import numpy as np
 
-from raypipe.tasks.chat.conversation import ASSISTANT, END_OF_THOUGHT, START_OF_THOUGHT, SYSTEM, Conversation, Turn
+from raypipe.tasks.chat.conversation import (
+    ASSISTANT,
+    END_OF_THOUGHT,
+    IMAGE,
+    START_OF_THOUGHT,
+    SYSTEM,
+    Conversation,
+    Turn,
+)
 from raypipe.tasks.chat.template import ChatTemplate
 
 NO_TURN = -1
@@ -33,6 +41,8 @@ class PieceKind(Enum):
     """The name in a call."""
     TOOL = "tool"
     """The name in a tool's schema."""
+    IMAGE = "image"
+    """The token that stands for an image."""
 
 
 @dataclass
@@ -57,7 +67,8 @@ class Piece:
 
 def locate_pieces(conversation: Conversation, template: ChatTemplate, text: str) -> list[Piece]:
     """Return the pieces of `conversation`, with their places in `text`, which is its rendering."""
-    marker = _Marker(text)
+    image_token = template.dialect.image_token
+    marker = _Marker(text, has_images=image_token is not None)
     marked_text = template.render(marker.mark(conversation))
 
     parts = re.split(rf"{marker.prefix}(\d+[se])", marked_text, flags=re.IGNORECASE)
@@ -71,14 +82,27 @@ def locate_pieces(conversation: Conversation, template: ChatTemplate, text: str)
 
     for number, piece in enumerate(marker.pieces):
         _place(piece, text, first_positions.get(f"{number}s"), first_positions.get(f"{number}e"))
-    return marker.pieces
+    if image_token is None:
+        return marker.pieces
+    return marker.pieces + _locate_images(conversation, image_token, text)
+
+
+def _locate_images(conversation: Conversation, token: str, text: str) -> list[Piece]:
+    """Return a piece for each image. They take no marks, since a template keeps them in their order."""
+    pieces = []
+    for index, turn in enumerate(conversation.turns):
+        pieces += [Piece(PieceKind.IMAGE, index, token, is_intact=True) for _ in range(turn.content.count(IMAGE))]
+    for piece, match in zip(pieces, re.finditer(re.escape(token), text), strict=False):
+        piece.start, piece.end = match.span()
+    return pieces
 
 
 class _Marker:
     """Puts marks around the texts of one conversation, and lists them as pieces."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, has_images: bool) -> None:
         self.pieces: list[Piece] = []
+        self._has_images = has_images
         # Marks are ASCII letters and digits, which no filter escapes.
         taken = re.findall("zq+x", text, flags=re.IGNORECASE)
         self.prefix = f"z{'q' * max(map(len, taken), default=1)}x"
@@ -95,7 +119,10 @@ class _Marker:
             thought, tag, content = "", "", turn.content
         if thought.strip() != START_OF_THOUGHT:
             thought = self._wrap_unless_blank(PieceKind.REASONING, index, thought)
-        if turn.calls or turn.role == SYSTEM:
+        if self._has_images and IMAGE in content:
+            parts = content.split(IMAGE)
+            content = IMAGE.join(self._wrap_unless_blank(PieceKind.CONTENT, index, part) for part in parts)
+        elif turn.calls or turn.role == SYSTEM:
             content = self._wrap_unless_blank(PieceKind.CONTENT, index, content)
         else:
             content = self._wrap(PieceKind.CONTENT, index, content)

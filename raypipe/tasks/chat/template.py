@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from raypipe.messages import first_line
-from raypipe.tasks.chat.conversation import ASSISTANT, TOOL, USER, Conversation, ToolCall, Turn
+from raypipe.tasks.chat.conversation import ASSISTANT, IMAGE, TOOL, USER, Conversation, ToolCall, Turn
 from raypipe.tasks.chat.messages import REASONING_KEYS
 
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
@@ -52,6 +52,10 @@ class Dialect(NamedTuple):
     """Whether the template writes calls at all."""
     has_reasoning: bool = False
     """Whether it writes a message's reasoning, and so wants that apart from the content."""
+    image_token: str | None = None
+    """What stands for an image in the rendered chat, or None if the task reads no images."""
+    has_image_parts: bool = False
+    """Whether the template writes that token for a part of the type "image". If not, it goes into the text."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +112,14 @@ class ChatTemplate:
     def _write_content(self, turn: Turn) -> Any:
         if self.dialect.null_content and turn.calls and not turn.content:
             return None
+        content = turn.content
+        if self.dialect.image_token is not None and IMAGE in content:
+            if self.dialect.has_image_parts:
+                return [_write_part(text) for text in re.split(f"({IMAGE})", content) if text]
+            content = content.replace(IMAGE, self.dialect.image_token)
         if self.dialect.content_in_parts:
-            return [{"type": "text", "text": turn.content}]
-        return turn.content
+            return [{"type": "text", "text": content}]
+        return content
 
     def _choose_id(self, call: ToolCall, number: int) -> str | None:
         if self.dialect.call_ids == "replaced" or (self.dialect.call_ids == "added" and call.id is None):
@@ -121,6 +130,10 @@ class ChatTemplate:
         arguments = json.dumps(call.arguments, ensure_ascii=False) if self.dialect.arguments_as_text else call.arguments
         written = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
         return written if call_id is None else {"id": call_id} | written
+
+
+def _write_part(text: str) -> dict[str, str]:
+    return {"type": "image"} if text == IMAGE else {"type": "text", "text": text}
 
 
 def match_length(expected: str, text: str, start: int) -> int:
@@ -145,7 +158,7 @@ def _link_to_call(result: Turn, unanswered: list[tuple[ToolCall, str | None]]) -
     return keys if call_id is None else keys | {"tool_call_id": call_id}
 
 
-def find_dialect(tokenizer: Any) -> Dialect:
+def find_dialect(tokenizer: Any, image_token: str | None = None) -> Dialect:
     """Return the plainest dialect in which the tokenizer's template writes a probe's text and its call properly."""
     plain = Dialect()
     if PROBE_ANSWER.content not in ChatTemplate(tokenizer, plain).try_render(PROBE_QUESTION, PROBE_ANSWER):
@@ -154,7 +167,11 @@ def find_dialect(tokenizer: Any) -> Dialect:
             plain = in_parts
     thinking = replace(PROBE_ANSWER, reasoning="Zreasoning")
     has_reasoning = thinking.reasoning in ChatTemplate(tokenizer, plain).try_render(PROBE_QUESTION, thinking)
-    plain = plain._replace(has_reasoning=has_reasoning)
+    plain = plain._replace(has_reasoning=has_reasoning, image_token=image_token)
+    if image_token is not None:
+        question = replace(PROBE_QUESTION, content=IMAGE + PROBE_QUESTION.content)
+        text = ChatTemplate(tokenizer, plain._replace(has_image_parts=True)).try_render(question)
+        plain = plain._replace(has_image_parts=image_token in text and PROBE_QUESTION.content in text)
 
     call_with_id = replace(PROBE_CALL, calls=(PROBE_CALL.calls[0]._replace(id="call_1"),))
     for call_ids, null_content, as_text in product(("given", "added", "replaced"), (False, True), (False, True)):

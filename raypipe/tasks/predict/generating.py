@@ -28,7 +28,7 @@ from raypipe.tasks.common.token_task import trim_sequence
 from raypipe.tasks.hub_task import EncodeOptions, TaskInputs
 from raypipe.tasks.predict.base import ExampleResult, PredictionLine, RowPredictor, make_input_example
 
-_TOO_LONG = Note(
+TOO_LONG = Note(
     "Predicting null for {count} too long for the model or for data.eval_max_length, first {where}.",
     "prompt",
     is_warning=True,
@@ -77,7 +77,7 @@ class GeneratingPredictor(RowPredictor):
 class CausalPredictor(GeneratingPredictor, CausalLMTask):
     """Answers a chat, or continues a text. A prompt is never truncated, since its end says what is asked."""
 
-    row_formats = (
+    row_formats: ClassVar[Sequence[RowFormat]] = (
         replace(RowFormat.parse("input_ids|prompt_ids", optional=["attention_mask", "labels"]), is_suggested=False),
         RowFormat.parse(MESSAGES_ROLE, optional=CONTEXT_ROLES),
         RowFormat.parse(PROMPT_ROLE, optional=[*CONTEXT_ROLES, INPUT_ROLE]),
@@ -106,7 +106,7 @@ class CausalPredictor(GeneratingPredictor, CausalLMTask):
         else:
             ids, omitted_tokens = self._tokenize_prompt(row, options)
         if omitted_tokens or len(ids) > (self._max_prompt_length or len(ids)):
-            options.notes.drop(_TOO_LONG, row.where)
+            options.notes.drop(TOO_LONG, row.where)
         elif len(ids):
             yield make_input_example(ids)
 

@@ -1,0 +1,13 @@
+# Answers to questions about images, with LoRA on the language model. The vision tower stays frozen.
+# raypipe train examples/image_text_to_text.yaml data.train=easy-vqa/train.jsonl data.eval=easy-vqa/test.jsonl
+model: HuggingFaceTB/SmolVLM-256M-Instruct
+task: image_text_to_text
+data:
+  # One tile of 512 pixels for each image. By default this processor makes up to 17.
+  processor: {do_image_splitting: false}
+lora: {r: 16, alpha: 32}
+batch: 8
+epochs: 1
+optimizer: {lr: 5.0e-4, warmup: 0.05}
+generate: {max_new_tokens: 8}
+eval_at_start: true
