@@ -1,11 +1,11 @@
 """Chats with images, and their loss in a plain loop that uses nothing from raypipe."""
 
-import json
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 from PIL import Image
 
 _WORDS = ("red", "blue", "square", "what", "is", "the", "shape", "left", "of", "it", "and", "yes")
@@ -32,9 +32,10 @@ def make_rows(folder, image_counts, seed=0):
     return rows
 
 
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
+def load(folder):
+    """Return a saved model in float32, and its processor."""
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
+    return model, transformers.AutoProcessor.from_pretrained(folder)
 
 
 def encode(processor, rows, add_generation_prompt=False, padding_side="right"):
@@ -52,8 +53,7 @@ def label(processor, row):
     labels = torch.full_like(ids, -100)
     for index, message in enumerate(row["messages"]):
         if message["role"] == "assistant":
-            prompt = encode(processor, [_take_messages(row, index)], add_generation_prompt=True)["input_ids"][0]
-            start = int((ids[: len(prompt)] == prompt).cumprod(0).sum())  # a space at its end may join the answer
+            start = encode(processor, [_take_messages(row, index)], add_generation_prompt=True)["input_ids"].shape[1]
             end = encode(processor, [_take_messages(row, index + 1)])["input_ids"].shape[1]
             labels[start:end] = ids[start:end]
     return labels
@@ -72,7 +72,7 @@ class ChatLoss:
     processor: object
 
     def summed_loss(self, model, rows):
-        inputs = encode(self.processor, rows).to(model.device)
+        inputs = encode(self.processor, rows).to(model.device, torch.float32)
         labels = [label(self.processor, row) for row in rows]
         targets = torch.nn.utils.rnn.pad_sequence(labels, batch_first=True, padding_value=-100)[:, 1:].flatten()
         logits = model(**inputs, use_cache=False).logits[:, :-1].flatten(0, 1).float()

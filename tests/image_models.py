@@ -5,10 +5,13 @@ import functools
 import inspect
 import re
 from contextlib import suppress
+from itertools import product
 
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers.models.auto.feature_extraction_auto import FEATURE_EXTRACTOR_MAPPING_NAMES
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
@@ -22,59 +25,75 @@ NEEDS_TORCHVISION = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "mistral3", "lfm2_vl")
 STOP = "<stop>"
 # As in many real templates, a turn's header depends on what its content begins with.
 TEMPLATE = (
-    "{% for message in messages %}<turn>{{ message.role }}{{ ':' if message.content[0].type == 'image' else ': ' }}"
+    "{% for message in messages %}<turn>{{ message.role }}{{ ':' if message.content[0].type == 'image' else ':\n' }}"
     "{% for part in message.content %}{{ 'IMAGE' if part.type == 'image' else part.text }}{% endfor %}<stop>"
-    "{% endfor %}{% if add_generation_prompt %}<turn>assistant: {% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<turn>assistant{{ ':\n' }}{% endif %}"
 )
 
-_SQUARE = {"height": 32, "width": 32}
-_QWEN_VISION = {"depth": 2, "out_hidden_size": 32, "patch_size": 8}
-_QWEN_IMAGES = {"patch_size": 8, "size": {"shortest_edge": 256, "longest_edge": 4096}}
-_IDEFICS = {
-    "image_processor": {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}},
-    "processor": {"image_seq_len": 4},
+_SIDE = 32
+"""The side of a shrunk tower's images. Its patches have 8 pixels."""
+_SQUARE = {"height": _SIDE, "width": _SIDE}
+_SMALL_IMAGES = (
+    {"size": _SQUARE, "crop_size": _SQUARE},
+    {"size": {"shortest_edge": _SIDE}, "crop_size": _SQUARE},
+    {"size": {"shortest_edge": 256, "longest_edge": 4096}},  # these count pixels
+    {"size": {"longest_edge": 2 * _SIDE}},
+)
+_TILES = {
+    "image_grid_pinpoints": [[_SIDE, 2 * _SIDE], [2 * _SIDE, _SIDE], [2 * _SIDE, 2 * _SIDE]],
+    "max_image_size": {"longest_edge": _SIDE},
+    "max_patches": 4,
+    "tile_size": _SIDE,
 }
-# What makes the images small, for the architectures that the tests use. The others keep the sizes of their defaults.
-_SMALL = {
-    "gemma3": {
-        "config": {"mm_tokens_per_image": 4},
-        "image_processor": {"size": _SQUARE},
-        "processor": {"image_seq_length": 4},
-    },
-    "llava": {"image_processor": {"size": {"shortest_edge": 32}, "crop_size": _SQUARE}},
-    "idefics3": _IDEFICS,
-    "qwen2_5_vl": {
-        "vision_config": _QWEN_VISION | {"window_size": 32, "fullatt_block_indexes": [1]},
-        "image_processor": _QWEN_IMAGES,
-    },
-    **dict.fromkeys(
-        ("qwen3_vl", "qwen3_5"),
-        {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0, 1]}, "image_processor": _QWEN_IMAGES},
-    ),
-    "paddleocr_vl": {"image_processor": _QWEN_IMAGES},
-    "mistral3": {"vision_config": {"image_size": 64}, "image_processor": {"size": {"longest_edge": 64}}},
-}
-_MROPE_SECTIONS = (None, [2, 3, 3], [1, 1, 2], [2, 2, 2, 2], [1, 1, 0])
+_TOKENS_PER_IMAGE = ("image_seq_len", "image_seq_length", "num_image_tokens")
+_MROPE_SECTIONS = ([2, 3, 3], [1, 1, 2], [2, 2, 2, 2], [1, 1, 0])
 """The ways in which a shrunk head may share its rotary dimensions among time, height and width."""
-_GEOMETRY = r"(\w+_)?(image|patch)_size"
-_WIDTH_KEYS = r"out_hidden_size|projection_dim|projector_dim|(vision|text)_\w*dim|output_dim|mm_embed_dim|width"
+# Sizes of towers that `shrink` leaves large, by a pattern for their keys.
+_TOWER_SIZES = {
+    r"out_hidden_size|projection_dim|(vision|text|projector)_\w*dim|output_dim|mm_embed_dim|adapter_in_dim": 32,
+    r"vocab_size(_per_layer_input)?|unpadded_vocab_size": VOCABULARY,
+    r"depth": 2,
+    r"mm_tokens_per_image": 4,
+    r"indexer_kv_heads": 1,
+    r"deepstack_visual_indexes|vision_feature_layers": [0, 1],
+    r"fullatt_block_indexes|intermediate_layers_indices|cross_attention_layers": [1],
+    r"image_grid_pinpoints": _TILES["image_grid_pinpoints"],
+}
+# What no pattern can say, as changes to a shrunk config.
+_CHANGES = {
+    "llama4": {"vision_config": {"projector_input_dim": 32, "intermediate_size": 128}},
+    "mistral3": {"vision_config": {"image_size": 2 * _SIDE}},
+    "mistral_large4": {"vision_config": {"image_size": 2 * _SIDE}},
+    "lighton_ocr": {"vision_config": {"image_size": 2 * _SIDE}},
+    "mllama": {
+        "vision_config": {"vision_output_dim": 64, "num_global_layers": 1},
+        "text_config": {"num_hidden_layers": 3},
+    },
+    "internvl": {"vision_config": {"image_size": [_SIDE, _SIDE], "patch_size": [8, 8]}},
+    "qwen2_5_vl": {"vision_config": {"window_size": _SIDE}},
+}
+_PROCESSOR_OF = {
+    "glm_ocr": "glm46v",
+    "glmga": "glm46v",
+    "cosmos3_omni": "qwen3_vl",
+    "qwen3_vl_moe": "qwen3_vl",
+    "glm4v_moe": "glm4v",
+}
+"""The architecture whose processor another one takes, where transformers does not say."""
 
 
 def tiny_models(model_type):
     """Yield several attempts at a small model and its processor. The caller has to find out which of them runs."""
     model_class = MODEL_CLASSES[transformers.CONFIG_MAPPING[model_type]]
-    for config in _make_configs(model_type):
-        for settings in _list_processor_settings(model_type, config):
+    for config, has_small_images in _make_configs(model_type, model_class):
+        for processor in _make_processors(_PROCESSOR_OF.get(model_type, model_type), config, has_small_images):
             with suppress(Exception):
-                processor = _make_processor(model_type, settings)
                 _set_token_ids(config, processor)
-                with torch.device("meta"):
-                    is_small = model_class._from_config(config).num_parameters() < 30e6
-                if is_small:
-                    yield shrink.build_with_noise(model_class, copy.deepcopy(config)), processor
+                yield shrink.build_with_noise(model_class, copy.deepcopy(config)), processor
 
 
 def save(model, processor, folder):
+    """Save a model with its processor, and return the folder as text."""
     model.generation_config = transformers.GenerationConfig(
         eos_token_id=processor.tokenizer.eos_token_id, pad_token_id=0
     )
@@ -83,95 +102,89 @@ def save(model, processor, folder):
     return str(folder)
 
 
-def _make_configs(model_type):
+def _make_configs(model_type, model_class):
+    """Yield shrunk configs that can be built, each with whether its images are shrunk too."""
     config_class = transformers.CONFIG_MAPPING[model_type]
-    small = _SMALL.get(model_type)
-    start = {"vision_config": {}} if "vision_config" in config_class.sub_configs else {}
-    for start_settings in ({}, start):
-        for kept_keys in ("", "head", "layer"):
-            for section in _MROPE_SECTIONS:
-                with suppress(Exception):
-                    default = config_class(**copy.deepcopy(start_settings))
-                    kept = "|".join(filter(None, [kept_keys, "" if small else _GEOMETRY]))
-                    settings = _widen(shrink.shrink_settings(default, kept), default) | (small or {}).get("config", {})
-                    settings.get("vision_config", {}).update((small or {}).get("vision_config", {}))
-                    config = config_class(**settings)
-                    if section:
-                        config.get_text_config().rope_parameters["mrope_section"] = section
-                    yield config
+    has_sections = "mrope_section" in inspect.getsource(inspect.getmodule(model_class))
+    for kept_keys, section in product(("", "image|patch", "layer"), _MROPE_SECTIONS if has_sections else [None]):
+        with suppress(Exception):
+            default = config_class()
+            if getattr(default, "vision_config", True) is None:
+                default = config_class(vision_config={})
+            settings = _shrink_tower(shrink.shrink_settings(default, kept_keys), default, section)
+            for part, changes in _CHANGES.get(model_type, {}).items():
+                settings[part] |= changes
+            config = config_class(**settings)
+            with torch.device("meta"):
+                is_small = model_class._from_config(config).num_parameters() < 30e6
+            if is_small:
+                yield config, "image" not in kept_keys
 
 
-def _widen(settings, default):
-    """Return shrunk settings with room for the special tokens, and with the further sizes that towers have."""
+def _shrink_tower(settings, default, section):
+    """Return shrunk settings with `_TOWER_SIZES`, and with the rotary `section` in those of the language model."""
     settings = dict(settings)
-    for key, value in (vars(default) | settings).items():
-        if isinstance(getattr(default, key, None), transformers.PreTrainedConfig):
-            settings[key] = _widen(value, getattr(default, key))
-        elif key in ("vocab_size", "vocab_size_per_layer_input"):
-            settings[key] = VOCABULARY
-        elif key == "depth":
-            settings[key] = 2
-        elif re.fullmatch(_WIDTH_KEYS, key) and type(value) is int:
-            settings[key] = 32
-        elif key in ("deepstack_visual_indexes", "fullatt_block_indexes"):
-            settings[key] = [1]
+    for key, value in vars(default).items():
+        if isinstance(value, transformers.PreTrainedConfig):
+            settings[key] = _shrink_tower(settings[key], value, section)
+        elif key == "rope_parameters" and section and "vocab_size" in vars(default):
+            settings[key] = value | {"mrope_section": section}
+        elif value is not None:
+            for pattern, size in _TOWER_SIZES.items():
+                if re.fullmatch(pattern, key):
+                    settings[key] = size
     return settings
 
 
-def _list_processor_settings(model_type, config):
-    """Yield guesses at the settings with which a processor gives as many tokens as the model has features."""
-    vision = vars(getattr(config, "vision_config", config))
-    known = {key: value for key, value in (vision | vars(config)).items() if type(value) in (int, str, float)}
-    known["merge_size"] = known.get("spatial_merge_size")
-    small = _SMALL.get(model_type, {})
-    base = {
-        "known": known,
-        "image_processor": small.get("image_processor", {}),
-        "processor": small.get("processor", {}),
-    }
-    yield base | {"processor": {"num_additional_image_tokens": 1} | base["processor"]}
-    if not small and type(known.get("image_size")) is int and type(known.get("patch_size")) is int:
-        side = known["image_size"]
-        square = {"height": side, "width": side}
-        patches = (side // known["patch_size"]) ** 2
-        for sizes in ({}, {"size": square}, {"size": {"shortest_edge": side}, "crop_size": square}):
-            for count in (patches, patches // 4, known.get("image_seq_length", patches)):
-                counts = dict.fromkeys(("image_seq_len", "image_seq_length", "num_image_tokens"), count)
-                extra = {"num_additional_image_tokens": int(count == patches)}
-                yield base | {"image_processor": sizes, "processor": counts | extra}
+def _make_processors(model_type, config, has_small_images):
+    """Yield guesses at a processor that gives as many tokens as the model has features."""
+    known = vars(getattr(config, "vision_config", config)) | vars(config)
+    known = {key: value for key, value in known.items() if type(value) in (int, str) and "token" not in key}
+    known |= {"merge_size": known["spatial_merge_size"]} if "spatial_merge_size" in known else {}
+    counts = [dict.fromkeys(_TOKENS_PER_IMAGE, count) for count in (4, 16, 1)] if has_small_images else [{}]
+    for sizes in _SMALL_IMAGES if has_small_images else [{}]:
+        seen = set()
+        for count, extra_tokens in product(counts, (1, 0)):
+            with suppress(Exception):
+                image_settings = {key: known[key] for key in ("patch_size", "merge_size") if key in known}
+                image_settings |= sizes | (_TILES if sizes else {})
+                settings = known | count | {"num_additional_image_tokens": extra_tokens}
+                processor = _make_processor(model_type, settings, image_settings)
+                if processor.to_json_string() not in seen:
+                    seen.add(processor.to_json_string())
+                    yield processor
 
 
-def _make_processor(model_type, settings):
+def _make_processor(model_type, settings, image_settings):
     processor_class = getattr(transformers, PROCESSOR_MAPPING_NAMES[model_type])
-    parts = {}
-    for attribute in processor_class.get_attributes():
-        if attribute == "tokenizer":
-            parts[attribute] = _make_tokenizer(processor_class)
-        elif attribute == "image_processor":
-            parts[attribute] = _make_image_processor(model_type, settings)
-        elif attribute == "video_processor":
-            parts[attribute] = getattr(
-                transformers, VIDEO_PROCESSOR_MAPPING_NAMES.get(model_type) or "Qwen2VLVideoProcessor"
-            )()
+    image_class = _choose_class(IMAGE_PROCESSOR_MAPPING_NAMES[model_type])
+    image_settings = {key: value for key, value in image_settings.items() if hasattr(image_class, key)}
+    parts = {"tokenizer": _make_tokenizer(processor_class), "image_processor": image_class(**image_settings)}
+    parts["image_processor"](Image.new("RGB", (50, 70)))  # which fails if it takes its size in another form
+    for attribute in set(processor_class.get_attributes()) - parts.keys():
+        if attribute == "video_processor":
+            names = VIDEO_PROCESSOR_MAPPING_NAMES.get(model_type) or VIDEO_PROCESSOR_MAPPING_NAMES["qwen2_vl"]
+            parts[attribute] = _choose_class(names)()
         else:
-            parts[attribute] = transformers.WhisperFeatureExtractor()
+            parts[attribute] = getattr(transformers, FEATURE_EXTRACTOR_MAPPING_NAMES[model_type])()
     parameters = inspect.signature(processor_class.__init__).parameters
-    options = {key: value for key, value in (settings["known"] | settings["processor"]).items() if key in parameters}
-    options = {key: value for key, value in options.items() if "token_id" not in key and "token_index" not in key}
-    processor = processor_class(**parts, **options)
-    processor.chat_template = TEMPLATE.replace("IMAGE", str(processor.image_token))
+    processor = processor_class(**parts, **{key: value for key, value in settings.items() if key in parameters})
+
+    image = str(processor.image_token)
+    for kind in ("vision", "image"):  # the template has to write these, unless the processor does
+        start, end = (getattr(processor, f"{kind}_{edge}_token", None) for edge in ("start", "end"))
+        if start and end and f"{kind}_start_token" not in inspect.getsource(processor.replace_image_token):
+            image = f"{start}{processor.image_token}{end}"
+    processor.chat_template = TEMPLATE.replace("IMAGE", image)
     return processor
 
 
-def _make_image_processor(model_type, settings):
-    names = (
-        IMAGE_PROCESSOR_MAPPING_NAMES.get(model_type) or IMAGE_PROCESSOR_MAPPING_NAMES[model_type.removesuffix("_moe")]
-    )
-    has_torchvision = transformers.utils.is_torchvision_available()
-    image_class = getattr(transformers, has_torchvision and names.get("torchvision") or names["pil"])
-    shared = ("patch_size", "merge_size", "temporal_patch_size")
-    known = {key: settings["known"][key] for key in shared if settings["known"].get(key) and hasattr(image_class, key)}
-    return image_class(**known | settings["image_processor"])
+def _choose_class(names):
+    """Return the class that transformers would, given its name for each backend."""
+    if isinstance(names, str):
+        return getattr(transformers, names)
+    backends = ["torchvision"] * transformers.utils.is_torchvision_available() + ["pil"]
+    return getattr(transformers, next(names[backend] for backend in backends if backend in names))
 
 
 def _make_tokenizer(processor_class):

@@ -127,7 +127,7 @@ class Case:
         gradients = {}
 
         def record_gradients(weights, *_):
-            gradients.update(_copy_gradients(weights.items()))
+            gradients.update(copy_gradients(weights.items()))
 
         pipeline = LocalPipeline()
         pipeline.load(job, plan, self.folder)
@@ -183,8 +183,8 @@ def _unsplit_gradients(task, model, rows, training):
     else:
         total, count = reference.summed_loss(model, rows, task)
         (total / count).backward()
-    return _copy_gradients(model.named_parameters())
+    return copy_gradients(model.named_parameters())
 
 
-def _copy_gradients(named_weights):
+def copy_gradients(named_weights):
     return {name: weight.grad.clone() for name, weight in named_weights if weight.grad is not None and weight.numel()}

@@ -26,8 +26,9 @@ from raypipe import ConfigError
 from raypipe.partition import units
 from raypipe.planner.layout import check_layout
 from raypipe.preflight.cuts import verify_cuts
-from tests import wrapped
+from tests import image_models, wrapped
 from tests.harness import TOLERANCE, run
+from tests.image_splitting import ImageCase
 from tests.splitting import MODEL_CLASSES, Case, distance, plan_of
 
 TASKS = {
@@ -36,6 +37,7 @@ TASKS = {
     "masked_lm": "Masked",
     "seq2seq": "Encoder-decoder",
     "image": "Image classification",
+    "image_text_to_text": "Images with text",
 }
 OUTCOMES = ("exact", "refused", "failed", "wrong")
 PAGE = Path(__file__).parents[1] / "docs/architectures.md"
@@ -91,13 +93,16 @@ def examine(task, model_type, sender):
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))
     with tempfile.TemporaryDirectory() as folder:
         os.environ["RAYPIPE_CACHE"] = folder
-        case = Case.build(task, model_type, Path(folder))
+        has_images = task == "image_text_to_text"
+        case = ImageCase.build(model_type, Path(folder)) if has_images else Case.build(task, model_type, Path(folder))
         if case is None:
             return
         sender.send(Finding("failed", "it crashed or took too long"))
         try:
             finding = compare_with_unsplit(case)
-            if task == "wrapped" and finding.outcome == "exact":
+            if has_images and finding.outcome == "exact":
+                finding = find_fault_with_images(case) or finding
+            if (has_images or task == "wrapped") and finding.outcome == "exact":
                 finding = find_export_fault(case) or finding
             if case.task == "causal_lm" and finding.outcome == "exact":
                 finding = compare_packed(case, finding)
@@ -110,11 +115,11 @@ def examine(task, model_type, sender):
             sender.send(Finding(outcome, reason))
 
 
-def compare_with_unsplit(case):
+def compare_with_unsplit(case, agg=1):
     """Cut the model at every possible place, and return whether its gradients stay the same."""
     job = case.job()
     cuts = job.graph.cut_points
-    plan = plan_of(job, cuts, [index % 3 for index in range(len(cuts) + 1)], "zero_bubble")
+    plan = plan_of(job, cuts, [index % 3 for index in range(len(cuts) + 1)], "zero_bubble", agg)
     check_layout(job.config, job.graph, stages=2)
     verify_cuts(job, plan)
     difference = distance(case.split(job, plan), case.gradients)
@@ -134,6 +139,17 @@ def compare_packed(case, finding):
     return Finding(packed.outcome, f"{packed.note}, on packed rows")
 
 
+def find_fault_with_images(case):
+    """Return a finding unless the model is also exact with each row as a micro-batch, and generates as it should."""
+    finding = compare_with_unsplit(case.row_by_row(), agg=len(case.rows))
+    if finding.outcome != "exact":
+        return Finding(finding.outcome, f"{finding.note}, row by row")
+    expected = case.generate_unsplit()
+    if expected is not None and case.generate_split() != expected:
+        return Finding("wrong", "it generates other tokens")
+    return None
+
+
 def find_export_fault(case):
     """Export the untrained model. Return a finding unless it holds the checkpoint's tensors, and loads whole."""
     export = run(case.settings() | {"steps": 0, "stages": 2, "out": str(case.folder / "run")}).path / "model"
@@ -144,7 +160,7 @@ def find_export_fault(case):
     for key, tensor in saved.items():
         if not torch.equal(tensor.float(), exported[key].float()):
             return Finding("wrong", f"its export has other values for {key}")
-    model_class = MODEL_CLASSES["wrapped"][type(transformers.AutoConfig.from_pretrained(export))]
+    model_class = getattr(transformers, transformers.AutoConfig.from_pretrained(export).architectures[0])
     _, report = model_class.from_pretrained(export, output_loading_info=True, use_kernels=False)
     if report["missing_keys"]:
         return Finding("wrong", f"its export lacks {min(report['missing_keys'])}")
@@ -230,7 +246,7 @@ def format_row(cells):
 def list_cases():
     """Yield each family with each of its model types. A wrapped checkpoint is not among the causal ones as well."""
     for task in TASKS:
-        for model_type in MODEL_CLASSES[task]._model_mapping:
+        for model_type in MODEL_CLASSES.get(task, image_models.MODEL_CLASSES)._model_mapping:
             if task not in ("causal_lm", "wrapped") or wrapped.is_wrapped(model_type) == (task == "wrapped"):
                 yield task, model_type
 

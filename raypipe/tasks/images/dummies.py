@@ -22,7 +22,7 @@ _MIN_FILLER_TOKENS = 8
 
 def make_chat(template: ChatTemplate, sizes: Sequence[Size]) -> tuple[str, Images]:
     """Return the prompt of a short question about images of these sizes, and those images."""
-    question = replace(PROBE_QUESTION, content=IMAGE * len(sizes) + "a")
+    question = replace(PROBE_QUESTION, content=f"{IMAGE}a" * len(sizes) or "a")
     images = [Image.new("RGB", size, (200, size[0] % 256, size[1] % 256)) for size in sizes]
     return template.render(Conversation((question,)), add_generation_prompt=True), images
 

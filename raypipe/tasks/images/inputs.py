@@ -6,6 +6,7 @@ rows. If it has a way that is not known here, every stage calls it.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -71,10 +72,12 @@ class InputBuilder:
         attempts = [([one, none, two], True), ([one, none, two], False), ([one, none, one], True), ([one, two], True)]
         for attempt, is_nested in attempts:
             builder = InputBuilder(processor, takes_text=len(attempt) == len(rows), takes_nested_lists=is_nested)
-            try:
-                return builder._with_kinds(attempt)
-            except Exception:  # each processor refuses in its own way
-                continue
+            with suppress(Exception):  # each processor refuses in its own way
+                builder = builder._with_kinds(attempt)
+                if builder.takes_text:  # some lose a row without images if it is the last
+                    processed = [builder.process_row(*row) for row in (one, none)]
+                    builder.build(processed, pad_id=0, unused=())
+                return builder
         return InputBuilder(processor, takes_text=False)._with_kinds([one, one])
 
     @property
