@@ -20,6 +20,8 @@ AUTO = {
     "masked_lm": transformers.AutoModelForMaskedLM,
     "seq2seq": transformers.AutoModelForSeq2SeqLM,
     "classification": transformers.AutoModelForSequenceClassification,
+    "multi_label": transformers.AutoModelForSequenceClassification,
+    "token_classification": transformers.AutoModelForTokenClassification,
     "regression": transformers.AutoModelForSequenceClassification,
     "question_answering": transformers.AutoModelForQuestionAnswering,
     "span_corruption": transformers.AutoModelForSeq2SeqLM,
@@ -64,6 +66,9 @@ def summed_loss(model, rows, task="causal_lm", router_loss=0.0):
         return _next_token_loss(model, inputs, rows, router_loss)
     if task in ("classification", "regression"):
         labels = _pad([[row["label"]] for row in rows], 0, model.device)[:, 0]
+        count = len(rows)
+    elif task == "multi_label":  # Given a float for each label, the model chooses the binary cross-entropy.
+        labels = torch.tensor([row["labels"] for row in rows], dtype=torch.float32, device=model.device)
         count = len(rows)
     else:
         labels = _pad([row["labels"] for row in rows], -100, model.device)

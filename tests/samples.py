@@ -22,11 +22,14 @@ KINDS = {
     "question_answering": "bert",
     "seq2seq": "t5",
     "image_classification": "vit",
+    "token_classification": "bert",
+    "multi_label": "distilbert",
 }
 # The ids of the tokenizer's special tokens.
 PAD, START, END, MASK, FIRST_SENTINEL = range(5)
 NUM_SENTINELS = 8
 CLASSES = ["bad", "fine", "good"]
+TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
 CHAT = (
     "{% for each in messages %}<s>{{ each.role }}\n{{ each.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -74,8 +77,10 @@ def save_model(folder, task, kind=None, **changes):
     """
     model_type = kind or KINDS[task]
     model_class = reference.AUTO[task]._model_mapping[transformers.CONFIG_MAPPING[model_type]]
-    if task in ("classification", "image_classification") and "id2label" not in changes:
-        changes["id2label"] = dict(enumerate(CLASSES))
+    if task in ("classification", "multi_label", "image_classification"):
+        changes.setdefault("id2label", tuple(CLASSES))
+    if task == "token_classification":
+        changes.setdefault("id2label", tuple(TAGS))
     if task in ("regression", "reward"):
         changes["num_labels"] = 1
     if isinstance(changes.get("id2label"), tuple):
@@ -101,6 +106,11 @@ def records(task, count, seed=0):
         if task == "question_answering":
             context = f"{sentence()} Find {index} here. {sentence()}"
             return {"id": f"q{index}", "question": sentence(4), "context": context, "answer": f"Find {index}"}
+        if task == "token_classification":
+            words = sentence().split()
+            return {"tokens": " ".join(words), "tags": " ".join(rng.choice(TAGS, len(words)))}
+        if task == "multi_label":
+            return {"text": sentence(), "labels": ",".join(name for name in CLASSES if rng.random() < 0.4)}
         # All of these are drawn whatever the task. Stored results depend on that order of the draws.
         by_task = {
             "causal_lm": {"prompt": sentence(), "completion": f" {sentence()}"},

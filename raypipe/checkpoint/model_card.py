@@ -22,7 +22,8 @@ _ALWAYS_SHOWN = ("batch", "optimizer.name", "optimizer.lr", "seed")
 _LOCATION_KEYS = ("model", "data.train", "data.eval", "data.chat_template")
 _PIPELINE_TAGS = {
     **dict.fromkeys(("causal_lm", "dpo", "orpo", "kto"), "text-generation"),
-    **dict.fromkeys(("classification", "regression", "reward"), "text-classification"),
+    **dict.fromkeys(("classification", "multi_label", "regression", "reward"), "text-classification"),
+    "token_classification": "token-classification",
     "masked_lm": "fill-mask",
     "question_answering": "question-answering",
     "image_classification": "image-classification",

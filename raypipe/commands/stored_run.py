@@ -26,7 +26,7 @@ from raypipe.results.tables import RunTables
 from raypipe.trainer.python_objects import CUSTOM_TASK, HubObjects
 from raypipe.trainer.validation import validate_config, validate_for_prediction
 
-_TASKS_WITH_CLASSES = ("classification", "image_classification")
+_TASKS_WITH_CLASSES = ("classification", "multi_label", "token_classification", "image_classification")
 
 
 class StoredRun:

@@ -85,8 +85,8 @@ class DataConfig(Section):
     """The encoding of text files, as `cp1251`. Default: UTF-8, UTF-16, UTF-32 or Windows-1252, as detected."""
     delimiter: Annotated[Delimiter | None, Auto, Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES, Trait.VERBATIM] = None
     """The character between the cells of a CSV or TSV file, as `;` or `tab`. Default: found from the header."""
-    labels: ClassNameList | None = None
-    """The classes, in order. Default: the model's if they fit the data, else the data's."""
+    labels: ClassNameList | Text | None = None
+    """The classes in order, or a file with one on each line. Default: the model's if they fit, else the data's."""
     prefix: Annotated[str | None, Trait.CHANGES_EXAMPLES, Trait.VERBATIM] = None
     """For `seq2seq`: put before each source, as `"summarize: "`."""
     source_lang: Annotated[Text | None, Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES, Trait.VERBATIM] = None
@@ -159,7 +159,7 @@ class DataConfig(Section):
         if self.eval_split is not None and self.train is None:
             raise ConfigError("data.eval_split holds rows out of data.train, which is not set. Set data.train.")
         for key, names in (("labels", self.labels), ("header", self.header)):
-            if names is None or isinstance(names, StoredLabels):
+            if names is None or isinstance(names, StoredLabels | str):
                 continue
             for name, count in Counter(names).items():
                 if count > 1:
@@ -294,8 +294,8 @@ class Config(Section):
     """A hub id, a folder or a URI, of a model or of a peft LoRA adapter to train on."""
     task: str
     """`causal_lm`, `dpo`, `orpo`, `kto`, `reward`, `masked_lm`, `span_corruption`, `denoising`, `classification`,
-    `regression`, `question_answering`, `seq2seq`, `image_classification` or `image_text_to_text`.
-    Default: that of `data.preset`.
+    `multi_label`, `token_classification`, `regression`, `question_answering`, `seq2seq`, `image_classification` or
+    `image_text_to_text`. Default: that of `data.preset`.
     """
     num_labels: AtLeastTwo | None = None
     """For the classifying tasks. Default: those of the model's head, or for a new head those of the data."""
@@ -387,7 +387,10 @@ class Config(Section):
     It also says how `raypipe predict` decodes, as `{do_sample: true, temperature: 0.7, top_p: 0.9, top_k: 50}`.
     """
     doc_stride: Annotated[NonNegativeInt | None, Auto, Trait.CHANGES_SCORES] = None
-    """For `question_answering`: the overlap of windows, in tokens. Default: 128, up to a third of `data.max_length`."""
+    """For `question_answering` and `token_classification`: the overlap of windows, in tokens.
+
+    Default: 128, up to a third of `data.max_length`.
+    """
     max_query_length: Annotated[Count | None, Auto, Trait.CHANGES_SCORES] = None
     """For `question_answering`: tokens per question. Default: 64, up to a third of `data.max_length`."""
     n_best: Annotated[Count, Trait.CHANGES_SCORES] = 20
@@ -396,6 +399,8 @@ class Config(Section):
     """For `question_answering`: tokens per answer."""
     null_threshold: Annotated[Real, Trait.CHANGES_SCORES] = 0.0
     """For `question_answering`: by how much "no answer" must outscore the best span, where some questions have none."""
+    label_threshold: Annotated[Fraction, Trait.CHANGES_SCORES] = 0.5
+    """For `multi_label`: the probability above which a label is predicted."""
     checkpoint: Annotated[CheckpointConfig, Trait.TRAINING_ONLY] = CheckpointConfig()
     trace: Annotated[NonNegativeInt, switch(100, 0), Trait.OPERATIONAL, Trait.POOLED_IN_REPORTS] = 0
     """Write trace.json, a Chrome trace of this many steps; true for 100."""

@@ -21,6 +21,8 @@ _NUMBER_BY_DECIMAL_MARK = {
     ",": re.compile(r"[+-]?(?:[1-9]\d{0,2}(?:\.\d{3})+|\d*)(?:,\d*)?(?:[eE][+-]?\d+)?"),
 }
 _SPACE_BETWEEN_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f](?=\d{3}(?!\d))")
+_START_OF_LIST = re.compile(r"""\s*\[['"\u2018\u201c]""")
+_START_OF_TUPLE = re.compile(r"""\s*\((?:['"\d].*,.*)?\)\s*$""")
 _MAX_MAGNITUDE = 1e38  # a little more overflows float32
 
 
@@ -118,6 +120,26 @@ def parse_nested(value: Any) -> Any:
             with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError, tokenize.TokenError):
                 return parse(value.strip())
     return value
+
+
+def parse_list(value: Any, where: str, role: str) -> list[Any] | None:
+    """Return the items of a cell that is a list, or a text of one. For any other cell, return None."""
+    if isinstance(value, ClassValue):
+        return None
+    parsed = parse_nested(value)
+    if isinstance(value, str) and _START_OF_TUPLE.match(value):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            parsed = ast.literal_eval(value.strip())
+    if isinstance(parsed, set):
+        return sorted(parsed, key=str)
+    if isinstance(parsed, list | tuple):
+        return list(parsed)
+    if isinstance(value, str) and _START_OF_LIST.match(value):
+        raise ConfigError(
+            f"{where}: {role} starts like a list, but is not a whole one: {value!r:.40}. Write it as in JSON, with "
+            "straight quotes around each item."
+        )
+    return None
 
 
 def _parse_printed_literal(text: str) -> Any:

@@ -24,7 +24,7 @@ _USUAL_DELIMITERS = ",;\t|"
 _DELIMITER_NAMES = {"\t": "tab", ",": "comma", ";": "semicolon", " ": "space"}
 _HEAD_LINES = 30  # the header is looked for among these
 _MAX_HEAD_LINE_CHARACTERS = 1 << 20
-_EXCEL_DELIMITER_HINT = re.compile(r'"?sep=(.)"?\W*')
+EXCEL_DELIMITER_HINT = re.compile(r'"?sep=(.)"?\W*')
 _TSV_CELL = r'(?:"(?:[^"]|"")*+"|[^"\t\n]*+)'  # wholly in quotes, or free of them
 _STRICTLY_QUOTED_TSV_ROW = re.compile(rf"{_TSV_CELL}(?:\t{_TSV_CELL})*+\n?")
 
@@ -45,6 +45,8 @@ class _TableLayout:
     """Whether the header has a space after each delimiter, as the rows then do."""
     usual_width: int = 0
     """The number of cells that most rows have."""
+    written_names: tuple[str, ...] = ()
+    """The column names as the header or `data.header` spells them."""
 
     @cached_property
     def named_width(self) -> int:
@@ -84,15 +86,15 @@ def read_csv(path: Path, likely_delimiter: str, options: ReadOptions) -> Iterato
                 options.remarks.append(f"{path}, line {row.line} repeats the header, and is skipped.")
                 continue
             columns = {name: cell for name, cell in zip(layout.names, cells, strict=True) if name}
-            yield Record(f"{path}, line {row.line}", columns)
+            yield Record(f"{path}, line {row.line}", columns, written_names=layout.written_names)
 
 
 def _find_layout(path: Path, file: IO[str], likely_delimiter: str, options: ReadOptions) -> _TableLayout:
     """Find the delimiter and the header from the first lines of a file."""
-    head = list(islice(_read_lines(file, _MAX_HEAD_LINE_CHARACTERS), _HEAD_LINES))
+    head = list(islice(read_lines(file, _MAX_HEAD_LINE_CHARACTERS), _HEAD_LINES))
     delimiters = [likely_delimiter, *_USUAL_DELIMITERS.replace(likely_delimiter, "")]
     first_line_number = 1
-    hint = _EXCEL_DELIMITER_HINT.fullmatch(head[0]) if head else None
+    hint = EXCEL_DELIMITER_HINT.fullmatch(head[0]) if head else None
     if hint:
         delimiters = [hint[1]]
         head[0] = ""
@@ -104,7 +106,12 @@ def _find_layout(path: Path, file: IO[str], likely_delimiter: str, options: Read
     header = _find_header(tables, options)
     given_names = tuple(map(normalize_column_name, options.header))
     if header.known_names < min(2, len(given_names)):
-        return _TableLayout(_find_most_regular_delimiter(tables), first_line_number, given_names)
+        delimiter = _find_most_regular_delimiter(tables)
+        return _TableLayout(delimiter, first_line_number, given_names, written_names=options.header)
+    filled_rows = [cells for cells in tables[header.delimiter] if _count_filled(cells)]
+    if options.guess_header and filled_rows and not header.known_names and (guess := options.guess_header(filled_rows)):
+        options.remarks.append(f"{path} has no header, and its columns are read as: {', '.join(filter(None, guess))}.")
+        return _TableLayout(header.delimiter, first_line_number, guess)
 
     delimiter = header.delimiter
     table = tables[delimiter]
@@ -125,6 +132,7 @@ def _find_layout(path: Path, file: IO[str], likely_delimiter: str, options: Read
         names=names,
         has_space_after_delimiter=has_spaces,
         usual_width=_find_usual_width(table[header.line_index + 1 :]),
+        written_names=tuple(table[header.line_index]) if head else (),
     )
 
 
@@ -196,7 +204,7 @@ def _count_filled(cells: list[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
-def _read_lines(file: IO[str], max_characters: int) -> Iterator[str]:
+def read_lines(file: IO[str], max_characters: int) -> Iterator[str]:
     """Yield the lines of a file from its start. One that is longer than `max_characters` comes in several pieces."""
     file.seek(0)
     while line := file.readline(max_characters):
@@ -212,7 +220,7 @@ def _parse_rows(path: Path, file: IO[str], layout: _TableLayout, is_quoted: bool
     def feed_lines() -> Iterator[str]:
         """Yield lines to the parser, and keep those of the row that it is reading."""
         nonlocal row_characters
-        for line in islice(_read_lines(file, MAX_ROW_CHARACTERS + 2), layout.first_row_line - 1, None):
+        for line in islice(read_lines(file, MAX_ROW_CHARACTERS + 2), layout.first_row_line - 1, None):
             row_lines.append(line)
             row_characters += len(line)
             if row_characters > MAX_ROW_CHARACTERS + 1:

@@ -44,8 +44,15 @@ class DatasetSource:
     def read_records(self, options: ReadOptions) -> Iterator[Record]:
         for number, row in enumerate(self.rows, start=1):
             if isinstance(row, Mapping):
-                row = self.class_names.attach_to(_convert_arrays_to_lists(row))
+                row = self.class_names.attach_to(_convert_arrays_to_lists(row), options.has_lists)
             yield make_record(f"{self.name}, row {number}", row, is_from_arrow=not isinstance(self.rows, Sequence))
+
+
+def get_class_lists(source: object) -> dict[str, tuple[str, ...]] | None:
+    """Return the class names of a data set's columns of lists, if it has any. Its fingerprint does not cover them."""
+    if isinstance(source, DatasetSource) and source.class_names.by_list_column:
+        return source.class_names.by_list_column
+    return None
 
 
 def load_hub_source(setting: str, name: str, subset: str | None, split: str | None) -> DatasetSource:

@@ -11,7 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from raypipe.data.records import MAX_ROW_CHARACTERS, ReadOptions, Record, RowTooLongError, make_record
+from raypipe.data.records import (
+    MAX_ROW_CHARACTERS,
+    ReadOptions,
+    Record,
+    RowTooLongError,
+    make_record,
+    normalize_column_name,
+)
 from raypipe.errors import ConfigError
 from raypipe.io.text import open_text
 from raypipe.messages import first_line
@@ -29,7 +36,8 @@ _RowsWithLines = Iterator[tuple[int | None, Any]]
 def read_json(path: Path, options: ReadOptions) -> Iterator[Record]:
     """Yield the records of a JSON or JSON Lines file."""
     with open_text(path, options.encoding, options.remarks) as file:
-        rows = _read_lines(path, file) if _is_json_lines(file) else _read_documents(_JsonCursor(path, file))
+        is_by_line = _is_json_lines(file)
+        rows = _read_lines(path, file) if is_by_line else _read_documents(_JsonCursor(path, file), options.has_lists)
         for number, (line, row) in enumerate(rows, start=1):
             where = f"{path}, row {number}"
             if line is not None and line != number:
@@ -135,10 +143,10 @@ class _JsonCursor:
         self._position = position
 
 
-def _read_documents(cursor: _JsonCursor) -> _RowsWithLines:
+def _read_documents(cursor: _JsonCursor, has_lists: bool) -> _RowsWithLines:
     """Yield the rows of a file of one or more JSON documents, each an array of rows or a row itself."""
     if cursor.peek() == "{":
-        yield from _read_first_object(cursor)
+        yield from _read_first_object(cursor, has_lists)
     while cursor.peek():
         if cursor.peek() == "[":
             yield from _read_array(cursor)
@@ -151,7 +159,7 @@ def _read_array(cursor: _JsonCursor) -> _RowsWithLines:
         yield line, cursor.decode()
 
 
-def _read_first_object(cursor: _JsonCursor) -> _RowsWithLines:
+def _read_first_object(cursor: _JsonCursor, has_lists: bool) -> _RowsWithLines:
     """Yield the rows of the object that opens a file: a wrapper like `{"data": [...]}`, a table by columns or a row."""
     first_line_number = cursor.line
     members = []
@@ -174,7 +182,7 @@ def _read_first_object(cursor: _JsonCursor) -> _RowsWithLines:
     except ValueError as error:
         raise _invalid_json_error(cursor.path, first_line_number, error) from None
     columns = None if cursor.peek() else _find_columns(document)
-    if columns is None:
+    if columns is None or (has_lists and _is_one_sentence(document)):
         yield first_line_number, document
         return
     for cells in zip(*columns, strict=True):
@@ -211,6 +219,14 @@ def _find_columns(document: dict[str, Any]) -> list[list[Any]] | None:
     # Lists of numbers alone are one tokenized row, such as `input_ids` and `labels`.
     has_text_or_lists = any(value and isinstance(value[0], str | list) for value in values)
     return values if has_text_or_lists else None
+
+
+def _is_one_sentence(document: dict[str, Any]) -> bool:
+    """Return whether lists of equal length are a sentence's words and tags, and not the columns of a table."""
+    for key, value in document.items():
+        if normalize_column_name(key) in ("tokens", "words") and isinstance(value, list):
+            return all(isinstance(word, str) and " " not in word for word in value)
+    return False
 
 
 def _build_object(members: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,15 +1,19 @@
 """The classes of a data set: which labels it has, and which of the model's outputs each stands for."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from raypipe.data.cells import is_missing
+from raypipe.data.files import suggest_similar_file
 from raypipe.data.records import ClassValue
 from raypipe.data.roles import Row
 from raypipe.errors import ConfigError
+from raypipe.io.cache import fetch_local_copy
+from raypipe.io.text import open_text
 from raypipe.messages import did_you_mean, first_few
 
 MAX_CLASSES = 100_000
@@ -18,7 +22,29 @@ IGNORE_INDEX = -100
 
 _INTEGER = re.compile(r"(-?(?:0|[1-9]\d{0,17}))(?:[.,]0+)?")
 _FRACTION = re.compile(r"-?\d+\.\d+")
+_JOINED_LABELS = re.compile(r"\S\s*[,;|]\s*\S|^\s*\[(?:['\"\d].*)?\]\s*$|^\s*\d+(?: \d+)+\s*$")
 _INDEX_BY_TRUTH_VALUE = {"false": 0, "true": 1}
+
+
+ListLabels = Callable[[Row], Iterable[Any]]
+"""A function that returns the cells of a row's labels."""
+
+
+def list_single_label(row: Row) -> list[Any]:
+    """Return the one label of a row, in a list."""
+    return [row.values.get("label")]
+
+
+def looks_like_several_labels(label: Any) -> bool:
+    """Return whether a cell is a list, or a text that joins names or numbers as one."""
+    if isinstance(label, str):
+        return _JOINED_LABELS.search(label) is not None and not _INTEGER.fullmatch(label.strip())
+    return isinstance(label, list)
+
+
+def suggest_multi_label(label: Any) -> str:
+    """Return a sentence to add to the message about a label that looks like several, or ""."""
+    return " For several labels in a row, use task=multi_label." if looks_like_several_labels(label) else ""
 
 
 class LabelSummary(NamedTuple):
@@ -32,26 +58,24 @@ class LabelSummary(NamedTuple):
     """Whether any row has `input_ids`."""
 
     @staticmethod
-    def from_rows(rows: Iterable[Row]) -> "LabelSummary":
+    def from_rows(rows: Iterable[Row], list_labels: ListLabels = list_single_label) -> "LabelSummary":
         """Go through a split's rows and collect their labels."""
         first_places: dict[str, str] = {}
         listed_classes: Sequence[str] = ()
         is_tokenized = False
-        for where, values in rows:
-            if "input_ids" in values:
+        for row in rows:
+            if "input_ids" in row.values:
                 is_tokenized = True
-            label = values.get("label")
-            if isinstance(label, ClassValue):
-                listed_classes = label.names
-                continue
-            if is_missing(label):
-                continue
-            name = _normalize_label(label, where)
-            if name != str(IGNORE_INDEX):
-                first_places.setdefault(name, where)
+            for label in list_labels(row):
+                if isinstance(label, ClassValue):
+                    listed_classes = label.names
+                elif not is_missing(label):
+                    first_places.setdefault(_normalize_label(label, row.where), row.where)
+            first_places.pop(str(IGNORE_INDEX), None)
             if len(first_places) > MAX_CLASSES:
+                role = next((role for role in ("tags", "labels") if role in row.values), "label")
                 raise ConfigError(
-                    f"{where}: by here there are over {MAX_CLASSES:,} different labels. Check data.columns.label."
+                    f"{row.where}: by here there are over {MAX_CLASSES:,} different labels. Check data.columns.{role}."
                 )
         return LabelSummary(first_places, list(listed_classes), is_tokenized)
 
@@ -134,15 +158,22 @@ class ClassLabels:
             return index
         raise self._unknown_label_error(label, name, where)
 
+    def is_unknown_name(self, label: Any) -> bool:
+        """Return whether a cell holds a name, and not a number, that is none of the classes."""
+        if isinstance(label, ClassValue):
+            return not self._has_order_of(label.names) and not self.covers([label.names[label.number]])
+        return isinstance(label, str) and not self.covers([label.strip()]) and not _INTEGER.fullmatch(label.strip())
+
     def _unknown_label_error(self, label: Any, name: str, where: str) -> ConfigError:
+        hint = suggest_multi_label(label)
         if self.names == default_label_names(len(self.names)):
             return ConfigError(
                 f"{where}: label is {label!r:.40}, but should be a whole number from 0 to {len(self.names) - 1}. "
-                "Correct it, or set num_labels or data.labels to give the model a new head."
+                f"Correct it, or set num_labels or data.labels to give the model a new head.{hint}"
             )
         return ConfigError(
             f"{where}: the label {name!r:.60} is not one of the classes ({first_few(self.names, 12)})."
-            f"{did_you_mean(name, self.names)} Correct it, or list all classes in data.labels."
+            f"{did_you_mean(name, self.names)} Correct it, or list all classes in data.labels.{hint}"
         )
 
     def _find_index(self, name: str) -> int | None:
@@ -184,6 +215,25 @@ def _check_labelled_alike(summaries: Sequence[LabelSummary]) -> None:
             )
 
 
+def read_label_names(location: str) -> list[str]:
+    """Return the names in a file that has one on each line, for `data.labels`."""
+    path = Path(fetch_local_copy(location)).expanduser()
+    if not path.is_file():
+        raise ConfigError(
+            f"data.labels: there is no file at {location}.{suggest_similar_file(location)} Name a file with a class on "
+            "each line, or list the classes, as in data.labels=[bad,good]."
+        )
+    with open_text(path) as file:
+        names = [line.strip() for line in file.read().rstrip().split("\n")]
+    if "" in names[:-1]:
+        raise ConfigError(
+            f"{path}, line {names.index('') + 1} is blank, which would shift the classes' numbers. Remove it."
+        )
+    if len(names) < 2:
+        raise ConfigError(f"data.labels: {path} names fewer than two classes. Write one on each line.")
+    return names
+
+
 def default_label_names(count: int) -> tuple[str, ...]:
     """Return the names that transformers gives to classes that have none."""
     return tuple(f"LABEL_{index}" for index in range(count))
@@ -192,7 +242,8 @@ def default_label_names(count: int) -> tuple[str, ...]:
 def _normalize_label(label: Any, where: str) -> str:
     """Return a label as text, such that 1, 1.0, "1" and true are the same."""
     if not isinstance(label, str | int | float):
-        raise ConfigError(f"{where}: label is {label!r:.40}, but should be one name or number. Correct it.")
+        hint = suggest_multi_label(label)
+        raise ConfigError(f"{where}: label is {label!r:.40}, but should be one name or number. Correct it.{hint}")
     if isinstance(label, bool):
         label = int(label)
     name = str(label).strip()

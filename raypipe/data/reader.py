@@ -8,7 +8,7 @@ from raypipe.config import Config
 from raypipe.data.cells import as_number, find_decimal_mark, is_missing
 from raypipe.data.preset_rows import convert_preset_rows, flatten_records, get_preset_format
 from raypipe.data.presets import PRESETS, Preset
-from raypipe.data.records import ReadOptions
+from raypipe.data.records import ReadOptions, Record
 from raypipe.data.roles import ColumnMatcher, Row, RowFormat
 from raypipe.data.sources import DataSource, is_read_by_line
 from raypipe.errors import ConfigError
@@ -16,7 +16,7 @@ from raypipe.messages import did_you_mean
 
 _NO_LABELS: dict[str, Any] = {"label": None, "answers": []}
 """What a preset's conversion is given in the place of a row's labels."""
-_LABEL_ROLES = {"label", "target", "answers", "answer_start", "start_positions", "end_positions"}
+_LABEL_ROLES = {"label", "tags", "target", "answers", "answer_start", "start_positions", "end_positions"}
 _ANSWER_ROLES = {"completion", "chosen", "rejected", "labels", "completion_ids", "chosen_ids", "rejected_ids"}
 """These are labels too, except to a reward model, which scores them."""
 
@@ -57,20 +57,28 @@ class RowReader:
             rows = convert_preset_rows(self._preset, self.config.task, rows)
         return rows
 
-    def _read_rows_by_role(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
-        matcher = self._matcher
-        preset = self._preset
+    def get_options(self, remarks: list[str]) -> ReadOptions:
+        """Return what the settings and the task say about the files."""
         options = ReadOptions.from_config(self.config.data, remarks)
-        options = replace(
+        return replace(
             options,
-            known_columns=matcher.known_columns,
-            header=options.header or preset.header,
-            unquoted=preset.unquoted,
+            known_columns=self.matcher.known_columns,
+            header=options.header or self._preset.header,
+            unquoted=self._preset.unquoted,
             is_labelled=self.is_labelled,
         )
+
+    def read_records(self, source: DataSource, options: ReadOptions) -> Iterator[Record]:
+        """Return the records whose columns are to be matched with the roles."""
+        return source.read_records(options)
+
+    def _read_rows_by_role(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
+        matcher = self.matcher
+        preset = self._preset
+        options = self.get_options(remarks)
         if is_read_by_line(source.kind, options):
             matcher = replace(matcher, user_columns={})
-        records = source.read_records(options)
+        records = self.read_records(source, options)
         if preset.task == "question_answering" or preset.text_roles:
             records = flatten_records(records, self.is_labelled)
         return matcher.make_rows(records, remarks)
@@ -94,6 +102,8 @@ class RowReader:
             return columns
         roles = {role for row_format in self._formats for role in row_format.roles}
         unused = _LABEL_ROLES | (_ANSWER_ROLES - roles)
+        if self.config.task == "multi_label":
+            unused.add("labels")
         return {role: column for role, column in columns.items() if role not in unused}
 
     @property
@@ -102,7 +112,8 @@ class RowReader:
         return self.task_formats if preset_format is None else [preset_format]
 
     @property
-    def _matcher(self) -> ColumnMatcher:
+    def matcher(self) -> ColumnMatcher:
+        """What finds the column of each role."""
         columns = {role: column for role, column in self._user_columns.items() if column is not None}
         unused = self._user_columns.keys() - columns.keys()
         formats = [each.without(unused) for each in self._formats if not unused & each.required_roles.keys()]

@@ -1,7 +1,7 @@
 """The record: one line of a user's data, by column. Every reader of a file or a data set yields these."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +36,8 @@ class Record(NamedTuple):
     """The folder of the record's file. Paths in the record are relative to it."""
     is_from_arrow: bool = False
     """Whether it comes from Arrow or Parquet, where an object has the keys of all others in its column, as nulls."""
+    written_names: Collection[Any] = ()
+    """The names of the columns as the user wrote them."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ class ReadOptions:
     """The encoding of a text file, or None to detect it."""
     delimiter: str | None = None
     """The character between the cells of a table, or None to detect it."""
+    has_lists: bool = False
+    """Whether the task reads cells that are lists. Those of `datasets.ClassLabel` then come with their names."""
+    guess_header: Callable[[list[list[str]]], tuple[str, ...]] | None = None
+    """Given the first rows of a table with no known column, returns names for its columns, or none if it can't tell."""
     remarks: list[str] = field(default_factory=list)
     """The list to which a reader adds what the user should know of its choices."""
 
@@ -72,7 +78,7 @@ def make_record(where: str, row: Any, is_from_arrow: bool = False) -> Record:
     columns = {normalize_column_name(name): value for name, value in row.items()}
     if len(columns) < len(row):
         raise ConfigError(f"{where} has columns that differ only in case or spaces. Rename one of them.")
-    return Record(where, columns, is_from_arrow=is_from_arrow)
+    return Record(where, columns, is_from_arrow=is_from_arrow, written_names=row.keys())
 
 
 def normalize_column_name(name: Any) -> str:
@@ -97,18 +103,24 @@ class ClassNames:
     """The class names of each `datasets.ClassLabel` column of a data set."""
 
     by_column: dict[str, tuple[str, ...]]
+    by_list_column: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The same for the columns whose cells are lists of classes."""
 
     @staticmethod
     def from_schema(schema: Any) -> "ClassNames":
         """Read the names from an Arrow schema, in whose metadata `datasets` keeps them, in Parquet files too."""
         metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         by_column = {}
+        by_list_column = {}
         for column, feature in metadata.get("info", {}).get("features", {}).items():
-            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            item = feature[0] if isinstance(feature, list) else feature.get("feature")
+            if _is_class_label(feature):
                 by_column[column] = tuple(feature["names"])
-        return ClassNames(by_column)
+            elif _is_class_label(item):
+                by_list_column[column] = tuple(item["names"])
+        return ClassNames(by_column, by_list_column)
 
-    def attach_to(self, row: dict[str, Any]) -> dict[str, Any]:
+    def attach_to(self, row: dict[str, Any], in_lists: bool = False) -> dict[str, Any]:
         """Replace each class number in `row` by a `ClassValue`, and return the row. A test set's -1 becomes None."""
         for column, names in self.by_column.items():
             number = row.get(column)
@@ -116,4 +128,18 @@ class ClassNames:
                 row[column] = ClassValue(number, names)
             else:
                 row[column] = None
+        for column, names in self.by_list_column.items():
+            if in_lists and isinstance(row.get(column), list):
+                row[column] = [_name_list_item(number, names) for number in row[column]]
         return row
+
+
+def _is_class_label(feature: Any) -> bool:
+    return isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+
+
+def _name_list_item(number: Any, names: tuple[str, ...]) -> Any:
+    """Return a `ClassValue`, or None for -1. Any other number, such as the -100 that marks no label, stays."""
+    if isinstance(number, int) and 0 <= number < len(names):
+        return ClassValue(number, names)
+    return None if number == -1 else number

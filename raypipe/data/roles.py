@@ -14,7 +14,7 @@ from raypipe.messages import first_few
 IGNORED = "Ignored"
 """The first word of the remark that names the columns which play no role."""
 _MAX_IGNORED_NAMED = 100
-_ID_COLUMNS = {"id", "idx", "index", "uid", "uuid", "no", "#", "unnamed: 0", "__index_level_0__"}
+ID_COLUMNS = {"id", "idx", "index", "uid", "uuid", "no", "#", "unnamed: 0", "__index_level_0__"}
 
 _ColumnByRole = dict[str, str]
 
@@ -179,7 +179,7 @@ class ColumnMatcher:
                 f"{record.where} is a pair of answers, but task=kto needs one answer and a label in each row. "
                 "For pairs, use task=dpo, orpo or reward."
             )
-        if missing == ["label"]:
+        if missing in (["label"], ["labels"], ["tags"]):
             message += " To predict for rows with no label, use raypipe predict."
         return ConfigError(message)
 
@@ -217,7 +217,7 @@ def _match_by_elimination(
     """Return a match in which the one open role goes to the one column that is left, ids aside; or None."""
     match = _match_by_name(row_format, record, fixed_columns)
     open_roles = row_format.required_roles.keys() - match.keys()
-    free_columns = record.columns.keys() - match.values() - _ID_COLUMNS
+    free_columns = record.columns.keys() - match.values() - ID_COLUMNS
     is_anchored = bool(match) or len(row_format.required_roles) == 1
     if row_format.by_elimination and is_anchored and len(open_roles) == 1 and len(free_columns) == 1:
         return match | {open_roles.pop(): free_columns.pop()}

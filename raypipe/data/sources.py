@@ -147,7 +147,7 @@ def _read_file(path: Path, options: ReadOptions) -> Iterator[Record]:
     if suffix in DELIMITER_BY_SUFFIX or get_data_kind(path) is DataKind.TEXT:
         return read_csv(path, DELIMITER_BY_SUFFIX.get(suffix, "\t"), options)
     if suffix == ".parquet":
-        return _read_parquet(path)
+        return _read_parquet(path, options)
     return read_json(path, options)
 
 
@@ -165,18 +165,19 @@ def _read_lines(path: Path, options: ReadOptions) -> Iterator[Record]:
             yield Record(f"{path}, line {number}", {"text": line.removesuffix("\n")})
 
 
-def _read_parquet(path: Path) -> Iterator[Record]:
-    for number, row in enumerate(_read_parquet_rows(path), start=1):
+def _read_parquet(path: Path, options: ReadOptions) -> Iterator[Record]:
+    for number, row in enumerate(_read_parquet_rows(path, options), start=1):
         yield make_record(f"{path}, row {number}", row, is_from_arrow=True)
 
 
-def _read_parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+def _read_parquet_rows(path: Path, options: ReadOptions) -> Iterator[dict[str, Any]]:
     try:
         # Parquet is read from its end. A compressed stream can seek too: backwards by starting again.
         with open_bytes(path) as file:
             parquet = pq.ParquetFile(file)
             class_names = ClassNames.from_schema(parquet.schema_arrow)
             for batch in parquet.iter_batches(batch_size=_PARQUET_BATCH_ROWS):
-                yield from map(class_names.attach_to, batch.to_pylist())
+                for row in batch.to_pylist():
+                    yield class_names.attach_to(row, options.has_lists)
     except Exception as error:  # Arrow and each decompressor fail in ways of their own
         raise ConfigError(f"{path} is not a whole Parquet file: {first_line(error)}. Write or copy it again.") from None

@@ -1,7 +1,7 @@
-"""The metrics of classification and regression, where each example has one label."""
+"""The metrics of classification and regression, where the labels are for whole examples."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,28 @@ def _matthews_correlation(predicted_counts: np.ndarray, actual_counts: np.ndarra
     actual_variance = total**2 - int(actual_counts @ actual_counts)
     denominator = math.sqrt(predicted_variance * actual_variance)
     return covariance / denominator if denominator else 0.0
+
+
+def compute_label_set_metrics(
+    predictions: Sequence[Collection[int]], references: Sequence[Collection[int]], num_labels: int
+) -> dict[str, float]:
+    """Return the micro `f1`, `f1_macro`, and as `acc` the percentage of examples whose labels are all correct.
+
+    `f1_macro` is the mean over all labels. One that neither occurs nor is predicted scores 0.
+    """
+    occurrences = np.zeros(num_labels, int)
+    correct_counts = np.zeros(num_labels, int)
+    exact_count = 0
+    for predicted, actual in zip(map(set, predictions), map(set, references), strict=True):
+        occurrences[list(predicted)] += 1
+        occurrences[list(actual)] += 1
+        correct_counts[list(predicted & actual)] += 1
+        exact_count += predicted == actual
+    return {
+        "f1": 200 * int(correct_counts.sum()) / max(int(occurrences.sum()), 1),
+        "f1_macro": 200 * float(np.mean(correct_counts / np.maximum(occurrences, 1))),
+        "acc": 100 * exact_count / len(references),
+    }
 
 
 def compute_group_match(predictions: Sequence[int], labels: Sequence[int], groups: Sequence[Any]) -> float:

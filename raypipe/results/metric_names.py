@@ -14,6 +14,9 @@ _LOWER_IS_BETTER = {
 _HIGHER_IS_BETTER = {
     "acc": "Accuracy (%)",
     "f1": "F1 (%)",
+    "f1_macro": "Macro F1 (%)",
+    "entity_precision": "Entity precision (%)",
+    "entity_recall": "Entity recall (%)",
     "rouge1": "ROUGE-1 (%)",
     "pearson": "Pearson correlation (%)",
     "em": "Exact match (%)",
@@ -54,6 +57,8 @@ def choose_primary_metric(metrics: Iterable[str], preset: str | None = None) -> 
     available = set(metrics)
     if preset == "glue/cola" and "mcc" in available:
         return "mcc"
+    if "f1" in available and available & {"f1_macro", "entity_recall"}:  # Accuracy says little where most are absent.
+        return "f1"
     for metric in _PRIMARY_METRICS:
         if metric in available:
             return metric

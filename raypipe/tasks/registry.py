@@ -8,12 +8,14 @@ from raypipe.tasks.builtin.image_classification import ImageClassificationTask
 from raypipe.tasks.builtin.image_text_to_text import ImageTextTask
 from raypipe.tasks.builtin.kto import KTOTask
 from raypipe.tasks.builtin.masked_lm import MaskedLMTask
+from raypipe.tasks.builtin.multi_label import MultiLabelTask
 from raypipe.tasks.builtin.orpo import ORPOTask
 from raypipe.tasks.builtin.question_answering import QuestionAnsweringTask
 from raypipe.tasks.builtin.regression import RegressionTask
 from raypipe.tasks.builtin.reward import RewardTask
 from raypipe.tasks.builtin.seq2seq import Seq2SeqTask
 from raypipe.tasks.builtin.span_corruption import SpanCorruptionTask
+from raypipe.tasks.builtin.token_classification import TokenClassificationTask
 from raypipe.tasks.hub_task import HubTask
 
 TASKS: dict[str, type[HubTask]] = {
@@ -26,6 +28,8 @@ TASKS: dict[str, type[HubTask]] = {
     "span_corruption": SpanCorruptionTask,
     "denoising": DenoisingTask,
     "classification": ClassificationTask,
+    "multi_label": MultiLabelTask,
+    "token_classification": TokenClassificationTask,
     "regression": RegressionTask,
     "question_answering": QuestionAnsweringTask,
     "seq2seq": Seq2SeqTask,

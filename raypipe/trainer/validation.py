@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from raypipe.config import PREFERENCE_TASKS, Config, DataConfig
 from raypipe.config.schema import WITHOUT_EVALUATION
 from raypipe.data.files import find_files
+from raypipe.data.labels import read_label_names
 from raypipe.data.presets import PRESETS, get_preset_tasks
 from raypipe.data.sources import is_saved_dataset, parse_hub_id
 from raypipe.errors import ConfigError, unknown_name_error
@@ -25,6 +26,8 @@ TASK_NAMES = (
     *PACKING_TASKS,
     *PREFERENCE_TASKS,
     "classification",
+    "multi_label",
+    "token_classification",
     "regression",
     "question_answering",
     "image_classification",
@@ -40,6 +43,8 @@ _METRICS_BY_TASK: dict[str, Sequence[str]] = {
     "kto": (*_REWARD_METRICS, "kl"),
     **dict.fromkeys(("masked_lm", "span_corruption", "denoising"), ("ppl", "acc")),
     "classification": ("acc", "f1", "mcc", "em"),
+    "multi_label": ("f1", "f1_macro", "acc"),
+    "token_classification": ("entity_precision", "entity_recall", "f1", "acc"),
     "regression": ("pearson", "spearman", "mse"),
     "question_answering": [
         prefix + name for prefix in ("", "has_answer_", "no_answer_", "best_") for name in ("em", "f1")
@@ -69,6 +74,8 @@ def validate_config(config: Config, objects: HubObjects = NO_OBJECTS) -> Config:
     else:
         evaluation = _locate_data("data.eval", config.data.eval, objects)
     data = config.data.with_changes(train=train, eval=evaluation)
+    if isinstance(data.labels, str):
+        data = data.with_changes(labels=read_label_names(data.labels))
     if data.chat_template is not None and os.path.exists(os.path.expanduser(data.chat_template)):  # else a hub id
         data = data.with_changes(chat_template=str(locate(data.chat_template)))
     return config.with_changes(model=_locate_model(config.model), data=data)
@@ -93,6 +100,8 @@ def validate_settings(config: Config) -> Config:
     _check_trackers(config)
     if config.data.pack and config.task == "image_text_to_text":
         raise ConfigError("task=image_text_to_text can't pack, since models find images by row. Leave data.pack out.")
+    if config.data.pack and config.task == "token_classification":
+        raise ConfigError("task=token_classification does not pack its examples. Leave data.pack out.")
     if config.data.pack and config.task not in PACKING_TASKS:
         raise ConfigError(
             f"task={config.task} has one output for each row, so its examples can't share one. Leave data.pack out."

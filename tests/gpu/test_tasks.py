@@ -54,7 +54,7 @@ def test_dpo_in_half_precision_starts_at_ln_2(settings_for, precision):
     assert losses[0] == pytest.approx(math.log(2), abs=1e-4) and losses[4] < losses[0]
 
 
-@pytest.mark.parametrize("task", ["causal_lm", "masked_lm", "classification"])
+@pytest.mark.parametrize("task", ["causal_lm", "masked_lm", "classification", "multi_label", "token_classification"])
 def test_predictions_do_not_depend_on_the_batch(tiny, tmp_path, task):
     sampling = {"generate": {"do_sample": True, "top_p": 0.9, "max_new_tokens": 6}} if task == "causal_lm" else {}
     rows = [{"text": f"{'word ' * count}<mask>"} for count in range(1, 8)]

@@ -18,6 +18,7 @@ from raypipe.tasks.base import CollateOptions
 from raypipe.tasks.registry import TASKS
 from raypipe.trainer.validation import PACKING_TASKS, TASK_NAMES
 from tests import preference_losses, reference, samples
+from tests.async_cases import assert_follows_replay
 from tests.harness import assert_matches, assert_same_weights, job_of, predictions, run, weights
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -33,6 +34,8 @@ METRIC_NAMES = {
     "question_answering": {"em", "f1"},
     "seq2seq": {"ppl", "rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "em"},
     "image_classification": {"acc", "top5"},
+    "token_classification": {"entity_precision", "entity_recall", "f1", "acc"},
+    "multi_label": {"f1", "f1_macro", "acc"},
 }
 
 
@@ -90,8 +93,22 @@ def tokenize_record(task, record, tokenizer):
         }
     if task == "seq2seq":
         return dict(tokenizer(record["source"], text_target=record["target"]))
+    if task == "token_classification":
+        return tag_first_pieces(record["tokens"].split(), record["tags"].split(), tokenizer)
+    if task == "multi_label":
+        labels = [int(name in record["labels"].split(",")) for name in samples.CLASSES]
+        return dict(tokenizer(record["text"])) | {"labels": labels}
     label = record["label"] if task == "regression" else samples.CLASSES.index(record["label"])
     return dict(tokenizer(record["text"], record.get("text_pair"))) | {"label": label}
+
+
+def tag_first_pieces(words, tags, tokenizer, names=samples.TAGS):
+    """The tokenizer is a byte-level one, which needs a space before each word."""
+    encoded = tokenizer([f" {word}" for word in words], is_split_into_words=True)
+    labels = [-100] * len(encoded.input_ids)
+    for index, tag in enumerate(tags):
+        labels[encoded.word_to_tokens(index).start] = names.index(tag)
+    return dict(encoded) | {"labels": labels}
 
 
 @torch.no_grad()
@@ -115,7 +132,7 @@ def test_two_stages_give_the_plain_loop(tiny, tmp_path, task):
     rows = reference_rows(settings, "data.eval")
     assert result.metrics["eval_loss"] == pytest.approx(reference.evaluation_loss(expected.model, rows, task), rel=1e-5)
     assert result.metrics.keys() - {"eval_loss", "loss", "total_time"} == METRIC_NAMES[task]
-    if "acc" in result.metrics:
+    if "acc" in result.metrics and task != "multi_label":
         is_correct = []
         for row in rows:
             labels = torch.tensor(row.get("labels", row.get("label")))
@@ -142,6 +159,20 @@ def test_every_alg_takes_the_plain_first_step(tiny, tmp_path, task, alg):
     settings = samples.settings(tmp_path, tiny(task), task, **changes)
     settings["optimizer"] |= {"clip": None, "lr": 0.01}
     assert_matches(run(settings), reference.train(settings, reference_rows(settings, "data.train")))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("task", "cut"),
+    [("token_classification", "bert.encoder.layer.1"), ("multi_label", "distilbert.transformer.layer.1")],
+)
+def test_an_asynchronous_alg_follows_its_definition_with_several_labels_in_a_row(tiny, tmp_path, task, cut):
+    changes = {"alg": "stale_ws", "stages": 2, "cuts": [cut], "placement": [0, 1], "checkpoint": {"every": 9}}
+    settings = samples.settings(tmp_path, tiny(task), task, **changes)
+    result = run(settings)
+    expected = assert_follows_replay(result, settings, reference_rows(settings, "data.train"))
+    loss = reference.evaluation_loss(expected.model, reference_rows(settings, "data.eval"), task)
+    assert result.metrics["eval_loss"] == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("changes", [{"replicas": 2, "agg": 2}, {"alg": "stale"}])
@@ -217,7 +248,7 @@ def test_a_model_that_cannot_keep_packed_examples_apart_is_refused(tiny, tmp_pat
 
 def rows_for_example_config(task):
     """Return a few rows with the columns of the data set that the task's example config names."""
-    if task == "question_answering":
+    if task in ("question_answering", "token_classification", "multi_label"):
         return samples.records(task, 6)
     if task in preference_losses.TASKS:
         rows = []

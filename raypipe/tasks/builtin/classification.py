@@ -1,12 +1,15 @@
 """`task=classification`: one class for each text or pair of texts."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from raypipe.config import Config
-from raypipe.data.examples import Array, ExampleTable
+from raypipe.data.examples import Array, Example, ExampleTable
+from raypipe.data.labels import looks_like_several_labels
+from raypipe.data.notes import Note
 from raypipe.data.presets import PRESETS
 from raypipe.data.records import ClassValue
 from raypipe.data.roles import Row
@@ -17,7 +20,14 @@ from raypipe.tasks.base import EvalOutput, Scores
 from raypipe.tasks.common.class_labels import LABEL_ROLE, choose_labels, compute_class_loss, configure_head
 from raypipe.tasks.common.sequence_task import SequenceTask, sequence_row_formats
 from raypipe.tasks.common.token_task import TOKEN_INPUTS
-from raypipe.tasks.hub_task import TaskInputs
+from raypipe.tasks.hub_task import EncodeOptions, TaskInputs
+
+_SEVERAL_LABELS = Note(
+    "The label looks like a list in {count}, first {where}, but each whole label is one class. For several labels in "
+    "a row, use task=multi_label. If these are single classes, list them in data.labels.",
+    "row",
+    is_warning=True,
+)
 
 
 class ClassificationTask(SequenceTask):
@@ -36,6 +46,12 @@ class ClassificationTask(SequenceTask):
     def cache_key(self) -> Any:
         """Add the classes, since an example holds the index of its class."""
         return [super().cache_key(), self.labels.names, self.labels.are_user_given]
+
+    def encode_row(self, row: Row, options: EncodeOptions) -> Iterator[Example]:
+        """Yield the row's example, and note a label that may be meant as several."""
+        if options.is_training and not self.labels.are_user_given:
+            options.notes.add(_SEVERAL_LABELS, row.where, looks_like_several_labels(row.values["label"]))
+        return super().encode_row(row, options)
 
     def encode_label(self, row: Row) -> Array:
         """Return the index of the row's class."""

@@ -1,4 +1,4 @@
-"""What text and image classification share: choosing the classes, giving the model a head for them, and the loss."""
+"""What the classifying tasks share: choosing the classes, giving the model a head for them, and the loss."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -8,9 +8,17 @@ from typing import Any
 from torch import Tensor
 
 from raypipe.config import Config
+from raypipe.data.datasets import get_class_lists
 from raypipe.data.examples import EXAMPLES_FORMAT
 from raypipe.data.files import DataKind
-from raypipe.data.labels import ClassLabels, LabelSummary, default_label_names
+from raypipe.data.labels import (
+    ClassLabels,
+    LabelSummary,
+    ListLabels,
+    default_label_names,
+    list_single_label,
+    suggest_multi_label,
+)
 from raypipe.data.presets import PRESETS
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
@@ -50,18 +58,26 @@ def configure_head(model: HubSource, class_names: Iterable[str], problem_type: s
     return replace(model, has_task_head=True)
 
 
-def choose_labels(task: HubTask, inputs: TaskInputs) -> ClassLabels:
+def choose_labels(
+    task: HubTask, inputs: TaskInputs, list_labels: ListLabels = list_single_label, allows_unknown: bool = False
+) -> ClassLabels:
     """Return the classes, in the order of the model's outputs.
 
     They are `data.labels` if that is set. Otherwise they are the model's classes if the data's are among them, in
-    whatever order, and else the data's.
+    whatever order, and else the data's. With `allows_unknown`, a model that is only evaluated keeps its classes if the
+    data has any of them.
     """
     config = task.config
     model_labels = ClassLabels(_saved_class_names(inputs.model))
     if config.data.labels:
         labels = ClassLabels(tuple(config.data.labels), are_user_given=True)
     else:
-        labels = ClassLabels(tuple(_infer_class_names(task, inputs, model_labels)))
+        summary = _summarize_labels(task, inputs, list_labels)
+        shares_a_class = any(model_labels.covers([name]) for name in summary.listed_classes or summary.first_seen_at)
+        if allows_unknown and shares_a_class and not inputs.will_train:
+            labels = model_labels
+        else:
+            labels = ClassLabels(tuple(_infer_class_names(task, inputs, summary, model_labels)))
     _check_class_count(labels, model_labels, config, inputs)
     return labels
 
@@ -74,10 +90,11 @@ def _saved_class_names(model: HubSource) -> tuple[str, ...]:
     return tuple(str(id2label[index]) for index in sorted(id2label))
 
 
-def _infer_class_names(task: HubTask, inputs: TaskInputs, model_labels: ClassLabels) -> Sequence[str]:
+def _infer_class_names(
+    task: HubTask, inputs: TaskInputs, summary: LabelSummary, model_labels: ClassLabels
+) -> Sequence[str]:
     """Decide between the model's class names, numbered classes, and the data's class names."""
     config = task.config
-    summary = _summarize_labels(task, inputs)
     numbers = summary.class_indices
 
     head_fits = bool(model_labels.names) and config.num_labels in (None, len(model_labels.names))
@@ -111,9 +128,11 @@ def _check_order_is_known(names: list[str], summary: LabelSummary, model_labels:
             return
     unknown_names = [name for name in names if not model_labels.covers([name])]
     name = (unknown_names or summary.listed_classes or list(summary.first_seen_at))[0]
+    hint = suggest_multi_label(name)
     raise ConfigError(
         f"{summary.first_seen_at.get(name, 'data.eval')}: the label {name!r} is not one of the model's classes "
         f"({', '.join(model_labels.names):.200}). Set data.labels to the data's name for each of those, in order."
+        f"{hint}"
     )
 
 
@@ -133,22 +152,24 @@ def _check_class_count(labels: ClassLabels, model_labels: ClassLabels, config: C
         )
 
 
-def _summarize_labels(task: HubTask, inputs: TaskInputs) -> LabelSummary:
+def _summarize_labels(task: HubTask, inputs: TaskInputs, list_labels: ListLabels) -> LabelSummary:
     """Return the classes that the preset lists, or else the labels in all sources."""
     preset = PRESETS.get(task.config.data.preset or "")
     if preset and preset.labels:
         return LabelSummary(first_seen_at={}, listed_classes=list(preset.labels))
     if inputs.source is None:
         return LabelSummary(first_seen_at={}, listed_classes=[])
-    return LabelSummary.merge([_read_labels(task, source) for source in (inputs.source, *inputs.other_sources)])
+    sources = (inputs.source, *inputs.other_sources)
+    return LabelSummary.merge([_read_labels(task, source, list_labels) for source in sources])
 
 
-def _read_labels(task: HubTask, source: DataSource) -> LabelSummary:
+def _read_labels(task: HubTask, source: DataSource, list_labels: ListLabels) -> LabelSummary:
     """Return the labels in one source. They are cached."""
-    cache_key = fingerprint(EXAMPLES_FORMAT, source.name, source.content_fingerprint, task.row_settings())
+    content = [source.name, source.content_fingerprint, get_class_lists(source)]
+    cache_key = fingerprint(EXAMPLES_FORMAT, content, task.row_settings())
     path = cache_folder("labels") / f"{cache_key}.json"
     if not is_intact(path):
-        write_json(path, LabelSummary.from_rows(task.read_rows(source, [])))
+        write_json(path, LabelSummary.from_rows(task.read_rows(source, []), list_labels))
         record_checksums(path)
     first_seen_at, listed_classes, is_tokenized = json.loads(path.read_bytes())
     return LabelSummary(first_seen_at, listed_classes, is_tokenized)

@@ -19,13 +19,16 @@ def decode_spans(input_ids: Array, labels: Array | None, tokenizer: Any | None) 
     bounds = [0, *(np.flatnonzero(np.diff(is_learnt)) + 1), len(ids)]
     spans = []
     for start, end in pairwise(bounds):
-        # A token that is decoded first may lose the space before it.
-        context_start = max(start - _CONTEXT_TOKENS, 0)
-        context = _decode(ids[context_start:start], tokenizer)
-        text = _decode(ids[context_start:end], tokenizer)
-        text = text[len(context) :] if text.startswith(context) else _decode(ids[start:end], tokenizer)
-        spans.append(TextSpan(text, bool(is_learnt[start:end].any())))
+        spans.append(TextSpan(decode_stretch(ids, start, end, tokenizer), bool(is_learnt[start:end].any())))
     return spans
+
+
+def decode_stretch(ids: list[int], start: int, end: int, tokenizer: Any | None) -> str:
+    """Return the text of `ids[start:end]`, with any space before it, which a token that is decoded first may lose."""
+    context_start = max(start - _CONTEXT_TOKENS, 0)
+    context = _decode(ids[context_start:start], tokenizer)
+    text = _decode(ids[context_start:end], tokenizer)
+    return text[len(context) :] if text.startswith(context) else _decode(ids[start:end], tokenizer)
 
 
 def _decode(ids: list[int], tokenizer: Any | None) -> str:

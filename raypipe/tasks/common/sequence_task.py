@@ -112,11 +112,11 @@ class SequenceHeadTask(TokenTask):
 
 
 class SequenceTask(SequenceHeadTask):
-    """A task with one label for each example."""
+    """A task whose labels are for the whole example."""
 
     @abstractmethod
     def encode_label(self, row: Row) -> Array:
-        """Return the row's label as an array of one element."""
+        """Return the row's label as an array of one element, or its labels if it may have several."""
 
     def encode_row(self, row: Row, options: EncodeOptions) -> Iterator[Example]:
         """Yield the row's tokens and label, unless it has no label or only blank text."""
@@ -128,7 +128,7 @@ class SequenceTask(SequenceHeadTask):
         if is_missing(row.values["label"]) or is_blank:
             return
         label = self.encode_label(row)
-        is_ignored = label.dtype.kind != "f" and label[0] == IGNORE_INDEX
+        is_ignored = label.dtype.kind != "f" and IGNORE_INDEX in label
 
         if texts:
             columns, text_length = self.tokenize(row.where, options.tokenizer, options.max_length, *texts.values())

@@ -1,4 +1,4 @@
-"""Predicting a class or a number for a whole text or image."""
+"""Predicting a class, a set of labels or a number for a whole text or image."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -12,12 +12,15 @@ from raypipe.data.batching import BatchShape
 from raypipe.data.cells import as_text
 from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.files import DataKind
+from raypipe.data.label_sets import LabelSet, LabelSetReader
 from raypipe.data.records import ClassValue
 from raypipe.data.roles import Row, RowFormat
+from raypipe.data.sources import DataSource
 from raypipe.ops.cross_entropy import LossOutput, LossWeight
 from raypipe.tasks.base import CollateOptions, MicroBatch
 from raypipe.tasks.builtin.classification import ClassificationTask
 from raypipe.tasks.builtin.image_classification import IMAGE_ROLE, ImageClassificationTask
+from raypipe.tasks.builtin.multi_label import MultiLabelTask
 from raypipe.tasks.builtin.regression import RegressionTask
 from raypipe.tasks.builtin.reward import RewardTask
 from raypipe.tasks.chat.layouts import DIALOGUE_FORMATS, read_dialogue
@@ -32,7 +35,7 @@ from raypipe.tasks.preference.pairs import ANSWER_ROLES, PAIR_FORMATS, PairEncod
 
 def _make_label_optional(formats: Iterable[RowFormat]) -> tuple[RowFormat, ...]:
     """Return the formats without the need for a label. One that a file has is then not mistaken for its text."""
-    return tuple(row_format.with_optional(["label"]) for row_format in formats)
+    return tuple(row_format.with_optional(["label", "labels"]) for row_format in formats)
 
 
 def _describe_classes(output: Array, names: Sequence[str]) -> PredictionLine:
@@ -70,6 +73,31 @@ class ClassPredictor(RowPredictor, ClassificationTask):
         probabilities = [float(output[1][output[0] == self._positive_class].sum()) for _, output in results]
         best = int(np.argmax(probabilities))
         return {"prediction": results[best].metadata["candidate"], "probability": probabilities[best]}
+
+
+class LabelSetPredictor(RowPredictor, MultiLabelTask):
+    """Predicts those of the model's labels that apply."""
+
+    row_formats = _make_label_optional(MultiLabelTask.row_formats)
+
+    def __init__(self, config: Config, inputs: TaskInputs) -> None:
+        super().__init__(config, inputs._replace(source=None))
+
+    def read_rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
+        """Read the rows without their labels, in whichever layout they have those."""
+        return LabelSetReader(self.config, self.row_formats, is_labelled=False).read_rows(source, remarks)
+
+    def encode_input(self, row: Row, options: EncodeOptions) -> Iterable[Example]:
+        """Return the example of an evaluation, with no labels."""
+        return SequenceTask.encode_row(self, Row(row.where, row.values | {"label": LabelSet([])}), options)
+
+    def make_line(self, results: Sequence[ExampleResult], tokenizer: Any) -> PredictionLine:
+        """Return the names of the labels above the threshold, and the probability of every label."""
+        names, probabilities = self.labels.names, results[0].output
+        return {
+            "prediction": [names[index] for index in self.choose_predicted(probabilities)],
+            "probabilities": dict(zip(names, probabilities.tolist(), strict=True)),
+        }
 
 
 class NumberPredictor(RowPredictor, RegressionTask):

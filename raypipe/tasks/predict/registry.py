@@ -2,9 +2,16 @@
 
 from raypipe.tasks.predict.base import RowPredictor
 from raypipe.tasks.predict.generating import CausalPredictor, CorruptionPredictor, Seq2SeqPredictor
-from raypipe.tasks.predict.heads import ClassPredictor, ImagePredictor, NumberPredictor, RewardPredictor
+from raypipe.tasks.predict.heads import (
+    ClassPredictor,
+    ImagePredictor,
+    LabelSetPredictor,
+    NumberPredictor,
+    RewardPredictor,
+)
 from raypipe.tasks.predict.image_chats import ImageChatPredictor
 from raypipe.tasks.predict.spans import AnswerPredictor, MaskPredictor
+from raypipe.tasks.predict.tags import TagPredictor
 
 PREDICTORS: dict[str, type[RowPredictor]] = {
     "causal_lm": CausalPredictor,
@@ -16,6 +23,8 @@ PREDICTORS: dict[str, type[RowPredictor]] = {
     "span_corruption": CorruptionPredictor,
     "denoising": CorruptionPredictor,
     "classification": ClassPredictor,
+    "multi_label": LabelSetPredictor,
+    "token_classification": TagPredictor,
     "regression": NumberPredictor,
     "question_answering": AnswerPredictor,
     "seq2seq": Seq2SeqPredictor,
