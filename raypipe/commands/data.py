@@ -54,7 +54,7 @@ def describe_splits(config: Config, display: Display, show: int = 0, colour: boo
         if examples is workload.train and workload.auto_packed_width and not shares_prompts:
             lines.append("Training packs these examples by itself (data.auto_pack).")
         if prepared.class_names:
-            lines += _class_table(examples, prepared.class_names)
+            lines += _class_table(examples, prepared.class_names, config.task == "token_classification")
         descriptions.append("\n  ".join([title, *lines]))
         for index in range(min(show, len(examples))):
             assert isinstance(workload.task, HubTask)
@@ -108,11 +108,11 @@ def _measure_density(config: Config, examples: ExampleTable) -> tuple[str, str]:
     return f"{real_tokens / padded_tokens:.1%}", f"{example_count / row_count:.2f}"
 
 
-def _class_table(examples: ExampleTable, names: list[str]) -> list[str]:
+def _class_table(examples: ExampleTable, names: list[str], are_tags: bool) -> list[str]:
     """Return the count of each class. Of many, show the commonest and the rarest: a misspelt one is rare."""
     labels = pc.list_flatten(examples.table["labels"]).to_numpy()
     counts = np.bincount(labels[labels >= 0], minlength=len(names))
     table = [[names[index], f"{counts[index]:,}"] for index in np.argsort(-counts, kind="stable")]
     if len(table) > 2 * _CLASSES_AT_EACH_END:
         table = [*table[:_CLASSES_AT_EACH_END], ["...", ""], *table[-_CLASSES_AT_EACH_END:]]
-    return align_columns([["class", "examples"], *table])
+    return align_columns([["tag", "words"] if are_tags else ["class", "examples"], *table])

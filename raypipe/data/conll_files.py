@@ -142,6 +142,9 @@ def _is_sentence_break(cells: list[str], layout: ConllLayout) -> bool:
     """Return whether a line is blank, starts a document, or repeats the header."""
     if not "".join(cells).strip() or cells[0].startswith(DOCUMENT_START):
         return True
+    read_cells = [cell for index, cell in enumerate(cells) if index in (layout.word_column, layout.tag_column)]
+    if len(read_cells) == 2 and not any(read_cells):  # Another column may be filled throughout.
+        return True
     if layout.first_line == 1 or len(cells) != len(layout.names) or len(cells) == 1:
         return False
     return tuple(map(normalize_column_name, cells)) == layout.names
@@ -151,7 +154,9 @@ def _fit_to_columns(cells: list[str], line: str, where: str, layout: ConllLayout
     """Return one cell for each column, or refuse a line that has too many or too few."""
     width = len(layout.names)
     if layout.delimiter == "\t" and len(cells) != width and width > 1:  # A tab may be doubled, or typed as a space.
-        filled = [cell for cell in cells if cell] if len(cells) > 1 else split_line(line, " ", is_quoted=False)
+        filled = [cell for cell in cells if cell]
+        if len(cells) == 1 and layout.has_entity_tags and ENTITY_TAG.fullmatch(cells[0].rpartition(" ")[2]):
+            filled = split_line(line, " ", is_quoted=False)
         if len(filled) == width:
             cells = filled
     has_tag = layout.tag_column is not None and layout.tag_column < len(cells) and cells[layout.tag_column]

@@ -27,7 +27,7 @@ _MAX_HEADER_LINE = 30
 _MAX_HEAD_LINE_CHARACTERS = 1 << 16
 _NEARLY_ALL = 0.9
 _WORD_NUMBER = re.compile(r"\d+(?:[-.]\d+)?")
-_JSON_START = re.compile(r'\s*(?:\[\s*(?:\{|\]|$)|\{\s*(?:"|\}|$))')
+_JSON_START = re.compile(r'\s*(?:\[\s*(?:[{\["]|\]?\s*$)|\{\s*(?:"|\}?\s*$))')
 
 _Table = list[list[str]]
 
@@ -137,6 +137,8 @@ def _find_delimiter(lines: list[str], delimiters: str) -> str:
         width = _find_usual_width(table)
         return sum(len(cells) == width for cells in table) if width > 1 else 0
 
+    if count_regular_lines("\t") >= _NEARLY_ALL * len(lines):  # Splitting at spaces might hide a line with no tag.
+        return "\t"
     best = max(delimiters, key=count_regular_lines)
     return best if 2 * count_regular_lines(best) >= len(lines) else "\t"
 

@@ -36,8 +36,7 @@ _RowsWithLines = Iterator[tuple[int | None, Any]]
 def read_json(path: Path, options: ReadOptions) -> Iterator[Record]:
     """Yield the records of a JSON or JSON Lines file."""
     with open_text(path, options.encoding, options.remarks) as file:
-        is_by_line = _is_json_lines(file)
-        rows = _read_lines(path, file) if is_by_line else _read_documents(_JsonCursor(path, file), options.has_lists)
+        rows = _read_lines(path, file) if _is_json_lines(file) else _read_documents(_JsonCursor(path, file), options)
         for number, (line, row) in enumerate(rows, start=1):
             where = f"{path}, row {number}"
             if line is not None and line != number:
@@ -143,10 +142,10 @@ class _JsonCursor:
         self._position = position
 
 
-def _read_documents(cursor: _JsonCursor, has_lists: bool) -> _RowsWithLines:
+def _read_documents(cursor: _JsonCursor, options: ReadOptions) -> _RowsWithLines:
     """Yield the rows of a file of one or more JSON documents, each an array of rows or a row itself."""
     if cursor.peek() == "{":
-        yield from _read_first_object(cursor, has_lists)
+        yield from _read_first_object(cursor, options)
     while cursor.peek():
         if cursor.peek() == "[":
             yield from _read_array(cursor)
@@ -159,7 +158,7 @@ def _read_array(cursor: _JsonCursor) -> _RowsWithLines:
         yield line, cursor.decode()
 
 
-def _read_first_object(cursor: _JsonCursor, has_lists: bool) -> _RowsWithLines:
+def _read_first_object(cursor: _JsonCursor, options: ReadOptions) -> _RowsWithLines:
     """Yield the rows of the object that opens a file: a wrapper like `{"data": [...]}`, a table by columns or a row."""
     first_line_number = cursor.line
     members = []
@@ -182,7 +181,7 @@ def _read_first_object(cursor: _JsonCursor, has_lists: bool) -> _RowsWithLines:
     except ValueError as error:
         raise _invalid_json_error(cursor.path, first_line_number, error) from None
     columns = None if cursor.peek() else _find_columns(document)
-    if columns is None or (has_lists and _is_one_sentence(document)):
+    if columns is None or _is_one_sentence(document, options):
         yield first_line_number, document
         return
     for cells in zip(*columns, strict=True):
@@ -221,10 +220,10 @@ def _find_columns(document: dict[str, Any]) -> list[list[Any]] | None:
     return values if has_text_or_lists else None
 
 
-def _is_one_sentence(document: dict[str, Any]) -> bool:
+def _is_one_sentence(document: dict[str, Any], options: ReadOptions) -> bool:
     """Return whether lists of equal length are a sentence's words and tags, and not the columns of a table."""
     for key, value in document.items():
-        if normalize_column_name(key) in ("tokens", "words") and isinstance(value, list):
+        if normalize_column_name(key) in options.word_columns and isinstance(value, list):
             return all(isinstance(word, str) and " " not in word for word in value)
     return False
 

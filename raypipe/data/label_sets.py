@@ -23,9 +23,10 @@ _SEPARATOR = re.compile(f"[{_SEPARATORS}]")
 _JOINED_NUMBERS = re.compile(rf"\d+(?:[{_SEPARATORS} ]+\d+)*")
 _FRACTION = re.compile(r"\d*\.\d*[1-9]\d*")
 _FLAG_VALUES = {
-    **dict.fromkeys(("1", "1.0", "1,0", "1.00", "1,00", "true", "yes", "y", "x"), True),
-    **dict.fromkeys(("0", "0.0", "0,0", "0.00", "0,00", "false", "no", "n"), False),
+    **dict.fromkeys(("1", "true", "yes", "y", "x"), True),
+    **dict.fromkeys(("0", "false", "no", "n"), False),
 }
+_ZERO_DECIMALS = re.compile(r"[.,]0+(?:e\+?0+)?$")
 
 
 class LabelSet(NamedTuple):
@@ -167,28 +168,31 @@ def _parse_flag(cell: Any) -> bool | None:
     """Return whether a cell says yes or no, or None if it says neither."""
     if isinstance(cell, ClassValue):
         cell = cell.number if len(cell.names) == 2 else None
-    return _FLAG_VALUES.get(str(cell).strip().lower())
+    return _FLAG_VALUES.get(_ZERO_DECIMALS.sub("", str(cell).strip().lower()))
 
 
 def _are_bits(labels: list[Any]) -> bool:
-    return all(str(label).lower() in ("0", "1", "0.0", "1.0", "true", "false") for label in labels)
+    return all(
+        not isinstance(label, ClassValue) and str(label).lower() in ("0", "1", "0.0", "1.0", "true", "false")
+        for label in labels
+    )
 
 
 def _find_vector_length(rows: Iterable[Row]) -> int | None:
-    """Return the length of the first row's list, if the rows have a 0 or 1 for each label and not labels' numbers."""
-    lengths: dict[int, None] = {}
+    """Return the number of labels if the rows have a 0 or 1 for each, and None if they list the labels that apply."""
+    lengths = set()
     has_repeats = False
-    is_ascending = True
+    is_always_both = True
     for row in rows:
         labels = row.values["labels"].labels
         if not _are_bits(labels):
-            return None if not has_repeats else next(iter(lengths))
-        lengths[len(labels)] = None
+            return None
+        if len(labels) > 2:  # As numbers, these would name a label twice.
+            return len(labels)
+        lengths.add(len(labels))
         has_repeats |= len(set(map(_parse_flag, labels))) < len(labels)
-        is_ascending &= list(map(str, labels)) == ["0", "1"]
-    if has_repeats or (list(lengths) == [2] and not is_ascending):
-        return next(length for length in lengths if length)
-    return None
+        is_always_both &= list(map(str, labels)) == ["0", "1"]
+    return 2 if has_repeats or (lengths == {2} and not is_always_both) else None
 
 
 def _parse_vector(values: list[Any], length: int, where: str) -> LabelSet:

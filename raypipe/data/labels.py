@@ -225,6 +225,9 @@ def read_label_names(location: str) -> list[str]:
         )
     with open_text(path) as file:
         names = [line.strip() for line in file.read().rstrip().split("\n")]
+    for index, name in enumerate(names):
+        if len(name) > 1 and name[0] == name[-1] == '"':  # as a spreadsheet saves a name with a comma
+            names[index] = name[1:-1].replace('""', '"')
     if "" in names[:-1]:
         raise ConfigError(
             f"{path}, line {names.index('') + 1} is blank, which would shift the classes' numbers. Remove it."

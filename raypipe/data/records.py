@@ -58,6 +58,8 @@ class ReadOptions:
     """The character between the cells of a table, or None to detect it."""
     has_lists: bool = False
     """Whether the task reads cells that are lists. Those of `datasets.ClassLabel` then come with their names."""
+    word_columns: Collection[str] = ()
+    """The columns whose cells are lists of words, so that one row of JSON is not taken for a table by columns."""
     guess_header: Callable[[list[list[str]]], tuple[str, ...]] | None = None
     """Given the first rows of a table with no known column, returns names for its columns, or none if it can't tell."""
     remarks: list[str] = field(default_factory=list)

@@ -10,7 +10,7 @@ from raypipe.data.cells import as_text, is_missing, parse_list
 from raypipe.data.conll_files import read_conll
 from raypipe.data.conll_layout import TAG_COLUMNS, WORD_COLUMNS, find_conll_layout
 from raypipe.data.reader import RowReader
-from raypipe.data.records import ReadOptions
+from raypipe.data.records import ReadOptions, normalize_column_name
 from raypipe.data.roles import Row
 from raypipe.data.sources import DataSource, FileSource
 from raypipe.errors import ConfigError
@@ -28,7 +28,9 @@ class TaggedRowReader(RowReader):
 
     def get_options(self, remarks: list[str]) -> ReadOptions:
         """Ask for cells that are lists."""
-        return replace(super().get_options(remarks), has_lists=True)
+        chosen = self.matcher.user_columns.get("tokens")
+        word_columns = WORD_COLUMNS if chosen is None else [normalize_column_name(chosen)]
+        return replace(super().get_options(remarks), has_lists=True, word_columns=word_columns)
 
     def read_rows(self, source: DataSource, remarks: list[str]) -> Iterator[Row]:
         """Read each file as CoNLL if it has that form, and otherwise as its suffix says."""

@@ -8,6 +8,7 @@ OUTSIDE = "O"
 """The tag of a word that belongs to no entity."""
 
 _PREFIXED_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
+_USUAL_PREFIXES = ("B-", "I-", "B_", "I_")
 _BEGINNING = "BSU"
 _ENDING = "ESLU"
 
@@ -24,7 +25,14 @@ class Entity(NamedTuple):
 
 def marks_entities(tags: Iterable[str]) -> bool:
     """Return whether a set of tags marks entities, and does not give each word a class, as parts of speech do."""
-    return any(tag == OUTSIDE or tag.startswith(("B-", "I-", "B_", "I_")) for tag in tags)
+    return any(tag == OUTSIDE or tag.startswith(_USUAL_PREFIXES) for tag in tags)
+
+
+def find_odd_tags(tags: Sequence[str]) -> list[str]:
+    """Return the tags with no prefix, apart from O, if most have one. Those are likely to be mistakes."""
+    odd_tags = [tag for tag in tags if tag != OUTSIDE and not _PREFIXED_TAG.fullmatch(tag)]
+    prefixed_count = sum(tag.startswith(_USUAL_PREFIXES) for tag in tags)
+    return odd_tags if prefixed_count > len(odd_tags) else []
 
 
 def find_entities(tags: Sequence[str]) -> list[Entity]:

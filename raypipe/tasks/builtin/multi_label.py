@@ -69,6 +69,18 @@ class MultiLabelTask(SequenceTask):
                 options.notes.add(Note(text, "row", is_warning=True), row.where)
             yield example
 
+    def combine_examples(self, examples: Iterator[Example], options: EncodeOptions) -> Iterator[Example]:
+        """Pass the examples on. Refuse to train if not one label was found, as when the wrong column is read."""
+        example_count = 0
+        label_count = 0
+        for example in examples:
+            example_count += 1
+            labels = example.columns.get("labels")
+            label_count += 0 if labels is None else len(labels)
+            yield example
+        if options.is_training and example_count and not label_count and len(self.config.data.train_weights) == 1:
+            raise ConfigError("No row has a label in data.train. Check the file, or set data.columns.labels.")
+
     def encode_label(self, row: Row) -> Array:
         """Return the indices of the row's labels, in order."""
         label_set: LabelSet = row.values["label"]

@@ -4,6 +4,7 @@ A word's tag is learnt and predicted at its first token. A long row is cut into 
 one example, and scoring gathers the windows of each row again.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 from typing import Any, ClassVar
@@ -26,7 +27,7 @@ from raypipe.data.sources import DataSource
 from raypipe.data.tagged_rows import TAGS_ROLE, WORDS_ROLE, TaggedRowReader
 from raypipe.errors import ConfigError
 from raypipe.messages import first_few, plural
-from raypipe.metrics.entities import OUTSIDE, compute_entity_metrics, marks_entities
+from raypipe.metrics.entities import OUTSIDE, compute_entity_metrics, find_odd_tags, marks_entities
 from raypipe.metrics.labels import NO_CLASS, compute_class_metrics
 from raypipe.models.hub import HubSource
 from raypipe.ops.cross_entropy import LossOutput, LossWeight, cross_entropy
@@ -64,6 +65,7 @@ class TokenClassificationTask(TokenTask):
         super().__init__(config, inputs)
         self.labels = choose_labels(self, inputs, _list_tags, allows_unknown=True)
         self.model = configure_head(self.model, self.labels.names, problem_type=None)
+        self._odd_tags = [] if self.labels.are_user_given else find_odd_tags(self.labels.names)
         self._word_tokenizer = None if inputs.processor is None else WordTokenizer.of(inputs.processor)
 
     @staticmethod
@@ -96,13 +98,19 @@ class TokenClassificationTask(TokenTask):
         tags = _list_tags(row)
         if not tags:
             return
-        labels, names = self._encode_tags(tags, row.where, options)
+        labels, names = self._encode_tags(tags, row.where, options.is_training)
+        for tag in self._odd_tags if options.is_training else ():
+            text = (
+                f"The tag {tag!r:.40} of {{count}}, first in {{where}}, lacks the B- or I- that most tags have. "
+                "If it is a mistake or a header, correct it. If not, list the tags in data.labels."
+            )
+            options.notes.add(Note(text, "word", is_warning=True), row.where, names.count(tag))
         if "input_ids" in row.values:
             yield self.encode_token_ids(row, labels, {"tags": names}, options)
         else:
             yield from self.encode_words(row, labels, {"tokens": row.values["tokens"], "tags": names}, options)
 
-    def _encode_tags(self, tags: list[Any], where: str, options: EncodeOptions) -> tuple[Array, list[str | None]]:
+    def _encode_tags(self, tags: list[Any], where: str, is_training: bool) -> tuple[Array, list[str | None]]:
         """Return each tag's index and its name. One that is to be ignored has no name.
 
         In evaluation, a tag that the model lacks has no index. It keeps its name, and so counts against the scores.
@@ -110,19 +118,32 @@ class TokenClassificationTask(TokenTask):
         labels = []
         names: list[str | None] = []
         for tag in tags:
-            if options.is_training or not self.labels.is_unknown_name(tag):
+            if is_training or not self.labels.is_unknown_name(tag):
                 labels.append(self.labels.index(tag, where))
                 names.append(None if labels[-1] == IGNORE_INDEX else self.labels.names[labels[-1]])
                 continue
             labels.append(IGNORE_INDEX)
             names.append(as_text(tag, where, "tags").strip())
-            text = (
-                f"The model's tags ({first_few(self.labels.names, 9)}) lack that of {{count}}, first in {{where}}. "
-                "Each counts as an error in the scores, and is left out of eval_loss. If the model only calls the "
-                "tags otherwise, set data.labels to the data's name for each of its tags, in order."
-            )
-            options.notes.add(Note(text, "word", is_warning=True), where)
         return np.array(labels), names
+
+    def combine_examples(self, examples: Iterator[Example], options: EncodeOptions) -> Iterator[Example]:
+        """Pass the examples on, and give one warning of all the tags that the model lacks."""
+        known = {None, *self.labels.names}
+        unknown_counts: Counter[str] = Counter()
+        first_where = ""
+        for example in examples:
+            metadata = example.metadata or {}
+            unknown_counts.update(tag for tag in metadata.get("tags", ()) if tag not in known)
+            if unknown_counts and not first_where:
+                first_where = metadata["where"]
+            yield example
+        text = (
+            f"The model has no tag {first_few(sorted(unknown_counts), 12)}, as the data has for {{count}}, first in "
+            "{where}. They count as errors in the scores, but not in eval_loss. If the model's tags "
+            f"({first_few(self.labels.names, 12)}) only have other names in the data, list those in order in "
+            "data.labels."
+        )
+        options.notes.add(Note(text, "word", is_warning=True), first_where, unknown_counts.total())
 
     def encode_words(
         self, row: Row, labels: Array, row_metadata: dict[str, Any], options: EncodeOptions

@@ -33,6 +33,9 @@ from raypipe.tasks.hub_task import HubTask, TaskInputs
 LABEL_ROLE = "label|labels|class|category|sentiment|target|gold_label|fine_label|quality|is_duplicate"
 """The role `label`, followed by the other column names that may hold it."""
 _TOP_K = 5
+_TASKS_WITH_RARE_LABELS = ("multi_label", "token_classification")
+"""Their training data often lacks some of the numbered labels, which then still get an output."""
+_MAX_NUMBERS_PER_SEEN_LABEL = 4
 
 
 def compute_class_loss(
@@ -108,6 +111,8 @@ def _infer_class_names(
         if config.num_labels:
             return default_label_names(config.num_labels)
         counts_from_zero = max(numbers, default=-1) < len(numbers)
+        if config.task in _TASKS_WITH_RARE_LABELS and 0 in numbers:
+            counts_from_zero = max(numbers) < _MAX_NUMBERS_PER_SEEN_LABEL * len(numbers)
         if summary.is_tokenized or counts_from_zero:
             min_classes = 2 if inputs.model.pretrained_has_head else inputs.model.config.num_labels
             return default_label_names(max(min_classes, max(numbers, default=0) + 1))

@@ -26,6 +26,7 @@ class TagPredictor(RowPredictor, TokenClassificationTask):
     row_formats = (
         replace(RowFormat.parse("input_ids", optional=OPTIONAL_INPUTS), is_suggested=False),
         RowFormat.parse(WORDS_ROLE, optional=[TAGS_ROLE]),
+        RowFormat.parse("tokens=text|sentence", TAGS_ROLE),
         RowFormat.parse("text|sentence", optional=[TAGS_ROLE], by_elimination=True),
     )
 
