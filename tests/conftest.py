@@ -21,7 +21,8 @@ import transformers
 from hypothesis import settings as hypothesis_settings
 
 from raypipe.imports import import_bitsandbytes
-from tests import samples, zoo
+from tests import image_models, samples, zoo
+from tests.image_splitting import ImageCase
 
 import_bitsandbytes()  # before a test imports it, or peft, in a way that asks the hub for a kernel
 
@@ -126,6 +127,20 @@ def tiny(tmp_path_factory):
     @functools.cache
     def save(task, kind=None, **changes):
         return samples.save_model(tmp_path_factory.mktemp(task), task, kind, **changes)
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def image_model(tmp_path_factory):
+    """From an architecture that reads images to the folder of a tiny one, with its processor."""
+
+    @functools.cache
+    def save(model_type):
+        if model_type in image_models.NEEDS_TORCHVISION:
+            pytest.importorskip("torchvision", reason=f"the processor of {model_type} needs torchvision")
+        case = ImageCase.build(model_type, tmp_path_factory.mktemp(model_type))
+        return str(case.folder / "model")
 
     return save
 

@@ -1,6 +1,6 @@
 """Chats with images, and their loss in a plain loop that uses nothing from raypipe."""
 
-from dataclasses import dataclass
+import functools
 
 import numpy as np
 import torch
@@ -38,11 +38,18 @@ def load(folder):
     return model, transformers.AutoProcessor.from_pretrained(folder)
 
 
+load_processor = functools.cache(transformers.AutoProcessor.from_pretrained)
+
+
+def open_images(row):
+    return [Image.open(path).convert("RGB") for path in row["images"]]
+
+
 def encode(processor, rows, add_generation_prompt=False, padding_side="right"):
     """Return the processor's output for a batch of chats."""
     options = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
     texts = [processor.apply_chat_template(row["messages"], **options) for row in rows]
-    images = [[Image.open(path).convert("RGB") for path in row["images"]] for row in rows]
+    images = [open_images(row) for row in rows]
     images = images if any(images) else None
     return processor(text=texts, images=images, padding=True, padding_side=padding_side, return_tensors="pt")
 
@@ -65,18 +72,14 @@ def _take_messages(row, count):
     return {"messages": messages, "images": row["images"][:image_count]}
 
 
-@dataclass
-class ChatLoss:
-    """Takes the place of a task's name in `reference` and `replay`."""
-
-    processor: object
-
-    def summed_loss(self, model, rows):
-        inputs = encode(self.processor, rows).to(model.device, torch.float32)
-        labels = [label(self.processor, row) for row in rows]
-        targets = torch.nn.utils.rnn.pad_sequence(labels, batch_first=True, padding_value=-100)[:, 1:].flatten()
-        logits = model(**inputs, use_cache=False).logits[:, :-1].flatten(0, 1).float()
-        return F.cross_entropy(logits, targets.to(model.device), reduction="sum"), int((targets != -100).sum())
+def summed_loss(model, rows, processor=None):
+    """Return the loss summed over all answers, and their tokens' number. By default the model's processor is used."""
+    processor = processor or load_processor(model.name_or_path)
+    inputs = encode(processor, rows).to(model.device, torch.float32)
+    labels = [label(processor, row) for row in rows]
+    targets = torch.nn.utils.rnn.pad_sequence(labels, batch_first=True, padding_value=-100)[:, 1:].flatten()
+    logits = model(**inputs, use_cache=False).logits[:, :-1].flatten(0, 1).float()
+    return F.cross_entropy(logits, targets.to(model.device), reduction="sum"), int((targets != -100).sum())
 
 
 @torch.no_grad()

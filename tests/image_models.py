@@ -26,7 +26,7 @@ STOP = "<stop>"
 # As in many real templates, a turn's header depends on what its content begins with.
 TEMPLATE = (
     "{% for message in messages %}<turn>{{ message.role }}{{ ':' if message.content[0].type == 'image' else ':\n' }}"
-    "{% for part in message.content %}{{ 'IMAGE' if part.type == 'image' else part.text }}{% endfor %}<stop>"
+    "{% for part in message.content %}{{ 'IMAGE\n' if part.type == 'image' else part.text }}{% endfor %}<stop>"
     "{% endfor %}{% if add_generation_prompt %}<turn>assistant{{ ':\n' }}{% endif %}"
 )
 
@@ -34,10 +34,10 @@ _SIDE = 32
 """The side of a shrunk tower's images. Its patches have 8 pixels."""
 _SQUARE = {"height": _SIDE, "width": _SIDE}
 _SMALL_IMAGES = (
+    {"size": {"longest_edge": 2 * _SIDE}},
     {"size": _SQUARE, "crop_size": _SQUARE},
     {"size": {"shortest_edge": _SIDE}, "crop_size": _SQUARE},
     {"size": {"shortest_edge": 256, "longest_edge": 4096}},  # these count pixels
-    {"size": {"longest_edge": 2 * _SIDE}},
 )
 _TILES = {
     "image_grid_pinpoints": [[_SIDE, 2 * _SIDE], [2 * _SIDE, _SIDE], [2 * _SIDE, 2 * _SIDE]],
@@ -61,6 +61,7 @@ _TOWER_SIZES = {
 }
 # What no pattern can say, as changes to a shrunk config.
 _CHANGES = {
+    "gemma3": {"vision_config": {"vision_use_head": False}},
     "llama4": {"vision_config": {"projector_input_dim": 32, "intermediate_size": 128}},
     "mistral3": {"vision_config": {"image_size": 2 * _SIDE}},
     "mistral_large4": {"vision_config": {"image_size": 2 * _SIDE}},

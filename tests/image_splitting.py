@@ -29,7 +29,7 @@ class ImageCase(Case):
         for model, processor in image_models.tiny_models(model_type):
             for rows in choices:
                 with suppress(Exception):
-                    image_chats.ChatLoss(processor).summed_loss(model, rows)
+                    image_chats.summed_loss(model, rows, processor)
                     image_models.save(model, processor, folder / "model")
                     case = ImageCase("image_text_to_text", folder, rows, {}, training=True)._with_gradients([rows])
                     if all(gradient.isfinite().all() for gradient in case.gradients.values()):
@@ -66,7 +66,7 @@ class ImageCase(Case):
     def _with_gradients(self, micro_batches):
         model, processor = image_chats.load(self.folder / "model")
         torch.manual_seed(0)
-        losses = [image_chats.ChatLoss(processor).summed_loss(model.train(), rows) for rows in micro_batches]
+        losses = [image_chats.summed_loss(model.train(), rows, processor) for rows in micro_batches]
         totals, counts = zip(*losses, strict=True)
         (sum(totals) / sum(counts)).backward()
         return replace(self, gradients=copy_gradients(model.named_parameters()))

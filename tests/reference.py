@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import transformers
 from transformers import get_scheduler
 
-from tests import preference_losses
+from tests import image_chats, preference_losses
 
 AUTO = {
     "causal_lm": transformers.AutoModelForCausalLM,
@@ -27,6 +27,7 @@ AUTO = {
     "span_corruption": transformers.AutoModelForSeq2SeqLM,
     "denoising": transformers.AutoModelForSeq2SeqLM,
     "image_classification": transformers.AutoModelForImageClassification,
+    "image_text_to_text": transformers.AutoModelForImageTextToText,
 }
 OPTIMIZERS = {
     "sgd": partial(torch.optim.SGD, foreach=False),
@@ -54,6 +55,8 @@ def summed_loss(model, rows, task="causal_lm", router_loss=0.0):
     """
     if task in preference_losses.TASKS:
         return preference_losses.summed_loss(model, rows, task)
+    if task == "image_text_to_text":
+        return image_chats.summed_loss(model, rows)
     if task in ("question_answering", "image_classification"):
         total = 0
         for row in rows:  # One row at a time, so that there is no padding.

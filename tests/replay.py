@@ -160,7 +160,7 @@ class Replay:
                     accumulated[name] = accumulated.get(name, 0) + gradient
 
         step_grads = {}
-        for name in replica_grads[0]:
+        for name in dict.fromkeys(name for accumulated in replica_grads for name in accumulated):
             step_grads[name] = sum(accumulated.get(name, 0) for accumulated in replica_grads)
         self.losses.append(step_loss)
         self.norms.append(total_norm(step_grads.values()))
@@ -225,7 +225,8 @@ class Replay:
 
         gradients = defaultdict(int)
         for name, weight in backward_weights.items():
-            gradients[self.first_name_of[name]] += weight.grad
+            if weight.grad is not None:  # a micro-batch without images does not reach the tower
+                gradients[self.first_name_of[name]] += weight.grad
         return loss.item() / label_count, gradients
 
     def _compute_loss(self, rows, weights, at_cut):

@@ -109,6 +109,8 @@ def _wrap_dataset(setting: str, name: str, dataset: Any, is_from_hub: bool) -> D
         for column, feature in dataset.features.items():
             if isinstance(feature, datasets.Image):
                 dataset = dataset.cast_column(column, datasets.Image(decode=False))
+            elif isinstance(feature, datasets.List) and isinstance(feature.feature, datasets.Image):
+                dataset = dataset.cast_column(column, datasets.List(datasets.Image(decode=False)))
     hub_fingerprint = dataset._fingerprint if is_from_hub else None
     return DatasetSource(name, dataset, class_names, size_bytes=dataset.data.nbytes, hub_fingerprint=hub_fingerprint)
 
@@ -144,5 +146,14 @@ def _serialize_for_hashing(columns: dict[str, Any]) -> bytes:
         if hasattr(cell, "getpixel"):
             pieces.append(pickle.dumps(cell))
         else:
-            pieces.append(ascii(cell).encode())
+            pieces.append(ascii(_digest_images(cell)).encode())
     return b"\0".join(pieces)
+
+
+def _digest_images(value: Any) -> Any:
+    """Return a cell with a digest in the place of each image in its lists and messages."""
+    if type(value) is list and not (value and isinstance(value[0], int | float)):
+        return [_digest_images(item) for item in value]
+    if type(value) is dict:
+        return {key: _digest_images(item) for key, item in value.items()}
+    return hashlib.sha256(pickle.dumps(value)).hexdigest() if hasattr(value, "getpixel") else value

@@ -17,7 +17,7 @@ from raypipe.messages import did_you_mean
 _NO_LABELS: dict[str, Any] = {"label": None, "answers": []}
 """What a preset's conversion is given in the place of a row's labels."""
 _LABEL_ROLES = {"label", "tags", "target", "answers", "answer_start", "start_positions", "end_positions"}
-_ANSWER_ROLES = {"completion", "chosen", "rejected", "labels", "completion_ids", "chosen_ids", "rejected_ids"}
+_ANSWER_ROLES = {"answer", "completion", "chosen", "rejected", "labels", "completion_ids", "chosen_ids", "rejected_ids"}
 """These are labels too, except to a reward model, which scores them."""
 
 

@@ -186,11 +186,12 @@ class ColumnMatcher:
 
 def _describe_origin(record: Record, match: _ColumnByRole) -> dict[str, Any]:
     """Return what some roles need to know of the record besides their cells. It joins the row's values."""
-    if "image" in match:
-        return {"folder": record.folder}
+    origin: dict[str, Any] = {}
+    if match.keys() & {"image", "prompt", "question", "messages", "chosen"}:
+        origin["folder"] = record.folder
     if match.keys() & {"prompt", "messages", "chosen"}:
-        return {"prompt_column": match.get("prompt"), "is_from_arrow": record.is_from_arrow}
-    return {}
+        origin |= {"prompt_column": match.get("prompt"), "is_from_arrow": record.is_from_arrow}
+    return origin
 
 
 def _match_by_name(row_format: RowFormat, record: Record, fixed_columns: Mapping[str, str]) -> _ColumnByRole:

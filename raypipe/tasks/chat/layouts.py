@@ -16,7 +16,7 @@ PROMPT_ROLE = "prompt|instruction|question"
 COMPLETION_ROLE = "completion|response|output|answer"
 INPUT_ROLE = "input|context"
 LABEL_ROLE = "label|kto_tag"
-CONTEXT_ROLES = ("system|system_prompt", "history", "tools", "functions")
+CONTEXT_ROLES = ("system|system_prompt", "history", "tools", "functions", "images", "image")
 _OPTIONAL = (*CONTEXT_ROLES, LABEL_ROLE)
 DIALOGUE_FORMATS = (
     RowFormat.parse(MESSAGES_ROLE, optional=[*_OPTIONAL, "chosen"]),
@@ -33,6 +33,7 @@ LONE_MESSAGE_FORMAT = RowFormat.parse("role", "text=content")
 CHAT_COLUMNS = ("instruction", "user")
 """The names of a prompt's column that make its row a chat by default."""
 
+_IMAGES_FIX = "Only task=image_text_to_text reads images"
 _BAD_ANSWER = Note(
     "Dropped {count} whose label is false or 0, which marks a bad answer, first {where}. If the column means "
     "something else, set data.columns.label=null.",
@@ -101,6 +102,7 @@ def read_dialogue(
     answer_role = answer_role or ("completion" if "completion" in values else "chosen")
     answer = values.get(answer_role)
 
+    _note_unused(row, ["images", "image"], _IMAGES_FIX, notes)
     if answer_role == "completion":
         _note_unused(row, ["chosen"], "Set data.columns.completion=chosen to learn it instead", notes)
     is_chat = "messages" in values or holds_messages(values.get("prompt"))
@@ -142,6 +144,7 @@ def read_prompt(row: Row, as_chat: bool, notes: NoteCounts) -> Conversation | st
     """Return what a row asks, for the model to answer. An answer at the end of its messages is left out."""
     where, values = row
     reader = MessageReader(where, notes, has_filled_keys=values["is_from_arrow"])
+    _note_unused(row, ["images", "image"], _IMAGES_FIX, notes)
     if "messages" in values or holds_messages(values["prompt"]):
         _note_unused(row, ["input"], "Put it into a message", notes)
         turns = reader.read_turns(values.get("messages", values.get("prompt")))

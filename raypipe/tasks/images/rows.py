@@ -13,7 +13,7 @@ from raypipe.tasks.chat.layouts import CONTEXT_ROLES, INPUT_ROLE, LABEL_ROLE, ME
 from raypipe.tasks.chat.messages import IMAGE_PARTS, find_role, holds_messages
 
 _PLACEHOLDER = "<image>"
-_OPTIONAL = ("images", "image|img|picture|image_path|file_name", *CONTEXT_ROLES)
+_OPTIONAL = (*CONTEXT_ROLES, "image|img|picture|image_path|file_name")
 _QUESTION_ROLE = "question|query"
 _PROMPT_ROLE = "prompt|instruction|question|query"
 _ANSWER_ROLE = "answer|completion|response|output"
