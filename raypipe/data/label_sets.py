@@ -26,7 +26,7 @@ _FLAG_VALUES = {
     **dict.fromkeys(("1", "true", "yes", "y", "x"), True),
     **dict.fromkeys(("0", "false", "no", "n"), False),
 }
-_ZERO_DECIMALS = re.compile(r"[.,]0+(?:e\+?0+)?$")
+_ZERO_DECIMALS = re.compile(r"(?<=\d)(?:[.,]0+)?(?:e\+?0+)?$")
 
 
 class LabelSet(NamedTuple):
@@ -97,8 +97,13 @@ class LabelSetReader(RowReader):
         if first is not None and listed and listed.keys() <= first.columns.keys():
             return listed
 
-        other_columns = ID_COLUMNS | set(map(normalize_column_name, options.known_columns))
-        written_names: dict[str, None] = {}
+        other_columns = {
+            "text",
+            "text_pair",
+            *ID_COLUMNS,
+            *map(normalize_column_name, self.matcher.user_columns.values()),
+        }
+        written_names: dict[Any, None] = {}
         flag_surplus: Counter[str] = Counter()
         for record in source.read_records(options):
             written_names |= dict.fromkeys(record.written_names or record.columns)
@@ -110,7 +115,7 @@ class LabelSetReader(RowReader):
         for name in written_names:
             column = normalize_column_name(name)
             if flag_surplus[column] > 0 and column not in other_columns:
-                columns.setdefault(column, " ".join(name.split()))
+                columns.setdefault(column, " ".join(str(name).split()))
         return columns if len(columns) > 1 else {}
 
     def _join_label_columns(self, record: Record, label_columns: dict[str, str]) -> Record:

@@ -36,7 +36,7 @@ class Record(NamedTuple):
     """The folder of the record's file. Paths in the record are relative to it."""
     is_from_arrow: bool = False
     """Whether it comes from Arrow or Parquet, where an object has the keys of all others in its column, as nulls."""
-    written_names: Collection[Any] = ()
+    written_names: tuple[Any, ...] = ()
     """The names of the columns as the user wrote them."""
 
 
@@ -80,7 +80,7 @@ def make_record(where: str, row: Any, is_from_arrow: bool = False) -> Record:
     columns = {normalize_column_name(name): value for name, value in row.items()}
     if len(columns) < len(row):
         raise ConfigError(f"{where} has columns that differ only in case or spaces. Rename one of them.")
-    return Record(where, columns, is_from_arrow=is_from_arrow, written_names=row.keys())
+    return Record(where, columns, is_from_arrow=is_from_arrow, written_names=tuple(row))
 
 
 def normalize_column_name(name: Any) -> str:

@@ -54,7 +54,7 @@ def in_columns(yes, no):
         ("a.csv", in_columns("TRUE", "FALSE"), NAMES),
         ("a.csv", in_columns("x", ""), NAMES),
         ("a.csv", 'id,body,Joy,Mild fear\n1,so good,1,1\n2,"a, b",0,0\n3,no way,0,1\n', NAMES),
-        ("a.csv", in_columns("1,0", "0,0"), NAMES),
+        ("a.csv", in_columns("1,0", "0E+00"), NAMES),
         ("a.tsv", "so good\t0,10\tab\na, b\t\tcd\nno way\t10\tef\n", NUMBERS),
         ("a.tsv", 'so good\t"0,10"\tab\t\n"a, b"\t\tcd\t\nno way\t10\tef\t\n', NUMBERS),
         ("a.csv", 'so good,"0,10"\n"a, b",\nno way,10\n', NUMBERS),
@@ -71,8 +71,8 @@ def test_every_layout_gives_the_labels(read, read_with, name, content, expected)
 
 
 def test_data_labels_chooses_among_the_columns(read):
-    content = "text,a,b,checked\nso,1,0,1\n"
-    assert read(content) == [("so", ["a", "checked"])]
+    content = "text,a,b,question\nso,1,0,1\n"
+    assert read(content) == [("so", ["a", "question"])]
     assert read(content, labels=["B", "A"]) == [("so", ["A"])]
 
 
