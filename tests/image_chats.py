@@ -55,21 +55,15 @@ def encode(processor, rows, add_generation_prompt=False, padding_side="right"):
 
 
 def label(processor, row):
-    """Return the labels of one chat. Each answer lies between the tokens of two prefixes of the chat."""
-    ids = encode(processor, [row])["input_ids"][0]
-    labels = torch.full_like(ids, -100)
-    for index, message in enumerate(row["messages"]):
-        if message["role"] == "assistant":
-            start = encode(processor, [_take_messages(row, index)], add_generation_prompt=True)["input_ids"].shape[1]
-            end = encode(processor, [_take_messages(row, index + 1)])["input_ids"].shape[1]
+    """Return the labels of one chat. Under the tests' template, an answer runs from its header through a stop token."""
+    ids = encode(processor, [row])["input_ids"][0].tolist()
+    header = processor.tokenizer("<turn>assistant:\n", add_special_tokens=False)["input_ids"]
+    labels = [-100] * len(ids)
+    for start in range(len(header), len(ids)):
+        if ids[start - len(header) : start] == header:
+            end = ids.index(processor.tokenizer.eos_token_id, start) + 1
             labels[start:end] = ids[start:end]
-    return labels
-
-
-def _take_messages(row, count):
-    messages = row["messages"][:count]
-    image_count = sum(part["type"] == "image" for message in messages for part in message["content"])
-    return {"messages": messages, "images": row["images"][:image_count]}
+    return torch.tensor(labels)
 
 
 def summed_loss(model, rows, processor=None):
@@ -83,7 +77,10 @@ def summed_loss(model, rows, processor=None):
 
 
 @torch.no_grad()
-def generate(model, processor, row, **options):
-    """Return the tokens with which transformers answers the last question of a chat."""
-    inputs = encode(processor, [_take_messages(row, len(row["messages"]) - 1)], add_generation_prompt=True)
-    return model.eval().generate(**inputs.to(model.device), **options)[0, inputs["input_ids"].shape[1] :].tolist()
+def generate(model, processor, rows, **options):
+    """Return the tokens with which transformers answers the last question of each chat, all in one batch."""
+    prompts = [row | {"messages": row["messages"][:-1]} for row in rows]
+    inputs = encode(processor, prompts, add_generation_prompt=True, padding_side="left").to(model.device, torch.float32)
+    answers = model.eval().generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :].tolist()
+    stop = processor.tokenizer.eos_token_id
+    return [tokens[: tokens.index(stop) + 1] if stop in tokens else tokens for tokens in answers]

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import re
+from collections import Counter
 from contextlib import suppress
 from itertools import product
 
@@ -20,7 +21,7 @@ from tests import shrink, zoo
 
 MODEL_CLASSES = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 VOCABULARY = 512
-NEEDS_TORCHVISION = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "mistral3", "lfm2_vl")
+NEEDS_TORCHVISION = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "mistral3", "gemma4")
 """Those of the architectures in the tests whose processors need it."""
 STOP = "<stop>"
 # As in many real templates, a turn's header depends on what its content begins with.
@@ -43,6 +44,8 @@ _TILES = {
     "image_grid_pinpoints": [[_SIDE, 2 * _SIDE], [2 * _SIDE, _SIDE], [2 * _SIDE, 2 * _SIDE]],
     "max_image_size": {"longest_edge": _SIDE},
     "max_patches": 4,
+    "max_soft_tokens": 70,
+    "img_size": _SIDE,
     "tile_size": _SIDE,
 }
 _TOKENS_PER_IMAGE = ("image_seq_len", "image_seq_length", "num_image_tokens")
@@ -61,6 +64,10 @@ _TOWER_SIZES = {
 }
 # What no pattern can say, as changes to a shrunk config.
 _CHANGES = {
+    "gemma4": {
+        "vision_config": {"position_embedding_size": 256},
+        "text_config": {"use_bidirectional_attention": "vision"},
+    },
     "gemma3": {"vision_config": {"vision_use_head": False}},
     "llama4": {"vision_config": {"projector_input_dim": 32, "intermediate_size": 128}},
     "mistral3": {"vision_config": {"image_size": 2 * _SIDE}},
@@ -106,8 +113,11 @@ def save(model, processor, folder):
 def _make_configs(model_type, model_class):
     """Yield shrunk configs that can be built, each with whether its images are shrunk too."""
     config_class = transformers.CONFIG_MAPPING[model_type]
-    has_sections = "mrope_section" in inspect.getsource(inspect.getmodule(model_class))
-    for kept_keys, section in product(("", "image|patch", "layer"), _MROPE_SECTIONS if has_sections else [None]):
+    source = inspect.getsource(inspect.getmodule(model_class))
+    has_sections = "mrope_section" in source or "get_rope_index" in source
+    for kept_keys, section in product(
+        ("", "image|patch", "layer"), [*_MROPE_SECTIONS, None] if has_sections else [None]
+    ):
         with suppress(Exception):
             default = config_class()
             if getattr(default, "vision_config", True) is None:
@@ -149,7 +159,7 @@ def _make_processors(model_type, config, has_small_images):
             with suppress(Exception):
                 image_settings = {key: known[key] for key in ("patch_size", "merge_size") if key in known}
                 image_settings |= sizes | (_TILES if sizes else {})
-                settings = known | count | {"num_additional_image_tokens": extra_tokens}
+                settings = known | count | {"img_size": _SIDE} | {"num_additional_image_tokens": extra_tokens}
                 processor = _make_processor(model_type, settings, image_settings)
                 if processor.to_json_string() not in seen:
                     seen.add(processor.to_json_string())
@@ -231,6 +241,13 @@ def _set_token_ids(config, processor):
             if match is None or match[1] in ("pad_token", "bos_token", "eos_token"):
                 continue
             token = getattr(tokenizer, match[1], None) or getattr(processor, match[1], None)
+            if match[1] == "image_token":  # the one that an image is expanded into
+                chat = processor.apply_chat_template([{"role": "user", "content": [{"type": "image"}]}], tokenize=False)
+                ids = processor(text=[chat], images=[[Image.new("RGB", (99, 99))]])["input_ids"][0]
+                commonest, count = Counter(
+                    token for token in tokenizer.convert_ids_to_tokens(list(ids)) if len(token) > 2
+                ).most_common(1)[0]
+                token = commonest if count > 2 else token
             setattr(
                 part, key, VOCABULARY - 1 - number if token is None else tokenizer.convert_tokens_to_ids(str(token))
             )

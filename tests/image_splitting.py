@@ -12,6 +12,7 @@ from tests.splitting import Case, copy_gradients
 
 _GENERATE = {"max_new_tokens": 4}
 _SEARCH_SECONDS = 20
+_MAX_LENGTH = 2500
 
 
 @dataclass
@@ -29,6 +30,8 @@ class ImageCase(Case):
         for model, processor in image_models.tiny_models(model_type):
             for rows in choices:
                 with suppress(Exception):
+                    rows.sort(key=lambda row: -image_chats.encode(processor, [row])["input_ids"].numel())
+                    assert image_chats.encode(processor, rows)["input_ids"].shape[1] <= _MAX_LENGTH
                     image_chats.summed_loss(model, rows, processor)
                     image_models.save(model, processor, folder / "model")
                     case = ImageCase("image_text_to_text", folder, rows, {}, training=True)._with_gradients([rows])
@@ -52,7 +55,7 @@ class ImageCase(Case):
         """Return each row's tokens from transformers, or None if the model does not generate there."""
         model, processor = image_chats.load(self.folder / "model")
         with suppress(Exception):
-            return [image_chats.generate(model, processor, row, **_GENERATE) for row in self.rows]
+            return image_chats.generate(model, processor, self.rows, **_GENERATE)
         return None
 
     def generate_split(self):

@@ -111,7 +111,7 @@ def examine(task, model_type, sender):
             if os.environ.get("SURVEY_TRACEBACKS"):
                 traceback.print_exc()
             outcome = "refused" if isinstance(error, ConfigError) else "failed"
-            reason = " ".join(str(error).replace(f"model={folder}/model", "It").split())
+            reason = " ".join(str(error).replace(f"model={folder}/model", "It").replace(f"{folder}/", "").split())
             sender.send(Finding(outcome, reason))
 
 

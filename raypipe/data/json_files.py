@@ -215,9 +215,17 @@ def _find_columns(document: dict[str, Any]) -> list[list[Any]] | None:
         return columns
     if not all(isinstance(value, list) and len(value) == len(first) for value in values):
         return None
+    if any(_is_chat(key, value) for key, value in document.items()):  # it may have as many images as messages
+        return None
     # Lists of numbers alone are one tokenized row, such as `input_ids` and `labels`.
     has_text_or_lists = any(value and isinstance(value[0], str | list) for value in values)
     return values if has_text_or_lists else None
+
+
+def _is_chat(key: str, cells: list[Any]) -> bool:
+    """Return whether a list holds the messages of one chat. A column of chats would hold lists."""
+    is_for_messages = normalize_column_name(key) in ("messages", "conversations", "conversation", "prompt")
+    return is_for_messages and all(isinstance(cell, dict) and cell.keys() & {"role", "from"} for cell in cells)
 
 
 def _is_one_sentence(document: dict[str, Any], options: ReadOptions) -> bool:

@@ -29,7 +29,7 @@ from torch import Tensor
 from raypipe.data.examples import Array, ExampleTable
 from raypipe.engine.executor import ProgramExecutor
 from raypipe.engine.job import Job
-from raypipe.generation.image_prompts import LoadPrompts
+from raypipe.generation.image_prompts import PromptLoader
 from raypipe.generation.sampling import RowSampler
 from raypipe.generation.search import TokenSearch, build_generation_config, find_default_new_tokens
 from raypipe.generation.segment_decoder import DecodeRequest, SegmentDecoder
@@ -149,8 +149,8 @@ class PipelinedDecoder:
             if request.new_micro_batch is not None:
                 runner = self._executor.runners[segment]
                 prompts = self._get_prompts(request.new_micro_batch)
-                load_images = self._make_image_loader(segment, request.new_micro_batch)
-                self._decoders[segment, stream] = SegmentDecoder(runner, prompts, self._with_cache, load_images)
+                image_loader = self._make_image_loader(segment, request.new_micro_batch)
+                self._decoders[segment, stream] = SegmentDecoder(runner, prompts, self._with_cache, image_loader)
             messages, logits = self._decoders[segment, stream].advance(request, received)
         for target, (tensors, specs) in messages.items():
             self._messages[_SegmentLink(segment, target), pass_index] = Message(tensors, (request, specs))
@@ -218,19 +218,13 @@ class PipelinedDecoder:
         vars(settings).update(self._job.task.generation_settings)
         return settings
 
-    def _make_image_loader(self, segment: int, micro_batch_index: int) -> LoadPrompts | None:
+    def _make_image_loader(self, segment: int, micro_batch_index: int) -> PromptLoader | None:
         """Return what gives a segment the inputs of a micro-batch's prompts, if the task has images."""
         task = self._job.task
         if not isinstance(task, ImageTextTask):
             return None
-        indices = self._micro_batches[micro_batch_index]
-        unread = self._job.find_unread_inputs([self._plan.segments[segment]])
-
-        def load(positions: Array, needs_pixels: bool) -> dict[str, Any]:
-            unused = unread if needs_pixels else task.large_inputs
-            return task.load_prompt_inputs(self._examples, indices[positions], unused)
-
-        return load
+        unread_inputs = self._job.find_unread_inputs([self._plan.segments[segment]])
+        return PromptLoader(task, self._examples, self._micro_batches[micro_batch_index], unread_inputs)
 
     def _get_prompts(self, micro_batch_index: int) -> list[Array]:
         return self._job.task.load_prompts(self._examples, self._micro_batches[micro_batch_index])

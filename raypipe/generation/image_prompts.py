@@ -4,35 +4,47 @@ Such models count positions in ways of their own, and mark the images' tokens in
 `generate` of transformers would call on the model prepare each pass.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from raypipe.data.examples import Array
+from raypipe.data.examples import Array, ExampleTable
 from raypipe.models.transformers_internals import extend_generation_inputs, start_generation_inputs
 from raypipe.tasks.base import MicroBatch
+from raypipe.tasks.builtin.image_text_to_text import ImageTextTask
 
-LoadPrompts = Callable[[Array, bool], dict[str, Any]]
-"""Given the positions of some prompts in a micro-batch, and whether their pixels are needed, returns their inputs."""
+
+class PromptLoader(NamedTuple):
+    """How a segment gets the inputs of one micro-batch's prompts."""
+
+    task: ImageTextTask
+    examples: ExampleTable
+    indices: Array
+    unread_inputs: Collection[str]
+    """The task's large inputs that the segment does not read."""
 
 
 class ImagePrompts:
     """The prompts of one micro-batch in one segment, and what the model has to know of the tokens since."""
 
-    def __init__(self, model: Any, load: LoadPrompts, count: int, cache: dict[str, Any], device: torch.device) -> None:
+    def __init__(self, model: Any, loader: PromptLoader, cache: dict[str, Any], device: torch.device) -> None:
         """`cache` has the model's arguments for its key-value cache."""
         self._model = model
-        self._load = load
+        self._loader = loader
         self._cache = cache
         self._device = device
         self._is_first_pass = True
-        self._start(torch.arange(count))
+        self._arguments: dict[str, Any] = {}
+        """The model's arguments other than the tokens and the cache, for the whole sequences."""
+        self._start(loader.indices, loader.unread_inputs)
 
     def expand(self, parents: Tensor) -> None:
         """Repeat each prompt for its beams. This comes before the second pass."""
-        self._start(parents.cpu())
+        loader = self._loader
+        unused = loader.task.large_inputs if self._cache["use_cache"] else loader.unread_inputs
+        self._start(loader.indices[parents.cpu().numpy()], unused)
 
     def build_inputs(self, sequences: Tensor, cached_length: int) -> dict[str, Any]:
         """Return the model's arguments for the tokens of `sequences` that are not in the cache."""
@@ -47,10 +59,13 @@ class ImagePrompts:
             **self._cache,
         )
         self._is_first_pass = False
+        if self._cache["use_cache"]:  # no later pass reads the pixels
+            for name in self._loader.task.large_inputs:
+                self._arguments.pop(name, None)
         return inputs
 
-    def _start(self, positions: Tensor) -> None:
-        needs_pixels = self._is_first_pass or not self._cache["use_cache"]
-        arguments = MicroBatch(self._load(positions.numpy(), needs_pixels), {}).to(self._device).inputs
+    def _start(self, indices: Array, unused: Collection[str]) -> None:
+        inputs = self._loader.task.load_prompt_inputs(self._loader.examples, indices, unused)
+        arguments = MicroBatch(inputs, {}).to(self._device).inputs
         self._input_ids = arguments.pop("input_ids")
         self._arguments = start_generation_inputs(self._model, self._input_ids, arguments)

@@ -13,7 +13,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from raypipe.data.examples import Array
 from raypipe.engine.passes import SegmentRunner, autocast
-from raypipe.generation.image_prompts import ImagePrompts, LoadPrompts
+from raypipe.generation.image_prompts import ImagePrompts, PromptLoader
 from raypipe.ops.lazy_logits import LazyLogits
 from raypipe.transports.base import Message
 
@@ -33,7 +33,7 @@ class SegmentDecoder:
     """One micro-batch in one segment while it is being generated: its sequences so far, and its key-value cache."""
 
     def __init__(
-        self, runner: SegmentRunner, prompts: list[Array], use_cache: bool, load_images: LoadPrompts | None = None
+        self, runner: SegmentRunner, prompts: list[Array], use_cache: bool, image_loader: PromptLoader | None = None
     ) -> None:
         self._runner = runner
         model: Any = runner.segment_model.dispatcher.model  # a model of transformers, which has no usable types
@@ -58,8 +58,8 @@ class SegmentDecoder:
         self._first_unit = 0
         """The unit at which a pass begins. Only the first pass runs the encoder."""
         self._image_prompts = None
-        if load_images is not None:
-            self._image_prompts = ImagePrompts(model, load_images, len(prompts), self._cache_inputs(), runner.device)
+        if image_loader is not None:
+            self._image_prompts = ImagePrompts(model, image_loader, self._cache_inputs(), runner.device)
 
     def advance(self, request: DecodeRequest, received: dict[int, Message]) -> tuple[dict[int, Message], Tensor | None]:
         """Append the request's tokens, and run this segment on them with the `received` activations.

@@ -161,5 +161,7 @@ def start_generation_inputs(model: Any, input_ids: Tensor, arguments: dict[str, 
 
 def extend_generation_inputs(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """Return `arguments` for one more token, as `generate` would extend the masks and the positions."""
-    extended: dict[str, Any] = model._update_model_kwargs_for_generation(CausalLMOutputWithPast(), dict(arguments), False)
+    extended: dict[str, Any] = model._update_model_kwargs_for_generation(
+        CausalLMOutputWithPast(), dict(arguments), False
+    )
     return extended

@@ -45,6 +45,8 @@ class DryRun:
     inputs: dict[Any, Any]
     select_prediction: Callable[[Any], Any]
     large_inputs: tuple[str, ...]
+    has_tower: bool
+    """Whether the model reads images beside text."""
     opens_tower: bool = True
     """Whether the layers of a vision tower are units of their own."""
 
@@ -62,7 +64,7 @@ class DryRun:
                 torch.no_grad(),
                 layer_drop,
                 _HostReadMode(tracer.record_host_read),
-                ShapeOnlyMode(),
+                ShapeOnlyMode(computes_inputs=self.has_tower),
                 tracer,
                 tracer.weight_uses.following_calls(),
                 dispatcher.handled_by(tracer.handle_unit),

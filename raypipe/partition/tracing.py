@@ -33,7 +33,7 @@ def trace_model(
         large_inputs: The names of the inputs for which each unit records whether it reads them.
         other_inputs: For a model that reads images beside text, arguments with other numbers of images.
     """
-    dry_run = DryRun(dispatcher, weights, inputs, select_prediction, tuple(large_inputs))
+    dry_run = DryRun(dispatcher, weights, inputs, select_prediction, tuple(large_inputs), other_inputs is not None)
     keep_all_layers = FixedLayerDrop(keep=True)
 
     # Halve every large block, and then run again without the halves that turn out to be of no use.

@@ -47,17 +47,22 @@ def _count_bytes_per_row(job: Job, examples: ExampleTable) -> list[int]:
     window = getattr(config, "sliding_window", None)
     default_type = "sliding_attention" if window else "full_attention"
 
+    # The layers of Gemma 4 differ in the size of their heads.
+    layer_configs = iter(config.per_layer_config if getattr(config, "is_heterogeneous", False) else ())
+    values_per_token = 0
+
     sizes = []
     for unit in job.graph.units:
         tokens = 0
         is_in_decoder = not unit.needs_images and (not has_encoder or "decoder" in unit.module)
         if is_block_name(unit.module) and not unit.begins_with and is_in_decoder:
             layer_type = next(layer_types, default_type)
+            values_per_token = _count_values_per_token(next(layer_configs, config))
             if layer_type == "sliding_attention" and window:
                 tokens = min(length, max(examples.max_length, window))  # the first pass keeps the whole prompt
             elif layer_type != "linear_attention":
                 tokens = length
-        sizes.append(tokens * (settings.num_beams or 1) * _count_values_per_token(config) * _BYTES_PER_VALUE)
+        sizes.append(tokens * (settings.num_beams or 1) * values_per_token * _BYTES_PER_VALUE)
     return sizes
 
 

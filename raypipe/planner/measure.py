@@ -35,7 +35,7 @@ def measure_counts(job: Job, shape: BatchShape, device: torch.device) -> list[Un
     shape_only = device.type == "cpu"
     with ExitStack() as stack:
         if shape_only:
-            stack.enter_context(ShapeOnlyMode())
+            stack.enter_context(ShapeOnlyMode(computes_inputs=bool(job.model.image_towers)))
             if job.config.device == "cuda":
                 stack.enter_context(_GpuMemoryMode())
                 stack.enter_context(cpu.kernels_off())

@@ -21,7 +21,7 @@ from raypipe.ops.packed_weights import PackedWeight
 from raypipe.ops.randomness import FixedLayerDrop, isolated_rng
 from raypipe.partition.graph import WeightSpec
 from raypipe.partition.output_specs import leaves, map_leaves
-from raypipe.partition.shape_only import computing_in_full, virtual_zeros
+from raypipe.partition.shape_only import virtual_zeros
 from raypipe.partition.units import UnitCall, WrapperModule, intercept_child
 from raypipe.tasks.base import MicroBatch
 
@@ -103,8 +103,7 @@ class UnitProfiler(Generic[Measurement]):
         self.pooled_units = pooled_units
         self.model, _ = load_skeleton(job.model, job.config, device)
         self.dispatcher, self.grad_queue = patch_model(self.model, job.graph, job.task.lazy_logits)
-        with computing_in_full():  # a model may branch on its pixels
-            self.forward_pass = ForwardPass(make_sample(job, shape), device, job.dtype)
+        self.forward_pass = ForwardPass(make_sample(job, shape), device, job.dtype)
         self.labels = self.forward_pass.micro_batch.labels
         self._measurements: list[Measurement] = []
         self._measured_calls: dict[Hashable, tuple[list[Measurement], Any]] = {}  # with the output, by signature

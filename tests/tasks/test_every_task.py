@@ -118,7 +118,7 @@ def compute_logits(model, row):
 
 
 def test_the_names_that_are_checked_early_are_those_of_the_tasks():
-    assert set(TASK_NAMES) == set(TASKS) == {*samples.KINDS, *preference_losses.TASKS}
+    assert set(TASK_NAMES) == set(TASKS) == {*samples.KINDS, *preference_losses.TASKS, "image_text_to_text"}
     assert set(PACKING_TASKS) == {name for name, task in TASKS.items() if "data.pack" in task.task_settings}
 
 
@@ -263,6 +263,8 @@ def rows_for_example_config(task):
         return rows
     if task == "image_classification":
         return [{"img": Image.new("RGB", (9, 9), (index,) * 3), "label": index} for index in range(6)]
+    if task == "image_text_to_text":
+        return [{"image": Image.new("RGB", (9, 9), "red"), "question": "what color?", "answer": "red"}] * 6
     if task not in ("seq2seq", "classification", "regression"):
         return samples.records("masked_lm", 20)
     rows = []
@@ -277,10 +279,10 @@ def rows_for_example_config(task):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("task", TASKS)
-def test_the_example_config_runs(tiny, tmp_path, task):
+def test_the_example_config_runs(tiny, image_model, tmp_path, task):
     example = flatten(yaml.safe_load((EXAMPLES / f"{task}.yaml").read_text()))
     rows = rows_for_example_config(task)
-    model = tiny(task, samples.KINDS.get(task, "llama"))
+    model = image_model("idefics3") if task == "image_text_to_text" else tiny(task, samples.KINDS.get(task, "llama"))
     changes = {"model": model, "data.train": rows, "data.eval": rows, "steps": 1, "out": tmp_path / "a"}
     result = run(example | changes)
     assert np.isfinite(result.metrics["eval_loss"])

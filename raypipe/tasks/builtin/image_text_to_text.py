@@ -1,9 +1,10 @@
 """`task=image_text_to_text`: the answers of chats with images, which the model's own processor prepares."""
 
+import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -49,6 +50,14 @@ _NO_ROOM = Note(
 _NO_IMAGES = Note(
     "Found no image in {count}. If a column has them, set data.columns.image=NAME.", "row", is_warning=True
 )
+
+
+class _LabelledRow(NamedTuple):
+    """What an example keeps of a row."""
+
+    row: ProcessedRow
+    files: list[bytes]
+    labels: Array
 
 
 class ImageTextTask(CausalLMTask):
@@ -127,39 +136,61 @@ class ImageTextTask(CausalLMTask):
         if dialogue is None:
             return
         files = self.read_files(chat)
-        processed = self.process(dialogue.text, files, row.where)
-        full_length = len(processed.input_ids)
-        labels = self._label(dialogue, processed, options.max_length, row.where)
-        labelled = np.flatnonzero(labels != IGNORE_INDEX)
-        if not len(labelled):
+        whole = self.process(dialogue.text, files, row.where)
+        ids = dialogue.input_ids[: options.max_length]
+        parse_token_ids(ids[ids != self._placeholder[0]], row.where, "the text", self.model.vocab_size)
+        kept = self._truncate(dialogue, len(ids), whole, files, options.max_length, row.where)
+        if kept is None:
             options.notes.drop(_NO_ROOM, row.where)
             return
 
-        # Images after the last label would cost work, and change nothing.
-        plain_labelled = np.flatnonzero(dialogue.labels != IGNORE_INDEX)
-        plain_length = plain_labelled[len(labelled) - 1] + 1
-        image_count = count_placeholders(dialogue.input_ids[:plain_length], self._placeholder)
-        is_truncated = full_length > len(labels)
-        length = labelled[-1] + 1 if is_truncated or image_count < len(files) else full_length
-        if image_count < len(files):
-            files = files[:image_count]
-            text = self.image_token.join(dialogue.text.split(self.image_token)[: image_count + 1])
-            processed = self.process(text, files, row.where)
-
-        all_targets = len(plain_labelled) + dialogue.omitted[1]
-        options.notes.add(CUT_ANSWER, row.where, len(labelled) < all_targets)
-        processed = processed._replace(input_ids=processed.input_ids[:length])
+        length = len(kept.labels)
+        label_count = int((kept.labels != IGNORE_INDEX).sum())
+        all_labels = int((dialogue.labels != IGNORE_INDEX).sum()) + dialogue.omitted[1]
+        options.notes.add(CUT_ANSWER, row.where, label_count < all_labels)
         yield Example(
-            columns=to_columns(processed, files, labelled[-1] + 1 - plain_length + image_count)
-            | {"labels": labels[:length]},
+            columns=to_columns(kept.row, kept.files) | {"labels": kept.labels},
             length=length,
-            target_count=len(labelled),
+            target_count=label_count,
             token_count=length,
-            label_count=len(labelled),
-            truncated=is_truncated,
-            untruncated=(full_length, all_targets),
-            metadata=None if options.is_training else _generation_metadata(dialogue, plain_length),
+            label_count=label_count,
+            truncated=len(whole.input_ids) > (options.max_length or math.inf),
+            untruncated=(len(whole.input_ids), all_labels),
+            metadata=None if options.is_training else _generation_metadata(dialogue, label_count),
         )
+
+    def _truncate(
+        self,
+        dialogue: EncodedDialogue,
+        plain_length: int,
+        row: ProcessedRow,
+        files: list[bytes],
+        max_length: int | None,
+        where: str,
+    ) -> _LabelledRow | None:
+        """Return as much of a row as fits, or None if that has no label. Images after its last label are left out.
+
+        Only the first `plain_length` tokens of the `dialogue` count.
+        """
+        ids, plain_labels = dialogue.input_ids[:plain_length], dialogue.labels[:plain_length]
+        labels = transfer_labels(ids, plain_labels, self._placeholder, row.input_ids)
+        if labels is None:
+            raise ConfigError(
+                f"{where}: the model's processor changes the text of an answer, so its tokens can't be labelled. "
+                "Remove the row, or choose another model."
+            )
+        labelled = np.flatnonzero(labels[:max_length] != IGNORE_INDEX)
+        if not len(labelled):
+            return None
+        plain_length = np.flatnonzero(plain_labels != IGNORE_INDEX)[len(labelled) - 1] + 1
+        image_count = count_placeholders(ids[:plain_length], self._placeholder)
+        if image_count < len(files):  # some processors give an image other tokens once there are fewer
+            text = self.image_token.join(row.text.split(self.image_token)[: image_count + 1])
+            row = self.process(text, files[:image_count], where)
+            return self._truncate(dialogue, plain_length, row, files[:image_count], max_length, where)
+        is_whole = row.text == dialogue.text and len(labels) <= (max_length or math.inf)
+        length = len(labels) if is_whole else labelled[-1] + 1
+        return _LabelledRow(row._replace(input_ids=row.input_ids[:length]), files, labels[:length])
 
     def read_files(self, chat: ImageChat) -> list[bytes]:
         """Return the file of each of a row's images."""
@@ -175,24 +206,11 @@ class ImageTextTask(CausalLMTask):
         if not files and not self.builder.takes_text:
             raise ConfigError(f"{where} has no image, but this model's processor needs one in every row. Remove it.")
         try:
-            processed = self.builder.process_row(text, [to_rgb(content) for content in files])
+            return self.builder.process_row(text, [to_rgb(content) for content in files])
         except Exception as error:  # a processor can raise anything
             raise ConfigError(
                 f"{where}: the model's processor refuses it: {first_line(error):.200}. Correct the row, or remove it."
             ) from None
-        return processed
-
-    def _label(self, dialogue: EncodedDialogue, row: ProcessedRow, max_length: int | None, where: str) -> Array:
-        """Return the labels of the row's first `max_length` tokens."""
-        ids = dialogue.input_ids[:max_length]
-        parse_token_ids(ids[ids != self._placeholder[0]], where, "the text", self.model.vocab_size)
-        labels = transfer_labels(ids, dialogue.labels[:max_length], self._placeholder, row.input_ids)
-        if labels is None:
-            raise ConfigError(
-                f"{where}: the model's processor changes the text of an answer, so its tokens can't be labelled. "
-                "Remove the row, or choose another model."
-            )
-        return labels[:max_length]
 
     def combine_examples(self, examples: Iterator[Example], options: EncodeOptions) -> Iterator[Example]:
         """Warn of a source without a single image, whose column of images may have an unknown name."""
@@ -200,7 +218,7 @@ class ImageTextTask(CausalLMTask):
         has_images = False
         for example in examples:
             count += 1
-            has_images |= bool(np.size(example.columns.get("file_sizes", ())))
+            has_images |= bool(example.columns.get("image_tokens"))
             yield example
         options.notes.add(_NO_IMAGES, "", 0 if has_images else count)
 
@@ -272,9 +290,9 @@ class ImageTextTask(CausalLMTask):
         return micro_batch
 
 
-def _generation_metadata(dialogue: EncodedDialogue, kept_length: int) -> dict[str, Any] | None:
+def _generation_metadata(dialogue: EncodedDialogue, label_count: int) -> dict[str, Any] | None:
     """Return the texts against which a generated answer is scored, or None if truncation removes the last answer."""
     prompt = find_prompt({"input_ids": dialogue.input_ids, "labels": dialogue.labels})
-    if len(prompt) >= kept_length:
+    if label_count <= (dialogue.labels[: len(prompt)] != IGNORE_INDEX).sum() or dialogue.omitted[1]:
         return None
     return {"input": dialogue.prompt, "references": [dialogue.answer.strip()]}

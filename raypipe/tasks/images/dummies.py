@@ -49,7 +49,7 @@ class DummyRows:
         probe_images = []
         for size in PROBE_SIZES:
             row = builder.process_row(*make_chat(template, [size]))
-            probe_images.append(RowImages(max(len(row.input_ids) - text_length, 1), (size,)))
+            probe_images.append(RowImages(row.image_tokens, (size,)))
         ids = np.arange(vocab_size // 4, vocab_size // 2)
         special_ids = np.array(list(tokenizer.added_tokens_decoder))
         filler_ids = ids[~np.isin(ids, special_ids) & ~np.isin(ids + 1, special_ids)][:4096]

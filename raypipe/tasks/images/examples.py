@@ -23,7 +23,7 @@ IMAGE_COLUMNS = {
 }
 
 
-def to_columns(row: ProcessedRow, files: Sequence[bytes], image_tokens: int) -> Columns:
+def to_columns(row: ProcessedRow, files: Sequence[bytes]) -> Columns:
     """Return an example's columns, apart from its labels. `files` are those of the row's images."""
     return {
         "input_ids": row.input_ids,
@@ -32,7 +32,7 @@ def to_columns(row: ProcessedRow, files: Sequence[bytes], image_tokens: int) -> 
         "files": _as_array(b"".join(files)),
         "file_sizes": np.array([len(content) for content in files]),
         "image_sizes": np.array([image.size for image in row.load_images()]),
-        "image_tokens": np.array([image_tokens]),
+        "image_tokens": np.array([row.image_tokens]),
     }
 
 

@@ -49,6 +49,8 @@ class ProcessedRow(NamedTuple):
     """The expanded tokens. They may end before the text does, or in a dummy row go on after it."""
     kept: Mapping[str, Array]
     """The values or the shape of each other input, by name."""
+    image_tokens: int = 0
+    """How many tokens its images became, if the processor has just been called."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,11 @@ class InputBuilder:
 
     def process_row(self, text: str, images: Images) -> ProcessedRow:
         """Return a row's tokens, and what a stage without its pixels needs."""
-        return self._keep(text, images, self._call([(text, images)]))
+        row = self._keep(text, images, self._call([(text, images)]))
+        if not images:
+            return row
+        plain_ids = self.processor.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return row._replace(image_tokens=max(len(row.input_ids) - len(plain_ids), 0) + len(images))
 
     def build(self, rows: Sequence[ProcessedRow], pad_id: int, unused: Collection[str]) -> dict[str, Any]:
         """Return the inputs for `rows`, padded on the right. The `large_inputs` that are `unused` may be ghosts."""
@@ -120,7 +126,7 @@ class InputBuilder:
         if all_images:
             options["images"] = [list(images) for _, images in rows] if self.takes_nested_lists else all_images
         outputs = self.processor(text=texts, **options)
-        return {name: value for name, value in outputs.items() if value is not None}
+        return {name: _widen(value) for name, value in outputs.items() if value is not None}
 
     def _keep(self, text: str, images: Images, outputs: Mapping[str, Any]) -> ProcessedRow:
         kept = {}
@@ -187,12 +193,18 @@ class InputBuilder:
             )
 
 
+def _widen(value: Any) -> Any:
+    """Return a tensor of 16-bit floats, as Llama 4's pixels are, in the type of the layers that read it."""
+    is_narrow = isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
+    return value.float() if is_narrow else value
+
+
 def _list_candidates(value: Any, is_by_token: bool) -> list[InputKind]:
     if not isinstance(value, Tensor) or value.ndim == 0:
         return []
     if is_by_token:
         return [InputKind.PER_TOKEN] if value.ndim == 2 else []
-    is_small = value.numel() <= _MAX_SMALL_NUMEL and value.dtype is not torch.bfloat16
+    is_small = value.numel() <= _MAX_SMALL_NUMEL
     return [InputKind.SMALL] * is_small + [InputKind.LARGE, InputKind.LARGE_BY_ROW]
 
 

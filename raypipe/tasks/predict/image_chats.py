@@ -34,6 +34,4 @@ class ImageChatPredictor(CausalPredictor, ImageTextTask):
         if length > (self._max_prompt_length or length):
             options.notes.drop(TOO_LONG, row.where)
             return
-        text_length = len(self.builder.processor.tokenizer(text, add_special_tokens=False)["input_ids"])
-        columns = to_columns(processed, files, length - text_length + len(files))
-        yield make_input_example(processed.input_ids)._replace(columns=columns)
+        yield make_input_example(processed.input_ids)._replace(columns=to_columns(processed, files))

@@ -43,7 +43,7 @@ def prepare(image_model, tmp_path):
     Image.new("RGB", (70, 40), "blue").save(tmp_path / "b.png")
 
     def prepare(rows, model="idefics3", display=None, **changes):
-        if isinstance(rows, list) and not changes.pop("in_memory", False):
+        if type(rows) is list and not changes.pop("in_memory", False):
             (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
             rows = str(tmp_path / "rows.jsonl")
         return prepared_of({"model": image_model(model), "task": TASK, "data.train": rows} | changes, display)

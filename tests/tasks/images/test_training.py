@@ -168,13 +168,14 @@ def test_only_the_stages_that_read_pixels_decode_images(settings_for, image_mode
         ("qwen2_5_vl", {"num_beams": 2}),
         ("qwen3_5", {"num_beams": 2}),  # it generates without a cache
         ("mistral3", {}),
+        ("gemma4", {}),  # its layers differ in their caches, and its tower branches on large tensors
     ],
 )
 def test_generated_tokens_are_those_of_generate(settings_for, image_model, tmp_path, architecture, options):
     options = options | {"max_new_tokens": 5}
     settings, _, rows = case(settings_for, image_model(architecture), generate=options, agg=2, batch=4)
     model, processor = image_chats.load(settings["model"])
-    expected = [image_chats.generate(model, processor, row, **options) for row in rows]
+    expected = [image_chats.generate(model, processor, [row], **options)[0] for row in rows]
     settings |= {"cuts": find_cuts(settings)}
     assert [line["tokens"] for line in predictions(evaluate(settings))] == expected
 
@@ -221,6 +222,6 @@ def _question(row, processor):
 
 @pytest.mark.extended
 def test_a_tower_that_calls_a_layer_for_each_image_is_one_unit(settings_for, image_model):
-    settings, rows, _ = case(settings_for, image_model("lfm2_vl"), train_towers=True)
+    settings, rows, _ = case(settings_for, image_model("hunyuan_vl"), train_towers=True, agg=6)
     assert [unit.name for unit in job_of(settings).graph.units if unit.needs_images] == ["model.image_features"]
-    assert_matches(run(settings), reference.train(settings, rows))
+    assert_matches(run(settings), reference.train(settings, rows, parts=6))
