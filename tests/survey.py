@@ -57,9 +57,10 @@ A **wrapped** checkpoint holds a language model beside towers for images or soun
 [trained on text](models.md#models-with-a-vision-or-audio-tower). It is saved in bfloat16, under the hub's key names.
 To count as exact, its export must also have the same keys and values, and load with no key missing.
 
-A model for **images with text** gets a processor of its real class, and trains with its tower on three chats of two images,
-one and none. It is compared on them as one micro-batch and as three. It must also generate the tokens that transformers does, and
-export what it has loaded. Most of these processors need torchvision, and SmolVLM's needs num2words, so run the survey with both.
+A model for **images with text** gets a processor of its real class, and trains with its tower on three chats of two
+images, one and none. It is compared on them as one micro-batch and as three. It must also generate the tokens that
+transformers does, and export what it has loaded. Most of these processors need torchvision, and SmolVLM2's needs
+num2words, so run the survey with both.
 
 A language model marked "packs" is one whose examples raypipe [packs by itself](data.md#lengths-and-packing). It is
 compared a second time, on three longer examples in one row.

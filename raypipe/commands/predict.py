@@ -15,6 +15,7 @@ from raypipe.checkpoint.shards import load_stage_for_evaluation
 from raypipe.commands.evaluate import forward_only
 from raypipe.commands.stored_run import StoredRun
 from raypipe.config import Config, Trait, json_settings, keys_with
+from raypipe.config.keys import KEYS
 from raypipe.console.display import Display
 from raypipe.console.log_capture import LogCapture
 from raypipe.data.batching import MicroBatcher
@@ -38,6 +39,8 @@ from raypipe.trainer.python_objects import HubObjects
 from raypipe.trainer.run_data import PREDICT_KEY
 from raypipe.trainer.stages import fall_back_to_gloo, open_launcher, start_stages, warn_of_new_weights
 
+_OPTIONAL_KEYS = ("data.processor", "label_threshold")
+"""Some stored folders don't record these, so they are recorded only if they are set."""
 _DEFAULT_NEW_TOKENS = 256
 _BATCHES_PER_CHUNK = 4
 """The pipeline drains after each chunk, whose lines are then written."""
@@ -108,7 +111,7 @@ def _describe_inputs(prepared: PreparedRun, weights: RunStep | None, seed: int) 
     if config.generate and config.generate.do_sample:
         keys.append("seed")
     checkpoint = None if weights is None else weights.run.checkpoints.fingerprint(weights.step)
-    given = {key: settings[key] for key in keys}
+    given = {key: settings[key] for key in keys if key not in _OPTIONAL_KEYS or settings[key] != KEYS[key].default}
     return prepared.fingerprints | {"checkpoint": checkpoint, "classes": prepared.class_names} | given
 
 

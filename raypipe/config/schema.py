@@ -108,15 +108,18 @@ class DataConfig(Section):
     join: Annotated[bool, Trait.CHANGES_EXAMPLES] = False
     """For the language models: join the rows' text and cut it into blocks, as plain text is."""
     pack: bool = False
-    """Let several examples share a row, none attending to another. The loss stays the same."""
+    """For language modelling and `seq2seq`: let several examples share a row, none attending to another.
+
+    The loss stays the same.
+    """
     auto_pack: Annotated[bool, Trait.OPERATIONAL] = True
     """Pack the examples of `causal_lm`, `dpo`, `orpo` and `kto` wherever that changes nothing but the rounding."""
     image_size: Annotated[Annotated[Count, Field(le=8192)] | None, Auto] = None
-    """The side of each image, in pixels. Default: the model's."""
+    """For `image_classification`: the side of each image, in pixels. Default: the model's."""
     processor: Annotated[ProcessorSettings, Trait.CHANGES_EXAMPLES] = {}
     """For `image_text_to_text`: settings of the model's processor, as `{do_image_splitting: false}`."""
     augment: bool = True
-    """Crop and flip training images at random."""
+    """For `image_classification`: crop and flip training images at random."""
     shuffle: bool = True
     """False keeps the file's order."""
     workers: Annotated[
@@ -331,7 +334,7 @@ class Config(Section):
     true, false, a list of blocks by name or of segments by number, or `nested` to keep only each segment's input.
     """
     batch: Annotated[Count, Trait.TRAINING_ONLY] = 8
-    """Rows or pairs per optimizer step, over all replicas."""
+    """Rows, pairs or windows per optimizer step, over all replicas."""
     agg: Annotated[Count | None, Auto, Trait.TRAINING_ONLY, Trait.KEPT_ON_RESUME, Trait.EVAL_MAY_CHANGE] = None
     """Micro-batches per step and replica. Default: twice `stages`, at least 4, and more if memory is short."""
     epochs: Annotated[Count | None, Trait.TRAINING_ONLY, Trait.RUN_LENGTH] = 1
@@ -446,6 +449,11 @@ class Config(Section):
     def best_metric(self) -> str | None:
         """The metric that chooses the step to export, or None for the last step."""
         return self.best or ("eval_loss" if self.patience else None)
+
+    @property
+    def reads_images_with_text(self) -> bool:
+        """Whether the task runs a language model's vision tower."""
+        return self.task == "image_text_to_text"
 
     @property
     def is_asynchronous(self) -> bool:

@@ -35,17 +35,18 @@ _SPLIT_ANYWHERE = re.compile(rf"(?<![a-z]){_SPLIT_NAME}")
 _NO_SPLIT = ""
 
 
-def find_files(setting: str, pattern: str) -> list[Path]:
+def find_files(setting: str, pattern: str, rows_name_images: bool = False) -> list[Path]:
     """Return the files that a path, a glob, a folder or an archive stands for, in name order.
 
     `setting` is the key that gave `pattern`, such as "data.train". It chooses among the splits of a folder. An archive
-    is unpacked into the cache, and the paths are those of the unpacked files.
+    is unpacked into the cache, and the paths are those of the unpacked files. With `rows_name_images`, the images in a
+    folder that has rows belong to those rows, and are left out.
     """
     if os.path.isfile(pattern) and pattern.lower().endswith(ARCHIVE_SUFFIXES):
-        folder = unpack_into_cache(setting, Path(pattern), check=partial(_check_folder, setting, pattern))
-        files = _list_folder(setting, folder)
+        check = partial(_check_folder, setting, pattern, rows_name_images)
+        files = _list_folder(setting, unpack_into_cache(setting, Path(pattern), check=check), rows_name_images)
     elif os.path.isdir(pattern):
-        files = _list_folder(setting, Path(pattern))
+        files = _list_folder(setting, Path(pattern), rows_name_images)
     else:
         matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
         files = sorted(Path(match) for match in matches if os.path.isfile(match))
@@ -80,8 +81,8 @@ def suggest_similar_file(pattern: str) -> str:
         return ""
 
 
-def _check_folder(setting: str, pattern: str, folder: Path) -> None:
-    _check_files(setting, pattern, _list_folder(setting, folder))
+def _check_folder(setting: str, pattern: str, rows_name_images: bool, folder: Path) -> None:
+    _check_files(setting, pattern, _list_folder(setting, folder, rows_name_images))
 
 
 def _check_files(setting: str, pattern: str, files: list[Path]) -> None:
@@ -112,7 +113,7 @@ def _check_files(setting: str, pattern: str, files: list[Path]) -> None:
             )
 
 
-def _list_folder(setting: str, folder: Path) -> list[Path]:
+def _list_folder(setting: str, folder: Path, rows_name_images: bool) -> list[Path]:
     """Return the data files under a folder or, if it holds several splits, those of the split that `setting` is for."""
     files = []
     for name in glob.glob("**", root_dir=folder, recursive=True):
@@ -120,6 +121,8 @@ def _list_folder(setting: str, folder: Path) -> list[Path]:
         if (folder / file).is_file() and not _NOT_DATA.fullmatch(file.name) and "__MACOSX" not in file.parts:
             files.append(file)
     files.sort()
+    if rows_name_images and DataKind.ROWS in map(get_data_kind, files):
+        files = [file for file in files if get_data_kind(file) is not DataKind.IMAGES]
 
     files_by_split = _group_by_split(files)
     splits = sorted(files_by_split.keys() - {_NO_SPLIT})

@@ -19,6 +19,7 @@ from raypipe.io.cache import remembered_digest
 from raypipe.io.digests import file_sha256, fingerprint, sampled_digest
 from raypipe.models.hub import HubSource
 from raypipe.models.processor_files import IMAGE_PROCESSOR_FILE, PROCESSOR_FILE
+from raypipe.models.processors import locate_processor
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _IMAGE_PROCESSOR_FILES = (IMAGE_PROCESSOR_FILE, PROCESSOR_FILE)
@@ -49,14 +50,15 @@ def fingerprint_model(model: HubSource, processor: Any | None, notify: Callable[
             str(model.adapter.manifest.folder), [name for name, _ in model.adapter.manifest.digests]
         )
 
-    is_for_text = processor is None or hasattr(processor, "get_vocab")
-    if is_for_text:
+    if processor is None or hasattr(processor, "get_vocab"):
         # Only the files that loading it asks for: the hub's cache may gain others at any time.
         names = [*_TOKENIZER_FILES, *getattr(processor, "vocab_files_names", {}).values(), "chat_template.jinja"]
         location = getattr(processor, "name_or_path", None) or model.location
         fingerprints["model/tokenizer"] = _fingerprint_files(location, [] if processor is None else names)
-    if model.image_towers or not is_for_text:
+    else:
         fingerprints["model/image processor"] = _fingerprint_files(model.location, _IMAGE_PROCESSOR_FILES)
+    if model.image_towers:
+        fingerprints["model/image processor"] = _fingerprint_files(locate_processor(model), _IMAGE_PROCESSOR_FILES)
 
     template = getattr(processor, "chat_template", None)  # from `data.chat_template`, or from any of several files
     if template:

@@ -15,11 +15,16 @@ from raypipe.models.processor_files import IMAGE_PROCESSOR_FILE, PROCESSOR_FILE
 _RESERVED_SETTINGS = {"self", "kwargs", "chat_template", "device", "return_tensors", "data_format", "input_data_format"}
 
 
-def load_image_text_processor(model: HubSource, settings: Mapping[str, Any], tokenizer: Any | None = None) -> Any:
-    """Return the processor of the adapter or else of the model. It gets `tokenizer`, if that is given."""
-    name = model.name
+def locate_processor(model: HubSource) -> str:
+    """Return the folder or the hub id of the adapter, if that has a processor, or else of the model."""
     if model.adapter is not None and find_file(model.adapter.name, PROCESSOR_FILE):
-        name = model.adapter.name
+        return model.adapter.name
+    return model.name
+
+
+def load_image_text_processor(model: HubSource, settings: Mapping[str, Any], tokenizer: Any | None = None) -> Any:
+    """Return the model's processor. It gets `tokenizer`, if that is given."""
+    name = locate_processor(model)
     if not find_file(name, PROCESSOR_FILE) and not find_file(name, IMAGE_PROCESSOR_FILE):
         raise ConfigError(
             f"model={model.name} has no {PROCESSOR_FILE} or {IMAGE_PROCESSOR_FILE}, which say how to prepare its "

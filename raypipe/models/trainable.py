@@ -107,7 +107,7 @@ def check_trainable(weights: dict[str, WeightSpec], config: Config) -> None:
     if not any(weight.trained for weight in weights.values()):
         raise ConfigError("Every weight is frozen, so there is nothing to train. Take some modules out of freeze.")
     # This waits until the model is open, because an adapter as `model` implies `lora`.
-    has_frozen_tower = config.task == "image_text_to_text" and config.train_towers is not True
+    has_frozen_tower = config.reads_images_with_text and config.train_towers is not True
     if config.frozen_precision != "fp32" and config.lora is None and not config.freeze and not has_frozen_tower:
         raise ConfigError(
             "frozen_precision is set, but no weight is frozen. Add lora=true to train adapters, or name layers in "

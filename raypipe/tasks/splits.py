@@ -59,7 +59,7 @@ def open_source(key: str, location: str, config: Config, objects: Mapping[str, A
     path = fetch_local_copy(location)
     if is_saved_dataset(path):
         return datasets.load_saved_source(key, path)
-    return FileSource(location, find_files(key, path))
+    return FileSource(location, find_files(key, path, config.reads_images_with_text))
 
 
 def is_running_text(task: HubTask, source: DataSource | None) -> bool:

@@ -17,7 +17,6 @@ from raypipe.models.finding import find_image_text_model, find_model
 from raypipe.models.hub import HubSource
 from raypipe.models.saved_adapter import CONFIG_FILE, SavedAdapter, find_adapter
 from raypipe.tasks.builtin.causal_lm import CausalLMTask
-from raypipe.tasks.builtin.image_text_to_text import ImageTextTask
 from raypipe.tasks.hub_task import HubTask
 from raypipe.tasks.registry import TASKS
 from raypipe.trainer.python_objects import HubObjects
@@ -67,7 +66,7 @@ def _find_for_task(name: str, config: Config, objects: HubObjects) -> HubSource:
     if objects.task is not None:
         classes = transformers_internals.model_classes_by_config(objects.task.model_class)
         return find_model(name, classes, config.task, classes_by_task)
-    if TASKS[config.task] is ImageTextTask:
+    if config.reads_images_with_text:
         return find_image_text_model(name, classes_by_task[config.task], config.task, classes_by_task)
     is_causal_lm = issubclass(TASKS[config.task], CausalLMTask)
     return find_model(name, classes_by_task[config.task], config.task, classes_by_task, allow_towers=is_causal_lm)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from raypipe.config import PREFERENCE_TASKS, Config, DataConfig
+from raypipe.config import PREFERENCE_TASKS, Config
 from raypipe.config.schema import WITHOUT_EVALUATION
 from raypipe.data.files import find_files
 from raypipe.data.labels import read_label_names
@@ -65,14 +65,14 @@ def validate_config(config: Config, objects: HubObjects = NO_OBJECTS) -> Config:
         _check_task(config.task)
     config = validate_settings(config)
 
-    train = _locate_training_data(config.data, objects)
+    train = _locate_training_data(config, objects)
     evaluation: str | dict[str, str | None] | None
     if isinstance(config.data.eval, dict):
         evaluation = {}
         for name, location in config.data.eval.items():
-            evaluation[name] = _locate_data(f"data.eval.{name}", location, objects)
+            evaluation[name] = _locate_data(f"data.eval.{name}", location, config, objects)
     else:
-        evaluation = _locate_data("data.eval", config.data.eval, objects)
+        evaluation = _locate_data("data.eval", config.data.eval, config, objects)
     data = config.data.with_changes(train=train, eval=evaluation)
     if isinstance(data.labels, str):
         data = data.with_changes(labels=read_label_names(data.labels))
@@ -85,7 +85,7 @@ def validate_for_prediction(config: Config, objects: HubObjects) -> Config:
     """Do what `validate_config` does for `raypipe predict`, and drop the settings that only training uses."""
     if objects.task is not None:
         raise ConfigError("raypipe.predict runs the built-in tasks. A task of your own is run by raypipe.evaluate.")
-    location = _locate_data("data.predict", config.data.predict, objects)
+    location = _locate_data("data.predict", config.data.predict, config, objects)
     data = config.data.with_changes(predict=location, train=None, eval=None, eval_split=None)
     batch = config.eval_batch or (config.batch if "batch" in config.model_fields_set else _DEFAULT_PREDICTION_BATCH)
     config = validate_config(config.with_changes(data=data, eval_batch=batch, **WITHOUT_EVALUATION), objects)
@@ -98,7 +98,7 @@ def validate_settings(config: Config) -> Config:
     _check_preference_settings(config)
     _check_best(config)
     _check_trackers(config)
-    if config.data.pack and config.task == "image_text_to_text":
+    if config.data.pack and config.reads_images_with_text:
         raise ConfigError("task=image_text_to_text can't pack, since models find images by row. Leave data.pack out.")
     if config.data.pack and config.task == "token_classification":
         raise ConfigError("task=token_classification does not pack its examples. Leave data.pack out.")
@@ -204,20 +204,21 @@ def _apply_preset(config: Config) -> Config:
     return config.with_changes(task=task, data=config.data.with_changes(**changes))
 
 
-def _locate_training_data(data: DataConfig, objects: HubObjects) -> str | list[str] | dict[str, float] | None:
+def _locate_training_data(config: Config, objects: HubObjects) -> str | list[str] | dict[str, float] | None:
     """Return `data.train` in the form that it has, with each source located."""
+    data = config.data
     if data.train is None or isinstance(data.train, str):
-        return _locate_data("data.train", data.train, objects)
+        return _locate_data("data.train", data.train, config, objects)
     weights = {}
     for location in data.train:
-        located = str(_locate_data("data.train", location, objects))
+        located = str(_locate_data("data.train", location, config, objects))
         if located in weights:
             raise ConfigError(f"data.train names {located} twice. Name it once, with a weight: {{{location}: 2}}.")
         weights[located] = data.train_weights[location]
     return weights if isinstance(data.train, dict) else list(weights)
 
 
-def _locate_data(key: str, location: str | None, objects: HubObjects) -> str | None:
+def _locate_data(key: str, location: str | None, config: Config, objects: HubObjects) -> str | None:
     """Return the absolute form of a data setting, after checking that there is something to read."""
     if location is None or location in objects.datasets or parse_hub_id(location):
         return location
@@ -230,7 +231,7 @@ def _locate_data(key: str, location: str | None, objects: HubObjects) -> str | N
             raise ConfigError(f"data.train is the text {location}, and not a list. Remove the quotes around it.")
         raise ConfigError(f"{key} takes no list. Name a folder, or a glob such as 'part-*.csv'.")
     if not is_saved_dataset(os.path.expanduser(location)):
-        find_files(key, os.path.expanduser(location))
+        find_files(key, os.path.expanduser(location), config.reads_images_with_text)
     return str(locate(location))
 
 

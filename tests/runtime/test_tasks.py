@@ -10,6 +10,7 @@ from raypipe.cli import app
 from tests import samples, zoo
 from tests.generation.test_generation import BEAMS, GREEDY, expected_tokens, save_varied_model
 from tests.harness import assert_same_weights, evaluate, job_of, predictions, run, weights
+from tests.tasks.images.cases import case
 from tests.tasks.test_user_task import Vowels
 
 
@@ -35,6 +36,16 @@ def test_actors_give_the_result_of_one_thread(actors, tiny, tmp_path, task):
     result = run(settings, actors(2))
     assert_same_weights(result.path / "model", weights(expected.path / "model"))
     assert predictions(result)[0]["prediction"] == predictions(expected)[0]["prediction"]
+
+
+@pytest.mark.extended
+def test_actors_give_the_result_of_one_thread_on_chats_with_images(actors, settings_for, image_model, tmp_path):
+    changes = {"train_towers": True, "generate": {"max_new_tokens": 3}, "segments": 4}
+    settings, _, _ = case(settings_for, image_model("idefics3"), **changes)
+    expected = run(settings | {"out": tmp_path / "local"})
+    result = run(settings, actors(2))
+    assert_same_weights(result.path / "model", weights(expected.path / "model"))
+    assert predictions(result) == predictions(expected)
 
 
 @pytest.mark.extended

@@ -24,6 +24,7 @@ from raypipe.transports.local import LocalTransport
 from tests import quantized, reference, samples, zoo
 from tests.harness import predictions, run
 from tests.sharing import SharedRun, assert_as_alone, assert_same_run
+from tests.tasks.images.cases import case as image_case
 from tests.tasks.preference.cases import case
 
 ADAMW = {"name": "adamw", "lr": 0.01, "eps": 1e-4, "schedule": "linear"}
@@ -43,6 +44,17 @@ def step_order(monkeypatch):
 
     monkeypatch.setattr(SharedStage, "begin_step", record)
     return order
+
+
+@pytest.mark.slow
+def test_trials_on_chats_with_images_give_what_they_give_alone(settings_for, image_model):
+    all_settings = []
+    for changes in ({}, {"train_towers": True}):
+        settings, _, _ = image_case(settings_for, image_model("idefics3"), lora=LORA, optimizer=ADAMW, **changes)
+        all_settings.append(settings)
+    SharedRun(all_settings).run()
+    for settings in all_settings:
+        assert_as_alone(settings)
 
 
 def count_turns(order):

@@ -129,6 +129,18 @@ def test_images_from_python_give_the_same_inputs_and_fingerprint(prepare, tmp_pa
 
 
 @pytest.mark.extended
+def test_a_folder_or_an_archive_may_hold_the_images_beside_the_rows(prepare, tmp_path):
+    folder = tmp_path / "data"
+    for split, image in (("train", "a.png"), ("test", "b.png")):
+        (folder / split).mkdir(parents=True)
+        shutil.copy(tmp_path / image, folder / split / "0.png")
+        (folder / split / "metadata.csv").write_text("file_name,question,answer\n0.png,what,blue\n")
+    expected = collate(prepare([{"image": "a.png", "question": "what", "answer": "blue"}])).inputs
+    for location in (str(folder), shutil.make_archive(folder, "zip", folder)):
+        torch.testing.assert_close(collate(prepare(location)).inputs, expected, rtol=0, atol=0)
+
+
+@pytest.mark.extended
 def test_a_changed_image_changes_the_fingerprint(prepare, tmp_path):
     rows = [chat([{"type": "image", "path": "a.png"}])]
     before = prepare(rows).fingerprints["data"]
