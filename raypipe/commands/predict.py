@@ -39,7 +39,7 @@ from raypipe.trainer.python_objects import HubObjects
 from raypipe.trainer.run_data import PREDICT_KEY
 from raypipe.trainer.stages import fall_back_to_gloo, open_launcher, start_stages, warn_of_new_weights
 
-_OPTIONAL_KEYS = ("data.processor", "label_threshold")
+_OPTIONAL_KEYS = ("data.image_folder", "data.processor", "label_threshold")
 """Some stored folders don't record these, so they are recorded only if they are set."""
 _DEFAULT_NEW_TOKENS = 256
 _BATCHES_PER_CHUNK = 4

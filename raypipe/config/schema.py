@@ -116,6 +116,8 @@ class DataConfig(Section):
     """Pack the examples of `causal_lm`, `dpo`, `orpo` and `kto` wherever that changes nothing but the rounding."""
     image_size: Annotated[Annotated[Count, Field(le=8192)] | None, Auto] = None
     """For `image_classification`: the side of each image, in pixels. Default: the model's."""
+    image_folder: Annotated[Text | None, Trait.CHANGES_EXAMPLES, Trait.CHANGES_SCORES, Trait.VERBATIM] = None
+    """The folder to which the paths of images in rows are relative. Default: that of each data file."""
     processor: Annotated[ProcessorSettings, Trait.CHANGES_EXAMPLES] = {}
     """For `image_text_to_text`: settings of the model's processor, as `{do_image_splitting: false}`."""
     augment: bool = True

@@ -55,7 +55,7 @@ def read_conll(path: Path, layout: ConllLayout, options: ReadOptions) -> Iterato
             values = {"tokens": [cells[layout.word_column] for cells in lines]}
             if options.is_labelled and layout.tag_column is not None:
                 values["tags"] = [cells[layout.tag_column] for cells in lines]
-            yield Row(f"{path}, line {first_line}", values)
+            yield Row(f"{path}, sentence at line {first_line}", values)
     if sentence_count == 1:
         options.remarks.append(f"{path} has no blank line between its words, so it is one sentence.")
 

@@ -19,7 +19,7 @@ from raypipe.io.text import open_text
 WORD_COLUMNS = ("tokens", "words", "token", "word")
 TAG_COLUMNS = ("tags", "ner_tags", "tag", "ner_tag", "ner", "labels", "label")
 
-_SENTENCE_COLUMNS = ("sentence #", "sentence_id", "sentence id", "sent_id", "sentence")
+_SENTENCE_COLUMNS = ("sentence #", "sentence_id", "sentence id", "sent_id", "sentence_idx", "sentence_num", "sentence")
 _CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _DELIMITERS = "\t,; "
 _HEAD_LINES = 500
@@ -187,6 +187,8 @@ def _infer_columns(path: Path, table: _Table, layout: ConllLayout, user_columns:
         tag_column = names.index("upos")
     elif len(columns) > 1:
         entity_columns = [index for index in columns if _nearly_all_match(ENTITY_TAG, table, index)]
+        if len(entity_columns) > 1 and _has_nested_entities(table, *entity_columns[-2:]):
+            entity_columns.pop()
         tag_column = (entity_columns or columns)[-1]
     word_column = next((index for index in columns if index != tag_column), 0)
 
@@ -203,6 +205,14 @@ def _infer_columns(path: Path, table: _Table, layout: ConllLayout, user_columns:
     return replace(
         layout, names=names, word_column=chosen.get("tokens", word_column), tag_column=chosen.get("tags", tag_column)
     )
+
+
+def _has_nested_entities(table: _Table, outer: int, inner: int) -> bool:
+    """Return whether a second column of tags only marks entities inside those of the first, as in GermEval."""
+    outer_types, inner_types = ({cells[column][2:] for cells in table} for column in (outer, inner))
+    is_inside = all(cells[outer] != "O" for cells in table if cells[inner] != "O")
+    is_chunks = "NP" in outer_types  # CoNLL-2003 has those before its entities
+    return is_inside and inner_types <= outer_types and not is_chunks
 
 
 def _nearly_all_match(pattern: re.Pattern[str], table: _Table, column: int) -> bool:
@@ -242,7 +252,9 @@ def _is_quoted(file: IO[str], layout: ConllLayout) -> bool:
     has_filled_quotes = False
     for line in islice(read_lines(file, MAX_ROW_CHARACTERS), layout.first_line - 1, None):
         if '"' in line and not line.startswith("# "):
-            if not quoted_line.fullmatch(line):
+            # CoNLL-2003 has the word " with the part of speech ", which would pass for a quoted space.
+            is_two_quotes = layout.delimiter in " \t" and line.startswith(f'"{layout.delimiter}"')
+            if is_two_quotes or not quoted_line.fullmatch(line):
                 return False
             has_filled_quotes |= any(cell != '""' for cell in re.findall(r'"(?:[^"]|"")*+"', line))
     return has_filled_quotes

@@ -109,9 +109,11 @@ def _wrap_dataset(setting: str, name: str, dataset: Any, is_from_hub: bool) -> D
         for column, feature in dataset.features.items():
             if isinstance(feature, datasets.Image):
                 dataset = dataset.cast_column(column, datasets.Image(decode=False))
-            elif isinstance(feature, datasets.List) and isinstance(feature.feature, datasets.Image):
-                dataset = dataset.cast_column(column, datasets.List(datasets.Image(decode=False)))
-    hub_fingerprint = dataset._fingerprint if is_from_hub else None
+    hub_fingerprint = dataset._fingerprint if is_from_hub else None  # stored runs have it from before the next casts
+    for column, feature in dataset.features.items():
+        is_image_list = isinstance(feature, datasets.List) and isinstance(feature.feature, datasets.Image)
+        if is_image_list and dataset.format["type"] != "custom":
+            dataset = dataset.cast_column(column, datasets.List(datasets.Image(decode=False)))
     return DatasetSource(name, dataset, class_names, size_bytes=dataset.data.nbytes, hub_fingerprint=hub_fingerprint)
 
 

@@ -77,7 +77,7 @@ def suggest_similar_file(pattern: str) -> str:
     folder, name = os.path.split(pattern)
     try:
         return did_you_mean(name, os.listdir(folder or "."), cutoff=0.8)  # a shared suffix alone scores 0.6
-    except OSError:
+    except (OSError, ValueError):
         return ""
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps, ImageStat
 
 from raypipe.data.examples import Array
+from raypipe.data.files import suggest_similar_file
 from raypipe.errors import ConfigError
 from raypipe.io.digests import file_sha256, fingerprint
 from raypipe.messages import first_line
@@ -117,12 +118,20 @@ def read_image_bytes(cell: Any, folder: Path | None, where: str) -> bytes:
     if isinstance(cell, str) and cell.strip().startswith(("http://", "https://")):
         raise ConfigError(f"{where}: the image {cell:.80} is on the web. Download it, and give the path of the file.")
     path = get_image_path(cell, folder)
+    if path is not None and not os.path.isfile(path):
+        raise ConfigError(
+            f"{where}: this is not a readable image, since there is no file at {str(path)[:300]}."
+            f"{suggest_similar_file(str(path)[:4096])} Give a path from the data file's folder or from "
+            "data.image_folder, a data: URI, or for several images a list."
+        )
     try:
         content = path.read_bytes() if path else _get_embedded_bytes(cell)
         decode_image(content)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
-        raise ConfigError(f"{where}: this is not a readable image ({reason}). Replace or remove it.") from None
+        raise ConfigError(
+            f"{where}: this is not a readable image ({reason}). Save it as a JPEG or a PNG, or remove it."
+        ) from None
     return content
 
 

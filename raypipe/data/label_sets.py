@@ -21,10 +21,13 @@ LABEL_SET_ROLE = "labels|label|tags|categories|classes|topics|emotions|genres"
 _SEPARATORS = ";|,\n"
 _SEPARATOR = re.compile(f"[{_SEPARATORS}]")
 _JOINED_NUMBERS = re.compile(rf"\d+(?:[{_SEPARATORS} ]+\d+)*")
+_BRACKETED = re.compile(r"[\[{]([^\[\]{}]*)[\]}]")
+_MANGLED = re.compile(r"\d{1,2}[-.] ?[A-Z][a-z]{2}|[A-Z][a-z]{2}-\d{1,2}|nan|NaN|#?N/A|<NA>|NULL")
+_BIT_STRING = re.compile(r"0[01]{2,}")
 _FRACTION = re.compile(r"\d*\.\d*[1-9]\d*")
 _FLAG_VALUES = {
-    **dict.fromkeys(("1", "true", "yes", "y", "x"), True),
-    **dict.fromkeys(("0", "false", "no", "n"), False),
+    **dict.fromkeys(("1", "true", "yes", "y", "x", "wahr", "vrai"), True),
+    **dict.fromkeys(("0", "false", "no", "n", "falsch", "faux"), False),
 }
 _ZERO_DECIMALS = re.compile(r"(?<=\d)(?:[.,]0+)?(?:e\+?0+)?$")
 
@@ -146,7 +149,19 @@ def split_labels(cell: Any, where: str, known_labels: ClassLabels) -> list[Any]:
     for label in labels:
         is_scalar = isinstance(label, str | int | float)
         if not is_scalar and not isinstance(label, ClassValue):
-            raise ConfigError(f"{where}: labels holds {label!r:.40}, but should hold names or numbers. Correct it.")
+            raise ConfigError(
+                f"{where}: labels holds {label!r:.40}, but should hold names or numbers, like [joy, fear]."
+            )
+        if _MANGLED.fullmatch(str(label)) and not known_labels.covers([str(label)]):
+            raise ConfigError(
+                f"{where}: labels holds {label}, which a spreadsheet or pandas may have made of numbers or of an empty "
+                "cell. Correct it; or if it is a name, list the labels in data.labels."
+            )
+        if _BIT_STRING.fullmatch(str(label)) and str(label) not in known_labels.names:
+            raise ConfigError(
+                f"{where}: labels holds {label}. If that is a 0 or 1 for each label, put commas between them; if it is "
+                "a name, list the labels in data.labels."
+            )
         if is_scalar and _FRACTION.fullmatch(str(label)) and not known_labels.covers([str(label)]):
             raise ConfigError(
                 f"{where}: labels holds {label}, which is no label's number. A spreadsheet may have read "
@@ -160,6 +175,9 @@ def _split_text(text: str, known_labels: ClassLabels) -> list[str]:
     """Split at every separator, unless the known labels show that a name holds one, or that spaces separate them."""
     if known_labels.covers([text]):
         return [text]
+    bracketed = _BRACKETED.fullmatch(text)
+    if bracketed:  # a list without quotes, as people type it and as Postgres writes it
+        return [part.strip("\"'") for part in _split_text(bracketed[1].strip(), known_labels)]
     for separator in f"{_SEPARATORS} ":
         parts = [part.strip() for part in text.split(separator) if part.strip()]
         if known_labels.covers(parts):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from raypipe.config import Config
@@ -12,6 +13,7 @@ from raypipe.data.records import ReadOptions, Record
 from raypipe.data.roles import ColumnMatcher, Row, RowFormat
 from raypipe.data.sources import DataSource, is_read_by_line
 from raypipe.errors import ConfigError
+from raypipe.io.cache import fetch_local_copy
 from raypipe.messages import did_you_mean
 
 _NO_LABELS: dict[str, Any] = {"label": None, "answers": []}
@@ -79,6 +81,10 @@ class RowReader:
         if is_read_by_line(source.kind, options):
             matcher = replace(matcher, user_columns={})
         records = self.read_records(source, options)
+        image_folder = self.config.data.image_folder
+        if image_folder is not None:
+            folder = Path(fetch_local_copy(image_folder))
+            records = (record._replace(folder=folder) for record in records)
         if preset.task == "question_answering" or preset.text_roles:
             records = flatten_records(records, self.is_labelled)
         return matcher.make_rows(records, remarks)

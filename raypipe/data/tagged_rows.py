@@ -95,6 +95,8 @@ def _parse_tags(cell: Any, words: list[str], where: str) -> list[Any] | None:
         tags = tags[0].split(",")
     elif isinstance(cell, str) and len(tags) > 1 and all(re.fullmatch(".+,", str(tag)) for tag in tags[:-1]):
         tags = cell.split(",")
+    if any(isinstance(tag, list | dict) for tag in tags):
+        raise ConfigError(f"{where} has spans of characters, such as {tags[0]!r:.40}. Give one tag for each word.")
     if len(tags) != len(words):
         raise ConfigError(
             f"{where} has {plural(len(words), 'word')} but {plural(len(tags), 'tag')}. Give one tag for each word."

@@ -216,7 +216,8 @@ class SegmentRunner:
         """
         messages = {}
         for target, keys in keys_to_send.items():
-            tensors = {key: activations[key].detach() for key in keys if key in activations}
+            ran = [key for key in keys if specs[key.unit] is not None]
+            tensors = {key: activations[key].detach() for key in ran}
             messages[target] = Message(tensors, specs if target == self.index + 1 else None)
         return messages
 

@@ -123,7 +123,13 @@ def _check_targets_exist(model: Any, settings: LoraConfig, towers: Sequence[str]
         elif attribute is not None:
             names += [f"{name}.{attribute}", f"{name}.w2"]
     for target in settings.targets:
-        if not any(f".{name}".endswith(f".{target}") and not is_in_tower(name, towers) for name in names):
+        matches = [name for name in names if f".{name}".endswith(f".{target}")]
+        if matches and all(is_in_tower(name, towers) for name in matches):
+            raise ConfigError(
+                f"lora.targets: the model has no layer {target} outside its towers, which get no adapters. Leave it "
+                "out, or with task=image_text_to_text set train_towers=true."
+            )
+        if not matches:
             raise ConfigError(
                 f"lora.targets: the model has no layer {target}. Its linear layers are: {possible_targets}."
             )

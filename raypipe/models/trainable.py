@@ -62,6 +62,11 @@ def find_frozen_towers(model: nn.Module, config: Config, source: HasTowers) -> t
     trained = []
     for pattern in config.train_towers or ():
         trained += _find_parameters(model, "train_towers", pattern)
+        names = (name for name, _ in model.named_parameters() if _is_within(lora.base_name(name), pattern))
+        if not any(is_in_tower(name, source.image_towers) for name in names):
+            raise ConfigError(
+                f"train_towers: {pattern} is in no vision tower. Name modules in: {', '.join(source.image_towers)}."
+            )
     return tuple(name for name in find_towers(model, trained) if is_in_tower(name, source.image_towers))
 
 

@@ -11,6 +11,7 @@ from raypipe.tasks.hub_task import EncodeOptions, HubTask
 # A chunk ends at whichever limit it reaches first.
 _MAX_CHUNK_ROWS = 256
 _MAX_CHUNK_CHARACTERS = 1 << 20
+_MIN_CHUNK_ROWS = 8
 EMPTY_REASON = "with no input or no label"
 _EMPTY_ROW = Note(f"Dropped {{count}} {EMPTY_REASON}, first {{where}}.", "row", is_warning=True)
 
@@ -22,7 +23,9 @@ class EncodedChunk(NamedTuple):
     notes: NoteCounts
 
 
-def split_into_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def split_into_chunks(rows: Iterable[Row], preparation_cost: int = 1) -> Iterator[list[Row]]:
+    """Yield lists of rows. Costly rows make short ones, since their examples hold whole image files."""
+    max_rows = max(_MAX_CHUNK_ROWS // preparation_cost, _MIN_CHUNK_ROWS)
     chunk: list[Row] = []
     num_characters = 0
     for row in rows:
@@ -30,7 +33,7 @@ def split_into_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
         for value in row.values.values():
             if isinstance(value, str | list):
                 num_characters += len(value)
-        if len(chunk) == _MAX_CHUNK_ROWS or num_characters > _MAX_CHUNK_CHARACTERS:
+        if len(chunk) == max_rows or num_characters > _MAX_CHUNK_CHARACTERS:
             yield chunk
             chunk = []
             num_characters = 0

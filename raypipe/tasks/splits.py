@@ -173,7 +173,8 @@ class SplitPreparer:
     def _encode_rows(self) -> Iterator[Example]:
         """Yield the examples of all rows in order, and count what happens to them."""
         encode = partial(encode_chunk, self.task, self.options, self.source.where_prefix, self.label)
-        for chunk in parallel_map(encode, split_into_chunks(self._read_rows()), self._num_workers):
+        chunks = split_into_chunks(self._read_rows(), self.task.preparation_cost)
+        for chunk in parallel_map(encode, chunks, self._num_workers):
             self._note_counts.extend(chunk.notes)
             yield from chunk.examples
 

@@ -73,7 +73,7 @@ def check_cuts(job: Job, plan: Plan, display: Display) -> None:
         verified = verify_cuts(job, plan)
     else:
         lora = None if config.lora is None else config.lora.model_dump(exclude={"r", "alpha", "merge"})
-        model = (job.model.identity, lora, config.freeze, bool(job.graph.units_needing_grad))
+        model = (job.model.identity, lora, config.freeze, config.train_towers, bool(job.graph.units_needing_grad))
         key = ("verified split", VERSION, model, plan.cuts, plan.placement, config.task, config.data.pack)
         verified = cached_json(key, lambda: verify_cuts(job, plan) or None)  # None is not cached
     if not verified:

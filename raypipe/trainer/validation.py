@@ -34,6 +34,10 @@ TASK_NAMES = (
     "image_text_to_text",
 )
 """The keys of `tasks.registry.TASKS`, which can't be imported without torch."""
+_OTHER_TASK_NAMES = {
+    **dict.fromkeys(("ner", "tagging", "pos"), "token_classification"),
+    **dict.fromkeys(("vqa", "vlm", "captioning"), "image_text_to_text"),
+}
 _DEFAULT_PREDICTION_BATCH = 32
 _TEXT_METRICS = ("rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "em")
 _REWARD_METRICS = ("acc", "margin", "chosen_reward", "rejected_reward")
@@ -76,6 +80,8 @@ def validate_config(config: Config, objects: HubObjects = NO_OBJECTS) -> Config:
     data = config.data.with_changes(train=train, eval=evaluation)
     if isinstance(data.labels, str):
         data = data.with_changes(labels=read_label_names(data.labels))
+    if data.image_folder is not None:
+        data = data.with_changes(image_folder=_locate_image_folder(data.image_folder))
     if data.chat_template is not None and os.path.exists(os.path.expanduser(data.chat_template)):  # else a hub id
         data = data.with_changes(chat_template=str(locate(data.chat_template)))
     return config.with_changes(model=_locate_model(config.model), data=data)
@@ -180,6 +186,8 @@ def _check_task(task: str) -> None:
         raise ConfigError("task=ipo is not available. Use task=dpo with preference.loss=ipo.")
     if task in ("chat", "sft", "instruct"):
         raise ConfigError(f"task={task} is not available. Use task=causal_lm, which also reads chats.")
+    if task in _OTHER_TASK_NAMES:
+        raise ConfigError(f"task={task} is not available. Use task={_OTHER_TASK_NAMES[task]}.")
     if task not in TASK_NAMES:
         raise unknown_name_error("task", task, TASK_NAMES)
 
@@ -233,6 +241,14 @@ def _locate_data(key: str, location: str | None, config: Config, objects: HubObj
     if not is_saved_dataset(os.path.expanduser(location)):
         find_files(key, os.path.expanduser(location), config.reads_images_with_text)
     return str(locate(location))
+
+
+def _locate_image_folder(folder: str) -> str:
+    if is_uri(folder):
+        return _locate_uri("data.image_folder", folder)
+    if not os.path.isdir(os.path.expanduser(folder)):
+        raise ConfigError(f"data.image_folder: there is no folder at {folder}. Name the one that holds the images.")
+    return str(locate(folder))
 
 
 def _locate_uri(key: str, uri: str) -> str:

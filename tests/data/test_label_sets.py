@@ -47,6 +47,8 @@ def in_columns(yes, no):
         ("a.csv", in_csv("Joy, Mild fear,", " ", "Mild fear"), NAMES),
         ("a.csv", in_csv("Joy;Mild fear", "", "Mild fear"), NAMES),
         ("a.csv", in_csv(*map(repr, NAMES)), NAMES),
+        ("a.csv", in_csv("[Joy, Mild fear]", "[]", "[Mild fear]"), NAMES),
+        ("a.csv", in_csv('{Joy,"Mild fear"}', "{}", '{"Mild fear"}'), NAMES),
         ("a.csv", in_csv(*(repr(tuple(names)) for names in NAMES)), NAMES),
         ("a.csv", in_csv("0,10", "", "10"), NUMBERS),
         ("a.csv", in_csv("0 10", "", "[10]"), NUMBERS),
@@ -126,3 +128,14 @@ def test_goemotions_loads_as_it_stands_and_from_a_spreadsheet(read, name):
     assert read(content, name, header=["text", "labels", "id"]) == expected
     assert read(table(cells, ";"), saved_as="utf-8-sig") == expected
     assert read(table(cells, ",")) == expected
+
+
+def test_bits_without_commas_are_refused(read):
+    with pytest.raises(ConfigError, match=r"line 2: labels holds 0101\. If that is a 0 or 1 for each label"):
+        read(in_csv("0101", "1000", "0000"))
+
+
+@pytest.mark.parametrize("cell", ["14-Mar", "nan", "#N/A"])
+def test_what_a_spreadsheet_made_of_a_cell_is_refused(read, cell):
+    with pytest.raises(ConfigError, match=f"line 3: labels holds {cell}, which a spreadsheet or pandas"):
+        read(in_csv("1,2", cell, "3"))

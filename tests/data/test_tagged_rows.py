@@ -166,6 +166,7 @@ def test_words_without_tags_are_told_from_lines_of_text(read):
         ),
         ("a.jsonl", '{"tokens": ["a"], "tags": []}', "row 1 has 1 word but 0 tags"),
         ("a.csv", "tokens,tags\na b,O O\nc d,O O O\n", "line 3 has 2 words but 3 tags"),
+        ("a.jsonl", '{"tokens": "Ann left", "tags": [[0, 3, "PER"]]}', "has spans of characters"),
         ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O", null]}', "word 2, 'b', has no tag"),
         ("a.csv", "tokens,tags\n\"['a', 'b'\",O O\n", "line 2: tokens starts like a list"),
     ],
@@ -200,3 +201,16 @@ def test_wnut_loads_as_it_stands_and_from_a_spreadsheet(read, name, count):
     saved = partial(spreadsheet, sentences=sentences)
     assert read(saved("\t"), "a.txt", saved_as="utf-16") == sentences
     assert read(saved(";"), "a.csv", saved_as="utf-8-sig") == sentences
+
+
+@pytest.mark.parametrize("space", [" ", "\t"])
+def test_the_quotes_of_conll_2003_are_words(read, space):
+    entities = '" " O O\nAnn NNP B-NP B-PER\n" " O O\nleft VBD B-VP O\n'.replace(" ", space)
+    assert read(entities, "eng.train") == [{"tokens": ['"', "Ann", '"', "left"], "tags": ["O", "B-PER", "O", "O"]}]
+    parts_of_speech = 'He PRP\n" "\nleft VBD\n'.replace(" ", space)
+    assert read(parts_of_speech, "pos.txt") == [{"tokens": ["He", '"', "left"], "tags": ["PRP", '"', "VBD"]}]
+
+
+def test_of_two_columns_of_entities_the_outer_one_is_read(read):
+    content = "1\tBayern\tB-ORG\tB-LOC\n2\tMünchen\tI-ORG\tO\n3\tin\tO\tO\n4\tRom\tB-LOC\tO\n"
+    assert read(content, "germeval.tsv")[0]["tags"] == ["B-ORG", "I-ORG", "O", "B-LOC"]

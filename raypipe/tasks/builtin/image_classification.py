@@ -45,7 +45,14 @@ class ImageClassificationTask(HubTask):
     row_formats: ClassVar[Sequence[RowFormat]] = (RowFormat.parse(IMAGE_ROLE, LABEL_ROLE, by_elimination=True),)
     columns = {"image": np.uint8, "labels": np.int32}  # noqa: RUF012
     data_kinds: ClassVar[Sequence[DataKind]] = (DataKind.IMAGES, DataKind.ROWS)
-    task_settings = ("num_labels", "data.labels", "data.image_size", "data.augment", "label_smoothing")
+    task_settings = (
+        "num_labels",
+        "data.labels",
+        "data.image_size",
+        "data.augment",
+        "data.image_folder",
+        "label_smoothing",
+    )
     large_inputs = ("pixel_values",)
     classifies = True
 

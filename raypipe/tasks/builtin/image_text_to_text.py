@@ -1,5 +1,6 @@
 """`task=image_text_to_text`: the answers of chats with images, which the model's own processor prepares."""
 
+import copy
 import math
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -17,13 +18,13 @@ from raypipe.data.examples import Array, Example, ExampleTable
 from raypipe.data.files import DataKind
 from raypipe.data.images import fingerprint_image_files, read_image_bytes
 from raypipe.data.labels import IGNORE_INDEX
-from raypipe.data.notes import Note
+from raypipe.data.notes import Note, NoteCounts
 from raypipe.data.roles import Row, RowFormat
 from raypipe.data.sources import DataSource
 from raypipe.errors import ConfigError
 from raypipe.messages import first_line
 from raypipe.models.hub import HubSource
-from raypipe.models.processors import describe_processor, load_image_text_processor
+from raypipe.models.processors import describe_processor, load_image_text_processor, load_processor_tokenizer
 from raypipe.partition.image_paths import OtherInputs
 from raypipe.tasks.base import CollateOptions, MicroBatch
 from raypipe.tasks.builtin.causal_lm import CUT_ANSWER, CausalLMTask, find_prompt
@@ -47,6 +48,7 @@ _NO_ROOM = Note(
     "row",
     is_warning=True,
 )
+_TEXT_ONLY = Note("Reading {count} with no image as text alone, first {where}.", "row")
 _NO_IMAGES = Note(
     "Found no image in {count}. If a column has them, set data.columns.image=NAME.", "row", is_warning=True
 )
@@ -67,16 +69,29 @@ class ImageTextTask(CausalLMTask):
     row_formats: ClassVar[Sequence[RowFormat]] = TRAINING_FORMATS
     columns = {"input_ids": np.int32, "labels": np.int32} | IMAGE_COLUMNS
     data_kinds: ClassVar[Sequence[DataKind]] = (DataKind.ROWS,)
-    task_settings = ("label_smoothing", "generate", "data.chat_template", "data.processor", "train_towers")
+    task_settings = (
+        "label_smoothing",
+        "generate",
+        "data.chat_template",
+        "data.processor",
+        "data.image_folder",
+        "train_towers",
+    )
     preparation_cost = 200
 
     def __init__(self, config: Config, inputs: TaskInputs) -> None:
         super().__init__(config, inputs)
-        tokenizer: Any = inputs.processor
+        tokenizer: Any = copy.deepcopy(inputs.processor)  # padding changes its state, and the original is exported
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         processor = load_image_text_processor(self.model, config.data.processor, tokenizer)
         self.model = replace(self.model, processor_files=describe_processor(processor))
         self.image_token = str(processor.image_token)
         self._placeholder = tokenizer(self.image_token, add_special_tokens=False)["input_ids"]
+        inner_id = getattr(self.model.config, "image_token_id", None)
+        self._inner_token = (
+            None if inner_id in (None, *self._placeholder) else tokenizer.convert_ids_to_tokens(inner_id)
+        )
+        """The token that an image is expanded into, if that is not the placeholder itself."""
 
         template = ChatTemplate(tokenizer, find_dialect(tokenizer, self.image_token))
         try:
@@ -87,7 +102,7 @@ class ImageTextTask(CausalLMTask):
             fix = "Check data.processor" if config.data.processor else "Check its processor and its chat template"
             raise ConfigError(
                 f"The processor of model={self.model.name} fails on a question about an image: "
-                f"{first_line(error):.200}. {fix}."
+                f"{' '.join(str(error).split()):.300}. {fix}."
             ) from None
         if "labels" in self.builder.kinds:
             raise ConfigError(
@@ -98,9 +113,7 @@ class ImageTextTask(CausalLMTask):
     @staticmethod
     def load_processor(model: HubSource, config: Config) -> Any:
         """Load the tokenizer of the model's processor, with that one's chat template or `data.chat_template`."""
-        processor = load_image_text_processor(model, config.data.processor)
-        tokenizer = processor.tokenizer
-        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+        tokenizer = load_processor_tokenizer(model, config.data.processor)
         if config.data.chat_template is not None:
             set_chat_template(tokenizer, config.data.chat_template)
         if not tokenizer.chat_template:
@@ -135,21 +148,21 @@ class ImageTextTask(CausalLMTask):
         dialogue = self.get_dialogues(options).encode(conversation, row.where, options)
         if dialogue is None:
             return
-        files = self.read_files(chat)
+        files = self.read_files(chat, options.notes)
         whole = self.process(dialogue.text, files, row.where)
         ids = dialogue.input_ids[: options.max_length]
         parse_token_ids(ids[ids != self._placeholder[0]], row.where, "the text", self.model.vocab_size)
-        kept = self._truncate(dialogue, len(ids), whole, files, options.max_length, row.where)
-        if kept is None:
+        fitted = self._truncate(dialogue, len(ids), whole, files, options.max_length, row.where)
+        if fitted is None:
             options.notes.drop(_NO_ROOM, row.where)
             return
 
-        length = len(kept.labels)
-        label_count = int((kept.labels != IGNORE_INDEX).sum())
+        length = len(fitted.labels)
+        label_count = int((fitted.labels != IGNORE_INDEX).sum())
         all_labels = int((dialogue.labels != IGNORE_INDEX).sum()) + dialogue.omitted[1]
         options.notes.add(CUT_ANSWER, row.where, label_count < all_labels)
         yield Example(
-            columns=to_columns(kept.row, kept.files) | {"labels": kept.labels},
+            columns=to_columns(fitted.row, fitted.files) | {"labels": fitted.labels},
             length=length,
             target_count=label_count,
             token_count=length,
@@ -192,16 +205,22 @@ class ImageTextTask(CausalLMTask):
         length = len(labels) if is_whole else labelled[-1] + 1
         return _LabelledRow(row._replace(input_ids=row.input_ids[:length]), files, labels[:length])
 
-    def read_files(self, chat: ImageChat) -> list[bytes]:
+    def read_files(self, chat: ImageChat, notes: NoteCounts) -> list[bytes]:
         """Return the file of each of a row's images."""
+        notes.add(_TEXT_ONLY, chat.row.where, not chat.images)
         return [read_image_bytes(cell, chat.row.values["folder"], chat.row.where) for cell in chat.images]
 
     def process(self, text: str, files: Sequence[bytes], where: str) -> ProcessedRow:
         """Return what the processor makes of a rendered chat and its images, or refuse the row."""
         if text.count(self.image_token) != len(files):
             raise ConfigError(
-                f"{where} has the token {self.image_token} where no image can stand, such as in an answer or in the "
-                "system or history column. Move it to a user's message, or remove it."
+                f"{where} has the token {self.image_token} where no image can stand, such as in an answer. Move it to "
+                "a user's message, or remove it."
+            )
+        if self._inner_token and self._inner_token in text:
+            raise ConfigError(
+                f"{where} has the token {self._inner_token}, which the model takes for a part of an image. Remove it, "
+                "or write <image> for a whole image."
             )
         if not files and not self.builder.takes_text:
             raise ConfigError(f"{where} has no image, but this model's processor needs one in every row. Remove it.")

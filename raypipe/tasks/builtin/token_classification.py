@@ -138,8 +138,8 @@ class TokenClassificationTask(TokenTask):
                 first_where = metadata["where"]
             yield example
         text = (
-            f"The model has no tag {first_few(sorted(unknown_counts), 12)}, as the data has for {{count}}, first in "
-            "{where}. They count as errors in the scores, but not in eval_loss. If the model's tags "
+            f"The model has no tag {first_few(sorted(unknown_counts), 12)}. The data gives those to {{count}}, first "
+            "in {where}, which count as errors in the scores, but not in eval_loss. If the model's tags "
             f"({first_few(self.labels.names, 12)}) only have other names in the data, list those in order in "
             "data.labels."
         )

@@ -4,5 +4,7 @@
    labels the chat, with one placeholder token for each image.
 2. `inputs` has the model's processor expand the placeholders and prepare the pixels. It keeps what a stage without
    the pixels needs to know.
-3. `labels` carries the labels over to the expanded tokens.
+3. `labels` carries the labels over to the expanded tokens, and `examples` stores the result.
+
+`dummies` makes rows up, for the dry run and the planner.
 """

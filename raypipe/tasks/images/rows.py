@@ -13,7 +13,7 @@ from raypipe.tasks.chat.layouts import CONTEXT_ROLES, INPUT_ROLE, LABEL_ROLE, ME
 from raypipe.tasks.chat.messages import IMAGE_PARTS, find_role, holds_messages
 
 _PLACEHOLDER = "<image>"
-_OPTIONAL = (*CONTEXT_ROLES, "image|img|picture|image_path|file_name")
+_OPTIONAL = (*CONTEXT_ROLES, "image|img|picture|image_path|file_name", "video|videos", "audio|audios")
 _QUESTION_ROLE = "question|query"
 _PROMPT_ROLE = "prompt|instruction|question|query"
 _ANSWER_ROLE = "answer|completion|response|output"
@@ -54,6 +54,8 @@ def separate_images(row: Row, image_token: str) -> ImageChat:
     values.setdefault("is_from_arrow", False)
     listed = [*_list_cells(values.pop("images", None)), *_list_cells(values.pop("image", None))]
 
+    _refuse_unusable_columns(Row(where, values))
+
     role = "messages" if "messages" in values else "prompt"
     cell = values[role]
     if role == "prompt" and not holds_messages(cell):
@@ -68,6 +70,8 @@ def separate_images(row: Row, image_token: str) -> ImageChat:
         messages = _put_images_first(messages, len(listed))
         finder.sources = [None] * len(listed)
     open_count = sum(source is None for source in finder.sources)
+    if len(listed) > open_count < len(finder.sources):
+        raise ConfigError(f"{where} has images both inside its messages and in a column. Give each in one place.")
     if open_count != len(listed):
         raise ConfigError(
             f"{where} has {plural(len(listed), 'image')} but {plural(open_count, 'placeholder')}. Mark the place of "
@@ -77,6 +81,21 @@ def separate_images(row: Row, image_token: str) -> ImageChat:
     remaining = iter(listed)
     images = [next(remaining) if source is None else source for source in finder.sources]
     return ImageChat(Row(where, values | {role: messages}), images)
+
+
+def _refuse_unusable_columns(row: Row) -> None:
+    for role in ("video", "audio"):
+        if _list_cells(row.values.get(role)):
+            raise ConfigError(
+                f"{row.where} has {role}, but this task reads only text and images. Remove the row, or set "
+                f"data.columns.{role}=null."
+            )
+    answers = row.values.get("completion")
+    if isinstance(answers, list) and not all(isinstance(item, dict) for item in answers):
+        raise ConfigError(f"{row.where} has a list of answers, {answers!r:.60}. Give the one that is to be learnt.")
+    for role in ("system", "history"):
+        if _PLACEHOLDER in str(row.values.get(role)):
+            raise ConfigError(f"{row.where} has {_PLACEHOLDER} in its {role} column. Write the whole chat as messages.")
 
 
 def _list_cells(cell: Any) -> list[Any]:
@@ -126,6 +145,10 @@ class _PlaceFinder:
         if find_role(message) == ASSISTANT:
             self._refuse_images(parts)
             return message
+        attached = _list_cells(message.get("images"))
+        if attached:  # as Ollama has them
+            parts = [*({"type": "image", "image": image} for image in attached), *parts]
+            return self._mark_message({name: cell for name, cell in message.items() if name != "images"} | {key: parts})
         marked = [self._mark_part(part) for part in parts]
         if marked == parts:
             return message

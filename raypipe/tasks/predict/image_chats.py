@@ -28,7 +28,7 @@ class ImageChatPredictor(CausalPredictor, ImageTextTask):
         text = encoder.render_prompt(conversation, options.tokenizer, row.where, options.notes)
         if not text:
             return
-        files = self.read_files(chat)
+        files = self.read_files(chat, options.notes)
         processed = self.process(text, files, row.where)
         length = len(processed.input_ids)
         if length > (self._max_prompt_length or length):

@@ -4,6 +4,7 @@ import base64
 import codecs
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -83,6 +84,12 @@ def test_every_way_to_write_a_question_gives_the_same_inputs(prepare, image_mode
         },
         {"image": "a.png", "question": "what", "answer": "blue"},
         {"images": ["a.png"], "prompt": [{"role": "user", "content": "what"}], "completion": "blue"},
+        {
+            "messages": [
+                {"role": "user", "content": "what", "images": ["a.png"]},
+                {"role": "assistant", "content": "blue"},
+            ]
+        },
         {"image": "a.png", "instruction": "<image>what", "output": "blue"},
     ]
     expected = chat([IMAGE, text("what")], [text("blue")], images=[tmp_path / "a.png"])
@@ -141,6 +148,15 @@ def test_a_folder_or_an_archive_may_hold_the_images_beside_the_rows(prepare, tmp
 
 
 @pytest.mark.extended
+def test_image_folder_says_where_the_paths_begin(prepare, tmp_path):
+    expected = collate(prepare([chat("<image>", images=["a.png"])])).inputs
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "a.png").rename(tmp_path / "photos/a.png")
+    prepared = prepare([chat("<image>", images=["a.png"])], **{"data.image_folder": tmp_path / "photos"})
+    torch.testing.assert_close(collate(prepared).inputs, expected, rtol=0, atol=0)
+
+
+@pytest.mark.extended
 def test_a_changed_image_changes_the_fingerprint(prepare, tmp_path):
     rows = [chat([{"type": "image", "path": "a.png"}])]
     before = prepare(rows).fingerprints["data"]
@@ -182,12 +198,16 @@ def test_truncation_never_cuts_through_an_image(prepare, image_model, tmp_path):
         (chat("<image> <image>", images=["a.png"]), "has 1 image but 2 placeholders"),
         (chat("what", images=["a.png"]), "has 1 image but 0 placeholders"),
         (chat([IMAGE]), "has 0 images but 1 placeholder"),
-        (chat("<image>", images=["gone.png"]), r"not a readable image .*gone\.png"),
+        (chat("<image>", images=["gone.png"]), r"there is no file at .*gone\.png.*data\.image_folder"),
         (chat("<image>", images=["rows.jsonl"]), "its format is unknown"),
         (chat("<image>", images=["https://example.org/a.png"]), "is on the web. Download it"),
         (chat("what", [IMAGE], images=["a.png"]), "an answer has an image"),
         (chat("what", "<image>"), "has the token <image> where no image can stand"),
         (chat([{"type": "video"}]), "a part of the type video"),
+        (chat([{"type": "image", "image": "a.png"}], images=["b.png"]), "both inside its messages and in a column"),
+        ({"image": "a.png", "question": "what", "answer": ["red", "pink"]}, "has a list of answers"),
+        (chat("<video>", videos=["a.mp4"]), "has video, but this task reads only text and images"),
+        (chat("what", history=[["<image>", "b"]], image="a.png"), "has <image> in its history column"),
     ],
 )
 def test_a_bad_row_is_refused_by_its_number(prepare, row, message):
@@ -200,6 +220,11 @@ def test_images_that_are_not_read_are_reported(prepare):
     display = RecordingDisplay()
     prepare([{"photo": "a.png", "question": "what", "answer": "blue"}], display=display)
     assert "Found no image in 1 row. If a column has them, set data.columns.image=NAME." in display.warnings[0]
+    display = RecordingDisplay()
+    prepare([{"image": name, "question": "what", "answer": "blue"} for name in ("a.png", "")], display=display)
+    assert re.search(r"Reading 1 row with no image as text alone, first .*row 2", display.text)
+    with pytest.raises(ConfigError, match="row 1 has the token <image_token>, which the model takes for a part"):
+        prepare([chat("<image_token>")], "gemma3")
     named = prepare(
         [{"photo": "a.png", "q": "what", "a": "blue"}],
         **{"data.columns": {"image": "photo", "question": "q", "answer": "a"}},

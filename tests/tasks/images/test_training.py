@@ -1,11 +1,13 @@
 """Chats with images give the weights, the losses and the answers of transformers in a plain loop."""
 
 import json
+import shutil
 
 import peft
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from raypipe import ConfigError
 from raypipe.partition.ghost import Ghost
@@ -96,6 +98,10 @@ def test_train_towers_may_name_the_projector_alone(settings_for, image_model):
     assert_matches(run(settings), reference.train(settings, rows, prepare=prepare))
     with pytest.raises(ConfigError, match="train_towers: the model has no module projector"):
         job_of(settings | {"train_towers": ["projector"]})
+    with pytest.raises(ConfigError, match="train_towers: lm_head is in no vision tower"):
+        job_of(settings | {"train_towers": ["lm_head"]})
+    with pytest.raises(ConfigError, match=r"no layer fc1 outside its towers.*train_towers=true"):
+        job_of(settings | {"train_towers": False, "lora": {"targets": ["q_proj", "fc1"]}})
 
 
 @pytest.mark.extended
@@ -212,7 +218,41 @@ def test_the_export_keeps_the_settings_of_the_processor(
     torch.testing.assert_close(adapted.merge_and_unload().state_dict(), weights(exported), rtol=0, atol=TOLERANCE)
     assert evaluate_run(result.path).metrics["eval_loss"] == pytest.approx(result.metrics["eval_loss"])
     assert "pipeline_tag: image-text-to-text" in (exported / "README.md").read_text()
+    assert json.loads((result.path / "model/tokenizer.json").read_text())["padding"] is None
     assert json.loads((exported / "preprocessor_config.json").read_text())["image_processor_type"]
+
+
+def copy_in_older_layout(model, folder, **image_settings):
+    """Return a copy of a model with its processor saved as on the hub: in preprocessor_config.json alone."""
+    shutil.copytree(model, folder)
+    settings = json.loads((folder / "processor_config.json").read_text())
+    (folder / "processor_config.json").unlink()
+    image_settings = settings["image_processor"] | {"processor_class": settings["processor_class"]} | image_settings
+    (folder / "preprocessor_config.json").write_text(json.dumps(image_settings))
+    return str(folder)
+
+
+@pytest.mark.extended
+def test_a_size_wins_over_the_older_keys_of_a_checkpoint(settings_for, image_model, tmp_path):
+    model = copy_in_older_layout(image_model("paddleocr_vl"), tmp_path / "old", min_pixels=256, max_pixels=10**6)
+    settings, _, _ = case(settings_for, model, steps=0)
+    result = run(settings | {"data.processor": {"size": {"shortest_edge": 256, "longest_edge": 1024}}})
+    processor = transformers.AutoProcessor.from_pretrained(result.path / "model")
+    grid = processor.image_processor(Image.new("RGB", (200, 200)))["image_grid_thw"]
+    assert grid.tolist() == [[1, 4, 4]]  # 1,024 pixels, in patches of 8 by 8
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("has_processor", [True, False])
+def test_an_adapter_from_text_brings_its_tokens(settings_for, image_model, tmp_path, has_processor):
+    model = copy_in_older_layout(image_model("paddleocr_vl"), tmp_path / "old")
+    changes = {"lora": LORA, "steps": 1, "data.add_tokens": ["<|note|>"]}
+    adapter = run(settings_for(model, [{"text": "a <|note|> b"}], **changes)).path / "adapter"
+    if not has_processor:
+        (adapter / "preprocessor_config.json").unlink()
+    job = job_of(settings_for(adapter, [{"question": "a", "answer": "<|note|>"}], task=TASK))
+    note = transformers.AutoTokenizer.from_pretrained(adapter).convert_tokens_to_ids("<|note|>")
+    assert job.train.read_example(0, ["labels"])["labels"][-2] == note
 
 
 def _question(row, processor):
