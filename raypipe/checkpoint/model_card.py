@@ -19,7 +19,7 @@ from raypipe.results.tables import RunTables, extract_metrics
 from raypipe.version import VERSION
 
 _ALWAYS_SHOWN = ("batch", "optimizer.name", "optimizer.lr", "seed")
-_LOCATION_KEYS = ("model", "data.train", "data.eval", "data.chat_template")
+_LOCATION_KEYS = ("model", "data.train", "data.eval", "data.chat_template", "data.image_folder")
 _PIPELINE_TAGS = {
     **dict.fromkeys(("causal_lm", "dpo", "orpo", "kto"), "text-generation"),
     **dict.fromkeys(("classification", "multi_label", "regression", "reward"), "text-classification"),

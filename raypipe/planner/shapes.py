@@ -60,7 +60,7 @@ def sample_shapes(job: Job, agg: int, replicas: int) -> SampledShapes:
         step_sizes.append((*fullest, *[0.0] * (agg - len(fullest))))
 
     # The sampled steps may have missed the longest example.
-    longest_images = _list_images(job, examples.lengths.argmax(keepdims=True))
+    longest_images = _list_images(job, np.array([examples.lengths.argmax()]))
     longest_example = BatchShape(1, examples.max_length, int(examples.target_counts.max()), longest_images)
     largest = max([*shapes, longest_example], key=lambda shape: shape.rows * (shape.length + shape.targets))
     most_images = max([*shapes, longest_example], key=attrgetter("image_tokens"))

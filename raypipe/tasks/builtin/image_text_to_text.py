@@ -88,9 +88,8 @@ class ImageTextTask(CausalLMTask):
         self.image_token = str(processor.image_token)
         self._placeholder = tokenizer(self.image_token, add_special_tokens=False)["input_ids"]
         inner_id = getattr(self.model.config, "image_token_id", None)
-        self._inner_token = (
-            None if inner_id in (None, *self._placeholder) else tokenizer.convert_ids_to_tokens(inner_id)
-        )
+        has_inner_token = inner_id is not None and inner_id not in self._placeholder
+        self._inner_token = tokenizer.convert_ids_to_tokens(inner_id) if has_inner_token else None
         """The token that an image is expanded into, if that is not the placeholder itself."""
 
         template = ChatTemplate(tokenizer, find_dialect(tokenizer, self.image_token))

@@ -5,6 +5,7 @@ the same inputs from what was kept of each row, with ghosts for the pixels. A fe
 rows. If it has a way that is not known here, every stage calls it.
 """
 
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,8 @@ from raypipe.partition.ghost import Ghost
 Images = Sequence[Image.Image]
 _MAX_SMALL_NUMEL = 256
 _MAIN_INPUTS = ("input_ids", "attention_mask")
+_TOKENIZER_LOCK = threading.Lock()
+"""A tokenizer fails if one thread changes its padding while another uses it, as stages in one process might."""
 
 
 class InputKind(Enum):
@@ -125,7 +128,8 @@ class InputBuilder:
         all_images = [image for _, images in rows for image in images]
         if all_images:
             options["images"] = [list(images) for _, images in rows] if self.takes_nested_lists else all_images
-        outputs = self.processor(text=texts, **options)
+        with _TOKENIZER_LOCK:
+            outputs = self.processor(text=texts, **options)
         return {name: _widen(value) for name, value in outputs.items() if value is not None}
 
     def _keep(self, text: str, images: Images, outputs: Mapping[str, Any]) -> ProcessedRow:
