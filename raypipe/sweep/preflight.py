@@ -108,8 +108,8 @@ class TrialChecker:
         inputs: list[Any] = [config.model, config.data.train, config.data.eval, config.data.subset, config.task]
         if config.data.eval_split:
             inputs += [config.data.eval_split, config.seed]
-        if config.data.chat_template is not None:  # and only then, so that the keys of format 1 stay
-            inputs.append(config.data.chat_template)
+        # These count only if they are set, so that the keys of format 1 stay.
+        inputs += filter(None, [config.data.chat_template, config.data.image_folder])
         self.fingerprints[fingerprint(strip_ray_job_folder(inputs))] = prepared.fingerprints
         if config.stages is not None:
             check_layout(config, prepared.workload.graph, config.stages)
