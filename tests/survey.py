@@ -60,7 +60,8 @@ To count as exact, its export must also have the same keys and values, and load 
 A model for **images with text** gets a processor of its real class, and trains with its tower on three chats of two
 images, one and none. It is compared on them as one micro-batch and as three. It must also generate the tokens that
 transformers does, and export what it has loaded. Most of these processors need torchvision, and SmolVLM2's needs
-num2words, so run the survey with both.
+num2words, so run the survey with both. A model that has no token for an image, such as BLIP, runs no such chat. It
+counts as not built, and raypipe refuses it.
 
 A language model marked "packs" is one whose examples raypipe [packs by itself](data.md#lengths-and-packing). It is
 compared a second time, on three longer examples in one row.
