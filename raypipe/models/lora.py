@@ -124,14 +124,10 @@ def _check_targets_exist(model: Any, settings: LoraConfig, towers: Sequence[str]
             names += [f"{name}.{attribute}", f"{name}.w2"]
     for target in settings.targets:
         matches = [name for name in names if f".{name}".endswith(f".{target}")]
-        if matches and all(is_in_tower(name, towers) for name in matches):
+        if all(is_in_tower(name, towers) for name in matches):
+            hint = " Its towers get adapters only with task=image_text_to_text and train_towers." if matches else ""
             raise ConfigError(
-                f"lora.targets: the model has no layer {target} outside its towers, which get no adapters. Leave it "
-                "out, or with task=image_text_to_text set train_towers=true."
-            )
-        if not matches:
-            raise ConfigError(
-                f"lora.targets: the model has no layer {target}. Its linear layers are: {possible_targets}."
+                f"lora.targets: the model has no layer {target}. Its linear layers are: {possible_targets}.{hint}"
             )
 
 

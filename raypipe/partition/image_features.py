@@ -49,11 +49,11 @@ class ImageFeatures(WrapperModule):
         for field in fields:
             tensors = [leaf.flatten() for leaf in leaves(field) if isinstance(leaf, Tensor)]
             flattened.append(torch.cat(tensors) if tensors else None)
-        return _Layout(map_leaves(result, _describe)), *flattened
+        return _FeatureSpecs(map_leaves(result, _describe)), *flattened
 
 
 @dataclass(frozen=True)
-class _Layout(Constant):
+class _FeatureSpecs(Constant):
     """A tower's result, with a `TensorSpec` in the place of each tensor."""
 
     specs: Any
@@ -72,7 +72,7 @@ def _describe(_: int, leaf: Any) -> Any:
     return TensorSpec(tuple(leaf.shape), leaf.dtype, None) if isinstance(leaf, Tensor) else leaf
 
 
-def _unflatten(layout: _Layout, *flattened: Tensor | None) -> Any:
+def _unflatten(layout: _FeatureSpecs, *flattened: Tensor | None) -> Any:
     """Undo `ImageFeatures.finish`."""
     fields = list(layout.specs.values()) if isinstance(layout.specs, dict) else [layout.specs]
     tensors = []

@@ -100,7 +100,7 @@ def test_train_towers_may_name_the_projector_alone(settings_for, image_model):
         job_of(settings | {"train_towers": ["projector"]})
     with pytest.raises(ConfigError, match="train_towers: lm_head is in no vision tower"):
         job_of(settings | {"train_towers": ["lm_head"]})
-    with pytest.raises(ConfigError, match=r"no layer fc1 outside its towers.*train_towers=true"):
+    with pytest.raises(ConfigError, match=r"no layer fc1.*Its towers get adapters only with"):
         job_of(settings | {"train_towers": False, "lora": {"targets": ["q_proj", "fc1"]}})
 
 
