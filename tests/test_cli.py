@@ -70,7 +70,7 @@ def test_bad_input_exits_2_with_one_message_and_writes_nothing(config_file, tmp_
     assert not os.path.exists(settings["out"])
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_two_runs_on_one_machine_do_not_clash_and_each_prints_only_its_own_lines(config_file, rows):
     runs = [config_file("gpt2"), config_file("llama")]
     for process, (_, settings) in zip([start("train", path) for path, _ in runs], runs, strict=True):

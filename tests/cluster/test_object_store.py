@@ -78,6 +78,7 @@ def test_a_uri_with_options_survives_printing_and_pickling(bucket):
         assert copy.read_text() == "hello"
 
 
+@pytest.mark.extended
 def test_a_download_is_repeated_when_the_object_has_changed(bucket):
     for text in ("first", "the second"):
         write_text(bucket / "changing/rows.txt", text)

@@ -133,6 +133,7 @@ def test_only_the_stage_that_is_short_of_memory_recomputes(long_rows):
     assert plan_measured(settings | {"memory": needs}).recompute_setting is False
 
 
+@pytest.mark.extended
 def test_a_stage_recomputes_no_more_blocks_than_its_memory_demands(long_rows):
     settings = long_rows | {"cuts": ["model.layers.3"], "alg": "gpipe"}
     blocks = [f"model.layers.{index}" for index in range(3)]

@@ -12,6 +12,7 @@ from tests.trackers.test_trackers import list_mlflow_runs, read_wandb, stores  #
 from tests.trainer.test_callbacks import Recorder
 
 
+@pytest.mark.extended
 def test_on_real_actors_a_callback_stops_dpo_at_its_step_and_the_run_predicts(cluster, settings_for, tmp_path):
     settings, pairs = case(settings_for, "dpo", device="cpu", stages=2, cpus_per_stage=0.5)
     result = raypipe.train(settings, callbacks=[Recorder(stop_at=3)], quiet=True)
@@ -24,7 +25,7 @@ def test_on_real_actors_a_callback_stops_dpo_at_its_step_and_the_run_predicts(cl
     assert [line["tokens"] for line in lines] == tokens
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_sweep_is_a_group(cluster, settings_for, rows, stores, tmp_path):  # noqa: F811
     changes = {"sweep": {"seed": [0, 1]}, "device": "cpu", "stages": 1, "report_to": ["wandb", "mlflow"], "best": "ppl"}
     settings = settings_for("llama", rows, rows, **changes)

@@ -73,7 +73,7 @@ def test_asha_stops_a_shared_trial_and_the_next_takes_its_place(cluster, setting
     assert_all_is_freed(cluster)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_trial_that_cannot_fit_is_skipped_first_and_sharing_is_suggested(cluster, settings_for, rows, capsys):
     grid = {"lora.r": [2, 4, 400_000]}
     common = {"memory": "2GiB", "batch": 2, "agg": 1, "steps": 1, "device": "cpu", "cpus_per_stage": 1}

@@ -65,6 +65,7 @@ def assert_all_done(endings):
     assert all(isinstance(ending, dict) and ending.get("finished") for ending in endings.values()), endings
 
 
+@pytest.mark.extended
 def test_unlike_trials_join_and_leave_on_one_copy_of_the_model(settings_for, rows, tmp_path, step_order, monkeypatch):
     other_rows = zoo.write_rows(tmp_path / "other.jsonl", zoo.ragged_rows(17, seed=3))
     trials = [
