@@ -7,4 +7,5 @@ data:
   eval: dev.tsv
   max_length: 128
 batch: 16
-optimizer: {lr: 1.5e-4, warmup: 0.05}
+epochs: 2
+optimizer: {lr: 8e-5, warmup: 0.1}
