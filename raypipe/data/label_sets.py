@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, NamedTuple
 
 from raypipe.data.cells import is_missing, parse_list
@@ -92,7 +91,7 @@ class LabelSetReader(RowReader):
 
     def _find_label_columns(self, source: DataSource, options: ReadOptions) -> dict[str, str]:
         """Return the columns that hold one label each, with their names as they are written. There may be none."""
-        first = next(islice(source.read_records(options), 1), None)
+        first = next(source.read_records(options), None)
         has_joined_labels = first is None or not first.columns.keys().isdisjoint(LABEL_SET_ROLE.split("|"))
         if has_joined_labels or "labels" in self.matcher.user_columns:
             return {}

@@ -9,19 +9,25 @@ from raypipe.data.roles import Row, RowFormat
 from raypipe.errors import ConfigError
 from raypipe.messages import plural
 from raypipe.tasks.chat.conversation import ASSISTANT, IMAGE, USER
-from raypipe.tasks.chat.layouts import CONTEXT_ROLES, INPUT_ROLE, LABEL_ROLE, MESSAGES_ROLE
+from raypipe.tasks.chat.layouts import (
+    COMPLETION_ROLE,
+    CONTEXT_ROLES,
+    INPUT_ROLE,
+    LABEL_ROLE,
+    MESSAGES_ROLE,
+    PROMPT_ROLE,
+)
 from raypipe.tasks.chat.messages import IMAGE_PARTS, find_role, holds_messages
 
 _PLACEHOLDER = "<image>"
 _OPTIONAL = (*CONTEXT_ROLES, "image|img|picture|image_path|file_name", "video|videos", "audio|audios")
 _QUESTION_ROLE = "question|query"
-_PROMPT_ROLE = "prompt|instruction|question|query"
+_PROMPT_ROLE = f"{PROMPT_ROLE}|query"
 _ANSWER_ROLE = "answer|completion|response|output"
-_COMPLETION_ROLE = "completion|response|output|answer"
 TRAINING_FORMATS = (
     RowFormat.parse(MESSAGES_ROLE, optional=[*_OPTIONAL, LABEL_ROLE]),
     RowFormat.parse("question", "answer", optional=[*_OPTIONAL, INPUT_ROLE, LABEL_ROLE]),
-    RowFormat.parse(_PROMPT_ROLE, _COMPLETION_ROLE, optional=[*_OPTIONAL, INPUT_ROLE, LABEL_ROLE]),
+    RowFormat.parse(_PROMPT_ROLE, COMPLETION_ROLE, optional=[*_OPTIONAL, INPUT_ROLE, LABEL_ROLE]),
     RowFormat.parse(f"{_QUESTION_ROLE}|prompt|instruction", _ANSWER_ROLE, optional=[*_OPTIONAL, INPUT_ROLE]),
 )
 PROMPT_FORMATS = (
